@@ -1,0 +1,1 @@
+"""RL post-training for language models on Megatron-Core, SGLang and Ray."""

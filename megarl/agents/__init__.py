@@ -1,0 +1,1 @@
+"""Episodes: how a prompt becomes a trajectory."""

@@ -1,0 +1,60 @@
+"""What this machine has, and the environment that each device's process gets."""
+
+import os
+from typing import Literal
+
+from megarl.config.schema import ClusterConfig
+from megarl.errors import InputError
+
+DeviceKind = Literal["cpu", "cuda"]
+
+_MIN_CPU_DEVICES = 16  # so that a laptop can try real parallel layouts, though it has fewer cores
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which under Slurm or Docker are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def find_devices(cluster: ClusterConfig) -> DeviceKind:
+    """Resolve `cluster.device`, and refuse a request for more than exists."""
+    if cluster.nodes > 1:
+        raise InputError(
+            f"cluster.nodes={cluster.nodes} asks for more than the 1 node available: megarl starts Ray on this "
+            "machine alone, and joining a cluster is not offered yet"
+        )
+
+    import torch
+
+    gpus = 0 if cluster.device == "cpu" else torch.cuda.device_count()
+    kind: DeviceKind = "cuda" if gpus or cluster.device == "cuda" else "cpu"
+    available = gpus if kind == "cuda" else max(_MIN_CPU_DEVICES, usable_cores())
+    if cluster.devices_per_node > available:
+        unit = "GPU(s)" if kind == "cuda" else "CPU devices (one process each)"
+        raise InputError(
+            f"cluster.devices_per_node={cluster.devices_per_node} asks for more than the {available} {unit} available"
+        )
+    return kind
+
+
+def worker_environment(kind: DeviceKind, devices: int) -> dict[str, str]:
+    """For a run on one machine, where no library has a reason to use an outside interface."""
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if devices > 1:
+        environment["OMP_NUM_THREADS"] = str(max(usable_cores() // devices, 1))
+    if kind == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
+
+
+def disable_expandable_segments() -> list[str]:
+    """CUDA IPC and SGLang's memory saver both fail with it. Returns the variables changed; call before CUDA starts."""
+    changed = []
+    for variable in _ALLOCATOR_VARIABLES:
+        options = os.environ.get(variable, "").split(",")
+        kept = [option for option in options if option.replace(" ", "").lower() != "expandable_segments:true"]
+        if kept != options:
+            os.environ[variable] = ",".join(kept)
+            changed.append(variable)
+    return changed

@@ -1,0 +1,39 @@
+"""What runs inside a worker process: a table of objects, and calls to them."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Resident:
+    """As an argument, stands for another object in the same process."""
+
+    key: int
+
+
+class Host:
+    """Every method is async so that, as a Ray actor, all of them run on one thread for the process's life."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)  # before the first call imports torch, which reads some of it
+        self._objects: dict[int, Any] = {}
+
+    async def create(self, key: int, factory: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._objects[key] = await self._run(factory, args)
+
+    async def call(self, key: int, method: str, args: Sequence[Any]) -> Any:
+        return await self._run(getattr(self._objects[key], method), args)
+
+    async def clear(self) -> None:
+        """Drop every object, newest first, closing those that have a `close`."""
+        while self._objects:
+            _, resident = self._objects.popitem()
+            if hasattr(resident, "close"):
+                await self._run(resident.close, ())
+
+    async def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        result = function(*(self._objects[arg.key] if isinstance(arg, Resident) else arg for arg in args))
+        return await result if inspect.isawaitable(result) else result

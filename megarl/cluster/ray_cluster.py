@@ -1,0 +1,102 @@
+"""Worker processes as Ray actors on a placement group with one bundle for each node."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from megarl.cluster.devices import DeviceKind, usable_cores
+from megarl.cluster.host import Host
+from megarl.cluster.ray_runtime import import_ray, private_ray
+from megarl.cluster.workers import Cluster, Process, WorkerError, wait_for_all
+from megarl.config.schema import ClusterConfig
+from megarl.errors import InputError, RunError
+
+ray = import_ray()
+
+_CLOSE_TIMEOUT_S = 10
+_CONCURRENT_CALLS = 100_000  # Ray's default of 1,000 would queue generation requests behind each other
+
+
+@contextlib.asynccontextmanager
+async def open_ray_cluster(
+    config: ClusterConfig, kind: DeviceKind, environment: Mapping[str, str], scratch: Path
+) -> AsyncIterator["RayCluster"]:
+    with private_ray(usable_cores(), config.devices_per_node if kind == "cuda" else 0):
+        cluster = RayCluster(config, kind, environment, scratch)
+        try:
+            await cluster.start()
+            yield cluster
+        finally:
+            await cluster.stop()
+
+
+class _RayHost(Host):
+    async def gpu(self) -> str:
+        """The GPU that Ray gave this process, as CUDA_VISIBLE_DEVICES names it, or nothing."""
+        return ",".join(map(str, import_ray().get_gpu_ids()))
+
+
+class _RayProcess:
+    def __init__(self, actor: Any, timeout_s: float) -> None:
+        self.actor, self.timeout_s = actor, timeout_s
+
+    async def request(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self.actor, method).remote(*args)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | RunError):
+                raise error.cause from None
+            raise WorkerError(error.traceback_str) from None
+        except ray.exceptions.RayError as error:
+            raise WorkerError(f"its process died. {error}") from None
+
+
+class RayCluster(Cluster):
+    def __init__(self, config: ClusterConfig, kind: DeviceKind, environment: Mapping[str, str], scratch: Path) -> None:
+        self._config, self._environment, self.scratch = config, environment, scratch
+        self._gpus_each = int(kind == "cuda")
+        self._gpus: list[str] = []
+        self._beside: list[_RayProcess] = []
+        self._started: list[_RayProcess] = []
+
+    async def start(self) -> None:
+        config = self._config
+        bundle = {"CPU": 1, "GPU": config.devices_per_node} if self._gpus_each else {"CPU": 1}
+        self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
+        await wait_for_all("placement", {"the placement group": self._group.ready()}, config.timeout_s)
+        nodes = [device // config.devices_per_node for device in range(config.devices)]
+        started = [self._spawn(node, self._gpus_each, self._environment) for node in nodes]
+        requests = {f"device {index}": process.request("gpu") for index, process in enumerate(started)}
+        gpus = await wait_for_all("start-up", requests, config.timeout_s)
+        # Ray hands GPUs out in no fixed order, and neighbouring ranks should be on neighbouring devices.
+        order = sorted(range(config.devices), key=lambda i: (nodes[i], len(gpus[i]), gpus[i]))
+        self.processes, self._gpus = [started[i] for i in order], [gpus[i] for i in order]
+
+    def process_on(self, devices: Sequence[int]) -> Process:
+        # It shares GPUs that the device processes have already claimed from Ray, so it claims none.
+        visible = ",".join(self._gpus[device] for device in devices) if self._gpus_each else ""
+        environment = {**self._environment, "CUDA_VISIBLE_DEVICES": visible}
+        self._beside.append(self._spawn(devices[0] // self._config.devices_per_node, 0, environment))
+        return self._beside[-1]
+
+    async def stop(self) -> None:
+        """Engines get a moment to end their children. Device processes may be stuck in a collective, and get none."""
+        closing = asyncio.gather(*(process.request("clear") for process in self._beside), return_exceptions=True)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(closing, _CLOSE_TIMEOUT_S)
+        for process in self._started:
+            ray.kill(process.actor)
+
+    def _spawn(self, node: int, gpus: int, environment: Mapping[str, str]) -> _RayProcess:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        actor_class = ray.remote(_RayHost).options(
+            num_cpus=0,
+            num_gpus=gpus,
+            max_concurrency=_CONCURRENT_CALLS,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=node),
+        )
+        self._started.append(_RayProcess(actor_class.remote(dict(environment)), self._config.timeout_s))
+        return self._started[-1]

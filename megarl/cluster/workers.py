@@ -1,0 +1,129 @@
+"""The driver's handles on objects in worker processes. Every wait has a name and a deadline."""
+
+import asyncio
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, overload
+
+from megarl.cluster.host import Resident
+from megarl.errors import RunError
+
+T = TypeVar("T")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_keys = itertools.count()
+
+
+class WorkerError(Exception):
+    """Raised by a `Process` with the far side's traceback, or the cause of its death."""
+
+
+class Process(Protocol):
+    timeout_s: float
+
+    async def request(self, method: str, *args: Any) -> Any:
+        """Call a method of the process's `Host`."""
+
+
+class Cluster(ABC):
+    processes: Sequence[Process]  # one for each device, by node and then by device
+    scratch: Path  # a private folder that every process sees
+
+    def new_path(self, label: str) -> Path:
+        """A name in the scratch folder that has not been used, as for a rendezvous file."""
+        return self.scratch / f"{label}-{next(_keys)}"
+
+    @abstractmethod
+    def process_on(self, devices: Sequence[int]) -> Process:
+        """A further process that sees these devices of one node, in this order."""
+
+
+@dataclass(frozen=True)
+class Worker(Generic[T]):
+    """One object of type T. Methods are named through their class: `worker.call(Learner.update, ...)`."""
+
+    name: str
+    process: Process
+    key: int
+
+    @overload
+    async def call(self, method: Callable[[T, *Args], Awaitable[R]], *args: *Args) -> R: ...
+    @overload
+    async def call(self, method: Callable[[T, *Args], R], *args: *Args) -> R: ...
+    async def call(self, method: Callable[..., Any], *args: Any) -> Any:
+        return (await WorkerGroup([self]).scatter(method, [args]))[0]
+
+
+@dataclass(frozen=True)
+class WorkerGroup(Generic[T]):
+    """Objects of one type, called together. Replies come in rank order, and the first failure ends the wait."""
+
+    workers: Sequence[Worker[T]]
+
+    @staticmethod
+    async def create(
+        role: str, processes: Sequence[Process], factory: Callable[..., R], args: Iterable[Sequence[Any]]
+    ) -> "WorkerGroup[R]":
+        """Build `factory(*args[i])` in each process. A `Worker` among the arguments arrives as its object."""
+        workers = [Worker[R](f"{role} {rank}", process, next(_keys)) for rank, process in enumerate(processes)]
+        requests = {
+            worker.name: worker.process.request("create", worker.key, factory, _portable(own))
+            for worker, own in zip(workers, args, strict=True)
+        }
+        await wait_for_all("start-up", requests, processes[0].timeout_s)
+        return WorkerGroup(workers)
+
+    @property
+    def processes(self) -> list[Process]:
+        return [worker.process for worker in self.workers]
+
+    @overload
+    async def call(self, method: Callable[[T, *Args], Awaitable[R]], *args: *Args) -> list[R]: ...
+    @overload
+    async def call(self, method: Callable[[T, *Args], R], *args: *Args) -> list[R]: ...
+    async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """The same arguments for every worker."""
+        return await self.scatter(method, [args] * len(self.workers))
+
+    @overload
+    async def scatter(self, method: Callable[[T, *Args], Awaitable[R]], args: Iterable[tuple[*Args]]) -> list[R]: ...
+    @overload
+    async def scatter(self, method: Callable[[T, *Args], R], args: Iterable[tuple[*Args]]) -> list[R]: ...
+    async def scatter(self, method: Callable[..., Any], args: Iterable[Sequence[Any]]) -> list[Any]:
+        """Each worker's own arguments."""
+        requests = {
+            worker.name: worker.process.request("call", worker.key, method.__name__, _portable(own))
+            for worker, own in zip(self.workers, args, strict=True)
+        }
+        return await wait_for_all(method.__name__, requests, self.workers[0].process.timeout_s)
+
+
+async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout_s: float) -> list[R]:
+    """Await requests by worker name. One rank's failure can leave the others in a collective, so it is not waited out."""
+    tasks = [asyncio.ensure_future(_named(name, phase, request)) for name, request in requests.items()]
+    replies = asyncio.gather(*tasks)
+    try:
+        await asyncio.wait([replies], timeout=timeout_s)
+        late = [name for name, task in zip(requests, tasks, strict=True) if not task.done()]
+        if late and not replies.done():
+            raise RunError(f"{', '.join(late)} did not finish {phase} within cluster.timeout_s={timeout_s:g}")
+        return await replies
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(replies, *tasks, return_exceptions=True)
+
+
+async def _named(name: str, phase: str, request: Awaitable[R]) -> R:
+    try:
+        return await request
+    except (WorkerError, RunError) as error:
+        raise RunError(f"{name} failed in {phase}: {error}") from error
+
+
+def _portable(args: Sequence[Any]) -> list[Any]:
+    return [Resident(arg.key) if isinstance(arg, Worker) else arg for arg in args]

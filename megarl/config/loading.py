@@ -1,0 +1,144 @@
+"""From a YAML file and `key=value` overrides to a checked recipe."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from megarl.config import yaml_text
+from megarl.config.checks import check_recipe
+from megarl.config.schema import Recipe
+from megarl.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
+
+_PATH_KEYS = ("model.path", "data.train", "data.val", "reward.function", "run.dir")
+_ALTERNATIVES = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a YAML file or the name of a shipped recipe. Later overrides win."""
+    path = _find(name)
+    try:
+        tree = yaml_text.parse(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the recipe {path}: {error}") from None
+    if not isinstance(tree, dict | None):
+        raise InputError(f"the recipe {path} must hold sections such as `model:` and `data:`")
+    tree = tree or {}
+    for override in overrides:
+        _apply(tree, override)
+    recipe = build_recipe(tree)
+    overridden = {override.partition("=")[0].strip() for override in overrides}
+    return _with_absolute_paths(recipe, path.parent, overridden)
+
+
+def build_recipe(tree: dict[str, Any]) -> Recipe:
+    """Check a recipe that is given as nested dictionaries."""
+    try:
+        recipe = Recipe.model_validate({"model": {}, "data": {}, **tree})
+    except ValidationError as error:
+        # A misspelt key is the likely cause of a missing one, so it goes first.
+        raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+    check_recipe(recipe)
+    return recipe
+
+
+def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key that holds a value."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from recipe_keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def _find(name: str) -> Path:
+    for path in (Path(name).expanduser(), RECIPES / name, RECIPES / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
+    raise InputError(f"there is no recipe {name}; give a YAML file, or one of: {shipped}")
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise InputError(f"`{override}` is not an override; write key=value, as in run.steps=10")
+    if key in _PATH_KEYS and text not in ("null", "") and text[0] not in "[\"'":
+        value = text  # a folder may be called 007, or have ` #` in its name
+    else:
+        try:
+            value = yaml_text.parse(text)
+        except ValueError as error:
+            raise InputError(f"cannot read the value in `{override}`: {error}") from None
+    _assign(tree, key, value)
+    if key in _ALTERNATIVES and value is not None:
+        _assign(tree, _ALTERNATIVES[key], None)
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key. A mapping is merged into what is there."""
+    *sections, last = key.split(".")
+    for section in sections:
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise InputError(f"cannot set {key}: {section} is a value, not a section")
+    if value and isinstance(value, dict) and isinstance(tree.get(last), dict):
+        for inner, item in value.items():
+            _assign(tree[last], str(inner), item)
+    else:
+        tree[last] = value
+
+
+def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> Recipe:
+    """A relative path is looked for in the working folder and then, if the file gave it, beside the recipe."""
+
+    def locate(key: str, text: str) -> str:
+        path = Path(text).expanduser()
+        candidates = [path] if key in overridden else [path, beside / path]
+        return next((str(found.absolute()) for found in candidates if found.exists()), text)
+
+    tree = recipe.model_dump()
+    tree["model"]["path"] = locate("model.path", recipe.model.path)
+    tree["data"]["train"] = [locate("data.train", file) for file in recipe.data.train]
+    tree["data"]["val"] = recipe.data.val and [locate("data.val", file) for file in recipe.data.val]
+    tree["run"]["dir"] = str(Path(recipe.run.dir).expanduser().absolute())
+    if recipe.reward.function:
+        file, colon, name = recipe.reward.function.rpartition(":")
+        tree["reward"]["function"] = f"{locate('reward.function', file)}:{name}" if file else colon + name
+    return Recipe.model_validate(tree)
+
+
+def _explain(error: ErrorDetails) -> str:
+    location = ".".join(str(part) for part in error["loc"])
+    keys = [key for key, _ in recipe_keys()]
+    if error["type"] == "extra_forbidden":
+        value = error["input"]
+        while value and isinstance(value, dict):  # name the whole of `acter.parallel.tp`
+            inner, value = next(iter(value.items()))
+            location += f".{inner}"
+        return f"unknown key {location}{_suggestion(location, keys)}"
+    key = next((key for key in keys if f"{location}.".startswith(f"{key}.")), location)
+    if error["type"] == "missing" and key == location:
+        return f"{key} is required; set it in the recipe, or add {key}=... to the command"
+    if error["type"] == "model_type":
+        return f"{key} is a section of keys, not the value {error['input']!r}"
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{key}={error['input']!r}: {reason}" if key in keys else f"{key}: {reason}"
+
+
+def _suggestion(unknown: str, keys: list[str]) -> str:
+    if unknown in keys:
+        return "; in a YAML file, nest the sections instead of joining them with dots"
+    same_name = [key for key in keys if key.rpartition(".")[2] == unknown.rpartition(".")[2]]
+    close = difflib.get_close_matches(unknown, same_name or keys, n=1, cutoff=0 if same_name else 0.6)
+    return f"; did you mean {close[0]}?" if close else "; docs/configuration.md lists the keys"

@@ -1,0 +1,54 @@
+"""YAML with the scalars that people expect: `1e-6` is a number, `010` is ten, and `no` or a date is text."""
+
+import re
+from typing import Any
+
+import yaml
+
+_TAG = "tag:yaml.org,2002:"
+_FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that `parse` would take for a number."""
+
+
+for _tag, _pattern in {
+    "null": re.compile(r"(~|null|Null|NULL|)$"),
+    "bool": re.compile(r"(true|True|TRUE|false|False|FALSE)$"),
+    "int": re.compile(r"[-+]?\d+(_\d+)*$"),
+    "float": _FLOAT,
+    "merge": re.compile(r"<<$"),
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _tag, _pattern, None)
+    _Dumper.add_implicit_resolver(_TAG + _tag, _pattern, None)
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+
+
+def parse(text: str | bytes) -> Any:
+    """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        hint = " (indent with spaces, not tabs)" if "\\t" in str(error.problem) else ""
+        raise ValueError(f"{line}{error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not UTF-8 text ({str(error).splitlines()[0]})") from None
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,69 @@
+"""Dividing trajectories among data-parallel ranks and micro-batches, keeping answers beside their prompt."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from megarl.trajectory import Trajectory
+
+MicroBatch = list[Trajectory]  # an empty one is a weightless dummy
+
+
+def by_prompt(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    """The trajectories that can share one pass over their prompt."""
+    families: dict[bytes, list[Trajectory]] = {}
+    for trajectory in trajectories:
+        families.setdefault(trajectory.prompt.tokens.tobytes(), []).append(trajectory)
+    return list(families.values())
+
+
+def response_rows(trajectory: Trajectory) -> int:
+    """The last token predicts nothing, so it is not an input."""
+    return max(len(trajectory.response) - 1, 0)
+
+
+def count_rows(trajectories: Iterable[Trajectory]) -> int:
+    """The tokens that pass through the model if these trajectories share a micro-batch."""
+    return sum(len(family[0].prompt.tokens) + sum(map(response_rows, family)) for family in by_prompt(trajectories))
+
+
+def split_batch(
+    trajectories: Sequence[Trajectory], ranks: int, max_tokens: int, multiple: int
+) -> list[list[MicroBatch]]:
+    """Equally many micro-batches for each rank, none above `max_tokens` once padded to `multiple`."""
+    cap = max_tokens // multiple * multiple
+    fair_share = -(-count_rows(trajectories) // ranks)
+    units = [unit for family in by_prompt(trajectories) for unit in _cut(family, min(cap, fair_share))]
+    if (largest := max((unit.rows for unit in units), default=0)) > cap:
+        raise ValueError(f"a trajectory of {largest} tokens does not fit a micro-batch of {cap}")
+
+    loads = [(0, rank) for rank in range(ranks)]
+    shares: list[list[_Bin]] = [[] for _ in range(ranks)]
+    for unit in sorted(units, key=lambda unit: -unit.rows):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + unit.rows, rank))
+        _first_fit(shares[rank], unit.trajectories, unit.rows, cap)
+    count = max(1, *map(len, shares))
+    return [[part.trajectories for part in share] + [[] for _ in range(count - len(share))] for share in shares]
+
+
+@dataclass
+class _Bin:
+    rows: int
+    trajectories: list[Trajectory] = field(default_factory=list)
+
+
+def _cut(family: list[Trajectory], cap: int) -> list[_Bin]:
+    """Cut a prompt's answers into few parts, since each part computes the prompt again."""
+    bins: list[_Bin] = []
+    for trajectory in sorted(family, key=response_rows, reverse=True):
+        _first_fit(bins, [trajectory], response_rows(trajectory), cap, overhead=len(trajectory.prompt.tokens))
+    return bins
+
+
+def _first_fit(bins: list[_Bin], trajectories: list[Trajectory], rows: int, cap: int, overhead: int = 0) -> None:
+    chosen = next((candidate for candidate in bins if candidate.rows + rows <= cap), None)
+    if chosen is None:
+        bins.append(chosen := _Bin(overhead))
+    chosen.rows += rows
+    chosen.trajectories += trajectories

@@ -1,0 +1,55 @@
+"""What a data record means: verl's columns, or plain `prompt` and `answer`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.data.readers import read_records
+from megarl.errors import InputError
+
+DEFAULT_SOURCE = "default"
+
+
+@dataclass(frozen=True)
+class Row:
+    origin: str  # the file and position
+    prompt: str | list[dict[str, Any]]
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+
+
+def read_rows(files: Sequence[str]) -> list[Row]:
+    rows = []
+    for file in files:
+        found = [_row(origin, record) for origin, record in read_records(file)]
+        if not found:
+            raise InputError(f"the data file {file} has no rows")
+        rows += found
+    return rows
+
+
+def _row(origin: str, record: dict[str, Any]) -> Row:
+    if record.get("prompt") is None:
+        raise InputError(f"{origin}: there is no `prompt` column; the row has {', '.join(record) or 'nothing'}")
+    if record.get("images") or record.get("videos"):
+        raise InputError(f"{origin}: the row has images or videos, and vision models are not offered yet")
+    _check_prompt(origin, record["prompt"])
+    reward_model, extra_info = record.get("reward_model") or {}, record.get("extra_info") or {}
+    for column, value in (("reward_model", reward_model), ("extra_info", extra_info)):
+        if not isinstance(value, dict):
+            raise InputError(f"{origin}: `{column}` must be an object, and is a {type(value).__name__}")
+    ground_truth = reward_model.get("ground_truth", record.get("answer"))
+    return Row(origin, record["prompt"], str(record.get("data_source") or DEFAULT_SOURCE), ground_truth, extra_info)
+
+
+def _check_prompt(origin: str, prompt: Any) -> None:
+    if not isinstance(prompt, str | list):
+        raise InputError(f"{origin}: `prompt` must be text or a list of messages, and is a {type(prompt).__name__}")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise InputError(f"{origin}: `prompt` is empty")
+    for number, message in enumerate(prompt if isinstance(prompt, list) else [], 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise InputError(f"{origin}: message {number} of `prompt` must be an object with `role` and `content`")
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise InputError(f"{origin}: message {number} of `prompt` needs text as its `content`")

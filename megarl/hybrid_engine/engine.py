@@ -1,0 +1,74 @@
+"""The one owner of device memory, and the only path by which weights reach the engines."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from megarl.cluster.workers import WorkerGroup
+from megarl.hybrid_engine.sender import Sender
+from megarl.rollout.engine import Engine
+from megarl.training.learner import Learner, Part
+
+
+@dataclass(frozen=True)
+class HybridOptions:
+    rounds: int
+    minimum_bytes: int
+    offload: bool
+
+
+class HybridEngine:
+    """The trainer and the engines take turns on the same devices. At first the trainer has them."""
+
+    def __init__(
+        self,
+        learners: WorkerGroup[Learner],
+        senders: WorkerGroup[Sender],
+        engines: WorkerGroup[Engine],
+        options: HybridOptions,
+    ) -> None:
+        self.learners, self.senders, self.engines, self.options = learners, senders, engines, options
+        self.version = -1  # of the weights that the engines serve; the model as loaded is 0
+        self.metrics: dict[str, float] = {}  # of the latest publication
+
+    @contextlib.asynccontextmanager
+    async def training(self) -> AsyncIterator[None]:
+        """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
+        await self.reclaim_weights()
+        await self._restore("optimizer")
+        yield
+        await self.publish()
+
+    async def reclaim_weights(self) -> None:
+        """Put the engines to sleep, and the trainer's weights back on the devices."""
+        await self.engines.call(Engine.sleep)
+        await self._restore("weights")
+
+    async def publish(self) -> None:
+        """All or nothing: if any step fails, the engines refuse to generate."""
+        start, version, moved = time.perf_counter(), self.version + 1, 0
+        await self._offload("optimizer")
+        await self.engines.call(Engine.begin_update, version)
+        for index in range(self.options.rounds):
+            moved += sum(await self.senders.call(Sender.send_round, version, index))
+            await self.engines.call(Engine.load_round, index)
+        await self.engines.call(Engine.finish_update)
+        await self._offload("weights")
+        await self.engines.call(Engine.wake)
+        self.version = version
+        self.metrics = {
+            "sync/bytes_moved": moved,
+            "sync/bytes_minimum": self.options.minimum_bytes,
+            "timing_s/update_weights": time.perf_counter() - start,
+        }
+
+    async def _offload(self, part: Part) -> None:
+        if self.options.offload:
+            await self.learners.call(Learner.offload, part)
+        else:
+            await self.learners.call(Learner.release_cached_memory)
+
+    async def _restore(self, part: Part) -> None:
+        if self.options.offload:
+            await self.learners.call(Learner.restore, part)

@@ -1,0 +1,32 @@
+"""The engines by name: all that the driver needs to know of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from megarl.rollout.engine import Engine, EngineSpec
+from megarl.rollout.sglang import settings as sglang_settings
+from megarl.rollout.sglang.engine import SGLangEngine
+from megarl.rollout.transformers import engine as transformers_engine
+from megarl.weights.architecture import Architecture
+from megarl.weights.holders import sglang_layout, whole_layout
+from megarl.weights.layout import Layout
+
+
+@dataclass(frozen=True)
+class EngineBackend:
+    check: Callable[[EngineSpec], None]  # raises InputError, and starts nothing
+    build: Callable[[EngineSpec, Path], Engine]  # the path is a scratch folder of the replica's own
+    layout: Callable[[Architecture, int, int], Layout]  # of one of so many ranks
+    embedded: bool  # it lives in its device's trainer process, and batches what one call gives it
+
+
+ENGINES = {
+    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False),
+    "transformers": EngineBackend(
+        transformers_engine.check,
+        transformers_engine.TransformersEngine,
+        lambda model, _tp, _rank: whole_layout(model),
+        embedded=True,
+    ),
+}

@@ -1,0 +1,56 @@
+"""Spreading requests over engine replicas."""
+
+import asyncio
+from collections import defaultdict
+
+from megarl.cluster.workers import WorkerGroup
+from megarl.rollout.engine import Completion, Engine, Request
+
+_Waiting = tuple[Request, asyncio.Future[Completion]]
+
+
+class Router:
+    """Requests made in one turn of the event loop leave together, each group for the least loaded replica.
+
+    An engine that `batches_by_call` gets all of its share in one call, which also makes its batches repeatable.
+    Any other gets a call for each group, so that early groups can be scored while later ones are generated.
+    """
+
+    def __init__(self, replicas: WorkerGroup[Engine], batches_by_call: bool) -> None:
+        self._replicas, self._batches_by_call = replicas.workers, batches_by_call
+        self._load = [0] * len(self._replicas)
+        self._waiting: dict[int, list[_Waiting]] = defaultdict(list)
+        self._calls: set[asyncio.Task[None]] = set()
+
+    async def generate(self, request: Request) -> Completion:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._dispatch)
+        reply: asyncio.Future[Completion] = loop.create_future()
+        self._waiting[request.group].append((request, reply))
+        return await reply
+
+    def _dispatch(self) -> None:
+        calls: dict[tuple[int, int | None], list[_Waiting]] = defaultdict(list)
+        for group, members in self._waiting.items():
+            replica = self._load.index(min(self._load))
+            self._load[replica] += len(members)
+            calls[replica, None if self._batches_by_call else group] += members
+        self._waiting.clear()
+        for (replica, _), members in calls.items():
+            task = asyncio.create_task(self._call(replica, members))
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+
+    async def _call(self, replica: int, members: list[_Waiting]) -> None:
+        try:
+            completions = await self._replicas[replica].call(Engine.generate, [request for request, _ in members])
+            for (_, reply), completion in zip(members, completions, strict=True):
+                if not reply.done():
+                    reply.set_result(completion)
+        except Exception as error:
+            for _, reply in members:
+                if not reply.done():
+                    reply.set_exception(error)
+        finally:
+            self._load[replica] -= len(members)

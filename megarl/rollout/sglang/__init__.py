@@ -1,0 +1,1 @@
+"""SGLang, unpatched. The only package that imports it."""

@@ -1,0 +1,141 @@
+"""One tensor-parallel SGLang replica behind the engine interface."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megarl.errors import RunError
+from megarl.rollout.engine import Completion, Engine, EngineSpec, Request
+from megarl.rollout.sglang import settings
+from megarl.rollout.sglang.loader import encode_command
+from megarl.rollout.sglang.server import Server
+from megarl.weights.receiver import Link
+
+_WEIGHT_MEMORY, _CACHE_MEMORY = ["weights"], ["kv_cache", "cuda_graph"]
+
+
+class SGLangEngine(Engine):
+    def __init__(self, spec: EngineSpec, scratch: Path) -> None:
+        super().__init__()
+        scratch.mkdir()
+        settings.select_device(spec.device)
+        settings.confine_to_machine(scratch)
+        self._server = Server(settings.engine_arguments(spec))
+        self._manager = self._server.manager
+        self._failure_files = [scratch / f"failure-{rank}" for rank in range(spec.tp)]
+        self._in_session = False
+
+        from sglang.srt.managers import io_struct
+
+        self._messages = io_struct
+
+    def close(self) -> None:
+        self._server.close()
+
+    async def connect(self, links: Sequence[Link]) -> None:
+        # Closing a session post-processes the weights, so their memory must be there.
+        await self._claim_weight_memory()
+        await self._command("connect", links)
+        await self._close_session()
+        await self._release_memory()
+
+    async def load_round(self, index: int) -> None:
+        await self._command("load", index)
+
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
+        return await self._server.guard(asyncio.gather(*(self._complete(request, version) for request in requests)))
+
+    async def _complete(self, request: Request, version: int) -> Completion:
+        sampling = request.sampling
+        parameters = {
+            "temperature": sampling.temperature,
+            "top_p": 1.0,
+            "top_k": -1,
+            "max_new_tokens": sampling.max_tokens,
+            "stop_token_ids": list(sampling.stop_tokens),
+            "ignore_eos": not sampling.stop_tokens,
+            "sampling_seed": request.seed,
+        }
+        reply = await self._server.engine.async_generate(
+            input_ids=request.prompt.tolist(), sampling_params=parameters, return_logprob=True
+        )
+        meta = reply["meta_info"]
+        finish = meta["finish_reason"]["type"]
+        if finish not in ("stop", "length"):
+            raise RunError(f"SGLang ended a request with {meta['finish_reason']}")
+        if meta["weight_version"] != str(version):
+            raise RunError(f"SGLang served weight version {meta['weight_version']}, not {version}")
+        entries = meta["output_token_logprobs"]
+        tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+        return Completion(np.array(tokens, np.int32), np.array(log_probs, np.float32), version, finish)
+
+    async def _begin_update(self, version: int) -> None:
+        await self._command("begin", version)
+
+    async def _finish_update(self, version: int) -> None:
+        await self._command("rebuild")
+        await self._command("finish", flush_cache=True, weight_version=str(version))
+        await self._close_session()
+
+    async def _release_memory(self) -> None:
+        message = self._messages.ReleaseMemoryOccupationReqInput(tags=_CACHE_MEMORY + _WEIGHT_MEMORY)
+        await self._server.guard(self._manager.release_memory_occupation(message))
+
+    async def _claim_weight_memory(self) -> None:
+        await self._claim(_WEIGHT_MEMORY)
+
+    async def _claim_cache_memory(self) -> None:
+        await self._claim(_CACHE_MEMORY)
+
+    async def _claim(self, tags: list[str]) -> None:
+        message = self._messages.ResumeMemoryOccupationReqInput(tags=tags)
+        await self._server.guard(self._manager.resume_memory_occupation(message))
+
+    async def _command(
+        self,
+        name: str,
+        argument: Sequence[Link] | int | None = None,
+        flush_cache: bool = False,
+        weight_version: str | None = None,
+    ) -> None:
+        """Run a command of the loader on every rank. SGLang calls a loader only inside an update session."""
+        from sglang.srt.utils.serialization import MultiprocessingSerializer
+
+        if not self._in_session:
+            await self._expect(self._manager.begin_weight_update(self._messages.BeginWeightUpdateReqInput()))
+            self._in_session = True
+        arguments = argument if isinstance(argument, Sequence) else [argument] * len(self._failure_files)
+        payloads = [
+            MultiprocessingSerializer.serialize([(encode_command(name, own, file), torch.empty(0))])
+            for own, file in zip(arguments, self._failure_files, strict=True)
+        ]
+        message = self._messages.UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=payloads,
+            load_format=settings.LOADER,
+            flush_cache=flush_cache,
+            weight_version=weight_version,
+        )
+        await self._expect(self._manager.update_weights_from_tensor(message))
+        self._raise_failures()
+
+    async def _close_session(self) -> None:
+        self._in_session = False
+        await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))
+
+    async def _expect(self, call: Awaitable[tuple[bool, Any]]) -> None:
+        succeeded, message = await self._server.guard(call)
+        if not succeeded:
+            raise RunError(f"SGLang refused the weight update: {message}")
+
+    def _raise_failures(self) -> None:
+        failures = []
+        for rank, file in enumerate(self._failure_files):
+            if file.exists():
+                failures.append(f"SGLang rank {rank}: {file.read_text()}")
+                file.unlink()
+        if failures:
+            raise RunError("; ".join(failures))

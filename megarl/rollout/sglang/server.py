@@ -1,0 +1,91 @@
+"""The life of one replica's SGLang processes."""
+
+import asyncio
+import ctypes
+import logging
+import multiprocessing
+import signal
+import threading
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from megarl.errors import RunError
+
+R = TypeVar("R")
+
+
+class Server:
+    """Starts SGLang, turns the death of any of its processes into an error, and ends only what it started.
+
+    SGLang's own answer to a crash or a shutdown is to kill this process's whole tree, which may be the driver's.
+    Its processes die with the thread that builds this object, so that must be the event loop's.
+    """
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._death: asyncio.Future[str] = self._loop.create_future()
+        before = set(multiprocessing.active_children())
+        try:
+            self.engine = _launch(arguments)
+        except BaseException:
+            _kill(set(multiprocessing.active_children()) - before)
+            raise
+        self.manager = self.engine.tokenizer_manager  # Engine's own methods refuse to run inside an event loop
+        self._processes = set(multiprocessing.active_children()) - before
+        for process in self._processes:
+            self._loop.add_reader(process.sentinel, self._note_death, process)
+        self.manager._subprocess_watchdog.stop()
+        _start_reply_loop(self.manager, self._loop)
+
+    async def guard(self, call: Awaitable[R]) -> R:
+        """Await a call that a dead process would never answer."""
+        task = asyncio.ensure_future(call)
+        try:
+            await asyncio.wait([task, self._death], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if not task.done():
+                raise RunError(self._death.result())
+            return task.result()
+        finally:
+            task.cancel()
+
+    def close(self) -> None:
+        for task in self.manager.asyncio_tasks:
+            task.cancel()
+        for process in self._processes:
+            self._loop.remove_reader(process.sentinel)
+        _kill(self._processes)
+
+    def _note_death(self, process: multiprocessing.process.BaseProcess) -> None:
+        self._loop.remove_reader(process.sentinel)
+        if not self._death.done():
+            self._death.set_result(f"SGLang's process {process.pid} died; any traceback of its own is printed above")
+
+
+def _launch(arguments: dict[str, Any]) -> Any:
+    from sglang.srt.entrypoints.engine import Engine
+
+    class OwnedEngine(Engine):  # type: ignore[misc]
+        def shutdown(self) -> None:
+            """`Server.close` does this, for SGLang's processes alone."""
+
+    # A crashing child sends SIGQUIT here. `signal.signal` works on the main thread only, and a Ray actor is not on it.
+    ctypes.CDLL(None).signal(signal.SIGQUIT, ctypes.c_void_p(signal.SIG_IGN))
+    logging.getLogger(Engine.__module__).addFilter(lambda record: "SIGQUIT handler" not in record.getMessage())
+    return OwnedEngine(**arguments, custom_sigquit_handler=signal.SIG_IGN)
+
+
+def _start_reply_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> None:
+    """On the main thread SGLang takes over two signals as it starts this loop. Take them back."""
+    handlers = {signal.SIGTERM: signal.getsignal(signal.SIGTERM), signal.SIGQUIT: signal.SIG_IGN}
+    manager.auto_create_handle_loop()
+    if threading.current_thread() is threading.main_thread():
+        for number, handler in handlers.items():
+            loop.remove_signal_handler(number)
+            signal.signal(number, handler)
+
+
+def _kill(processes: set[multiprocessing.process.BaseProcess]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join(10)

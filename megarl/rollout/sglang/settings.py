@@ -1,0 +1,87 @@
+"""The arguments and environment that an SGLang replica is started with."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from megarl.config.checks import check_keys
+from megarl.errors import InputError
+from megarl.rollout.engine import EngineSpec
+from megarl.rollout.sglang.cpu import PLATFORM
+
+LOADER = "megarl.rollout.sglang.loader.run_command"
+
+_CPU_CACHE_BYTES = 1 << 30
+_CPU_RUNNING_REQUESTS = 64
+# Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
+_RESERVED = {
+    "model_path": "set model.path",
+    "dtype": "set model.dtype",
+    "device": "set cluster.device",
+    "tp_size": "set rollout.tp",
+    "mem_fraction_static": "set rollout.memory_fraction",
+    "quantization": "FP8 and other quantised rollout are not offered yet",
+    **dict.fromkeys(("dp_size", "pp_size", "ep_size", "nnodes"), "replicas are tensor parallel, and fill all devices"),
+    **dict.fromkeys(("load_format", "custom_weight_loader"), "the weights come from the trainer"),
+    **dict.fromkeys(("skip_tokenizer_init", "preferred_sampling_params"), "megarl sends tokens and sampling settings"),
+}
+
+
+def check(spec: EngineSpec) -> None:
+    if importlib.util.find_spec("sglang") is None:
+        raise InputError("rollout.engine=sglang, but SGLang is not installed; run `make install`")
+    for key in spec.args:
+        if key in _RESERVED:
+            raise InputError(f"rollout.engine_args.{key} cannot be set: {_RESERVED[key]}")
+    if spec.args:  # the import takes seconds
+        select_device(spec.device)
+        from sglang.srt.server_args import ServerArgs
+
+        check_keys("rollout.engine_args", spec.args, ServerArgs.__struct_fields__, "SGLang")
+
+
+def select_device(device: str) -> None:
+    """Call before SGLang is imported, which is when it picks its platform."""
+    if device == "cpu":
+        os.environ.update(SGLANG_PLATFORM=PLATFORM, TORCHDYNAMO_DISABLE="1")  # compiling would need a C++ toolchain
+
+
+def confine_to_machine(scratch: Path) -> None:
+    """Otherwise the rendezvous listens on every interface, and on a port that another job may take first."""
+    os.environ.update(
+        SGLANG_HOST_IP="127.0.0.1", SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=(scratch / "rendezvous").as_uri()
+    )
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    arguments = {
+        "model_path": str(spec.folder),
+        "load_format": "dummy",
+        "custom_weight_loader": [LOADER],
+        "dtype": spec.dtype,
+        "device": spec.device,
+        "tp_size": spec.tp,
+        "mem_fraction_static": spec.memory_fraction,
+        "skip_tokenizer_init": True,
+        "grammar_backend": "none",
+        "sleep_on_idle": True,
+        "host": "127.0.0.1",
+        "nccl_port": 29500,  # never bound, given the file rendezvous; without one SGLang probes every interface
+    }
+    return (
+        arguments | (_cpu_arguments(spec) if spec.device == "cpu" else {"enable_memory_saver": True}) | dict(spec.args)
+    )
+
+
+def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """Host memory is shared with the trainer, so the KV cache is sized by need and not as a fraction."""
+    model = spec.architecture
+    token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * 4
+    longest = spec.max_sequence_tokens + 64  # SGLang holds a few tokens back
+    return {
+        "attention_backend": "torch_native",
+        "disable_overlap_schedule": True,
+        "max_running_requests": _CPU_RUNNING_REQUESTS,
+        "max_total_tokens": max(2 * longest, min(_CPU_RUNNING_REQUESTS * longest, _CPU_CACHE_BYTES // token_bytes)),
+    }

@@ -1,0 +1,81 @@
+"""Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megarl.rollout.engine import Completion, Request
+from megarl.rollout.transformers.kv_cache import KVCache
+from megarl.trajectory import Finish
+
+
+@dataclass
+class _Row:
+    request: Request
+    generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    @property
+    def stopped(self) -> bool:
+        return self.tokens[-1] in self.request.sampling.stop_tokens
+
+    def completion(self, version: int) -> Completion:
+        finish: Finish = "stop" if self.stopped else "length"
+        return Completion(np.array(self.tokens, np.int32), np.array(self.log_probs, np.float32), version, finish)
+
+
+@torch.inference_mode()
+def decode(model: Any, requests: Sequence[Request], version: int) -> list[Completion]:
+    rows = [_Row(request, torch.Generator(model.device).manual_seed(request.seed)) for request in requests]
+    cache = KVCache([len(request.prompt) for request in requests], model.device)
+    live, logits = rows, _prefill(model, cache, requests)
+    while True:
+        _sample(logits, live)
+        going = [
+            i for i, row in enumerate(live) if not row.stopped and len(row.tokens) < row.request.sampling.max_tokens
+        ]
+        if not going:
+            return [row.completion(version) for row in rows]
+        if len(going) < len(live):
+            live = [live[old] for old in cache.keep(going)]
+        tokens = torch.tensor([row.tokens[-1] for row in live], device=model.device)
+        logits = _next_logits(model, cache, tokens[:, None], cache.start_step()[:, None])
+
+
+def _prefill(model: Any, cache: KVCache, requests: Sequence[Request]) -> Tensor:
+    """The logits of each row's first token, [rows, vocab]."""
+    sharing: dict[bytes, list[int]] = {}
+    for row, request in enumerate(requests):
+        sharing.setdefault(request.prompt.tobytes(), []).append(row)
+    logits = torch.empty(len(requests), model.config.vocab_size, device=model.device)
+    for rows in sharing.values():
+        tokens = torch.tensor(requests[rows[0]].prompt, dtype=torch.long, device=model.device)
+        cache.start_prefill(rows)
+        logits[rows] = _next_logits(model, cache, tokens[None], torch.arange(len(tokens), device=model.device)[None])
+    return logits
+
+
+def _next_logits(model: Any, cache: KVCache, tokens: Tensor, positions: Tensor) -> Tensor:
+    output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=1, kv_cache=cache)
+    logits: Tensor = output.logits[:, 0].float()
+    return logits
+
+
+def _sample(logits: Tensor, rows: list[_Row]) -> None:
+    """Append one token to each row, by the Gumbel-max trick. A greedy row reports log-probs at temperature 1."""
+    temperatures = [row.request.sampling.temperature for row in rows]
+    log_probs = (logits / logits.new_tensor([t or 1.0 for t in temperatures])[:, None]).log_softmax(-1)
+    uniform = torch.full_like(log_probs, 0.5)  # equal noise leaves a greedy row's order as it is
+    for noise, row, temperature in zip(uniform, rows, temperatures, strict=True):
+        if temperature:
+            noise.uniform_(generator=row.generator)
+    tokens = (log_probs - uniform.log_().neg_().log_()).argmax(-1, keepdim=True)
+    chosen = log_probs.gather(-1, tokens)
+    for row, token, log_prob in zip(rows, tokens[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
+        row.tokens.append(token)
+        row.log_probs.append(log_prob)

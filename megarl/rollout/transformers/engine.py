@@ -1,0 +1,92 @@
+"""The embedded engine's model and memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megarl.config.checks import check_keys
+from megarl.errors import InputError
+from megarl.rollout.engine import Completion, Engine, EngineSpec, Request
+from megarl.rollout.transformers.decoding import decode
+from megarl.rollout.transformers.kv_cache import cached_attention
+from megarl.weights.receiver import Link, Receiver
+
+_BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
+
+
+def check(spec: EngineSpec) -> None:
+    if spec.tp > 1:
+        raise InputError(f"rollout.tp={spec.tp} needs rollout.engine=sglang; the transformers engine is not parallel")
+    check_keys("rollout.engine_args", spec.args, [_BATCH_ARGUMENT], "the transformers engine")
+    for key, value in spec.args.items():
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"rollout.engine_args.{key}={value!r} must be a positive whole number")
+
+
+class TransformersEngine(Engine):
+    def __init__(self, spec: EngineSpec, _scratch: Path) -> None:
+        super().__init__()
+        self._device = torch.device(spec.device)
+        self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
+        self._model = _empty_model(spec)
+
+    async def connect(self, links: Sequence[Link]) -> None:
+        (link,) = links
+        self._receiver = Receiver(self._model, link)
+
+    async def load_round(self, index: int) -> None:
+        self._receiver.load(index)
+
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
+        completions: dict[Request, Completion] = {}
+        for batch in _batches(requests, self._batch):
+            completions.update(zip(batch, decode(self._model, batch, version), strict=True))
+        return [completions[request] for request in requests]
+
+    async def _begin_update(self, version: int) -> None:
+        self._receiver.begin(version)
+
+    async def _finish_update(self, version: int) -> None:
+        self._receiver.finish()
+
+    async def _release_memory(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.untyped_storage().resize_(0)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    async def _claim_weight_memory(self) -> None:
+        for parameter in self._model.parameters():
+            if not parameter.untyped_storage().nbytes():
+                parameter.untyped_storage().resize_(parameter.nbytes)
+        self._receiver.note_addresses()
+
+    async def _claim_cache_memory(self) -> None:
+        """Each batch allocates its own KV cache, and none outlives it."""
+
+
+def _empty_model(spec: EngineSpec) -> Any:
+    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
+
+    AttentionInterface.register("megarl", cached_attention)
+    config = AutoConfig.from_pretrained(spec.folder)
+    with no_init_weights(), torch.device(spec.device):
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype), attn_implementation="megarl")
+    model.tie_weights()
+    return model.eval().requires_grad_(False)
+
+
+def _batches(requests: Sequence[Request], size: int) -> list[list[Request]]:
+    """Similar prompt lengths go together, and a group is split only if it is larger than a batch."""
+    groups: dict[int, list[Request]] = {}
+    for request in sorted(requests, key=lambda request: len(request.prompt)):
+        groups.setdefault(request.group, []).append(request)
+    batches: list[list[Request]] = []
+    for members in (group[i : i + size] for group in groups.values() for i in range(0, len(group), size)):
+        if not batches or len(batches[-1]) + len(members) > size:
+            batches.append([])
+        batches[-1] += members
+    return batches

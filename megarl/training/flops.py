@@ -1,0 +1,51 @@
+"""The arithmetic that an update needs, and what a device could do at best."""
+
+import math
+import time
+from collections.abc import Iterable
+
+import torch
+
+from megarl.data.batching import MicroBatch, by_prompt, count_rows, response_rows
+from megarl.training.learner import Learner
+from megarl.weights.architecture import Architecture
+
+# Dense bf16 rates from NVIDIA's data sheets. The first name found in the device's own applies.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch]) -> float:
+    """Forward and backward, for the tokens really computed. Recomputation does not count."""
+    matrices = sum(math.prod(shape) for shape in model.layer_tensors().values() if len(shape) == 2)
+    products = 0
+    for micro_batch in micro_batches:
+        attended = 0
+        for family in by_prompt(micro_batch):
+            prompt = len(family[0].prompt.tokens)
+            attended += prompt * (prompt + 1) // 2
+            attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
+        products += model.layers * (matrices * count_rows(micro_batch) + 2 * model.heads * model.head_dim * attended)
+        products += model.vocab * model.hidden * sum(trajectory.sampled_count for trajectory in micro_batch)
+    return 6.0 * products
+
+
+class DeviceRate:
+    """FLOP/s of a learner's device: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._device, self._dtype = learner.device, getattr(torch, learner.spec.dtype)
+
+    def peak(self) -> float:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu and self._dtype == torch.bfloat16:
+            name = torch.cuda.get_device_name(self._device)
+            if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
+                return known * 1e12
+        size = 8192 if on_gpu else 768
+        matrix = torch.rand(size, size, device=self._device).to(self._dtype)
+        durations = []
+        for _ in range(4):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            durations.append(time.perf_counter() - start)
+        return 2 * size**3 / min(durations)

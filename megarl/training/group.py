@@ -1,0 +1,80 @@
+"""The driver's view of a model in training: it splits a batch over ranks, and merges their replies."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+from megarl.cluster.workers import WorkerGroup
+from megarl.data.batching import MicroBatch, split_batch
+from megarl.training.flops import DeviceRate, update_flops
+from megarl.training.learner import Learner, LearnerSpec, Objective, Totals
+from megarl.training.megatron import build_learner
+from megarl.training.world import World
+from megarl.trajectory import Trajectory
+from megarl.weights.holders import megatron_coordinates, megatron_layouts
+from megarl.weights.layout import Layout
+
+
+def learner_layouts(spec: LearnerSpec, devices: int) -> list[Layout]:
+    return megatron_layouts(spec.model.architecture, devices, spec.config.parallel.tp, spec.config.parallel.pp)
+
+
+class LearnerGroup:
+    def __init__(self, spec: LearnerSpec, ranks: WorkerGroup[Learner], peak_flops: float) -> None:
+        self.spec, self.ranks, self.peak_flops = spec, ranks, peak_flops
+        devices, parallel = len(ranks.workers), spec.config.parallel
+        self._places = [megatron_coordinates(rank, devices, parallel.tp, parallel.pp) for rank in range(devices)]
+        # One rank of each data-parallel copy speaks for it.
+        self._speakers = [rank for rank, at in enumerate(self._places) if at.tp == 0 and at.pp == parallel.pp - 1]
+        self.flops = 0.0  # of the latest `train`
+
+    @classmethod
+    async def start(cls, role: str, spec: LearnerSpec, world: WorkerGroup[World]) -> Self:
+        ranks = await WorkerGroup.create(
+            f"{role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
+        )
+        rates = await WorkerGroup.create("device", world.processes, DeviceRate, [(rank,) for rank in ranks.workers])
+        return cls(spec, ranks, sum(await rates.call(DeviceRate.peak)))
+
+    async def with_old_log_probs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
+        """Record what the current weights make of each sampled token."""
+        shares = self._split(batch)
+        replies = await self.ranks.scatter(Learner.log_probs, [(shares[at.dp],) for at in self._places])
+        found = {key: values for rank in self._speakers for key, values in replies[rank].items()}
+        return [replace(trajectory, old_log_probs=found[trajectory.group, trajectory.sample]) for trajectory in batch]
+
+    async def train(self, updates: Sequence[Sequence[Trajectory]], objective: Objective, lr: float) -> dict[str, float]:
+        """One optimizer update for each list. The first is on the weights that sampled, and needs no extra pass."""
+        updates = [updates[0], *[await self.with_old_log_probs(later) for later in updates[1:]]]
+        reports, self.flops = [], 0.0
+        for update in updates:
+            shares = self._split(update)
+            replies = await self.ranks.scatter(Learner.update, [(shares[at.dp], objective, lr) for at in self._places])
+            reports.append([replies[rank] for rank in self._speakers])
+            self.flops += sum(update_flops(self.spec.model.architecture, share) for share in shares)
+        return _metrics(reports) | {"actor/lr": lr}
+
+    def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
+        config = self.spec.config
+        return split_batch(batch, len(self._speakers), config.max_tokens_per_microbatch, config.parallel.tp)
+
+
+def _metrics(updates: list[list[Totals]]) -> dict[str, float]:
+    reports = [report for update in updates for report in update]
+    tokens = sum(report.tokens for report in reports)
+    means: Counter[str] = Counter()
+    maxima: dict[str, float] = {}
+    for report in reports:
+        means.update({name: value / len(updates) for name, value in report.weighted.items()})
+        means.update({name: value / tokens for name, value in report.sums.items()})
+        maxima |= {name: max(value, maxima.get(name, value)) for name, value in report.maxima.items()}
+    norms = [update[0].grad_norm for update in updates]
+    return {
+        **means,
+        **maxima,
+        "actor/grad_norm": sum(norms) / len(norms),
+        "actor/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+        "actor/trained_tokens": tokens,
+    }

@@ -1,0 +1,98 @@
+"""Log-probabilities and entropy from hidden states, a slice of the vocabulary at a time, so full logits never exist."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class VocabShard:
+    """This rank's part of the head: `size` real rows for the tokens from `start` on. Rows after those are padding."""
+
+    start: int
+    size: int
+    group: dist.ProcessGroup | None = None  # the ranks that hold the other parts
+    chunk_elements: int = 1 << 25  # the most logits that exist at once
+
+
+def log_probs_and_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
+) -> tuple[Tensor, Tensor]:
+    """hidden [tokens, width] and labels [tokens] are the same on every rank. Both results are [tokens], in fp32."""
+    result: tuple[Tensor, Tensor] = _ChunkedHead.apply(hidden, weight, labels - shard.start, temperature, shard)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _chunks(hidden: Tensor, weight: Tensor, temperature: float, shard: VocabShard) -> Iterator[tuple[slice, Tensor]]:
+    """Row ranges of the head, each with its fp32 logits [tokens, rows]."""
+    width = max(shard.chunk_elements // max(len(hidden), 1), 1)
+    if width > 128:
+        width -= width % 128  # GPU matrix kernels are fast on aligned sizes only
+    for start in range(0, shard.size, width):
+        rows = slice(start, min(start + width, shard.size))
+        yield rows, (hidden @ weight[rows].T).float().div_(temperature)
+
+
+def _columns(labels: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in a chunk, [tokens, 1], and whether it falls in that chunk at all, [tokens]."""
+    inside = (labels >= rows.start) & (labels < rows.stop)
+    return ((labels - rows.start) * inside)[:, None], inside
+
+
+def _merge(parts: Tensor) -> Tensor:
+    """[parts, 3, tokens] to [3, tokens]: the log-sum-exp, the expected logit, and the label's logit."""
+    normalisers, means, chosen = parts.unbind(1)
+    total = normalisers.logsumexp(0)
+    return torch.stack([total, (normalisers.softmax(0) * means).sum(0), chosen.sum(0)])
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Cutting the vocabulary, not the tokens, makes each row of the weight's gradient the result of one product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
+    ) -> tuple[Tensor, Tensor]:
+        parts = []
+        for rows, logits in _chunks(hidden, weight, temperature, shard):
+            columns, inside = _columns(labels, rows)
+            chosen = logits.gather(1, columns)[:, 0] * inside
+            peak = logits.amax(1)
+            masses = logits.sub_(peak[:, None]).exp()
+            mass = masses.sum(1)
+            parts.append(torch.stack([peak + mass.log(), peak + masses.mul_(logits).sum(1) / mass, chosen]))
+        summary = _merge(torch.stack(parts))
+        if shard.group is not None and shard.group.size() > 1:
+            gathered = [torch.empty_like(summary) for _ in range(shard.group.size())]
+            dist.all_gather(gathered, summary, group=shard.group)
+            summary = _merge(torch.stack(gathered))
+        normaliser, mean, chosen = summary
+        ctx.save_for_backward(hidden, weight, labels, normaliser, mean)
+        ctx.temperature, ctx.shard = temperature, shard
+        ctx.set_materialize_grads(False)
+        return chosen - normaliser, normaliser - mean
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, normaliser, mean = ctx.saved_tensors
+        by_log_prob = torch.zeros_like(mean) if grads[0] is None else grads[0] / ctx.temperature
+        by_entropy = None if grads[1] is None else grads[1] / ctx.temperature
+        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        weight_grad[ctx.shard.size :] = 0
+        for rows, logits in _chunks(hidden, weight, ctx.temperature, ctx.shard):
+            # d log_prob / dz = onehot - p, and d entropy / dz = -p (z - mean).
+            factor = -by_log_prob[:, None]
+            if by_entropy is not None:
+                factor = (logits - mean[:, None]).mul_(-by_entropy[:, None]).add_(factor)
+            logit_grad = logits.sub_(normaliser[:, None]).exp_().mul_(factor)
+            columns, inside = _columns(labels, rows)
+            logit_grad = logit_grad.scatter_add_(1, columns, (by_log_prob * inside)[:, None]).to(hidden.dtype)
+            hidden_grad += logit_grad @ weight[rows]
+            torch.mm(logit_grad.T, hidden, out=weight_grad[rows])
+        if ctx.shard.group is not None and ctx.shard.group.size() > 1:
+            dist.all_reduce(hidden_grad, group=ctx.shard.group)
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None

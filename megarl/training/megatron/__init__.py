@@ -1,0 +1,52 @@
+"""The Megatron-Core back end, and the only package that imports it. These two functions are the ways in."""
+
+import contextlib
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator
+
+from megarl.training.learner import Learner, LearnerSpec
+from megarl.training.world import World
+
+
+def check_spec(spec: LearnerSpec) -> None:
+    """Raises InputError for `megatron_args` that Megatron would refuse."""
+    if spec.config.megatron_args:  # the import takes seconds
+        _import_megatron(spec.device)
+        from megarl.training.megatron.config import transformer_config
+
+        with _without_fallback_notices():
+            transformer_config(spec)
+
+
+def build_learner(spec: LearnerSpec, world: World) -> Learner:
+    _import_megatron(spec.device)
+    from megarl.training.megatron.learner import MegatronLearner
+
+    with _without_fallback_notices():
+        return MegatronLearner(spec, world)
+
+
+@functools.cache
+def _import_megatron(device: str) -> None:
+    with _without_fallback_notices():
+        if device == "cpu":
+            from megarl.training.megatron import cpu
+
+            cpu.import_megatron()
+        importlib.import_module("megarl.training.megatron.learner")
+    # Megatron's distributed optimizer draws these two from torch 2.13 in every run, and a user can do nothing about them.
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+    )
+    warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=r"megatron\.")
+
+
+@contextlib.contextmanager
+def _without_fallback_notices() -> Iterator[None]:
+    """Megatron warns on every rank, many times, about each GPU library that it does without."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"megatron\.")
+        warnings.filterwarnings("ignore", message=r".*(Apex|Transformer Engine)")
+        yield

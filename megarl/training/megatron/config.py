@@ -1,0 +1,108 @@
+"""From an architecture and a recipe to Megatron's configuration objects."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+
+from megarl.config.checks import check_keys
+from megarl.errors import InputError
+from megarl.training.learner import LearnerSpec
+
+# Megatron would accept these, but they change the ranks' layout, or reach only code that megarl replaces.
+_NOT_OFFERED = (
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "pipeline_model_parallel_layout",
+    "attention_backend",
+    "softmax_scale",
+    "window_size",
+    "cross_entropy_loss_fusion",
+    "fp8",
+    "fp16",
+)
+
+
+def transformer_config(spec: LearnerSpec) -> TransformerConfig:
+    fixed, given = _fixed_settings(spec), spec.config.megatron_args
+    check_keys(
+        "actor.megatron_args", given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron"
+    )
+    for key in given:
+        if key in fixed:
+            raise InputError(f"actor.megatron_args.{key} cannot be set: it follows from the model and the recipe")
+        if key in _NOT_OFFERED:
+            raise InputError(f"actor.megatron_args.{key} is not offered")
+    try:
+        return TransformerConfig(**(_default_settings(spec) | given | fixed))
+    except (AssertionError, ValueError, TypeError) as error:
+        if not given:
+            raise
+        raise InputError(f"Megatron refuses actor.megatron_args: {error}") from None
+
+
+def optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
+    adam = spec.config.optimizer
+    return OptimizerConfig(
+        optimizer="adam",
+        lr=adam.lr,
+        weight_decay=adam.weight_decay,
+        adam_beta1=adam.betas[0],
+        adam_beta2=adam.betas[1],
+        adam_eps=adam.eps,
+        bf16=spec.dtype == "bfloat16",
+        params_dtype=getattr(torch, spec.dtype),
+        use_distributed_optimizer=True,
+    )
+
+
+def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
+    model, parallel, dtype = spec.model.architecture, spec.config.parallel, getattr(torch, spec.dtype)
+    return {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden,
+        "ffn_hidden_size": model.intermediate,
+        "num_attention_heads": model.heads,
+        "num_query_groups": model.kv_heads,
+        "kv_channels": model.head_dim,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": model.qkv_bias,
+        "qk_layernorm": model.qk_norm,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": spec.dtype == "bfloat16",
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",  # variable lengths demand it, even of a dense model
+        # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
+        "calculate_per_token_loss": True,
+        "finalize_model_grads_func": lambda model, _tokens=None, **options: finalize_model_grads(
+            model, None, **options
+        ),
+        # Weights are loaded next. Skipping initialisation instead would leave 0.16.1's shards unmarked as
+        # tensor parallel, and the gradient norm too small.
+        "perform_initialization": True,
+        **dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), torch.nn.init.zeros_),
+    }
+
+
+def _default_settings(spec: LearnerSpec) -> dict[str, Any]:
+    recompute: dict[str, dict[str, Any]] = {
+        "none": {},
+        "selective": {"recompute_granularity": "selective"},
+        "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+    }
+    return {"sequence_parallel": spec.config.parallel.tp > 1, **recompute[spec.config.recompute]}

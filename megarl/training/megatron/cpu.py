@@ -1,0 +1,104 @@
+"""Running unmodified megatron-core 0.16.1 and 0.21.0 on CPU tensors. Nothing here is used on a GPU.
+
+Megatron names CUDA outright, so its modules are handed a `torch` in which that name means the CPU. Every other
+library keeps the real one: redirecting tensor factories for all would corrupt transformers' model loading.
+"""
+
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("empty", "empty_like", "ones", "tensor", "zeros")
+# Only modules that exist by the time of the redirection get it. These pull in all that megarl uses.
+_ENTRY_MODULES = (
+    "megatron.core.distributed",
+    "megatron.core.models.gpt",
+    "megatron.core.models.gpt.gpt_layer_specs",
+    "megatron.core.optimizer",
+    "megatron.core.pipeline_parallel",
+)
+
+
+def import_megatron() -> None:
+    _import_without_compiling()
+    redirected = _redirected_torch()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = redirected
+    _use_cpu_generator()
+
+
+class ConstructionMode(TorchFunctionMode):
+    """While a model and optimizer are built, Megatron calls `.cuda()` and insists on CUDA type names."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.", 1)
+        return result
+
+
+class _Overlay(ModuleType):
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: ModuleType, **replacements: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replacements, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _import_without_compiling() -> None:
+    """Megatron decorates small operators with torch.compile on import, which on a CPU would need a C++ toolchain."""
+
+    def uncompiled(function: Any = None, **_: Any) -> Any:
+        return uncompiled if function is None else function
+
+    compile_ = torch.compile
+    torch.compile = uncompiled  # type: ignore[assignment]
+    try:
+        for name in _ENTRY_MODULES:
+            importlib.import_module(name)
+    finally:
+        torch.compile = compile_
+
+
+def _redirected_torch() -> ModuleType:
+    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+            return factory(*args, device=_CPU if device == "cuda" else device, **kwargs)
+
+        return create
+
+    cuda = _Overlay(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=lambda *_: None,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=lambda *_: torch.get_rng_state(),
+    )
+    return _Overlay(torch, cuda=cuda, **{name: on_cpu(getattr(torch, name)) for name in _FACTORIES})
+
+
+def _use_cpu_generator() -> None:
+    """Parameter creation and recomputation save and restore the device's generator."""
+    module = importlib.import_module("megatron.core.tensor_parallel.random")
+    vars(module).update(
+        _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
+        _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
+    )
+    # It warns when the CPU generator moves while the device's is forked, and here they are the same one.
+    logging.getLogger(module.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())

@@ -1,0 +1,113 @@
+"""One Megatron rank: the model, its gradient buffers, the distributed optimizer and the pipeline schedule."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megarl.data.packing import Pack
+from megarl.training.attention import PackedInputs
+from megarl.training.learner import Learner, LearnerSpec, PackLoss, Part
+from megarl.training.megatron.config import optimizer_config, transformer_config
+from megarl.training.megatron.cpu import ConstructionMode
+from megarl.training.megatron.layers import FUSED_NAMES
+from megarl.training.megatron.model import PackedGPT
+from megarl.training.world import World
+from megarl.weights.holders import megatron_layout
+from megarl.weights.layout import check_shapes
+from megarl.weights.loading import load_weights
+
+
+class MegatronLearner(Learner):
+    def __init__(self, spec: LearnerSpec, world: World) -> None:
+        super().__init__(spec, world.device)
+        parallel = spec.config.parallel
+        minutes = math.ceil(world.timeout.total_seconds() / 60)
+        parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, distributed_timeout_minutes=minutes)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron needs its generators; nothing here is random
+        config = transformer_config(spec)
+        with ConstructionMode() if spec.device == "cpu" else contextlib.nullcontext():
+            self._stage = PackedGPT(config, spec, self.device).to(self.device, config.params_dtype)
+            self._load()  # before the optimizer takes its master copies
+            reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+            self._model = DistributedDataParallel(config, reduction, self._stage)
+            self._optimizer = get_megatron_optimizer(optimizer_config(spec), [self._model])
+        self._adams = [link.optimizer for link in self._optimizer.chained_optimizers]
+        for adam in self._adams:
+            for group in adam.param_groups:
+                # Only Megatron's own scheduler applies the multiplier that exempts norms and biases.
+                group["weight_decay"] = spec.config.optimizer.weight_decay * group["wd_mult"]
+                if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or Apex
+                    group["fused"] = True
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {_layout_name(name): parameter for name, parameter in self._stage.named_parameters()}
+
+    def _load(self) -> None:
+        parallel, parameters = self.spec.config.parallel, self.parameters()
+        rank, stage = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+        layout = megatron_layout(self.spec.model.architecture, parallel.tp, rank, parallel.pp, stage)
+        check_shapes(layout.shapes, {name: parameter.shape for name, parameter in parameters.items()}, "Megatron")
+        load_weights(self.spec.model, layout, parameters)
+
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> None:
+        def forward(queue: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, int, None]]]:
+            packed = next(queue)
+            inputs = PackedInputs.of(packed, self.device)
+            return model(inputs), lambda hidden: (
+                loss(packed, *self._stage.log_probs_and_entropy(hidden, inputs.labels)),
+                0,  # a token count to divide by, which weighted losses do not need
+                None,
+            )
+
+        if backward:
+            self._model.zero_grad_buffer()
+            self._optimizer.zero_grad()
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(packs),
+            model=[self._model],
+            num_microbatches=len(packs),
+            seq_length=self.spec.config.max_tokens_per_microbatch,  # unused: stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=not backward,
+        )
+
+    def _grad_norm(self) -> float:
+        self._optimizer.prepare_grads()
+        return float(self._optimizer.get_grad_norm())
+
+    def _step(self, lr: float, grad_scale: float) -> None:
+        groups = [group for adam in self._adams for group in adam.param_groups]
+        for group in groups:
+            group["lr"] = lr
+        if grad_scale < 1:
+            torch._foreach_mul_([shard.grad for group in groups for shard in group["params"]], grad_scale)
+        self._optimizer.step_with_ready_grads()
+
+    def _tensors(self, part: Part) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
+        weights = [buffer.param_data for buffer in self._model.buffers]
+        if part == "weights":
+            return weights, ()
+        shards = [shard for adam in self._adams for group in adam.param_groups for shard in group["params"]]
+        masters = shards if self.spec.dtype != "float32" else []  # in fp32 they are views of the weights
+        states = [value for adam in self._adams for state in adam.state.values() for value in state.values()]
+        moments = [value for value in states if isinstance(value, Tensor) and value.ndim]
+        return masters + moments, [buffer.grad_data for buffer in self._model.buffers]
+
+
+def _layout_name(name: str) -> str:
+    for plain, fused in FUSED_NAMES.items():
+        if name.endswith(f".{plain}"):
+            return name.removesuffix(plain) + fused
+    return name

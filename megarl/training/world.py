@@ -1,0 +1,29 @@
+"""A device process's place in the run's torch.distributed world."""
+
+import datetime
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+class World:
+    def __init__(self, rank: int, size: int, device: str, rendezvous: Path, timeout_s: float) -> None:
+        self.rank, self.size = rank, size
+        self.timeout = datetime.timedelta(seconds=timeout_s)
+        # A process sees only its own GPU. A file needs no port, and a TCP store would query the DNS resolver.
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        if device == "cuda":
+            torch.cuda.set_device(self.device)
+        backend = "nccl" if device == "cuda" else "gloo"
+        store = dist.FileStore(str(rendezvous), size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self.timeout)
+
+    def new_group(self) -> dist.ProcessGroup:
+        """A group of all ranks, already used once: NCCL needs every rank in a group's first call."""
+        group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group
+
+    def close(self) -> None:
+        dist.destroy_process_group()

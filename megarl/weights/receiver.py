@@ -1,0 +1,65 @@
+"""The receiving side of a plan: an engine rank copies its inbox into its live parameters."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from megarl.errors import RunError
+from megarl.weights.architecture import Shape
+from megarl.weights.buckets import Bucket, BucketHandle, unpack
+from megarl.weights.layout import check_shapes, volume
+from megarl.weights.plan import Slot
+
+
+@dataclass(frozen=True)
+class Link:
+    """All that one engine rank is told, once, about how its weights will arrive."""
+
+    inbox: BucketHandle
+    shapes: dict[str, Shape]  # from its layout
+    filled: dict[str, int]  # from its layout
+    rounds: list[list[Slot]]
+
+
+class Receiver:
+    def __init__(self, model: nn.Module, link: Link) -> None:
+        self._model, self._link = model, link
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        check_shapes(link.shapes, {name: p.shape for name, p in self._parameters.items()}, "the engine")
+        self._inbox = Bucket.open(link.inbox)
+        self._version = -1
+        self._written: Counter[str] = Counter()
+        self.note_addresses()
+
+    def note_addresses(self) -> None:
+        """From now on the parameters must stay where they are: CUDA graphs have captured their addresses."""
+        self._addresses = self._live_addresses()
+
+    def begin(self, version: int) -> None:
+        self._version = version
+        self._written.clear()
+        for name, parameter in self._parameters.items():
+            if self._link.filled[name] < parameter.numel():  # padding is never sent, and waking leaves garbage in it
+                parameter.detach().view(-1)[self._link.filled[name] :].zero_()
+
+    def load(self, index: int) -> None:
+        """On return the inbox may be refilled."""
+        if (found := self._inbox.stamp()) != (self._version, index):
+            raise RunError(f"the inbox holds (version, round) {found}, not {(self._version, index)}")
+        slots = self._link.rounds[index]
+        unpack(self._inbox.data, slots, self._parameters)
+        self._inbox.synchronize()
+        for slot in slots:
+            self._written[slot.parameter] += volume(slot.box)
+
+    def finish(self) -> None:
+        addresses = self._live_addresses()
+        for name, expected in self._link.filled.items():
+            if self._written[name] != expected:
+                raise RunError(f"{name} received {self._written[name]} of its {expected} elements")
+            if addresses.get(name) != self._addresses[name]:
+                raise RunError(f"the engine moved {name}, so it no longer serves the memory that was written")
+
+    def _live_addresses(self) -> dict[str, int]:
+        return {name: parameter.data_ptr() for name, parameter in self._model.named_parameters()}
