@@ -2,9 +2,12 @@
 
 import inspect
 import os
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from megarl.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -35,5 +38,10 @@ class Host:
                 await self._run(resident.close, ())
 
     async def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        result = function(*(self._objects[arg.key] if isinstance(arg, Resident) else arg for arg in args))
-        return await result if inspect.isawaitable(result) else result
+        try:
+            result = function(*(self._objects[arg.key] if isinstance(arg, Resident) else arg for arg in args))
+            return await result if inspect.isawaitable(result) else result
+        except (InputError, RunError):
+            raise
+        except Exception as error:  # as text, since not every exception survives pickling
+            raise RunError(traceback.format_exc().rstrip()) from error

@@ -2,16 +2,14 @@
 
 import contextlib
 import tempfile
-import traceback
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from megarl.cluster.devices import DeviceKind, worker_environment
 from megarl.cluster.host import Host
-from megarl.cluster.workers import Cluster, Process, WorkerError
+from megarl.cluster.workers import Cluster, Process
 from megarl.config.schema import ClusterConfig
-from megarl.errors import InputError, RunError
 
 
 @contextlib.asynccontextmanager
@@ -43,9 +41,4 @@ class _LocalCluster(Cluster):
         return self
 
     async def request(self, method: str, *args: Any) -> Any:
-        try:
-            return await getattr(self._host, method)(*args)
-        except (InputError, RunError):
-            raise
-        except Exception as error:
-            raise WorkerError(traceback.format_exc()) from error
+        return await getattr(self._host, method)(*args)

@@ -9,7 +9,7 @@ from typing import Any
 from megarl.cluster.devices import DeviceKind, usable_cores
 from megarl.cluster.host import Host
 from megarl.cluster.ray_runtime import import_ray, private_ray
-from megarl.cluster.workers import Cluster, Process, WorkerError, wait_for_all
+from megarl.cluster.workers import Cluster, Process, wait_for_all
 from megarl.config.schema import ClusterConfig
 from megarl.errors import InputError, RunError
 
@@ -46,11 +46,9 @@ class _RayProcess:
         try:
             return await getattr(self.actor, method).remote(*args)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError | RunError):
-                raise error.cause from None
-            raise WorkerError(error.traceback_str) from None
+            raise (error.cause if isinstance(error.cause, InputError | RunError) else RunError(error)) from None
         except ray.exceptions.RayError as error:
-            raise WorkerError(f"its process died. {error}") from None
+            raise RunError(f"its process died. {error}") from None
 
 
 class RayCluster(Cluster):

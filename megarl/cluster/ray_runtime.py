@@ -27,7 +27,7 @@ def import_ray() -> ModuleType:
         raise RunError(f"Ray was imported before megarl could confine it to this machine; run with {settings}")
     os.environ.update(_LOOPBACK)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112  (Ray's spelling; its default is 15)
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's default is 15
 
     import ray
 

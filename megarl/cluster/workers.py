@@ -18,15 +18,11 @@ Args = TypeVarTuple("Args")
 _keys = itertools.count()
 
 
-class WorkerError(Exception):
-    """Raised by a `Process` with the far side's traceback, or the cause of its death."""
-
-
 class Process(Protocol):
     timeout_s: float
 
     async def request(self, method: str, *args: Any) -> Any:
-        """Call a method of the process's `Host`."""
+        """Call a method of the process's `Host`. Raises InputError or RunError."""
 
 
 class Cluster(ABC):
@@ -103,7 +99,7 @@ class WorkerGroup(Generic[T]):
 
 
 async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout_s: float) -> list[R]:
-    """Await requests by worker name. One rank's failure can leave the others in a collective, so it is not waited out."""
+    """Await requests by worker name. One rank's failure can leave the others stuck, so none is waited out."""
     tasks = [asyncio.ensure_future(_named(name, phase, request)) for name, request in requests.items()]
     replies = asyncio.gather(*tasks)
     try:
@@ -121,7 +117,7 @@ async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout
 async def _named(name: str, phase: str, request: Awaitable[R]) -> R:
     try:
         return await request
-    except (WorkerError, RunError) as error:
+    except RunError as error:
         raise RunError(f"{name} failed in {phase}: {error}") from error
 
 

@@ -66,7 +66,7 @@ class Trainer:
         self.progress.step(step, self.job.steps, metrics)
         if not (gap := metrics.get("training/rollout_log_probs_diff_mean", 0.0)) <= run.max_log_prob_gap:
             raise RunError(
-                f"at step {step} the engine's and the trainer's log-probs differ by {gap:.3g} on average, which is over "
+                f"at step {step} the engine's and the trainer's log-probs differ by {gap:.3g} on average, above "
                 f"run.max_log_prob_gap={run.max_log_prob_gap:g}; the engine is not serving the policy being trained"
             )
         self.progress.phase("generating")

@@ -96,7 +96,7 @@ def _tokenize(
         raise InputError(f"every prompt of {key} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
     if len(kept) < len(prompts):
         notice(
-            f"Dropped {len(prompts) - len(kept)} of {len(prompts)} prompts of {key}: over data.max_prompt_tokens={limit}"
+            f"Dropped {len(prompts) - len(kept)} of {len(prompts)} rows of {key}: over data.max_prompt_tokens={limit}"
         )
     return kept
 

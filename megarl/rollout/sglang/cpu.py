@@ -18,9 +18,7 @@ _IMAGE_MODULES = (
     "torchvision.io",
     "torchvision.transforms",
     "torchvision.transforms.functional",
-    "torchvision.transforms.v2",
-    "torchvision.transforms.v2.functional",
-    "torchvision.transforms.v2.functional._geometry",
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",  # calls torchvision on import
 )
 
 

@@ -7,7 +7,10 @@ import multiprocessing
 import signal
 import threading
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 from megarl.errors import RunError
 
@@ -34,6 +37,7 @@ class Server:
         self._processes = set(multiprocessing.active_children()) - before
         for process in self._processes:
             self._loop.add_reader(process.sentinel, self._note_death, process)
+        self._shared_files = {file for process in self._processes for file in _shared_files(process.pid)}
         self.manager._subprocess_watchdog.stop()
         _start_reply_loop(self.manager, self._loop)
 
@@ -54,6 +58,8 @@ class Server:
         for process in self._processes:
             self._loop.remove_reader(process.sentinel)
         _kill(self._processes)
+        for file in self._shared_files:
+            file.unlink(missing_ok=True)
 
     def _note_death(self, process: multiprocessing.process.BaseProcess) -> None:
         self._loop.remove_reader(process.sentinel)
@@ -82,6 +88,14 @@ def _start_reply_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> None:
         for number, handler in handlers.items():
             loop.remove_signal_handler(number)
             signal.signal(number, handler)
+
+
+def _shared_files(pid: int | None) -> set[Path]:
+    """The files that one of SGLang's processes has made in shared memory. It never removes them."""
+    try:
+        return {Path(region.path) for region in psutil.Process(pid).memory_maps() if region.path.startswith("/dev/shm/sgl")}
+    except psutil.Error:
+        return set()
 
 
 def _kill(processes: set[multiprocessing.process.BaseProcess]) -> None:

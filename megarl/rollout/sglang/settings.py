@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from megarl.rollout.sglang.cpu import PLATFORM
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
 
+_MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported")
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_RUNNING_REQUESTS = 64
 # Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
@@ -45,6 +47,10 @@ def select_device(device: str) -> None:
     """Call before SGLang is imported, which is when it picks its platform."""
     if device == "cpu":
         os.environ.update(SGLANG_PLATFORM=PLATFORM, TORCHDYNAMO_DISABLE="1")  # compiling would need a C++ toolchain
+        for notice in _MISSING_KERNEL_NOTICES:
+            warnings.filterwarnings("ignore", notice)
+        filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
+        os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
 
 
 def confine_to_machine(scratch: Path) -> None:

@@ -36,7 +36,7 @@ def _import_megatron(device: str) -> None:
 
             cpu.import_megatron()
         importlib.import_module("megarl.training.megatron.learner")
-    # Megatron's distributed optimizer draws these two from torch 2.13 in every run, and a user can do nothing about them.
+    # Megatron's distributed optimizer draws these two from torch 2.13 in every run, and no user can act on them.
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
     )

@@ -81,7 +81,7 @@ def _plain_layer(model: Architecture) -> Any:
 
 
 def _with_bias(linear: type) -> type:
-    """Megatron has one switch for the biases of the attention output and the MLP, and these models have the first only."""
+    """Megatron's one switch for the attention output's bias would also give the MLP biases."""
 
     class Biased(linear):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,65 @@
+import importlib.util
+import os
+import platform
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# Worker processes import the probes by name.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent / "support"), os.environ.get("PYTHONPATH", "")])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        needed = item.get_closest_marker("gpu").kwargs.get("count", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+        if item.get_closest_marker("sglang") and importlib.util.find_spec("sglang") is None:
+            pytest.skip("SGLang is not installed")
+    if item.get_closest_marker("sglang") and not item.get_closest_marker("gpu") and platform.machine() != "x86_64":
+        pytest.skip("SGLang has been run on x86-64 CPUs only")
+
+
+@pytest.fixture(scope="session")
+async def ray_cluster():
+    """Eight device processes on a real Ray. They keep their imports from test to test."""
+    from megarl.cluster.launch import open_cluster
+    from megarl.config.schema import ClusterConfig
+
+    async with open_cluster(ClusterConfig(devices_per_node=8, timeout_s=400), "cpu") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Gives the folder of one of the tiny models in `tiny.MODELS`."""
+    import tiny
+
+    root = tmp_path_factory.mktemp("models")
+    return lambda name: root / name if (root / name).exists() else tiny.save_model(name, root / name)
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    folder = os.environ.get("MEGARL_GSM8K_DIR")
+    if not folder:
+        pytest.skip("set MEGARL_GSM8K_DIR to a folder with train.parquet, test.parquet and original-test-200.jsonl")
+    return Path(folder)
+
+
+@pytest.fixture
+def figure(request):
+    """Records a measured value, which is printed after the results."""
+    return lambda name, value: request.node.user_properties.append((name, value if isinstance(value, int) else f"{value:.1e}"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.stats.get("passed", []):
+        for name, value in report.user_properties:
+            terminalreporter.write_line(f"{name} {value}  {report.head_line}")

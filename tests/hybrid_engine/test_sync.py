@@ -1,0 +1,166 @@
+"""Weights go from real Megatron ranks into real engines, which must then agree with the trainer."""
+
+import asyncio
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from megarl.agents.single_turn import Episode, single_turn
+from megarl.algorithms.algorithm import Algorithm
+from megarl.config.schema import AlgorithmConfig
+from megarl.errors import RunError
+from megarl.hybrid_engine.sender import Sender
+from megarl.rollout.engine import Engine
+from megarl.trajectory import Prompt, Sampling
+
+import reference
+import rigs
+import tiny
+from probes import EngineProbe
+from rigs import SAMPLING, TEMPERATURE
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64, 63, 3, 0, 51, 50], [70, 3, 64], [9])]
+
+
+def case(engine, model, tp, pp, devices, engine_tp, *marks):
+    marks = [*marks, pytest.mark.sglang] if engine == "sglang" else marks
+    name = f"{model}-tp{tp}-pp{pp}-on-{devices}-to-{engine}-tp{engine_tp}"
+    return pytest.param((engine, model, tp, pp, devices, engine_tp), id=name, marks=marks)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        case("transformers", "llama-biased", 2, 1, 4, 1),
+        case("sglang", "qwen3", 1, 2, 2, 2),
+        case("sglang", "qwen2", 4, 1, 4, 2),
+        case("sglang", "llama", 1, 1, 2, 2, pytest.mark.full),
+        case("sglang", "llama-biased", 2, 2, 4, 4, pytest.mark.full),  # more engine ranks than KV heads
+        case("sglang", "mistral", 2, 1, 2, 1, pytest.mark.full),
+    ],
+)
+async def rig(request, ray_cluster, model_folder):
+    """The tests below share it, in order, and all but the last leave it serving complete weights."""
+    engine, name, tp, pp, devices, engine_tp = request.param
+    spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True)
+    async with rigs.colocated_on(ray_cluster, devices, spec, engine, engine_tp) as parts:
+        with pytest.raises(RunError, match="missing or half written"):
+            await generate(parts)
+        await parts.hybrid_engine.publish()
+        yield parts
+
+
+async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
+    episodes = [Episode(p, group, i, sampling, (seed,)) for group, p in enumerate(PROMPTS) for i in range(samples)]
+    replies = await asyncio.gather(*(single_turn(episode, rig.router) for episode in episodes), return_exceptions=True)
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
+
+
+async def test_the_loaded_model_is_served_and_generation_config_truncates_nothing(rig):
+    model = reference.load(rig.actor.spec.model.path).requires_grad_(False)
+    ranks = []
+    for trajectory in await generate(rig):
+        table = reference.distributions(model, trajectory.prompt.tokens, trajectory.response, TEMPERATURE).numpy()
+        expected = table[np.arange(len(table)), trajectory.response]
+        assert np.abs(trajectory.engine_log_probs - expected).max() < 1e-4
+        ranks += list((table > expected[:, None]).sum(1))
+    assert max(ranks) > 10  # the model's own settings say top_k=3
+
+
+async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure):
+    algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
+    worst, previous = 0.0, None
+    for _ in range(4):
+        batch = await generate(rig)  # the same prompts each time, so a stale prefix cache would show
+        assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
+        async with hybrid.training():
+            worst = max(worst, largest_gap(await rig.actor.with_old_log_probs(batch)))
+            if previous:  # otherwise agreement would prove nothing
+                assert largest_gap(await rig.actor.with_old_log_probs(previous)) > 0.05
+            scored = algorithm.with_advantages([replace(t, reward=float(t.sample)) for t in batch])
+            metrics = await rig.actor.train(algorithm.updates(scored, 1), algorithm.objective, 3e-3)
+        assert metrics["training/rollout_log_probs_diff_max"] < 1e-4
+        assert hybrid.metrics["sync/bytes_moved"] == hybrid.metrics["sync/bytes_minimum"]
+        previous = batch
+    assert worst < 1e-4
+    assert hybrid.options.rounds > 2
+    figure("engine-trainer log-prob gap", worst)
+    figure("bytes moved = minimum", hybrid.metrics["sync/bytes_moved"])
+
+
+def largest_gap(batch):
+    return max(np.abs(t.old_log_probs - t.engine_log_probs).max() for t in batch)
+
+
+async def test_seeds_repeat_samples_and_differ_within_a_group(rig):
+    first, other = await generate(rig, seed=1), await generate(rig, seed=2)
+    fewer = await generate(rig, seed=1, samples=1)
+    assert len({t.response.tobytes() for t in first + other}) == len(first + other)
+    assert [t.response.tolist() for t in fewer] == [t.response.tolist() for t in first if t.sample == 0]
+
+
+async def test_a_stop_token_ends_an_answer_and_belongs_to_it(rig):
+    stops = (tiny.EOS, *range(10, 25))
+    stopped = await generate(rig, sampling=Sampling(1.0, 12, stops), samples=6)
+    endless = await generate(rig, sampling=Sampling(1.0, 12, ()), samples=6)
+    assert {t.finish for t in stopped} == {"stop", "length"}
+    for short, long in zip(stopped, endless, strict=True):
+        assert (len(long.response), long.finish) == (12, "length")
+        end = next((i + 1 for i, token in enumerate(long.response) if token in stops), None)
+        assert (short.response.tolist(), short.finish) == (long.response[:end].tolist(), "stop" if end else "length")
+
+
+async def test_a_withheld_round_is_named_and_nothing_is_served(rig):
+    hybrid = rig.hybrid_engine
+    await hybrid.reclaim_weights()
+    await hybrid.engines.call(Engine.begin_update, 99)
+    with pytest.raises(RunError, match=r"the inbox holds \(version, round\)"):
+        await hybrid.engines.workers[0].call(Engine.load_round, 0)  # nothing has been sent for it
+    for index in range(1, hybrid.options.rounds):
+        await hybrid.senders.call(Sender.send_round, 99, index)
+        await hybrid.engines.call(Engine.load_round, index)
+    for replica in hybrid.engines.workers:
+        with pytest.raises(RunError, match=r"model\.\S+ received \d+ of its \d+ elements"):
+            await replica.call(Engine.finish_update)
+    await hybrid.engines.call(Engine.wake)
+    with pytest.raises(RunError, match="missing or half written"):
+        await generate(rig)
+    await hybrid.publish()
+    assert await generate(rig)
+
+
+async def test_nothing_listens_or_connects_beyond_loopback(rig):
+    await generate(rig)
+    sockets = [s for process in psutil.Process().children(recursive=True) for s in connections(process)]
+    assert any(s.status == "LISTEN" for s in sockets)
+    addresses = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
+    assert addresses <= {"127.0.0.1", "::1"}
+
+
+def connections(process):
+    try:
+        return process.net_connections()
+    except psutil.NoSuchProcess:
+        return []
+
+
+async def test_a_killed_engine_process_is_reported(rig):
+    engines = rig.hybrid_engine.engines
+    if engines.processes[0] in rig.world.processes:
+        await engines.call(Engine.sleep)  # an embedded engine has no process of its own to lose
+        expected = "missing or half written"
+    else:
+        pids = (await (await rigs.probe(engines, EngineProbe)).call(EngineProbe.child_pids))[0]
+        os.kill(pids[0], signal.SIGKILL)
+        expected = r"engine replica 0 failed in generate: SGLang's process \d+ died"
+    with pytest.raises(RunError, match=expected):
+        await generate(rig)

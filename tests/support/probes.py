@@ -1,0 +1,81 @@
+"""Objects that tests put inside worker processes, to look at what lives there."""
+
+import os
+import time
+
+from megarl.errors import InputError
+
+
+class LearnerProbe:
+    def __init__(self, learner):
+        self.learner = learner
+
+    def weights(self):
+        return {name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.parameters().items()}
+
+    def gradients(self):
+        """Of the latest update. Each data-parallel rank holds a share of the sum, so those are gathered first."""
+        import torch.distributed as dist
+        from megatron.core import parallel_state
+
+        group = parallel_state.get_data_parallel_group()
+        for bucket in (bucket for buffer in self.learner._model.buffers for bucket in buffer.buckets):
+            shares = list(bucket.grad_data.chunk(group.size()))
+            dist.all_gather(shares, shares[group.rank()].clone(), group=group)
+        return {name: p.main_grad.cpu().numpy().copy() for name, p in self.learner.parameters().items()}
+
+    def storage_bytes(self):
+        """Counted from Megatron's own objects, not from the learner's list of what it offloads."""
+        parameters = list(self.learner.parameters().values())
+        adam = self.learner._optimizer.chained_optimizers[0].optimizer
+        tensors = {
+            "weights": parameters,
+            "gradients": [p.main_grad for p in parameters],
+            "masters": [p for group in adam.param_groups for p in group["params"]],
+            "moments": [state[key] for state in adam.state.values() for key in ("exp_avg", "exp_avg_sq")],
+        }
+        return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
+
+    def host_addresses(self):
+        return [host.data_ptr() for owner in self.learner._offloaders.values() for host in owner._host.values()]
+
+    def dtypes(self):
+        parameter = next(iter(self.learner.parameters().values()))
+        return str(parameter.dtype), str(parameter.main_grad.dtype)
+
+
+class EngineProbe:
+    def __init__(self, engine):
+        self.engine = engine
+
+    def child_pids(self):
+        return sorted(process.pid for process in self.engine._server._processes)
+
+
+class Subject:
+    """A worker that misbehaves on request."""
+
+    def __init__(self, rank):
+        self.rank = rank
+
+    def describe(self, *args):
+        return self.rank, os.getpid(), args
+
+    def environment(self, name):
+        return os.environ.get(name)
+
+    def misbehave(self, how):
+        if how == "raise":
+            raise ValueError("the first error")
+        if how == "refuse":
+            raise InputError("a bad input")
+        if how == "exit":
+            os._exit(3)
+        if how == "hang":
+            time.sleep(600)
+
+
+def nan_objective(tokens):
+    from megarl.algorithms.losses import TokenTerms
+
+    return TokenTerms(tokens.log_probs * float("nan"), {}, {})

@@ -1,0 +1,84 @@
+"""Assembling megarl's parts for a test."""
+
+import contextlib
+import json
+
+import numpy as np
+
+from megarl.cluster.workers import WorkerGroup, wait_for_all
+from megarl.config.schema import ClusterConfig, LearnerConfig
+from megarl.hybrid_engine.startup import start_colocated, start_world
+from megarl.rollout.backends import ENGINES
+from megarl.rollout.engine import EngineSpec
+from megarl.training.group import LearnerGroup, learner_layouts
+from megarl.training.learner import LearnerSpec
+from megarl.trajectory import Sampling
+from megarl.weights.folder import find_architecture, open_folder
+from megarl.weights.layout import slices
+
+from probes import LearnerProbe
+from tiny import EOS
+
+TEMPERATURE = 0.7
+SAMPLING = Sampling(TEMPERATURE, 30, (EOS,))
+
+
+def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
+    model = open_folder(str(folder), find_architecture(str(folder)))
+    return LearnerSpec(model, LearnerConfig(parallel={"tp": tp, "pp": pp}, **config), dtype, device, SAMPLING)
+
+
+def engine_spec(learner, tp=1, **args):
+    return EngineSpec(learner.model.path, learner.model.architecture, learner.dtype, learner.device, tp, 128, 0.3, args)
+
+
+@contextlib.asynccontextmanager
+async def cleared(processes):
+    """Leaves shared processes empty for the next test. `processes` may grow meanwhile."""
+    try:
+        yield
+    finally:
+        await wait_for_all("clear", {str(i): p.request("clear") for i, p in enumerate(dict.fromkeys(processes))}, 60)
+
+
+@contextlib.asynccontextmanager
+async def actor_on(cluster, devices, spec):
+    async with cleared(cluster.processes[:devices]):
+        world = await start_world(cluster, ClusterConfig(devices_per_node=devices, timeout_s=300), spec.device)
+        yield await LearnerGroup.start("actor", spec, world)
+
+
+@contextlib.asynccontextmanager
+async def colocated_on(cluster, devices, spec, engine, tp=1, **engine_args):
+    """With buckets so small that a sync takes many rounds."""
+    config = ClusterConfig(devices_per_node=devices, timeout_s=300, bucket_mib=0.05)
+    processes = list(cluster.processes[:devices])
+    async with cleared(processes):
+        parts = await start_colocated(cluster, config, spec, ENGINES[engine], engine_spec(spec, tp, **engine_args))
+        processes += parts.hybrid_engine.engines.processes
+        yield parts
+
+
+async def probe(group, kind=LearnerProbe):
+    return await WorkerGroup.create("probe", group.processes, kind, [(worker,) for worker in group.workers])
+
+
+def largest_errors(spec, by_rank, expected):
+    """For each canonical tensor, the largest difference from `expected` in any rank's copy of any part of it."""
+    errors = {}
+    for layout, found in zip(learner_layouts(spec, len(by_rank)), by_rank, strict=True):
+        for piece in layout.pieces:
+            ours = found[piece.parameter][slices(piece.locate(piece.box))]
+            error = np.nan_to_num(np.abs(ours - expected[piece.tensor].detach().numpy()[slices(piece.box)]), nan=np.inf)
+            errors[piece.tensor] = max(errors.get(piece.tensor, 0.0), float(error.max()))
+    assert errors.keys() == expected.keys()
+    return errors
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,112 @@
+"""Small, awkward models and batches: odd vocabularies, few KV heads, and no norm at 1 or bias at 0."""
+
+import json
+import string
+
+import numpy as np
+
+from megarl.trajectory import Prompt, Trajectory
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, EOS = 101, 2
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 32,
+}
+MODELS = {
+    "llama": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
+    "llama-biased": {"model_type": "llama", "attention_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 200},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+}
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if think %}hmm{% endif %}{% endif %}"
+)
+
+
+def save_model(name, folder, **changes):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | MODELS[name] | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for key, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in key else 0.0, 0.15, generator=generator)
+        parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
+    # A trap: sampling must ignore these.
+    model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=3, top_p=0.5, eos_token_id=EOS)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """One token for each character, and fewer tokens than the model has logits."""
+    import tokenizers
+    import transformers
+
+    symbols = ["<pad>", "<s>", "</s>", "Ġ", "Ċ", *string.digits, *string.ascii_lowercase, *string.punctuation]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, merges=[]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=template
+    ).save_pretrained(folder)
+
+
+def trajectory(prompt, response, group=0, sample=0, sampled=None, **fields):
+    sampled = np.ones(len(response), bool) if sampled is None else np.array(sampled, bool)
+    return Trajectory(
+        prompt=prompt if isinstance(prompt, Prompt) else Prompt(np.array(prompt, np.int32)),
+        group=group,
+        sample=sample,
+        response=np.array(response, np.int32),
+        sampled=sampled,
+        engine_log_probs=np.zeros(sampled.sum(), np.float32),
+        versions=np.zeros(sampled.sum(), np.int32),
+        finish="stop",
+        **fields,
+    )
+
+
+def awkward_batch(seed=0):
+    """Uneven groups and lengths, with an empty answer, a failed score, an all-equal group and unsampled tokens."""
+    random = np.random.default_rng(seed)
+    groups = [  # prompt length, then each answer's length and reward
+        (13, [(1, 1.0), (3, 0.0), (9, 0.5), (27, 0.0)]),
+        (1, [(5, 0.0), (0, 1.0), (8, 0.25)]),
+        (7, [(4, 5.0), (6, 5.0), (2, 5.0)]),
+        (20, [(11, None), (12, 1.0), (2, 0.0), (7, 0.0)]),
+        (4, [(6, 1.0)]),
+    ]
+    batch = []
+    for group, (prompt_length, answers) in enumerate(groups):
+        prompt = random.integers(VOCAB, size=prompt_length)
+        for sample, (length, reward) in enumerate(answers):
+            response = random.integers(VOCAB, size=length)
+            response[:1] = VOCAB - 1 if sample else 0  # the head's first and last real rows
+            sampled = (np.arange(length) % 5 < 3) if length > 8 else None
+            batch.append(trajectory(prompt, response, group, sample, sampled, reward=reward))
+    return [batch[index] for index in random.permutation(len(batch))]

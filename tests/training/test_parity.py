@@ -1,0 +1,198 @@
+"""Real Megatron-Core on real Ray, against plain transformers."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from megarl.algorithms.algorithm import Algorithm
+from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.data.rows import Row
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import RunError
+from megarl.trainer.export import export_actor
+from megarl.training.learner import Learner
+
+import reference
+import rigs
+import tiny
+from probes import LearnerProbe, nan_objective
+from rigs import SAMPLING, TEMPERATURE
+
+pytestmark = pytest.mark.slow
+
+ADAM = {"lr": 1e-3, "weight_decay": 0.5, "betas": (0.8, 0.9), "eps": 1e-5}
+VARIANTS = [  # the longest trajectory has 39 rows
+    (40, AlgorithmConfig()),
+    (64, AlgorithmConfig(loss_aggregation="sequence", entropy_coef=0.01)),
+    (8192, AlgorithmConfig(loss_aggregation="constant")),
+]
+
+
+def case(model, tp, pp, dp, recompute="none", marks=()):
+    return pytest.param(model, tp, pp, dp, recompute, id=f"{model}-tp{tp}-pp{pp}-dp{dp}-{recompute}", marks=marks)
+
+
+CASES = [
+    case("mistral", 1, 1, 1),
+    case("qwen2", 2, 1, 1, "selective"),
+    case("llama", 1, 2, 1),
+    case("mistral", 1, 1, 2),
+    case("qwen3", 2, 2, 2, "full"),
+    case("qwen3", 4, 1, 1),  # more ranks than KV heads
+    case("llama-biased", 2, 2, 1),
+    case("llama", 1, 4, 1),
+]
+WIDE = [
+    case(model, *layout, recompute, pytest.mark.full)
+    for model in tiny.MODELS
+    for layout in [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2), (4, 2, 1), (8, 1, 1), (1, 4, 2)]
+    for recompute in ["full" if sum(layout) % 2 else "none"]
+]
+
+
+async def train(actor, batch, config=VARIANTS[0][1], updates=1, lr=ADAM["lr"]):
+    algorithm = Algorithm(config, SAMPLING.max_tokens)
+    return await actor.train(algorithm.updates(algorithm.with_advantages(batch), updates), algorithm.objective, lr)
+
+
+@pytest.mark.parametrize(("name", "tp", "pp", "dp", "recompute"), CASES + WIDE)
+async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder, name, tp, pp, dp, recompute, figure):
+    batch, worst = tiny.awkward_batch(), 0.0
+    for cap, config in VARIANTS:
+        model = reference.load(model_folder(name))
+        reference.grpo_loss(model, batch, TEMPERATURE, config, SAMPLING.max_tokens).backward()
+        expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+        spec = rigs.learner_spec(
+            model_folder(name),
+            tp,
+            pp,
+            max_tokens_per_microbatch=cap,
+            recompute=recompute,
+            optimizer={"max_grad_norm": None},
+        )
+        async with rigs.actor_on(ray_cluster, tp * pp * dp, spec) as actor:
+            metrics = await train(actor, batch, config)
+            found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
+        relative = {key: error / expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()}
+        worst = max(worst, *relative.values())
+        assert worst < 1e-4, (cap, max(relative, key=relative.get))
+        norm = torch.nn.utils.get_total_norm(expected.values()).item()
+        assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=1e-5)
+    figure("relative gradient error", worst)
+
+
+@pytest.mark.parametrize(("name", "tp", "pp", "dp"), [("qwen3", 2, 2, 2), ("qwen2", 2, 1, 2), ("llama", 1, 4, 1)])
+async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
+    ray_cluster, model_folder, tmp_path, name, tp, pp, dp
+):
+    config = AlgorithmConfig(clip_low=0.05, clip_high=0.1)
+    spec = rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM | {"max_grad_norm": 0.3})
+    model = reference.load(model_folder(name))
+    optimizer = reference.adamw(model, spec.config.optimizer)
+    async with rigs.actor_on(ray_cluster, tp * pp * dp, spec) as actor:
+        for seed, lr in enumerate([1e-3, 3e-3]):
+            batch = tiny.awkward_batch(seed)
+            old = {t: reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].detach() for t in batch}
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            for share in ([t for t in batch if t.group < 2], [t for t in batch if t.group >= 2]):
+                optimizer.zero_grad()
+                reference.grpo_loss(model, share, TEMPERATURE, config, SAMPLING.max_tokens, old).backward()
+                assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
+                optimizer.step()
+            metrics = await train(actor, batch, config, updates=2, lr=lr)
+            assert metrics["actor/pg_clipfrac"] > 0
+        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
+        cluster = ClusterConfig(devices_per_node=tp * pp * dp, bucket_mib=0.02)
+        await export_actor(actor, cluster, tmp_path / "hf", file_bytes=50_000)
+
+    # Adam moves a weight by about lr in each update, so this is under 1% of the distance covered.
+    assert max(rigs.largest_errors(spec, found, dict(model.named_parameters())).values()) < 2e-5
+    exported = dict(reference.load(tmp_path / "hf").named_parameters())
+    assert len(list((tmp_path / "hf").glob("*.safetensors"))) > tp * pp * dp
+    assert max(rigs.largest_errors(spec, found, exported).values()) == 0  # both copies of a tied head too
+    assert len(exported["model.embed_tokens.weight"]) == tiny.VOCAB
+
+
+async def test_bf16_keeps_the_loaded_weights_and_accumulates_in_fp32(ray_cluster, model_folder):
+    spec = rigs.learner_spec(model_folder("qwen2"), 2, 2, "bfloat16", optimizer={"max_grad_norm": None})
+    model, batch = reference.load(model_folder("qwen2")), tiny.awkward_batch()
+    reference.grpo_loss(model, batch, TEMPERATURE, AlgorithmConfig(), SAMPLING.max_tokens).backward()
+    async with rigs.actor_on(ray_cluster, 8, spec) as actor:
+        probe = await rigs.probe(actor.ranks)
+        metrics = await train(actor, batch, lr=0.0)
+        assert set(await probe.call(LearnerProbe.dtypes)) == {("torch.bfloat16", "torch.float32")}
+        found = await probe.call(LearnerProbe.weights)
+    assert max(rigs.largest_errors(spec, found, dict(model.named_parameters())).values()) == 0
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=0.05)
+
+
+async def test_a_non_finite_gradient_changes_nothing_and_is_counted(ray_cluster, model_folder):
+    spec = rigs.learner_spec(model_folder("llama"), 1, 2, optimizer=ADAM)
+    algorithm, batch = Algorithm(AlgorithmConfig(), 30), tiny.awkward_batch()
+    weights = []
+    for poisoned in (True, False):
+        async with rigs.actor_on(ray_cluster, 4, spec) as actor:
+            if poisoned:
+                metrics = await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), nan_objective, 1e-3)
+                assert metrics["actor/skipped_updates"] == 1
+                assert not math.isfinite(metrics["actor/grad_norm"])
+            assert (await train(actor, batch))["actor/skipped_updates"] == 0
+            weights.append(await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights))
+    np.testing.assert_equal(*weights)
+
+
+async def test_adam_steps_even_when_no_rank_has_anything_to_train_on(ray_cluster, model_folder):
+    spec = rigs.learner_spec(model_folder("qwen3"), 2, 2, optimizer=ADAM)
+    empty = [tiny.trajectory([5, 6], [], sample=i, reward=float(i)) for i in range(2)]
+    async with rigs.actor_on(ray_cluster, 8, spec) as actor:
+        metrics = await train(actor, empty)
+        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
+    assert (metrics["actor/grad_norm"], metrics["actor/trained_tokens"]) == (0, 0)
+    model = reference.load(model_folder("qwen3"))
+    decayed = {key: p * (1 - 1e-3 * 0.5) if p.ndim > 1 else p for key, p in model.named_parameters()}
+    assert max(rigs.largest_errors(spec, found, decayed).values()) < 1e-7
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_offload_frees_all_storage_and_changes_no_result(ray_cluster, model_folder, dtype):
+    spec = rigs.learner_spec(model_folder("llama"), dtype=dtype, optimizer=ADAM)
+    weights, addresses = [], []
+    for offload in (False, True):
+        async with rigs.actor_on(ray_cluster, 2, spec) as actor:
+            probe = await rigs.probe(actor.ranks)
+            for seed in range(3):
+                await train(actor, tiny.awkward_batch(seed))
+                if offload:
+                    resident = await probe.call(LearnerProbe.storage_bytes)
+                    assert all(resident[0].values())
+                    for part in ("optimizer", "weights"):
+                        await actor.ranks.call(Learner.offload, part)
+                    assert not any((await probe.call(LearnerProbe.storage_bytes))[0].values())
+                    addresses.append(await probe.call(LearnerProbe.host_addresses))
+                    for part in ("weights", "optimizer"):
+                        with pytest.raises(RunError, match=f"{part} must be restored"):
+                            await train(actor, tiny.awkward_batch())
+                        await actor.ranks.call(Learner.restore, part)
+                    assert await probe.call(LearnerProbe.storage_bytes) == resident
+            weights.append(await probe.call(LearnerProbe.weights))
+    np.testing.assert_equal(*weights)
+    assert addresses[0] == addresses[1] == addresses[2]
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(1, 2), pytest.param(3, 1, marks=pytest.mark.full)])
+async def test_real_smollm2_log_probs_equal_transformers(ray_cluster, tp, pp, figure):
+    spec = rigs.learner_spec(tiny.SMOLLM, tp, pp)
+    tokenizer = Tokenizer(spec.model.path, {})
+    texts = ["What is 4 + 9?", "The sum of 4 and 9 is 13.", "Thirteen, I think"]
+    prompt, *answers = tokenizer.prompts([Row("", text, "", None, {}) for text in texts])
+    batch = [tiny.trajectory(prompt, answer.tokens[-16:], sample=i) for i, answer in enumerate(answers)]
+    async with rigs.actor_on(ray_cluster, tp * pp, spec) as actor:
+        batch = await actor.with_old_log_probs(batch)
+    model = reference.load(tiny.SMOLLM).requires_grad_(False)
+    gap = max(np.abs(t.old_log_probs - reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].numpy()).max() for t in batch)
+    figure("log-prob difference", gap)
+    assert gap < 1e-4
