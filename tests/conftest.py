@@ -56,7 +56,9 @@ def gsm8k():
 @pytest.fixture
 def figure(request):
     """Records a measured value, which is printed after the results."""
-    return lambda name, value: request.node.user_properties.append((name, value if isinstance(value, int) else f"{value:.1e}"))
+    return lambda name, value: request.node.user_properties.append(
+        (name, value if isinstance(value, int) else f"{value:.1e}")
+    )
 
 
 def pytest_terminal_summary(terminalreporter):

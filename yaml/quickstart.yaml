@@ -12,6 +12,6 @@ actor:
   optimizer: {lr: 2.0e-5}
 run:
   dir: runs/quickstart
-  steps: 12
+  steps: 10
   prompts_per_step: 4
-  eval_every: 4
+  eval_every: 5

@@ -47,10 +47,10 @@ class Worker(Generic[T]):
     key: int
 
     @overload
-    async def call(self, method: Callable[[T, *Args], Awaitable[R]], *args: *Args) -> R: ...
+    async def call(self, method: Callable[[T, *Args], Awaitable[R]], /, *args: *Args) -> R: ...
     @overload
-    async def call(self, method: Callable[[T, *Args], R], *args: *Args) -> R: ...
-    async def call(self, method: Callable[..., Any], *args: Any) -> Any:
+    async def call(self, method: Callable[[T, *Args], R], /, *args: *Args) -> R: ...
+    async def call(self, method: Callable[..., Any], /, *args: *Args) -> Any:
         return (await WorkerGroup([self]).scatter(method, [args]))[0]
 
 
@@ -78,10 +78,10 @@ class WorkerGroup(Generic[T]):
         return [worker.process for worker in self.workers]
 
     @overload
-    async def call(self, method: Callable[[T, *Args], Awaitable[R]], *args: *Args) -> list[R]: ...
+    async def call(self, method: Callable[[T, *Args], Awaitable[R]], /, *args: *Args) -> list[R]: ...
     @overload
-    async def call(self, method: Callable[[T, *Args], R], *args: *Args) -> list[R]: ...
-    async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+    async def call(self, method: Callable[[T, *Args], R], /, *args: *Args) -> list[R]: ...
+    async def call(self, method: Callable[..., Any], /, *args: *Args) -> list[Any]:
         """The same arguments for every worker."""
         return await self.scatter(method, [args] * len(self.workers))
 

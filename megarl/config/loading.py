@@ -133,6 +133,8 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         return f"{key} is a section of keys, not the value {error['input']!r}"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if key.endswith(".offload"):  # pydantic would name only the first member of the union
+        reason = "must be true, false or auto"
     return f"{key}={error['input']!r}: {reason}" if key in keys else f"{key}: {reason}"
 
 

@@ -9,7 +9,9 @@ _TAG = "tag:yaml.org,2002:"
 _FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
+    """On libyaml, which unlike the Python scanner accepts a tab after a colon."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -44,10 +46,19 @@ def parse(text: str | bytes) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = " (indent with spaces, not tabs)" if "\\t" in str(error.problem) else ""
+        hint = " (indent with spaces, not tabs)" if re.search(r"(?m)^ *\t", _as_text(text)) else ""
         raise ValueError(f"{line}{error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"it is not UTF-8 text ({str(error).splitlines()[0]})") from None
+
+
+def _as_text(text: str | bytes) -> str:
+    return text if isinstance(text, str) else text.decode(errors="replace")
+
+
+def inline(value: Any) -> str:
+    """As it would be written in an override."""
+    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True).strip()[1:-1]
 
 
 def dump(value: Any) -> str:

@@ -25,4 +25,4 @@ class PromptStream:
         epoch, position = divmod(number, len(self._prompts))
         if self._shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._prompts))
-        return self._prompts[self._order[position]]
+        return self._prompts[int(self._order[position])]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.losses import TokenInputs, TokenTerms
+from megarl.cluster.devices import DeviceKind
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
@@ -31,7 +32,7 @@ class LearnerSpec:
     model: ModelFolder
     config: LearnerConfig
     dtype: str
-    device: str
+    device: DeviceKind
     sampling: Sampling
 
 
@@ -62,7 +63,7 @@ class Learner(ABC):
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
-        found = {}
+        found: dict[tuple[int, int], Floats] = {}
         for trajectories, log_probs in outputs:
             parts = log_probs.cpu().split([trajectory.sampled_count for trajectory in trajectories])
             found |= {(t.group, t.sample): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
@@ -78,7 +79,7 @@ class Learner(ABC):
             old = torch.where(has_old.bool(), old, log_probs.detach())
             terms = objective(TokenInputs(log_probs, entropy, old, advantages))
             tally.add(terms, weights, engine, old)
-            return (terms.loss * weights).sum()
+            return torch.sum(terms.loss * weights)
 
         self._run(self._pack(micro_batches), loss, backward=True)
         grad_norm = self._grad_norm()

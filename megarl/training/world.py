@@ -16,8 +16,7 @@ class World:
         if device == "cuda":
             torch.cuda.set_device(self.device)
         backend = "nccl" if device == "cuda" else "gloo"
-        store = dist.FileStore(str(rendezvous), size)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=self.timeout)
+        dist.init_process_group(backend, f"file://{rendezvous}", self.timeout, world_size=size, rank=rank)
 
     def new_group(self) -> dist.ProcessGroup:
         """A group of all ranks, already used once: NCCL needs every rank in a group's first call."""

@@ -95,7 +95,7 @@ def _fetch(model: str, patterns: list[str]) -> Path:
         raise InputError(f"model.path={model} is not a folder")
 
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():  # they would draw over the run's own, even when all files are cached

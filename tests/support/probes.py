@@ -39,6 +39,11 @@ class LearnerProbe:
     def host_addresses(self):
         return [host.data_ptr() for owner in self.learner._offloaders.values() for host in owner._host.values()]
 
+    def libraries(self):
+        names = [name for name, _ in self.learner._stage.named_parameters()]
+        adam = type(self.learner._adams[0]).__module__.partition(".")[0]
+        return {"fused_layers": any(name.endswith("layer_norm_weight") for name in names), "adam": adam}
+
     def dtypes(self):
         parameter = next(iter(self.learner.parameters().values()))
         return str(parameter.dtype), str(parameter.main_grad.dtype)

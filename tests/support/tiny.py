@@ -39,7 +39,7 @@ SIZES = {
 }
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}\n{% endfor %}"
+    "{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% if think %}hmm{% endif %}{% endif %}"
 )
 

@@ -75,7 +75,9 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
         async with rigs.actor_on(ray_cluster, tp * pp * dp, spec) as actor:
             metrics = await train(actor, batch, config)
             found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
-        relative = {key: error / expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()}
+        relative = {
+            key: error / expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()
+        }
         worst = max(worst, *relative.values())
         assert worst < 1e-4, (cap, max(relative, key=relative.get))
         norm = torch.nn.utils.get_total_norm(expected.values()).item()
@@ -193,6 +195,8 @@ async def test_real_smollm2_log_probs_equal_transformers(ray_cluster, tp, pp, fi
     async with rigs.actor_on(ray_cluster, tp * pp, spec) as actor:
         batch = await actor.with_old_log_probs(batch)
     model = reference.load(tiny.SMOLLM).requires_grad_(False)
-    gap = max(np.abs(t.old_log_probs - reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].numpy()).max() for t in batch)
+    gap = max(
+        np.abs(t.old_log_probs - reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].numpy()).max() for t in batch
+    )
     figure("log-prob difference", gap)
     assert gap < 1e-4

@@ -93,7 +93,9 @@ def _start_reply_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> None:
 def _shared_files(pid: int | None) -> set[Path]:
     """The files that one of SGLang's processes has made in shared memory. It never removes them."""
     try:
-        return {Path(region.path) for region in psutil.Process(pid).memory_maps() if region.path.startswith("/dev/shm/sgl")}
+        return {
+            Path(region.path) for region in psutil.Process(pid).memory_maps() if region.path.startswith("/dev/shm/sgl")
+        }
     except psutil.Error:
         return set()
 

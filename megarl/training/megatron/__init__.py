@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -46,7 +47,8 @@ def _import_megatron(device: str) -> None:
 @contextlib.contextmanager
 def _without_fallback_notices() -> Iterator[None]:
     """Megatron warns on every rank, many times, about each GPU library that it does without."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"megatron\.")
-        warnings.filterwarnings("ignore", message=r".*(Apex|Transformer Engine)")
+    with warnings.catch_warnings(record=True) as caught:  # filters would not do: Megatron's imports reset them
         yield
+    for notice in caught:
+        if "megatron" not in notice.filename and not re.search("Apex|Transformer Engine", str(notice.message)):
+            warnings.warn_explicit(notice.message, notice.category, notice.filename, notice.lineno)

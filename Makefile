@@ -1,0 +1,71 @@
+# Each target sets up what it needs, so any of them works on a fresh machine.
+PYTHON ?= python3
+VENV := .venv
+LATEST := .venv-latest
+BIN := $(VENV)/bin
+DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+PIP := $(BIN)/pip install --quiet --constraint constraints/$(DEVICE).txt
+PYTEST_ARGS ?=
+
+# Without bytecode every worker recompiles its imports, and Ray can time out.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-fast test-full test-gpu test-latest lint
+
+install: $(VENV)/.dev $(VENV)/.sglang
+
+demo: $(VENV)/.core
+	$(BIN)/megarl train quickstart
+
+test: install
+	$(BIN)/pytest -m "not full and not gpu" $(PYTEST_ARGS)
+
+test-fast: $(VENV)/.dev
+	$(BIN)/pytest -m "not slow and not sglang" $(PYTEST_ARGS)
+
+test-full: install
+	$(BIN)/pytest -m "not gpu" $(PYTEST_ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+
+test-latest: $(LATEST)/.ready
+	$(LATEST)/bin/python -c "from importlib.metadata import version; print('megatron-core', version('megatron-core'))"
+	$(LATEST)/bin/pytest tests/training/test_parity.py -m "not full" $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck .ci/run
+
+# torch goes first: a package that asked for it would take the newest build, with gigabytes of CUDA.
+$(VENV)/.core: setup.py constraints/$(DEVICE).txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(PIP) --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/.sglang: $(VENV)/.dev constraints/sglang-cpu.txt
+ifeq ($(DEVICE),cuda)
+	$(PIP) --editable '.[sglang]'
+else ifeq ($(shell uname -sm),Linux x86_64)
+	$(PIP) --requirement constraints/sglang-cpu.txt
+	$(PIP) --no-deps sglang compressed-tensors xgrammar apache-tvm-ffi
+else
+	@echo "Leaving SGLang out: it has been run on x86-64 Linux CPUs only."
+endif
+	touch $@
+
+# megatron-core 0.21 needs Python 3.12. conda-forge has both that and a CPU build of torch for it.
+$(LATEST)/.ready: setup.py constraints/cpu.txt
+	test -x $(LATEST)/bin/python \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/$(LATEST)" --channel conda-forge python=3.12 pip pytorch-cpu=2.13 \
+		|| python3.12 -m venv --clear $(LATEST)
+	$(LATEST)/bin/python -m pip install --quiet --constraint constraints/cpu.txt --editable '.[test]'
+	touch $@

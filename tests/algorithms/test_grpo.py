@@ -1,0 +1,98 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from megarl.algorithms.algorithm import MIN_TRAINED, Algorithm
+from megarl.algorithms.losses import PolicyObjective, TokenInputs
+from megarl.config.schema import AlgorithmConfig
+
+from tiny import trajectory
+
+
+def batch_of(*groups, length=2):
+    return [
+        trajectory([1], [3] * length, g, i, reward=r) for g, group in enumerate(groups) for i, r in enumerate(group)
+    ]
+
+
+def advantages(batch, **config):
+    scored = sorted(Algorithm(AlgorithmConfig(**config), 10).with_advantages(batch), key=lambda t: (t.group, t.sample))
+    return [None if t.advantages is None else float(t.advantages[0]) for t in scored]
+
+
+def updates(batch, count=1, **config):
+    algorithm = Algorithm(AlgorithmConfig(**config), 10)
+    return algorithm.updates(algorithm.with_advantages(batch), count)
+
+
+def test_groups_are_found_by_id_in_any_order():
+    batch = batch_of([1, 0, 0, 0], [5.0] * 3, [9])
+    random.Random(0).shuffle(batch)
+    assert advantages(batch) == pytest.approx([1.5, -0.5, -0.5, -0.5, 0, 0, 0, 0], abs=1e-5)
+    assert advantages(batch, scale_by_std=False)[:4] == [0.75, -0.25, -0.25, -0.25]
+
+
+def test_equal_rewards_give_exactly_zero_and_nearly_equal_ones_stay_small():
+    assert advantages(batch_of([0.35] * 8, [0.1] * 3)) == [0] * 11
+    lopsided = batch_of([0] + [0.95] * 7)
+    assert max(map(abs, advantages(lopsided))) < 3
+    assert len(updates(lopsided)[0]) == 8
+
+
+def test_a_failed_score_leaves_the_baseline_and_the_loss():
+    batch = batch_of([1, 0, None, None])
+    assert advantages(batch) == [*advantages(batch_of([1, 0])), None, None]
+    assert [t.token_weight for t in updates(batch)[0]] == [0.25, 0.25]
+
+
+def test_an_empty_answer_counts_in_its_baseline_and_is_not_trained():
+    batch = [trajectory([1], [], 0, 0, reward=0.0), trajectory([1], [3], 0, 1, reward=1.0)]
+    [[trained]] = updates(batch, loss_aggregation="sequence")
+    assert (trained.token_weight, trained.advantages.tolist()) == (1, pytest.approx([math.sqrt(0.5)], abs=1e-5))
+    assert updates(batch_of([0, 1], length=0)) == [[]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights"), [("token", [1 / 4, 1 / 4]), ("sequence", [1 / 2, 1 / 6]), ("constant", [1 / 20, 1 / 20])]
+)
+def test_each_aggregation_weights_tokens_as_documented(mode, weights):
+    batch = [trajectory([1], [3], 0, 0, reward=0.0), trajectory([1], [3] * 4, 0, 1, [1, 0, 1, 1], reward=1.0)]
+    assert [t.token_weight for t in updates(batch, loss_aggregation=mode)[0]] == weights
+
+
+def test_answers_without_advantage_are_skipped_and_still_counted():
+    batch = batch_of([1] * 6, [0, 1, 0, 1, 1, 1])
+    [trained] = updates(batch)
+    assert [(t.group, t.token_weight) for t in trained] == [(1, 1 / 24)] * 6
+    assert len(updates(batch, entropy_coef=0.01)[0]) == 12
+    assert len(updates(batch_of([1] * 6, [0] * 6))[0]) == MIN_TRAINED
+
+
+def test_updates_take_whole_groups_and_are_each_normalised_alone():
+    first, second = updates(batch_of(*[[0, 1, 0, 1]] * 8), count=2)
+    assert ({t.group for t in first}, {t.group for t in second}) == ({0, 1, 2, 3}, {4, 5, 6, 7})
+    assert [sum(t.token_weight * t.sampled_count for t in update) for update in (first, second)] == [1, 1]
+
+
+def terms(log_ratios, gains, **options):
+    log_probs = torch.tensor(log_ratios, dtype=torch.float32, requires_grad=True)
+    inputs = TokenInputs(log_probs, torch.full_like(log_probs, 2), torch.zeros_like(log_probs), torch.tensor(gains))
+    result = PolicyObjective(**options)(inputs)
+    result.loss.sum().backward()
+    return result, log_probs.grad
+
+
+def test_the_clipped_loss_equals_a_hand_calculation():
+    result, grad = terms(np.log([1.5, 1.5, 0.5, 0.5, 1]), [2.0, -2, 2, -2, 2], clip_high=0.3, entropy_coef=0.1)
+    assert result.parts["actor/pg_loss"].tolist() == pytest.approx([-2.6, 3, -1, 1.6, -2])
+    assert result.loss.tolist() == pytest.approx([-2.8, 2.8, -1.2, 1.4, -2.2])
+    assert grad.tolist() == pytest.approx([0, 3, -1, 0, -2])
+    assert result.statistics["actor/pg_clipfrac"].tolist() == [True, False, False, True, False]
+
+
+def test_extreme_ratios_leave_the_gradient_finite():
+    result, grad = terms([200, -200] * 3, [1.0, 1, -1, -1, 0, 0])
+    assert result.loss.isfinite().all() and grad.isfinite().all()

@@ -1,0 +1,137 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from megarl.config import yaml_text
+from megarl.config.loading import RECIPES, load_recipe, recipe_keys
+from megarl.errors import InputError
+
+CLEAN = "model:\n  path: some/model\ndata:\n  train: rows.jsonl\nactor:\n  optimizer: {lr: 1.0e-6}\nrun:\n  steps: 10\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=CLEAN):
+        (tmp_path / "recipe.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_recipe(str(tmp_path / "recipe.yaml"), overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_recipes_load_by_name(path):
+    assert load_recipe(path.stem) == load_recipe(str(path))
+
+
+def test_the_quick_start_finds_its_data_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe("quickstart")
+    assert Path(recipe.data.train[0]).is_file()
+    assert recipe.run.dir == str(tmp_path / "runs" / "quickstart")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("1.0e-6", "1e-6"),
+        CLEAN.replace("10\n", "010\n"),
+        CLEAN.replace("10\n", "'10'\n"),
+        CLEAN.replace("steps: 10", "steps:\t10\t# ten"),
+        CLEAN + "rollout:\n",
+    ],
+)
+def test_a_recipe_as_people_save_it_means_the_same(load, text):
+    assert load(text=text) == load()
+
+
+def test_overrides_are_typed_merge_and_apply_in_order(load):
+    recipe = load(
+        "run.steps=3",
+        "run.steps=4",
+        "actor.optimizer={betas: [0.5, 0.6]}",
+        "data.train=[a.jsonl, b.parquet]",
+        "data.val=null",
+        "data.chat_template_args.enable_thinking=false",
+        "rollout.engine_args.schedule_conservativeness=3e-1",
+        "run.dir=007",
+    )
+    assert (recipe.run.steps, recipe.actor.optimizer.betas, recipe.actor.optimizer.lr) == (4, (0.5, 0.6), 1e-6)
+    assert (recipe.data.train, recipe.data.val) == (["a.jsonl", "b.parquet"], None)
+    assert recipe.data.chat_template_args == {"enable_thinking": False}
+    assert recipe.rollout.engine_args == {"schedule_conservativeness": 0.3}
+    assert Path(recipe.run.dir).name == "007"
+
+
+def test_epochs_on_the_command_line_replace_steps_in_the_file(load):
+    assert (load("run.epochs=2").run.steps, load("run.epochs=2").run.epochs) == (None, 2)
+
+
+def test_the_resolved_recipe_loads_as_itself(load):
+    recipe = load("data.chat_template_args={a: '1e5', b: 'no', c: 1e-7, d: é}")
+    assert load(text=yaml_text.dump(recipe.model_dump(mode="json"))) == recipe
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("run.stpes=3", "unknown key run.stpes; did you mean run.steps?"),
+        ("acter.parallel.tp=2", "unknown key acter.parallel.tp; did you mean actor.parallel.tp?"),
+        ("actor.lr=1", "did you mean actor.optimizer.lr?"),
+        ("run.steps", "write key=value"),
+        ("run.steps=[1", "cannot read the value in `run.steps=[1`"),
+        ("run.steps=0", "run.steps=0: must be greater than or equal to 1"),
+        ("run.steps=1.5", "run.steps=1.5: must be a valid integer"),
+        ("run.steps=true", "run.steps=True: must be a number"),
+        ("run.steps.x=1", "steps is a value, not a section"),
+        ("actor.optimizer.lr=nan", "must be a finite number"),
+        ("actor.optimizer.min_lr=1e-7", "min_lr has no effect"),
+        ("actor.parallel=2", "actor.parallel is a section"),
+        ("actor.offload=sometimes", "actor.offload='sometimes': must be true, false or auto"),
+        ("model.dtype=fp16", "'auto', 'float32' or 'bfloat16'"),
+        ("rollout.temperature=0", "answers identical"),
+        ("rollout.samples_per_prompt=1", "nothing to compare"),
+        ("rollout.top_k=3", "would bias the gradient"),
+        ("rollout.top_p=0.9", "would bias the gradient"),
+        ("run.updates_per_step=3", "updates_per_step=3 does not divide prompts_per_step=256"),
+        ("actor.max_tokens_per_microbatch=1000", "raise it to 1536"),
+        ("actor.parallel.pp=2", "does not divide the 1 device(s)"),
+        ("rollout.tp=2", "rollout.tp=2 does not divide cluster.devices_per_node=1"),
+        ("reward.kwargs.x=1", "no effect without function"),
+        ("run.max_staleness=1", "not offered yet; use 0"),
+    ],
+)
+def test_a_bad_override_gets_one_clear_message(load, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "model.path is required"),
+        ("model: {path: x}", "data.train is required"),
+        ("model: {pth: x}", "unknown key model.pth; did you mean model.path?"),
+        ("- a list", "must hold sections"),
+        (CLEAN + "run:\n  seed: 1\n", "line 9: `run` is given twice"),
+        (CLEAN + "  epochs: 1\n", "steps and epochs are both set"),
+        (CLEAN + "rollout.tp: 1\n", "nest the sections"),
+        (CLEAN.replace("  steps", "\tsteps"), "indent with spaces"),
+        (CLEAN.encode() + b"# caf\xe9\n", "not UTF-8"),
+    ],
+)
+def test_a_bad_file_gets_one_clear_message(load, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text=text)
+
+
+def test_the_manual_lists_every_key_as_the_schema_declares_it():
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    rows = []
+    for key, field in recipe_keys():
+        default = "required" if field.is_required() else f"`{yaml_text.inline(field.default)}`"
+        rows.append(f"| `{key}` | {default} | {field.description} |")
+    assert [line for line in manual.splitlines() if re.match(r"\| `\w+\.", line)] == rows

@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.data.batching import split_batch
+from megarl.data.packing import pack
+
+from tiny import trajectory
+
+
+@st.composite
+def batches(draw):
+    tokens = st.integers(0, 3)
+    batch = []
+    for group in range(draw(st.integers(0, 6))):
+        prompt = draw(st.lists(tokens, min_size=1, max_size=9))
+        for sample in range(draw(st.integers(1, 5))):
+            steps = draw(st.lists(st.tuples(tokens, st.booleans()), max_size=9))
+            batch.append(trajectory(prompt, [t for t, _ in steps], group, sample, [s for _, s in steps]))
+    return draw(st.permutations(batch))
+
+
+@given(batches(), st.integers(1, 4))
+def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, multiple):
+    packed = pack(batch, multiple)
+    assert len(packed.tokens) and len(packed.tokens) % multiple == 0
+    visible = []  # for each row, the rows that it attends to
+    for queries, keys in zip(
+        packed.query_lengths, np.split(packed.key_rows, np.cumsum(packed.key_lengths)), strict=False
+    ):
+        visible += [keys[: len(keys) - queries + 1 + i] for i in range(queries)]
+    assert [rows[-1] for rows in visible] == list(range(len(packed.tokens)))
+
+    expected = [
+        ([*t.prompt.tokens, *t.response[:i]], t.response[i])
+        for t in packed.trajectories
+        for i in np.flatnonzero(t.sampled)
+    ]
+    for row, label, (history, token) in zip(packed.predictors, packed.labels, expected, strict=True):
+        assert (packed.tokens[visible[row]].tolist(), label) == (history, token)
+        assert packed.positions[visible[row]].tolist() == list(range(len(history)))
+    assert set(packed.trajectories) == set(batch)
+
+
+@given(batches(), st.integers(1, 5), st.integers(20, 60), st.integers(1, 4))
+def test_a_split_loses_nothing_and_never_passes_the_cap(batch, ranks, cap, multiple):
+    shares = split_batch(batch, ranks, cap, multiple)
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1 and shares[0]
+    micro_batches = list(itertools.chain(*shares))
+    assert sorted(map(id, itertools.chain(*micro_batches))) == sorted(map(id, batch))
+    assert all(len(pack(micro_batch, multiple).tokens) <= cap for micro_batch in micro_batches)
+
+
+def test_a_prompt_is_computed_once_for_its_answers():
+    batch = [trajectory(range(100), range(11), sample=i) for i in range(8)]
+    [[micro_batch]] = split_batch(batch, 1, 8192, 1)
+    assert len(pack(micro_batch, 1).tokens) == 100 + 8 * 10
+
+
+def test_the_cap_is_a_limit_and_not_an_average():
+    batch = [trajectory([group] * 4, [1, 2, 3], group) for group in range(8)]
+    assert [len(part) for share in split_batch(batch, 1, 8, 1) for part in share] == [1] * 8
+    assert sorted(sum(map(bool, share)) for share in split_batch(batch, 3, 8, 1)) == [2, 3, 3]
+    with pytest.raises(ValueError, match="6 tokens does not fit"):
+        split_batch(batch, 1, 7, 4)
+
+
+def test_ranks_get_equal_work_even_from_few_groups():
+    random = np.random.default_rng(0)
+    for groups in (1, 3, 64):
+        batch = [trajectory([g] * 50, [0] * random.integers(20, 400), g, i) for g in range(groups) for i in range(32)]
+        loads = [sum(len(pack(part, 1).tokens) for part in share) for share in split_batch(batch, 4, 8192, 1)]
+        assert max(loads) < 1.1 * np.mean(loads)

@@ -1,0 +1,143 @@
+"""What only a GPU reaches: flash attention, Transformer Engine, NCCL, CUDA IPC and memory release.
+
+Run these in a pytest process of their own (`make test-gpu`): Megatron is adapted to one kind of device per process.
+"""
+
+import dataclasses
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from megarl.algorithms.algorithm import Algorithm
+from megarl.cluster.launch import open_cluster
+from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.data.packing import pack
+from megarl.training.attention import PackedInputs, packed_attention
+from megarl.training.learner import Learner
+from megarl.weights.buckets import Bucket
+
+import reference
+import rigs
+import tiny
+from probes import LearnerProbe
+
+pytestmark = pytest.mark.slow
+
+
+def needs(count, *values, sglang=False):
+    return pytest.param(*values, marks=[pytest.mark.gpu(count=count), *[pytest.mark.sglang] * sglang])
+
+
+@pytest.fixture(autouse=True)
+def exact_fp32(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine would use TF32 for fp32 products
+
+
+@pytest.mark.gpu
+def test_flash_attention_equals_masked_attention_with_shared_prompts():
+    packed = pack(tiny.awkward_batch(), 2)
+    inputs = PackedInputs.of(packed, torch.device("cuda"))
+    tensors = [torch.randn(len(packed.tokens), heads, 64, device="cuda").bfloat16() for heads in (8, 2, 2)]
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
+        output = packed_attention(*leaves, inputs)
+        results.append([x.float() for x in (output, *torch.autograd.grad(output.square().sum(), leaves))])
+    for flash, exact in zip(*results, strict=True):
+        assert (flash - exact).norm() < 0.02 * exact.norm()
+
+
+async def update(actor, batch):
+    algorithm = Algorithm(AlgorithmConfig(), rigs.SAMPLING.max_tokens)
+    return await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama-biased"])
+@pytest.mark.parametrize(
+    ("tp", "pp", "dp"), [needs(1, 1, 1, 1), needs(2, 2, 1, 1), needs(2, 1, 2, 1), needs(2, 1, 1, 2), needs(8, 2, 2, 2)]
+)
+async def test_gradient_over_nccl_equals_transformers(model_folder, name, tp, pp, dp):
+    model, batch = reference.load(model_folder(name)), tiny.awkward_batch()
+    reference.grpo_loss(model, batch, rigs.TEMPERATURE, AlgorithmConfig(), rigs.SAMPLING.max_tokens).backward()
+    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+    options = {"device": "cuda", "max_tokens_per_microbatch": 64, "optimizer": {"max_grad_norm": None}}
+    spec, devices = rigs.learner_spec(model_folder(name), tp, pp, **options), tp * pp * dp
+    async with (
+        open_cluster(ClusterConfig(devices_per_node=devices), "cuda") as cluster,
+        rigs.actor_on(cluster, devices, spec) as actor,
+    ):
+        await update(actor, batch)
+        probe = await rigs.probe(actor.ranks)
+        found, libraries = await probe.call(LearnerProbe.gradients), await probe.call(LearnerProbe.libraries)
+    for key, error in rigs.largest_errors(spec, found, expected).items():
+        assert error < 1e-4 * expected[key].abs().max(), key
+    installed = [library for library in ("transformer_engine", "apex") if importlib.util.find_spec(library)]
+    assert libraries[0] == {"fused_layers": "transformer_engine" in installed, "adam": [*installed, "torch"][0]}
+
+
+@pytest.mark.gpu
+async def test_offload_returns_memory_to_the_device(tmp_path):
+    folder = tiny.save_model("qwen2", tmp_path, hidden_size=1024, intermediate_size=4096)
+    spec = rigs.learner_spec(folder, dtype="bfloat16", device="cuda")
+    async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
+        await update(actor, tiny.awkward_batch())
+        probe = await rigs.probe(actor.ranks)
+        [held], [before] = await probe.call(LearnerProbe.storage_bytes), await probe.call(LearnerProbe.weights)
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+        for part in ("optimizer", "weights"):
+            await actor.ranks.call(Learner.offload, part)
+        assert torch.cuda.mem_get_info()[0] - free > 0.9 * sum(held.values())
+        await actor.ranks.call(Learner.restore, "weights")
+        torch.testing.assert_close((await probe.call(LearnerProbe.weights))[0], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", needs(1, "cuda")])
+def test_another_process_maps_the_same_bucket(device):
+    bucket = Bucket.allocate(1000, torch.bfloat16, torch.device(device), shared=True)
+    bucket.data.fill_(3)
+    bucket.seal(7, 2)
+    script = """
+import json, sys
+from megarl.weights.buckets import Bucket, BucketHandle
+bucket = Bucket.open(BucketHandle(**json.load(sys.stdin)))
+assert bucket.stamp() == (7, 2)
+bucket.data.mul_(2)
+bucket.synchronize()
+"""
+    handle = json.dumps(dataclasses.asdict(bucket.handle(shared=True)))
+    subprocess.run([sys.executable, "-c", script], input=handle, text=True, check=True)
+    assert bucket.data.tolist() == [6] * 1000
+
+
+@pytest.mark.gpu
+@pytest.mark.sglang
+async def test_sleeping_sglang_gives_its_memory_back():
+    spec = rigs.learner_spec(tiny.SMOLLM, dtype="bfloat16", device="cuda")
+    async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.colocated_on(cluster, 1, spec, "sglang") as rig:
+        await rig.hybrid_engine.publish()
+        awake, total = torch.cuda.mem_get_info()
+        await rig.hybrid_engine.reclaim_weights()
+        assert torch.cuda.mem_get_info()[0] - awake > 0.2 * total  # it was given 0.3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        needs(1, "rollout.engine=transformers"),
+        needs(1, "rollout.engine=sglang", sglang=True),
+        needs(2, "cluster.devices_per_node=2 actor.parallel.pp=2", sglang=True),
+        needs(3, "cluster.devices_per_node=3 rollout.tp=3", sglang=True),
+    ],
+)
+def test_the_quick_start_learns_on_gpus(tmp_path, overrides):
+    command = [sys.executable, "-m", "megarl", "train", "quickstart", "cluster.device=cuda", *overrides.split()]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    steps = rigs.read_jsonl(tmp_path / "runs/quickstart/metrics.jsonl")[1:]
+    assert sum(row["critic/score/mean"] for row in steps[-4:]) / 4 > 0.6
+    assert all(row["training/rollout_log_probs_diff_mean"] < 0.1 for row in steps)
+    assert all(row["sync/bytes_moved"] == row["sync/bytes_minimum"] for row in steps)

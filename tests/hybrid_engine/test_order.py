@@ -1,0 +1,93 @@
+"""The real learner and embedded engine in this process, with their calls recorded."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from megarl.cluster.launch import open_cluster
+from megarl.config.schema import ClusterConfig
+from megarl.errors import RunError
+from megarl.rollout.engine import Request
+
+import rigs
+
+pytestmark = pytest.mark.slow
+
+REQUEST = Request(np.array([5, 6], np.int32), rigs.SAMPLING, seed=0, group=0)
+
+
+@pytest.fixture
+async def rig(model_folder):
+    spec = rigs.learner_spec(model_folder("llama"), offload=True)
+    async with (
+        open_cluster(ClusterConfig(), "cpu") as cluster,
+        rigs.colocated_on(cluster, 1, spec, "transformers") as parts,
+    ):
+        await parts.hybrid_engine.publish()
+        yield parts
+
+
+def resident(worker):
+    return worker.process._host._objects[worker.key]
+
+
+async def test_device_memory_changes_hands_in_one_order(rig, monkeypatch):
+    process, calls = rig.world.processes[0], []
+    request = process.request
+    engine = resident(rig.hybrid_engine.engines.workers[0])
+
+    async def recording(operation, key, method, args):
+        reply = await request(operation, key, method, args)
+        engine_bytes = sum(len(p.untyped_storage()) for p in engine._model.parameters())
+        calls.append((" ".join([method, *(arg for arg in args if isinstance(arg, str))]), engine_bytes > 0))
+        return reply
+
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "request", recording)
+        async with rig.hybrid_engine.training():
+            calls.append(("training", None))
+    assert calls == [  # each with whether the engine's weights then take memory
+        ("sleep", False),
+        ("restore weights", False),
+        ("restore optimizer", False),
+        ("training", None),
+        ("offload optimizer", False),
+        ("begin_update", True),
+        *[("send_round", True), ("load_round", True)] * rig.hybrid_engine.options.rounds,
+        ("finish_update", True),
+        ("offload weights", True),
+        ("wake", True),
+    ]
+
+
+async def test_nothing_is_generated_during_training_or_after_a_failed_step(rig):
+    with pytest.raises(ZeroDivisionError):
+        async with rig.hybrid_engine.training():
+            with pytest.raises(RunError, match="missing or half written"):
+                await rig.router.generate(REQUEST)
+            raise ZeroDivisionError
+    with pytest.raises(RunError, match="missing or half written"):
+        await rig.router.generate(REQUEST)
+    assert rig.hybrid_engine.version == 0
+
+
+async def test_publishing_offloaded_weights_is_an_error_and_not_a_crash(rig):
+    with pytest.raises(RunError, match="weights must be restored"):
+        await rig.hybrid_engine.publish()
+
+
+async def test_sleep_waits_for_running_requests(rig, monkeypatch):
+    engine, gate = resident(rig.hybrid_engine.engines.workers[0]), asyncio.Event()
+    generate = engine._generate
+
+    async def held(*args):
+        await gate.wait()
+        return await generate(*args)
+
+    monkeypatch.setattr(engine, "_generate", held)
+    running, sleeping = asyncio.create_task(engine.generate([REQUEST])), asyncio.create_task(engine.sleep())
+    assert not (await asyncio.wait([sleeping], timeout=0.05))[0]
+    gate.set()
+    assert (await running)[0].version == 0
+    await sleeping

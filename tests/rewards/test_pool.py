@@ -1,0 +1,82 @@
+import asyncio
+
+import numpy as np
+import psutil
+import pytest
+
+from megarl.config.schema import RewardConfig
+from megarl.errors import InputError
+from megarl.rewards.pool import RewardPool
+from megarl.trajectory import Prompt
+
+PROMPT = Prompt(np.zeros(1, np.int32), "sums", "6", {"index": 3})
+SOURCE = """
+import os, signal
+from neighbour import BONUS
+
+def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
+    print("printing is harmless")
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # graders use alarms, which need a main thread
+    while solution_str == "hang":
+        pass
+    if solution_str == "exit":
+        os._exit(1)
+    return eval(solution_str, {'scale': scale})
+
+async def later(**row):
+    same = row["solution_str"] == row["ground_truth"]
+    return {"score": BONUS, "index": row["extra_info"]["index"], "same": same, "text": "1"}
+
+def narrow(solution_str):
+    return 0
+"""
+
+
+@pytest.fixture
+def pool(tmp_path):
+    (tmp_path / "reward.py").write_text(SOURCE)
+    (tmp_path / "neighbour.py").write_text("BONUS = 0.5")
+    (tmp_path / "broken.py").write_text("\n1 / 0")
+    return lambda function, **config: RewardPool(RewardConfig(function=function and f"{tmp_path}/{function}", **config))
+
+
+async def scores(pool, *solutions):
+    async with pool.running():
+        return await asyncio.gather(*(pool.score(PROMPT, solution) for solution in solutions))
+
+
+async def test_functions_are_called_as_verl_calls_them(pool):
+    assert [s.value for s in await scores(pool(None), "6", "7")] == [1, 0]
+    assert [s.value for s in await scores(pool("reward.py:plain", kwargs={"scale": 3}), "2 * scale")] == [6]
+    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "")]
+
+
+async def test_a_failure_is_not_a_zero(pool):
+    found = await scores(
+        pool("reward.py:plain", workers=1), "None", "float('nan')", "'1'", "{'acc': 1}", "1/0", "exit", "0"
+    )
+    assert [score.value for score in found] == [None] * 6 + [0]
+    assert "ZeroDivisionError" in found[4].failure and "reward.py" in found[4].failure
+
+
+async def test_endless_scorers_are_killed_and_later_answers_scored(pool):
+    before = set(psutil.Process().children())
+    found = await scores(pool("reward.py:plain", workers=2, timeout_s=1), "hang", "hang", "hang", "1")
+    assert [score.value for score in found] == [None, None, None, 1]
+    assert "still running after 1 s" in found[0].failure
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("reward.py", "FILE.py:NAME"),
+        ("absent.py:f", "does not exist"),
+        ("reward.py:absent", "defines no function absent"),
+        ("reward.py:narrow", "must take the keywords data_source, solution_str, ground_truth, extra_info"),
+        ("broken.py:f", "line 2 raised ZeroDivisionError"),
+    ],
+)
+async def test_a_function_that_cannot_be_used_is_refused_at_the_start(pool, function, message):
+    with pytest.raises(InputError, match=message):
+        await scores(pool(function))

@@ -1,0 +1,38 @@
+from dataclasses import replace
+
+import pytest
+
+from megarl.errors import InputError
+from megarl.rollout.backends import ENGINES
+from megarl.rollout.sglang.settings import engine_arguments
+
+import rigs
+
+
+@pytest.fixture
+def spec(model_folder):
+    return rigs.engine_spec(rigs.learner_spec(model_folder("llama")))
+
+
+@pytest.mark.parametrize(
+    ("engine", "change", "message"),
+    [
+        ("transformers", {"tp": 2}, "needs rollout.engine=sglang"),
+        ("transformers", {"args": {"page_size": 1}}, "page_size is unknown to the transformers engine"),
+        ("transformers", {"args": {"max_running_requests": 0}}, "positive whole number"),
+        pytest.param("sglang", {"args": {"quantization": "fp8"}}, "FP8", marks=pytest.mark.sglang),
+        pytest.param("sglang", {"args": {"tp_size": 2}}, "set rollout.tp", marks=pytest.mark.sglang),
+    ],
+)
+def test_settings_that_an_engine_would_ignore_or_be_broken_by_are_refused(spec, engine, change, message):
+    with pytest.raises(InputError, match=message):
+        ENGINES[engine].check(replace(spec, **change))
+
+
+def test_sglang_gets_the_recipe_and_on_a_gpu_the_memory_saver(spec):
+    arguments = engine_arguments(
+        replace(spec, device="cuda", tp=4, memory_fraction=0.55, args={"sleep_on_idle": False})
+    )
+    expected = {"tp_size": 4, "mem_fraction_static": 0.55, "enable_memory_saver": True, "sleep_on_idle": False}
+    assert arguments.items() >= expected.items()
+    assert "attention_backend" not in arguments

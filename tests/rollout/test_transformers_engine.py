@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+from megarl.rollout.engine import Request
+from megarl.rollout.transformers.engine import TransformersEngine
+from megarl.trajectory import Sampling
+
+import reference
+import rigs
+import tiny
+
+
+def loaded(folder, **args):
+    engine = TransformersEngine(rigs.engine_spec(rigs.learner_spec(folder), **args), folder)
+    engine._model.load_state_dict(reference.load(folder).state_dict())
+    return engine
+
+
+def requests(sampling, lengths=(9, 1, 30), samples=4):
+    prompts = [np.random.default_rng(n).integers(tiny.VOCAB, size=n, dtype=np.int32) for n in lengths]
+    return [Request(p, sampling, 100 * group + i, group) for group, p in enumerate(prompts) for i in range(samples)]
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+async def test_log_probs_equal_a_full_forward_pass_while_rows_finish_and_the_cache_grows(model_folder, name):
+    batch, model = requests(Sampling(0.7, 120, (2,))), reference.load(model_folder(name)).requires_grad_(False)
+    completions = await loaded(model_folder(name))._generate(batch, 0)
+    assert len({len(c.tokens) for c in completions}) > 1
+    assert max(len(r.prompt) + len(c.tokens) for r, c in zip(batch, completions, strict=True)) > 30 + 64
+    for request, completion in zip(batch, completions, strict=True):
+        table = reference.distributions(model, request.prompt, completion.tokens, 0.7).numpy()
+        np.testing.assert_allclose(completion.log_probs, table[range(len(table)), completion.tokens], atol=1e-4)
+
+
+async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_folder):
+    engine, shapes = loaded(model_folder("llama")), []
+    engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
+    completions = await engine._generate(requests(Sampling(1.0, 20, tuple(range(10)))), 0)
+    assert sum(shape.numel() for shape in shapes) == 9 + 1 + 30 + sum(len(c.tokens) - 1 for c in completions)
+    assert len(shapes) == 3 + max(len(c.tokens) for c in completions) - 1
+
+
+async def test_samples_do_not_depend_on_the_batch_size(model_folder):
+    batch = requests(Sampling(1.0, 15, (2, 3)))
+    wide, narrow = [await loaded(model_folder("qwen2"), max_running_requests=n)._generate(batch, 0) for n in (64, 3)]
+    assert [c.tokens.tolist() for c in wide] == [c.tokens.tolist() for c in narrow]
+
+
+async def test_greedy_takes_the_likeliest_token(model_folder):
+    batch, model = requests(Sampling(0.0, 10, ()), samples=1), reference.load(model_folder("qwen2"))
+    for request, completion in zip(batch, await loaded(model_folder("qwen2"))._generate(batch, 0), strict=True):
+        table = reference.distributions(model, request.prompt, completion.tokens, 1.0)
+        assert table.argmax(-1).tolist() == completion.tokens.tolist()
+
+
+async def test_tokens_are_drawn_from_the_tempered_distribution(model_folder):
+    from scipy.stats import chisquare
+
+    batch = requests(Sampling(0.7, 1, ()), lengths=[5], samples=6000)
+    completions = await loaded(model_folder("qwen2"), max_running_requests=6000)._generate(batch, 0)
+    table = reference.distributions(reference.load(model_folder("qwen2")), batch[0].prompt, [0], 0.7)
+    expected = table[0].detach().double().softmax(0).numpy() * len(batch)
+    counts = np.bincount([c.tokens[0] for c in completions], minlength=tiny.VOCAB)
+    bins = np.where(expected < 10, tiny.VOCAB, np.arange(tiny.VOCAB))  # rare tokens are pooled
+    assert chisquare(*(np.bincount(bins, values)[np.unique(bins)] for values in (counts, expected))).pvalue > 0.01

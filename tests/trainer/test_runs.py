@@ -1,0 +1,254 @@
+"""Whole runs of tiny models on one device, in this process."""
+
+import json
+import math
+from statistics import fmean
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megarl.config.loading import build_recipe, load_recipe
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError, RunError
+from megarl.rollout.transformers.engine import TransformersEngine
+from megarl.trainer.preflight import prepare
+from megarl.trainer.run import run_job
+from megarl.trainer.run_folder import open_run_folder
+
+import reference
+import tiny
+from rigs import read_jsonl, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+REWARDS = """
+def digits(solution_str, extra_info, **_):
+    return {"score": sum(c.isdigit() for c in solution_str) / 6, "row": extra_info["row"]}
+
+def flaky(solution_str, extra_info, **_):
+    return len(solution_str) / extra_info["row"]
+
+def broken(**_):
+    raise KeyError("a bug in the scorer")
+"""
+
+
+class Notices(list):
+    notice = list.append
+
+    def phase(self, name):
+        pass
+
+    def step(self, step, total, metrics):
+        pass
+
+
+@pytest.fixture
+def recipe(model_folder, tmp_path):
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    rows = [{"prompt": f"{i} + {i * i}", "data_source": "ab"[i % 2], "extra_info": {"row": i}} for i in range(7)]
+    base = {
+        "model": {"path": str(model_folder("qwen3"))},
+        "data": {"train": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_prompt_tokens": 32},
+        "rollout": {"engine": "transformers", "samples_per_prompt": 4, "max_response_tokens": 6},
+        "actor": {"optimizer": {"lr": 1e-2}},
+        "reward": {"function": "rewards.py:digits", "workers": 1},
+        "cluster": {"device": "cpu"},
+        "run": {"dir": str(tmp_path / "run"), "steps": 2, "prompts_per_step": 4},
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(base))
+    return lambda *overrides: load_recipe(str(tmp_path / "recipe.yaml"), overrides)
+
+
+async def train(recipe):
+    notices = Notices()
+    await run_job(prepare(recipe, notices.notice), notices)
+    return "\n".join(notices)
+
+
+def column(folder, name):
+    return [row[name] for row in read_jsonl(folder / "metrics.jsonl") if name in row]
+
+
+@pytest.mark.parametrize("overrides", [(), ("model.dtype=bfloat16", "actor.offload=true", "actor.recompute=full")])
+async def test_a_tiny_model_learns_to_write_digits(recipe, tmp_path, overrides):
+    await train(recipe("run.steps=14", "rollout.samples_per_prompt=8", *overrides))
+    rewards = column(tmp_path / "run", "critic/score/mean")
+    assert rewards[0] < 0.3
+    assert fmean(rewards[-3:]) > 0.8
+
+
+async def test_the_run_folder_holds_what_the_manual_says(recipe, tmp_path):
+    folder = tmp_path / "run"
+    notices = await train(
+        recipe(
+            f"data.val={tmp_path}/rows.jsonl",
+            "run.steps=3",
+            "run.eval_every=2",
+            "run.prompts_per_step=8",
+            "run.updates_per_step=2",
+        )
+    )
+    assert "8 prompts x 4 = 32 samples, 16 per update" in notices
+
+    metrics = read_jsonl(folder / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == [0, 1, 2, 3]
+    assert [row["step"] for row in metrics if "val-core/a/reward/mean@1" in row] == [0, 2, 3]
+    contract = """critic/score/mean actor/grad_norm actor/pg_loss actor/entropy prompt_length/mean response_length/mean
+        timing_s/step timing_s/gen timing_s/update_actor timing_s/update_weights training/rollout_probs_diff_mean
+        training/rollout_probs_diff_max perf/throughput perf/mfu/actor sync/bytes_moved sync/bytes_minimum
+        reward/row/mean"""
+    assert all(math.isfinite(metrics[1][name]) for name in contract.split())
+    assert metrics[1]["training/rollout_log_probs_diff_max"] < 1e-4  # also for the second update
+
+    # Rows 0, 2, 4, 6 and 1, 3, 5 each have a mean of 3, if each is scored once.
+    assert (metrics[0]["val-aux/a/row/mean@1"], metrics[0]["val-aux/b/row/mean@1"]) == (3, 3)
+    assert [s["prompt"] for s in read_jsonl(folder / "samples/val_0.jsonl")] == [
+        f"<s>u:{i} + {i * i}\na:" for i in range(7)
+    ]
+    samples = read_jsonl(folder / "samples/train_2.jsonl")
+    assert len(samples) == 32  # though the data has fewer rows than a step has prompts
+    assert fmean(sample["reward"] for sample in samples) == pytest.approx(metrics[2]["critic/score/mean"])
+    assert all(
+        s["reward"] == sum(map(str.isdigit, s["response"])) / 6 and s["finish"] in ("stop", "length") for s in samples
+    )
+
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [e.value for e in board.Scalars("actor/grad_norm")] == pytest.approx(column(folder, "actor/grad_norm"))
+    assert "samples/train/text_summary" in board.Tags()["tensors"]
+
+
+async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_the_first_is_kept(recipe, tmp_path, model_folder):
+    folder = tmp_path / "run"
+    await train(recipe())
+    (folder / "notes.txt").write_text("mine")
+    assert "earlier run in this folder moved" in await train(load_recipe(str(folder / "config.yaml")))
+    for name in ("hf/model.safetensors", "samples/train_2.jsonl", "config.yaml"):
+        assert (folder / name).read_bytes() == (folder / "earlier/1" / name).read_bytes()
+    assert (folder / "notes.txt").exists()
+
+    trained, start = reference.load(folder / "hf"), reference.load(model_folder("qwen3"))
+    assert not any(torch.equal(a, b) for a, b in zip(trained.parameters(), start.parameters(), strict=True))
+    with pytest.raises(InputError, match="the output of the run in"):
+        await train(recipe(f"model.path={folder}/hf"))
+    await train(recipe(f"model.path={folder}/hf", f"run.dir={tmp_path}/next", "run.steps=1"))
+
+
+async def test_the_seed_and_the_step_both_change_the_samples(recipe, tmp_path):
+    answers = []
+    for seed in (0, 1):
+        await train(recipe(f"run.seed={seed}", "actor.optimizer.lr=0", "data.shuffle=false", "run.prompts_per_step=7"))
+        answers += [
+            [s["response"] for s in read_jsonl(tmp_path / f"run/samples/train_{step}.jsonl")] for step in (1, 2)
+        ]
+    assert len({tuple(step) for step in answers}) == 4
+
+
+async def test_the_rate_that_adam_really_applies_follows_the_schedule(recipe, tmp_path, monkeypatch):
+    applied, step = [], torch.optim.AdamW.step
+
+    def recording(self, *args, **kwargs):
+        applied.append({group["lr"] for group in self.param_groups})
+        return step(self, *args, **kwargs)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", recording)
+    await train(recipe("run.steps=20", "actor.optimizer={lr: 1e-4, warmup_steps: 4, decay: cosine}"))
+    expected = [1e-4 * i / 4 for i in (1, 2, 3, 4)] + [5e-5 * (1 + math.cos(math.pi * i / 16)) for i in range(16)]
+    assert [rate for (rate,) in applied] == pytest.approx(expected)
+    assert column(tmp_path / "run", "actor/lr") == pytest.approx(expected)
+
+
+async def test_sampling_keys_reach_the_engine(recipe, tmp_path):
+    val = (f"data.val={tmp_path}/rows.jsonl", "rollout.val={temperature: 2, samples_per_prompt: 3}")
+    await train(
+        recipe(
+            "rollout.ignore_eos=true",
+            "rollout.max_response_tokens=90",
+            "rollout.temperature=3",
+            "run.steps=null",
+            "run.epochs=1",
+            *val,
+        )
+    )
+    assert column(tmp_path / "run", "response_length/min") == [90, 90]  # 7 rows, 4 to a step
+    assert min(column(tmp_path / "run", "actor/entropy")) > 4.4  # uniform would be 4.6
+    assert len({sample["response"] for sample in read_jsonl(tmp_path / "run/samples/val_0.jsonl")}) == 21
+    assert len(column(tmp_path / "run", "val-core/b/reward/mean@3")) == 2
+
+
+def test_megatron_keys_reach_megatron(recipe):
+    job = prepare(recipe("actor.recompute=full", "actor.megatron_args.recompute_num_layers=2"), print)
+    from megarl.training.megatron.config import transformer_config  # once `prepare` has adapted Megatron
+
+    config = transformer_config(job.actor)
+    assert (config.recompute_granularity, config.recompute_num_layers) == ("full", 2)
+
+
+async def test_an_engine_with_wrong_weights_stops_the_run(recipe, tmp_path, monkeypatch):
+    finish = TransformersEngine._finish_update
+
+    async def corrupting(self, version):
+        await finish(self, version)
+        if version == 1:
+            self._model.model.norm.weight.neg_()
+
+    monkeypatch.setattr(TransformersEngine, "_finish_update", corrupting)
+    with pytest.raises(RunError, match=r"at step 2 .* run\.max_log_prob_gap=0\.5"):
+        await train(recipe("run.steps=5"))
+    before, after = column(tmp_path / "run", "training/rollout_probs_diff_mean")
+    assert before < 1e-6 < 1e-2 < after
+
+
+async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_path):
+    notices = await train(recipe(f"reward.function={tmp_path}/rewards.py:flaky", "run.prompts_per_step=7"))
+    assert column(tmp_path / "run", "reward/failed") == [4, 4]
+    assert "failed for 4 of 28 answers" in notices and "ZeroDivisionError" in notices
+    assert [s["reward"] for s in read_jsonl(tmp_path / "run/samples/train_1.jsonl")].count(None) == 4
+    with pytest.raises(RunError, match=r"(?s)over half.*KeyError: 'a bug in the scorer'"):
+        await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
+
+
+def test_prompts_are_measured_as_the_engine_gets_them(recipe):
+    notices = []
+    job = prepare(recipe("data.max_prompt_tokens=14", "data.chat_template_args.think=true"), notices.append)
+    assert [prompt.extra_info["row"] for prompt in job.train] == [0, 1, 2, 3]
+    assert notices == ["Dropped 3 of 7 rows of data.train: over data.max_prompt_tokens=14"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "data.max_prompt_tokens=5",
+            "every prompt of data.train is over data.max_prompt_tokens=5; the shortest has 11",
+        ),
+        ("reward.function=null", "line 1: no scorer is built in for data_source 'a'"),
+        ("rollout.max_response_tokens=250", "max_position_embeddings=256"),
+        ("model.path={mistral} rollout.max_response_tokens=195", "sliding_window=200"),
+        ("actor.parallel.tp=3 cluster.devices_per_node=3", "model's 2 key-value heads; use 1, 2, 4 or 8"),
+        ("rollout.tp=6 cluster.devices_per_node=6", "rollout.tp=6 does not divide the model's 8 attention heads"),
+        ("actor.parallel.pp=3 cluster.devices_per_node=3", "model's 4 layers; use 1, 2 or 4"),
+        ("actor.megatron_args.recompute_num_layer=1", "did you mean recompute_num_layers"),
+        ("actor.megatron_args.hidden_size=8", "hidden_size cannot be set"),
+        ("actor.megatron_args.recompute_granularity=often", "Megatron refuses"),
+    ],
+)
+def test_a_recipe_that_does_not_suit_its_model_or_data_is_refused_before_any_worker(
+    recipe, model_folder, overrides, message
+):
+    with pytest.raises(InputError, match=message):
+        prepare(recipe(*overrides.format(mistral=model_folder("mistral")).split()), print)
+
+
+def test_a_folder_in_use_or_with_other_peoples_files_is_refused(model_folder, tmp_path):
+    def opened(folder):
+        recipe = build_recipe({"model": {"path": tiny.SMOLLM}, "data": {"train": "x"}, "run": {"dir": str(folder)}})
+        return open_run_folder(recipe, Tokenizer(model_folder("llama"), {}), print)
+
+    with opened(tmp_path / "run"), pytest.raises(InputError, match="another run is using"), opened(tmp_path / "run"):
+        pass
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match="is not a run folder"), opened(tmp_path):
+        pass
+    assert (tmp_path / "config.yaml").read_text() == "mine"

@@ -1,0 +1,66 @@
+import pytest
+import torch
+import transformers
+
+from megarl.errors import InputError
+from megarl.weights.architecture import FAMILIES, Llama3Scaling, read_architecture
+from megarl.weights.holders import tp_obstacle
+
+import tiny
+
+BARE = {
+    "vocab_size": 99,
+    "hidden_size": 128,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+}
+
+
+@pytest.mark.parametrize(
+    "config", [BARE | {"model_type": f} for f in FAMILIES] + [tiny.SIZES | m for m in tiny.MODELS.values()]
+)
+def test_tensors_and_defaults_are_those_of_transformers(config):
+    theirs = transformers.AutoConfig.for_model(**config)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(theirs)
+    ours = read_architecture(config)
+    assert ours.tensors() == {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    assert (ours.norm_eps, ours.rope_theta) == (theirs.rms_norm_eps, theirs.rope_parameters["rope_theta"])
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.sliding_window == getattr(theirs, "sliding_window", None)
+    assert read_architecture(theirs.to_dict()) == ours
+
+
+def test_llama3_rope_is_read_in_the_older_spelling_too():
+    scaling = {key: value for key, value in tiny.LLAMA3_ROPE.items() if key != "rope_theta"}
+    model = read_architecture(BARE | {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": scaling})
+    assert (model.rope_theta, model.rope_scaling) == (500.0, Llama3Scaling(4.0, 1.5, 3.0, 32))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "`gpt2` is not supported; megarl trains llama, mistral, qwen2, qwen3"),
+        ({"model_type": "qwen2_5_vl", "vision_config": {}}, "vision models"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "`yarn` RoPE"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without 'low_freq_factor'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"mlp_bias": True}, "mlp_bias=True"),
+        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"num_key_value_heads": 5}, "not a multiple"),
+        ({"hidden_size": None}, "hidden_size"),
+    ],
+)
+def test_what_would_not_be_honoured_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        read_architecture(BARE | {"model_type": "llama"} | change)
+
+
+def test_a_tensor_parallel_size_must_cut_heads_and_mlp():
+    model = read_architecture(tiny.SIZES | {"model_type": "llama", "intermediate_size": 76})
+    obstacles = [tp_obstacle(model, tp, megatron=True) for tp in (1, 2, 3, 4, 6, 8)]
+    assert obstacles == [None, None, "2 key-value heads", None, "8 attention heads", "MLP width of 76"]

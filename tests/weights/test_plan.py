@@ -1,0 +1,247 @@
+"""Transfer plans against an oracle that follows single elements, and knows nothing of boxes' intersections."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megarl.errors import RunError
+from megarl.weights.architecture import Architecture
+from megarl.weights.holders import megatron_layouts, sglang_layout, whole_layout
+from megarl.weights.plan import MAX_PEERS, Message, Round, minimum_elements, place_replicas, plan_transfer
+
+PADDING, UNWRITTEN = -1, -2
+
+
+def numbered(model):
+    """Canonical tensors in which every element is its own serial number."""
+    serial, tensors = 0, {}
+    for name, shape in model.tensors().items():
+        tensors[name] = np.arange(serial, serial + math.prod(shape)).reshape(shape)
+        serial += math.prod(shape)
+    return tensors
+
+
+def padded_share(table, rows, tp, rank):
+    return np.split(np.pad(table, ((0, rows - len(table)), (0, 0)), constant_values=PADDING), tp)[rank]
+
+
+def megatron_rank(model, full, tp, rank, pp, stage):
+    """A rank's parameters, by the array operations that Megatron's layers describe."""
+    own, rows, depth = {}, math.ceil(model.vocab / tp) * tp, model.layers // pp
+    if stage == 0:
+        own["embedding.word_embeddings.weight"] = padded_share(full["model.embed_tokens.weight"], rows, tp, rank)
+    if stage == pp - 1:
+        own["decoder.final_layernorm.weight"] = full["model.norm.weight"]
+        if pp > 1 or not model.tied:
+            head = full["model.embed_tokens.weight" if model.tied else "lm_head.weight"]
+            own["output_layer.weight"] = padded_share(head, rows, tp, rank)
+    for local in range(depth):
+        prefix = f"model.layers.{stage * depth + local}."
+        hf = {name.removeprefix(prefix): tensor for name, tensor in full.items() if name.startswith(prefix)}
+        layer = {
+            "self_attention.linear_qkv.layer_norm_weight": hf["input_layernorm.weight"],
+            "mlp.linear_fc1.layer_norm_weight": hf["post_attention_layernorm.weight"],
+            "self_attention.q_layernorm.weight": hf.get("self_attn.q_norm.weight"),
+            "self_attention.k_layernorm.weight": hf.get("self_attn.k_norm.weight"),
+            "self_attention.linear_proj.bias": hf.get("self_attn.o_proj.bias"),
+            "self_attention.linear_proj.weight": np.split(hf["self_attn.o_proj.weight"], tp, 1)[rank],
+            "mlp.linear_fc1.weight": np.vstack(
+                [np.split(hf[f"mlp.{x}_proj.weight"], tp)[rank] for x in ("gate", "up")]
+            ),
+            "mlp.linear_fc2.weight": np.split(hf["mlp.down_proj.weight"], tp, 1)[rank],
+        }
+        for kind in ("weight", "bias")[: 1 + model.qkv_bias]:
+            groups = zip(*(np.split(hf[f"self_attn.{x}_proj.{kind}"], model.kv_heads) for x in "qkv"), strict=True)
+            layer[f"self_attention.linear_qkv.{kind}"] = np.split(np.concatenate([*itertools.chain(*groups)]), tp)[rank]
+        own |= {f"decoder.layers.{local}.{name}": tensor for name, tensor in layer.items() if tensor is not None}
+    return own
+
+
+def sglang_rank(model, full, tp, rank):
+    own, multiple = {}, 64 if math.ceil(model.vocab / 64) * 64 % tp == 0 else 64 * tp
+    for name, tensor in full.items():
+        if "embed_tokens" in name or "lm_head" in name:
+            own[name] = padded_share(tensor, math.ceil(model.vocab / multiple) * multiple, tp, rank)
+        elif ".q_proj" in name:
+            heads = [np.split(full[name.replace("q_proj", x)], model.kv_heads) for x in ("k_proj", "v_proj")]
+            first = rank * model.kv_heads // tp
+            kv = [head for part in heads for head in part[first : first + max(model.kv_heads // tp, 1)]]
+            own[name.replace("q_proj", "qkv_proj")] = np.concatenate([np.split(tensor, tp)[rank], *kv])
+        elif "gate_proj" in name:
+            halves = [np.split(half, tp)[rank] for half in (tensor, full[name.replace("gate", "up")])]
+            own[name.replace("gate", "gate_up")] = np.vstack(halves)
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            own[name] = np.split(tensor, tp, 1)[rank]
+        elif "norm" in name or name.endswith("o_proj.bias"):
+            own[name] = tensor
+    return own
+
+
+def elements(parameters):
+    return set(np.concatenate([tensor.ravel() for tensor in parameters.values()]).tolist()) - {PADDING}
+
+
+def at(parameters, slot):
+    return parameters[slot.parameter][tuple(slice(*bounds) for bounds in slot.box)]
+
+
+def complete_with_blocking_sends(plan):
+    """Each device posts one round, and goes on only when all of it has been matched. Sends have no buffer or tag.
+
+    Returns the matches in the order in which they happened, or None on a deadlock.
+    """
+    position = [0] * len(plan)
+    posted = [([*rounds[0].sends], [*rounds[0].receives]) for rounds in plan]
+    matches = []
+    while any(index < len(rounds) for index, rounds in zip(position, plan, strict=True)):
+        before = (len(matches), sum(position))
+        for device, (sends, receives) in enumerate(posted):
+            for send in list(sends):
+                if receive := next((r for r in posted[send.peer][1] if r.peer == device), None):
+                    matches.append((device, position[device], send, position[send.peer], receive))
+                    sends.remove(send)
+                    posted[send.peer][1].remove(receive)
+            if not sends and not receives and position[device] < len(plan[device]):
+                position[device] += 1
+                for step in plan[device][position[device] : position[device] + 1]:
+                    posted[device] = ([*step.sends], [*step.receives])
+        if before == (len(matches), sum(position)):
+            return None
+    return matches
+
+
+def execute(plan, sources, shapes, capacity):
+    """The targets, how often each of their elements was written, and the serial numbers that each pair moved."""
+    matches = complete_with_blocking_sends(plan)
+    assert matches is not None, "deadlock"
+
+    def bucket(device, slots):
+        filled = np.full(capacity, UNWRITTEN)
+        for slot in slots:
+            filled[slot.offset : slot.offset + at(sources[device], slot).size] = at(sources[device], slot).ravel()
+        return filled
+
+    inboxes = [[bucket(device, step.keep) for step in rounds] for device, rounds in enumerate(plan)]
+    moved = {}
+    for sender, sent_in, send, received_in, receive in matches:
+        assert sent_in == received_in
+        payload = bucket(sender, plan[sender][sent_in].pack)[send.start : send.stop]
+        inboxes[send.peer][received_in][receive.start : receive.stop] = payload
+        moved.setdefault((sender, send.peer), []).extend(payload.tolist())
+    targets = [{name: np.full(shape, PADDING) for name, shape in own.items()} for own in shapes]
+    writes = [{name: np.zeros(shape, int) for name, shape in own.items()} for own in shapes]
+    for device, rounds in enumerate(plan):
+        for step, inbox in zip(rounds, inboxes[device], strict=True):
+            for slot in step.unpack:
+                view = at(targets[device], slot)
+                view[...] = inbox[slot.offset : slot.offset + view.size].reshape(view.shape)
+                at(writes[device], slot)[...] += 1
+    return targets, writes, moved
+
+
+def colocate(model, devices, tp, pp, engine_tp, per_node):
+    sources = megatron_layouts(model, devices, tp, pp)
+    ranks = [sglang_layout(model, engine_tp, rank) for rank in range(engine_tp)]
+    replicas = place_replicas(sources, ranks, per_node)
+    seats = [next(replica.index(device) for replica in replicas if device in replica) for device in range(devices)]
+    return sources, [ranks[seat] for seat in seats], replicas, seats
+
+
+@st.composite
+def layout_pairs(draw):
+    kv_heads = draw(st.sampled_from([1, 2, 3, 4, 6, 12]))
+    sizes = st.sampled_from([n for n in (1, 2, 3, 4, 6) if kv_heads % n == 0 or n % kv_heads == 0])
+    tp, engine_tp, pp = draw(sizes), draw(sizes), draw(st.sampled_from([1, 2, 3]))
+    model = Architecture(
+        "any",
+        layers=pp * draw(st.integers(1, 2)),
+        hidden=draw(st.integers(2, 3)),
+        heads=12,
+        kv_heads=kv_heads,
+        head_dim=2 if (12 + 2 * kv_heads) * 2 % tp == 0 else tp,
+        intermediate=12,
+        vocab=draw(st.integers(37, 140)),
+        **{flag: draw(st.booleans()) for flag in ("tied", "qkv_bias", "output_bias", "qk_norm")},
+    )
+    devices = math.lcm(tp * pp, engine_tp) * draw(st.integers(1, 2))
+    per_node = draw(st.sampled_from([n for n in range(engine_tp, devices + 1, engine_tp) if devices % n == 0]))
+    return model, devices, tp, pp, engine_tp, per_node, draw(st.sampled_from([24 * 3, 301, 10**4]))
+
+
+@settings(max_examples=80)
+@given(layout_pairs())
+def test_any_plan_is_exact_minimal_bounded_and_free_of_deadlock(pair):
+    model, devices, tp, pp, engine_tp, per_node, capacity = pair
+    sources, targets, replicas, seats = colocate(model, devices, tp, pp, engine_tp, per_node)
+    plan = plan_transfer(sources, targets, per_node, capacity)
+
+    full = numbered(model)
+    have = [megatron_rank(model, full, tp, device % tp, pp, device // (devices // pp)) for device in range(devices)]
+    want = [sglang_rank(model, full, engine_tp, seat) for seat in seats]
+    found, writes, moved = execute(plan, have, [target.shapes for target in targets], capacity)
+
+    np.testing.assert_equal(found, want)
+    np.testing.assert_equal(writes, [{name: (t != PADDING).astype(int) for name, t in own.items()} for own in want])
+    held, needed = [elements(own) for own in have], [elements(own) for own in want]
+    least = sum(len(needed[device] - held[device]) for device in range(devices))
+    assert sum(map(len, moved.values())) == least == minimum_elements(sources, targets)
+    for (sender, receiver), serials in moved.items():
+        if sender // per_node != receiver // per_node:
+            first = receiver // per_node * per_node
+            assert all(neighbour.isdisjoint(serials) for neighbour in held[first : first + per_node])
+    assert all(len({device // per_node for device in replica}) == 1 for replica in replicas)
+    assert len({len(rounds) for rounds in plan}) == 1
+    for step in itertools.chain(*plan):
+        assert max(step.inbox_used, step.outbox_used) <= capacity
+        for messages in (step.sends, step.receives):
+            assert len({message.peer for message in messages}) == len(messages) <= MAX_PEERS
+
+    if per_node <= 6:  # no other seating of the first node's engine ranks would move less
+        by_seat = [elements(sglang_rank(model, full, engine_tp, seat)) for seat in range(engine_tp)]
+        costs = [[len(wanted - held[device]) for wanted in by_seat] for device in range(per_node)]
+        totals = [
+            sum(costs[d][s] for d, s in enumerate(other)) for other in set(itertools.permutations(seats[:per_node]))
+        ]
+        assert sum(costs[device][seats[device]] for device in range(per_node)) == min(totals)
+
+
+def test_the_simulator_notices_a_deadlock():
+    def send_then_receive(peer):
+        return [Round(sends=[Message(peer, 0, 1)]), Round(receives=[Message(peer, 0, 1)])]
+
+    assert complete_with_blocking_sends([send_then_receive(1), send_then_receive(0)]) is None
+
+
+LLAMA_8B = Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128256)
+
+
+def test_tp8_to_tp2_moves_three_eighths_of_the_sharded_weights_per_device():
+    sources, targets, _, _ = colocate(LLAMA_8B, 8, 8, 1, 2, 8)
+    sharded = sum(math.prod(shape) for shape in LLAMA_8B.tensors().values() if len(shape) == 2)
+    for rounds in plan_transfer(sources, targets, 8, 1 << 27):
+        for side in ("receives", "sends"):
+            assert sum(m.stop - m.start for step in rounds for m in getattr(step, side)) / sharded == 0.375
+
+
+def test_equal_layouts_move_nothing():
+    sources, targets, _, _ = colocate(LLAMA_8B, 8, 4, 1, 4, 8)
+    assert not any(step.sends for rounds in plan_transfer(sources, targets, 8, 1 << 27) for step in rounds)
+
+
+def test_senders_on_other_nodes_share_the_load():
+    sources, targets, _, _ = colocate(LLAMA_8B, 32, 2, 4, 4, 8)
+    plan = plan_transfer(sources, targets, 8, 1 << 27)
+    load = Counter({d: sum(step.outbox_used for step in rounds) for d, rounds in enumerate(plan)})
+    for copies in ([d for d in range(32) if sources[d] is source] for source in set(sources)):
+        assert max(load[d] for d in copies) < 1.25 * min(load[d] for d in copies)
+
+
+def test_a_tensor_that_no_source_holds_is_named():
+    partial = whole_layout(LLAMA_8B, [name for name in LLAMA_8B.tensors() if name != "model.norm.weight"])
+    with pytest.raises(RunError, match=r"model\.norm\.weight"):
+        plan_transfer([partial], [whole_layout(LLAMA_8B)], 1, 1 << 27)
