@@ -134,4 +134,4 @@ def test_the_manual_lists_every_key_as_the_schema_declares_it():
     for key, field in recipe_keys():
         default = "required" if field.is_required() else f"`{yaml_text.inline(field.default)}`"
         rows.append(f"| `{key}` | {default} | {field.description} |")
-    assert [line for line in manual.splitlines() if re.match(r"\| `\w+\.", line)] == rows
+    assert manual.partition("| Key | Default | Meaning |\n|---|---|---|\n")[2].splitlines() == rows
