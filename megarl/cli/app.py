@@ -1,5 +1,6 @@
 """The `megarl` command. Heavy imports wait until the recipe has passed, so help and mistakes are quick."""
 
+import io
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ def train(
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         app(prog_name="megarl")

@@ -51,7 +51,7 @@ class Worker(Generic[T]):
     @overload
     async def call(self, method: Callable[[T, *Args], R], /, *args: *Args) -> R: ...
     async def call(self, method: Callable[..., Any], /, *args: *Args) -> Any:
-        return (await WorkerGroup([self]).scatter(method, [args]))[0]
+        return (await _call_each([self], method, [args]))[0]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class WorkerGroup(Generic[T]):
     async def call(self, method: Callable[[T, *Args], R], /, *args: *Args) -> list[R]: ...
     async def call(self, method: Callable[..., Any], /, *args: *Args) -> list[Any]:
         """The same arguments for every worker."""
-        return await self.scatter(method, [args] * len(self.workers))
+        return await _call_each(self.workers, method, [args] * len(self.workers))
 
     @overload
     async def scatter(self, method: Callable[[T, *Args], Awaitable[R]], args: Iterable[tuple[*Args]]) -> list[R]: ...
@@ -91,11 +91,17 @@ class WorkerGroup(Generic[T]):
     async def scatter(self, method: Callable[[T, *Args], R], args: Iterable[tuple[*Args]]) -> list[R]: ...
     async def scatter(self, method: Callable[..., Any], args: Iterable[Sequence[Any]]) -> list[Any]:
         """Each worker's own arguments."""
-        requests = {
-            worker.name: worker.process.request("call", worker.key, method.__name__, _portable(own))
-            for worker, own in zip(self.workers, args, strict=True)
-        }
-        return await wait_for_all(method.__name__, requests, self.workers[0].process.timeout_s)
+        return await _call_each(self.workers, method, args)
+
+
+async def _call_each(
+    workers: Sequence[Worker[T]], method: Callable[..., Any], args: Iterable[Sequence[Any]]
+) -> list[Any]:
+    requests = {
+        worker.name: worker.process.request("call", worker.key, method.__name__, _portable(own))
+        for worker, own in zip(workers, args, strict=True)
+    }
+    return await wait_for_all(method.__name__, requests, workers[0].process.timeout_s)
 
 
 async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout_s: float) -> list[R]:

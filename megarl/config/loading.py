@@ -132,6 +132,8 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} is required; set it in the recipe, or add {key}=... to the command"
     if error["type"] == "model_type":
         return f"{key} is a section of keys, not the value {error['input']!r}"
+    if error["input"] is None and key in keys:
+        return f"{key} has no value; give it one, or remove it to get the default"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if key.endswith(".offload"):  # pydantic would name only the first member of the union
         reason = "must be true, false or auto"

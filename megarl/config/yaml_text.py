@@ -1,11 +1,13 @@
 """YAML with the scalars that people expect: `1e-6` is a number, `010` is ten, and `no` or a date is text."""
 
+import codecs
 import re
 from typing import Any
 
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
+_KEY = re.compile(r"(?m)^[ \xa0]*\w+:[ \xa0]*")
 _FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
 
 
@@ -42,18 +44,21 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 def parse(text: str | bytes) -> Any:
     """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
+    if isinstance(text, bytes):
+        try:
+            text = text.decode("utf-16" if text[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"it is not UTF-8 text ({error})") from None
+    # Text pasted from a web page has no-break spaces, which YAML would take as part of a key.
+    text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = " (indent with spaces, not tabs)" if re.search(r"(?m)^ *\t", _as_text(text)) else ""
+        hint = " (indent with spaces, not tabs)" if re.search(r"(?m)^ *\t", text) else ""
         raise ValueError(f"{line}{error.problem}{hint}") from None
     except yaml.YAMLError as error:
-        raise ValueError(f"it is not UTF-8 text ({str(error).splitlines()[0]})") from None
-
-
-def _as_text(text: str | bytes) -> str:
-    return text if isinstance(text, str) else text.decode(errors="replace")
+        raise ValueError(str(error).splitlines()[0]) from None
 
 
 def inline(value: Any) -> str:

@@ -40,7 +40,8 @@ def _row(origin: str, record: dict[str, Any]) -> Row:
         if not isinstance(value, dict):
             raise InputError(f"{origin}: `{column}` must be an object, and is a {type(value).__name__}")
     ground_truth = reward_model.get("ground_truth", record.get("answer"))
-    return Row(origin, record["prompt"], str(record.get("data_source") or DEFAULT_SOURCE), ground_truth, extra_info)
+    source = str(record.get("data_source") or "").strip() or DEFAULT_SOURCE
+    return Row(origin, record["prompt"], source, ground_truth, extra_info)
 
 
 def _check_prompt(origin: str, prompt: Any) -> None:

@@ -42,6 +42,7 @@ def test_the_quick_start_finds_its_data_from_any_folder(tmp_path, monkeypatch):
         CLEAN.replace("10\n", "'10'\n"),
         CLEAN.replace("steps: 10", "steps:\t10\t# ten"),
         CLEAN + "rollout:\n",
+        CLEAN.replace("  steps: ", "\xa0\xa0steps:\xa0"),
     ],
 )
 def test_a_recipe_as_people_save_it_means_the_same(load, text):
@@ -83,6 +84,7 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("actor.lr=1", "did you mean actor.optimizer.lr?"),
         ("run.steps", "write key=value"),
         ("run.steps=[1", "cannot read the value in `run.steps=[1`"),
+        ("run.seed=", "run.seed has no value"),
         ("run.steps=0", "run.steps=0: must be greater than or equal to 1"),
         ("run.steps=1.5", "run.steps=1.5: must be a valid integer"),
         ("run.steps=true", "run.steps=True: must be a number"),
