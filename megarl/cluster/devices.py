@@ -45,6 +45,9 @@ def worker_environment(kind: DeviceKind, devices: int) -> dict[str, str]:
         environment["OMP_NUM_THREADS"] = str(max(usable_cores() // devices, 1))
     if kind == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        # torch 2.15's new NCCL back end takes GPU memory for every group at once, and many of Megatron's stay idle.
+        environment["TORCH_DIST_USE_NCCL2"] = os.environ.get("TORCH_DIST_USE_NCCL2", "0")
     return environment
 
 

@@ -160,7 +160,7 @@ class ClusterConfig(Section):
         "colocated", description="Only `colocated`: trainer and engine take turns on every device."
     )
     bucket_mib: Positive = Field(256.0, description="Size of each of a device's two weight-sync buffers.")
-    timeout_s: Positive = Field(3600.0, description="The longest wait for one call to a worker.")
+    timeout_s: Positive = Field(3600.0, description="The longest wait for one call to another process.")
 
     @property
     def devices(self) -> int:

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template. Text becomes tokens here, once, and only tokens travel on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from megarl.data.rows import Row
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Prompt
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -36,6 +38,9 @@ class Tokenizer:
     def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
         templated = bool(self._tokenizer.chat_template)
         texts = [self._render(row) if templated else self._plain_text(row) for row in rows]
+        for row, text in zip(rows, texts, strict=True):
+            if broken := _SURROGATE.search(text):
+                raise InputError(f"{row.origin}: the prompt holds {broken[0]!a}, which is half of a character")
         # A template writes the special tokens itself; adding them again would double the BOS.
         encoded = self._tokenizer(texts, add_special_tokens=not templated, verbose=False)["input_ids"]
         prompts = []

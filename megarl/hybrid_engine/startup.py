@@ -20,7 +20,6 @@ from megarl.weights.receiver import Link
 
 @dataclass(frozen=True)
 class Colocated:
-    world: WorkerGroup[World]
     actor: LearnerGroup
     router: Router
     hybrid_engine: HybridEngine
@@ -52,7 +51,7 @@ async def start_colocated(
     world = await start_world(cluster, config, learner.device)
     actor = await LearnerGroup.start("actor", learner, world)
 
-    args = [(*own, not backend.embedded) for own in zip(actor.ranks.workers, world.workers, plan, strict=True)]
+    args = [(*own, rounds, not backend.embedded) for own, rounds in zip(actor.residents(), plan, strict=True)]
     senders = await WorkerGroup.create("actor rank", world.processes, Sender, args)
     links = [
         Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
@@ -62,9 +61,7 @@ async def start_colocated(
 
     offload = learner.device == "cuda" if learner.config.offload == "auto" else learner.config.offload
     options = HybridOptions(len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype), offload)
-    return Colocated(
-        world, actor, Router(engines, backend.embedded), HybridEngine(actor.ranks, senders, engines, options)
-    )
+    return Colocated(actor, Router(engines, backend.embedded), HybridEngine(actor.ranks, senders, engines, options))
 
 
 async def _start_engines(

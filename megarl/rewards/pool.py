@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
+import signal
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -57,7 +59,9 @@ class _ScorerProcess:
     async def start(self) -> None:
         if self._process is None:
             pipe = asyncio.subprocess.PIPE
-            self._process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe)
+            self._process = await asyncio.create_subprocess_exec(
+                *_COMMAND, stdin=pipe, stdout=pipe, start_new_session=True
+            )
             reply = await self.ask((self._config.function, self._config.kwargs), _IMPORT_TIMEOUT_S)
             if reply.failure:
                 await self.stop()
@@ -85,5 +89,5 @@ class _ScorerProcess:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(ProcessLookupError):
-                process.kill()
+                os.killpg(process.pid, signal.SIGKILL)  # with whatever the scorer started
             await process.wait()

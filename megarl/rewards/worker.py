@@ -36,7 +36,6 @@ def frame(message: Any) -> bytes:
 def serve() -> None:
     if sys.platform == "linux":  # a scorer in an endless loop would never notice that its driver is gone
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a scorer's own prints must not reach the reply pipe
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -95,7 +95,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def connect(self, links: Sequence[Link]) -> None:
-        """Map each rank's inbox, and check its layout against its live parameters."""
+        """Say how weights will reach each rank. By the first update, each has checked its layout against its model."""
 
     @abstractmethod
     async def load_round(self, index: int) -> None:

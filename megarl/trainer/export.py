@@ -14,6 +14,7 @@ from megarl.config.schema import ClusterConfig
 from megarl.hybrid_engine.startup import bucket_elements
 from megarl.training.group import LearnerGroup, learner_layouts
 from megarl.training.learner import Learner
+from megarl.training.world import World
 from megarl.weights.architecture import Shape
 from megarl.weights.buckets import unpack
 from megarl.weights.exchange import Exchange
@@ -37,12 +38,12 @@ _COMPANIONS = (
 class FileWriter:
     """A rank's part in an export. It holds one file's tensors on the host at a time."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(self, learner: Learner, world: World) -> None:
+        self._learner, self._group = learner, world.new_group()
 
     def write(self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None) -> None:
         self._learner.require("weights")
-        exchange = Exchange(self._learner.parameters(), rounds, group=None)
+        exchange = Exchange(self._learner.parameters(), rounds, self._group)
         tensors = {name: torch.empty(shape, dtype=exchange.inbox.data.dtype) for name, shape in shapes.items()}
         for index, step in enumerate(rounds):
             exchange.run(index)
@@ -62,9 +63,7 @@ async def export_actor(
     partial.mkdir()
 
     files = _divide(model.tensors(), file_bytes // itemsize)
-    writers = await WorkerGroup.create(
-        "actor rank", actor.ranks.processes, FileWriter, [(w,) for w in actor.ranks.workers]
-    )
+    writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
     sources, names = learner_layouts(spec, devices), list(files)
     for first in range(0, len(names), devices):
         wave = [*names[first : first + devices], *[""] * devices][:devices]

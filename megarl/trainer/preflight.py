@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments, find_devices
-from megarl.config.schema import Recipe
+from megarl.config.schema import Recipe, RolloutConfig
 from megarl.data.rows import Row, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -56,7 +56,13 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     run = recipe.run
     steps = math.ceil(run.epochs * len(train) / run.prompts_per_step) if run.epochs else run.steps or _DEFAULT_STEPS
     sampling = _sampling(recipe, folder, tokenizer)
-    return Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest))
+    job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest))
+    if (job.engine_name, device) != (
+        "sglang",
+        "cuda",
+    ) and job.engine.memory_fraction != RolloutConfig().memory_fraction:
+        notice("rollout.memory_fraction has no effect here: it applies to SGLang on a GPU")
+    return job
 
 
 def _check_scorable(rows: Sequence[Row]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from megarl.data.packing import Pack
+from megarl.training.rows import repeated_but_not_kept
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -53,13 +54,12 @@ class PackedInputs:
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs) -> Tensor:
     """Each is [rows, heads, head_dim]. A segment's queries are the last of its keys, so masks align bottom-right."""
-    key, value = key.index_select(0, inputs.key_rows), value.index_select(0, inputs.key_rows)
-    if query.is_cuda and query.dtype != torch.float32:  # flash attention has no fp32 kernel
-        return _flash(query, key, value, inputs)
-    segments = zip(
-        query.split(inputs.query_lengths), key.split(inputs.key_lengths), value.split(inputs.key_lengths), strict=True
-    )
-    return torch.cat([_attend(*segment) for segment in segments])
+    with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
+        if query.is_cuda and query.dtype != torch.float32:  # flash attention has no fp32 kernel
+            return _flash(query, keys, values, inputs)
+        queries = query.split(inputs.query_lengths)
+        segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
+        return torch.cat([_attend(*segment) for segment in segments])
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.workers import Worker, WorkerGroup
 from megarl.data.batching import MicroBatch, split_batch
 from megarl.training.flops import DeviceRate, update_flops
 from megarl.training.learner import Learner, LearnerSpec, Objective, Totals
@@ -22,8 +22,10 @@ def learner_layouts(spec: LearnerSpec, devices: int) -> list[Layout]:
 
 
 class LearnerGroup:
-    def __init__(self, spec: LearnerSpec, ranks: WorkerGroup[Learner], peak_flops: float) -> None:
-        self.spec, self.ranks, self.peak_flops = spec, ranks, peak_flops
+    def __init__(
+        self, spec: LearnerSpec, world: WorkerGroup[World], ranks: WorkerGroup[Learner], peak_flops: float
+    ) -> None:
+        self.spec, self.world, self.ranks, self.peak_flops = spec, world, ranks, peak_flops
         devices, parallel = len(ranks.workers), spec.config.parallel
         self._places = [megatron_coordinates(rank, devices, parallel.tp, parallel.pp) for rank in range(devices)]
         # One rank of each data-parallel copy speaks for it.
@@ -36,7 +38,11 @@ class LearnerGroup:
             f"{role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
         )
         rates = await WorkerGroup.create("device", world.processes, DeviceRate, [(rank,) for rank in ranks.workers])
-        return cls(spec, ranks, sum(await rates.call(DeviceRate.peak)))
+        return cls(spec, world, ranks, sum(await rates.call(DeviceRate.peak)))
+
+    def residents(self) -> list[tuple[Worker[Learner], Worker[World]]]:
+        """What each process holds, as arguments for an object that joins them there."""
+        return list(zip(self.ranks.workers, self.world.workers, strict=True))
 
     async def with_old_log_probs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
         """Record what the current weights make of each sampled token."""

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+_SMALL_BYTES = 1 << 16
+
 
 class Offloader:
     """For one set of tensors. Host buffers are allocated once, and storage is really freed, on a CPU too."""
 
     def __init__(self) -> None:
-        self._host: dict[UntypedStorage, UntypedStorage] = {}
+        self._host: dict[UntypedStorage, list[Tensor]] = {}
         self._freed: dict[UntypedStorage, int] = {}
 
     @property
@@ -22,9 +24,9 @@ class Offloader:
         kept = _storages(keep)
         for storage in kept:
             if storage not in self._host:
-                pinned = storage.device.type == "cuda"
-                self._host[storage] = torch.empty(len(storage), dtype=torch.uint8, pin_memory=pinned).untyped_storage()
-            self._host[storage].copy_(storage, non_blocking=True)
+                self._host[storage] = _host_buffers(storage)
+            for host, piece in self._pairs(storage):
+                host.copy_(piece, non_blocking=True)
         freed = kept + _storages(discard)
         on_gpu = any(storage.device.type == "cuda" for storage in freed)
         if on_gpu:
@@ -39,8 +41,22 @@ class Offloader:
         for storage, size in self._freed.items():
             storage.resize_(size)
             if storage in self._host:
-                storage.copy_(self._host[storage], non_blocking=True)
+                for host, piece in self._pairs(storage):
+                    piece.copy_(host, non_blocking=True)
         self._freed.clear()
+
+    def _pairs(self, storage: UntypedStorage) -> Iterable[tuple[Tensor, Tensor]]:
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return zip(self._host[storage], whole.split([len(host) for host in self._host[storage]]), strict=True)
+
+
+def _host_buffers(storage: UntypedStorage) -> list[Tensor]:
+    """In powers of two, since torch rounds a pinned allocation up to one and could waste half of it."""
+    sizes, left = [], len(storage)
+    while left:
+        sizes.append(1 << (left.bit_length() - 1) if left > _SMALL_BYTES else left)
+        left -= sizes[-1]
+    return [torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type == "cuda") for size in sizes]
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:

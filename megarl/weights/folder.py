@@ -26,7 +26,10 @@ class ModelFolder:
         tokens: set[int] = set()
         for file in (self.path / "config.json", self.path / "generation_config.json"):
             if file.is_file() and (ids := read_json(file).get("eos_token_id")) is not None:
-                tokens.update(ids if isinstance(ids, list) else [ids])
+                ids = ids if isinstance(ids, list) else [ids]
+                if not all(isinstance(token, int) for token in ids):
+                    raise InputError(f"{file} gives eos_token_id as {ids}; it must be token ids")
+                tokens.update(ids)
         return tokens
 
 

@@ -128,6 +128,12 @@ def test_a_model_without_a_template_takes_text_and_refuses_messages(model_folder
         tokenizer.prompts(rows)
 
 
+def test_half_of_an_emoji_is_named_by_its_row(model_folder, tmp_path):
+    rows = read_rows([write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a \ud83d"}])])
+    with pytest.raises(InputError, match=r"line 2: .* half of a character"):
+        Tokenizer(model_folder("llama"), {}).prompts(rows)
+
+
 def test_an_id_beyond_the_tokenizer_decodes_to_nothing(model_folder):
     assert Tokenizer(model_folder("llama"), {}).decode(np.array([6, tiny.VOCAB - 1, 7, tiny.EOS])) == "12"
 

@@ -130,8 +130,8 @@ async def test_sleeping_sglang_gives_its_memory_back():
     [
         needs(1, "rollout.engine=transformers"),
         needs(1, "rollout.engine=sglang", sglang=True),
-        needs(2, "cluster.devices_per_node=2 actor.parallel.pp=2", sglang=True),
-        needs(3, "cluster.devices_per_node=3 rollout.tp=3", sglang=True),
+        needs(2, "rollout.engine=sglang cluster.devices_per_node=2 actor.parallel.pp=2", sglang=True),
+        needs(3, "rollout.engine=sglang cluster.devices_per_node=3 rollout.tp=3", sglang=True),
     ],
 )
 def test_the_quick_start_learns_on_gpus(tmp_path, overrides):

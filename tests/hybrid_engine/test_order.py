@@ -33,7 +33,7 @@ def resident(worker):
 
 
 async def test_device_memory_changes_hands_in_one_order(rig, monkeypatch):
-    process, calls = rig.world.processes[0], []
+    process, calls = rig.actor.world.processes[0], []
     request = process.request
     engine = resident(rig.hybrid_engine.engines.workers[0])
 

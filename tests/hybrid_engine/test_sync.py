@@ -1,6 +1,7 @@
 """Weights go from real Megatron ranks into real engines, which must then agree with the trainer."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from dataclasses import replace
@@ -15,6 +16,7 @@ from megarl.config.schema import AlgorithmConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.engine import Engine
+from megarl.training.learner import Learner
 from megarl.trajectory import Prompt, Sampling
 
 import reference
@@ -79,10 +81,10 @@ async def test_the_loaded_model_is_served_and_generation_config_truncates_nothin
 async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure):
     algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
     worst, previous = 0.0, None
-    for _ in range(4):
+    for step in range(4):
         batch = await generate(rig)  # the same prompts each time, so a stale prefix cache would show
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
-        async with hybrid.training():
+        async with without_sleeping(hybrid) if step == 2 else hybrid.training():
             worst = max(worst, largest_gap(await rig.actor.with_old_log_probs(batch)))
             if previous:  # otherwise agreement would prove nothing
                 assert largest_gap(await rig.actor.with_old_log_probs(previous)) > 0.05
@@ -97,6 +99,15 @@ async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure)
     figure("bytes moved = minimum", hybrid.metrics["sync/bytes_moved"])
 
 
+@contextlib.asynccontextmanager
+async def without_sleeping(hybrid):
+    """Sleep empties the prefix cache as a side effect, and would hide a publication that forgot to."""
+    for part in ("weights", "optimizer"):
+        await hybrid.learners.call(Learner.restore, part)
+    yield
+    await hybrid.publish()
+
+
 def largest_gap(batch):
     return max(np.abs(t.old_log_probs - t.engine_log_probs).max() for t in batch)
 
@@ -106,6 +117,9 @@ async def test_seeds_repeat_samples_and_differ_within_a_group(rig):
     fewer = await generate(rig, seed=1, samples=1)
     assert len({t.response.tobytes() for t in first + other}) == len(first + other)
     assert [t.response.tolist() for t in fewer] == [t.response.tolist() for t in first if t.sample == 0]
+    # Alone, it goes to the first replica; among the others it went to the second, if there is one.
+    alone = await single_turn(Episode(PROMPTS[1], 1, 0, SAMPLING, (1,)), rig.router)
+    assert alone.response.tolist() == fewer[1].response.tolist()
 
 
 async def test_a_stop_token_ends_an_answer_and_belongs_to_it(rig):
@@ -119,7 +133,7 @@ async def test_a_stop_token_ends_an_answer_and_belongs_to_it(rig):
         assert (short.response.tolist(), short.finish) == (long.response[:end].tolist(), "stop" if end else "length")
 
 
-async def test_a_withheld_round_is_named_and_nothing_is_served(rig):
+async def test_after_a_withheld_round_or_a_refused_flush_nothing_is_served(rig):
     hybrid = rig.hybrid_engine
     await hybrid.reclaim_weights()
     await hybrid.engines.call(Engine.begin_update, 99)
@@ -134,8 +148,19 @@ async def test_a_withheld_round_is_named_and_nothing_is_served(rig):
     await hybrid.engines.call(Engine.wake)
     with pytest.raises(RunError, match="missing or half written"):
         await generate(rig)
+    if has_own_processes(rig):
+        await (await rigs.probe(hybrid.engines, EngineProbe)).workers[0].call(EngineProbe.refuse_next_flush)
+        with pytest.raises(RunError, match="the cache was not flushed"):
+            await hybrid.publish()
+        await hybrid.engines.call(Engine.wake)
+        with pytest.raises(RunError, match="missing or half written"):
+            await generate(rig)
     await hybrid.publish()
     assert await generate(rig)
+
+
+def has_own_processes(rig):
+    return rig.hybrid_engine.engines.processes[0] not in rig.actor.world.processes
 
 
 async def test_nothing_listens_or_connects_beyond_loopback(rig):
@@ -155,7 +180,7 @@ def connections(process):
 
 async def test_a_killed_engine_process_is_reported(rig):
     engines = rig.hybrid_engine.engines
-    if engines.processes[0] in rig.world.processes:
+    if not has_own_processes(rig):
         await engines.call(Engine.sleep)  # an embedded engine has no process of its own to lose
         expected = "missing or half written"
     else:

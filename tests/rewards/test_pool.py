@@ -11,14 +11,17 @@ from megarl.trajectory import Prompt
 
 PROMPT = Prompt(np.zeros(1, np.int32), "sums", "6", {"index": 3})
 SOURCE = """
-import os, signal
+import os, signal, subprocess
 from neighbour import BONUS
 
 def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
     print("printing is harmless")
     signal.signal(signal.SIGALRM, signal.SIG_IGN)  # graders use alarms, which need a main thread
-    while solution_str == "hang":
-        pass
+    if solution_str == "hang":
+        child = subprocess.Popen(["sleep", "600"])
+        with open(__file__ + ".children", "a") as children:
+            print(child.pid, file=children)
+        child.wait()
     if solution_str == "exit":
         os._exit(1)
     return eval(solution_str, {'scale': scale})
@@ -59,12 +62,15 @@ async def test_a_failure_is_not_a_zero(pool):
     assert "ZeroDivisionError" in found[4].failure and "reward.py" in found[4].failure
 
 
-async def test_endless_scorers_are_killed_and_later_answers_scored(pool):
+async def test_endless_scorers_are_killed_and_later_answers_scored(pool, tmp_path):
     before = set(psutil.Process().children())
     found = await scores(pool("reward.py:plain", workers=2, timeout_s=1), "hang", "hang", "hang", "1")
     assert [score.value for score in found] == [None, None, None, 1]
     assert "still running after 1 s" in found[0].failure
     assert set(psutil.Process().children()) <= before
+    started = set(map(int, (tmp_path / "reward.py.children").read_text().split()))
+    assert len(started) == 3
+    assert not [p for p in psutil.process_iter(["status"]) if p.pid in started and p.info["status"] != "zombie"]
 
 
 @pytest.mark.parametrize(

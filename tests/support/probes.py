@@ -37,7 +37,8 @@ class LearnerProbe:
         return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
 
     def host_addresses(self):
-        return [host.data_ptr() for owner in self.learner._offloaders.values() for host in owner._host.values()]
+        owners = self.learner._offloaders.values()
+        return [host.data_ptr() for owner in owners for hosts in owner._host.values() for host in hosts]
 
     def libraries(self):
         names = [name for name, _ in self.learner._stage.named_parameters()]
@@ -52,6 +53,19 @@ class LearnerProbe:
 class EngineProbe:
     def __init__(self, engine):
         self.engine = engine
+
+    def refuse_next_flush(self):
+        """SGLang refuses while requests are queued, which megarl never allows, so the refusal is put in its mouth."""
+        manager = self.engine._manager
+        update = manager.update_weights_from_tensor
+
+        async def refusing(message):
+            if not message.flush_cache:
+                return await update(message)
+            del manager.update_weights_from_tensor
+            return False, "the cache was not flushed"
+
+        manager.update_weights_from_tensor = refusing
 
     def child_pids(self):
         return sorted(process.pid for process in self.engine._server._processes)

@@ -209,6 +209,12 @@ async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_
         await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
 
 
+def test_a_memory_fraction_that_nothing_reads_is_pointed_out(recipe):
+    notices = []
+    prepare(recipe("rollout.memory_fraction=0.4"), notices.append)
+    assert notices == ["rollout.memory_fraction has no effect here: it applies to SGLang on a GPU"]
+
+
 def test_prompts_are_measured_as_the_engine_gets_them(recipe):
     notices = []
     job = prepare(recipe("data.max_prompt_tokens=14", "data.chat_template_args.think=true"), notices.append)
@@ -231,6 +237,8 @@ def test_prompts_are_measured_as_the_engine_gets_them(recipe):
         ("actor.parallel.pp=3 cluster.devices_per_node=3", "model's 4 layers; use 1, 2 or 4"),
         ("actor.megatron_args.recompute_num_layer=1", "did you mean recompute_num_layers"),
         ("actor.megatron_args.hidden_size=8", "hidden_size cannot be set"),
+        ("actor.megatron_args.rotary_interleaved=true", "would change what the model computes"),
+        ("actor.megatron_args.num_moe_experts=4", "have no experts"),
         ("actor.megatron_args.recompute_granularity=often", "Megatron refuses"),
     ],
 )

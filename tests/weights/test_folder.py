@@ -106,3 +106,6 @@ def test_stop_tokens_come_from_both_settings_files(model_folder, tmp_path):
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
     assert open_folder(str(folder), find_architecture(str(folder))).stop_tokens() == {2, 7, 9}
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": "</s>"}))
+    with pytest.raises(InputError, match=r"generation_config\.json gives eos_token_id"):
+        open_folder(str(folder), find_architecture(str(folder))).stop_tokens()

@@ -28,6 +28,7 @@ class SGLangEngine(Engine):
         self._manager = self._server.manager
         self._failure_files = [scratch / f"failure-{rank}" for rank in range(spec.tp)]
         self._in_session = False
+        self._unsent_links: Sequence[Link] = ()
 
         from sglang.srt.managers import io_struct
 
@@ -37,11 +38,7 @@ class SGLangEngine(Engine):
         self._server.close()
 
     async def connect(self, links: Sequence[Link]) -> None:
-        # Closing a session post-processes the weights, so their memory must be there.
-        await self._claim_weight_memory()
-        await self._command("connect", links)
-        await self._close_session()
-        await self._release_memory()
+        self._unsent_links = links  # the loader runs only in an update, when the weights' memory has been granted
 
     async def load_round(self, index: int) -> None:
         await self._command("load", index)
@@ -74,12 +71,16 @@ class SGLangEngine(Engine):
         return Completion(np.array(tokens, np.int32), np.array(log_probs, np.float32), version, finish)
 
     async def _begin_update(self, version: int) -> None:
+        if self._unsent_links:
+            await self._command("connect", self._unsent_links)
+            self._unsent_links = ()
         await self._command("begin", version)
 
     async def _finish_update(self, version: int) -> None:
         await self._command("rebuild")
         await self._command("finish", flush_cache=True, weight_version=str(version))
-        await self._close_session()
+        self._in_session = False
+        await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))
 
     async def _release_memory(self) -> None:
         message = self._messages.ReleaseMemoryOccupationReqInput(tags=_CACHE_MEMORY + _WEIGHT_MEMORY)
@@ -121,10 +122,6 @@ class SGLangEngine(Engine):
         )
         await self._expect(self._manager.update_weights_from_tensor(message))
         self._raise_failures()
-
-    async def _close_session(self) -> None:
-        self._in_session = False
-        await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))
 
     async def _expect(self, call: Awaitable[tuple[bool, Any]]) -> None:
         succeeded, message = await self._server.guard(call)

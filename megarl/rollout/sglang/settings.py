@@ -13,7 +13,7 @@ from megarl.rollout.sglang.cpu import PLATFORM
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
 
-_MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported")
+_MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported", "Transformer Engine and Apex are not installed")
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_RUNNING_REQUESTS = 64
 # Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
@@ -51,6 +51,8 @@ def select_device(device: str) -> None:
             warnings.filterwarnings("ignore", notice)
         filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
+    else:
+        os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
 
 
 def confine_to_machine(scratch: Path) -> None:

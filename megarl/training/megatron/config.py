@@ -1,6 +1,8 @@
 """From an architecture and a recipe to Megatron's configuration objects."""
 
 import dataclasses
+import fnmatch
+import importlib.util
 from typing import Any
 
 import torch
@@ -12,21 +14,24 @@ from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.training.learner import LearnerSpec
 
-# Megatron would accept these, but they change the ranks' layout, or reach only code that megarl replaces.
-_NOT_OFFERED = (
-    "context_parallel_size",
-    "expert_model_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    "pipeline_model_parallel_layout",
-    "attention_backend",
-    "softmax_scale",
-    "window_size",
-    "cross_entropy_loss_fusion",
-    "fp8",
-    "fp16",
-)
+# Settings that Megatron would accept, as patterns, by the reason why they cannot be honoured.
+_REFUSED = {
+    "it would change what the model computes": """
+        rotary_* no_rope_freq mrope_section window_* softmax_* qk_* attention_output_gate multi_latent_attention
+        experimental_attention_variant layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
+        glu_linear_offset activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
+    """,
+    "the supported models have no experts": "num_moe_experts *moe_* expert_*",
+    "the weight map does not cover that layout": """
+        *context_parallel* virtual_pipeline_* num_layers_in_* pipeline_model_parallel_layout account_for_*
+    """,
+    "megarl trains in float32 or bfloat16": "fp16 fp8* fp4* *autocast* quant_recipe",
+    "it reaches only code that megarl replaces": """
+        attention_backend attention_softmax_in_fp32 masked_softmax_fusion apply_query_key_layer_scaling
+        cross_entropy_* defer_embedding_wgrad_compute transformer_impl *init_method_std
+    """,
+    "micro-batches vary in length": "*cuda_graph* tp_comm_*",
+}
 
 
 def transformer_config(spec: LearnerSpec) -> TransformerConfig:
@@ -37,8 +42,11 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
     for key in given:
         if key in fixed:
             raise InputError(f"actor.megatron_args.{key} cannot be set: it follows from the model and the recipe")
-        if key in _NOT_OFFERED:
-            raise InputError(f"actor.megatron_args.{key} is not offered")
+        for reason, patterns in _REFUSED.items():
+            if any(fnmatch.fnmatch(key, pattern) for pattern in patterns.split()):
+                raise InputError(f"actor.megatron_args.{key} cannot be set: {reason}")
+    if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
+        raise InputError("actor.megatron_args.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
     try:
         return TransformerConfig(**(_default_settings(spec) | given | fixed))
     except (AssertionError, ValueError, TypeError) as error:

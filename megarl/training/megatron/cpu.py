@@ -4,10 +4,11 @@ Megatron names CUDA outright, so its modules are handed a `torch` in which that 
 library keeps the real one: redirecting tensor factories for all would corrupt transformers' model loading.
 """
 
+import contextlib
 import importlib
 import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
+_CUDA_EXTENSIONS = ("transformer_engine", "apex")
 _FACTORIES = ("empty", "empty_like", "ones", "tensor", "zeros")
 # Only modules that exist by the time of the redirection get it. These pull in all that megarl uses.
 _ENTRY_MODULES = (
@@ -27,7 +29,9 @@ _ENTRY_MODULES = (
 
 
 def import_megatron() -> None:
-    _import_without_compiling()
+    with _without_compiling(), _without_cuda_extensions():
+        for name in _ENTRY_MODULES:
+            importlib.import_module(name)
     redirected = _redirected_torch()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
@@ -60,7 +64,20 @@ class _Overlay(ModuleType):
         return getattr(self._module, name)
 
 
-def _import_without_compiling() -> None:
+@contextlib.contextmanager
+def _without_cuda_extensions() -> Iterator[None]:
+    """Megatron takes their CUDA-only optimizers and kernels wherever it can import them."""
+    hidden: dict[str, Any] = {name: None for name in _CUDA_EXTENSIONS if name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def _without_compiling() -> Iterator[None]:
     """Megatron decorates small operators with torch.compile on import, which on a CPU would need a C++ toolchain."""
 
     def uncompiled(function: Any = None, **_: Any) -> Any:
@@ -69,8 +86,7 @@ def _import_without_compiling() -> None:
     compile_ = torch.compile
     torch.compile = uncompiled  # type: ignore[assignment]
     try:
-        for name in _ENTRY_MODULES:
-            importlib.import_module(name)
+        yield
     finally:
         torch.compile = compile_
 

@@ -12,6 +12,7 @@ from megarl.training.attention import PackedInputs
 from megarl.training.learner import LearnerSpec
 from megarl.training.log_probs import VocabShard, log_probs_and_entropy
 from megarl.training.megatron.layers import PackCarrier, block_spec
+from megarl.training.rows import select_rows
 from megarl.weights.holders import megatron_vocab
 from megarl.weights.layout import part
 
@@ -52,7 +53,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if self.config.sequence_parallel:
             # The head sums its input's gradient over ranks, so the backward pass here must split and not sum again.
             output = tensor_parallel.gather_from_sequence_parallel_region(output, tensor_parallel_output_grad=False)
-        return output.squeeze(1).index_select(0, inputs.predictors)
+        return select_rows(output.squeeze(1), inputs.predictors)
 
     def log_probs_and_entropy(self, predicting: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         tied = self.share_embeddings_and_output_weights
