@@ -102,6 +102,7 @@ def _redirected_torch() -> ModuleType:
         torch.cuda,
         current_device=lambda: _CPU,
         synchronize=lambda *_: None,
+        current_stream=lambda *_: None,  # 0.21 asks before each reduction, to wait for events that a CPU never has
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=lambda *_: torch.get_rng_state(),
