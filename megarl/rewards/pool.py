@@ -5,6 +5,8 @@ import contextlib
 import os
 import pickle
 import signal
+import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -34,7 +36,7 @@ class RewardPool:
             yield
         finally:
             for scorer in self._scorers:
-                await scorer.stop()
+                scorer.stop()
 
     async def score(self, prompt: Prompt, solution: str) -> Score:
         scorer = await self._free.get()
@@ -52,42 +54,44 @@ class RewardPool:
 
 
 class _ScorerProcess:
+    """Not an asyncio subprocess: importing SGLang replaces the event loop policy, after which those cannot start."""
+
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self) -> None:
         if self._process is None:
-            pipe = asyncio.subprocess.PIPE
-            self._process = await asyncio.create_subprocess_exec(
-                *_COMMAND, stdin=pipe, stdout=pipe, start_new_session=True
-            )
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._reader, self._writer = await asyncio.open_connection(sock=ours)
+                self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
             reply = await self.ask((self._config.function, self._config.kwargs), _IMPORT_TIMEOUT_S)
             if reply.failure:
-                await self.stop()
+                self.stop()
                 raise InputError(reply.failure)
 
     async def ask(self, message: Any, timeout_s: float) -> Score:
         """Any outcome but a reply ends the process, whose next reply would belong to this request."""
-        assert self._process is not None and self._process.stdin is not None and self._process.stdout is not None
         reply = None
         try:
             async with asyncio.timeout(timeout_s):
-                self._process.stdin.write(frame(message))
-                size = int.from_bytes(await self._process.stdout.readexactly(LENGTH_BYTES))
-                reply = Score(*pickle.loads(await self._process.stdout.readexactly(size)))
+                self._writer.write(frame(message))
+                size = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
+                reply = Score(*pickle.loads(await self._reader.readexactly(size)))
                 return reply
         except TimeoutError:
             return Score(None, {}, f"the scorer was still running after {timeout_s:g} s")
-        except asyncio.IncompleteReadError:
+        except (asyncio.IncompleteReadError, ConnectionError):
             return Score(None, {}, "the scorer's process died")
         finally:
             if reply is None:
-                await self.stop()
+                self.stop()
 
-    async def stop(self) -> None:
+    def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
+            self._writer.close()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with whatever the scorer started
-            await process.wait()
+            process.wait()

@@ -1,4 +1,4 @@
-"""A scoring process. It reads pickled messages on standard input, and answers each with one `Score`."""
+"""A scoring process. Its standard input is a socket, on which it answers each pickled message with a `Score`."""
 
 import asyncio
 import ctypes
@@ -36,8 +36,7 @@ def frame(message: Any) -> bytes:
 def serve() -> None:
     if sys.platform == "linux":  # a scorer in an endless loop would never notice that its driver is gone
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a scorer's own prints must not reach the reply pipe
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     function = None
     with asyncio.Runner() as runner:

@@ -54,6 +54,13 @@ async def test_functions_are_called_as_verl_calls_them(pool):
     assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "")]
 
 
+async def test_scorers_start_under_any_event_loop_policy(pool, monkeypatch):
+    monkeypatch.setattr(
+        asyncio.events, "_event_loop_policy", asyncio.events.BaseDefaultEventLoopPolicy()
+    )  # as uvloop's
+    assert [s.value for s in await scores(pool(None), "6")] == [1]
+
+
 async def test_a_failure_is_not_a_zero(pool):
     found = await scores(
         pool("reward.py:plain", workers=1), "None", "float('nan')", "'1'", "{'acc': 1}", "1/0", "exit", "0"
