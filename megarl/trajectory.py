@@ -1,5 +1,7 @@
 """The records that everything passes around."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ class Prompt:
     data_source: str = ""
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, Any]] = field(default_factory=list)  # for a model that has another template
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,24 @@ class Trajectory:
     # Set by scoring.
     reward: float | None = None  # None: scoring failed, which is not a reward of 0
     reward_metrics: dict[str, float] = field(default_factory=dict)
+    answer: str | None = None  # what the scorer took the final answer to be
+    greedy_reward: float | None = None  # of a greedy answer to the same prompt, if the algorithm asks for one
 
-    # Set on the way to an update.
-    advantages: Floats | None = None  # [sampled]
-    old_log_probs: Floats | None = None  # [sampled]; None: the weights are still those that sampled
+    # Set on the way to an update, if the algorithm needs them. Each array is [sampled].
+    old_log_probs: Floats | None = None  # the trainer's, before this step's updates
+    reference_log_probs: Floats | None = None
+    values: Floats | None = None  # the critic's, of the state before each token
+    advantages: Floats | None = None
+    returns: Floats | None = None  # what the critic should have said
     token_weight: float = 0.0  # what each sampled token's loss is multiplied by
 
     @property
     def sampled_count(self) -> int:
         return len(self.engine_log_probs)
+
+
+def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    groups = defaultdict(list)
+    for trajectory in trajectories:
+        groups[trajectory.group].append(trajectory)
+    return [groups[number] for number in sorted(groups)]

@@ -2,6 +2,7 @@
 """Write GSM8K (OpenAI, MIT licence) as train.parquet and test.parquet, in verl's columns."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,17 @@ def _row(origin: str, record: dict[str, Any], split: str, index: int) -> dict[st
     }
 
 
+def _for_sft(row: dict[str, Any]) -> dict[str, Any]:
+    """The worked solution, less its calculator notes."""
+    return {"prompt": row["prompt"], "response": re.sub(r"<<.*?>>", "", row["extra_info"]["answer"])}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="With neither file given, both come from the hub.")
     parser.add_argument("--train", type=Path, metavar="JSONL", help="the original training split")
     parser.add_argument("--test", type=Path, metavar="JSONL", help="the original test split")
     parser.add_argument("--output", type=Path, default=Path("data/gsm8k"), metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--sft", action="store_true", help="write SPLIT_sft.parquet instead: prompt and response")
     args = parser.parse_args()
     try:
         files = {split: file for split in ("train", "test") if (file := getattr(args, split))}
@@ -64,8 +71,9 @@ def main() -> None:
         splits = {split: convert(file, split) for split, file in files.items()}
         args.output.mkdir(parents=True, exist_ok=True)
         for split, rows in splits.items():
-            pq.write_table(pa.Table.from_pylist(rows), args.output / f"{split}.parquet")
-            print(f"Wrote {len(rows)} rows to {args.output / split}.parquet")
+            file = args.output / (f"{split}_sft.parquet" if args.sft else f"{split}.parquet")
+            pq.write_table(pa.Table.from_pylist(list(map(_for_sft, rows)) if args.sft else rows), file)
+            print(f"Wrote {len(rows)} rows to {file}")
     except (InputError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -1,12 +1,89 @@
-"""Advantage estimators."""
+"""Advantage estimators. Each maps one group's attempts to a number, or an array [sampled], for each of them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from megarl.config.algorithm import AlgorithmConfig
+from megarl.trajectory import Trajectory
+
+Doubles = NDArray[np.float64]
 
 
-def group_relative(rewards: NDArray[np.float64], scale_by_std: bool) -> NDArray[np.float64]:
-    """GRPO's advantage for each member of one group, [members]."""
-    if rewards.min() == rewards.max():  # exactly 0, where rounding in the mean would leave noise to be scaled up
-        return np.zeros_like(rewards)
-    centred: NDArray[np.float64] = rewards - rewards.mean()
-    return centred / (rewards.std(ddof=1) + 1e-6) if scale_by_std else centred
+class Attempt(NamedTuple):
+    """A trajectory with the rewards that it is trained on, after any KL and length penalties."""
+
+    trajectory: Trajectory
+    token_rewards: Doubles  # [sampled]; the final reward is on the last sampled token
+    total: float  # their sum, or the final reward if no token was sampled
+
+
+Estimator = Callable[[Sequence[Attempt], AlgorithmConfig], Sequence[ArrayLike]]
+
+
+def grpo(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    centred = _centred(group)
+    return list(centred / (centred.std(ddof=1) + 1e-6) if config.scale_by_std and centred.any() else centred)
+
+
+def rloo(group: Sequence[Attempt], _config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    """Each reward less the mean of the others."""
+    return list(_centred(group) * len(group) / max(len(group) - 1, 1))
+
+
+def remax(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    return [_discounted(a.token_rewards, config.gamma) - (a.trajectory.greedy_reward or 0.0) for a in group]
+
+
+def returns(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    return [_discounted(attempt.token_rewards, config.gamma) for attempt in group]
+
+
+def gae(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    """Only sampled tokens are time steps, so an observation's length changes nothing."""
+    advantages = []
+    for trajectory, rewards, _ in group:
+        assert trajectory.values is not None
+        values = np.append(trajectory.values.astype(np.float64), 0)
+        advantages.append(
+            _discounted(rewards + config.gamma * values[1:] - values[:-1], config.gamma * config.gae_lambda)
+        )
+    return advantages
+
+
+ESTIMATORS: dict[str, Estimator] = {function.__name__: function for function in (grpo, rloo, remax, returns, gae)}
+
+
+def whitened(advantages: Sequence[Doubles]) -> list[Doubles]:
+    """To mean 0 and variance 1 over all tokens."""
+    tokens = np.concatenate([np.empty(0), *advantages])
+    if len(tokens) < 2 or tokens.min() == tokens.max():
+        return [np.zeros_like(own) for own in advantages]
+    mean, scale = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
+    return [(own - mean) / scale for own in advantages]
+
+
+def overlong_penalty(length: int, limit: int) -> float:
+    """From 0 at four fifths of the limit to 1 at the limit."""
+    return min(max((5 * length - 4 * limit) / limit, 0.0), 1.0)
+
+
+def _centred(group: Sequence[Attempt]) -> Doubles:
+    totals = np.array([attempt.total for attempt in group], np.float64)
+    if totals.min() == totals.max():  # exactly 0, where rounding in the mean would leave noise to be scaled up
+        return np.zeros_like(totals)
+    centred: Doubles = totals - totals.mean()
+    return centred
+
+
+def _discounted(terms: Doubles, factor: float) -> Doubles:
+    """result[t] = terms[t] + factor * result[t + 1]."""
+    if factor == 1 or not len(terms):
+        return terms[::-1].cumsum()[::-1]
+
+    from scipy.signal import lfilter
+
+    result: Doubles = lfilter([1], [1, -factor], terms[::-1])[::-1]
+    return result

@@ -1,49 +1,87 @@
 """An algorithm: from a step's scored trajectories to the weighted ones that each update trains on."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
-from megarl.algorithms.advantages import group_relative
-from megarl.algorithms.losses import PolicyObjective
-from megarl.config.schema import AlgorithmConfig
-from megarl.trajectory import Trajectory
+from megarl.algorithms.advantages import ESTIMATORS, Attempt, Doubles, Estimator, overlong_penalty, whitened
+from megarl.algorithms.kl import estimate_kl, next_kl_coef
+from megarl.algorithms.objectives import PolicyObjective
+from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.plugins import load_function
+from megarl.errors import RunError
+from megarl.trajectory import Trajectory, by_group
 
 MIN_TRAINED = 4  # so that the trainer is compared with the engine even when no answer has an advantage
 
 
-def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
-    groups = defaultdict(list)
-    for trajectory in trajectories:
-        groups[trajectory.group].append(trajectory)
-    return [groups[number] for number in sorted(groups)]
-
-
-@dataclass(frozen=True)
 class Algorithm:
-    config: AlgorithmConfig
-    max_response_tokens: int
+    def __init__(self, config: AlgorithmConfig, max_response_tokens: int) -> None:
+        self.config, self.max_response_tokens = config, max_response_tokens
+        self.kl_coef = config.kl_coef  # its only state
+        name = config.advantage
+        self._estimator: Estimator = ESTIMATORS.get(name) or load_function("algorithm.advantage", name)
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.config.kl_in == "reward"
 
     @property
     def objective(self) -> PolicyObjective:
-        return PolicyObjective(self.config.clip_low, self.config.clip_high, self.config.entropy_coef)
+        return PolicyObjective(self.config, 0.0 if self.kl_in_reward else self.kl_coef)
+
+    def adapt_kl_coef(self, kl: float, samples: int) -> None:
+        self.kl_coef = next_kl_coef(self.config, self.kl_coef, kl, samples)
+
+    def token_kl(self, trajectory: Trajectory) -> Doubles:
+        """From the old policy to the reference, [sampled]."""
+        old, reference = (torch.tensor(x).double() for x in (trajectory.old_log_probs, trajectory.reference_log_probs))
+        return estimate_kl(old, reference, self.config.estimator).numpy()
 
     def with_advantages(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
-        """A trajectory whose scoring failed gets none, and takes no part in its group's baseline."""
-        advantages = {}
+        """A trajectory whose scoring failed gets none, and takes no part in any baseline."""
+        found: dict[Trajectory, Doubles] = {}
         for group in by_group(trajectory for trajectory in batch if trajectory.reward is not None):
-            values = group_relative(np.array([member.reward for member in group], np.float64), self.config.scale_by_std)
-            for member, value in zip(group, values, strict=True):
-                advantages[member] = np.full(member.sampled_count, value, np.float32)
-        return [replace(trajectory, advantages=advantages.get(trajectory)) for trajectory in batch]
+            found.update(zip(group, self._estimate(group), strict=True))
+        returns = {t: (own + t.values).astype(np.float32) for t, own in found.items() if t.values is not None}
+        if self.config.whiten_advantages:
+            found = dict(zip(found, whitened(list(found.values())), strict=True))
+        return [
+            replace(t, advantages=found[t].astype(np.float32), returns=returns.get(t)) if t in found else t
+            for t in batch
+        ]
 
-    def updates(self, batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
-        """What each of `count` updates must compute: whole groups, weighted, less those that add nothing."""
+    def weighted(self, batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
+        """The trajectories of each of `count` updates: whole groups, with their weights in the loss."""
         groups = by_group(batch)
         shares = (groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count))
-        return [self._worth_computing(self._weighted([t for group in share for t in group])) for share in shares]
+        return [self._weighted([trajectory for group in share for trajectory in group]) for share in shares]
+
+    def updates(self, batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
+        """What the actor must compute of those."""
+        return [self._worth_computing(update) for update in self.weighted(batch, count)]
+
+    def _estimate(self, group: list[Trajectory]) -> list[Doubles]:
+        estimates = self._estimator([self._attempt(member) for member in group], self.config)
+        try:
+            pairs = zip(group, estimates, strict=True)
+            return [np.broadcast_to(np.asarray_chkfinite(own, np.float64), t.sampled_count) for t, own in pairs]
+        except (TypeError, ValueError) as error:
+            raise RunError(
+                f"algorithm.advantage={self.config.advantage} must return a finite number, or one for each sampled "
+                f"token, for each attempt: {error}"
+            ) from None
+
+    def _attempt(self, trajectory: Trajectory) -> Attempt:
+        assert trajectory.reward is not None
+        excess = overlong_penalty(len(trajectory.response), self.max_response_tokens)
+        final = trajectory.reward - self.config.overlong_penalty * excess
+        rewards = -self.kl_coef * self.token_kl(trajectory) if self.kl_in_reward else np.zeros(trajectory.sampled_count)
+        total = final + float(rewards.sum())
+        rewards[-1:] += final
+        return Attempt(trajectory, rewards, total)
 
     def _weighted(self, update: list[Trajectory]) -> list[Trajectory]:
         """The one place where the loss is normalised. Its counts are the whole update's, however that is split."""

@@ -1,51 +1,76 @@
 """Losses, as one term for each sampled token. They never sum: the learner weights and sums in one place."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megarl.config.algorithm import AlgorithmConfig
 
-class TokenInputs(NamedTuple):
-    """Each is [sampled]. Gradients flow through `log_probs` and `entropy`."""
+
+class Tokens(NamedTuple):
+    """A micro-batch's sampled tokens; each is [sampled]. Gradients flow through `log_probs` and `entropy`."""
 
     log_probs: Tensor
     entropy: Tensor
     old_log_probs: Tensor
     advantages: Tensor
+    sequence: Tensor  # which trajectory each token is in; a trajectory is never split
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """Each token's own trajectory's sum of `values`, [sampled]."""
+        return torch.zeros_like(values).index_add(0, self.sequence, values)[self.sequence]
 
 
-class TokenTerms(NamedTuple):
-    """Each tensor is [sampled]."""
-
-    loss: Tensor
-    parts: dict[str, Tensor]  # reported with the loss's weights
-    statistics: dict[str, Tensor]  # reported as means over tokens
+# Returns the loss [sampled] or, in a tuple, also where a clip is active.
+PolicyLoss = Callable[[Tokens, AlgorithmConfig], Tensor | tuple[Tensor, Tensor]]
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """PPO's loss, and where its clip is active; both [sampled]."""
-    ratio = log_ratio.clamp(-20, 20).exp()  # an overflow here would turn the gradient into NaN
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
-    return torch.maximum(plain, clipped), clipped > plain
+def ppo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    return _clipped(_ratio(tokens.log_probs - tokens.old_log_probs), tokens.advantages, config)
 
 
-@dataclass(frozen=True)
-class PolicyObjective:
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    entropy_coef: float = 0.0
+def gspo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """The ratio's value is its sequence's geometric mean, and its gradient is the token's own."""
+    fixed = tokens.log_probs.detach()
+    mean = tokens.sequence_sum(fixed - tokens.old_log_probs) / tokens.sequence_sum(torch.ones_like(fixed))
+    return _clipped(_ratio(mean + (tokens.log_probs - fixed)), tokens.advantages, config)
 
-    @property
-    def vanishes_without_advantage(self) -> bool:
-        return self.entropy_coef == 0
 
-    def __call__(self, tokens: TokenInputs) -> TokenTerms:
-        log_ratio = tokens.log_probs - tokens.old_log_probs
-        policy, clipped = clipped_policy_loss(log_ratio, tokens.advantages, self.clip_low, self.clip_high)
-        return TokenTerms(
-            loss=policy - self.entropy_coef * tokens.entropy if self.entropy_coef else policy,
-            parts={"actor/pg_loss": policy},
-            statistics={"actor/pg_clipfrac": clipped, "actor/ppo_kl": -log_ratio, "actor/entropy": tokens.entropy},
-        )
+def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Clips the importance weight and not the update, so every token keeps a gradient."""
+    ratio = _ratio(tokens.log_probs.detach() - tokens.old_log_probs)
+    weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return -weight * tokens.advantages * tokens.log_probs, weight != ratio
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {function.__name__: function for function in (ppo, gspo, cispo)}
+
+
+def correction_weights(tokens: Tokens, engine_log_probs: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Importance weights from what the engine sampled to what the trainer would have, [sampled]."""
+    log_ratio = tokens.old_log_probs - engine_log_probs
+    weights = _ratio(tokens.sequence_sum(log_ratio) if config.correction_level == "sequence" else log_ratio)
+    if config.correction == "truncate":
+        return weights.clamp(max=config.correction_limit)
+    return weights * ((weights >= 1 / config.correction_limit) & (weights <= config.correction_limit))
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
+    """PPO's value loss, and where its clip is active; both [sampled]."""
+    plain = (values - returns).square() / 2
+    held = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    clipped = (held - returns).square() / 2
+    return torch.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-20, 20).exp()  # an overflow here would turn the gradient into NaN
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    gaining = ratio.clamp(max=1 + config.clip_high)
+    losing = ratio.clamp(1 - config.clip_low, config.dual_clip)
+    held = torch.where(advantages > 0, gaining, losing)
+    return -advantages * held, (held != ratio) & (advantages != 0)

@@ -4,12 +4,18 @@ import io
 import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megarl.cli.text import printable
 from megarl.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from megarl.config.checks import Command
+    from megarl.config.schema import Recipe
+    from megarl.trainer.progress import Progress
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,31 +25,60 @@ def commands() -> None:
     """RL post-training for language models on Megatron-Core, SGLang and Ray."""
 
 
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")]
+
+
 @app.command()
-def train(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")] = None,
-) -> None:
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a model with reinforcement learning."""
+    _run(recipe, overrides or [], "train")
+
+
+@app.command("eval")
+def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Generate and score answers to data.val, without training."""
+    _run(recipe, overrides or [], "eval")
+
+
+@app.command()
+def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Fine-tune a model on conversations."""
+    _run(recipe, overrides or [], "sft")
+
+
+def _run(name: str, overrides: list[str], command: "Command") -> None:
     from megarl.config.loading import load_recipe
 
-    checked = load_recipe(recipe, overrides or [])
+    recipe = load_recipe(name, overrides, command)
 
     import asyncio
 
     from megarl.cli.view import open_view
-    from megarl.trainer.preflight import prepare
 
     try:
         with open_view() as view:
             view.phase("loading the data and the model")
-            job = prepare(checked, view.notice)
-
-            from megarl.trainer.run import run_job
-
-            asyncio.run(run_job(job, view))
+            asyncio.run(_prepared(recipe, command, view))
     except KeyboardInterrupt:
-        raise RunError("interrupted before the last step, so no model was written") from None
+        raise RunError(
+            "interrupted before the end" + ("" if command == "eval" else ", so no model was written")
+        ) from None
+
+
+def _prepared(recipe: "Recipe", command: "Command", view: "Progress") -> Coroutine[None, None, None]:
+    if command == "sft":
+        from megarl.trainer.sft import prepare_sft, run_sft
+
+        return run_sft(prepare_sft(recipe, view.notice), view)
+
+    from megarl.trainer.preflight import prepare
+
+    job = prepare(recipe, view.notice)
+
+    from megarl.trainer.run import evaluate_job, run_job
+
+    return run_job(job, view) if command == "train" else evaluate_job(job, view)
 
 
 def main() -> None:

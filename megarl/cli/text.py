@@ -5,12 +5,16 @@ from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLUMNS = (
+    ("train/loss", "loss {:.4f}"),
     ("critic/score/mean", "reward {:.3f}"),
     ("response_length/mean", "length {:.1f}"),
     ("actor/entropy", "entropy {:.2f}"),
+    ("actor/kl", "kl {:.3f}"),
+    ("critic/vf_loss", "value loss {:.3f}"),
     ("actor/grad_norm", "grad {:.2f}"),
     ("training/rollout_log_probs_diff_max", "gap {:.0e}"),
     ("timing_s/step", "{:.1f}s"),
+    ("val/loss", "val loss {:.4f}"),
 )
 
 

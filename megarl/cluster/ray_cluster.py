@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from megarl.errors import InputError, RunError
 
 ray = import_ray()
 
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _CLOSE_TIMEOUT_S = 10
 _CONCURRENT_CALLS = 100_000  # Ray's default of 1,000 would queue generation requests behind each other
 
@@ -65,7 +67,9 @@ class RayCluster(Cluster):
         self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
         await wait_for_all("placement", {"the placement group": self._group.ready()}, config.timeout_s)
         nodes = [device // config.devices_per_node for device in range(config.devices)]
-        started = [self._spawn(node, self._gpus_each, self._environment) for node in nodes]
+        # Megatron's sequence parallelism overlaps its transfers only with one queue. Engines keep their own default.
+        environment = {_QUEUES: os.environ.get(_QUEUES, "1"), **self._environment}
+        started = [self._spawn(node, self._gpus_each, environment) for node in nodes]
         requests = {f"device {index}": process.request("gpu") for index, process in enumerate(started)}
         gpus = await wait_for_all("start-up", requests, config.timeout_s)
         # Ray hands GPUs out in no fixed order, and neighbouring ranks should be on neighbouring devices.

@@ -10,6 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from types import ModuleType
 
+import psutil
+
+from megarl.cluster.reaper import reaped_if_killed
 from megarl.errors import RunError
 
 _LOOPBACK = {
@@ -36,14 +39,12 @@ def import_ray() -> ModuleType:
 
 @contextlib.contextmanager
 def private_ray(cores: int, gpus: int) -> Iterator[ModuleType]:
-    import psutil
-
     ray = import_ray()
     if ray.is_initialized():
         raise RunError("this process is already connected to a Ray; megarl starts its own")
     # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would not leave room for.
     parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
-    on_sigterm = signal.getsignal(signal.SIGTERM)
+    on_sigterm, children = signal.getsignal(signal.SIGTERM), psutil.Process().children()
     with tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as folder:
         try:
             with _without_api_server():
@@ -59,7 +60,9 @@ def private_ray(cores: int, gpus: int) -> Iterator[ModuleType]:
                 )
             if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would skip the clean-up below
                 signal.signal(signal.SIGTERM, on_sigterm)
-            yield ray
+            started = [child for child in psutil.Process().children() if child not in children]
+            with reaped_if_killed([p for child in started for p in (child, *child.children(recursive=True))], folder):
+                yield ray
         finally:
             ray.shutdown()
 

@@ -2,15 +2,24 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from typing import Literal
 
-from megarl.config.schema import Recipe
+from megarl.config.schema import CriticConfig, LearnerConfig, Recipe
 from megarl.errors import InputError
 
+Command = Literal["train", "eval", "sft"]
 
-def check_recipe(recipe: Recipe) -> None:
-    _check_sampling(recipe)
-    _check_token_cap(recipe)
+
+def check_recipe(recipe: Recipe, command: Command) -> None:
     _check_devices(recipe)
+    if command == "eval" and recipe.data.val is None:
+        raise InputError("there is nothing to evaluate; set data.val")
+    if command != "train":
+        return
+    _check_sampling(recipe)
+    _check_token_cap(recipe, "actor", recipe.actor)
+    if recipe.critic is not None:
+        _check_critic(recipe, recipe.critic)
 
 
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
@@ -25,18 +34,29 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
 
 def _check_sampling(recipe: Recipe) -> None:
     if recipe.rollout.temperature == 0:
-        raise InputError("rollout.temperature=0 makes a group's answers identical, so nothing is learned; raise it")
-    if recipe.rollout.samples_per_prompt < 2:
-        raise InputError("rollout.samples_per_prompt=1 leaves GRPO nothing to compare an answer with; use 2 or more")
+        raise InputError(
+            "rollout.temperature=0 makes a group's answers identical and leaves no distribution to train; raise it"
+        )
+    if recipe.rollout.samples_per_prompt < 2 and recipe.algorithm.compares_within_groups:
+        raise InputError(
+            f"rollout.samples_per_prompt=1 leaves {recipe.algorithm.name} nothing to compare an answer with; "
+            "use 2 or more, or ppo, remax or reinforce_pp"
+        )
 
 
-def _check_token_cap(recipe: Recipe) -> None:
-    cap, tp = recipe.actor.max_tokens_per_microbatch, recipe.actor.parallel.tp
+def _check_critic(recipe: Recipe, critic: CriticConfig) -> None:
+    if critic.parallel != recipe.actor.parallel:
+        raise InputError("critic.parallel must equal actor.parallel: they share devices, and Megatron's groups")
+    _check_token_cap(recipe, "critic", critic)
+
+
+def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig) -> None:
+    cap, tp = config.max_tokens_per_microbatch, config.parallel.tp
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_response_tokens
     needed = -(-(prompt + response) // tp) * tp  # a micro-batch is padded to a multiple of tp
     if cap < needed:
         raise InputError(
-            f"actor.max_tokens_per_microbatch={cap} cannot hold the longest sample (data.max_prompt_tokens={prompt} "
+            f"{role}.max_tokens_per_microbatch={cap} cannot hold the longest sample (data.max_prompt_tokens={prompt} "
             f"+ rollout.max_response_tokens={response}); raise it to {needed}, or lower those limits"
         )
 

@@ -3,25 +3,27 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from megarl.config import yaml_text
-from megarl.config.checks import check_recipe
+from megarl.config.checks import Command, check_recipe
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
 
-_PATH_KEYS = ("model.path", "data.train", "data.val", "reward.function", "run.dir")
+_FUNCTION_KEYS = ("reward.function", "algorithm.advantage", "algorithm.loss")
+_SINGLE_PATH_KEYS = ("model.path", "critic.path", "reward.model", "run.replay")
+_PATH_KEYS = ("data.train", "data.val", "run.dir", *_SINGLE_PATH_KEYS, *_FUNCTION_KEYS)
 _ALTERNATIVES = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
     """`name` is a YAML file or the name of a shipped recipe. Later overrides win."""
     path = _find(name)
     try:
@@ -33,27 +35,28 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     tree = tree or {}
     for override in overrides:
         _apply(tree, override)
-    recipe = build_recipe(tree)
+    recipe = build_recipe(tree, command)
     overridden = {override.partition("=")[0].strip() for override in overrides}
     return _with_absolute_paths(recipe, path.parent, overridden)
 
 
-def build_recipe(tree: dict[str, Any]) -> Recipe:
+def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
     """Check a recipe that is given as nested dictionaries."""
     try:
         recipe = Recipe.model_validate({"model": {}, "data": {}, **tree})
     except ValidationError as error:
         # A misspelt key is the likely cause of a missing one, so it goes first.
         raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
-    check_recipe(recipe)
+    check_recipe(recipe, command)
     return recipe
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key that holds a value."""
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from recipe_keys(field.annotation, f"{prefix}{name}.")
+        kind = get_args(field.annotation)[0] if name == "critic" else field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from recipe_keys(kind, f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
@@ -108,13 +111,18 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
         return next((str(found.absolute()) for found in candidates if found.exists()), text)
 
     tree = recipe.model_dump()
-    tree["model"]["path"] = locate("model.path", recipe.model.path)
     tree["data"]["train"] = [locate("data.train", file) for file in recipe.data.train]
     tree["data"]["val"] = recipe.data.val and [locate("data.val", file) for file in recipe.data.val]
     tree["run"]["dir"] = str(Path(recipe.run.dir).expanduser().absolute())
-    if recipe.reward.function:
-        file, colon, name = recipe.reward.function.rpartition(":")
-        tree["reward"]["function"] = f"{locate('reward.function', file)}:{name}" if file else colon + name
+    for key in _SINGLE_PATH_KEYS:
+        section, _, field = key.partition(".")
+        if tree[section] and tree[section][field]:
+            tree[section][field] = locate(key, tree[section][field])
+    for key in _FUNCTION_KEYS:
+        section, _, field = key.partition(".")
+        file, _, name = (tree[section][field] or "").rpartition(":")
+        if file:
+            tree[section][field] = f"{locate(key, file)}:{name}"
     return Recipe.model_validate(tree)
 
 

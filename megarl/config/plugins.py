@@ -1,5 +1,6 @@
 """Loading a user's function from `FILE.py:NAME`."""
 
+import functools
 import importlib.util
 import sys
 import traceback
@@ -10,6 +11,7 @@ from typing import Any
 from megarl.errors import InputError
 
 
+@functools.cache
 def load_function(key: str, reference: str) -> Callable[..., Any]:
     """`key` is the recipe key that gave the reference. The file may import its neighbours."""
     file, _, name = reference.rpartition(":")

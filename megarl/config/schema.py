@@ -1,41 +1,16 @@
-"""Every recipe key, with its type, default and meaning."""
+"""The recipe's sections, with each key's type, default and meaning."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.fields import Count, CountOrZero, Files, Fraction, NonNegative, Positive, Section, Text, only
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _only(allowed: object, reason: str) -> AfterValidator:
-    """For a key that has one workable value, so that no other is accepted and then ignored."""
-
-    def check(value: object) -> object:
-        if value != allowed:
-            raise ValueError(f"{reason}; use {'null' if allowed is None else allowed}")
-        return value
-
-    return AfterValidator(check)
-
-
-_Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Field(ge=1), _Number]
-CountOrZero = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
-Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
-Text = Annotated[str, Field(min_length=1)]
-Files = Annotated[list[Text], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-
+CRITIC_LR = 1e-5
+_MERGED = ("parallel", "optimizer")  # the critic's sections that it may give in part
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class ModelConfig(Section):
@@ -43,6 +18,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is bfloat16 on CUDA and float32 on a CPU."
     )
+
+    def dtype_on(self, device: str) -> str:
+        return self.dtype if self.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
 
 
 class DataConfig(Section):
@@ -53,21 +31,15 @@ class DataConfig(Section):
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, e.g. `enable_thinking`.")
 
 
-class AlgorithmConfig(Section):
-    name: Literal["grpo"] = Field("grpo", description="The algorithm.")
-    scale_by_std: bool = Field(True, description="Divide a group's centred rewards by their standard deviation.")
-    clip_low: Fraction = Field(0.2, description="The probability ratio is clipped below at 1 minus this.")
-    clip_high: NonNegative = Field(0.2, description="The probability ratio is clipped above at 1 plus this.")
-    loss_aggregation: Literal["token", "sequence", "constant"] = Field(
-        "token", description="What counts equally in the loss; see [Training](training.md)."
-    )
-    entropy_coef: NonNegative = Field(0.0, description="Weight of the entropy bonus.")
-    kl_coef: Annotated[float, _only(0, "a KL penalty is not offered yet")] = Field(0.0, description="Only 0.")
-
-
 class ValidationSampling(Section):
     temperature: NonNegative = Field(0.0, description="0 is greedy.")
     samples_per_prompt: Count = Field(1, description="Answers to each validation row.")
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples_per_prompt > 1 and self.temperature == 0:
+            raise ValueError("greedy samples would all be the same; set rollout.val.temperature above 0")
+        return self
 
 
 class RolloutConfig(Section):
@@ -78,13 +50,13 @@ class RolloutConfig(Section):
     samples_per_prompt: Count = Field(8, description="The size of a group.")
     max_response_tokens: Count = Field(512, description="An answer is cut off here.")
     temperature: NonNegative = Field(1.0, description="Used by the engine and by the trainer.")
-    top_p: Annotated[float, _only(1, _TRUNCATION)] = Field(1.0, description="Only 1 (off).")
-    top_k: Annotated[int, _only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
+    top_p: Annotated[float, only(1, _TRUNCATION)] = Field(1.0, description="Only 1 (off).")
+    top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
     ignore_eos: bool = Field(False, description="Always generate `max_response_tokens`.")
     memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(
         0.7, description="The share of each GPU that SGLang takes while it is awake."
     )
-    devices: Annotated[int | None, _only(None, "split placement is not offered yet")] = Field(
+    devices: Annotated[int | None, only(None, "split placement is not offered yet")] = Field(
         None, description="Only null."
     )
     val: ValidationSampling = ValidationSampling()
@@ -96,9 +68,9 @@ class RolloutConfig(Section):
 class ParallelConfig(Section):
     tp: Count = Field(1, description="Tensor parallel size, with sequence parallelism.")
     pp: Count = Field(1, description="Pipeline stages. The devices left over are data parallel.")
-    vpp: Annotated[int, _only(1, "interleaved pipelines are not offered yet")] = Field(1, description="Only 1.")
-    cp: Annotated[int, _only(1, "context parallelism is not offered yet")] = Field(1, description="Only 1.")
-    ep: Annotated[int, _only(1, "expert parallelism is not offered yet")] = Field(1, description="Only 1.")
+    vpp: Annotated[int, only(1, "interleaved pipelines are not offered yet")] = Field(1, description="Only 1.")
+    cp: Annotated[int, only(1, "context parallelism is not offered yet")] = Field(1, description="Only 1.")
+    ep: Annotated[int, only(1, "expert parallelism is not offered yet")] = Field(1, description="Only 1.")
 
 
 class OptimizerConfig(Section):
@@ -134,29 +106,54 @@ class LearnerConfig(Section):
     megatron_args: dict[str, Any] = Field({}, description="Passed to Megatron's `TransformerConfig`.")
 
 
+class CriticConfig(LearnerConfig):
+    path: Text | None = Field(
+        None, description="A causal model, which gets a zero head, or a one-label classifier. null: `model.path`."
+    )
+    warmup_steps: CountOrZero = Field(0, description="First steps in which only the critic learns.")
+    value_clip: Positive | None = Field(
+        0.5, description="How far a value may usefully move in a step; null never clips."
+    )
+
+
 class RewardConfig(Section):
     function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
     kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
+    model: Text | None = Field(None, description="A reward model: a one-label Hugging Face sequence classifier.")
+    model_weight: float = Field(1.0, description="What its score is multiplied by.")
+    rule_weight: float | None = Field(
+        None, description="What the scorer's is. null: 1, or 0 if `model` is set and `function` is not."
+    )
     timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
     workers: Count = Field(4, description="Processes that score.")
 
     @model_validator(mode="after")
-    def _kwargs_apply(self) -> Self:
+    def _keys_apply(self) -> Self:
         if self.kwargs and self.function is None:
             raise ValueError("kwargs has no effect without function")
+        if self.model is None and (self.model_weight, self.rule_weight) != (1, None):
+            raise ValueError("model_weight and rule_weight have no effect without model")
+        if self.model_weight == 0:
+            raise ValueError("model has no effect at model_weight=0; remove it")
+        if self.function is not None and self.rule_weight == 0:
+            raise ValueError("function has no effect at rule_weight=0; remove it")
         return self
+
+    @property
+    def scorer_weight(self) -> float:
+        return float(self.model is None or self.function is not None) if self.rule_weight is None else self.rule_weight
 
 
 class AgentConfig(Section):
-    tools: Annotated[Any, _only(None, "tools are not offered yet")] = Field(None, description="Only null.")
-    max_turns: Annotated[int, _only(1, "multi-turn episodes are not offered yet")] = Field(1, description="Only 1.")
+    tools: Annotated[Any, only(None, "tools are not offered yet")] = Field(None, description="Only null.")
+    max_turns: Annotated[int, only(1, "multi-turn episodes are not offered yet")] = Field(1, description="Only 1.")
 
 
 class ClusterConfig(Section):
     device: Literal["auto", "cuda", "cpu"] = Field("auto", description="`auto` is cuda where a GPU is visible.")
     nodes: Count = Field(1, description="Machines. A Ray that megarl starts has one.")
     devices_per_node: Count = Field(1, description="GPUs to use; on a CPU, processes.")
-    placement: Annotated[str, _only("colocated", "no other placement is offered yet")] = Field(
+    placement: Annotated[str, only("colocated", "no other placement is offered yet")] = Field(
         "colocated", description="Only `colocated`: trainer and engine take turns on every device."
     )
     bucket_mib: Positive = Field(256.0, description="Size of each of a device's two weight-sync buffers.")
@@ -173,18 +170,19 @@ class RunConfig(Section):
     epochs: Positive | None = Field(None, description="Passes over `data.train`, rounded up to a whole step.")
     prompts_per_step: Count = Field(256, description="Prompts in a step, over all devices.")
     updates_per_step: Count = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
-    max_staleness: Annotated[int, _only(0, "asynchronous training is not offered yet")] = Field(
-        0, description="Only 0."
-    )
+    passes_per_step: Count = Field(1, description="How often those updates go over the step's samples (PPO's epochs).")
+    max_staleness: Annotated[int, only(0, "asynchronous training is not offered yet")] = Field(0, description="Only 0.")
     seed: CountOrZero = Field(0, description="Fixes the order of prompts and every sample.")
     eval_every: CountOrZero = Field(
         10, description="Validate every so many steps (0: none), and before the first and after the last."
     )
-    save_every: Annotated[int, _only(0, "checkpoints are not offered yet (the final model is written to hf/)")] = Field(
+    save_every: Annotated[int, only(0, "checkpoints are not offered yet (the final model is written to hf/)")] = Field(
         0, description="Only 0."
     )
+    save_rollouts: bool = Field(False, description="Write each step's scored trajectories to `rollouts/`.")
+    replay: Text | None = Field(None, description="Train on such a folder, or one file of it, and start no engine.")
     max_log_prob_gap: Positive = Field(
-        0.5, description="Stop if engine and trainer log-probs differ by more than this on average."
+        0.5, description="Stop if engine and trainer log-probs differ by more on average. Not applied to a replay."
     )
 
     @model_validator(mode="after")
@@ -197,6 +195,12 @@ class RunConfig(Section):
             )
         return self
 
+    def total_steps(self, rows: int) -> int:
+        return math.ceil(self.epochs * rows / self.prompts_per_step) if self.epochs else self.steps or 100
+
+    def validates_at(self, step: int, total_steps: int) -> bool:
+        return step in (0, total_steps) or bool(self.eval_every and step % self.eval_every == 0)
+
 
 class Recipe(Section):
     model: ModelConfig
@@ -204,6 +208,7 @@ class Recipe(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     actor: LearnerConfig = LearnerConfig()
+    critic: CriticConfig | None = Field(None, validate_default=True)
     reward: RewardConfig = RewardConfig()
     agent: AgentConfig = AgentConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -211,8 +216,23 @@ class Recipe(Section):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _empty_section_has_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
+    def _empty_section_has_defaults(cls, value: Any, info: ValidationInfo) -> Any:
+        return {} if value is None and info.field_name != "critic" else value
+
+    @field_validator("critic", mode="before")
+    @classmethod
+    def _critic_follows_actor(cls, given: Any, info: ValidationInfo) -> Any:
+        algorithm, actor = info.data.get("algorithm"), info.data.get("actor")
+        if algorithm is None or actor is None or not isinstance(given, dict | None):
+            return given  # another error is on its way
+        given = given or {}
+        if not algorithm.needs_critic:
+            if given:
+                raise ValueError(f"the {algorithm.advantage} advantage has no critic; remove these keys, or use PPO's")
+            return None
+        inherited = actor.model_dump(exclude={"optimizer"}) | {"optimizer": {"lr": CRITIC_LR}}
+        merged = {key: inherited[key] | own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
+        return inherited | given | merged
 
     @property
     def dp(self) -> int:

@@ -2,13 +2,23 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from megarl.errors import InputError
 
 Records = Iterator[tuple[str, dict[str, Any]]]  # each with where it stands, for messages
+
+
+def read_files(files: Sequence[str]) -> Records:
+    for file in files:
+        empty = True
+        for found in read_records(file):
+            empty = False
+            yield found
+        if empty:
+            raise InputError(f"the data file {file} has no rows")
 
 
 def read_records(file: str | Path) -> Records:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.data.readers import read_records
+from megarl.data.readers import read_files
 from megarl.errors import InputError
 
 DEFAULT_SOURCE = "default"
@@ -20,13 +20,11 @@ class Row:
 
 
 def read_rows(files: Sequence[str]) -> list[Row]:
-    rows = []
-    for file in files:
-        found = [_row(origin, record) for origin, record in read_records(file)]
-        if not found:
-            raise InputError(f"the data file {file} has no rows")
-        rows += found
-    return rows
+    return [_row(origin, record) for origin, record in read_files(files)]
+
+
+def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _row(origin: str, record: dict[str, Any]) -> Row:
@@ -34,7 +32,7 @@ def _row(origin: str, record: dict[str, Any]) -> Row:
         raise InputError(f"{origin}: there is no `prompt` column; the row has {', '.join(record) or 'nothing'}")
     if record.get("images") or record.get("videos"):
         raise InputError(f"{origin}: the row has images or videos, and vision models are not offered yet")
-    _check_prompt(origin, record["prompt"])
+    check_prompt(origin, record["prompt"])
     reward_model, extra_info = record.get("reward_model") or {}, record.get("extra_info") or {}
     for column, value in (("reward_model", reward_model), ("extra_info", extra_info)):
         if not isinstance(value, dict):
@@ -44,13 +42,13 @@ def _row(origin: str, record: dict[str, Any]) -> Row:
     return Row(origin, record["prompt"], source, ground_truth, extra_info)
 
 
-def _check_prompt(origin: str, prompt: Any) -> None:
+def check_prompt(origin: str, prompt: Any, column: str = "prompt") -> None:
     if not isinstance(prompt, str | list):
-        raise InputError(f"{origin}: `prompt` must be text or a list of messages, and is a {type(prompt).__name__}")
+        raise InputError(f"{origin}: `{column}` must be text or a list of messages, and is a {type(prompt).__name__}")
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise InputError(f"{origin}: `prompt` is empty")
+        raise InputError(f"{origin}: `{column}` is empty")
     for number, message in enumerate(prompt if isinstance(prompt, list) else [], 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise InputError(f"{origin}: message {number} of `prompt` must be an object with `role` and `content`")
+            raise InputError(f"{origin}: message {number} of `{column}` must be an object with `role` and `content`")
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise InputError(f"{origin}: message {number} of `prompt` needs text as its `content`")
+            raise InputError(f"{origin}: message {number} of `{column}` needs text as its `content`")

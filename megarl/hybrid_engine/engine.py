@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from megarl.cluster.workers import WorkerGroup
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.engine import Engine
+from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner, Part
 
 
@@ -16,6 +17,23 @@ class HybridOptions:
     rounds: int
     minimum_bytes: int
     offload: bool
+
+
+@contextlib.asynccontextmanager
+async def turn(role: LearnerGroup, *parts: Part) -> AsyncIterator[None]:
+    """Puts these parts of any model but the actor on the devices. The engines must have made room."""
+    for part in parts if role.spec.offloads else ():
+        await role.ranks.call(Learner.restore, part)
+    yield
+    await park(role)
+
+
+async def park(role: LearnerGroup) -> None:
+    if role.spec.offloads:
+        await role.ranks.call(Learner.offload, "optimizer")
+        await role.ranks.call(Learner.offload, "weights")
+    else:
+        await role.ranks.call(Learner.release_cached_memory)
 
 
 class HybridEngine:
@@ -39,6 +57,14 @@ class HybridEngine:
         await self._restore("optimizer")
         yield
         await self.publish()
+
+    @contextlib.asynccontextmanager
+    async def lend(self, role: LearnerGroup) -> AsyncIterator[None]:
+        """Between generations, a frozen model takes the KV cache's place. The engines keep their weights."""
+        await self.engines.call(Engine.doze)
+        async with turn(role, "weights"):
+            yield
+        await self.engines.call(Engine.wake)
 
     async def reclaim_weights(self) -> None:
         """Put the engines to sleep, and the trainer's weights back on the devices."""

@@ -1,12 +1,13 @@
-"""Placing the engines, starting them and the actor, and wiring the two together."""
+"""Placing the engines, starting them and the learners, and wiring the two together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from megarl.cluster.workers import Cluster, WorkerGroup
 from megarl.config.schema import ClusterConfig
-from megarl.hybrid_engine.engine import HybridEngine, HybridOptions
+from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, park
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.backends import EngineBackend
 from megarl.rollout.engine import Engine, EngineSpec
@@ -21,14 +22,23 @@ from megarl.weights.receiver import Link
 @dataclass(frozen=True)
 class Colocated:
     actor: LearnerGroup
+    others: dict[str, LearnerGroup]  # by role
     router: Router
     hybrid_engine: HybridEngine
 
 
-async def start_world(cluster: Cluster, config: ClusterConfig, device: str) -> WorkerGroup[World]:
+async def start_learners(
+    cluster: Cluster, config: ClusterConfig, actor: LearnerSpec, others: Sequence[LearnerSpec] = ()
+) -> tuple[LearnerGroup, dict[str, LearnerGroup]]:
+    """The actor, which then holds the devices, and the other models by role."""
     rendezvous = cluster.new_path("world")
-    args = [(rank, config.devices, device, rendezvous, config.timeout_s) for rank in range(config.devices)]
-    return await WorkerGroup.create("device", cluster.processes[: config.devices], World, args)
+    args = [(rank, config.devices, actor.device, rendezvous, config.timeout_s) for rank in range(config.devices)]
+    world = await WorkerGroup.create("device", cluster.processes[: config.devices], World, args)
+    parked: dict[str, LearnerGroup] = {}
+    for other in others:
+        parked[other.role] = await LearnerGroup.start(other, world)
+        await park(parked[other.role])
+    return await LearnerGroup.start(actor, world), parked
 
 
 def bucket_elements(config: ClusterConfig, dtype: str) -> int:
@@ -36,7 +46,12 @@ def bucket_elements(config: ClusterConfig, dtype: str) -> int:
 
 
 async def start_colocated(
-    cluster: Cluster, config: ClusterConfig, learner: LearnerSpec, backend: EngineBackend, engine: EngineSpec
+    cluster: Cluster,
+    config: ClusterConfig,
+    learner: LearnerSpec,
+    backend: EngineBackend,
+    engine: EngineSpec,
+    others: Sequence[LearnerSpec] = (),
 ) -> Colocated:
     """Nothing is published yet: the engines are asleep, and the actor holds the devices."""
     sources = learner_layouts(learner, config.devices)
@@ -48,20 +63,22 @@ async def start_colocated(
 
     # The engines go first, because SGLang sizes its KV cache by the memory that it finds free.
     engines = await _start_engines(cluster, backend, engine, replicas)
-    world = await start_world(cluster, config, learner.device)
-    actor = await LearnerGroup.start("actor", learner, world)
+    actor, parked = await start_learners(cluster, config, learner, others)
 
     args = [(*own, rounds, not backend.embedded) for own, rounds in zip(actor.residents(), plan, strict=True)]
-    senders = await WorkerGroup.create("actor rank", world.processes, Sender, args)
+    senders = await WorkerGroup.create("actor rank", actor.ranks.processes, Sender, args)
     links = [
         Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
         for inbox, target, rounds in zip(await senders.call(Sender.inbox), targets, plan, strict=True)
     ]
     await engines.scatter(Engine.connect, [([links[device] for device in devices],) for devices in replicas])
 
-    offload = learner.device == "cuda" if learner.config.offload == "auto" else learner.config.offload
-    options = HybridOptions(len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype), offload)
-    return Colocated(actor, Router(engines, backend.embedded), HybridEngine(actor.ranks, senders, engines, options))
+    options = HybridOptions(
+        len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype), learner.offloads
+    )
+    return Colocated(
+        actor, parked, Router(engines, backend.embedded), HybridEngine(actor.ranks, senders, engines, options)
+    )
 
 
 async def _start_engines(

@@ -1,4 +1,4 @@
-"""The built-in scorers, by `data_source`. Each returns the score and further numbers to log."""
+"""The built-in scorers, by `data_source`. Each returns the score, the answer that it found, and numbers to log."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -7,15 +7,15 @@ from typing import Any
 from megarl.errors import InputError
 from megarl.rewards.numbers import as_number, last_boxed, numbers_in
 
-Scorer = Callable[[str, Any], dict[str, float]]
+Scorer = Callable[[str, Any], dict[str, Any]]
 
 
-def sums(solution: str, ground_truth: Any) -> dict[str, float]:
+def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the last number is the answer."""
-    return {"score": float(numbers_in(solution)[-1:] == [_expected_number(ground_truth)])}
+    return _judge_number(numbers_in(solution)[-1:], ground_truth)
 
 
-def gsm8k(solution: str, ground_truth: Any) -> dict[str, float]:
+def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
     """The answer is the number after the last `####`, else the last boxed one, else the last one.
 
     `format` says whether it was marked, so that learning the format does not pass for learning arithmetic.
@@ -23,22 +23,22 @@ def gsm8k(solution: str, ground_truth: Any) -> dict[str, float]:
     marked = numbers_in(solution.rpartition("####")[2])[:1] if "####" in solution else []
     marked = marked or numbers_in(last_boxed(solution) or "")[-1:]
     answer = marked or numbers_in(solution)[-1:]
-    return {"score": float(answer == [_expected_number(ground_truth)]), "format": float(bool(marked))}
+    return _judge_number(answer, ground_truth) | {"format": float(bool(marked))}
 
 
-def plain_answer(solution: str, ground_truth: Any) -> dict[str, float]:
+def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
     """For rows with no `data_source`: a number as in GSM8K, and any other answer by its text."""
     if as_number(_final_part(ground_truth)) is not None:
         return gsm8k(solution, ground_truth)
     boxed = last_boxed(solution)
-    answer = _final_part(solution if boxed is None else boxed)
-    return {"score": float(_normalised(answer) == _normalised(_final_part(ground_truth)))}
+    answer = _normalised(_final_part(solution if boxed is None else boxed))
+    return {"score": float(answer == _normalised(_final_part(ground_truth))), "pred": answer or None}
 
 
 SCORERS: dict[str, Scorer] = {"openai/gsm8k": gsm8k, "gsm8k": gsm8k, "sums": sums, "default": plain_answer}
 
 
-def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> dict[str, float]:
+def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
     if data_source not in SCORERS:
         raise InputError(
             f"no scorer is built in for data_source {data_source!r}; use one of {', '.join(SCORERS)}, "
@@ -51,7 +51,12 @@ def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_in
 
 def score(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
     """The built-in reward for an answer: 1.0 if it is right, else 0.0. It has the signature of a user's function."""
-    return evaluate(data_source=data_source, solution_str=solution_str, ground_truth=ground_truth)["score"]
+    return float(evaluate(data_source=data_source, solution_str=solution_str, ground_truth=ground_truth)["score"])
+
+
+def _judge_number(found: list[Decimal], ground_truth: Any) -> dict[str, Any]:
+    """`found` holds the answer, or nothing."""
+    return {"score": float(found == [_expected_number(ground_truth)]), "pred": str(float(found[0])) if found else None}
 
 
 def _final_part(value: Any) -> Any:
@@ -65,5 +70,5 @@ def _expected_number(ground_truth: Any) -> Decimal:
     return number
 
 
-def _normalised(answer: Any) -> list[str]:
-    return str(answer).strip().removesuffix(".").casefold().split()
+def _normalised(answer: Any) -> str:
+    return " ".join(str(answer).strip().removesuffix(".").casefold().split())

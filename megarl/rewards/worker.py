@@ -26,6 +26,7 @@ class Score(NamedTuple):
     value: float | None  # None: scoring failed
     metrics: dict[str, float]
     failure: str = ""
+    answer: str | None = None
 
 
 def frame(message: Any) -> bytes:
@@ -77,7 +78,9 @@ def _interpret(result: Any) -> Score:
     value = _finite(fields.pop("score", None))
     if value is None:
         return Score(None, {}, f"it returned {result!r:.200}, not a finite number or a dict with one as `score`")
-    return Score(value, {str(name): number for name, item in fields.items() if (number := _finite(item)) is not None})
+    answer = fields.pop("pred", None)  # verl's name for it
+    metrics = {str(name): number for name, item in fields.items() if (number := _finite(item)) is not None}
+    return Score(value, metrics, answer=None if answer is None else str(answer))
 
 
 def _finite(value: Any) -> float | None:

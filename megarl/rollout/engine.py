@@ -71,6 +71,12 @@ class Engine(ABC):
         await self._quiesce()
         await self._release_memory()
 
+    async def doze(self) -> None:
+        """Let running requests end, then free the KV cache alone. `wake` undoes it."""
+        self._awake = False
+        await self._idle.wait()
+        await self._release_cache_memory()
+
     async def begin_update(self, version: int) -> None:
         await self._quiesce()
         await self._claim_weight_memory()
@@ -112,6 +118,9 @@ class Engine(ABC):
 
     @abstractmethod
     async def _release_memory(self) -> None: ...
+
+    @abstractmethod
+    async def _release_cache_memory(self) -> None: ...
 
     @abstractmethod
     async def _claim_weight_memory(self) -> None: ...

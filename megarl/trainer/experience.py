@@ -1,73 +1,87 @@
 """Generated and scored trajectories, for training and for validation."""
 
-import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from megarl.agents.single_turn import Episode, single_turn
 from megarl.data.stream import PromptStream
-from megarl.errors import RunError
-from megarl.rewards.pool import RewardPool
 from megarl.rollout.router import Router
 from megarl.trainer.preflight import Job
-from megarl.trajectory import Prompt, Sampling, Trajectory
+from megarl.trainer.scoring import Scoring
+from megarl.trajectory import Prompt, Trajectory, by_group
 
 _TRAINING, _VALIDATION = 0, 1  # keep the two's seeds apart
+_GREEDY_SAMPLE = 1 << 30  # the number of a group's greedy answer, which is a baseline and is not trained on
 
 
 @dataclass(frozen=True)
 class Batch:
     step: int
-    trajectories: list[Trajectory]
+    trajectories: list[Trajectory]  # to train on
+    sampled: list[Trajectory]  # those, and any that dynamic sampling passed over
     started: float  # by time.perf_counter
     generated: float
 
 
 class Experience:
-    def __init__(self, job: Job, router: Router, rewards: RewardPool, notice: Callable[[str], None]) -> None:
-        self._job, self._router, self._rewards, self._notice = job, router, rewards, notice
+    def __init__(self, job: Job, router: Router, scoring: Scoring) -> None:
+        self._job, self._router, self._scoring = job, router, scoring
         self._stream = PromptStream(job.train, job.recipe.run.seed, job.recipe.data.shuffle)
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
         """Each batch is generated when it is asked for, so it comes from the newest weights."""
-        job = self._job
-        for step in range(1, job.steps + 1):
-            started, prompts = time.perf_counter(), self._stream.draw(job.recipe.run.prompts_per_step)
-            trajectories = await self._attempt(
-                prompts, job.recipe.rollout.samples_per_prompt, job.actor.sampling, _TRAINING
-            )
-            yield Batch(step, trajectories, started, time.perf_counter())
+        for step in range(1, self._job.steps + 1):
+            started = time.perf_counter()
+            chosen, sampled = await self._sample_step()
+            yield Batch(step, chosen, sampled, started, time.perf_counter())
 
     async def validation(self) -> list[Trajectory]:
         """Every row of `data.val`, once."""
         settings = self._job.recipe.rollout.val
-        sampling = replace(self._job.actor.sampling, temperature=settings.temperature)
-        return await self._attempt(dict(enumerate(self._job.val)), settings.samples_per_prompt, sampling, _VALIDATION)
+        prompts, samples = dict(enumerate(self._job.val)), range(settings.samples_per_prompt)
+        return await self._run(self._episodes(prompts, samples, settings.temperature, _VALIDATION))
 
-    async def _attempt(
-        self, prompts: Mapping[int, Prompt], samples: int, sampling: Sampling, purpose: int
-    ) -> list[Trajectory]:
-        seed = (self._job.recipe.run.seed, purpose)
-        episodes = [
-            Episode(prompt, group, i, sampling, seed) for group, prompt in prompts.items() for i in range(samples)
+    async def _sample_step(self) -> tuple[list[Trajectory], list[Trajectory]]:
+        """Draw until enough groups have unequal rewards or the rounds run out, and fill up with the others."""
+        wanted = count = self._job.recipe.run.prompts_per_step
+        sampled: list[Trajectory] = []
+        for _ in range(self._job.recipe.algorithm.max_sampling_rounds):
+            sampled += await self._sample_groups(self._stream.draw(count))
+            groups = by_group(sampled)
+            if (useful := sum(map(_has_unequal_rewards, groups))) >= wanted:
+                break
+            count = min(math.ceil((wanted - useful) * len(groups) / useful), wanted) if useful else wanted
+        chosen = {group[0].group for group in sorted(groups, key=_has_unequal_rewards, reverse=True)[:wanted]}
+        return [trajectory for trajectory in sampled if trajectory.group in chosen], sampled
+
+    async def _sample_groups(self, prompts: Mapping[int, Prompt]) -> list[Trajectory]:
+        rollout = self._job.recipe.rollout
+        episodes = self._episodes(prompts, range(rollout.samples_per_prompt), rollout.temperature, _TRAINING)
+        if self._job.recipe.algorithm.advantage != "remax":
+            return await self._run(episodes)
+        attempts = await self._run(episodes + self._episodes(prompts, [_GREEDY_SAMPLE], 0.0, _TRAINING))
+        greedy = {attempt.group: attempt.reward for attempt in attempts[len(episodes) :]}
+        # Without its baseline an answer cannot be judged, so it fails along with the greedy one.
+        return [
+            replace(t, greedy_reward=greedy[t.group], reward=None if greedy[t.group] is None else t.reward)
+            for t in attempts[: len(episodes)]
         ]
-        failures: list[str] = []
 
-        async def run(episode: Episode) -> Trajectory:
-            trajectory = await single_turn(episode, self._router)
-            score = await self._rewards.score(episode.prompt, self._job.tokenizer.decode(trajectory.response))
-            if score.value is None:
-                failures.append(score.failure)
-                if 2 * len(failures) > len(episodes):
-                    raise RunError(f"scoring failed for over half of {len(episodes)} answers. The first: {failures[0]}")
-            return replace(trajectory, reward=score.value, reward_metrics=score.metrics)
+    def _episodes(
+        self, prompts: Mapping[int, Prompt], samples: Sequence[int], temperature: float, purpose: int
+    ) -> list[Episode]:
+        sampling, seed = (
+            replace(self._job.actor.sampling, temperature=temperature),
+            (self._job.recipe.run.seed, purpose),
+        )
+        return [Episode(prompt, group, i, sampling, seed) for group, prompt in prompts.items() for i in samples]
 
-        try:
-            async with asyncio.TaskGroup() as running:
-                tasks = [running.create_task(run(episode)) for episode in episodes]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        if failures:
-            self._notice(f"Scoring failed for {len(failures)} of {len(episodes)} answers. The first: {failures[0]}")
-        return [task.result() for task in tasks]
+    async def _run(self, episodes: list[Episode]) -> list[Trajectory]:
+        return await self._scoring.scored([partial(single_turn, episode, self._router) for episode in episodes])
+
+
+def _has_unequal_rewards(group: list[Trajectory]) -> bool:
+    return len({member.reward for member in group} - {None}) > 1

@@ -1,11 +1,11 @@
 """Metrics that come from trajectories alone. Names follow verl's where it has one."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from megarl.algorithms.algorithm import by_group
-from megarl.trajectory import Trajectory
+from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
 
@@ -13,12 +13,12 @@ Metrics = dict[str, float]
 def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
     rewards = _rewards(batch)
     scores = rewards.pop("", [])
-    groups = by_group(trajectory for trajectory in batch if trajectory.reward is not None)
+    groups = by_group(batch)
     return {
-        **_summary("critic/score", scores),
+        **(_summary("critic/score", scores) if scores else {}),
         **{f"reward/{name}/mean": fmean(values) for name, values in rewards.items()},
         "reward/failed": len(batch) - len(scores),
-        "reward/uniform_group_ratio": fmean(len({member.reward for member in group}) == 1 for group in groups),
+        "reward/uniform_group_ratio": fmean(len({member.reward for member in group} - {None}) < 2 for group in groups),
         **_summary("prompt_length", [len(trajectory.prompt.tokens) for trajectory in batch]),
         **_summary("response_length", [len(trajectory.response) for trajectory in batch]),
         "response_length/clip_ratio": fmean(trajectory.finish == "length" for trajectory in batch),
@@ -36,7 +36,31 @@ def validation_metrics(batch: Sequence[Trajectory], samples: int) -> Metrics:
         for name, values in _rewards(members).items():
             key = f"val-aux/{source}/{name}" if name else f"val-core/{source}/reward"
             metrics[f"{key}/mean@{samples}"] = fmean(values)
+        if samples > 1 and (groups := by_group(member for member in members if member.reward is not None)):
+            metrics |= {f"val-core/{source}/reward/{name}": value for name, value in _several(groups, samples).items()}
         metrics[f"val-aux/{source}/failed"] = sum(member.reward is None for member in members)
+    return metrics
+
+
+def pass_at(k: int, rewards: Sequence[float]) -> float:
+    """The best reward among k of these, averaged over all choices of k. For rewards of 0 and 1 it is pass@k."""
+    k = min(k, len(rewards))
+    choices = math.comb(len(rewards), k)
+    return sum(reward * (math.comb(below, k - 1) / choices) for below, reward in enumerate(sorted(rewards)))
+
+
+def majority_reward(group: Sequence[Trajectory]) -> float:
+    """The reward of the commonest answer, averaged over ties. A sample with no answer votes only if none has one."""
+    voters = [member for member in group if member.answer is not None] or group
+    votes = Counter(member.answer for member in voters)
+    return fmean(member.reward or 0.0 for member in voters if votes[member.answer] == max(votes.values()))
+
+
+def _several(groups: list[list[Trajectory]], samples: int) -> Metrics:
+    sizes = sorted({samples, *(2**power for power in range(1, samples.bit_length()))})
+    metrics = {f"pass@{k}": fmean(pass_at(k, _rewards(group)[""]) for group in groups) for k in sizes}
+    if any(member.answer is not None for group in groups for member in group):
+        metrics[f"maj@{samples}"] = fmean(map(majority_reward, groups))
     return metrics
 
 

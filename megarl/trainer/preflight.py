@@ -1,26 +1,25 @@
 """All that can be checked before a worker starts, cheapest first, ending in a `Job` that is ready to run."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments, find_devices
+from megarl.config.algorithm import BUILT_IN
+from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
 from megarl.data.rows import Row, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
+from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
 from megarl.trajectory import Prompt, Sampling
-from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
-from megarl.weights.holders import tp_obstacle
 
 if TYPE_CHECKING:
     from megarl.rollout.engine import EngineSpec
     from megarl.training.learner import LearnerSpec
-
-_DEFAULT_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,18 @@ class Job:
     actor: "LearnerSpec"
     engine_name: str
     engine: "EngineSpec"
+    others: tuple["LearnerSpec", ...] = ()  # the reference, critic and reward model, where they are needed
+    reward_tokenizer: Tokenizer | None = None
 
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     """Raises InputError. torch is not imported until the files and sizes have passed."""
     train_rows, val_rows = read_rows(recipe.data.train), read_rows(recipe.data.val or [])
-    if recipe.reward.function is None:
+    if recipe.reward.function is None and recipe.reward.scorer_weight:
         _check_scorable(train_rows + val_rows)
     architecture = find_architecture(recipe.model.path)
-    _check_parallel_sizes(recipe, architecture)
+    check_learner_sizes("actor", recipe.actor.parallel, architecture)
+    check_tp("rollout.tp", recipe.rollout.tp, architecture, megatron=False)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
             notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
@@ -51,10 +53,9 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
     train = _tokenize("data.train", train_rows, tokenizer, recipe.data.max_prompt_tokens, notice)
     val = _tokenize("data.val", val_rows, tokenizer, recipe.data.max_prompt_tokens, notice) if val_rows else []
-    longest = _check_tokens(recipe, architecture, train + val)
+    longest = check_tokens(recipe, architecture, train + val)
 
-    run = recipe.run
-    steps = math.ceil(run.epochs * len(train) / run.prompts_per_step) if run.epochs else run.steps or _DEFAULT_STEPS
+    steps = recipe.run.total_steps(len(train))
     sampling = _sampling(recipe, folder, tokenizer)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest))
     if (job.engine_name, device) != (
@@ -62,7 +63,52 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         "cuda",
     ) and job.engine.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang on a GPU")
-    return job
+    _check_own_functions(recipe)
+    job = replace(job, others=tuple(_other_roles(job, train + val)))
+    return job if recipe.reward.model is None else _with_reward_model(job, recipe.reward.model)
+
+
+def _with_reward_model(job: Job, path: str) -> Job:
+    architecture = find_architecture(path, "reward.model")
+    if not architecture.scalar_head:
+        raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
+    check_learner_sizes("for reward.model, actor", job.recipe.actor.parallel, architecture)
+    spec = replace(job.actor, role="reward", model=open_folder(path, architecture, "reward.model"), frozen=True)
+    tokenizer = Tokenizer(spec.model.path, {})
+    for prompt in job.train + job.val:  # its template must take every conversation
+        tokenizer.render("reward.model", [*prompt.messages, {"role": "assistant", "content": ""}], for_generation=False)
+    return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
+
+
+def _check_own_functions(recipe: Recipe) -> None:
+    for part, built_in in BUILT_IN.items():
+        if (reference := getattr(recipe.algorithm, part)) not in built_in:
+            try:
+                inspect.signature(load_function(f"algorithm.{part}", reference)).bind(None, None)
+            except TypeError as error:
+                raise InputError(f"algorithm.{part}={reference} must take two arguments: {error}") from None
+
+
+def _other_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
+    from megarl.training.megatron import check_spec
+
+    recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
+    if recipe.algorithm.kl_coef:
+        yield replace(job.actor, role="reference", frozen=True)
+    if critic is None:
+        return
+    if critic.warmup_steps >= job.steps:
+        raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
+    if critic.path is not None:
+        architecture = find_architecture(critic.path, "critic.path")
+        check_learner_sizes("critic", critic.parallel, architecture)
+        check_tokens(recipe, architecture, prompts)
+        folder = open_folder(critic.path, architecture, "critic.path")
+        if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
+            raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
+    spec = replace(job.actor, role="critic", model=folder, config=critic)
+    check_spec(spec)
+    yield spec
 
 
 def _check_scorable(rows: Sequence[Row]) -> None:
@@ -71,25 +117,6 @@ def _check_scorable(rows: Sequence[Row]) -> None:
             evaluate(data_source=row.data_source, solution_str="", ground_truth=row.ground_truth)
         except InputError as error:
             raise InputError(f"{row.origin}: {error}") from None
-
-
-def _check_parallel_sizes(recipe: Recipe, model: Architecture) -> None:
-    for key, tp, megatron in (
-        ("actor.parallel.tp", recipe.actor.parallel.tp, True),
-        ("rollout.tp", recipe.rollout.tp, False),
-    ):
-        if obstacle := tp_obstacle(model, tp, megatron):
-            sizes = [size for size in range(1, model.heads + 1) if not tp_obstacle(model, size, megatron)]
-            raise InputError(f"{key}={tp} does not divide the model's {obstacle}; use {_one_of(sizes)}")
-    if model.layers % (pp := recipe.actor.parallel.pp):
-        sizes = [size for size in range(1, model.layers + 1) if model.layers % size == 0]
-        raise InputError(
-            f"actor.parallel.pp={pp} does not divide the model's {model.layers} layers; use {_one_of(sizes)}"
-        )
-
-
-def _one_of(sizes: list[int]) -> str:
-    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))
 
 
 def _tokenize(
@@ -107,22 +134,6 @@ def _tokenize(
     return kept
 
 
-def _check_tokens(recipe: Recipe, model: Architecture, prompts: list[Prompt]) -> int:
-    """Returns the longest sequence that the run can produce."""
-    if (highest := max(int(prompt.tokens.max()) for prompt in prompts)) >= model.vocab:
-        raise InputError(
-            f"the tokenizer gives token {highest}, and the model has only {model.vocab}; they do not match"
-        )
-    prompt, response = max(len(prompt.tokens) for prompt in prompts), recipe.rollout.max_response_tokens
-    for name, limit in (("max_position_embeddings", model.max_positions), ("sliding_window", model.sliding_window)):
-        if limit is not None and prompt + response > limit:
-            raise InputError(
-                f"the longest prompt ({prompt} tokens) and rollout.max_response_tokens={response} exceed the model's "
-                f"{name}={limit}; lower that key or data.max_prompt_tokens"
-            )
-    return prompt + response
-
-
 def _sampling(recipe: Recipe, folder: ModelFolder, tokenizer: Tokenizer) -> Sampling:
     rollout = recipe.rollout
     stop = folder.stop_tokens() | ({tokenizer.eos_token} if tokenizer.eos_token is not None else set())
@@ -138,8 +149,7 @@ def _specs(
     from megarl.training.megatron import check_spec
 
     rollout = recipe.rollout
-    auto_dtype, auto_engine = ("bfloat16", "sglang") if device == "cuda" else ("float32", "transformers")
-    dtype = auto_dtype if recipe.model.dtype == "auto" else recipe.model.dtype
+    dtype, auto_engine = recipe.model.dtype_on(device), "sglang" if device == "cuda" else "transformers"
     name = auto_engine if rollout.engine == "auto" else rollout.engine
     engine = EngineSpec(
         folder.path,

@@ -19,7 +19,7 @@ from megarl.trajectory import Trajectory
 MAX_SAMPLES = 256
 _TENSORBOARD_SAMPLES = 4
 _LOCK = ".megarl.lock"
-_CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "tensorboard", "hf")
+_CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "rollouts", "tensorboard", "hf")
 
 
 class RunFolder:
@@ -27,6 +27,8 @@ class RunFolder:
         self.path, self._tokenizer, self._board = path, tokenizer, board
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not metrics:
+            return
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
@@ -72,8 +74,10 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
 
 
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack) -> None:
-    if Path(recipe.model.path).resolve().is_relative_to((path / "hf").resolve()):
-        raise InputError(f"model.path is the output of the run in run.dir={path}; choose another run.dir")
+    sources = {"model.path": recipe.model.path, "reward.model": recipe.reward.model, "run.replay": recipe.run.replay}
+    for key, source in (sources | {"critic.path": recipe.critic.path if recipe.critic else None}).items():
+        if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
+            raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")
     if not (path / _LOCK).exists() and (taken := [name for name in _CONTENTS if (path / name).exists()]):
         raise InputError(f"run.dir={path} holds {taken[0]}, and is not a run folder; choose another run.dir")
     lock = stack.enter_context((path / _LOCK).open("a"))
@@ -83,6 +87,10 @@ def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack) -> None:
         raise InputError(f"another run is using run.dir={path}; choose another run.dir") from None
     except OSError:
         pass  # some cluster file systems have no locks
+
+
+def _would_move(source: Path, folder: Path, whole_run: bool) -> bool:
+    return (whole_run and source == folder) or any(source.is_relative_to(folder / name) for name in _CONTENTS)
 
 
 def _set_aside_earlier_run(path: Path, notice: Callable[[str], None]) -> None:

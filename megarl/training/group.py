@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+from megarl.algorithms.objectives import Objective
 from megarl.cluster.workers import Worker, WorkerGroup
 from megarl.data.batching import MicroBatch, split_batch
 from megarl.training.flops import DeviceRate, update_flops
-from megarl.training.learner import Learner, LearnerSpec, Objective, Totals
+from megarl.training.learner import Learner, LearnerSpec, Totals
 from megarl.training.megatron import build_learner
 from megarl.training.world import World
-from megarl.trajectory import Trajectory
+from megarl.trajectory import Floats, Trajectory
 from megarl.weights.holders import megatron_coordinates, megatron_layouts
 from megarl.weights.layout import Layout
 
 
 def learner_layouts(spec: LearnerSpec, devices: int) -> list[Layout]:
-    return megatron_layouts(spec.model.architecture, devices, spec.config.parallel.tp, spec.config.parallel.pp)
+    return megatron_layouts(spec.architecture, devices, spec.config.parallel.tp, spec.config.parallel.pp)
 
 
 class LearnerGroup:
@@ -33,9 +34,9 @@ class LearnerGroup:
         self.flops = 0.0  # of the latest `train`
 
     @classmethod
-    async def start(cls, role: str, spec: LearnerSpec, world: WorkerGroup[World]) -> Self:
+    async def start(cls, spec: LearnerSpec, world: WorkerGroup[World]) -> Self:
         ranks = await WorkerGroup.create(
-            f"{role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
+            f"{spec.role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
         )
         rates = await WorkerGroup.create("device", world.processes, DeviceRate, [(rank,) for rank in ranks.workers])
         return cls(spec, world, ranks, sum(await rates.call(DeviceRate.peak)))
@@ -44,30 +45,40 @@ class LearnerGroup:
         """What each process holds, as arguments for an object that joins them there."""
         return list(zip(self.ranks.workers, self.world.workers, strict=True))
 
-    async def with_old_log_probs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
-        """Record what the current weights make of each sampled token."""
+    async def outputs(self, batch: Sequence[Trajectory]) -> list[Floats]:
+        """What the current weights make of each trajectory's sampled tokens: log-probs, or a critic's values."""
         shares = self._split(batch)
-        replies = await self.ranks.scatter(Learner.log_probs, [(shares[at.dp],) for at in self._places])
+        replies = await self.ranks.scatter(Learner.outputs, [(shares[at.dp],) for at in self._places])
         found = {key: values for rank in self._speakers for key, values in replies[rank].items()}
-        return [replace(trajectory, old_log_probs=found[trajectory.group, trajectory.sample]) for trajectory in batch]
+        return [found[trajectory.group, trajectory.sample] for trajectory in batch]
 
-    async def train(self, updates: Sequence[Sequence[Trajectory]], objective: Objective, lr: float) -> dict[str, float]:
-        """One optimizer update for each list. The first is on the weights that sampled, and needs no extra pass."""
-        updates = [updates[0], *[await self.with_old_log_probs(later) for later in updates[1:]]]
+    async def with_old_log_probs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
+        """Record the current log-probs, where none are recorded yet."""
+        lacking = [trajectory for trajectory in batch if trajectory.old_log_probs is None]
+        found = dict(zip(lacking, await self.outputs(lacking), strict=True)) if lacking else {}
+        return [replace(t, old_log_probs=found[t]) if t in found else t for t in batch]
+
+    async def train(
+        self, updates: Sequence[Sequence[Trajectory]], objective: Objective, lr: float, passes: int = 1
+    ) -> dict[str, float]:
+        """One optimizer update for each list, `passes` times over."""
+        if "old_log_probs" in objective.fields:
+            # The first update is on the weights that sampled, so its own pass gives them, unless it is to be repeated.
+            first = 1 if passes == 1 else 0
+            updates = [*updates[:first], *[await self.with_old_log_probs(later) for later in updates[first:]]]
         reports, self.flops = [], 0.0
-        for update in updates:
-            shares = self._split(update)
+        for shares in [self._split(update) for update in updates] * passes:
             replies = await self.ranks.scatter(Learner.update, [(shares[at.dp], objective, lr) for at in self._places])
             reports.append([replies[rank] for rank in self._speakers])
-            self.flops += sum(update_flops(self.spec.model.architecture, share) for share in shares)
-        return _metrics(reports) | {"actor/lr": lr}
+            self.flops += sum(update_flops(self.spec.architecture, share) for share in shares)
+        return _metrics(self.spec.role, reports) | {f"{self.spec.role}/lr": lr}
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         config = self.spec.config
         return split_batch(batch, len(self._speakers), config.max_tokens_per_microbatch, config.parallel.tp)
 
 
-def _metrics(updates: list[list[Totals]]) -> dict[str, float]:
+def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:
     reports = [report for update in updates for report in update]
     tokens = sum(report.tokens for report in reports)
     means: Counter[str] = Counter()
@@ -80,7 +91,7 @@ def _metrics(updates: list[list[Totals]]) -> dict[str, float]:
     return {
         **means,
         **maxima,
-        "actor/grad_norm": sum(norms) / len(norms),
-        "actor/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-        "actor/trained_tokens": tokens,
+        f"{role}/grad_norm": sum(norms) / len(norms),
+        f"{role}/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+        f"{role}/trained_tokens": tokens,
     }

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.algorithms.losses import TokenInputs, TokenTerms
+from megarl.algorithms.objectives import Objective, TokenTerms
 from megarl.cluster.devices import DeviceKind
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
@@ -19,12 +19,12 @@ from megarl.errors import RunError
 from megarl.training.attention import to_device
 from megarl.training.offload import Offloader
 from megarl.trajectory import Floats, Sampling
+from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder
 
-Objective = Callable[[TokenInputs], TokenTerms]
 Part = Literal["weights", "optimizer"]  # the optimizer includes the gradients
-# Given a pack with its log-probs and entropy, returns the loss to differentiate.
-PackLoss = Callable[[Pack, Tensor, Tensor], Tensor]
+# Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
+PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,22 @@ class LearnerSpec:
     dtype: str
     device: DeviceKind
     sampling: Sampling
+    role: Literal["actor", "critic", "reference", "reward"] = "actor"
+    frozen: bool = False  # it has no gradients or optimizer
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.model.architecture.with_scalar_head() if self.role == "critic" else self.model.architecture
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest sequence that both the model and a micro-batch can take."""
+        model, cap, tp = self.architecture, self.config.max_tokens_per_microbatch, self.config.parallel.tp
+        return min(cap // tp * tp, model.max_positions, model.sliding_window or cap)
+
+    @property
+    def offloads(self) -> bool:
+        return self.device == "cuda" if self.config.offload == "auto" else self.config.offload
 
 
 @dataclass
@@ -50,22 +66,22 @@ class Totals:
 class Learner(ABC):
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
-        self._offloaders: dict[Part, Offloader] = {"weights": Offloader(), "optimizer": Offloader()}
+        self._offloaders: dict[Part, Offloader] = {"weights": Offloader(constant=spec.frozen), "optimizer": Offloader()}
 
-    def log_probs(self, micro_batches: Sequence[MicroBatch]) -> dict[tuple[int, int], Floats]:
-        """Of each trajectory's sampled tokens, by group and sample. Empty on a rank without the model's head."""
+    def outputs(self, micro_batches: Sequence[MicroBatch]) -> dict[tuple[int, int], Floats]:
+        """Log-probs or values at each trajectory's sampled tokens, by group and sample. Empty before the last stage."""
         self.require("weights")
-        outputs = []
+        kept = []
 
-        def keep(packed: Pack, log_probs: Tensor, _entropy: Tensor) -> Tensor:
-            outputs.append((packed.trajectories, log_probs))
-            return log_probs.new_zeros(())
+        def keep(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
+            kept.append((packed.trajectories, outputs[0]))
+            return outputs[0].new_zeros(())
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
         found: dict[tuple[int, int], Floats] = {}
-        for trajectories, log_probs in outputs:
-            parts = log_probs.cpu().split([trajectory.sampled_count for trajectory in trajectories])
+        for trajectories, output in kept:
+            parts = output.cpu().split([trajectory.sampled_count for trajectory in trajectories])
             found |= {(t.group, t.sample): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
         return found
 
@@ -74,11 +90,12 @@ class Learner(ABC):
         self.require("weights", "optimizer")
         tally = _Tally()
 
-        def loss(packed: Pack, log_probs: Tensor, entropy: Tensor) -> Tensor:
-            advantages, weights, engine, old, has_old = to_device(_token_fields(packed), self.device)
-            old = torch.where(has_old.bool(), old, log_probs.detach())
-            terms = objective(TokenInputs(log_probs, entropy, old, advantages))
-            tally.add(terms, weights, engine, old)
+        def loss(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
+            weights, *columns = to_device(_token_fields(packed, ["token_weight", *objective.fields]), self.device)
+            lengths = [trajectory.sampled_count for trajectory in packed.trajectories]
+            sequence = to_device(np.repeat(np.arange(len(lengths)), lengths), self.device)
+            terms = objective(outputs, dict(zip(objective.fields, columns, strict=True)), sequence)
+            tally.add(terms, weights)
             return torch.sum(terms.loss * weights)
 
         self._run(self._pack(micro_batches), loss, backward=True)
@@ -127,15 +144,13 @@ class Learner(ABC):
         """A part's tensors: those whose contents matter, and those that are scratch."""
 
 
-def _token_fields(packed: Pack) -> Floats:
-    """[5, sampled]: advantage, loss weight, engine log-prob, old log-prob, and whether that last is known."""
-    fields = np.zeros((5, len(packed.labels)), np.float32)
+def _token_fields(packed: Pack, names: Sequence[str]) -> Floats:
+    """These attributes of the pack's trajectories, [names, sampled]. One that is not set is NaN."""
+    fields = np.empty((len(names), len(packed.labels)), np.float32)
     start = 0
     for trajectory in packed.trajectories:
-        own = fields[:, start : start + trajectory.sampled_count]
-        own[0], own[1], own[2] = trajectory.advantages, trajectory.token_weight, trajectory.engine_log_probs
-        if trajectory.old_log_probs is not None:
-            own[3], own[4] = trajectory.old_log_probs, 1
+        for row, name in zip(fields[:, start : start + trajectory.sampled_count], names, strict=True):
+            row[:] = np.nan if (value := getattr(trajectory, name)) is None else value
         start += trajectory.sampled_count
     return fields
 
@@ -150,20 +165,16 @@ class _Tally:
         self._maxima: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def add(self, terms: TokenTerms, weights: Tensor, engine: Tensor, trainer: Tensor) -> None:
+    def add(self, terms: TokenTerms, weights: Tensor) -> None:
         if not len(weights):
             return
         self._tokens += len(weights)
-        gaps = {
-            "training/rollout_probs_diff": (engine.exp() - trainer.exp()).abs(),
-            "training/rollout_log_probs_diff": (engine - trainer).abs(),
-        }
         for name, values in terms.parts.items():
             self._weighted[name] = self._weighted.get(name, 0) + (values * weights).sum()
-        for name, values in (terms.statistics | {f"{name}_mean": gap for name, gap in gaps.items()}).items():
+        for name, values in terms.means.items():
             self._sums[name] = self._sums.get(name, 0) + values.sum()
-        for name, gap in gaps.items():
-            self._maxima[f"{name}_max"] = torch.maximum(self._maxima.get(f"{name}_max", gap[0]), gap.max())
+        for name, values in terms.maxima.items():
+            self._maxima[name] = torch.maximum(self._maxima.get(name, values[0]), values.max())
 
     def totals(self, grad_norm: float) -> Totals:
         weighted, sums, maxima = (

@@ -11,7 +11,8 @@ _SMALL_BYTES = 1 << 16
 class Offloader:
     """For one set of tensors. Host buffers are allocated once, and storage is really freed, on a CPU too."""
 
-    def __init__(self) -> None:
+    def __init__(self, constant: bool = False) -> None:
+        self._constant = constant  # the tensors never change, so one copy to the host does for ever
         self._host: dict[UntypedStorage, list[Tensor]] = {}
         self._freed: dict[UntypedStorage, int] = {}
 
@@ -25,6 +26,8 @@ class Offloader:
         for storage in kept:
             if storage not in self._host:
                 self._host[storage] = _host_buffers(storage)
+            elif self._constant:
+                continue
             for host, piece in self._pairs(storage):
                 host.copy_(piece, non_blocking=True)
         freed = kept + _storages(discard)

@@ -1,7 +1,7 @@
 """The supported model families, and the canonical tensors that a `config.json` implies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megarl.errors import InputError
@@ -9,6 +9,7 @@ from megarl.errors import InputError
 Shape = tuple[int, ...]
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+SCORE = "score.weight"  # a classifier's or critic's head
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Architecture:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    scalar_head: bool = False
     norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     rope_scaling: Llama3Scaling | None = None
@@ -99,14 +101,20 @@ class Architecture:
         for layer in range(self.layers):
             shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self.layer_tensors().items()}
         shapes[FINAL_NORM] = (self.hidden,)
-        if not self.tied:
+        if self.scalar_head:
+            shapes[SCORE] = (1, self.hidden)
+        elif not self.tied:
             shapes[HEAD] = (self.vocab, self.hidden)
         return shapes
 
+    def with_scalar_head(self) -> "Architecture":
+        return replace(self, scalar_head=True, tied=False)
 
-def read_architecture(config: Mapping[str, Any]) -> Architecture:
+
+def read_architecture(config: Mapping[str, Any], classifier_allowed: bool = False) -> Architecture:
     """Interpret a `config.json`, refusing anything in it that megarl would not honour."""
     family = _family(config)
+    classifier = _is_classifier(config, family, classifier_allowed)
     config = {**family.defaults, **config}
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     for key, allowed in _FIXED.items():
@@ -128,7 +136,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         head_dim=_size(config, "head_dim", hidden // heads),
         intermediate=_size(config, "intermediate_size"),
         vocab=_size(config, "vocab_size"),
-        tied=bool(config.get("tie_word_embeddings")),
+        tied=bool(config.get("tie_word_embeddings")) and not classifier,
+        scalar_head=classifier,
         qkv_bias=family.qkv_bias or attention_bias,
         output_bias=attention_bias,
         qk_norm=family.qk_norm,
@@ -148,11 +157,16 @@ def _family(config: Mapping[str, Any]) -> Family:
         raise InputError(f"the architecture `{kind}` is not supported; megarl trains {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
         raise InputError("config.json has a quantization_config, and FP8 or other quantised weights are not offered")
-    family = FAMILIES[kind]
+    return FAMILIES[kind]
+
+
+def _is_classifier(config: Mapping[str, Any], family: Family, allowed: bool) -> bool:
     classes = config.get("architectures") or [family.model_class]
-    if family.model_class not in classes:
-        raise InputError(f"config.json describes a {classes[0]}, and a policy must be a {family.model_class}")
-    return family
+    if family.model_class in classes:
+        return False
+    if allowed and family.model_class.replace("CausalLM", "SequenceClassification") in classes:
+        return True
+    raise InputError(f"config.json describes a {classes[0]}, where a {family.model_class} is needed")
 
 
 def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:

@@ -33,21 +33,21 @@ class ModelFolder:
         return tokens
 
 
-def find_architecture(model: str) -> Architecture:
-    """Reads, or downloads, `config.json` only."""
-    file = _fetch(model, ["config.json"]) / "config.json"
+def find_architecture(model: str, key: str = "model.path") -> Architecture:
+    """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model."""
+    file = _fetch(model, key, ["config.json"]) / "config.json"
     if not file.is_file():
-        raise InputError(f"model.path={model} has no config.json, so it is not a Hugging Face model folder")
+        raise InputError(f"{key}={model} has no config.json, so it is not a Hugging Face model folder")
     config = read_json(file)
     try:
-        return read_architecture(config)
+        return read_architecture(config, classifier_allowed=key != "model.path")
     except InputError as error:
-        raise InputError(f"model.path={model}: {error}") from None
+        raise InputError(f"{key}={model}: {error}") from None
 
 
-def open_folder(model: str, architecture: Architecture) -> ModelFolder:
+def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
-    path = _fetch(model, _HUB_FILES)
+    path = _fetch(model, key, _HUB_FILES)
     files, shapes = _read_headers(path)
     expected = architecture.tensors()
     if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
@@ -91,11 +91,11 @@ def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape]]:
     return files, shapes
 
 
-def _fetch(model: str, patterns: list[str]) -> Path:
+def _fetch(model: str, key: str, patterns: list[str]) -> Path:
     if Path(model).is_dir():
         return Path(model)
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise InputError(f"model.path={model} is not a folder")
+        raise InputError(f"{key}={model} is not a folder")
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -105,4 +105,4 @@ def _fetch(model: str, patterns: list[str]) -> Path:
             return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's errors
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise InputError(f"model.path={model} is not a folder, and the hub did not serve it: {reason}") from None
+        raise InputError(f"{key}={model} is not a folder, and the hub did not serve it: {reason}") from None

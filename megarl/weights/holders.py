@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, SCORE, Architecture
 from megarl.weights.layout import Layout, Range, part
 
 # Tensors that are not cut. The two layer norms have Transformer Engine's names, as in Megatron's checkpoints.
@@ -59,7 +59,9 @@ def megatron_layout(model: Architecture, tp: int, rank: int, pp: int, stage: int
             layout.add_whole(ours + _MEGATRON_REPLICATED[name], theirs + name)
     if stage == pp - 1:
         layout.add_whole("decoder.final_layernorm.weight", FINAL_NORM)
-        if not model.tied or pp > 1:  # the last stage keeps a copy of a tied embedding
+        if model.scalar_head:
+            layout.add_whole("output_layer.weight", SCORE)
+        elif not model.tied or pp > 1:  # the last stage keeps a copy of a tied embedding
             layout.add_rows("output_layer.weight", [(EMBEDDING if model.tied else HEAD, (0, model.vocab))], vocab_rows)
     return layout
 

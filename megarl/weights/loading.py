@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megarl.errors import InputError
-from megarl.weights.architecture import EMBEDDING, HEAD
+from megarl.weights.architecture import EMBEDDING, HEAD, SCORE
 from megarl.weights.folder import ModelFolder
 from megarl.weights.layout import Layout, slices
 
@@ -19,6 +19,8 @@ def load_weights(folder: ModelFolder, layout: Layout, parameters: Mapping[str, T
         for piece in layout.pieces:
             names = (EMBEDDING, HEAD) if folder.architecture.tied and piece.tensor == EMBEDDING else (piece.tensor,)
             stored = [name for name in names if name in folder.files]
+            if piece.tensor == SCORE and not stored:
+                continue  # a critic made from a causal model keeps its new head
             first, *copies = (files[folder.files[name]].get_slice(name)[slices(piece.box)] for name in stored)
             if any(not torch.equal(first, copy) for copy in copies):
                 raise InputError(

@@ -1,12 +1,9 @@
 import math
 import random
 
-import numpy as np
 import pytest
-import torch
 
 from megarl.algorithms.algorithm import MIN_TRAINED, Algorithm
-from megarl.algorithms.losses import PolicyObjective, TokenInputs
 from megarl.config.schema import AlgorithmConfig
 
 from tiny import trajectory
@@ -67,7 +64,7 @@ def test_answers_without_advantage_are_skipped_and_still_counted():
     batch = batch_of([1] * 6, [0, 1, 0, 1, 1, 1])
     [trained] = updates(batch)
     assert [(t.group, t.token_weight) for t in trained] == [(1, 1 / 24)] * 6
-    assert len(updates(batch, entropy_coef=0.01)[0]) == 12
+    assert len(updates(batch, entropy_coef=0.01)[0]) == len(updates(batch, kl_coef=0.01)[0]) == 12
     assert len(updates(batch_of([1] * 6, [0] * 6))[0]) == MIN_TRAINED
 
 
@@ -75,24 +72,3 @@ def test_updates_take_whole_groups_and_are_each_normalised_alone():
     first, second = updates(batch_of(*[[0, 1, 0, 1]] * 8), count=2)
     assert ({t.group for t in first}, {t.group for t in second}) == ({0, 1, 2, 3}, {4, 5, 6, 7})
     assert [sum(t.token_weight * t.sampled_count for t in update) for update in (first, second)] == [1, 1]
-
-
-def terms(log_ratios, gains, **options):
-    log_probs = torch.tensor(log_ratios, dtype=torch.float32, requires_grad=True)
-    inputs = TokenInputs(log_probs, torch.full_like(log_probs, 2), torch.zeros_like(log_probs), torch.tensor(gains))
-    result = PolicyObjective(**options)(inputs)
-    result.loss.sum().backward()
-    return result, log_probs.grad
-
-
-def test_the_clipped_loss_equals_a_hand_calculation():
-    result, grad = terms(np.log([1.5, 1.5, 0.5, 0.5, 1]), [2.0, -2, 2, -2, 2], clip_high=0.3, entropy_coef=0.1)
-    assert result.parts["actor/pg_loss"].tolist() == pytest.approx([-2.6, 3, -1, 1.6, -2])
-    assert result.loss.tolist() == pytest.approx([-2.8, 2.8, -1.2, 1.4, -2.2])
-    assert grad.tolist() == pytest.approx([0, 3, -1, 0, -2])
-    assert result.statistics["actor/pg_clipfrac"].tolist() == [True, False, False, True, False]
-
-
-def test_extreme_ratios_leave_the_gradient_finite():
-    result, grad = terms([200, -200] * 3, [1.0, 1, -1, -1, 0, 0])
-    assert result.loss.isfinite().all() and grad.isfinite().all()

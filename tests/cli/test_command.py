@@ -69,7 +69,10 @@ def test_help_and_recipe_mistakes_import_no_torch(args):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["nowhere"], "there is no recipe nowhere; give a YAML file, or one of: grpo_gsm8k, quickstart"),
+        (
+            ["nowhere"],
+            "there is no recipe nowhere; give a YAML file, or one of: dapo_gsm8k, grpo_gsm8k, ppo_gsm8k, quickstart",
+        ),
         (["quickstart", "rollout.temprature=1"], "unknown key rollout.temprature; did you mean rollout.temperature?"),
         (["quickstart", "data.train=\x1b[2J.jsonl"], "the data file \\x1b[2J.jsonl does not exist"),
         (["quickstart", "data.val=rows.jsonl"], "line 1: there is no `prompt` column; the row has text"),
@@ -130,6 +133,21 @@ def test_a_bf16_run_with_offload_on_ray_and_sglang_leaves_nothing_behind(tmp_pat
     assert (tmp_path / "a run/hf/model.safetensors").exists()
     assert_nothing_is_left(tmp_path)
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.slow
+def test_sft_then_eval_of_its_output(tmp_path, model_folder):
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "2+2", "response": "4", "answer": 4}])
+    data = "data: {train: rows.jsonl, val: rows.jsonl}\ncluster: {device: cpu}\n"
+    (tmp_path / "mine.yaml").write_text(f"model: {{path: {model_folder('qwen2')}}}\n{data}")
+    status, stdout, stderr = run(
+        tmp_path, "sft", "mine.yaml", "run={steps: 20, prompts_per_step: 1}", "actor.optimizer.lr=0.01"
+    )
+    assert (status, "step 20/20  loss " in stdout) == (0, True), stderr
+    status, stdout, stderr = run(
+        tmp_path, "eval", "mine.yaml", "model.path=runs/example/hf", "rollout.max_response_tokens=4"
+    )
+    assert (status, "1.000  val-core/default/reward/mean@1" in stdout) == (0, True), stderr
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import pytest
 
 from megarl.config import yaml_text
 from megarl.config.loading import RECIPES, load_recipe, recipe_keys
+from megarl.config.presets import PRESETS
 from megarl.errors import InputError
 
 CLEAN = "model:\n  path: some/model\ndata:\n  train: rows.jsonl\nactor:\n  optimizer: {lr: 1.0e-6}\nrun:\n  steps: 10\n"
@@ -71,6 +72,33 @@ def test_epochs_on_the_command_line_replace_steps_in_the_file(load):
     assert (load("run.epochs=2").run.steps, load("run.epochs=2").run.epochs) == (None, 2)
 
 
+@pytest.mark.parametrize("name", PRESETS)
+def test_each_preset_needs_no_other_key_and_its_resolved_recipe_loads_as_itself(load, name):
+    recipe = load(f"algorithm.name={name}")
+    assert load(text=yaml_text.dump(recipe.model_dump(mode="json"))) == recipe
+    assert (recipe.critic is not None) == (name == "ppo")
+
+
+def test_a_part_of_a_preset_can_be_overridden(load):
+    algorithm = load("algorithm.name=dapo", "algorithm.overlong_penalty=0").algorithm
+    assert (algorithm.overlong_penalty, algorithm.clip_high) == (0, 0.28)
+
+
+def test_ppo_keeps_its_critic_for_a_users_own_advantage(load):
+    assert load("algorithm.name=ppo", "algorithm.advantage=mine.py:f").critic is not None
+    assert load("algorithm.advantage=mine.py:f").critic is None
+
+
+def test_the_critic_follows_the_actor_but_for_its_optimizer(load):
+    ppo = ("algorithm.name=ppo", "cluster.devices_per_node=2", "actor.parallel.tp=2", "actor.recompute=full")
+    critic = load(*ppo, "rollout.samples_per_prompt=1", "critic.optimizer.eps=0.1").critic
+    assert (critic.parallel.tp, critic.recompute, critic.optimizer.lr, critic.optimizer.eps) == (2, "full", 1e-5, 0.1)
+    with pytest.raises(InputError, match=r"critic\.parallel must equal actor\.parallel"):
+        load(*ppo, "critic.parallel.tp=1")
+    with pytest.raises(InputError, match=r"did you mean critic\.value_clip"):
+        load(*ppo, "critic.value_clpi=1")
+
+
 def test_the_resolved_recipe_loads_as_itself(load):
     recipe = load("data.chat_template_args={a: '1e5', b: 'no', c: 1e-7, d: é}")
     assert load(text=yaml_text.dump(recipe.model_dump(mode="json"))) == recipe
@@ -103,6 +131,16 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("actor.parallel.pp=2", "does not divide the 1 device(s)"),
         ("rollout.tp=2", "rollout.tp=2 does not divide cluster.devices_per_node=1"),
         ("reward.kwargs.x=1", "no effect without function"),
+        ("algorithm.name=dpo", "there is no preset `dpo`; use one of grpo, dr_grpo"),
+        ("algorithm.loss=mine", "must be one of ppo, gspo, cispo, or FILE.py:NAME"),
+        ("algorithm.gae_lambda=0.9", "gae_lambda has no effect unless advantage is gae"),
+        ("algorithm.kl_target=0.1", "kl_target has no effect unless kl_coef is above 0"),
+        ("algorithm={kl_coef: 0.1, kl_estimator: k1}", "k1's gradient is zero on average"),
+        ("critic.optimizer.lr=1e-5", "the grpo advantage has no critic"),
+        ("rollout.val.samples_per_prompt=4", "greedy samples would all be the same"),
+        ("reward={model: m, model_weight: 0}", "model has no effect"),
+        ("reward={model: m, function: 'f.py:f', rule_weight: 0}", "function has no effect"),
+        ("reward.model_weight=2", "no effect without model"),
         ("run.max_staleness=1", "not offered yet; use 0"),
     ],
 )
@@ -133,7 +171,10 @@ def test_a_bad_file_gets_one_clear_message(load, text, message):
 def test_the_manual_lists_every_key_as_the_schema_declares_it():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     rows = []
-    for key, field in recipe_keys():
+    keys = dict(recipe_keys())
+    for key, field in keys.items():
+        if key.startswith("critic.") and key.replace("critic", "actor", 1) in keys:
+            continue
         default = "required" if field.is_required() else f"`{yaml_text.inline(field.default)}`"
         rows.append(f"| `{key}` | {default} | {field.description} |")
     assert manual.partition("| Key | Default | Meaning |\n|---|---|---|\n")[2].splitlines() == rows

@@ -113,7 +113,7 @@ def test_the_chat_template_gets_its_arguments_and_the_bos_is_not_doubled(model_f
     rows = read_rows([write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1 + 2"}, RECORDS[1]])])
     tokenizer = Tokenizer(model_folder("llama"), {"think": True})
     texts = [tokenizer.decode(prompt.tokens, special=True) for prompt in tokenizer.prompts(rows)]
-    assert texts == ["<s>u:1 + 2\na:hmm", '<s>a:2{"arguments": {"y": "z"}}\na:hmm']
+    assert texts == ["<s>u:1 + 2\na:hmm", '<s>a:2{"arguments": {"y": "z"}}</s>\na:hmm']
 
 
 def test_a_model_without_a_template_takes_text_and_refuses_messages(model_folder, tmp_path):

@@ -1,6 +1,7 @@
 """The real learner and embedded engine in this process, with their calls recorded."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ import pytest
 from megarl.cluster.launch import open_cluster
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
+from megarl.hybrid_engine.engine import park
 from megarl.rollout.engine import Request
+from megarl.training.group import LearnerGroup
 
 import rigs
 
@@ -59,6 +62,21 @@ async def test_device_memory_changes_hands_in_one_order(rig, monkeypatch):
         ("offload weights", True),
         ("wake", True),
     ]
+
+
+async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
+    frozen = await LearnerGroup.start(replace(rig.actor.spec, role="reward", frozen=True), rig.actor.world)
+    await park(frozen)
+    process, calls = rig.actor.world.processes[0], []
+    request = process.request
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "request", lambda *args: calls.append(args[2]) or request(*args))
+        async with rig.hybrid_engine.lend(frozen):
+            assert calls == ["doze", "restore"]
+            with pytest.raises(RunError, match="asleep"):
+                await rig.router.generate(REQUEST)
+    assert calls[-2:] == ["offload", "wake"]
+    assert (await rig.router.generate(REQUEST)).version == 0
 
 
 async def test_nothing_is_generated_during_training_or_after_a_failed_step(rig):

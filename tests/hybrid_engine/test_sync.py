@@ -114,6 +114,8 @@ def largest_gap(batch):
 
 async def test_seeds_repeat_samples_and_differ_within_a_group(rig):
     first, other = await generate(rig, seed=1), await generate(rig, seed=2)
+    for method in (Engine.doze, Engine.wake):  # which must leave the weights as they are
+        await rig.hybrid_engine.engines.call(method)
     fewer = await generate(rig, seed=1, samples=1)
     assert len({t.response.tobytes() for t in first + other}) == len(first + other)
     assert [t.response.tolist() for t in fewer] == [t.response.tolist() for t in first if t.sample == 0]

@@ -28,7 +28,7 @@ def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
 
 async def later(**row):
     same = row["solution_str"] == row["ground_truth"]
-    return {"score": BONUS, "index": row["extra_info"]["index"], "same": same, "text": "1"}
+    return {"score": BONUS, "index": row["extra_info"]["index"], "same": same, "text": "1", "pred": 6}
 
 def narrow(solution_str):
     return 0
@@ -51,7 +51,7 @@ async def scores(pool, *solutions):
 async def test_functions_are_called_as_verl_calls_them(pool):
     assert [s.value for s in await scores(pool(None), "6", "7")] == [1, 0]
     assert [s.value for s in await scores(pool("reward.py:plain", kwargs={"scale": 3}), "2 * scale")] == [6]
-    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "")]
+    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "", "6")]
 
 
 async def test_scorers_start_under_any_event_loop_policy(pool, monkeypatch):

@@ -30,7 +30,15 @@ from megarl.rewards.scorers import evaluate
 )
 def test_gsm8k_reports_format_apart_from_being_right(solution, truth, right, marked):
     result = evaluate(data_source="openai/gsm8k", solution_str=solution, ground_truth=truth)
-    assert result == {"score": right, "format": marked}
+    assert (result["score"], result["format"]) == (right, marked)
+
+
+def test_equal_numbers_are_one_answer_in_a_vote():
+    solutions = ["#### 1,200", "1200.0", "#### 12", "none"]
+    first, second, other, none = (
+        evaluate(data_source="gsm8k", solution_str=s, ground_truth=1)["pred"] for s in solutions
+    )
+    assert first == second != other and none is None
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,10 @@ class Subject:
             time.sleep(600)
 
 
-def nan_objective(tokens):
-    from megarl.algorithms.losses import TokenTerms
+class NanObjective:
+    fields = ()
 
-    return TokenTerms(tokens.log_probs * float("nan"), {}, {})
+    def __call__(self, outputs, fields, sequence):
+        from megarl.algorithms.objectives import TokenTerms
+
+        return TokenTerms(outputs[0] * float("nan"), {}, {}, {})

@@ -7,10 +7,12 @@ import numpy as np
 
 from megarl.cluster.workers import WorkerGroup, wait_for_all
 from megarl.config.schema import ClusterConfig, LearnerConfig
-from megarl.hybrid_engine.startup import start_colocated, start_world
+from megarl.hybrid_engine.startup import start_colocated, start_learners
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import EngineSpec
-from megarl.training.group import LearnerGroup, learner_layouts
+from megarl.trainer.preflight import prepare
+from megarl.trainer.run import run_job
+from megarl.training.group import learner_layouts
 from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Sampling
 from megarl.weights.folder import find_architecture, open_folder
@@ -23,9 +25,14 @@ TEMPERATURE = 0.7
 SAMPLING = Sampling(TEMPERATURE, 30, (EOS,))
 
 
+def open_model(folder):
+    return open_folder(str(folder), find_architecture(str(folder), "critic.path"))
+
+
 def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
-    model = open_folder(str(folder), find_architecture(str(folder)))
-    return LearnerSpec(model, LearnerConfig(parallel={"tp": tp, "pp": pp}, **config), dtype, device, SAMPLING)
+    return LearnerSpec(
+        open_model(folder), LearnerConfig(parallel={"tp": tp, "pp": pp}, **config), dtype, device, SAMPLING
+    )
 
 
 def engine_spec(learner, tp=1, **args):
@@ -42,10 +49,15 @@ async def cleared(processes):
 
 
 @contextlib.asynccontextmanager
-async def actor_on(cluster, devices, spec):
+async def learners_on(cluster, devices, actor, others=()):
     async with cleared(cluster.processes[:devices]):
-        world = await start_world(cluster, ClusterConfig(devices_per_node=devices, timeout_s=300), spec.device)
-        yield await LearnerGroup.start("actor", spec, world)
+        yield await start_learners(cluster, ClusterConfig(devices_per_node=devices, timeout_s=300), actor, others)
+
+
+@contextlib.asynccontextmanager
+async def actor_on(cluster, devices, spec):
+    async with learners_on(cluster, devices, spec) as (actor, _):
+        yield actor
 
 
 @contextlib.asynccontextmanager
@@ -73,6 +85,28 @@ def largest_errors(spec, by_rank, expected):
             errors[piece.tensor] = max(errors.get(piece.tensor, 0.0), float(error.max()))
     assert errors.keys() == expected.keys()
     return errors
+
+
+class Notices(list):
+    """A run's progress, of which only the notices are kept."""
+
+    notice = list.append
+
+    def phase(self, name):
+        pass
+
+    def step(self, step, total, metrics):
+        pass
+
+
+async def train(recipe):
+    notices = Notices()
+    await run_job(prepare(recipe, notices.notice), notices)
+    return "\n".join(notices)
+
+
+def column(folder, name):
+    return [row[name] for row in read_jsonl(folder / "metrics.jsonl") if name in row]
 
 
 def write_jsonl(path, rows):

@@ -39,25 +39,29 @@ SIZES = {
 }
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}{{ '\n' }}{% endfor %}"
+    "{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}"
+    "{% if m.role == 'assistant' %}</s>{% endif %}{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% if think %}hmm{% endif %}{% endif %}"
 )
 
 
-def save_model(name, folder, **changes):
+def save_model(name, folder, classifier=False, template=TEMPLATE, **changes):
     import torch
     import transformers
 
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | MODELS[name] | changes)))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
+    if classifier:
+        config.num_labels, config.pad_token_id = 1, EOS
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(int(classifier))
     for key, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in key else 0.0, 0.15, generator=generator)
         parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
     # A trap: sampling must ignore these.
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=3, top_p=0.5, eos_token_id=EOS)
     model.save_pretrained(folder, max_shard_size="200KB")
-    save_tokenizer(folder)
+    save_tokenizer(folder, template)
     return folder
 
 

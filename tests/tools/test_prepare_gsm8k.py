@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from megarl.data.conversations import read_conversations
 from megarl.data.rows import read_rows
 
 from rigs import write_jsonl
@@ -41,6 +42,13 @@ def test_with_no_files_given_both_splits_come_through_the_hubs_client(tmp_path):
     assert prepare(tmp_path, **offline).returncode == 0
     rows = read_rows([tmp_path / "out/train.parquet", tmp_path / "out/test.parquet"])
     assert [(row.ground_truth, row.extra_info["split"]) for row in rows] == [("1200", "train"), ("1200", "test")]
+
+
+def test_the_sft_files_hold_the_solution_without_calculator_notes(tmp_path):
+    file = write_jsonl(tmp_path / "train.jsonl", [{"question": "Twice 2?", "answer": "2*2 = <<2*2=4>>4\n#### 4"}])
+    assert prepare(tmp_path, "--train", file, "--sft").returncode == 0
+    [conversation] = read_conversations([tmp_path / "out/train_sft.parquet"])
+    assert conversation.messages[-1] == {"role": "assistant", "content": "2*2 = 4\n#### 4"}
 
 
 def test_a_row_without_a_final_answer_is_named_and_nothing_is_written(tmp_path):

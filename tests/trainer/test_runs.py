@@ -1,6 +1,5 @@
 """Whole runs of tiny models on one device, in this process."""
 
-import json
 import math
 from statistics import fmean
 
@@ -13,62 +12,13 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.preflight import prepare
-from megarl.trainer.run import run_job
 from megarl.trainer.run_folder import open_run_folder
 
 import reference
 import tiny
-from rigs import read_jsonl, write_jsonl
+from rigs import column, read_jsonl, train
 
 pytestmark = pytest.mark.slow
-
-REWARDS = """
-def digits(solution_str, extra_info, **_):
-    return {"score": sum(c.isdigit() for c in solution_str) / 6, "row": extra_info["row"]}
-
-def flaky(solution_str, extra_info, **_):
-    return len(solution_str) / extra_info["row"]
-
-def broken(**_):
-    raise KeyError("a bug in the scorer")
-"""
-
-
-class Notices(list):
-    notice = list.append
-
-    def phase(self, name):
-        pass
-
-    def step(self, step, total, metrics):
-        pass
-
-
-@pytest.fixture
-def recipe(model_folder, tmp_path):
-    (tmp_path / "rewards.py").write_text(REWARDS)
-    rows = [{"prompt": f"{i} + {i * i}", "data_source": "ab"[i % 2], "extra_info": {"row": i}} for i in range(7)]
-    base = {
-        "model": {"path": str(model_folder("qwen3"))},
-        "data": {"train": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_prompt_tokens": 32},
-        "rollout": {"engine": "transformers", "samples_per_prompt": 4, "max_response_tokens": 6},
-        "actor": {"optimizer": {"lr": 1e-2}},
-        "reward": {"function": "rewards.py:digits", "workers": 1},
-        "cluster": {"device": "cpu"},
-        "run": {"dir": str(tmp_path / "run"), "steps": 2, "prompts_per_step": 4},
-    }
-    (tmp_path / "recipe.yaml").write_text(json.dumps(base))
-    return lambda *overrides: load_recipe(str(tmp_path / "recipe.yaml"), overrides)
-
-
-async def train(recipe):
-    notices = Notices()
-    await run_job(prepare(recipe, notices.notice), notices)
-    return "\n".join(notices)
-
-
-def column(folder, name):
-    return [row[name] for row in read_jsonl(folder / "metrics.jsonl") if name in row]
 
 
 @pytest.mark.parametrize("overrides", [(), ("model.dtype=bfloat16", "actor.offload=true", "actor.recompute=full")])
@@ -132,6 +82,8 @@ async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_the_first_is_kep
     assert not any(torch.equal(a, b) for a, b in zip(trained.parameters(), start.parameters(), strict=True))
     with pytest.raises(InputError, match="the output of the run in"):
         await train(recipe(f"model.path={folder}/hf"))
+    with pytest.raises(InputError, match=r"critic\.path is the output of the run in"):
+        await train(recipe("algorithm.name=ppo", f"critic.path={folder}/hf"))
     await train(recipe(f"model.path={folder}/hf", f"run.dir={tmp_path}/next", "run.steps=1"))
 
 

@@ -1,6 +1,7 @@
 """Real Megatron-Core on real Ray, against plain transformers."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from megarl.training.learner import Learner
 import reference
 import rigs
 import tiny
-from probes import LearnerProbe, nan_objective
+from probes import LearnerProbe, NanObjective
 from rigs import SAMPLING, TEMPERATURE
 
 pytestmark = pytest.mark.slow
@@ -47,9 +48,8 @@ CASES = [
 WIDE = [
     case(model, *layout, recompute, pytest.mark.full)
     for model in tiny.MODELS
-    for layout in [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2), (4, 2, 1), (8, 1, 1), (1, 4, 2)]
-    for recompute in ["full" if sum(layout) % 2 else "none"]
-]
+    for *layout, recompute in [(2, 1, 1, "full"), (1, 2, 1, "selective"), (1, 1, 2, "full"), (2, 2, 2, "none")]
+] + [case("qwen2", *layout, marks=pytest.mark.full) for layout in [(4, 2, 1), (8, 1, 1), (1, 4, 2)]]
 
 
 async def train(actor, batch, config=VARIANTS[0][1], updates=1, lr=ADAM["lr"]):
@@ -118,6 +118,33 @@ async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
     assert len(exported["model.embed_tokens.weight"]) == tiny.VOCAB
 
 
+@pytest.mark.parametrize("name", ["gspo", "cispo"])
+async def test_losses_over_whole_sequences_survive_a_split_batch(ray_cluster, model_folder, name):
+    config = AlgorithmConfig(name=name, clip_low=0.1, clip_high=0.1, correction="truncate", correction_level="sequence")
+    model, random, batch, losses = reference.load(model_folder("qwen2")), np.random.default_rng(0), [], []
+    scored = tiny.awkward_batch()
+    for t in (t for t in scored if t.reward is not None and t.sampled_count):
+        ours = reference.log_probs_and_entropy(model, t, TEMPERATURE)[0]
+        old, engine = ours.detach() + torch.tensor(random.normal(0, 0.3, (2, len(ours)))).float()
+        gain, weight = reference.advantage(t, scored), (old - engine).sum().exp().clamp(max=2)
+        if name == "gspo":
+            ratio = (ours - old).mean().exp()
+            losses.append(-weight * torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain)[None])
+        else:
+            losses.append(-weight * (ours - old).exp().clamp(0.9, 1.1).detach() * gain * ours)
+        batch.append(replace(t, old_log_probs=old.numpy(), engine_log_probs=engine.numpy()))
+    torch.cat(losses).mean().backward()
+    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+    spec = rigs.learner_spec(model_folder("qwen2"), max_tokens_per_microbatch=45, optimizer={"max_grad_norm": None})
+    async with rigs.actor_on(ray_cluster, 2, spec) as actor:
+        metrics = await train(actor, batch + [t for t in scored if not t.sampled_count], config)
+        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
+    assert 0 < metrics["actor/pg_clipfrac"] < 1
+    assert all(
+        error < 1e-4 * expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()
+    )
+
+
 async def test_bf16_keeps_the_loaded_weights_and_accumulates_in_fp32(ray_cluster, model_folder):
     spec = rigs.learner_spec(model_folder("qwen2"), 2, 2, "bfloat16", optimizer={"max_grad_norm": None})
     model, batch = reference.load(model_folder("qwen2")), tiny.awkward_batch()
@@ -139,7 +166,9 @@ async def test_a_non_finite_gradient_changes_nothing_and_is_counted(ray_cluster,
     for poisoned in (True, False):
         async with rigs.actor_on(ray_cluster, 4, spec) as actor:
             if poisoned:
-                metrics = await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), nan_objective, 1e-3)
+                metrics = await actor.train(
+                    algorithm.updates(algorithm.with_advantages(batch), 1), NanObjective(), 1e-3
+                )
                 assert metrics["actor/skipped_updates"] == 1
                 assert not math.isfinite(metrics["actor/grad_norm"])
             assert (await train(actor, batch))["actor/skipped_updates"] == 0

@@ -83,7 +83,13 @@ class SGLangEngine(Engine):
         await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))
 
     async def _release_memory(self) -> None:
-        message = self._messages.ReleaseMemoryOccupationReqInput(tags=_CACHE_MEMORY + _WEIGHT_MEMORY)
+        await self._release(_CACHE_MEMORY + _WEIGHT_MEMORY)
+
+    async def _release_cache_memory(self) -> None:
+        await self._release(_CACHE_MEMORY)
+
+    async def _release(self, tags: list[str]) -> None:
+        message = self._messages.ReleaseMemoryOccupationReqInput(tags=tags)
         await self._server.guard(self._manager.release_memory_occupation(message))
 
     async def _claim_weight_memory(self) -> None:

@@ -54,6 +54,9 @@ class TransformersEngine(Engine):
     async def _release_memory(self) -> None:
         for parameter in self._model.parameters():
             parameter.untyped_storage().resize_(0)
+        await self._release_cache_memory()
+
+    async def _release_cache_memory(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 

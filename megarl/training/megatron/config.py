@@ -36,23 +36,22 @@ _REFUSED = {
 
 def transformer_config(spec: LearnerSpec) -> TransformerConfig:
     fixed, given = _fixed_settings(spec), spec.config.megatron_args
-    check_keys(
-        "actor.megatron_args", given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron"
-    )
+    section = "critic.megatron_args" if spec.role == "critic" else "actor.megatron_args"
+    check_keys(section, given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron")
     for key in given:
         if key in fixed:
-            raise InputError(f"actor.megatron_args.{key} cannot be set: it follows from the model and the recipe")
+            raise InputError(f"{section}.{key} cannot be set: it follows from the model and the recipe")
         for reason, patterns in _REFUSED.items():
             if any(fnmatch.fnmatch(key, pattern) for pattern in patterns.split()):
-                raise InputError(f"actor.megatron_args.{key} cannot be set: {reason}")
+                raise InputError(f"{section}.{key} cannot be set: {reason}")
     if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
-        raise InputError("actor.megatron_args.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
+        raise InputError(f"{section}.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
     try:
         return TransformerConfig(**(_default_settings(spec) | given | fixed))
     except (AssertionError, ValueError, TypeError) as error:
         if not given:
             raise
-        raise InputError(f"Megatron refuses actor.megatron_args: {error}") from None
+        raise InputError(f"Megatron refuses {section}: {error}") from None
 
 
 def optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
@@ -71,7 +70,7 @@ def optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
 
 
 def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
-    model, parallel, dtype = spec.model.architecture, spec.config.parallel, getattr(torch, spec.dtype)
+    model, parallel, dtype = spec.architecture, spec.config.parallel, getattr(torch, spec.dtype)
     return {
         "num_layers": model.layers,
         "hidden_size": model.hidden,

@@ -28,27 +28,33 @@ from megarl.weights.loading import load_weights
 class MegatronLearner(Learner):
     def __init__(self, spec: LearnerSpec, world: World) -> None:
         super().__init__(spec, world.device)
-        parallel = spec.config.parallel
-        minutes = math.ceil(world.timeout.total_seconds() / 60)
-        parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, distributed_timeout_minutes=minutes)
-        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron needs its generators; nothing here is random
+        self._owns_groups = not parallel_state.model_parallel_is_initialized()  # roles in one process share them
+        if self._owns_groups:
+            parallel, minutes = spec.config.parallel, math.ceil(world.timeout.total_seconds() / 60)
+            parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, distributed_timeout_minutes=minutes)
+            tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron needs its generators; nothing here is random
         config = transformer_config(spec)
         with ConstructionMode() if spec.device == "cpu" else contextlib.nullcontext():
-            self._stage = PackedGPT(config, spec, self.device).to(self.device, config.params_dtype)
+            self._model = self._stage = PackedGPT(config, spec, self.device).to(self.device, config.params_dtype)
             self._load()  # before the optimizer takes its master copies
-            reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-            self._model = DistributedDataParallel(config, reduction, self._stage)
-            self._optimizer = get_megatron_optimizer(optimizer_config(spec), [self._model])
+            if not spec.frozen:
+                self._add_optimizer()
+
+    def _add_optimizer(self) -> None:
+        reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self._model = DistributedDataParallel(self._stage.config, reduction, self._stage)
+        self._optimizer = get_megatron_optimizer(optimizer_config(self.spec), [self._model])
         self._adams = [link.optimizer for link in self._optimizer.chained_optimizers]
         for adam in self._adams:
             for group in adam.param_groups:
                 # Only Megatron's own scheduler applies the multiplier that exempts norms and biases.
-                group["weight_decay"] = spec.config.optimizer.weight_decay * group["wd_mult"]
+                group["weight_decay"] = self.spec.config.optimizer.weight_decay * group["wd_mult"]
                 if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or Apex
                     group["fused"] = True
 
     def close(self) -> None:
-        parallel_state.destroy_model_parallel()
+        if self._owns_groups:
+            parallel_state.destroy_model_parallel()
 
     def parameters(self) -> dict[str, Tensor]:
         return {_layout_name(name): parameter for name, parameter in self._stage.named_parameters()}
@@ -56,7 +62,7 @@ class MegatronLearner(Learner):
     def _load(self) -> None:
         parallel, parameters = self.spec.config.parallel, self.parameters()
         rank, stage = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
-        layout = megatron_layout(self.spec.model.architecture, parallel.tp, rank, parallel.pp, stage)
+        layout = megatron_layout(self.spec.architecture, parallel.tp, rank, parallel.pp, stage)
         check_shapes(layout.shapes, {name: parameter.shape for name, parameter in parameters.items()}, "Megatron")
         load_weights(self.spec.model, layout, parameters)
 
@@ -65,7 +71,7 @@ class MegatronLearner(Learner):
             packed = next(queue)
             inputs = PackedInputs.of(packed, self.device)
             return model(inputs), lambda hidden: (
-                loss(packed, *self._stage.log_probs_and_entropy(hidden, inputs.labels)),
+                loss(packed, self._stage.head(hidden, inputs.labels)),
                 0,  # a token count to divide by, which weighted losses do not need
                 None,
             )
@@ -96,9 +102,10 @@ class MegatronLearner(Learner):
         self._optimizer.step_with_ready_grads()
 
     def _tensors(self, part: Part) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
-        weights = [buffer.param_data for buffer in self._model.buffers]
         if part == "weights":
-            return weights, ()
+            return self._stage.parameters(), ()
+        if self.spec.frozen:
+            return (), ()
         shards = [shard for adam in self._adams for group in adam.param_groups for shard in group["params"]]
         masters = shards if self.spec.dtype != "float32" else []  # in fp32 they are views of the weights
         states = [value for adam in self._adams for state in adam.state.values() for value in state.values()]

@@ -1,4 +1,4 @@
-"""Megatron's GPT model, taking a pack and giving the log-probs of its sampled tokens."""
+"""Megatron's GPT model, taking a pack and giving log-probs or values at its sampled tokens."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     """One pipeline stage."""
 
     def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device) -> None:
-        model, tp = spec.model.architecture, config.tensor_model_parallel_size
+        model, tp = spec.architecture, config.tensor_model_parallel_size
         super().__init__(
             config,
             block_spec(config, model, spec.device),
@@ -33,6 +33,11 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             position_embedding_type="rope",
             rotary_base=model.rope_theta,
         )
+        self._scalar_head = model.scalar_head
+        if model.scalar_head and self.post_process:
+            # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
+            self.output_layer = torch.nn.Linear(model.hidden, 1, bias=False)
+            torch.nn.init.zeros_(self.output_layer.weight)
         frequencies = self.rotary_pos_emb.inv_freq
         if model.rope_scaling is not None:  # GPTModel passes on the factor only, and assumes Llama 3.1's other three
             frequencies = self.rotary_pos_emb._apply_scaling(frequencies, **dataclasses.asdict(model.rope_scaling))
@@ -51,11 +56,14 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if not self.post_process:
             return output
         if self.config.sequence_parallel:
-            # The head sums its input's gradient over ranks, so the backward pass here must split and not sum again.
+            # The head gives each rank its input's whole gradient, so the backward pass here must split, not sum.
             output = tensor_parallel.gather_from_sequence_parallel_region(output, tensor_parallel_output_grad=False)
         return select_rows(output.squeeze(1), inputs.predictors)
 
-    def log_probs_and_entropy(self, predicting: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def head(self, predicting: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """Log-probs and entropy, or values; each [sampled], in fp32."""
+        if self._scalar_head:
+            return (predicting.float() @ self.output_layer.weight[0].float(),)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         return log_probs_and_entropy(predicting, weight, labels, self._temperature, self._shard)

@@ -1,0 +1,90 @@
+"""The recipe's `algorithm` section: a preset, any part of which can be overridden."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from megarl.config.fields import AboveOne, Count, NonNegative, Positive, Section, Text, UpToOne
+from megarl.config.presets import PRESETS
+
+BUILT_IN = {"advantage": ("grpo", "rloo", "remax", "returns", "gae"), "loss": ("ppo", "gspo", "cispo")}
+
+
+class AlgorithmConfig(Section):
+    name: Text = Field("grpo", description="A preset, which sets the other keys; see [Algorithms](algorithms.md).")
+    advantage: Text = Field("grpo", description="`grpo`, `rloo`, `remax`, `returns`, `gae`, or `FILE.py:NAME`.")
+    scale_by_std: bool = Field(True, description="Divide a group's centred rewards by their standard deviation.")
+    gamma: UpToOne = Field(1.0, description="The discount from one sampled token to the next.")
+    gae_lambda: UpToOne = Field(1.0, description="GAE's lambda.")
+    whiten_advantages: bool = Field(False, description="Normalise advantages over all of a step's sampled tokens.")
+    loss: Text = Field("ppo", description="`ppo`, `gspo`, `cispo`, or `FILE.py:NAME`.")
+    clip_low: UpToOne = Field(0.2, description="The probability ratio is clipped below at 1 minus this.")
+    clip_high: NonNegative = Field(0.2, description="The probability ratio is clipped above at 1 plus this.")
+    dual_clip: AboveOne | None = Field(None, description="Caps the ratio where the advantage is negative.")
+    loss_aggregation: Literal["token", "sequence", "constant"] = Field(
+        "token", description="What counts equally in the loss."
+    )
+    entropy_coef: NonNegative = Field(0.0, description="Weight of the entropy bonus.")
+    kl_coef: NonNegative = Field(0.0, description="Weight of the KL to the starting model, which 0 does not load.")
+    kl_in: Literal["loss", "reward"] = Field("loss", description="Where the KL enters.")
+    kl_estimator: Literal["auto", "k1", "k2", "k3"] = Field(
+        "auto", description="`auto` is k3 in the loss and k1 in the reward."
+    )
+    kl_target: Positive | None = Field(None, description="Adapt the coefficient towards this KL per token.")
+    kl_horizon_samples: Count = Field(10_000, description="The adaptation's time scale.")
+    correction: Literal["none", "truncate", "mask"] = Field(
+        "none", description="Importance weights for the gap between engine and trainer."
+    )
+    correction_level: Literal["token", "sequence"] = Field("token", description="What a weight is taken over.")
+    correction_limit: AboveOne = Field(2.0, description="Where weights are truncated or masked.")
+    max_sampling_rounds: Count = Field(1, description="Above 1, groups with equal rewards are replaced by new draws.")
+    overlong_penalty: NonNegative = Field(
+        0.0, description="Subtracted from the reward at the length limit, rising over its last fifth."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        name = str(given.get("name", "grpo"))
+        if name not in PRESETS:
+            raise ValueError(f"there is no preset `{name}`; use one of {', '.join(PRESETS)}")
+        return PRESETS[name] | given
+
+    @model_validator(mode="after")
+    def _every_part_applies(self) -> Self:
+        for key, names in BUILT_IN.items():
+            if getattr(self, key) not in names and ".py:" not in getattr(self, key):
+                raise ValueError(f"{key}={getattr(self, key)} must be one of {', '.join(names)}, or FILE.py:NAME")
+        if self.kl_in == "loss" and self.kl_estimator == "k1":
+            raise ValueError("k1's gradient is zero on average, so it does nothing in the loss; use k2 or k3")
+        for key, (applies, condition) in self._conditions().items():
+            default = PRESETS[self.name].get(key, type(self).model_fields[key].default)
+            if not applies and getattr(self, key) != default:
+                raise ValueError(f"{key} has no effect unless {condition}")
+        return self
+
+    def _conditions(self) -> dict[str, tuple[bool, str]]:
+        own = self.advantage not in BUILT_IN["advantage"]  # a user's function may read any of its kind's keys
+        return {
+            "scale_by_std": (own or self.advantage == "grpo", "advantage is grpo"),
+            "gamma": (own or self.advantage in ("returns", "remax", "gae"), "advantage is returns, remax or gae"),
+            "gae_lambda": (own or self.advantage == "gae", "advantage is gae"),
+            "dual_clip": (self.loss != "cispo", "loss is ppo or gspo"),
+            **dict.fromkeys(("kl_in", "kl_estimator", "kl_target"), (self.kl_coef > 0, "kl_coef is above 0")),
+            "kl_horizon_samples": (self.kl_target is not None, "kl_target is set"),
+            **dict.fromkeys(("correction_level", "correction_limit"), (self.correction != "none", "correction is set")),
+        }
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.advantage == "gae" or (self.name == "ppo" and self.advantage not in BUILT_IN["advantage"])
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.advantage in ("grpo", "rloo") or self.max_sampling_rounds > 1
+
+    @property
+    def estimator(self) -> str:
+        return {"loss": "k3", "reward": "k1"}[self.kl_in] if self.kl_estimator == "auto" else self.kl_estimator

@@ -1,0 +1,80 @@
+"""Conversations for supervised training, as trajectories in which the assistant's tokens count as sampled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megarl.data.readers import read_files
+from megarl.data.rows import as_messages, check_prompt
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError
+from megarl.trajectory import Prompt, Trajectory
+
+_Span = tuple[int, int]  # of characters
+
+
+@dataclass(frozen=True)
+class Conversation:
+    origin: str
+    messages: list[dict[str, Any]]
+    first_trained: int  # assistant messages before this one belong to the prompt
+
+
+def read_conversations(files: Sequence[str]) -> list[Conversation]:
+    return [_conversation(origin, record) for origin, record in read_files(files)]
+
+
+def to_trajectories(conversation: Conversation, tokenizer: Tokenizer) -> list[Trajectory]:
+    """One for the whole conversation, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
+
+    Then each turn is trained in the context in which it would be generated.
+    """
+    texts: list[tuple[str, list[_Span]]] = []
+    for index, message in enumerate(conversation.messages):
+        if message["role"] == "assistant" and index >= conversation.first_trained:
+            text, span = _turn(conversation, index, tokenizer)
+            earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
+            texts.append((text, [*earlier, span]))
+    return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
+
+
+def _conversation(origin: str, record: dict[str, Any]) -> Conversation:
+    if record.get("messages") is not None:
+        check_prompt(origin, record["messages"], "messages")
+        messages = as_messages(record["messages"])
+        if messages[0]["role"] == "assistant" or all(message["role"] != "assistant" for message in messages):
+            raise InputError(f"{origin}: `messages` needs an assistant message, after at least one other")
+        return Conversation(origin, messages, 0)
+    if record.get("prompt") is None or record.get("response") is None:
+        found = ", ".join(record) or "nothing"
+        raise InputError(f"{origin}: a row needs `messages`, or `prompt` and `response`; this one has {found}")
+    check_prompt(origin, record["prompt"])
+    if not isinstance(record["response"], str | int | float):
+        raise InputError(f"{origin}: `response` must be text")
+    prompt = as_messages(record["prompt"])
+    return Conversation(origin, [*prompt, {"role": "assistant", "content": str(record["response"])}], len(prompt))
+
+
+def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer) -> tuple[str, _Span]:
+    """The text up to the end of one assistant message, and where the model's part of it lies."""
+    origin, messages = conversation.origin, conversation.messages
+    before = tokenizer.render(origin, messages[:index], for_generation=True)
+    text = tokenizer.render(origin, messages[: index + 1], for_generation=False)
+    if not text.startswith(before):
+        raise InputError(f"{origin}: the chat template does not write message {index + 1} after its generation prompt")
+    if tokenizer.templated:
+        text = text.rstrip()  # a separator after the end token is the template's to write, not the model's
+    return text, (len(before), len(text))
+
+
+def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Trajectory:
+    tokens, offsets = tokenizer.encode_with_offsets(origin, text)
+    trained = np.any([(offsets[:, 1] > start) & (offsets[:, 0] < stop) for start, stop in spans], axis=0)
+    trained[0] = False  # nothing predicts it
+    if not trained.any():
+        raise InputError(f"{origin}: the assistant's text comes to no tokens")
+    first, count = int(trained.argmax()), int(trained.sum())
+    blank = np.zeros(count, np.float32), np.zeros(count, np.int32)  # no engine sampled them
+    return Trajectory(Prompt(tokens[:first]), 0, 0, tokens[first:], trained[first:], *blank, "stop")

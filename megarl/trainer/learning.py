@@ -1,0 +1,78 @@
+"""What happens while the learners hold the devices."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from megarl.algorithms.algorithm import Algorithm
+from megarl.algorithms.objectives import ValueObjective
+from megarl.config.schema import Recipe
+from megarl.hybrid_engine.engine import turn
+from megarl.trainer.metrics import Metrics
+from megarl.training.group import LearnerGroup
+from megarl.training.schedule import learning_rate
+from megarl.trajectory import Trajectory
+
+
+class Learning:
+    def __init__(self, recipe: Recipe, steps: int, actor: LearnerGroup, others: Mapping[str, LearnerGroup]) -> None:
+        self._recipe, self._steps = recipe, steps
+        self._actor, self._critic, self._reference = actor, others.get("critic"), others.get("reference")
+        self.algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens)
+
+    async def step(self, step: int, batch: Sequence[Trajectory]) -> Metrics:
+        metrics: Metrics = {}
+        scored = await self._annotate([trajectory for trajectory in batch if trajectory.reward is not None], metrics)
+        scored = self.algorithm.with_advantages(scored)
+        metrics |= await self._train_critic(step, scored)
+        metrics |= await self._train_actor(step, scored)
+        if self._reference is not None:
+            metrics["actor/kl_coef"] = self.algorithm.kl_coef
+            if "actor/kl" in metrics:
+                self.algorithm.adapt_kl_coef(metrics["actor/kl"], len(scored))
+        return metrics
+
+    async def _annotate(self, batch: list[Trajectory], metrics: Metrics) -> list[Trajectory]:
+        """Reference log-probs, values and old log-probs, each only if the algorithm needs them first."""
+        for role, field, timing in (
+            (self._reference, "reference_log_probs", "ref"),
+            (self._critic, "values", "values"),
+        ):
+            if role is not None:
+                started = time.perf_counter()
+                async with turn(role, "weights"):
+                    outputs = await role.outputs(batch)
+                batch = [replace(t, **{field: own}) for t, own in zip(batch, outputs, strict=True)]  # type: ignore[arg-type]
+                metrics[f"timing_s/{timing}"] = time.perf_counter() - started
+        if self.algorithm.kl_in_reward:
+            batch = await self._actor.with_old_log_probs(batch)
+            if len(kl := np.concatenate([np.empty(0), *map(self.algorithm.token_kl, batch)])):
+                metrics["actor/kl"] = float(kl.mean())
+        return batch
+
+    async def _train_critic(self, step: int, batch: list[Trajectory]) -> Metrics:
+        config, run, started = self._recipe.critic, self._recipe.run, time.perf_counter()
+        if self._critic is None or config is None:
+            return {}
+        updates = self.algorithm.weighted(batch, run.updates_per_step)
+        lr = learning_rate(config.optimizer, step, self._steps)
+        async with turn(self._critic, "weights", "optimizer"):
+            metrics = await self._critic.train(updates, ValueObjective(config.value_clip), lr, run.passes_per_step)
+        return metrics | {"timing_s/update_critic": time.perf_counter() - started}
+
+    async def _train_actor(self, step: int, batch: list[Trajectory]) -> Metrics:
+        """Its schedule begins when the critic's warm-up ends."""
+        recipe, started = self._recipe, time.perf_counter()
+        waited = recipe.critic.warmup_steps if recipe.critic else 0
+        if step <= waited:
+            return {}
+        updates = self.algorithm.updates(batch, recipe.run.updates_per_step)
+        lr = learning_rate(recipe.actor.optimizer, step - waited, self._steps - waited)
+        metrics = await self._actor.train(updates, self.algorithm.objective, lr, recipe.run.passes_per_step)
+        seconds = time.perf_counter() - started
+        return metrics | {
+            "timing_s/update_actor": seconds,
+            "perf/mfu/actor": self._actor.flops / seconds / self._actor.peak_flops,
+        }

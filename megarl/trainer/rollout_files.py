@@ -1,0 +1,54 @@
+"""A step's scored trajectories as a parquet file, so that training can be replayed without generating."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from megarl.errors import InputError
+from megarl.trajectory import Prompt, Trajectory
+
+_VERSION = {b"megarl_rollouts": b"1"}
+_ARRAYS = {"response": np.int32, "sampled": np.bool_, "engine_log_probs": np.float32, "versions": np.int32}
+_PLAIN = ("group", "sample", "finish", "reward", "greedy_reward", "answer")
+
+
+def save_rollouts(folder: Path, step: int, batch: Sequence[Trajectory]) -> None:
+    columns: dict[str, Any] = {name: [getattr(t, name) for t in batch] for name in (*_PLAIN, *_ARRAYS)}
+    columns["prompt"] = [t.prompt.tokens for t in batch]
+    columns["data_source"] = [t.prompt.data_source for t in batch]
+    columns["reward_metrics"] = [json.dumps(t.reward_metrics) for t in batch]
+    columns["row"] = [json.dumps([t.prompt.ground_truth, t.prompt.extra_info], default=str) for t in batch]
+    folder.mkdir(exist_ok=True)
+    pq.write_table(pa.table(columns, metadata=_VERSION), folder / f"step_{step}.parquet")
+
+
+def find_rollouts(path: Path) -> dict[int, Path]:
+    """The files by step, in order. `path` is one of them, their folder, or the run folder."""
+    files = [path] if path.is_file() else [*path.glob("step_*.parquet"), *path.glob("rollouts/step_*.parquet")]
+    found = {int(match[1]): file for file in files if (match := re.fullmatch(r"step_(\d+)\.parquet", file.name))}
+    if not found:
+        raise InputError(f"run.replay={path} has no step_N.parquet; a run writes them with run.save_rollouts=true")
+    for file in found.values():
+        try:
+            if not _VERSION.items() <= (pq.read_schema(file).metadata or {}).items():
+                raise InputError(f"{file} does not hold rollouts in a format that this version of megarl reads")
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"cannot read {file}: {error}") from None
+    return dict(sorted(found.items()))
+
+
+def load_rollouts(file: Path) -> list[Trajectory]:
+    return [_trajectory(row) for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist()]
+
+
+def _trajectory(row: dict[str, Any]) -> Trajectory:
+    prompt = Prompt(np.array(row["prompt"], np.int32), row["data_source"], *json.loads(row["row"]))
+    fields: dict[str, Any] = {name: row[name] for name in _PLAIN}
+    fields |= {name: np.array(row[name], kind) for name, kind in _ARRAYS.items()}
+    return Trajectory(prompt, **fields, reward_metrics=json.loads(row["reward_metrics"]))

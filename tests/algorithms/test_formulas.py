@@ -1,0 +1,232 @@
+"""Each estimator and loss against a slow loop that follows its paper."""
+
+import itertools
+import math
+from statistics import fmean, stdev
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.algorithms.algorithm import Algorithm
+from megarl.algorithms.kl import estimate_kl, next_kl_coef
+from megarl.algorithms.objectives import PolicyObjective, ValueObjective
+from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.presets import PRESETS
+from megarl.trainer.metrics import majority_reward, pass_at
+
+from tiny import trajectory
+
+LIMIT = 10
+numbers = st.integers(-16, 16).map(lambda n: n / 8)
+log_probs = st.integers(-24, 0).map(lambda n: n / 7.3)
+shares = st.sampled_from([0.0, 0.5, 0.9, 1.0])
+KL = {
+    "k1": lambda ours, theirs: ours - theirs,
+    "k2": lambda ours, theirs: (ours - theirs) ** 2 / 2,
+    "k3": lambda ours, theirs: math.exp(theirs - ours) - 1 - (theirs - ours),
+}
+
+
+@st.composite
+def batches(draw):
+    batch = []
+    for group in range(draw(st.integers(1, 3))):
+        greedy = draw(numbers)
+        for sample in range(draw(st.integers(1, 4))):
+            length = draw(st.integers(1, LIMIT))
+            arrays = {
+                name: np.array(draw(st.lists(kind, min_size=length, max_size=length)), np.float32)
+                for name, kind in (
+                    ("values", numbers),
+                    ("old_log_probs", log_probs),
+                    ("reference_log_probs", log_probs),
+                )
+            }
+            batch.append(
+                trajectory([1], [3] * length, group, sample, reward=draw(numbers), greedy_reward=greedy, **arrays)
+            )
+    return draw(st.permutations(batch))
+
+
+def token_rewards(t, config):
+    pairs = zip(t.old_log_probs.tolist(), t.reference_log_probs.tolist(), strict=True)
+    in_reward = config.kl_in == "reward"
+    rewards = [-config.kl_coef * KL[config.estimator](*pair) * in_reward for pair in pairs]
+    free = LIMIT - LIMIT / 5
+    punishment = 0 if len(t.response) <= free else (free - len(t.response)) / (LIMIT - free)
+    rewards[-1] += t.reward + config.overlong_penalty * punishment
+    return rewards
+
+
+def slow_advantages(t, batch, config):
+    rewards = token_rewards(t, config)
+    steps = range(len(rewards))
+    totals = [sum(token_rewards(other, config)) for other in batch if other.group == t.group]
+    others = [sum(token_rewards(other, config)) for other in batch if other.group == t.group and other is not t]
+    to_go = [sum(config.gamma ** (k - i) * rewards[k] for k in steps if k >= i) for i in steps]
+    match config.advantage:
+        case "grpo":
+            scale = stdev(totals) + 1e-6 if config.scale_by_std and others else 1
+            return [(sum(rewards) - fmean(totals)) / scale for _ in steps]
+        case "rloo":
+            return [sum(rewards) - fmean(others) if others else 0 for _ in steps]
+        case "remax":
+            return [value - t.greedy_reward for value in to_go]
+        case "returns":
+            return to_go
+    values = [*t.values.tolist(), 0]
+    deltas = [rewards[i] + config.gamma * values[i + 1] - values[i] for i in steps]
+    return [sum((config.gamma * config.gae_lambda) ** (k - i) * deltas[k] for k in steps if k >= i) for i in steps]
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@given(batch=batches(), gamma=shares, lam=shares, estimator=st.sampled_from([None, *KL]))
+def test_advantages_equal_their_papers(name, batch, gamma, lam, estimator):
+    kind = AlgorithmConfig(name=name).advantage
+    keys = {"gamma": gamma} if kind in ("returns", "remax", "gae") else {}
+    keys |= {"gae_lambda": lam} if kind == "gae" else {}
+    keys |= {"kl_coef": 0.3, "kl_in": "reward", "kl_estimator": estimator} if estimator else {}
+    config = AlgorithmConfig(name=name, **keys)
+    expected = raw = [slow_advantages(t, batch, config) for t in batch]
+    if config.whiten_advantages:
+        tokens = list(itertools.chain(*raw))
+        mean, scale = fmean(tokens), math.sqrt(stdev(tokens) ** 2 + 1e-8) if len(tokens) > 1 else 1
+        expected = [[(value - mean) / scale for value in own] for own in raw]
+    for found, own, unwhitened in zip(Algorithm(config, LIMIT).with_advantages(batch), expected, raw, strict=True):
+        assert found.advantages.tolist() == pytest.approx(own, abs=1e-5, rel=1e-5)
+        assert found.returns.tolist() == pytest.approx((unwhitened + found.values).tolist(), abs=1e-5, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo", "remax", "returns", "gae"])
+def test_observations_between_or_after_sampled_tokens_change_no_advantage(kind):
+    discounts = {"gamma": 0.9} if kind not in ("grpo", "rloo") else {}
+    algorithm = Algorithm(
+        AlgorithmConfig(advantage=kind, **discounts, **({"gae_lambda": 0.9} if kind == "gae" else {})), 999
+    )
+    found = []
+    for gap in (0, 2, 50):
+        mask = [1, 1, *[0] * gap, 1, 1, *[0] * gap]
+        fields = {"values": np.array([0.1, 0.4, -0.2, 0.3], np.float32), "greedy_reward": 0.5}
+        batch = [trajectory([1], [3] * len(mask), 0, i, mask, reward=float(i), **fields) for i in range(2)]
+        found.append(algorithm.with_advantages(batch)[1].advantages.tolist())
+    assert found[0] == found[1] == found[2] and all(found[0])
+
+
+def slow_policy_loss(sequence, config, kl_coef):
+    """One sequence's summed loss. Each token is (log-prob, entropy, old, engine, reference, advantage)."""
+    low, high, total = 1 - config.clip_low, 1 + config.clip_high, 0
+    for log_prob, entropy, old, engine, reference, gain in sequence:
+        ratio = (log_prob - old).exp()
+        if config.loss == "gspo":
+            ratio = math.prod((token[0] - token[2]).exp() for token in sequence) ** (1 / len(sequence))
+        objective = min(ratio * gain, ratio.clamp(low, high) * gain)
+        if config.dual_clip and gain < 0:
+            objective = max(objective, config.dual_clip * gain)
+        if config.loss == "cispo":
+            objective = min(max(ratio.item(), low), high) * gain * log_prob
+        weight = math.exp(old - engine)
+        if config.correction_level == "sequence":
+            weight = math.exp(min(sum(token[2] - token[3] for token in sequence), 20))
+        limit = config.correction_limit
+        weight = {"none": 1, "truncate": min(weight, limit), "mask": weight * (1 / limit <= weight <= limit)}
+        log_ratio = reference - log_prob
+        kl = log_ratio**2 / 2 if config.estimator == "k2" else log_ratio.exp() - log_ratio - 1
+        total = total - weight[config.correction] * objective - config.entropy_coef * entropy + kl_coef * kl
+    return total
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"clip_high": 0.28, "entropy_coef": 0.1},
+        {"dual_clip": 3.0, "kl_coef": 0.2},
+        {"kl_coef": 0.2, "kl_estimator": "k2", "correction": "truncate"},
+        {"correction": "mask"},
+        {"correction": "truncate", "correction_level": "sequence"},
+        {"name": "gspo", "clip_low": 0.3, "clip_high": 0.4, "correction": "mask", "correction_level": "sequence"},
+        {"name": "gspo", "clip_low": 0.3, "clip_high": 0.4},
+        {"name": "cispo"},
+        {"name": "cispo", "clip_low": 0.5, "clip_high": 0.5},
+    ],
+    ids=str,
+)
+@given(
+    st.lists(st.tuples(numbers, st.lists(st.tuples(*[log_probs] * 5), min_size=1, max_size=4)), min_size=1, max_size=3)
+)
+def test_policy_losses_and_their_gradients_equal_their_papers(keys, sequences):
+    config = AlgorithmConfig(**keys)
+    table = torch.tensor([[*token, gain] for gain, tokens in sequences for token in tokens], dtype=torch.float64)
+    outputs = tuple(column.clone().requires_grad_() for column in table.T[:2])
+    fields = dict(
+        zip(["old_log_probs", "engine_log_probs", "reference_log_probs", "advantages"], table.T[2:], strict=True)
+    )
+    index = torch.tensor([i for i, (_, tokens) in enumerate(sequences) for _ in tokens])
+    found = PolicyObjective(config, config.kl_coef)(outputs, fields, index).loss.sum()
+
+    tokens = [(outputs[0][row], outputs[1][row], *table[row, 2:].tolist()) for row in range(len(table))]
+    own = [[token for token, i in zip(tokens, index, strict=True) if i == number] for number in range(len(sequences))]
+    expected = sum(slow_policy_loss(sequence, config, config.kl_coef) for sequence in own)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, outputs, materialize_grads=True) for loss in (found, expected))
+    )
+
+
+@given(st.lists(st.tuples(numbers, log_probs, numbers), min_size=1), st.sampled_from([None, 0.3]))
+def test_the_value_loss_and_its_gradient_equal_ppos(tokens, clip):
+    values, old, returns = torch.tensor(tokens, dtype=torch.float64).T.clone()
+    values = values.clone().requires_grad_()
+    found = ValueObjective(clip)((values,), {"values": old, "returns": returns}, torch.zeros(len(values))).loss
+    [gradient] = torch.autograd.grad(found.sum(), values)
+    for (value, before, target), loss, slope in zip(tokens, found.tolist(), gradient.tolist(), strict=True):
+        held = value if clip is None else min(max(value, before - clip), before + clip)
+        assert loss == pytest.approx(max((value - target) ** 2, (held - target) ** 2) / 2)
+        assert slope == pytest.approx(0 if abs(held - target) > abs(value - target) else value - target)
+
+
+@pytest.mark.parametrize("estimator", KL)
+@given(log_probs, log_probs)
+def test_kl_estimators_equal_their_definitions(estimator, ours, theirs):
+    found = estimate_kl(*torch.tensor([ours, theirs], dtype=torch.float64), estimator)
+    assert found.item() == pytest.approx(KL[estimator](ours, theirs), abs=1e-12)
+
+
+def test_k1_and_k3_average_to_the_true_divergence():
+    ours, theirs = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.6, 0.3]])
+    true = torch.distributions.kl_divergence(*map(torch.distributions.Categorical, (ours, theirs)))
+    for estimator in ("k1", "k3"):
+        torch.testing.assert_close((ours * estimate_kl(ours.log(), theirs.log(), estimator)).sum(), true)
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "cispo"])
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_extreme_ratios_leave_the_gradient_finite(name, level):
+    config = AlgorithmConfig(name=name, kl_coef=0.1, correction="truncate", correction_level=level)
+    ours, old, engine, theirs, gains = torch.tensor([*itertools.product(*[[-200.0, 0]] * 4, [-1, 0, 1])]).T.clone()
+    ours = ours.clone().requires_grad_()
+    fields = {"old_log_probs": old, "engine_log_probs": engine, "reference_log_probs": theirs, "advantages": gains}
+    loss = PolicyObjective(config, 0.1)((ours, gains), fields, torch.arange(len(ours))).loss
+    assert loss.isfinite().all() and torch.autograd.grad(loss.sum(), ours)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(("kl", "factor"), [(0.1, 1), (0.11, 1.01), (5, 1.02), (0, 0.98)])
+def test_the_adaptive_coefficient_follows_a_hand_calculation(kl, factor):
+    config = AlgorithmConfig(kl_coef=0.5, kl_target=0.1, kl_horizon_samples=1000)
+    assert next_kl_coef(config, 0.4, kl, samples=100) == pytest.approx(0.4 * factor)
+    assert next_kl_coef(AlgorithmConfig(kl_coef=0.4), 0.4, kl, samples=100) == 0.4
+
+
+@given(st.lists(numbers, min_size=1, max_size=7), st.integers(1, 7))
+def test_pass_at_k_is_the_mean_over_all_choices_of_k(rewards, k):
+    choices = itertools.combinations(rewards, min(k, len(rewards)))
+    assert pass_at(k, rewards) == pytest.approx(fmean(map(max, choices)))
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"), [("rrw", 1), ("rww", 0), ("rrwwx", 0.5), (["r", None, None], 1), ([None, None], 0)]
+)
+def test_the_majority_vote_follows_a_hand_count(answers, expected):
+    assert majority_reward([trajectory([1], [2], reward=float(a == "r"), answer=a) for a in answers]) == expected
