@@ -58,10 +58,8 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     steps = recipe.run.total_steps(len(train))
     sampling = _sampling(recipe, folder, tokenizer)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest))
-    if (job.engine_name, device) != (
-        "sglang",
-        "cuda",
-    ) and job.engine.memory_fraction != RolloutConfig().memory_fraction:
+    sglang_on_gpu = job.engine_name == "sglang" and device == "cuda"
+    if not sglang_on_gpu and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang on a GPU")
     _check_own_functions(recipe)
     job = replace(job, others=tuple(_other_roles(job, train + val)))
