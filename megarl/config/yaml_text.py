@@ -61,10 +61,5 @@ def parse(text: str | bytes) -> Any:
         raise ValueError(str(error).splitlines()[0]) from None
 
 
-def inline(value: Any) -> str:
-    """As it would be written in an override."""
-    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True).strip()[1:-1]
-
-
 def dump(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -16,24 +16,32 @@ from megarl.training.learner import Learner, Part
 class HybridOptions:
     rounds: int
     minimum_bytes: int
-    offload: bool
 
 
 @contextlib.asynccontextmanager
 async def turn(role: LearnerGroup, *parts: Part) -> AsyncIterator[None]:
     """Puts these parts of any model but the actor on the devices. The engines must have made room."""
-    for part in parts if role.spec.offloads else ():
-        await role.ranks.call(Learner.restore, part)
+    await _restore(role, *parts)
     yield
     await park(role)
 
 
 async def park(role: LearnerGroup) -> None:
+    await _offload(role, "optimizer", "weights")
+
+
+async def _offload(role: LearnerGroup, *parts: Part) -> None:
     if role.spec.offloads:
-        await role.ranks.call(Learner.offload, "optimizer")
-        await role.ranks.call(Learner.offload, "weights")
+        for part in parts:
+            await role.ranks.call(Learner.offload, part)
     else:
         await role.ranks.call(Learner.release_cached_memory)
+
+
+async def _restore(role: LearnerGroup, *parts: Part) -> None:
+    if role.spec.offloads:
+        for part in parts:
+            await role.ranks.call(Learner.restore, part)
 
 
 class HybridEngine:
@@ -41,12 +49,12 @@ class HybridEngine:
 
     def __init__(
         self,
-        learners: WorkerGroup[Learner],
+        actor: LearnerGroup,
         senders: WorkerGroup[Sender],
         engines: WorkerGroup[Engine],
         options: HybridOptions,
     ) -> None:
-        self.learners, self.senders, self.engines, self.options = learners, senders, engines, options
+        self.actor, self.senders, self.engines, self.options = actor, senders, engines, options
         self.version = -1  # of the weights that the engines serve; the model as loaded is 0
         self.metrics: dict[str, float] = {}  # of the latest publication
 
@@ -54,7 +62,7 @@ class HybridEngine:
     async def training(self) -> AsyncIterator[None]:
         """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
         await self.reclaim_weights()
-        await self._restore("optimizer")
+        await _restore(self.actor, "optimizer")
         yield
         await self.publish()
 
@@ -69,18 +77,18 @@ class HybridEngine:
     async def reclaim_weights(self) -> None:
         """Put the engines to sleep, and the trainer's weights back on the devices."""
         await self.engines.call(Engine.sleep)
-        await self._restore("weights")
+        await _restore(self.actor, "weights")
 
     async def publish(self) -> None:
         """All or nothing: if any step fails, the engines refuse to generate."""
         start, version, moved = time.perf_counter(), self.version + 1, 0
-        await self._offload("optimizer")
+        await _offload(self.actor, "optimizer")
         await self.engines.call(Engine.begin_update, version)
         for index in range(self.options.rounds):
             moved += sum(await self.senders.call(Sender.send_round, version, index))
             await self.engines.call(Engine.load_round, index)
         await self.engines.call(Engine.finish_update)
-        await self._offload("weights")
+        await _offload(self.actor, "weights")
         await self.engines.call(Engine.wake)
         self.version = version
         self.metrics = {
@@ -88,13 +96,3 @@ class HybridEngine:
             "sync/bytes_minimum": self.options.minimum_bytes,
             "timing_s/update_weights": time.perf_counter() - start,
         }
-
-    async def _offload(self, part: Part) -> None:
-        if self.options.offload:
-            await self.learners.call(Learner.offload, part)
-        else:
-            await self.learners.call(Learner.release_cached_memory)
-
-    async def _restore(self, part: Part) -> None:
-        if self.options.offload:
-            await self.learners.call(Learner.restore, part)

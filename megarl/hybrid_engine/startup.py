@@ -73,12 +73,8 @@ async def start_colocated(
     ]
     await engines.scatter(Engine.connect, [([links[device] for device in devices],) for devices in replicas])
 
-    options = HybridOptions(
-        len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype), learner.offloads
-    )
-    return Colocated(
-        actor, parked, Router(engines, backend.embedded), HybridEngine(actor.ranks, senders, engines, options)
-    )
+    options = HybridOptions(len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype))
+    return Colocated(actor, parked, Router(engines, backend.embedded), HybridEngine(actor, senders, engines, options))
 
 
 async def _start_engines(

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from megarl.config import yaml_text
 from megarl.config.loading import RECIPES, load_recipe, recipe_keys
@@ -168,6 +169,10 @@ def test_a_bad_file_gets_one_clear_message(load, text, message):
         load(text=text)
 
 
+def inline(value):
+    return yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
+
+
 def test_the_manual_lists_every_key_as_the_schema_declares_it():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     rows = []
@@ -175,6 +180,6 @@ def test_the_manual_lists_every_key_as_the_schema_declares_it():
     for key, field in keys.items():
         if key.startswith("critic.") and key.replace("critic", "actor", 1) in keys:
             continue
-        default = "required" if field.is_required() else f"`{yaml_text.inline(field.default)}`"
+        default = "required" if field.is_required() else f"`{inline(field.default)}`"
         rows.append(f"| `{key}` | {default} | {field.description} |")
     assert manual.partition("| Key | Default | Meaning |\n|---|---|---|\n")[2].splitlines() == rows

@@ -103,7 +103,7 @@ async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure)
 async def without_sleeping(hybrid):
     """Sleep empties the prefix cache as a side effect, and would hide a publication that forgot to."""
     for part in ("weights", "optimizer"):
-        await hybrid.learners.call(Learner.restore, part)
+        await hybrid.actor.ranks.call(Learner.restore, part)
     yield
     await hybrid.publish()
 
