@@ -31,7 +31,8 @@ test-gpu: install
 
 test-latest: $(LATEST)/.ready
 	$(LATEST)/bin/python -c "from importlib.metadata import version; print('megatron-core', version('megatron-core'))"
-	$(LATEST)/bin/pytest tests/training/test_parity.py tests/training/test_ppo_parity.py -m "not full" $(PYTEST_ARGS)
+	$(LATEST)/bin/pytest tests/training/test_parity.py tests/training/test_ppo_parity.py tests/training/test_state_files.py \
+		-m "not full" $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

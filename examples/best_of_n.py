@@ -22,7 +22,7 @@ async def main(name: str, *overrides: str) -> None:
         job = prepare(recipe, view.notice)
         async with started(job, view, "Best of n") as (folder, parts, experience):
             await parts.hybrid_engine.publish()
-            async for batch in experience:  # or call parts.router.generate with requests of your own
+            async for batch in experience.batches():  # or call parts.router.generate with requests of your own
                 groups = by_group(t for t in batch.trajectories if t.reward is not None)
                 best = with_equal_token_weights([max(group, key=lambda t: t.reward or 0.0) for group in groups])
                 async with parts.hybrid_engine.training():
@@ -30,7 +30,7 @@ async def main(name: str, *overrides: str) -> None:
                 metrics |= batch_metrics(batch.trajectories)
                 folder.log_metrics(batch.step, metrics)
                 view.step(batch.step, job.steps, metrics)
-            await parts.hybrid_engine.reclaim_weights()
+            await parts.hybrid_engine.reclaim("weights")
             await export_actor(parts.actor, recipe.cluster, folder.path / "hf")
 
 

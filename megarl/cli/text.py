@@ -26,7 +26,7 @@ def printable(text: str) -> str:
 def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
     parts = [f"step {step:>{len(str(total))}}/{total}"]
     parts += [template.format(metrics[name]) for name, template in _COLUMNS if name in metrics]
-    if skipped := metrics.get("actor/skipped_updates"):
+    if skipped := metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0):
         parts.append(f"skipped {skipped:g} non-finite update(s)")
     for name, value in metrics.items():
         if match := re.fullmatch(r"val-core/(.*)/reward/mean@\d+", name, re.DOTALL):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError, RunError, WorkerLostError
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,5 @@ class Host:
         except (InputError, RunError):
             raise
         except Exception as error:  # as text, since not every exception survives pickling
-            raise RunError(traceback.format_exc().rstrip()) from error
+            network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # torch's, for NCCL and stores
+            raise (WorkerLostError if network else RunError)(traceback.format_exc().rstrip()) from error

@@ -12,7 +12,8 @@ from types import ModuleType
 
 import psutil
 
-from megarl.cluster.reaper import reaped_if_killed
+from megarl.cluster.reaper import Reaper
+from megarl.cluster.signals import deaf_children
 from megarl.errors import RunError
 
 _LOOPBACK = {
@@ -38,16 +39,20 @@ def import_ray() -> ModuleType:
 
 
 @contextlib.contextmanager
-def private_ray(cores: int, gpus: int) -> Iterator[ModuleType]:
+def private_ray(cores: int, gpus: int, scratch: str) -> Iterator[None]:
+    """If this process is killed, the reaper ends Ray, and removes its folder and `scratch`."""
     ray = import_ray()
     if ray.is_initialized():
         raise RunError("this process is already connected to a Ray; megarl starts its own")
     # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would not leave room for.
     parent = None if len(tempfile.gettempdir()) < 20 else "/tmp"
-    on_sigterm, children = signal.getsignal(signal.SIGTERM), psutil.Process().children()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as folder:
+        with deaf_children():
+            reaper = Reaper([folder, scratch])
+        children = psutil.Process().children()
         try:
-            with _without_api_server():
+            with _without_api_server(), deaf_children():
                 ray.init(
                     address="local",
                     num_cpus=cores,
@@ -60,11 +65,11 @@ def private_ray(cores: int, gpus: int) -> Iterator[ModuleType]:
                 )
             if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would skip the clean-up below
                 signal.signal(signal.SIGTERM, on_sigterm)
-            started = [child for child in psutil.Process().children() if child not in children]
-            with reaped_if_killed([p for child in started for p in (child, *child.children(recursive=True))], folder):
-                yield ray
+            reaper.watch(child.pid for child in psutil.Process().children() if child not in children)
+            yield
         finally:
             ray.shutdown()
+            reaper.reap()
 
 
 def _store_share(memory_bytes: int) -> int:

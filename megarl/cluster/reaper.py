@@ -1,39 +1,60 @@
-"""Cleaning up after a driver that is killed outright.
+"""Ending Ray's processes, also after a driver that is killed outright.
 
-Most of Ray 2.61 dies with its driver, but two agents spend a further minute trying to report that.
+Most of Ray 2.61 dies with its driver, but two agents spend a further minute trying to report that, and a stopped
+worker would stay for ever.
 """
 
 import contextlib
+import select
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 import psutil
 
-
-@contextlib.contextmanager
-def reaped_if_killed(processes: Iterable[psutil.Process], folder: str) -> Iterator[None]:
-    """If this process dies inside the block, another ends these processes and removes the folder."""
-    command = [sys.executable, "-P", "-m", __name__, folder, *(str(process.pid) for process in processes)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as reaper:
-        try:
-            yield
-        finally:
-            reaper.kill()
+_SURVEY_INTERVAL_S = 2
 
 
-def _reap(folder: str, *pids: str) -> None:
-    processes = []
-    for pid in pids:
+class Reaper:
+    """A process that waits for this one to end or to call `reap`. It then kills those it was told of, and theirs."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        command = [sys.executable, "-P", "-m", __name__, *folders]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+
+    def watch(self, pids: Iterable[int]) -> None:
+        """Call once."""
+        print(*pids, file=self._process.stdin, flush=True)
+
+    def reap(self) -> None:
+        self._process.communicate()
+
+
+def _reap(folders: Sequence[str]) -> None:
+    watched: set[psutil.Process] = set()  # psutil will not mistake a later owner of a pid for them
+    for pid in sys.stdin.readline().split():
         with contextlib.suppress(psutil.NoSuchProcess):
-            processes.append(psutil.Process(int(pid)))  # psutil will not mistake a later owner of the pid for it
-    sys.stdin.read()  # until the driver's end of the pipe closes
-    for process in processes:
+            watched.add(psutil.Process(int(pid)))
+    ended = False
+    while not ended:  # by the end, orphans can no longer be traced to their parents
+        watched = _with_descendants(watched)
+        ended = bool(select.select([sys.stdin], [], [], _SURVEY_INTERVAL_S)[0])
+    for process in _with_descendants(watched):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for process in sorted(processes, key=lambda process: process.pid):
+        if process not in found:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.update([process, *process.children(recursive=True)])
+    return found
 
 
 if __name__ == "__main__":
-    _reap(*sys.argv[1:])
+    _reap(sys.argv[1:])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, overload
 
 from megarl.cluster.host import Resident
-from megarl.errors import RunError
+from megarl.errors import RunError, WorkerLostError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -112,7 +112,7 @@ async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout
         await asyncio.wait([replies], timeout=timeout_s)
         late = [name for name, task in zip(requests, tasks, strict=True) if not task.done()]
         if late and not replies.done():
-            raise RunError(f"{', '.join(late)} did not finish {phase} within cluster.timeout_s={timeout_s:g}")
+            raise WorkerLostError(f"{', '.join(late)} did not finish {phase} within cluster.timeout_s={timeout_s:g}")
         return await replies
     finally:
         for task in tasks:
@@ -124,7 +124,7 @@ async def _named(name: str, phase: str, request: Awaitable[R]) -> R:
     try:
         return await request
     except RunError as error:
-        raise RunError(f"{name} failed in {phase}: {error}") from error
+        raise type(error)(f"{name} failed in {phase}: {error}") from error
 
 
 def _portable(args: Sequence[Any]) -> list[Any]:

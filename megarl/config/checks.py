@@ -14,6 +14,8 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
     _check_devices(recipe)
     if command == "eval" and recipe.data.val is None:
         raise InputError("there is nothing to evaluate; set data.val")
+    if command != "eval":
+        _check_best(recipe)
     if command != "train":
         return
     _check_sampling(recipe)
@@ -29,6 +31,18 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
             close = difflib.get_close_matches(key, known, n=1)
             raise InputError(
                 f"{section}.{key} is unknown to {library}" + (f"; did you mean {close[0]}?" if close else "")
+            )
+
+
+def _check_best(recipe: Recipe) -> None:
+    run = recipe.run
+    if run.keep_best and (run.best_metric or "val").removeprefix("-").startswith("val"):
+        if recipe.data.val is None:
+            raise InputError("run.keep_best ranks checkpoints by validation; set data.val, or another run.best_metric")
+        if not run.eval_every or run.save_every % run.eval_every:
+            raise InputError(
+                f"run.keep_best needs each checkpoint validated; make run.save_every={run.save_every} a multiple of "
+                f"run.eval_every={run.eval_every}"
             )
 
 

@@ -176,9 +176,19 @@ class RunConfig(Section):
     eval_every: CountOrZero = Field(
         10, description="Validate every so many steps (0: none), and before the first and after the last."
     )
-    save_every: Annotated[int, only(0, "checkpoints are not offered yet (the final model is written to hf/)")] = Field(
-        0, description="Only 0."
+    save_every: CountOrZero = Field(
+        50, description="Save a checkpoint every so many steps, and after the last. 0: only if the run is stopped."
     )
+    keep_checkpoints: Count = Field(2, description="The newest checkpoints to keep.")
+    keep_best: CountOrZero = Field(0, description="Also keep this many with the highest `best_metric`.")
+    best_metric: Text | None = Field(
+        None, description="A metric's name, after a `-` if lower is better. null: the validation reward, or loss."
+    )
+    save_hf: bool = Field(False, description="Put the actor in each checkpoint as a Hugging Face folder too.")
+    save_in_background: bool = Field(True, description="Write while training goes on, if host memory has room.")
+    time_limit_s: Positive | None = Field(None, description="Save and exit 75 within this time of the command's start.")
+    max_restarts: CountOrZero = Field(3, description="How often new workers may replace ones that died or stalled.")
+    max_skipped_steps: Count = Field(3, description="Stop after so many steps in a row with a non-finite gradient.")
     save_rollouts: bool = Field(False, description="Write each step's scored trajectories to `rollouts/`.")
     replay: Text | None = Field(None, description="Train on such a folder, or one file of it, and start no engine.")
     max_log_prob_gap: Positive = Field(
@@ -189,6 +199,10 @@ class RunConfig(Section):
     def _consistent(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("steps and epochs are both set; keep one")
+        if self.best_metric is not None and not self.keep_best:
+            raise ValueError("best_metric has no effect at keep_best=0")
+        if self.keep_best and not self.save_every:
+            raise ValueError("keep_best has no effect at save_every=0")
         if self.prompts_per_step % self.updates_per_step:
             raise ValueError(
                 f"updates_per_step={self.updates_per_step} does not divide prompts_per_step={self.prompts_per_step}"

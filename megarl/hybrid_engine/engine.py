@@ -61,8 +61,7 @@ class HybridEngine:
     @contextlib.asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
         """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
-        await self.reclaim_weights()
-        await _restore(self.actor, "optimizer")
+        await self.reclaim("weights", "optimizer")
         yield
         await self.publish()
 
@@ -74,10 +73,10 @@ class HybridEngine:
             yield
         await self.engines.call(Engine.wake)
 
-    async def reclaim_weights(self) -> None:
-        """Put the engines to sleep, and the trainer's weights back on the devices."""
+    async def reclaim(self, *parts: Part) -> None:
+        """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices."""
         await self.engines.call(Engine.sleep)
-        await _restore(self.actor, "weights")
+        await _restore(self.actor, *parts)
 
     async def publish(self) -> None:
         """All or nothing: if any step fails, the engines refuse to generate."""

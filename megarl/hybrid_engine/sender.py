@@ -14,7 +14,7 @@ class Sender:
 
     def __init__(self, learner: Learner, world: World, rounds: Sequence[Round], shared: bool) -> None:
         self._learner, self._shared = learner, shared
-        self._exchange = Exchange(learner.parameters(), rounds, world.new_group(), shared)
+        self._exchange = Exchange(learner.parameters(), rounds, world.exchange_group, shared)
 
     def inbox(self) -> BucketHandle:
         return self._exchange.inbox.handle(self._shared)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
+from megarl.cluster.signals import deaf_children
 from megarl.config.schema import RewardConfig
 from megarl.errors import InputError
 from megarl.rewards.worker import LENGTH_BYTES, Score, frame
@@ -65,7 +66,8 @@ class _ScorerProcess:
             ours, theirs = socket.socketpair()
             with theirs:
                 self._reader, self._writer = await asyncio.open_connection(sock=ours)
-                self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
+                with deaf_children():
+                    self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
             reply = await self.ask((self._config.function, self._config.kwargs), _IMPORT_TIMEOUT_S)
             if reply.failure:
                 self.stop()

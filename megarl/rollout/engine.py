@@ -1,6 +1,7 @@
 """The interface of an engine replica, and the rule that it never generates from incomplete weights."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from megarl.errors import RunError
 from megarl.trajectory import Finish, Floats, Ints, Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.receiver import Link
+
+_ABORT_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,12 @@ class Engine(ABC):
                 self._idle.set()
 
     async def sleep(self) -> None:
-        """Let running requests end, then free the KV cache and the weights, which are discarded."""
+        """Abandon running requests, which then fail. Free the KV cache and the weights, which are discarded."""
+        self._awake = False
+        while self._running:  # a request may be on its way into the engine, and be missed
+            self._abort()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), _ABORT_INTERVAL_S)
         await self._quiesce()
         await self._release_memory()
 
@@ -109,6 +117,10 @@ class Engine(ABC):
 
     @abstractmethod
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]: ...
+
+    @abstractmethod
+    def _abort(self) -> None:
+        """Make each running `_generate` raise RunError soon."""
 
     @abstractmethod
     async def _begin_update(self, version: int) -> None: ...

@@ -3,13 +3,15 @@
 import math
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from megarl.agents.single_turn import Episode, single_turn
 from megarl.data.stream import PromptStream
 from megarl.rollout.router import Router
+from megarl.trainer.course import Batch
 from megarl.trainer.preflight import Job
+from megarl.trainer.progress import Progress
 from megarl.trainer.scoring import Scoring
 from megarl.trajectory import Prompt, Trajectory, by_group
 
@@ -17,26 +19,19 @@ _TRAINING, _VALIDATION = 0, 1  # keep the two's seeds apart
 _GREEDY_SAMPLE = 1 << 30  # the number of a group's greedy answer, which is a baseline and is not trained on
 
 
-@dataclass(frozen=True)
-class Batch:
-    step: int
-    trajectories: list[Trajectory]  # to train on
-    sampled: list[Trajectory]  # those, and any that dynamic sampling passed over
-    started: float  # by time.perf_counter
-    generated: float
-
-
 class Experience:
-    def __init__(self, job: Job, router: Router, scoring: Scoring) -> None:
-        self._job, self._router, self._scoring = job, router, scoring
+    def __init__(self, job: Job, router: Router, scoring: Scoring, progress: Progress) -> None:
+        self._job, self._router, self._scoring, self._progress = job, router, scoring, progress
         self._stream = PromptStream(job.train, job.recipe.run.seed, job.recipe.data.shuffle)
 
-    async def __aiter__(self) -> AsyncIterator[Batch]:
+    async def batches(self, after_step: int = 0, prompts_drawn: int = 0) -> AsyncIterator[Batch]:
         """Each batch is generated when it is asked for, so it comes from the newest weights."""
-        for step in range(1, self._job.steps + 1):
+        self._stream.drawn = prompts_drawn
+        for step in range(after_step + 1, self._job.steps + 1):
+            self._progress.phase("generating")
             started = time.perf_counter()
             chosen, sampled = await self._sample_step()
-            yield Batch(step, chosen, sampled, started, time.perf_counter())
+            yield Batch(step, chosen, sampled, self._stream.drawn, started, time.perf_counter())
 
     async def validation(self) -> list[Trajectory]:
         """Every row of `data.val`, once."""

@@ -1,6 +1,5 @@
 """Writing the actor as a Hugging Face folder. It is one more transfer plan, whose targets are files."""
 
-import json
 import math
 import shutil
 from collections.abc import Mapping, Sequence
@@ -17,29 +16,18 @@ from megarl.training.learner import Learner
 from megarl.training.world import World
 from megarl.weights.architecture import Shape
 from megarl.weights.buckets import unpack
+from megarl.weights.durable import publish_folder
 from megarl.weights.exchange import Exchange
-from megarl.weights.folder import INDEX, SINGLE_FILE, read_json
+from megarl.weights.hf_files import FILE_BYTES, copy_settings, plan_files
 from megarl.weights.holders import whole_layout
 from megarl.weights.plan import Round, plan_transfer
-
-_FILE_BYTES = 4 << 30
-_COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tekken.json",
-    "chat_template.*",
-)
 
 
 class FileWriter:
     """A rank's part in an export. It holds one file's tensors on the host at a time."""
 
     def __init__(self, learner: Learner, world: World) -> None:
-        self._learner, self._group = learner, world.new_group()
+        self._learner, self._group = learner, world.exchange_group
 
     def write(self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None) -> None:
         self._learner.require("weights")
@@ -52,9 +40,7 @@ class FileWriter:
             save_file(tensors, path, metadata={"format": "pt"})
 
 
-async def export_actor(
-    actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = _FILE_BYTES
-) -> None:
+async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """The folder appears only when it is whole."""
     spec, devices = actor.spec, cluster.devices
     model, itemsize = spec.model.architecture, getattr(torch, spec.dtype).itemsize
@@ -62,7 +48,8 @@ async def export_actor(
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
 
-    files = _divide(model.tensors(), file_bytes // itemsize)
+    sizes = {name: math.prod(shape) * itemsize for name, shape in model.tensors().items()}
+    files = plan_files(partial, sizes, file_bytes)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
     sources, names = learner_layouts(spec, devices), list(files)
     for first in range(0, len(names), devices):
@@ -71,36 +58,5 @@ async def export_actor(
         plan = plan_transfer(sources, targets, cluster.devices_per_node, bucket_elements(cluster, spec.dtype))
         paths = [partial / name if name else None for name in wave]
         await writers.scatter(FileWriter.write, zip(plan, [target.shapes for target in targets], paths, strict=True))
-
-    if len(files) > 1:
-        total = sum(map(math.prod, model.tensors().values())) * itemsize
-        weight_map = {tensor: name for name, tensors in files.items() for tensor in tensors}
-        _write_json(partial / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-    _copy_settings(spec.model.path, partial, spec.dtype)
-    partial.rename(folder)
-
-
-def _divide(tensors: Mapping[str, Shape], file_elements: int) -> dict[str, list[str]]:
-    """Tensor names by file name."""
-    files: list[list[str]] = []
-    used = 0
-    for name, shape in tensors.items():
-        if not files or used + math.prod(shape) > file_elements:
-            files.append([])
-            used = 0
-        files[-1].append(name)
-        used += math.prod(shape)
-    if len(files) == 1:
-        return {SINGLE_FILE: files[0]}
-    return {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
-
-
-def _copy_settings(source: Path, folder: Path, dtype: str) -> None:
-    for file in (file for pattern in _COMPANIONS for file in source.glob(pattern) if file.is_file()):
-        shutil.copyfile(file, folder / file.name)
-    config = read_json(source / "config.json")
-    _write_json(folder / "config.json", config | {key: dtype for key in ("dtype", "torch_dtype") if key in config})
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    copy_settings(spec.model.path, partial, spec.dtype)
+    publish_folder(partial, folder)

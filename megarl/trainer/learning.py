@@ -10,6 +10,7 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.objectives import ValueObjective
 from megarl.config.schema import Recipe
 from megarl.hybrid_engine.engine import turn
+from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.training.group import LearnerGroup
 from megarl.training.schedule import learning_rate
@@ -21,8 +22,11 @@ class Learning:
         self._recipe, self._steps = recipe, steps
         self._actor, self._critic, self._reference = actor, others.get("critic"), others.get("reference")
         self.algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens)
+        self.trained = [actor, *([self._critic] if self._critic else [])]
 
-    async def step(self, step: int, batch: Sequence[Trajectory]) -> Metrics:
+    async def step(self, step: int, batch: Sequence[Trajectory], state: RunState) -> tuple[Metrics, RunState]:
+        if state.kl_coef is not None:
+            self.algorithm.kl_coef = state.kl_coef
         metrics: Metrics = {}
         scored = await self._annotate([trajectory for trajectory in batch if trajectory.reward is not None], metrics)
         scored = self.algorithm.with_advantages(scored)
@@ -32,7 +36,7 @@ class Learning:
             metrics["actor/kl_coef"] = self.algorithm.kl_coef
             if "actor/kl" in metrics:
                 self.algorithm.adapt_kl_coef(metrics["actor/kl"], len(scored))
-        return metrics
+        return metrics, state.model_copy(update={"kl_coef": self.algorithm.kl_coef})
 
     async def _annotate(self, batch: list[Trajectory], metrics: Metrics) -> list[Trajectory]:
         """Reference log-probs, values and old log-probs, each only if the algorithm needs them first."""
@@ -53,26 +57,20 @@ class Learning:
         return batch
 
     async def _train_critic(self, step: int, batch: list[Trajectory]) -> Metrics:
-        config, run, started = self._recipe.critic, self._recipe.run, time.perf_counter()
+        config, run = self._recipe.critic, self._recipe.run
         if self._critic is None or config is None:
             return {}
         updates = self.algorithm.weighted(batch, run.updates_per_step)
         lr = learning_rate(config.optimizer, step, self._steps)
         async with turn(self._critic, "weights", "optimizer"):
-            metrics = await self._critic.train(updates, ValueObjective(config.value_clip), lr, run.passes_per_step)
-        return metrics | {"timing_s/update_critic": time.perf_counter() - started}
+            return await self._critic.train(updates, ValueObjective(config.value_clip), lr, run.passes_per_step)
 
     async def _train_actor(self, step: int, batch: list[Trajectory]) -> Metrics:
         """Its schedule begins when the critic's warm-up ends."""
-        recipe, started = self._recipe, time.perf_counter()
+        recipe = self._recipe
         waited = recipe.critic.warmup_steps if recipe.critic else 0
         if step <= waited:
             return {}
         updates = self.algorithm.updates(batch, recipe.run.updates_per_step)
         lr = learning_rate(recipe.actor.optimizer, step - waited, self._steps - waited)
-        metrics = await self._actor.train(updates, self.algorithm.objective, lr, recipe.run.passes_per_step)
-        seconds = time.perf_counter() - started
-        return metrics | {
-            "timing_s/update_actor": seconds,
-            "perf/mfu/actor": self._actor.flops / seconds / self._actor.peak_flops,
-        }
+        return await self._actor.train(updates, self.algorithm.objective, lr, recipe.run.passes_per_step)

@@ -1,72 +1,119 @@
-"""The training loop."""
+"""The training loop, for every course."""
 
 import time
-from dataclasses import dataclass
 
-from megarl.errors import RunError
-from megarl.hybrid_engine.engine import HybridEngine
-from megarl.trainer.experience import Batch, Experience
-from megarl.trainer.learning import Learning
-from megarl.trainer.metrics import Metrics, batch_metrics, validation_metrics
-from megarl.trainer.preflight import Job
+from megarl.config.schema import Recipe
+from megarl.errors import RunError, Stopped
+from megarl.trainer.checkpoints import Checkpoints
+from megarl.trainer.course import Batch, Course
+from megarl.trainer.guards import reason_to_halt, skipped_in_a_row
+from megarl.trainer.manifest import RunState
+from megarl.trainer.metrics import Metrics, as_stored, from_stored
 from megarl.trainer.progress import Progress
-from megarl.trainer.rollout_files import save_rollouts
 from megarl.trainer.run_folder import RunFolder
+from megarl.trainer.stopping import Stop, to_the_end
+
+_VALIDATION_TIME = "timing_s/testing"
 
 
-@dataclass(frozen=True)
 class Trainer:
-    job: Job
-    experience: Experience
-    learning: Learning
-    hybrid_engine: HybridEngine
-    folder: RunFolder
-    progress: Progress
+    def __init__(
+        self,
+        recipe: Recipe,
+        steps: int,
+        course: Course,
+        checkpoints: Checkpoints,
+        folder: RunFolder,
+        progress: Progress,
+        stop: Stop,
+    ) -> None:
+        self._recipe, self._steps, self._course, self._checkpoints = recipe, steps, course, checkpoints
+        self._folder, self._progress, self._stop = folder, progress, stop
+        self._state = RunState()  # after the last finished step
+        self._unlogged: Metrics = {}
+        self._longest_step_s = 0.0  # of the part that cannot be abandoned
 
-    async def run(self) -> None:
-        await self.hybrid_engine.publish()
-        await self._report(0, {})
-        async for batch in self.experience:
-            self._record(batch)
-            async with self.hybrid_engine.training():
-                self.progress.phase("training")
-                metrics = await self.learning.step(batch.step, batch.trajectories)
-                self.progress.phase("publishing weights")
-            await self._report(batch.step, self._with_step_metrics(batch, metrics))
+    async def run(self, state: RunState) -> None:
+        """From the step after `state`'s. The actor must hold the devices. Raises Stopped once it has saved."""
+        self._state = state
+        try:
+            async with self._stop.scope():
+                await self._loop()
+        except Stopped:
+            await self._save_last_step()
+            raise
+        except RunError:
+            await self._checkpoints.salvage()
+            raise
+        await self._checkpoints.finish()
 
-    def _record(self, batch: Batch) -> None:
-        """Before training, so that a step that crashes leaves its input behind."""
-        self.folder.log_samples("train", batch.step, batch.trajectories)
-        if self.job.recipe.run.save_rollouts:
-            save_rollouts(self.folder.path / "rollouts", batch.step, batch.trajectories)
+    async def _loop(self) -> None:
+        await to_the_end(self._course.devices.publish())
+        await self._report_start()
+        async for batch in self._course.batches(self._state):
+            self._stop.raise_if_due()
+            await to_the_end(self._learn(batch))
+            await self._report()
 
-    def _with_step_metrics(self, batch: Batch, learned: Metrics) -> Metrics:
-        metrics = batch_metrics(batch.sampled) | learned | self.hybrid_engine.metrics
-        seconds = time.perf_counter() - batch.started
-        return metrics | {
-            "training/prompts_drawn": len({trajectory.group for trajectory in batch.sampled}),
-            "timing_s/gen": batch.generated - batch.started,
-            "timing_s/step": seconds,
-            "perf/throughput": metrics["perf/total_num_tokens"] / seconds / self.job.recipe.cluster.devices,
-        }
-
-    async def _report(self, step: int, metrics: Metrics) -> None:
-        run = self.job.recipe.run
-        if self.job.val and run.validates_at(step, self.job.steps):
-            metrics = metrics | await self._validate(step)
-        self.folder.log_metrics(step, metrics)
-        self.progress.step(step, self.job.steps, metrics)
-        if not (gap := metrics.get("training/rollout_log_probs_diff_mean", 0.0)) <= run.max_log_prob_gap:
-            raise RunError(
-                f"at step {step} the engine's and the trainer's log-probs differ by {gap:.3g} on average, above "
-                f"run.max_log_prob_gap={run.max_log_prob_gap:g}; the engine is not serving the policy being trained"
-            )
-        self.progress.phase("generating")
-
-    async def _validate(self, step: int) -> Metrics:
-        self.progress.phase("validating")
+    async def _learn(self, batch: Batch) -> None:
+        self._checkpoints.raise_failure()
         started = time.perf_counter()
-        trajectories = await self.experience.validation()
-        self.folder.log_samples("val", step, trajectories)
-        metrics = validation_metrics(trajectories, self.job.recipe.rollout.val.samples_per_prompt)
-        return metrics | {"timing_s/testing": time.perf_counter() - started}
+        async with self._course.devices.training():
+            self._progress.phase("training")
+            self._accept(batch, *await self._course.learn(batch, self._state))
+            if self._checkpoints.is_due(batch.step) or self._stop.due:
+                self._progress.phase("saving")
+                saving = time.perf_counter()
+                await self._checkpoints.save(self._state, in_background=not self._stop.due)
+                self._unlogged["timing_s/save_checkpoint"] = time.perf_counter() - saving
+            self._progress.phase("publishing weights")
+        self._add_timings(batch, started)
+
+    def _accept(self, batch: Batch, metrics: Metrics, state: RunState) -> None:
+        """A step that shows the run to be broken is logged, but never saved."""
+        skipped = skipped_in_a_row(state.skipped_in_a_row, metrics)
+        if reason := reason_to_halt(skipped, metrics, self._recipe.run):
+            self._log(batch.step, metrics)
+            raise RunError(f"at step {batch.step} {reason}")
+        position = {"step": batch.step, "prompts_drawn": batch.prompts_drawn}
+        self._state = state.model_copy(update=position | {"skipped_in_a_row": skipped, "metrics": as_stored(metrics)})
+        self._unlogged = metrics
+
+    def _add_timings(self, batch: Batch, learning_started: float) -> None:
+        now, metrics = time.perf_counter(), self._unlogged
+        metrics |= self._course.devices.metrics | {"timing_s/step": (seconds := now - batch.started)}
+        if tokens := metrics.get("perf/total_num_tokens"):
+            metrics["perf/throughput"] = tokens / seconds / self._recipe.cluster.devices
+        self._longest_step_s = max(self._longest_step_s, now - learning_started)
+        self._stop.reserve(self._longest_step_s + 2 * self._checkpoints.save_s)
+
+    async def _report_start(self) -> None:
+        """A checkpoint may have been saved before its step was validated, or logged."""
+        step = self._state.step
+        logged = self._folder.read_metrics().get(step, {})
+        if logged and (_VALIDATION_TIME in logged or not self._recipe.run.validates_at(step, self._steps)):
+            self._progress.step(step, self._steps, {})
+            return
+        self._unlogged = logged or from_stored(self._state.metrics)
+        await self._report()
+
+    async def _report(self) -> None:
+        step, started = self._state.step, time.perf_counter()
+        if self._recipe.run.validates_at(step, self._steps):
+            self._progress.phase("validating")
+            if validated := await self._course.validate(step):
+                self._unlogged |= validated | {_VALIDATION_TIME: time.perf_counter() - started}
+        self._log(step, self._unlogged)
+
+    def _log(self, step: int, metrics: Metrics) -> None:
+        self._unlogged = {}
+        self._folder.log_metrics(step, metrics)
+        self._progress.step(step, self._steps, metrics)
+
+    async def _save_last_step(self) -> None:
+        self._log(self._state.step, self._unlogged)
+        self._progress.phase("saving")
+        if self._state.step > self._checkpoints.step:
+            await self._course.devices.reclaim("weights", "optimizer")
+            await self._checkpoints.save(self._state, in_background=False)
+        await self._checkpoints.finish()

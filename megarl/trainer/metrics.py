@@ -2,12 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
+
+
+def as_stored(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def from_stored(stored: Mapping[str, float | None]) -> Metrics:
+    return {name: math.nan if value is None else value for name, value in stored.items()}
 
 
 def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:

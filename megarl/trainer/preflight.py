@@ -35,6 +35,11 @@ class Job:
     others: tuple["LearnerSpec", ...] = ()  # the reference, critic and reward model, where they are needed
     reward_tokenizer: Tokenizer | None = None
 
+    def resuming(self) -> "Job":
+        """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""
+        actor, *others = (replace(spec, resuming=not spec.frozen) for spec in (self.actor, *self.others))
+        return replace(self, actor=actor, others=tuple(others))
+
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     """Raises InputError. torch is not imported until the files and sizes have passed."""

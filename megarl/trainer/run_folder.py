@@ -4,7 +4,8 @@ import contextlib
 import fcntl
 import itertools
 import json
-import math
+import re
+import shutil
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,26 +15,97 @@ from megarl.config import yaml_text
 from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.trainer.checkpoint_files import CHECKPOINTS, CheckpointFolder
+from megarl.trainer.manifest import MANIFEST
+from megarl.trainer.metrics import Metrics, as_stored, from_stored
 from megarl.trajectory import Trajectory
+from megarl.weights.durable import flush, replace_text
 
 MAX_SAMPLES = 256
 _TENSORBOARD_SAMPLES = 4
 _LOCK = ".megarl.lock"
-_CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "rollouts", "tensorboard", "hf")
+_MODEL_STEP = ".step"  # in hf/, while that is the run's latest model
+_CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
+_STEP_FILE = re.compile(r"(?:train|val)_(\d+)\.jsonl|step_(\d+)\.parquet")
 
 
 class RunFolder:
-    def __init__(self, path: Path, tokenizer: Tokenizer, board: Any) -> None:
-        self.path, self._tokenizer, self._board = path, tokenizer, board
+    """Nothing in it changes until `continue_from`, so a run that cannot start leaves it as it was."""
+
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> None:
+        self.path, self._tokenizer, self._notice = Path(recipe.run.dir), tokenizer, notice
+        self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
+        self._metrics, self._config = self.path / "metrics.jsonl", yaml_text.dump(recipe.model_dump(mode="json"))
+        self._board: Any = None
+        self._resumed: dict[int, Metrics] = {}  # the row of the step that was resumed, which may lack its validation
+
+    def continue_from(self, step: int) -> None:
+        """Drop what was logged after `step`. A run that the folder holds, and that is not resumed, is set aside."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        config, restarted = self.path / "config.yaml", self._board is not None
+        if not step and not restarted:
+            self._set_aside(
+                _CONTENTS, "There is no checkpoint to resume, so this run starts from model.path. The earlier"
+            )
+        elif config.exists() and config.read_bytes() != self._config.encode():
+            self._set_aside(["config.yaml"], "The earlier")
+        self.checkpoints.go_back_to(step, self._notice)
+        (self.model / _MODEL_STEP).unlink(missing_ok=True)
+        self._drop_metrics_from(step + 1)
+        self._resumed = {step: self.read_metrics().get(step, {})}
+        for file in (*self.path.glob("samples/*"), *self.path.glob("rollouts/*")):
+            if (match := _STEP_FILE.fullmatch(file.name)) and int(match[1] or match[2]) > step:
+                file.unlink()
+        (self.path / "samples").mkdir(exist_ok=True)
+        replace_text(config, self._config)
+        self.close()
+        self._board = SummaryWriter(self.path / "tensorboard", purge_step=step + 1 if step or restarted else None)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+    def model_step(self) -> int | None:
+        with contextlib.suppress(OSError, ValueError):
+            return int((self.model / _MODEL_STEP).read_text())
+        return None
+
+    @contextlib.contextmanager
+    def new_model(self, step: int) -> Iterator[Path]:
+        """Where to write the folder that then becomes `hf/`. An earlier one is kept: its user may have added to it."""
+        new = self.path / ".hf.new"
+        shutil.rmtree(new, ignore_errors=True)
+        yield new
+        (new / _MODEL_STEP).write_text(f"{step}\n")
+        self._set_aside(["hf"], "The earlier")
+        new.rename(self.model)
+
+    def read_metrics(self) -> dict[int, Metrics]:
+        """By step."""
+        rows = (from_stored(row) for row, _ in self._metric_lines() if row)
+        return {int(row.pop("step")): row for row in rows}
+
+    def _drop_metrics_from(self, step: int) -> None:
+        if self._metrics.exists():
+            replace_text(
+                self._metrics, "".join(line for row, line in self._metric_lines() if row.get("step", -1) < step)
+            )
+
+    def flush(self) -> None:
+        """A checkpoint must not outlast the metrics that led up to it."""
+        if self._metrics.exists():
+            flush(self._metrics)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         if not metrics:
             return
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
-        for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
+        if logged := self._resumed.pop(step, {}):
+            self._drop_metrics_from(step)
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **as_stored({**metrics, **logged})}) + "\n")
+        for name in metrics.keys() - logged.keys():
+            self._board.add_scalar(name, metrics[name], step)
         self._board.flush()
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
@@ -55,48 +127,58 @@ class RunFolder:
             "group": trajectory.group,
         }
 
+    def _metric_lines(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """A line that is not a step's has an empty row. A last line that a kill cut short is left out."""
+        text = self._metrics.read_text("utf-8-sig", errors="replace") if self._metrics.exists() else ""
+        for line in text.splitlines(keepends=True):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row, line.rstrip() + "\n"
+            elif line.endswith("\n") and line.strip():
+                yield {}, line
+
+    def _set_aside(self, names: Sequence[str], opening: str) -> None:
+        if found := [name for name in names if (self.path / name).exists()]:
+            folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            aside = next(folder for folder in folders if not folder.exists())
+            aside.mkdir(parents=True)
+            for name in found:
+                (self.path / name).rename(aside / name)
+            self._notice(f"{opening} {found[0] if len(names) == 1 else 'run in this folder'} moved to {aside}")
+
 
 @contextlib.contextmanager
 def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> Iterator[RunFolder]:
-    from torch.utils.tensorboard import SummaryWriter
-
+    """No other run can open it meanwhile."""
     path = Path(recipe.run.dir)
     with contextlib.ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            _claim(path, recipe, stack)
-            _set_aside_earlier_run(path, notice)
-            (path / "samples").mkdir()
-            (path / "config.yaml").write_text(yaml_text.dump(recipe.model_dump(mode="json")), encoding="utf-8")
+            _claim(path, recipe, stack, notice)
         except OSError as error:
             raise InputError(f"cannot write to run.dir={path}: {error}") from None
-        yield RunFolder(path, tokenizer, stack.enter_context(SummaryWriter(path / "tensorboard")))
+        yield stack.enter_context(contextlib.closing(RunFolder(recipe, tokenizer, notice)))
 
 
-def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack) -> None:
+def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:
     sources = {"model.path": recipe.model.path, "reward.model": recipe.reward.model, "run.replay": recipe.run.replay}
     for key, source in (sources | {"critic.path": recipe.critic.path if recipe.critic else None}).items():
         if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
             raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")
-    if not (path / _LOCK).exists() and (taken := [name for name in _CONTENTS if (path / name).exists()]):
+    ours = (path / _LOCK).exists() or any(path.glob(f"{CHECKPOINTS}/step_*/{MANIFEST}"))  # a copy may lack the lock
+    if not ours and (taken := [name for name in _CONTENTS if (path / name).exists()]):
         raise InputError(f"run.dir={path} holds {taken[0]}, and is not a run folder; choose another run.dir")
     lock = stack.enter_context((path / _LOCK).open("a"))
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"another run is using run.dir={path}; choose another run.dir") from None
-    except OSError:
-        pass  # some cluster file systems have no locks
+    except OSError as error:  # some cluster file systems have no locks
+        notice(f"Warning: cannot lock run.dir ({error}), so nothing keeps a second run out of it")
 
 
 def _would_move(source: Path, folder: Path, whole_run: bool) -> bool:
     return (whole_run and source == folder) or any(source.is_relative_to(folder / name) for name in _CONTENTS)
-
-
-def _set_aside_earlier_run(path: Path, notice: Callable[[str], None]) -> None:
-    if found := [name for name in _CONTENTS if (path / name).exists()]:
-        aside = next(folder for number in itertools.count(1) if not (folder := path / "earlier" / str(number)).exists())
-        aside.mkdir(parents=True)
-        for name in found:
-            (path / name).rename(aside / name)
-        notice(f"Starting from model.path; the earlier run in this folder moved to {aside}")

@@ -9,6 +9,7 @@ from megarl.hybrid_engine.startup import Colocated
 from megarl.rewards.model import RewardModel
 from megarl.rewards.pool import RewardPool
 from megarl.trainer.preflight import Job
+from megarl.trainer.stopping import to_the_end
 from megarl.trajectory import Trajectory
 
 
@@ -32,12 +33,15 @@ class Scoring:
             raise errors.exceptions[0] from None
         batch = [task.result() for task in tasks]
         if self._model is not None:
-            async with self._hybrid.lend(self._model.learner):
-                scores = await self._model.scores(batch, [self._decode(t.response) for t in batch])
+            scores = await to_the_end(self._by_model(self._model, batch))  # it has to give the devices back
             batch = [self._with_model_score(*pair, failures) for pair in zip(batch, scores, strict=True)]
         if failures.count:
             self._notice(f"Scoring failed for {failures.count} of {len(batch)} answers. The first: {failures.first}")
         return batch
+
+    async def _by_model(self, model: RewardModel, batch: list[Trajectory]) -> list[float | None]:
+        async with self._hybrid.lend(model.learner):
+            return await model.scores(batch, [self._decode(trajectory.response) for trajectory in batch])
 
     async def _by_rule(self, trajectory: Trajectory, failures: "_Failures") -> Trajectory:
         if not self._config.scorer_weight:

@@ -1,7 +1,8 @@
 """Supervised fine-tuning, on the same learner and packing as RL."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
@@ -13,16 +14,20 @@ from megarl.data.stream import PromptStream
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.hybrid_engine.startup import start_learners
-from megarl.trainer.export import export_actor
+from megarl.trainer.changes import describe_experiment
+from megarl.trainer.course import Batch, Course, Devices, Unshared
+from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.trainer.progress import Progress
 from megarl.trainer.run_folder import open_run_folder
 from megarl.trainer.sizes import check_learner_sizes, check_vocabulary
+from megarl.trainer.stopping import Stop
+from megarl.trainer.supervisor import Supervisor
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import LearnerSpec
 from megarl.training.megatron import check_spec
 from megarl.training.schedule import learning_rate
-from megarl.trajectory import Sampling, Trajectory
+from megarl.trajectory import Prompt, Sampling, Trajectory
 from megarl.weights.folder import find_architecture, open_folder
 
 Example = list[Trajectory]  # one conversation
@@ -53,37 +58,44 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     return SupervisedJob(recipe, recipe.run.total_steps(len(train)), tokenizer, train, val, actor)
 
 
-async def run_sft(job: SupervisedJob, progress: Progress) -> None:
-    recipe, run = job.recipe, job.recipe.run
-    stream = PromptStream(job.train, run.seed, recipe.data.shuffle)
-    with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
-        progress.notice(f"{job.steps} steps of {run.prompts_per_step} conversations, from {len(job.train)}")
-        progress.phase("starting workers")
+async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop | None = None) -> None:
+    recipe = job.recipe
+
+    @contextlib.asynccontextmanager
+    async def start(resuming: bool) -> AsyncIterator[Course]:
         async with open_cluster(recipe.cluster, job.actor.device) as cluster:
-            actor, _ = await start_learners(cluster, recipe.cluster, job.actor)
-            progress.phase("training")
-            for step in range(job.steps + 1):
-                metrics = (
-                    await _train(job, actor, step, list(stream.draw(run.prompts_per_step).values())) if step else {}
-                )
-                if job.val and run.validates_at(step, job.steps):
-                    metrics["val/loss"] = await _mean_loss(actor, _numbered(job.val))
-                folder.log_metrics(step, metrics)
-                progress.step(step, job.steps, metrics)
-            await export_actor(actor, recipe.cluster, folder.path / "hf")
-    progress.notice(f"Done. The trained model is in {folder.path / 'hf'}")
+            actor, _ = await start_learners(cluster, recipe.cluster, replace(job.actor, resuming=resuming))
+            yield _Supervised(job, actor)
+
+    texts = (Prompt(part) for example in job.train for t in example for part in (t.prompt.tokens, t.response))
+    experiment = describe_experiment("sft", recipe, job.steps, job.actor.model, texts)
+    with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
+        progress.notice(f"{job.steps} steps of {recipe.run.prompts_per_step} conversations, from {len(job.train)}")
+        await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()
 
 
-async def _train(job: SupervisedJob, actor: LearnerGroup, step: int, examples: list[Example]) -> Metrics:
-    started, lr = time.perf_counter(), learning_rate(job.recipe.actor.optimizer, step, job.steps)
-    metrics = await actor.train([with_equal_token_weights(_numbered(examples))], LikelihoodObjective(), lr)
-    seconds = time.perf_counter() - started
-    return metrics | {"timing_s/step": seconds, "perf/mfu/actor": actor.flops / seconds / actor.peak_flops}
+class _Supervised:
+    def __init__(self, job: SupervisedJob, actor: LearnerGroup) -> None:
+        self._job, self._actor = job, actor
+        self.devices: Devices = Unshared()
+        self.trained = [actor]
 
+    async def batches(self, after: RunState) -> AsyncIterator[Batch]:
+        recipe = self._job.recipe
+        stream = PromptStream(self._job.train, recipe.run.seed, recipe.data.shuffle, after.prompts_drawn)
+        for step in range(after.step + 1, self._job.steps + 1):
+            started, batch = time.perf_counter(), _numbered(list(stream.draw(recipe.run.prompts_per_step).values()))
+            yield Batch(step, batch, batch, stream.drawn, started, started)
 
-async def _mean_loss(actor: LearnerGroup, batch: list[Trajectory]) -> float:
-    log_probs = await actor.outputs(batch)
-    return -sum(float(own.sum(dtype=float)) for own in log_probs) / sum(map(len, log_probs))
+    async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
+        lr = learning_rate(self._job.recipe.actor.optimizer, batch.step, self._job.steps)
+        return await self._actor.train([with_equal_token_weights(batch.trajectories)], LikelihoodObjective(), lr), state
+
+    async def validate(self, step: int) -> Metrics:
+        if not self._job.val:
+            return {}
+        log_probs = await self._actor.outputs(_numbered(self._job.val))
+        return {"val/loss": -sum(float(own.sum(dtype=float)) for own in log_probs) / sum(map(len, log_probs))}
 
 
 def _numbered(examples: Sequence[Example]) -> list[Trajectory]:

@@ -1,6 +1,7 @@
 """The driver's view of a model in training: it splits a batch over ranks, and merges their replies."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +32,6 @@ class LearnerGroup:
         self._places = [megatron_coordinates(rank, devices, parallel.tp, parallel.pp) for rank in range(devices)]
         # One rank of each data-parallel copy speaks for it.
         self._speakers = [rank for rank, at in enumerate(self._places) if at.tp == 0 and at.pp == parallel.pp - 1]
-        self.flops = 0.0  # of the latest `train`
 
     @classmethod
     async def start(cls, spec: LearnerSpec, world: WorkerGroup[World]) -> Self:
@@ -62,16 +62,19 @@ class LearnerGroup:
         self, updates: Sequence[Sequence[Trajectory]], objective: Objective, lr: float, passes: int = 1
     ) -> dict[str, float]:
         """One optimizer update for each list, `passes` times over."""
+        started, role = time.perf_counter(), self.spec.role
         if "old_log_probs" in objective.fields:
             # The first update is on the weights that sampled, so its own pass gives them, unless it is to be repeated.
             first = 1 if passes == 1 else 0
             updates = [*updates[:first], *[await self.with_old_log_probs(later) for later in updates[first:]]]
-        reports, self.flops = [], 0.0
+        reports, flops = [], 0.0
         for shares in [self._split(update) for update in updates] * passes:
             replies = await self.ranks.scatter(Learner.update, [(shares[at.dp], objective, lr) for at in self._places])
             reports.append([replies[rank] for rank in self._speakers])
-            self.flops += sum(update_flops(self.spec.architecture, share) for share in shares)
-        return _metrics(self.spec.role, reports) | {f"{self.spec.role}/lr": lr}
+            flops += sum(update_flops(self.spec.architecture, share) for share in shares)
+        seconds = time.perf_counter() - started
+        speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
+        return _metrics(role, reports) | {f"{role}/lr": lr} | speed
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         config = self.spec.config

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from megarl.training.offload import Offloader
 from megarl.trajectory import Floats, Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder
+from megarl.weights.layout import Layout
 
 Part = Literal["weights", "optimizer"]  # the optimizer includes the gradients
 # Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
@@ -36,6 +37,7 @@ class LearnerSpec:
     sampling: Sampling
     role: Literal["actor", "critic", "reference", "reward"] = "actor"
     frozen: bool = False  # it has no gradients or optimizer
+    resuming: bool = False  # a checkpoint will fill it, so it does not read the model's weights
 
     @property
     def architecture(self) -> Architecture:
@@ -63,7 +65,19 @@ class Totals:
     grad_norm: float = 0.0  # of the whole model, before clipping; the update was skipped if it is not finite
 
 
+class OptimizerShard(NamedTuple):
+    """The range of a flattened parameter that one rank updates."""
+
+    parameter: str
+    start: int
+    stop: int
+    states: dict[str, Tensor]  # live and flat: `exp_avg`, `exp_avg_sq` and, unless the weights are fp32, `param`
+
+
 class Learner(ABC):
+    layout: Layout
+    copies: set[str]  # parameters that a rank of another tensor or pipeline position saves
+
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
         self._offloaders: dict[Part, Offloader] = {"weights": Offloader(constant=spec.frozen), "optimizer": Offloader()}
@@ -127,6 +141,19 @@ class Learner(ABC):
     @abstractmethod
     def parameters(self) -> dict[str, Tensor]:
         """The live parameters, under the names of this rank's layout."""
+
+    @abstractmethod
+    def optimizer_shards(self) -> Iterable[OptimizerShard]:
+        """Those of all data-parallel ranks together cover each parameter once."""
+
+    @property
+    @abstractmethod
+    def updates(self) -> int:
+        """How many Adam has made, for its bias correction."""
+
+    @updates.setter
+    @abstractmethod
+    def updates(self, count: int) -> None: ...
 
     @abstractmethod
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> None:

@@ -1,6 +1,7 @@
 """A device process's place in the run's torch.distributed world."""
 
 import datetime
+import functools
 from pathlib import Path
 
 import torch
@@ -18,8 +19,9 @@ class World:
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{rendezvous}", self.timeout, world_size=size, rank=rank)
 
-    def new_group(self) -> dist.ProcessGroup:
-        """A group of all ranks, already used once: NCCL needs every rank in a group's first call."""
+    @functools.cached_property
+    def exchange_group(self) -> dist.ProcessGroup:
+        """All ranks, for moving weights. It has been used once: NCCL needs every rank in a group's first call."""
         group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group

@@ -1,4 +1,4 @@
-"""A Hugging Face model folder: finding it, and checking it from its headers alone."""
+"""A model folder, Hugging Face's or Megatron's: finding it, and checking it from its headers alone."""
 
 import json
 from dataclasses import dataclass
@@ -9,17 +9,25 @@ from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape, read_architecture
+from megarl.weights.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+_PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
     architecture: Architecture
-    files: dict[str, Path]  # by the name of the stored tensor
+    dtypes: dict[str, str]  # by canonical tensor
+    files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
+
+    @property
+    def megatron(self) -> bool:
+        return not self.files
 
     def stop_tokens(self) -> set[int]:
         """The end-of-sequence ids in the model's config and generation settings."""
@@ -37,7 +45,7 @@ def find_architecture(model: str, key: str = "model.path") -> Architecture:
     """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model."""
     file = _fetch(model, key, ["config.json"]) / "config.json"
     if not file.is_file():
-        raise InputError(f"{key}={model} has no config.json, so it is not a Hugging Face model folder")
+        raise InputError(f"{key}={model} has no config.json, so it is not a model folder")
     config = read_json(file)
     try:
         return read_architecture(config, classifier_allowed=key != "model.path")
@@ -48,19 +56,38 @@ def find_architecture(model: str, key: str = "model.path") -> Architecture:
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
     path = _fetch(model, key, _HUB_FILES)
-    files, shapes = _read_headers(path)
+    if (path / METADATA).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
+        return ModelFolder(path, architecture, _megatron_types(path, architecture), {})
+    files, shapes, codes = _read_headers(path)
     expected = architecture.tensors()
     if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
         shapes.setdefault(EMBEDDING, shapes.pop(HEAD))
+        codes.setdefault(EMBEDDING, codes[HEAD])
+    shapes = {name: shape for name, shape in shapes.items() if not name.endswith("inv_freq")}  # old exports store it
+    _check_tensors(path, shapes, expected)
+    for name in expected:
+        if codes[name] not in DTYPES:
+            raise InputError(f"{path} stores {name} as {codes[name]}, and quantised weights are not offered")
+    return ModelFolder(path, architecture, {name: DTYPES[codes[name]] for name in expected}, files)
+
+
+def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
+    index, expected = read_index(path), stored_shapes(architecture)
+    shapes = {key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_"))}
+    for key in shapes.keys() & expected.keys() & set(_PADDED):
+        shapes[key] = (min(shapes[key][0], expected[key][0]), *shapes[key][1:])
+    _check_tensors(path, shapes, expected)
+    return {piece.tensor: index[place(piece.parameter, ())[0]].dtype for piece in stored_layout(architecture).pieces}
+
+
+def _check_tensors(path: Path, shapes: dict[str, Shape], expected: dict[str, Shape]) -> None:
     for name, shape in expected.items():
         if name not in shapes:
             raise InputError(f"{path} lacks the tensor {name}, which its config.json implies")
         if shapes[name] != shape:
             raise InputError(f"{path} stores {name} as {shapes[name]}, and its config.json implies {shape}")
-    for name in sorted(shapes.keys() - expected.keys()):
-        if not name.endswith("rotary_emb.inv_freq"):  # older exports store this derived buffer
-            raise InputError(f"{path} holds the tensor {name}, for which its config.json has no place")
-    return ModelFolder(path, architecture, files)
+    if extra := shapes.keys() - expected.keys():
+        raise InputError(f"{path} holds the tensor {min(extra)}, for which its config.json has no place")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -73,25 +100,30 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape]]:
+def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape], dict[str, str]]:
     if (path / SINGLE_FILE).is_file():
         names = [SINGLE_FILE]
     elif (path / INDEX).is_file():
         names = sorted(set(read_json(path / INDEX).get("weight_map", {}).values()))
     else:
-        raise InputError(f"{path} has neither {SINGLE_FILE} nor {INDEX}; megarl reads safetensors weights only")
-    files, shapes = {}, {}
+        raise InputError(
+            f"{path} has neither {SINGLE_FILE} nor {INDEX}, nor Megatron's {METADATA}; megarl reads no other weights"
+        )
+    files, shapes, codes = {}, {}, {}
     for file in (path / name for name in names):
         try:
             with safe_open(file, framework="numpy") as stored:
                 for tensor in stored.keys():  # noqa: SIM118  (not a mapping)
-                    files[tensor], shapes[tensor] = file, tuple(stored.get_slice(tensor).get_shape())
+                    header = stored.get_slice(tensor)
+                    files[tensor], shapes[tensor], codes[tensor] = file, tuple(header.get_shape()), header.get_dtype()
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {file}, which may be missing or cut short: {error}") from None
-    return files, shapes
+    return files, shapes, codes
 
 
 def _fetch(model: str, key: str, patterns: list[str]) -> Path:
+    if (Path(model) / "actor" / METADATA).is_file():  # a training checkpoint
+        return Path(model) / "actor"
     if Path(model).is_dir():
         return Path(model)
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:

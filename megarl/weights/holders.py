@@ -66,6 +66,13 @@ def megatron_layout(model: Architecture, tp: int, rank: int, pp: int, stage: int
     return layout
 
 
+def megatron_copies(model: Architecture, tp: int, rank: int, pp: int, stage: int) -> set[str]:
+    """The rank's parameters that an earlier tensor rank or stage has too."""
+    ours, first = (megatron_layout(model, tp, index, pp, stage).by_parameter() for index in (rank, 0))
+    copies = {name for name in ours if rank and ours[name].pieces == first[name].pieces}
+    return copies | ({"output_layer.weight"} if model.tied else set())
+
+
 def sglang_layout(model: Architecture, tp: int, rank: int) -> Layout:
     layout = Layout(model.tensors())
     padded = _round_up(model.vocab, _SGLANG_VOCAB_MULTIPLE)

@@ -1,7 +1,8 @@
 """Layouts: which box of which canonical tensor each of a holder's parameters contains. They hold no tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,8 +21,37 @@ def volume(box: Box) -> int:
     return math.prod(stop - start for start, stop in box)
 
 
-def slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, stop) for start, stop in box)
+def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    """The index of `box` in a whole tensor, or in one that holds only the box `within`."""
+    origin = (start for start, _ in within) if within else (0 for _ in box)
+    return tuple(slice(start - first, stop - first) for (start, stop), first in zip(box, origin, strict=True))
+
+
+def shifted(box: Box, old: Box, new: Box) -> Box:
+    """Where a part of `old` lies once `old` has moved to `new`."""
+    return tuple((a + n[0] - o[0], b + n[0] - o[0]) for (a, b), o, n in zip(box, old, new, strict=True))
+
+
+def row_blocks(box: Box, elements: int) -> Iterator[Box]:
+    """Cut along the first axis that is longer than 1, into boxes of at most `elements`, or of one row."""
+    axis = next((axis for axis, size in enumerate(extent(box)) if size > 1), 0)
+    rows, (start, stop) = max(elements // volume(box[axis + 1 :]), 1), box[axis]
+    for first in range(start, stop, rows):
+        yield (*box[:axis], (first, min(first + rows, stop)), *box[axis + 1 :])
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The boxes that make up a range of a flattened tensor, in order. Each is contiguous."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, row)
+        if not offset and (rows := (stop - start) // row):
+            yield ((index, index + rows), *((0, size) for size in shape[1:]))
+            start += rows * row
+        else:
+            length = min(row - offset, stop - start)
+            yield from (((index, index + 1), *inner) for inner in flat_boxes(shape[1:], offset, offset + length))
+            start += length
 
 
 def intersect(a: Box, b: Box) -> Box | None:
@@ -84,6 +114,56 @@ class Layout:
         for piece in self.pieces:
             counts[piece.parameter] += volume(piece.box)
         return counts
+
+    def by_parameter(self) -> dict[str, "Layout"]:
+        layouts = {name: Layout(self.tensors, {name: shape}) for name, shape in self.shapes.items()}
+        for piece in self.pieces:
+            layouts[piece.parameter].pieces.append(piece)
+        return layouts
+
+    def cropped(self, parameter: str, box: Box) -> "Layout":
+        """The layout of a holder that has only this box of this parameter."""
+        layout = Layout(self.tensors, {parameter: extent(box)})
+        for piece in (piece for piece in self.pieces if piece.parameter == parameter):
+            if kept := intersect(whole := piece.locate(piece.box), box):
+                origin = tuple(index.start for index in slices(kept, box))
+                layout.pieces.append(Piece(parameter, origin, piece.tensor, shifted(kept, whole, piece.box)))
+        return layout
+
+
+class Overlap(NamedTuple):
+    """`box` of one layout's parameter holds the same weights as `other_box` of another's parameter `other`."""
+
+    box: Box
+    other: str
+    other_box: Box
+
+
+def overlaps(ours: Layout, theirs: Layout) -> dict[str, list[Overlap]]:
+    """By our parameter. Rows that follow each other on both sides are joined."""
+    held = defaultdict(list)
+    for piece in theirs.pieces:
+        held[piece.tensor].append(piece)
+    found: dict[str, list[Overlap]] = defaultdict(list)
+    for piece in ours.pieces:
+        for other in held[piece.tensor]:
+            if box := intersect(piece.box, other.box):
+                found[piece.parameter].append(Overlap(piece.locate(box), other.parameter, other.locate(box)))
+    return {parameter: _joined(own) for parameter, own in found.items()}
+
+
+def _joined(found: list[Overlap]) -> list[Overlap]:
+    def join(a: Box, b: Box) -> Box | None:
+        return ((a[0][0], b[0][1]), *a[1:]) if a[0][1] == b[0][0] and a[1:] == b[1:] else None
+
+    joined = found[:1]
+    for overlap in found[1:]:
+        box, other_box = join(joined[-1].box, overlap.box), join(joined[-1].other_box, overlap.other_box)
+        if box and other_box and joined[-1].other == overlap.other:
+            joined[-1] = Overlap(box, overlap.other, other_box)
+        else:
+            joined.append(overlap)
+    return joined
 
 
 def check_shapes(expected: Mapping[str, Sequence[int]], live: Mapping[str, Sequence[int]], holder: str) -> None:

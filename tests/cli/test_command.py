@@ -6,54 +6,14 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 from statistics import fmean
 
-import psutil
 import pytest
 
 from megarl.cli.text import printable, step_line
 
+from commands import MEGARL, assert_nothing_is_left, descendants, run, start
 from rigs import read_jsonl, write_jsonl
-
-MEGARL = [sys.executable, "-m", "megarl"]
-
-
-def start(folder, *args, **options):
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([*MEGARL, *args], cwd=folder, env=environment, **pipes)
-
-
-def run(folder, *args):
-    process = start(folder, *args)
-    stdout, stderr = process.communicate()
-    return process.returncode, stdout, stderr
-
-
-def descendants(folder):
-    """Found by working folder, which they inherit; Ray and SGLang overwrite their environment with a title."""
-    return [
-        p
-        for p in psutil.process_iter(["cwd", "status"])
-        if p.info["cwd"] == str(folder) and p.info["status"] != "zombie"
-    ]
-
-
-def assert_nothing_is_left(folder):
-    deadline = time.monotonic() + 30
-    while descendants(folder) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert [process.cmdline() for process in descendants(folder)] == []
-
-
-@pytest.fixture
-def tiny_run(model_folder, tmp_path):
-    (tmp_path / "length.py").write_text("def reward(solution_str, **_):\n    return len(solution_str)\n")
-    return [
-        *("train", "quickstart", f"model.path={model_folder('qwen2')}", "reward.function=length.py:reward"),
-        *("run.dir=a run", "run.steps=3", "actor.optimizer.lr=1e-3", "rollout.temperature=0.7", "cluster.device=cpu"),
-    ]
 
 
 @pytest.mark.parametrize("args", [["--help"], ["train", "--help"], ["train", "quickstart", "run.stpes=1"]])
@@ -151,7 +111,7 @@ def test_sft_then_eval_of_its_output(tmp_path, model_folder):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_bar_and_sigterm_ends_everything(tmp_path, tiny_run):
+def test_a_terminal_gets_a_bar_and_sigterm_ends_everything_in_order(tmp_path, tiny_run):
     ours, theirs = pty.openpty()
     process = start(tmp_path, *tiny_run, "run.steps=1000", stdout=theirs)
     os.close(theirs)
@@ -160,7 +120,7 @@ def test_a_terminal_gets_a_bar_and_sigterm_ends_everything(tmp_path, tiny_run):
         screen += os.read(ours, 1 << 16)
     assert "━" in screen.decode(errors="replace") and len(descendants(tmp_path)) > 1
     process.send_signal(signal.SIGTERM)
-    assert (process.communicate(timeout=60)[1][:18], process.returncode) == ("error: interrupted", 1)
+    assert ("Stopped by SIGTERM" in process.communicate(timeout=60)[1], process.returncode) == (True, 75)
     os.close(ours)
     assert_nothing_is_left(tmp_path)
 

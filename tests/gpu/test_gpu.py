@@ -121,7 +121,7 @@ async def test_sleeping_sglang_gives_its_memory_back():
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.colocated_on(cluster, 1, spec, "sglang") as rig:
         await rig.hybrid_engine.publish()
         awake, total = torch.cuda.mem_get_info()
-        await rig.hybrid_engine.reclaim_weights()
+        await rig.hybrid_engine.reclaim("weights")
         assert torch.cuda.mem_get_info()[0] - awake > 0.2 * total  # it was given 0.3
 
 

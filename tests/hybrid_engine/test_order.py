@@ -95,7 +95,7 @@ async def test_publishing_offloaded_weights_is_an_error_and_not_a_crash(rig):
         await rig.hybrid_engine.publish()
 
 
-async def test_sleep_waits_for_running_requests(rig, monkeypatch):
+async def test_sleep_abandons_running_requests_and_waits_for_them_to_end(rig, monkeypatch):
     engine, gate = resident(rig.hybrid_engine.engines.workers[0]), asyncio.Event()
     generate = engine._generate
 
@@ -104,8 +104,10 @@ async def test_sleep_waits_for_running_requests(rig, monkeypatch):
         return await generate(*args)
 
     monkeypatch.setattr(engine, "_generate", held)
-    running, sleeping = asyncio.create_task(engine.generate([REQUEST])), asyncio.create_task(engine.sleep())
+    long = replace(REQUEST, sampling=replace(REQUEST.sampling, max_tokens=10**9, stop_tokens=()))
+    running, sleeping = asyncio.create_task(engine.generate([long])), asyncio.create_task(engine.sleep())
     assert not (await asyncio.wait([sleeping], timeout=0.05))[0]
     gate.set()
-    assert (await running)[0].version == 0
+    with pytest.raises(RunError, match="abandoned"):
+        await running
     await sleeping

@@ -137,7 +137,7 @@ async def test_a_stop_token_ends_an_answer_and_belongs_to_it(rig):
 
 async def test_after_a_withheld_round_or_a_refused_flush_nothing_is_served(rig):
     hybrid = rig.hybrid_engine
-    await hybrid.reclaim_weights()
+    await hybrid.reclaim("weights")
     await hybrid.engines.call(Engine.begin_update, 99)
     with pytest.raises(RunError, match=r"the inbox holds \(version, round\)"):
         await hybrid.engines.workers[0].call(Engine.load_round, 0)  # nothing has been sent for it

@@ -1,9 +1,11 @@
 """Assembling megarl's parts for a test."""
 
 import contextlib
+import hashlib
 import json
 
 import numpy as np
+from safetensors import deserialize
 
 from megarl.cluster.workers import WorkerGroup, wait_for_all
 from megarl.config.schema import ClusterConfig, LearnerConfig
@@ -99,9 +101,9 @@ class Notices(list):
         pass
 
 
-async def train(recipe):
-    notices = Notices()
-    await run_job(prepare(recipe, notices.notice), notices)
+async def train(recipe, notices=None, stop=None):
+    notices = Notices() if notices is None else notices
+    await run_job(prepare(recipe, notices.notice), notices, stop)
     return "\n".join(notices)
 
 
@@ -116,3 +118,44 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def stored_tensors(folder):
+    """As the safetensors library reads them: each tensor's type, shape and bytes."""
+    found = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in deserialize(file.read_bytes())}
+    assert found
+    return found
+
+
+class Meter(dict):
+    """A conversion's bytes done and bytes announced, by phase."""
+
+    def begin(self, phase, total_bytes):
+        self[phase], self._phase = ([], total_bytes), phase
+
+    def advance(self, size_bytes):
+        self[self._phase][0].append(size_bytes)
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.removeprefix("step_")) for path in folder.glob("checkpoints/step_*"))
+
+
+def outcome(folder):
+    """All of a finished run that must not depend on where it was stopped: everything but times."""
+    last = folder / f"checkpoints/step_{saved_steps(folder)[-1]}"
+    files = [*folder.glob("samples/*"), *folder.glob("rollouts/*")]
+    return {
+        "model": digest((folder / "hf/model.safetensors").read_bytes()),
+        "metrics": [
+            {name: value for name, value in row.items() if not name.startswith(("timing_s/", "perf/", "sync/"))}
+            for row in read_jsonl(folder / "metrics.jsonl")
+        ],
+        "samples": {file.name: digest(file.read_bytes()) for file in files if file.suffix == ".jsonl"},
+        "files": sorted(file.name for file in files),
+        "critic and optimizers": {str(f.relative_to(last)): digest(f.read_bytes()) for f in last.rglob("*.distcp")},
+    }
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()

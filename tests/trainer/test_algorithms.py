@@ -12,8 +12,8 @@ import transformers
 from megarl.algorithms.algorithm import Algorithm
 from megarl.config.presets import PRESETS
 from megarl.errors import InputError, RunError
+from megarl.trainer.evaluation import evaluate_job
 from megarl.trainer.preflight import prepare
-from megarl.trainer.run import evaluate_job
 from megarl.training.learner import Learner
 
 import tiny
@@ -48,7 +48,7 @@ async def test_the_kl_starts_at_zero_holds_the_policy_back_and_adapts(recipe, tm
     final = []
     for coef in (1e-6, 3):
         keys = f"algorithm={{name: rloo, kl_coef: {coef}, kl_in: {kl_in}, kl_target: 1e-4, kl_horizon_samples: 160}}"
-        await train(recipe(keys, "run.steps=8", "rollout.temperature=0.7", "actor.optimizer.lr=2e-3"))
+        await train(recipe(keys, "run={steps: 8, save_every: 0}", "rollout.temperature=0.7", "actor.optimizer.lr=2e-3"))
         kl = column(tmp_path / "run", "actor/kl")
         assert abs(kl[0]) < 1e-6
         assert column(tmp_path / "run", "actor/kl_coef")[:3] == pytest.approx([coef, coef * 0.98, coef * 0.98 * 1.02])

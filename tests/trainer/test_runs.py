@@ -69,9 +69,12 @@ async def test_the_run_folder_holds_what_the_manual_says(recipe, tmp_path):
     assert "samples/train/text_summary" in board.Tags()["tensors"]
 
 
-async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_the_first_is_kept(recipe, tmp_path, model_folder):
+async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_a_run_with_no_checkpoint_is_kept(
+    recipe, tmp_path, model_folder
+):
     folder = tmp_path / "run"
-    await train(recipe())
+    await train(recipe("run.save_every=0"))
+    assert not (folder / "checkpoints").exists()
     (folder / "notes.txt").write_text("mine")
     assert "earlier run in this folder moved" in await train(load_recipe(str(folder / "config.yaml")))
     for name in ("hf/model.safetensors", "samples/train_2.jsonl", "config.yaml"):
@@ -90,7 +93,14 @@ async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_the_first_is_kep
 async def test_the_seed_and_the_step_both_change_the_samples(recipe, tmp_path):
     answers = []
     for seed in (0, 1):
-        await train(recipe(f"run.seed={seed}", "actor.optimizer.lr=0", "data.shuffle=false", "run.prompts_per_step=7"))
+        await train(
+            recipe(
+                f"run={{seed: {seed}, save_every: 0}}",
+                "actor.optimizer.lr=0",
+                "data.shuffle=false",
+                "run.prompts_per_step=7",
+            )
+        )
         answers += [
             [s["response"] for s in read_jsonl(tmp_path / f"run/samples/train_{step}.jsonl")] for step in (1, 2)
         ]
@@ -158,7 +168,7 @@ async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_
     assert "failed for 4 of 28 answers" in notices and "ZeroDivisionError" in notices
     assert [s["reward"] for s in read_jsonl(tmp_path / "run/samples/train_1.jsonl")].count(None) == 4
     with pytest.raises(RunError, match=r"(?s)over half.*KeyError: 'a bug in the scorer'"):
-        await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
+        await train(recipe(f"reward.function={tmp_path}/rewards.py:broken", "run.steps=3"))
 
 
 def test_a_memory_fraction_that_nothing_reads_is_pointed_out(recipe):

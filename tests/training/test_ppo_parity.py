@@ -10,6 +10,7 @@ import transformers
 
 from megarl.config.loading import build_recipe
 from megarl.trainer.learning import Learning
+from megarl.trainer.manifest import RunState
 
 import reference
 import rigs
@@ -102,11 +103,11 @@ async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
     frozen = copy.deepcopy(actor)
     optimizers = [reference.adamw(actor, recipe.actor.optimizer), reference.adamw(critic, recipe.critic.optimizer)]
     async with rigs.learners_on(ray_cluster, tp * pp * dp, actor_spec, others) as (ours, roles):
-        learning = Learning(recipe, 2, ours, roles)
+        learning, state = Learning(recipe, 2, ours, roles), RunState()
         for step in (1, 2):
             batch = tiny.awkward_batch(step)
             ppo_step(actor, critic, frozen, optimizers, batch, kl_in)
-            metrics = await learning.step(step, batch)
+            metrics, state = await learning.step(step, batch, state)
         assert metrics["actor/kl"] != 0 and metrics["actor/pg_clipfrac"] > 0
         assert metrics["critic/vf_clipfrac"] > 0 or not own_critic
         for group, model in ((ours, actor), (roles["critic"], critic)):

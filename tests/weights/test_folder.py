@@ -98,7 +98,7 @@ def test_a_folder_that_is_no_model_is_refused(model_folder, tmp_path):
     with pytest.raises(InputError, match=r"has no config\.json"):
         load(tmp_path)
     shutil.copy(model_folder("llama") / "config.json", tmp_path)
-    with pytest.raises(InputError, match="safetensors weights only"):
+    with pytest.raises(InputError, match="reads no other weights"):
         load(tmp_path)
 
 

@@ -16,6 +16,7 @@ from megarl.rollout.sglang.server import Server
 from megarl.weights.receiver import Link
 
 _WEIGHT_MEMORY, _CACHE_MEMORY = ["weights"], ["kv_cache", "cuda_graph"]
+_DRAIN_TIMEOUT_S = 60
 
 
 class SGLangEngine(Engine):
@@ -27,7 +28,7 @@ class SGLangEngine(Engine):
         self._server = Server(settings.engine_arguments(spec))
         self._manager = self._server.manager
         self._failure_files = [scratch / f"failure-{rank}" for rank in range(spec.tp)]
-        self._in_session = False
+        self._in_session, self._drained = False, True
         self._unsent_links: Sequence[Link] = ()
 
         from sglang.srt.managers import io_struct
@@ -44,7 +45,28 @@ class SGLangEngine(Engine):
         await self._command("load", index)
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
-        return await self._server.guard(asyncio.gather(*(self._complete(request, version) for request in requests)))
+        self._drained = False
+        return await self._server.guard(self._complete_all(requests, version))
+
+    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Completion]:
+        """A failure waits for the others, so that none is running when this ends."""
+        completions = []
+        for reply in await asyncio.gather(*(self._complete(r, version) for r in requests), return_exceptions=True):
+            if isinstance(reply, BaseException):
+                raise reply
+            completions.append(reply)
+        return completions
+
+    async def _drain(self) -> None:
+        """The scheduler holds a request for a moment after its reply, and meanwhile refuses to release or flush."""
+        if not self._drained:
+            reply = await self._server.guard(self._manager.flush_cache(timeout_s=_DRAIN_TIMEOUT_S))
+            if not reply.success:
+                raise RunError(f"SGLang did not become idle: {reply.message}")
+            self._drained = True
+
+    def _abort(self) -> None:
+        self._manager.abort_request(abort_all=True)
 
     async def _complete(self, request: Request, version: int) -> Completion:
         sampling = request.sampling
@@ -71,6 +93,7 @@ class SGLangEngine(Engine):
         return Completion(np.array(tokens, np.int32), np.array(log_probs, np.float32), version, finish)
 
     async def _begin_update(self, version: int) -> None:
+        await self._drain()
         if self._unsent_links:
             await self._command("connect", self._unsent_links)
             self._unsent_links = ()
@@ -89,6 +112,7 @@ class SGLangEngine(Engine):
         await self._release(_CACHE_MEMORY)
 
     async def _release(self, tags: list[str]) -> None:
+        await self._drain()
         message = self._messages.ReleaseMemoryOccupationReqInput(tags=tags)
         await self._server.guard(self._manager.release_memory_occupation(message))
 

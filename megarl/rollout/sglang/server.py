@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from megarl.errors import RunError
+from megarl.cluster.signals import deaf_children
+from megarl.errors import WorkerLostError
 
 R = TypeVar("R")
 
@@ -29,7 +30,8 @@ class Server:
         self._death: asyncio.Future[str] = self._loop.create_future()
         before = set(multiprocessing.active_children())
         try:
-            self.engine = _launch(arguments)
+            with deaf_children():
+                self.engine = _launch(arguments)
         except BaseException:
             _kill(set(multiprocessing.active_children()) - before)
             raise
@@ -47,7 +49,7 @@ class Server:
         try:
             await asyncio.wait([task, self._death], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             if not task.done():
-                raise RunError(self._death.result())
+                raise WorkerLostError(self._death.result())
             return task.result()
         finally:
             task.cancel()

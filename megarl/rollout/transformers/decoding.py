@@ -1,6 +1,6 @@
 """Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,8 @@ class _Row:
 
 
 @torch.inference_mode()
-def decode(model: Any, requests: Sequence[Request], version: int) -> list[Completion]:
+def decode(model: Any, requests: Sequence[Request], version: int) -> Iterator[list[Completion]]:
+    """Yields nothing after each token, so that the caller may give up, and at last all the completions."""
     rows = [_Row(request, torch.Generator(model.device).manual_seed(request.seed)) for request in requests]
     cache = KVCache([len(request.prompt) for request in requests], model.device)
     live, logits = rows, _prefill(model, cache, requests)
@@ -40,7 +41,9 @@ def decode(model: Any, requests: Sequence[Request], version: int) -> list[Comple
             i for i, row in enumerate(live) if not row.stopped and len(row.tokens) < row.request.sampling.max_tokens
         ]
         if not going:
-            return [row.completion(version) for row in rows]
+            yield [row.completion(version) for row in rows]
+            return
+        yield []
         if len(going) < len(live):
             live = [live[old] for old in cache.keep(going)]
         tokens = torch.tensor([row.tokens[-1] for row in live], device=model.device)

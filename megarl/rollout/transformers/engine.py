@@ -1,5 +1,6 @@
 """The embedded engine's model and memory."""
 
+import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from megarl.config.checks import check_keys
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
 from megarl.rollout.engine import Completion, Engine, EngineSpec, Request
 from megarl.rollout.transformers.decoding import decode
 from megarl.rollout.transformers.kv_cache import cached_attention
@@ -31,6 +32,8 @@ class TransformersEngine(Engine):
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
         self._model = _empty_model(spec)
+        self._decoding = asyncio.Lock()  # one KV cache at a time
+        self._aborts = 0
 
     async def connect(self, links: Sequence[Link]) -> None:
         (link,) = links
@@ -41,9 +44,18 @@ class TransformersEngine(Engine):
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
         completions: dict[Request, Completion] = {}
-        for batch in _batches(requests, self._batch):
-            completions.update(zip(batch, decode(self._model, batch, version), strict=True))
+        aborts = self._aborts
+        async with self._decoding:
+            for batch in _batches(requests, self._batch):
+                for finished in decode(self._model, batch, version):
+                    completions.update(zip(batch, finished, strict=bool(finished)))
+                    await asyncio.sleep(0)  # this may be the driver's event loop
+                    if self._aborts != aborts:
+                        raise RunError("the requests were abandoned")
         return [completions[request] for request in requests]
+
+    def _abort(self) -> None:
+        self._aborts += 1
 
     async def _begin_update(self, version: int) -> None:
         self._receiver.begin(version)

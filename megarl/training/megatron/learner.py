@@ -14,13 +14,13 @@ from torch import Tensor
 
 from megarl.data.packing import Pack
 from megarl.training.attention import PackedInputs
-from megarl.training.learner import Learner, LearnerSpec, PackLoss, Part
+from megarl.training.learner import Learner, LearnerSpec, OptimizerShard, PackLoss, Part
 from megarl.training.megatron.config import optimizer_config, transformer_config
 from megarl.training.megatron.cpu import ConstructionMode
 from megarl.training.megatron.layers import FUSED_NAMES
 from megarl.training.megatron.model import PackedGPT
 from megarl.training.world import World
-from megarl.weights.holders import megatron_layout
+from megarl.weights.holders import megatron_copies, megatron_layout
 from megarl.weights.layout import check_shapes
 from megarl.weights.loading import load_weights
 
@@ -51,6 +51,35 @@ class MegatronLearner(Learner):
                 group["weight_decay"] = self.spec.config.optimizer.weight_decay * group["wd_mult"]
                 if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or Apex
                     group["fused"] = True
+                for shard in group["params"]:  # Adam would wait for its first update, and a checkpoint may come sooner
+                    adam.state[shard].update(exp_avg=torch.zeros_like(shard), exp_avg_sq=torch.zeros_like(shard))
+        self.updates = 0
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        """torch's AdamW counts for each parameter, and Transformer Engine's and Apex's for each group."""
+        self._updates = count
+        for adam in self._adams:
+            if isinstance(adam, torch.optim.AdamW):
+                for shard, state in adam.state.items():
+                    state["step"] = torch.tensor(count, dtype=torch.float32, device=shard.device)
+            else:
+                for group in adam.param_groups:
+                    group["step"] = count
+
+    def optimizer_shards(self) -> Iterator[OptimizerShard]:
+        names = {parameter: name for name, parameter in self.parameters().items()}
+        for link in self._optimizer.chained_optimizers:
+            for parameter, (group, index) in link.model_param_group_index_map.items():
+                span = link._get_model_param_range_map(parameter)["param"]
+                master = link.optimizer.param_groups[group]["params"][index]
+                states = {kind: link.optimizer.state[master][kind] for kind in ("exp_avg", "exp_avg_sq")}
+                own = {} if parameter.dtype == torch.float32 else {"param": master}
+                yield OptimizerShard(names[parameter], span.start, span.end, states | own)
 
     def close(self) -> None:
         if self._owns_groups:
@@ -62,9 +91,11 @@ class MegatronLearner(Learner):
     def _load(self) -> None:
         parallel, parameters = self.spec.config.parallel, self.parameters()
         rank, stage = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
-        layout = megatron_layout(self.spec.architecture, parallel.tp, rank, parallel.pp, stage)
-        check_shapes(layout.shapes, {name: parameter.shape for name, parameter in parameters.items()}, "Megatron")
-        load_weights(self.spec.model, layout, parameters)
+        position = self.spec.architecture, parallel.tp, rank, parallel.pp, stage
+        self.layout, self.copies = megatron_layout(*position), megatron_copies(*position)
+        check_shapes(self.layout.shapes, {name: parameter.shape for name, parameter in parameters.items()}, "Megatron")
+        if not self.spec.resuming:
+            load_weights(self.spec.model, self.layout, parameters)
 
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> None:
         def forward(queue: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, int, None]]]:
@@ -100,6 +131,7 @@ class MegatronLearner(Learner):
         if grad_scale < 1:
             torch._foreach_mul_([shard.grad for group in groups for shard in group["params"]], grad_scale)
         self._optimizer.step_with_ready_grads()
+        self._updates += 1
 
     def _tensors(self, part: Part) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
         if part == "weights":

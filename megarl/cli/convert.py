@@ -1,0 +1,105 @@
+"""The commands behind tools/convert_hf_to_mcore.py and tools/convert_mcore_to_hf.py."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from megarl.cli.exits import exit_statuses
+from megarl.cli.text import printable
+from megarl.errors import InputError
+from megarl.weights.folder import ModelFolder, find_architecture, open_folder
+
+Output = Annotated[Path, typer.Option(help="A new or empty folder.")]
+Verify = Annotated[bool, typer.Option("--verify", help="Read the result back, and compare every bit with the source.")]
+
+
+def hf_to_mcore(
+    hf_path: Annotated[str, typer.Option(help="A Hugging Face folder, or a name on the hub.")],
+    output: Output,
+    verify: Verify = False,
+) -> None:
+    """Convert a Hugging Face model to Megatron's distributed format, which suits any parallel layout."""
+    source = _open(hf_path, "--hf-path")
+    if source.megatron:
+        raise InputError(f"--hf-path={hf_path} is a Megatron folder already; convert_mcore_to_hf.py goes the other way")
+
+    from megarl.weights.convert import to_megatron
+
+    with _meter() as meter:
+        to_megatron(source, output.expanduser(), meter, verify)
+    _report(source, output, verify)
+
+
+def mcore_to_hf(
+    mcore_path: Annotated[Path, typer.Option(help="A converted model, a checkpoint, its critic/, or a run folder.")],
+    output: Output,
+    verify: Verify = False,
+    shard_gib: Annotated[float, typer.Option(min=0, help="The size at which a new safetensors file begins.")] = 4,
+) -> None:
+    """Convert a Megatron folder or a training checkpoint to a Hugging Face model."""
+    from megarl.trainer.checkpoint_files import find_model
+
+    source = _open(str(find_model(mcore_path.expanduser().absolute())), "--mcore-path")
+    if not source.megatron:
+        raise InputError(f"--mcore-path={mcore_path} is a Hugging Face folder already")
+
+    from megarl.weights.convert import to_hugging_face
+
+    with _meter() as meter:
+        to_hugging_face(source, output.expanduser(), meter, verify, int(shard_gib * 2**30))
+    _report(source, output, verify)
+
+
+def main(command: Callable[..., None]) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(command)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished output is removed
+    with exit_statuses():
+        app()
+
+
+def _open(path: str, flag: str) -> ModelFolder:
+    path = str(Path(path).expanduser()) if path.startswith("~") else path
+    return open_folder(path, find_architecture(path, flag), flag)
+
+
+def _report(source: ModelFolder, output: Path, verified: bool) -> None:
+    ending = ", and verified every bit" if verified else ""
+    print(printable(f"Converted the {len(source.dtypes)} tensors of {source.path} to {output}{ending}"))
+
+
+class _Meter:
+    """A bar on a terminal, and a line for each tenth in a log."""
+
+    def __init__(self, bar: progress.Progress) -> None:
+        self._bar, self._lock, self._tenths = bar, threading.Lock(), 0
+
+    def begin(self, phase: str, total_bytes: int) -> None:
+        self._bar.add_task(phase, total=total_bytes)
+        self._tenths = 0
+
+    def advance(self, size_bytes: int) -> None:
+        with self._lock:
+            task = self._bar.tasks[-1]
+            self._bar.advance(task.id, size_bytes)
+            if self._bar.disable and (tenths := int(task.percentage // 10)) > self._tenths:
+                self._tenths = tenths
+                print(f"{task.description} {tenths * 10}%", flush=True)
+
+
+@contextlib.contextmanager
+def _meter() -> Iterator[_Meter]:
+    console = Console()
+    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    with progress.Progress(
+        *columns, console=console, disable=not sys.stdout.isatty() or console.is_dumb_terminal
+    ) as bar:
+        yield _Meter(bar)

@@ -1,0 +1,61 @@
+"""What the loop trains on and how: RL, a replay or supervised fine-tuning."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from megarl.trainer.manifest import RunState
+from megarl.trainer.metrics import Metrics
+from megarl.training.group import LearnerGroup
+from megarl.training.learner import Part
+from megarl.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    trajectories: list[Trajectory]  # to train on
+    sampled: list[Trajectory]  # those, and any that dynamic sampling passed over
+    prompts_drawn: int  # since the start of the run
+    started: float  # by time.perf_counter
+    generated: float
+
+
+class Devices(Protocol):
+    """Who holds device memory. `HybridEngine` describes the methods."""
+
+    metrics: dict[str, float]
+
+    def training(self) -> contextlib.AbstractAsyncContextManager[None]: ...
+    async def publish(self) -> None: ...
+    async def reclaim(self, *parts: Part) -> None: ...
+
+
+class Unshared:
+    """With no engine, the actor keeps the devices."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+
+    def training(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    async def publish(self) -> None:
+        """There is nobody to publish to."""
+
+    async def reclaim(self, *parts: Part) -> None:
+        """They never left."""
+
+
+class Course(Protocol):
+    devices: Devices
+    trained: list[LearnerGroup]  # the actor first
+
+    def batches(self, after: RunState) -> AsyncIterator[Batch]: ...
+
+    async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
+        """While the learners hold the devices. The state comes back with the course's own part of it updated."""
+
+    async def validate(self, step: int) -> Metrics:
+        """Nothing, if there is no validation data."""

@@ -1,0 +1,27 @@
+"""Signs that a run is broken, and that going on would only spend devices or spoil its checkpoints."""
+
+from collections.abc import Mapping
+
+from megarl.config.schema import RunConfig
+from megarl.trainer.metrics import Metrics
+
+
+def skipped_in_a_row(before: Mapping[str, int], metrics: Metrics) -> dict[str, int]:
+    """By role, how many steps up to this one have skipped an update for its non-finite gradient."""
+    return {role: before.get(role, 0) + 1 for role in ("actor", "critic") if metrics.get(f"{role}/skipped_updates")}
+
+
+def reason_to_halt(skipped: Mapping[str, int], metrics: Metrics, run: RunConfig) -> str | None:
+    for role, count in skipped.items():
+        if count >= run.max_skipped_steps:
+            return (
+                f"the {role}'s gradient has not been finite for {count} step(s) in a row, which is "
+                "run.max_skipped_steps; those updates were skipped. Look for huge rewards, or lower the learning rate"
+            )
+    gap = metrics.get("training/rollout_log_probs_diff_mean", 0.0)
+    if run.replay is None and not gap <= run.max_log_prob_gap:
+        return (
+            f"the engine's and the trainer's log-probs differ by {gap:.3g} on average, above "
+            f"run.max_log_prob_gap={run.max_log_prob_gap:g}; the engine is not serving the policy being trained"
+        )
+    return None

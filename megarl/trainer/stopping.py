@@ -1,0 +1,87 @@
+"""Ending a run early, on request or ahead of a time limit."""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+import psutil
+
+from megarl.errors import Stopped
+
+R = TypeVar("R")
+OUT_OF_TIME = "the time limit"
+_MAX_MARGIN_S = 60  # for ending the workers; short limits get a twentieth of their length
+
+
+class Stop:
+    """A request to stop, which cancels whatever is awaited inside `scope`."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._deadline = math.inf  # by time.time
+        self._reserve_s = 0.0
+        self._notify: Callable[[], object] = lambda: None
+
+    def request(self, reason: str) -> None:
+        """May be called from a signal handler or another thread."""
+        self.reason = self.reason or reason
+        self._notify()
+
+    def limit_time(self, limit_s: float | None) -> None:
+        """Counted from the start of this process. Slurm's end of the job applies too."""
+        start, slurm_end = psutil.Process().create_time(), os.environ.get("SLURM_JOB_END_TIME", "")
+        end = min(start + (limit_s or math.inf), int(slurm_end) if slurm_end.isdigit() and int(slurm_end) else math.inf)
+        self._deadline = end - min((end - start) / 20, _MAX_MARGIN_S)
+
+    def reserve(self, seconds: float) -> None:
+        """How long stopping may take from now on."""
+        self._reserve_s = seconds
+        self._notify()
+
+    @property
+    def due(self) -> bool:
+        return self._seconds_left() <= 0
+
+    def raise_if_due(self) -> None:
+        if self.due:
+            raise Stopped(self.reason or OUT_OF_TIME)
+
+    @contextlib.asynccontextmanager
+    async def scope(self) -> AsyncIterator[None]:
+        """Raises Stopped."""
+        loop = asyncio.get_running_loop()
+        timeout, inside = asyncio.timeout(None), True
+
+        def reschedule() -> None:
+            if inside and not timeout.expired() and (left := self._seconds_left()) < math.inf:
+                timeout.reschedule(loop.time() + left)
+
+        self._notify = lambda: loop.call_soon_threadsafe(reschedule)
+        try:
+            self.raise_if_due()
+            async with timeout:
+                reschedule()
+                yield
+        except TimeoutError:
+            if timeout.expired():
+                raise Stopped(self.reason or OUT_OF_TIME) from None
+            raise
+        finally:
+            inside, self._notify = False, lambda: None
+
+    def _seconds_left(self) -> float:
+        return 0 if self.reason else self._deadline - self._reserve_s - time.time()
+
+
+async def to_the_end(work: Awaitable[R]) -> R:
+    """For what must not be left half done. A cancellation takes effect after it."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise

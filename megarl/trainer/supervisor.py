@@ -1,0 +1,116 @@
+"""Seeing a run to its end: where it resumes, new workers when one is lost, and the final model."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from megarl.config.schema import Recipe
+from megarl.errors import DamagedError, InputError, RunError, Stopped, WorkerLostError
+from megarl.trainer.changes import changes, check_resumable
+from megarl.trainer.checkpoint_files import Checkpoint
+from megarl.trainer.checkpoints import Checkpoints
+from megarl.trainer.course import Course
+from megarl.trainer.export import export_actor
+from megarl.trainer.loop import Trainer
+from megarl.trainer.manifest import Experiment, RunState
+from megarl.trainer.progress import Progress
+from megarl.trainer.run_folder import RunFolder
+from megarl.trainer.stopping import OUT_OF_TIME, Stop
+
+# Starts the workers. Its argument says that a checkpoint will fill the trained models, so they need not read theirs.
+Start = Callable[[bool], contextlib.AbstractAsyncContextManager[Course]]
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    recipe: Recipe
+    experiment: Experiment
+    start: Start
+    folder: RunFolder
+    progress: Progress
+    stop: Stop
+
+    async def run(self) -> None:
+        self.stop.limit_time(self.recipe.run.time_limit_s)
+        first = self._saved_step()
+        try:
+            await self._with_restarts()
+        except Stopped as stop:
+            raise self._ending(str(stop), first) from None
+
+    async def _with_restarts(self) -> None:
+        limit = self.recipe.run.max_restarts
+        for restart in itertools.count(1):
+            try:
+                await self._attempt()
+                return
+            except WorkerLostError as error:
+                if restart > limit:
+                    raise RunError(f"{error}\nGiving up, since run.max_restarts={limit} is used up") from error
+                self.progress.notice(f"Lost a worker: {error}\nRestart {restart} of {limit}, with new workers")
+
+    async def _attempt(self) -> None:
+        candidates = self.folder.checkpoints.usable(self.progress.notice)
+        if newest := next(candidates, None):
+            check_resumable(newest.manifest, self.experiment, self.folder.path)
+            if self._is_finished(newest):
+                return
+        self.progress.phase("starting workers")
+        async with contextlib.AsyncExitStack() as workers:
+            async with self.stop.scope():
+                course = await workers.enter_async_context(self.start(newest is not None))
+                shared = self.recipe, self.experiment, self.folder
+                checkpoints = await Checkpoints.start(*shared, course.trained, self.progress.notice)
+                state = await self._resume(checkpoints, itertools.chain([newest], candidates)) if newest else RunState()
+            self.folder.continue_from(state.step)
+            trainer = Trainer(
+                self.recipe, self.experiment.steps, course, checkpoints, self.folder, self.progress, self.stop
+            )
+            await trainer.run(state)
+            checkpoints.prune()  # now that the last step has its validation
+            self.progress.phase("writing the model")
+            await course.devices.reclaim("weights")
+            with self.folder.new_model(self.experiment.steps) as path:
+                await export_actor(course.trained[0], self.recipe.cluster, path)
+        self.progress.notice(f"Done. The trained model is in {self.folder.model}")
+
+    async def _resume(self, checkpoints: Checkpoints, candidates: Iterator[Checkpoint]) -> RunState:
+        self.progress.phase("loading the checkpoint")
+        while True:
+            checkpoint = next(candidates)  # which raises InputError after the last
+            check_resumable(checkpoint.manifest, self.experiment, self.folder.path)
+            try:
+                await checkpoints.load(checkpoint)
+                break
+            except DamagedError as error:
+                self.progress.notice(f"Cannot use the checkpoint {checkpoint.path}: {error}")
+        state, changed = checkpoint.manifest.state, changes(checkpoint.manifest.experiment, self.experiment)
+        self.progress.notice(f"Resuming after step {state.step}, from {checkpoint.path}")
+        for change in changed.values():
+            self.progress.notice(f"Warning: this alters the experiment: {change}")
+        return state.model_copy(update={"kl_coef": None}) if "algorithm.kl_coef" in changed else state
+
+    def _is_finished(self, newest: Checkpoint) -> bool:
+        if not newest.manifest.state.step == self.experiment.steps == self.folder.model_step():
+            return False
+        if changed := changes(newest.manifest.experiment, self.experiment):
+            raise InputError(
+                f"run.dir={self.folder.path} holds a finished run of another experiment: "
+                f"{'; '.join(changed.values())}. Choose another run.dir, or raise run.steps to go on from it"
+            )
+        self.progress.notice(
+            f"This run has finished its {self.experiment.steps} steps, and its model is in {self.folder.model}. "
+            "Raise run.steps to go on, or choose another run.dir to start afresh"
+        )
+        return True
+
+    def _saved_step(self) -> int:
+        return max(self.folder.checkpoints.steps(), default=0)
+
+    def _ending(self, reason: str, first: int) -> BaseException:
+        if reason == OUT_OF_TIME and self._saved_step() == first:  # a job that requeued on this would never end
+            return RunError("the time limit came before one step had finished; raise run.time_limit_s, or the job's")
+        if step := self._saved_step():
+            return Stopped(f"Stopped by {reason}. The same command resumes after step {step}")
+        return Stopped(f"Stopped by {reason} before the first step had finished")

@@ -1,0 +1,212 @@
+"""Reading and writing Megatron's distributed format a chunk at a time, with no process group.
+
+Megatron's own `save` wants every tensor at once, and gathers the optimizer over the data-parallel ranks before it can
+be resharded. Here each holder moves only the boxes that it has.
+"""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megarl.errors import DamagedError
+from megarl.weights.architecture import Architecture
+from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
+from megarl.weights.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
+
+CHUNK_BYTES = 16 << 20
+# Megatron's `load` fails unless there is an `_extra_state` for each of these. It is empty without FP8.
+_LAYER_MODULES = (
+    *(
+        f"self_attention.{name}"
+        for name in ("linear_qkv", "linear_proj", "core_attention", "q_layernorm", "k_layernorm")
+    ),
+    *(f"mlp.{name}" for name in ("linear_fc1", "linear_fc2")),
+)
+
+
+class Region(NamedTuple):
+    """A view of a holder's memory, and the stored box that it corresponds to."""
+
+    key: str
+    box: Box
+    view: Tensor
+
+
+class Regions:
+    """Finds where a holder's parameters are stored."""
+
+    def __init__(self, layout: Layout, stored: Architecture) -> None:
+        self._overlaps = overlaps(layout, stored_layout(stored))
+
+    def of(self, parameter: str, view: Tensor, held: Box | None = None, prefix: str = "") -> Iterator[Region]:
+        """`view` is the box `held` of the parameter, or all of it. Padding is left out."""
+        held = held or tuple((0, size) for size in view.shape)
+        for overlap in self._overlaps.get(parameter, ()):
+            if part := intersect(overlap.box, held):
+                key, box = place(overlap.other, shifted(part, overlap.box, overlap.other_box))
+                yield Region(prefix + key, box, view.detach()[slices(part, held)].view(extent(box)))
+
+
+def split_region(region: Region) -> Iterator[Region]:
+    """Into chunks, which bound the memory that a reader or writer needs."""
+    for box in row_blocks(region.box, CHUNK_BYTES // region.view.itemsize):
+        yield Region(region.key, box, region.view[slices(box, region.box)])
+
+
+def write_chunks(file: Path, regions: Iterable[Region]) -> list[Chunk]:
+    """On return the file is on the disk."""
+    chunks = []
+    with file.open("wb") as stream:
+        for key, box, view in regions:
+            start = stream.tell()
+            _archive(on_host(view), stream)
+            dtype = str(view.dtype).removeprefix("torch.")
+            chunks.append(Chunk(key, box, dtype, file.name, start, stream.tell() - start))
+        stream.flush()
+        os.fsync(stream.fileno())
+    return chunks
+
+
+def on_host(view: Tensor, copy: bool = False) -> Tensor:
+    """With a storage of its own size, since `torch.save` writes all of a view's."""
+    alone = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
+    return view.to("cpu", copy=copy or not alone, memory_format=torch.contiguous_format)
+
+
+def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> None:
+    """Make the folder a checkpoint. The chunks must fill each of their tensors."""
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    spans = {}
+    for key, (shape, own) in _by_key(model, chunks).items():
+        boxes = [dcp.ChunkStorageMetadata(torch.Size(a for a, _ in c.box), torch.Size(extent(c.box))) for c in own]
+        entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(getattr(torch, own[0].dtype)), shape, boxes)
+        for chunk, box in zip(own, boxes, strict=True):
+            spans[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
+    empty = _archived([None])
+    for key in _extra_state_keys(model):
+        entries[key] = dcp.BytesStorageMetadata()
+        spans[dcp.MetadataIndex(key)] = _StorageInfo("extra_state.distcp", 0, len(empty))
+    (folder / "extra_state.distcp").write_bytes(empty)
+    (folder / "common.pt").write_bytes(_archived({}))
+    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(entries, planner_data={}, storage_data=spans)))
+
+
+class ChunkReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.tensors = folder, read_index(folder)
+
+    def fill(self, regions: Iterable[Region]) -> None:
+        """Each chunk that is needed is read once, and its checksum is checked."""
+        wanted = defaultdict(list)
+        for region in regions:
+            wanted[region.key].append(region)
+        for key, own in wanted.items():
+            missing = sum(volume(region.box) for region in own)
+            for chunk in self.tensors[key].chunks if key in self.tensors else ():
+                if parts := [(region, box) for region in own if (box := intersect(region.box, chunk.box))]:
+                    stored = self._read(chunk)
+                    for region, box in parts:
+                        region.view[slices(box, region.box)].copy_(stored[slices(box, chunk.box)])
+                        missing -= volume(box)
+            if missing:
+                raise DamagedError(f"{self._folder} does not hold all of {key}")
+
+    def _read(self, chunk: Chunk) -> Tensor:
+        file = self._folder / chunk.file
+        try:
+            with _span(file, chunk.offset, chunk.length) as stream:
+                checksum = _data_checksum(stream)
+                stream.seek(0)
+                tensor: Tensor = torch.load(stream, map_location="cpu", weights_only=True)
+            memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            if checksum not in (0, zlib.crc32(memory.numpy().data)):  # torch writes 0 if told to skip checksums
+                raise ValueError("its checksum is wrong")
+            return tensor.view(extent(chunk.box))
+        except (PermissionError, MemoryError):
+            raise
+        except Exception as error:  # a broken archive can raise anything
+            raise DamagedError(f"{file} is damaged where it holds {chunk.key}: {error}") from None
+
+
+def _data_checksum(stream: IO[bytes]) -> int:
+    """The CRC-32 that the archive gives for its tensor. torch checks none, so the small records are checked here."""
+    with zipfile.ZipFile(stream) as archive:
+        (data,) = (record for record in archive.infolist() if record.filename.endswith("/data/0"))
+        for record in archive.infolist():
+            if record is not data and record.CRC:
+                archive.read(record)
+    return data.CRC
+
+
+class _Span(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, descriptor: int, offset: int, length: int) -> None:
+        self._descriptor, self._offset, self._length, self._position = descriptor, offset, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(position + (0, self._position, self._length)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: max(self._length - self._position, 0)]
+        count = os.preadv(self._descriptor, [room], self._offset + self._position)
+        self._position += count
+        return count
+
+
+@contextlib.contextmanager
+def _span(file: Path, offset: int, length: int) -> Iterator[IO[bytes]]:
+    with file.open("rb", buffering=0) as whole:
+        yield cast(IO[bytes], _Span(whole.fileno(), offset, length))
+
+
+def _archive(content: object, stream: IO[bytes]) -> None:
+    try:
+        torch.save(content, stream)
+    except (
+        RuntimeError
+    ) as error:  # closing its archive after a failed write, torch hides the cause behind its own error
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _archived(content: object) -> bytes:
+    _archive(content, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _by_key(model: Architecture, chunks: Iterable[Chunk]) -> Mapping[str, tuple[torch.Size, list[Chunk]]]:
+    shapes, found = stored_shapes(model), defaultdict(list)
+    for chunk in chunks:
+        found[chunk.key].append(chunk)
+    tensors = {}
+    for key in shapes | found:
+        shape = torch.Size(shapes[key.split(".", 3)[3] if key.startswith("optimizer.") else key])
+        if (written := sum(volume(chunk.box) for chunk in found[key])) != shape.numel():
+            raise ValueError(f"{written} of the {shape.numel()} elements of {key} were written")
+        tensors[key] = shape, found[key]
+    return tensors
+
+
+def _extra_state_keys(model: Architecture) -> Iterator[str]:
+    yield "decoder.final_layernorm._extra_state/shard_0_1"
+    for module in _LAYER_MODULES:
+        yield from (f"decoder.layers.{module}._extra_state/shard_{i}_{model.layers}" for i in range(model.layers))

@@ -1,0 +1,120 @@
+"""Checkpoints across parallel layouts on real ranks, held against transformers and Megatron's own reader and writer."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.cluster.workers import WorkerGroup
+from megarl.training.state_files import StateFiles
+from megarl.weights.convert import to_hugging_face, to_megatron
+from megarl.weights.hf_files import copy_settings
+from megarl.weights.megatron_files import write_index
+
+import reference
+import rigs
+import tiny
+from probes import LearnerProbe
+from stock import StockMegatron
+
+pytestmark = pytest.mark.slow
+
+ADAM = {"lr": 1e-3, "eps": 1e-4, "max_grad_norm": None}
+MOMENTS = ("exp_avg", "exp_avg_sq")
+BATCHES = [with_equal_token_weights(tiny.awkward_batch(seed)) for seed in range(3)]
+
+
+async def update(actor, batch):
+    await actor.train([batch], LikelihoodObjective(), ADAM["lr"])
+    return await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
+
+
+async def state_files(actor):
+    return await WorkerGroup.create("rank", actor.ranks.processes, StateFiles, actor.residents())
+
+
+async def save(actor, folder, while_writing=None):
+    folder.mkdir()
+    files = await state_files(actor)
+    (updates,) = set(await files.call(StateFiles.begin_save, folder, while_writing is not None, 1))
+    result = while_writing and await while_writing
+    write_index(folder, actor.spec.architecture, [c for rank in await files.call(StateFiles.finish_save) for c in rank])
+    copy_settings(actor.spec.model.path, folder)
+    return updates, result
+
+
+def plain_training(folder, config):
+    """The weights and Adam's state after each update."""
+    model = reference.load(folder)
+    adam, history = reference.adamw(model, config), []
+    for batch in BATCHES:
+        adam.zero_grad()
+        log_probs = [reference.log_probs_and_entropy(model, t, rigs.TEMPERATURE)[0] for t in batch if t.sampled_count]
+        torch.cat(log_probs).mean().neg().backward()
+        adam.step()
+        states = {"": dict(model.named_parameters())}
+        states |= {f"optimizer.state.{k}.": {n: adam.state[p][k] for n, p in states[""].items()} for k in MOMENTS}
+        history.append({prefix: {n: t.detach().clone() for n, t in own.items()} for prefix, own in states.items()})
+    return history
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "resumed"),  # devices, tp, pp
+    [
+        pytest.param("qwen3", (2, 2, 1), [(2, 1, 2), (2, 1, 1)], id="qwen3-tp2"),
+        pytest.param("qwen2", (3, 1, 1), [(4, 4, 1)], id="qwen2-dp3"),
+        pytest.param("llama", (8, 2, 2), [(1, 1, 1), (6, 1, 2)], id="llama-tp2-pp2-dp2", marks=pytest.mark.full),
+    ],
+)
+async def test_a_checkpoint_resumes_in_any_layout_and_megatron_reads_it(
+    ray_cluster, model_folder, tmp_path, figure, name, saved, resumed
+):
+    def spec(tp, pp):
+        return rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM)
+
+    expected, folder = plain_training(model_folder(name), spec(1, 1).config.optimizer), tmp_path / "actor"
+    async with rigs.actor_on(ray_cluster, saved[0], spec(*saved[1:])) as actor:
+        for batch in BATCHES[:2]:
+            await update(actor, batch)
+        updates, unbroken = await save(actor, folder, while_writing=update(actor, BATCHES[2]))
+    assert updates == 2
+
+    for devices, tp, pp in (saved, *resumed):
+        async with rigs.actor_on(ray_cluster, devices, replace(spec(tp, pp), resuming=True)) as actor:
+            await (await state_files(actor)).call(StateFiles.load, folder, updates)
+            weights = await update(actor, BATCHES[2])
+            stock = await rigs.probe(actor.ranks, StockMegatron)
+            read = {prefix: await stock.call(StockMegatron.load, folder, prefix) for prefix in expected[1]}
+        if (devices, tp, pp) == saved:
+            assert all(
+                (ours[k] == theirs[k]).all() for ours, theirs in zip(weights, unbroken, strict=True) for k in ours
+            )
+        error = max(rigs.largest_errors(actor.spec, weights, expected[2][""]).values())
+        figure(f"weights after resuming on {devices} at tp={tp} pp={pp}", error)
+        assert error < 1e-5
+        for prefix, tensors in expected[1].items():
+            for tensor, error in rigs.largest_errors(actor.spec, read[prefix], tensors).items():
+                assert error < 1e-4 * tensors[tensor].abs().max(), prefix + tensor
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen3" else pytest.mark.full) for name in tiny.MODELS]
+)
+async def test_megatron_reads_a_converted_model_and_what_it_saves_converts_back(
+    ray_cluster, model_folder, tmp_path, name
+):
+    original = dict(reference.load(model_folder(name)).named_parameters())
+    to_megatron(rigs.open_model(model_folder(name)), tmp_path / "ours", rigs.Meter())
+    (tmp_path / "theirs").mkdir()
+    async with rigs.actor_on(ray_cluster, 4, rigs.learner_spec(tmp_path / "ours", tp=2, pp=2)) as actor:
+        stock = await rigs.probe(actor.ranks, StockMegatron)
+        for weights in (
+            await stock.call(StockMegatron.load, tmp_path / "ours"),
+            await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights),
+        ):
+            assert set(rigs.largest_errors(actor.spec, weights, original).values()) == {0}
+        await stock.call(StockMegatron.save, tmp_path / "theirs")
+    copy_settings(model_folder(name), tmp_path / "theirs")
+    to_hugging_face(rigs.open_model(tmp_path / "theirs"), tmp_path / "hf", rigs.Meter())
+    assert rigs.stored_tensors(tmp_path / "hf") == rigs.stored_tensors(model_folder(name))

@@ -1,0 +1,160 @@
+"""Conversion in this process. tests/training/test_state_files.py holds the format against Megatron itself."""
+
+import errno
+import json
+import math
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from megarl.errors import DamagedError, InputError, RunError
+from megarl.weights import convert
+from megarl.weights.convert import to_hugging_face, to_megatron
+from megarl.weights.layout import flat_boxes, slices
+
+import reference
+import tiny
+from rigs import Meter, open_model, stored_tensors
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(convert, "CHUNK_BYTES", 5000)
+
+
+@pytest.fixture
+def converted(model_folder, tmp_path):
+    to_megatron(open_model(model_folder("qwen2")), tmp_path / "megatron", Meter())
+    return tmp_path / "megatron"
+
+
+def retyped(source, folder, kind):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    tensors = {name: t for file in source.glob("*.safetensors") for name, t in load_file(file).items()}
+    tensors["model.norm.weight"][:3] = torch.tensor([math.nan, -0.0, math.inf])
+    save_file({name: tensor.to(kind(name)) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def round_trip(source, tmp_path, **options):
+    meters = Meter(), Meter()
+    to_megatron(open_model(source), tmp_path / "megatron", meters[0], verify=True)
+    to_hugging_face(open_model(tmp_path / "megatron"), tmp_path / "hf", meters[1], verify=True, **options)
+    original = stored_tensors(source)
+    assert stored_tensors(tmp_path / "hf") == original
+    size = sum(len(tensor["data"]) for tensor in original.values())
+    assert [(sum(done), total) for meter in meters for done, total in meter.values()] == [(size, size)] * 4
+    for file in source.iterdir():
+        if not file.name.startswith("model"):
+            assert (tmp_path / "hf" / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_a_round_trip_keeps_every_name_type_and_bit(model_folder, tmp_path, name):
+    round_trip(model_folder(name), tmp_path, file_bytes=100_000)
+    assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 3
+    ours, theirs = reference.load(tmp_path / "hf"), reference.load(model_folder(name))
+    assert torch.equal(ours(torch.tensor([[3, 9, 4]])).logits, theirs(torch.tensor([[3, 9, 4]])).logits)
+
+
+def test_a_classifier_converts_too(tmp_path):
+    round_trip(tiny.save_model("qwen3", tmp_path / "source", classifier=True), tmp_path)
+
+
+@pytest.mark.parametrize("matrices", [torch.bfloat16, torch.float16])
+def test_mixed_types_and_odd_values_are_kept(model_folder, tmp_path, matrices):
+    source = retyped(model_folder("qwen2"), tmp_path / "source", lambda n: torch.float32 if "norm" in n else matrices)
+    round_trip(source, tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "message"), [(torch.float16, "keeps them in one tensor"), (torch.int8, "quantised")])
+def test_types_that_cannot_be_kept_are_refused(model_folder, tmp_path, kind, message):
+    source = retyped(model_folder("qwen2"), tmp_path / "source", lambda n: kind if "1.mlp.up" in n else torch.float32)
+    with pytest.raises(InputError, match=message):
+        to_megatron(open_model(source), tmp_path / "out", Meter())
+    assert not (tmp_path / "out").exists()
+
+
+def test_verifying_notices_one_wrong_bit_and_leaves_no_output(converted, tmp_path, monkeypatch):
+    write = convert.SafetensorsFiles.write
+
+    def faulty(self, name, first_row, rows):
+        if name == "model.layers.2.self_attn.v_proj.bias":
+            rows.view(torch.int32)[0] ^= 1
+        write(self, name, first_row, rows)
+
+    monkeypatch.setattr(convert.SafetensorsFiles, "write", faulty)
+    with pytest.raises(RunError, match=r"verification failed: model\.layers\.2\.self_attn\.v_proj\.bias"):
+        to_hugging_face(open_model(converted), tmp_path / "hf", Meter(), verify=True)
+    assert not (tmp_path / "hf").exists()
+
+
+@pytest.mark.parametrize("name", ["__0_1.distcp", ".metadata"])
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, file.stat().st_size - 9)])
+def test_a_missing_or_short_file_is_named(converted, name, harm):
+    harm(converted / name)
+    with pytest.raises(InputError, match=name):
+        open_model(converted)
+
+
+def test_no_flipped_bit_changes_a_weight_unnoticed(converted, model_folder, tmp_path):
+    file, noticed = converted / "__0_0.distcp", 0
+    whole = file.read_bytes()
+    for position in np.random.default_rng(0).integers(13_000, size=25):
+        file.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        try:
+            to_hugging_face(open_model(converted), tmp_path / str(position), Meter())
+        except DamagedError as error:
+            noticed += "__0_0.distcp is damaged" in str(error)
+        else:  # it was in an archive's padding
+            assert stored_tensors(tmp_path / str(position)) == stored_tensors(model_folder("qwen2"))
+    assert noticed > 15
+
+
+def test_an_index_cannot_run_code(converted, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (converted / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(DamagedError, match="cannot read"):
+        open_model(converted)
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_config_that_does_not_match_the_weights_is_refused(converted):
+    config = json.loads((converted / "config.json").read_text())
+    (converted / "config.json").write_text(json.dumps(config | {"intermediate_size": 70}))
+    with pytest.raises(
+        InputError, match=r"linear_fc1\.weight as \(4, 144, 48\), and its config\.json implies \(4, 140"
+    ):
+        open_model(converted)
+
+
+def test_only_a_new_or_empty_folder_is_written_and_a_full_disk_leaves_it_so(converted, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (output := tmp_path / "output").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        to_hugging_face(open_model(converted), output, Meter())
+    assert list(output.iterdir()) == []
+    to_hugging_face(open_model(converted), output, Meter())
+    with pytest.raises(InputError, match="not an empty folder"):
+        to_hugging_face(open_model(converted), output, Meter())
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
+def test_a_flat_range_is_exactly_its_boxes(shape, data):
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    start, stop = sorted(data.draw(st.tuples(*[st.integers(0, numbers.size)] * 2)))
+    found = [n for box in flat_boxes(tuple(shape), start, stop) for n in numbers[slices(box)].ravel()]
+    assert found == list(range(start, stop))
