@@ -33,6 +33,6 @@ async def single_turn(episode: Episode, router: Router) -> Trajectory:
         response=completion.tokens,
         sampled=np.ones(len(completion.tokens), bool),
         engine_log_probs=completion.log_probs,
-        versions=np.full(len(completion.tokens), completion.version, np.int32),
+        versions=completion.versions,
         finish=completion.finish,
     )

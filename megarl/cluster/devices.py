@@ -3,6 +3,7 @@
 import os
 from typing import Literal
 
+from megarl.cluster.network import interface_with, is_loopback
 from megarl.config.schema import ClusterConfig
 from megarl.errors import InputError
 
@@ -17,12 +18,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def find_devices(cluster: ClusterConfig) -> DeviceKind:
-    """Resolve `cluster.device`, and refuse a request for more than exists."""
+def find_local_devices(cluster: ClusterConfig) -> DeviceKind:
     if cluster.nodes > 1:
         raise InputError(
-            f"cluster.nodes={cluster.nodes} asks for more than the 1 node available: megarl starts Ray on this "
-            "machine alone, and joining a cluster is not offered yet"
+            f"cluster.nodes={cluster.nodes} asks for more than the 1 node available; "
+            "use launch/slurm_submit.sh, or set cluster.address to join a Ray cluster"
         )
 
     import torch
@@ -38,11 +38,13 @@ def find_devices(cluster: ClusterConfig) -> DeviceKind:
     return kind
 
 
-def worker_environment(kind: DeviceKind, devices: int) -> dict[str, str]:
-    """For a run on one machine, where no library has a reason to use an outside interface."""
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if devices > 1:
-        environment["OMP_NUM_THREADS"] = str(max(usable_cores() // devices, 1))
+def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> dict[str, str]:
+    """For a process on this machine, which the run's other nodes reach at `address`, if it has any."""
+    environment = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        # gloo would take the address of the host's name, which is often a loopback one.
+        if (interface := interface_with(address)) and (is_loopback(address) or variable not in os.environ):
+            environment[variable] = interface
     if kind == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     else:

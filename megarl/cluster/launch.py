@@ -1,40 +1,60 @@
-"""A run's processes: the driver's own for one device, and Ray actors for more."""
+"""A run's processes: the driver's own for one device, and Ray actors for more or on a cluster."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.cluster.devices import DeviceKind, worker_environment
+from megarl.cluster.devices import DeviceKind, find_local_devices, usable_cores, worker_environment
 from megarl.cluster.host import Host
-from megarl.cluster.workers import Cluster, Process
+from megarl.cluster.network import LOOPBACK
+from megarl.cluster.ray_runtime import joined_ray, private_ray
+from megarl.cluster.workers import Cluster, Node, Process
 from megarl.config.schema import ClusterConfig
+
+
+def ray_address(config: ClusterConfig) -> str | None:
+    """Of the cluster to join, if there is one. `ray job submit` sets the variable."""
+    address = config.address or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address or None
+
+
+def find_devices(config: ClusterConfig) -> DeviceKind:
+    """Resolve `cluster.device`, and refuse a request for more than exists."""
+    if (address := ray_address(config)) is None:
+        return find_local_devices(config)
+    with joined_ray(address):
+        from megarl.cluster.ray_inventory import check_inventory
+
+        return check_inventory(config)
 
 
 @contextlib.asynccontextmanager
 async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator[Cluster]:
     """No process outlives the block."""
-    environment = worker_environment(kind, config.devices)
-    with tempfile.TemporaryDirectory(prefix="megarl-", ignore_cleanup_errors=True) as scratch:
-        if config.devices == 1:
-            host = Host(environment)
+    address = ray_address(config)
+    if address is None and config.devices == 1:
+        with tempfile.TemporaryDirectory(prefix="megarl-", ignore_cleanup_errors=True) as scratch:
+            host = Host(worker_environment(kind, None, LOOPBACK))
             try:
-                yield _LocalCluster(Path(scratch), host, config.timeout_s)
+                yield _LocalCluster(Node(0, LOOPBACK, Path(scratch)), host, config.timeout_s)
             finally:
                 await host.clear()
-        else:
-            from megarl.cluster.ray_cluster import open_ray_cluster
+        return
+    with joined_ray(address) if address else private_ray(usable_cores(), config.devices * (kind == "cuda")):
+        from megarl.cluster.ray_cluster import open_ray_cluster
 
-            async with open_ray_cluster(config, kind, environment, Path(scratch)) as cluster:
-                yield cluster
+        async with open_ray_cluster(config, kind) as cluster:
+            yield cluster
 
 
 class _LocalCluster(Cluster):
     """Calls run on the driver's own thread, so a breakpoint works anywhere."""
 
-    def __init__(self, scratch: Path, host: Host, timeout_s: float) -> None:
-        self.scratch, self._host, self.timeout_s = scratch, host, timeout_s
+    def __init__(self, node: Node, host: Host, timeout_s: float) -> None:
+        self.node, self._host, self.timeout_s = node, host, timeout_s
         self.processes = [self]
 
     def process_on(self, devices: Sequence[int]) -> Process:

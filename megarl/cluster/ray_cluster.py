@@ -1,55 +1,81 @@
-"""Worker processes as Ray actors on a placement group with one bundle for each node."""
+"""Workers as Ray actors, on a placement group with a bundle for each node. Import it once Ray is connected."""
 
 import asyncio
 import contextlib
+import ipaddress
 import os
+import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.cluster.devices import DeviceKind, usable_cores
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from megarl.cluster.devices import DeviceKind, disable_expandable_segments, usable_cores, worker_environment
 from megarl.cluster.host import Host
-from megarl.cluster.ray_runtime import import_ray, private_ray
-from megarl.cluster.workers import Cluster, Process, wait_for_all
+from megarl.cluster.network import LOOPBACK
+from megarl.cluster.ray_inventory import explain_shortage
+from megarl.cluster.workers import Cluster, Node, Process, wait_for_all
 from megarl.config.schema import ClusterConfig
 from megarl.errors import InputError, RunError, WorkerLostError
 
-ray = import_ray()
-
-_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _CLOSE_TIMEOUT_S = 10
 _PULSE_TIMEOUT_S = 10
 _CONCURRENT_CALLS = 100_000  # Ray's default of 1,000 would queue generation requests behind each other
 
 
 @contextlib.asynccontextmanager
-async def open_ray_cluster(
-    config: ClusterConfig, kind: DeviceKind, environment: Mapping[str, str], scratch: Path
-) -> AsyncIterator["RayCluster"]:
-    with private_ray(usable_cores(), config.devices_per_node if kind == "cuda" else 0, str(scratch)):
-        cluster = RayCluster(config, kind, environment, scratch)
-        try:
-            await cluster.start()
-            yield cluster
-        except RunError as error:
-            # The first to report a dead or stalled rank is often a peer that was waiting for it.
-            if culprits := await cluster.find_lost(stalled_too=isinstance(error, WorkerLostError)):
-                raise WorkerLostError(f"{'; '.join(culprits)}. The first report was that {error}") from error
-            raise
-        finally:
-            await cluster.stop()
+async def open_ray_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator["RayCluster"]:
+    cluster = RayCluster(config, kind)
+    try:
+        await cluster.start()
+        yield cluster
+    except RunError as error:
+        # The first to report a dead or stalled rank is often a peer that was waiting for it.
+        if culprits := await cluster.find_lost(stalled_too=isinstance(error, WorkerLostError)):
+            raise WorkerLostError(f"{'; '.join(culprits)}. The first report was that {error}") from error
+        raise
+    finally:
+        await cluster.stop()
+
+
+@dataclass(frozen=True)
+class _Whereabouts:
+    address: str
+    scratch: Path
+    gpu: str  # as CUDA_VISIBLE_DEVICES names it, or nothing
 
 
 class _RayHost(Host):
-    async def gpu(self) -> str:
-        """The GPU that Ray gave this process, as CUDA_VISIBLE_DEVICES names it, or nothing."""
-        return ",".join(map(str, import_ray().get_gpu_ids()))
+    """`gpus` are those that it shares with device processes. A device process gets its own from Ray."""
+
+    def __init__(self, config: ClusterConfig, kind: DeviceKind, cores: Mapping[str, int], gpus: str | None) -> None:
+        self._address = ray.util.get_node_ip_address() if config.nodes > 1 else LOOPBACK
+        own_cores = min(usable_cores(), cores.get(ray.get_runtime_context().get_node_id(), usable_cores()))
+        environment = worker_environment(kind, max(own_cores // config.devices_per_node, 1), self._address)
+        disable_expandable_segments()  # a cluster's nodes have an environment of their own
+        if gpus is None:
+            # Megatron's sequence parallelism overlaps its transfers only with one queue. Engines keep their default.
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        else:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
+        super().__init__(environment)
+
+    async def whereabouts(self, folder: str) -> _Whereabouts:
+        """The scratch folder lies in Ray's, and so goes when that does."""
+        scratch = Path(ray._private.worker._global_node.get_session_dir_path()) / folder  # type: ignore[attr-defined]
+        scratch.mkdir(mode=0o700, exist_ok=True)
+        return _Whereabouts(self._address, scratch, ",".join(map(str, ray.get_gpu_ids())))
 
     async def pulse(self) -> None:
         """This has a thread of its own, and so answers while the process waits in a collective."""
 
 
 class _RayProcess:
+    node: Node
+
     def __init__(self, name: str, actor: Any, timeout_s: float) -> None:
         self.name, self.actor, self.timeout_s = name, actor, timeout_s
 
@@ -68,40 +94,42 @@ class _RayProcess:
 
 
 class RayCluster(Cluster):
-    def __init__(self, config: ClusterConfig, kind: DeviceKind, environment: Mapping[str, str], scratch: Path) -> None:
-        self._config, self._environment, self.scratch = config, environment, scratch
-        self._gpus_each = int(kind == "cuda")
+    def __init__(self, config: ClusterConfig, kind: DeviceKind) -> None:
+        self._config, self._kind = config, kind
+        self._gpus_per_node = config.devices_per_node if kind == "cuda" else 0
+        bundle = {"CPU": 1.0, "GPU": float(self._gpus_per_node)} if self._gpus_per_node else {"CPU": 1.0}
+        self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
         self._gpus: list[str] = []
         self._beside: list[_RayProcess] = []
         self._started: list[_RayProcess] = []
 
     async def start(self) -> None:
         config = self._config
-        bundle = {"CPU": 1, "GPU": config.devices_per_node} if self._gpus_each else {"CPU": 1}
-        self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
-        await wait_for_all("placement", {"the placement group": self._group.ready()}, config.timeout_s)
-        nodes = [device // config.devices_per_node for device in range(config.devices)]
-        # Megatron's sequence parallelism overlaps its transfers only with one queue. Engines keep their own default.
-        environment = {_QUEUES: os.environ.get(_QUEUES, "1"), **self._environment}
-        started = [self._spawn("a device", node, self._gpus_each, environment) for node in nodes]
-        requests = {f"device {index}": process.request("gpu") for index, process in enumerate(started)}
-        gpus = await wait_for_all("start-up", requests, config.timeout_s)
-        # Ray hands GPUs out in no fixed order, and neighbouring ranks should be on neighbouring devices.
-        order = sorted(range(config.devices), key=lambda i: (nodes[i], len(gpus[i]), gpus[i]))
-        self.processes, self._gpus = [started[i] for i in order], [gpus[i] for i in order]
-        for rank, index in enumerate(order):
-            started[index].name = f"trainer rank {rank}"
+        try:
+            await asyncio.wait_for(self._group.ready(), config.join_timeout_s)
+        except TimeoutError:
+            raise RunError(explain_shortage(config, self._gpus_per_node)) from None
+        self._cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes()}
+        bundles = [device // config.devices_per_node for device in range(config.devices)]
+        started, folder = (
+            [self._spawn("a process", bundle, None) for bundle in bundles],
+            f"megarl-{secrets.token_hex(4)}",
+        )
+        requests = {f"process {i}": process.request("whereabouts", folder) for i, process in enumerate(started)}
+        found: list[_Whereabouts] = await wait_for_all("start-up", requests, config.timeout_s)
+        order = rank_order([(at.address, bundle, at.gpu) for at, bundle in zip(found, bundles, strict=True)])
+        self.processes, self._gpus = [started[i] for i in order], [found[i].gpu for i in order]
+        for device, index in enumerate(order):
+            started[index].node = Node(bundles[index], found[index].address, found[index].scratch)
+            started[index].name = f"the process of device {device}{self._where(started[index].node)}"
 
     def process_on(self, devices: Sequence[int]) -> Process:
         # It shares GPUs that the device processes have already claimed from Ray, so it claims none.
-        visible = ",".join(self._gpus[device] for device in devices) if self._gpus_each else ""
-        environment = {**self._environment, "CUDA_VISIBLE_DEVICES": visible}
-        self._beside.append(
-            self._spawn(
-                f"the engine on devices {list(devices)}", devices[0] // self._config.devices_per_node, 0, environment
-            )
-        )
-        return self._beside[-1]
+        node, gpus = self.processes[devices[0]].node, ",".join(filter(None, (self._gpus[device] for device in devices)))
+        process = self._spawn(f"the engine on devices {list(devices)}{self._where(node)}", node.number, gpus)
+        process.node = node
+        self._beside.append(process)
+        return process
 
     async def find_lost(self, stalled_too: bool) -> list[str]:
         async def examine(process: _RayProcess) -> str | None:
@@ -122,15 +150,35 @@ class RayCluster(Cluster):
             await asyncio.wait_for(closing, _CLOSE_TIMEOUT_S)
         for process in self._started:
             ray.kill(process.actor)
+        ray.util.remove_placement_group(self._group)
 
-    def _spawn(self, name: str, node: int, gpus: int, environment: Mapping[str, str]) -> _RayProcess:
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+    def _where(self, node: Node) -> str:
+        return f" on {node.address}" if self._config.nodes > 1 else ""
 
-        actor_class = ray.remote(concurrency_groups={"pulse": 1})(_RayHost).options(
+    def _spawn(self, name: str, bundle: int, gpus: str | None) -> _RayProcess:
+        remote: Any = ray.remote  # its annotations lack this option
+        actor_class = remote(concurrency_groups={"pulse": 1})(_RayHost).options(
             num_cpus=0,
-            num_gpus=gpus,
+            num_gpus=int(gpus is None and self._kind == "cuda"),
             max_concurrency=_CONCURRENT_CALLS,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=node),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=bundle),
         )
-        self._started.append(_RayProcess(name, actor_class.remote(dict(environment)), self._config.timeout_s))
+        actor = actor_class.remote(self._config, self._kind, self._cores, gpus)
+        self._started.append(_RayProcess(name, actor, self._config.timeout_s))
         return self._started[-1]
+
+
+def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:
+    """Their indices by node address and then by GPU, from each one's address, bundle and GPU.
+
+    Ray hands out nodes and GPUs in no fixed order, and neighbouring ranks should be on neighbouring devices.
+    """
+
+    def key(index: int) -> tuple[bytes, int, int, str]:
+        address, bundle, gpu = processes[index]
+        try:
+            return ipaddress.ip_address(address).packed, bundle, len(gpu), gpu
+        except ValueError:  # Ray takes a host name too
+            return address.encode(), bundle, len(gpu), gpu
+
+    return sorted(range(len(processes)), key=key)

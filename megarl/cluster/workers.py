@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, overload
@@ -18,20 +18,28 @@ Args = TypeVarTuple("Args")
 _keys = itertools.count()
 
 
+@dataclass(frozen=True)
+class Node:
+    number: int
+    address: str  # where the run's other nodes reach it
+    scratch: Path  # a private folder that its processes share
+
+
 class Process(Protocol):
+    node: Node
     timeout_s: float
 
     async def request(self, method: str, *args: Any) -> Any:
         """Call a method of the process's `Host`. Raises InputError or RunError."""
 
 
+def new_path(process: Process, label: str) -> Path:
+    """A name in the scratch folder of the process's node that has not been used."""
+    return process.node.scratch / f"{label}-{next(_keys)}"
+
+
 class Cluster(ABC):
     processes: Sequence[Process]  # one for each device, by node and then by device
-    scratch: Path  # a private folder that every process sees
-
-    def new_path(self, label: str) -> Path:
-        """A name in the scratch folder that has not been used, as for a rendezvous file."""
-        return self.scratch / f"{label}-{next(_keys)}"
 
     @abstractmethod
     def process_on(self, devices: Sequence[int]) -> Process:
@@ -115,9 +123,22 @@ async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout
             raise WorkerLostError(f"{', '.join(late)} did not finish {phase} within cluster.timeout_s={timeout_s:g}")
         return await replies
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(replies, *tasks, return_exceptions=True)
+        await cancel_all([*tasks, replies])
+
+
+async def together(works: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Like `asyncio.gather`, but the first failure cancels the rest, and they have ended by the time it is raised."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _named(name: str, phase: str, request: Awaitable[R]) -> R:

@@ -33,7 +33,8 @@ class AlgorithmConfig(Section):
     kl_target: Positive | None = Field(None, description="Adapt the coefficient towards this KL per token.")
     kl_horizon_samples: Count = Field(10_000, description="The adaptation's time scale.")
     correction: Literal["none", "truncate", "mask"] = Field(
-        "none", description="Importance weights for the gap between engine and trainer."
+        "none",
+        description="Importance weights for the gap between engine and trainer. `truncate` if samples may be stale.",
     )
     correction_level: Literal["token", "sequence"] = Field("token", description="What a weight is taken over.")
     correction_limit: AboveOne = Field(2.0, description="Where weights are truncated or masked.")

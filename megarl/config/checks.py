@@ -4,14 +4,18 @@ import difflib
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from megarl.config.schema import CriticConfig, LearnerConfig, Recipe
+from megarl.config.placement import parallel_of, place, place_actor
+from megarl.config.schema import LearnerConfig, Recipe
 from megarl.errors import InputError
 
 Command = Literal["train", "eval", "sft"]
 
 
 def check_recipe(recipe: Recipe, command: Command) -> None:
-    _check_devices(recipe)
+    if command == "sft":
+        place_actor(recipe)
+    else:
+        _check_placement(recipe)
     if command == "eval" and recipe.data.val is None:
         raise InputError("there is nothing to evaluate; set data.val")
     if command != "eval":
@@ -19,9 +23,12 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
     if command != "train":
         return
     _check_sampling(recipe)
-    _check_token_cap(recipe, "actor", recipe.actor)
+    _check_staleness(recipe)
+    _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "actor").tp)
     if recipe.critic is not None:
-        _check_critic(recipe, recipe.critic)
+        _check_token_cap(recipe, "critic", recipe.critic, parallel_of(recipe, "critic").tp)
+    if recipe.algorithm.kl_coef:
+        _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "reference").tp)
 
 
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
@@ -58,14 +65,8 @@ def _check_sampling(recipe: Recipe) -> None:
         )
 
 
-def _check_critic(recipe: Recipe, critic: CriticConfig) -> None:
-    if critic.parallel != recipe.actor.parallel:
-        raise InputError("critic.parallel must equal actor.parallel: they share devices, and Megatron's groups")
-    _check_token_cap(recipe, "critic", critic)
-
-
-def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig) -> None:
-    cap, tp = config.max_tokens_per_microbatch, config.parallel.tp
+def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, tp: int) -> None:
+    cap = config.max_tokens_per_microbatch
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_response_tokens
     needed = -(-(prompt + response) // tp) * tp  # a micro-batch is padded to a multiple of tp
     if cap < needed:
@@ -75,16 +76,27 @@ def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig) -> None:
         )
 
 
-def _check_devices(recipe: Recipe) -> None:
-    cluster, parallel = recipe.cluster, recipe.actor.parallel
-    group = parallel.tp * parallel.pp
-    if cluster.devices % group:
-        raise InputError(
-            f"actor.parallel.tp={parallel.tp} x pp={parallel.pp} does not divide the {cluster.devices} device(s) of "
-            f"cluster.nodes x cluster.devices_per_node; use a multiple of {group} devices"
-        )
-    if cluster.devices_per_node % recipe.rollout.tp:
-        raise InputError(
-            f"rollout.tp={recipe.rollout.tp} does not divide cluster.devices_per_node={cluster.devices_per_node}; "
-            "engine replicas must fill each node"
-        )
+def _check_placement(recipe: Recipe) -> None:
+    if recipe.rollout.devices and recipe.cluster.placement != "split":
+        raise InputError("rollout.devices has no effect unless cluster.placement=split")
+    if (recipe.reference.devices or recipe.reference.parallel) and not recipe.algorithm.kl_coef:
+        raise InputError("the reference's keys have no effect at algorithm.kl_coef=0, which loads none")
+    for role in ("critic", "reference", "reward"):
+        if (own := getattr(recipe, role)) and not own.devices and parallel_of(recipe, role) != recipe.actor.parallel:
+            raise InputError(
+                f"{role}.parallel must equal actor.parallel while they share devices, and so Megatron's groups; "
+                f"set {role}.devices to give it its own"
+            )
+    place(recipe)
+
+
+def _check_staleness(recipe: Recipe) -> None:
+    if steps := recipe.run.max_staleness:
+        if recipe.cluster.placement != "split":
+            raise InputError(
+                f"run.max_staleness={steps} needs cluster.placement=split: colocated engines sleep during training"
+            )
+        if recipe.algorithm.correction == "none":
+            raise InputError(
+                f"run.max_staleness={steps} needs algorithm.correction=truncate or mask, since old samples are biased"
+            )

@@ -54,7 +54,7 @@ def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key that holds a value."""
     for name, field in section.model_fields.items():
-        kind = get_args(field.annotation)[0] if name == "critic" else field.annotation
+        kind = get_args(field.annotation)[0] if type(None) in get_args(field.annotation) else field.annotation
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             yield from recipe_keys(kind, f"{prefix}{name}.")
         else:

@@ -10,6 +10,7 @@ from megarl.config.fields import Count, CountOrZero, Files, Fraction, NonNegativ
 
 CRITIC_LR = 1e-5
 _MERGED = ("parallel", "optimizer")  # the critic's sections that it may give in part
+_OWN_DEVICES = "Devices of its own, on which `{}.parallel` applies. null: it takes turns on the actor's."
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
 
 
@@ -46,7 +47,7 @@ class RolloutConfig(Section):
     engine: Literal["auto", "sglang", "transformers"] = Field(
         "auto", description="`auto` is sglang on CUDA and transformers on a CPU."
     )
-    tp: Count = Field(1, description="Devices per engine replica. Replicas fill all devices.")
+    tp: Count = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
     samples_per_prompt: Count = Field(8, description="The size of a group.")
     max_response_tokens: Count = Field(512, description="An answer is cut off here.")
     temperature: NonNegative = Field(1.0, description="Used by the engine and by the trainer.")
@@ -56,8 +57,8 @@ class RolloutConfig(Section):
     memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(
         0.7, description="The share of each GPU that SGLang takes while it is awake."
     )
-    devices: Annotated[int | None, only(None, "split placement is not offered yet")] = Field(
-        None, description="Only null."
+    devices: Count | None = Field(
+        None, description="In split placement, how many generate. null: half of those that no other model has taken."
     )
     val: ValidationSampling = ValidationSampling()
     engine_args: dict[str, Any] = Field(
@@ -101,7 +102,7 @@ class LearnerConfig(Section):
         "none", description="Activations to recompute in the backward pass: attention's, or whole layers'."
     )
     offload: bool | Literal["auto"] = Field(
-        "auto", description="Keep weights and optimizer on the host during generation. `auto`: on CUDA only."
+        "auto", description="Keep weights and optimizer on the host between turns. `auto`: on shared GPUs only."
     )
     megatron_args: dict[str, Any] = Field({}, description="Passed to Megatron's `TransformerConfig`.")
 
@@ -110,10 +111,16 @@ class CriticConfig(LearnerConfig):
     path: Text | None = Field(
         None, description="A causal model, which gets a zero head, or a one-label classifier. null: `model.path`."
     )
+    devices: Count | None = Field(None, description=_OWN_DEVICES.format("critic"))
     warmup_steps: CountOrZero = Field(0, description="First steps in which only the critic learns.")
     value_clip: Positive | None = Field(
         0.5, description="How far a value may usefully move in a step; null never clips."
     )
+
+
+class ReferenceConfig(Section):
+    devices: Count | None = Field(None, description=_OWN_DEVICES.format("reference"))
+    parallel: ParallelConfig | None = None  # None: the actor's
 
 
 class RewardConfig(Section):
@@ -124,6 +131,8 @@ class RewardConfig(Section):
     rule_weight: float | None = Field(
         None, description="What the scorer's is. null: 1, or 0 if `model` is set and `function` is not."
     )
+    devices: Count | None = Field(None, description=_OWN_DEVICES.format("reward"))
+    parallel: ParallelConfig | None = None  # None: the actor's
     timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
     workers: Count = Field(4, description="Processes that score.")
 
@@ -133,6 +142,8 @@ class RewardConfig(Section):
             raise ValueError("kwargs has no effect without function")
         if self.model is None and (self.model_weight, self.rule_weight) != (1, None):
             raise ValueError("model_weight and rule_weight have no effect without model")
+        if self.model is None and (self.devices or self.parallel):
+            raise ValueError("devices and parallel have no effect without model")
         if self.model_weight == 0:
             raise ValueError("model has no effect at model_weight=0; remove it")
         if self.function is not None and self.rule_weight == 0:
@@ -151,12 +162,16 @@ class AgentConfig(Section):
 
 class ClusterConfig(Section):
     device: Literal["auto", "cuda", "cpu"] = Field("auto", description="`auto` is cuda where a GPU is visible.")
-    nodes: Count = Field(1, description="Machines. A Ray that megarl starts has one.")
+    nodes: Count = Field(1, description="Machines. More than one needs Slurm, or a Ray cluster.")
+    address: Text | None = Field(
+        None, description="A Ray cluster to join: `HOST:PORT` or `auto`. null: `RAY_ADDRESS`, if set. `local`: none."
+    )
     devices_per_node: Count = Field(1, description="GPUs to use; on a CPU, processes.")
-    placement: Annotated[str, only("colocated", "no other placement is offered yet")] = Field(
-        "colocated", description="Only `colocated`: trainer and engine take turns on every device."
+    placement: Literal["colocated", "split"] = Field(
+        "colocated", description="Whether the actor and the engines take turns on the same devices, or have their own."
     )
     bucket_mib: Positive = Field(256.0, description="Size of each of a device's two weight-sync buffers.")
+    join_timeout_s: Positive = Field(180.0, description="The longest wait for nodes to join, or to become free.")
     timeout_s: Positive = Field(3600.0, description="The longest wait for one call to another process.")
 
     @property
@@ -171,7 +186,9 @@ class RunConfig(Section):
     prompts_per_step: Count = Field(256, description="Prompts in a step, over all devices.")
     updates_per_step: Count = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
     passes_per_step: Count = Field(1, description="How often those updates go over the step's samples (PPO's epochs).")
-    max_staleness: Annotated[int, only(0, "asynchronous training is not offered yet")] = Field(0, description="Only 0.")
+    max_staleness: CountOrZero = Field(
+        0, description="How many steps generation may run ahead of training. Above 0 it needs split placement."
+    )
     seed: CountOrZero = Field(0, description="Fixes the order of prompts and every sample.")
     eval_every: CountOrZero = Field(
         10, description="Validate every so many steps (0: none), and before the first and after the last."
@@ -223,10 +240,19 @@ class Recipe(Section):
     rollout: RolloutConfig = RolloutConfig()
     actor: LearnerConfig = LearnerConfig()
     critic: CriticConfig | None = Field(None, validate_default=True)
+    reference: ReferenceConfig = ReferenceConfig()
     reward: RewardConfig = RewardConfig()
     agent: AgentConfig = AgentConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stale_samples_are_corrected(cls, given: Any) -> Any:
+        run, algorithm = (given.get(name) or {} for name in ("run", "algorithm")) if isinstance(given, dict) else (0, 0)
+        if isinstance(run, dict) and isinstance(algorithm, dict) and str(run.get("max_staleness", 0)) != "0":
+            return given | {"algorithm": {"correction": "truncate", **algorithm}}
+        return given
 
     @field_validator("*", mode="before")
     @classmethod
@@ -247,7 +273,3 @@ class Recipe(Section):
         inherited = actor.model_dump(exclude={"optimizer"}) | {"optimizer": {"lr": CRITIC_LR}}
         merged = {key: inherited[key] | own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
         return inherited | given | merged
-
-    @property
-    def dp(self) -> int:
-        return self.cluster.devices // (self.actor.parallel.tp * self.actor.parallel.pp)

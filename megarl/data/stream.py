@@ -1,6 +1,7 @@
 """The endless, seeded order in which training prompts are drawn."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,18 +10,29 @@ P = TypeVar("P")
 
 
 class PromptStream(Generic[P]):
-    """Each epoch visits every prompt once. The count `drawn` is the whole state."""
+    """Each epoch visits every prompt once. `drawn` and `untrained` are the whole state."""
 
-    def __init__(self, prompts: Sequence[P], seed: int, shuffle: bool, drawn: int = 0) -> None:
+    def __init__(
+        self, prompts: Sequence[P], seed: int, shuffle: bool, drawn: int = 0, untrained: Iterable[int] = ()
+    ) -> None:
         self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
         self._epoch, self._order = -1, np.arange(len(prompts))
-        self.drawn = drawn
+        self.drawn, self.untrained = drawn, set(untrained)  # the draw numbers below `drawn` that no step has used up
+        self._again = deque(sorted(self.untrained))
 
     def draw(self, count: int) -> dict[int, P]:
-        """The next prompts by draw number. A draw may span epochs, so no row is ever left over."""
-        numbers = range(self.drawn, self.drawn + count)
-        self.drawn += count
-        return {number: self._prompt(number) for number in numbers}
+        """The next prompts by draw number, beginning with any that an earlier attempt drew and did not train on.
+
+        A draw may span epochs, so no row is ever left over.
+        """
+        numbers = [self._again.popleft() for _ in range(min(count, len(self._again)))]
+        new = range(self.drawn, self.drawn + count - len(numbers))
+        self.drawn = new.stop
+        self.untrained.update(new)
+        return {number: self._prompt(number) for number in (*numbers, *new)}
+
+    def use_up(self, numbers: Iterable[int]) -> None:
+        self.untrained.difference_update(numbers)
 
     def _prompt(self, number: int) -> P:
         epoch, position = divmod(number, len(self._prompts))

@@ -1,6 +1,9 @@
-"""A trainer rank's part in publishing weights."""
+"""A device's part in publishing weights."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
 
 from megarl.training.learner import Learner
 from megarl.training.world import World
@@ -9,19 +12,30 @@ from megarl.weights.exchange import Exchange
 from megarl.weights.plan import Round
 
 
-class Sender:
-    """`shared` says that the engine rank on this device is another process."""
+@dataclass(frozen=True)
+class Duty:
+    rounds: Sequence[Round]
+    dtype: str
+    shared: bool  # the engine rank on this device is another process
+    bridge: tuple[int, int, str] | None  # in split placement: its rank in the group of both pools, their size and URL
 
-    def __init__(self, learner: Learner, world: World, rounds: Sequence[Round], shared: bool) -> None:
-        self._learner, self._shared = learner, shared
-        self._exchange = Exchange(learner.parameters(), rounds, world.exchange_group, shared)
+
+class Sender:
+    """A rollout device has no learner, and only receives."""
+
+    def __init__(self, learner: Learner | None, world: World, duty: Duty) -> None:
+        self._learner, self._shared = learner, duty.shared
+        group = world.bridge(*duty.bridge) if duty.bridge else world.exchange_group
+        parameters, like = learner.parameters() if learner else {}, torch.empty(0, dtype=getattr(torch, duty.dtype))
+        self._exchange = Exchange(parameters, duty.rounds, group, duty.shared, like.to(world.device))
 
     def inbox(self) -> BucketHandle:
         return self._exchange.inbox.handle(self._shared)
 
     def send_round(self, version: int, index: int) -> int:
         """Fill this device's inbox, and return the bytes sent to other devices."""
-        self._learner.require("weights")
+        if self._learner is not None:
+            self._learner.require("weights")
         sent = self._exchange.run(index)
         self._exchange.inbox.seal(version, index)
         return sent

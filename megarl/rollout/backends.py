@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from megarl.rollout.engine import Engine, EngineSpec
+from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.sglang import settings as sglang_settings
-from megarl.rollout.sglang.engine import SGLangEngine
+from megarl.rollout.sglang.engine import SGLangEngine, start_server
 from megarl.rollout.transformers import engine as transformers_engine
 from megarl.weights.architecture import Architecture
 from megarl.weights.holders import sglang_layout, whole_layout
@@ -16,13 +15,14 @@ from megarl.weights.layout import Layout
 @dataclass(frozen=True)
 class EngineBackend:
     check: Callable[[EngineSpec], None]  # raises InputError, and starts nothing
-    build: Callable[[EngineSpec, Path], Engine]  # the path is a scratch folder of the replica's own
+    build: Callable[[EngineSpec, Site], Engine]
     layout: Callable[[Architecture, int, int], Layout]  # of one of so many ranks
     embedded: bool  # it lives in its device's trainer process, and batches what one call gives it
+    follow: Callable[[EngineSpec, Site], object] | None = None  # runs a replica's ranks on a further node
 
 
 ENGINES = {
-    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False),
+    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False, follow=start_server),
     "transformers": EngineBackend(
         transformers_engine.check,
         transformers_engine.TransformersEngine,

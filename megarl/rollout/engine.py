@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from megarl.errors import RunError
 from megarl.trajectory import Finish, Floats, Ints, Sampling
@@ -28,6 +30,17 @@ class EngineSpec:
     args: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where one node's part of a replica runs."""
+
+    scratch: Path  # a folder of its own, not yet made
+    rendezvous: str  # the replica's
+    address: str
+    nodes: int = 1
+    node_rank: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: Ints
@@ -40,42 +53,95 @@ class Request:
 class Completion:
     tokens: Ints  # [new], with the stop token if one ended it
     log_probs: Floats  # [new], at the sampling temperature
-    version: int
+    versions: Ints  # [new]: the weights that chose each token
     finish: Finish
 
 
+class Stretch(NamedTuple):
+    """What a request produced under one version of the weights."""
+
+    tokens: list[int]
+    log_probs: list[float]
+    finish: Finish | None  # None: it was aborted
+
+
+@dataclass
+class _Answer:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def rest(self) -> Request:
+        """With a new seed: an engine that starts its generator afresh would repeat the first tokens' noise."""
+        if not self.tokens:
+            return self.request
+        request, done = self.request, len(self.tokens)
+        seed = int(np.random.SeedSequence([request.seed, done]).generate_state(1, np.uint64)[0]) >> 1
+        sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - done)
+        return Request(np.append(request.prompt, np.array(self.tokens, np.int32)), sampling, seed, request.group)
+
+    def add(self, stretch: Stretch, version: int) -> None:
+        self.tokens += stretch.tokens
+        self.log_probs += stretch.log_probs
+        self.versions += [version] * len(stretch.tokens)
+        sampling = self.request.sampling  # an abort can meet a request at its last token
+        stopped = bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
+        self.finish = stretch.finish or (
+            "stop" if stopped else "length" if len(self.tokens) >= sampling.max_tokens else None
+        )
+
+    def completion(self) -> Completion:
+        assert self.finish is not None
+        tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
+        return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
+
+
 class Engine(ABC):
-    """It starts without weights. The order is: connect, then begin_update, load_round..., finish_update, wake."""
+    """It starts without weights. The order is: connect, then begin_update, load_round..., finish_update, wake.
+
+    An update that finds it awake pauses the answers under way, and they go on under the new weights.
+    """
 
     def __init__(self) -> None:
         self._version: int | None = None  # of complete weights
         self._incoming: int | None = None
         self._awake = False
         self._running = 0
-        self._idle = asyncio.Event()
+        self._idle, self._unpaused = asyncio.Event(), asyncio.Event()
         self._idle.set()
+        self._unpaused.set()
 
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        if self._version is None:
+        answers = [_Answer(request) for request in requests]
+        while unfinished := [answer for answer in answers if answer.finish is None]:
+            while not self._unpaused.is_set():  # the next update may begin before a woken task has run
+                await self._unpaused.wait()
+            await self._advance(unfinished)
+        return [answer.completion() for answer in answers]
+
+    async def _advance(self, answers: list[_Answer]) -> None:
+        if (version := self._version) is None:
             raise RunError("the engine's weights are missing or half written; publish them first")
         if not self._awake:
             raise RunError("the engine is asleep; wake it first")
         self._running += 1
         self._idle.clear()
         try:
-            return await self._generate(requests, self._version)
+            stretches = await self._generate([answer.rest() for answer in answers], version)
         finally:
             self._running -= 1
             if not self._running:
                 self._idle.set()
+        for answer, stretch in zip(answers, stretches, strict=True):
+            answer.add(stretch, version)
+        if self._unpaused.is_set() and any(answer.finish is None for answer in answers):
+            raise RunError("the engine abandoned a request")
 
     async def sleep(self) -> None:
         """Abandon running requests, which then fail. Free the KV cache and the weights, which are discarded."""
-        self._awake = False
-        while self._running:  # a request may be on its way into the engine, and be missed
-            self._abort()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), _ABORT_INTERVAL_S)
+        self._unpaused.set()
         await self._quiesce()
         await self._release_memory()
 
@@ -86,6 +152,8 @@ class Engine(ABC):
         await self._release_cache_memory()
 
     async def begin_update(self, version: int) -> None:
+        if self._awake:
+            self._unpaused.clear()
         await self._quiesce()
         await self._claim_weight_memory()
         await self._begin_update(version)
@@ -102,10 +170,14 @@ class Engine(ABC):
     async def wake(self) -> None:
         await self._claim_cache_memory()
         self._awake = True
+        self._unpaused.set()
 
     async def _quiesce(self) -> None:
         self._version, self._incoming, self._awake = None, None, False
-        await self._idle.wait()
+        while self._running:  # a request may be on its way into the engine, and be missed
+            self._abort()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), _ABORT_INTERVAL_S)
 
     @abstractmethod
     async def connect(self, links: Sequence[Link]) -> None:
@@ -116,11 +188,11 @@ class Engine(ABC):
         """Copy each rank's inbox into its parameters. The reply acknowledges the inboxes."""
 
     @abstractmethod
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]: ...
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]: ...
 
     @abstractmethod
     def _abort(self) -> None:
-        """Make each running `_generate` raise RunError soon."""
+        """Make each running `_generate` return soon, with what it has."""
 
     @abstractmethod
     async def _begin_update(self, version: int) -> None: ...

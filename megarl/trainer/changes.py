@@ -19,7 +19,8 @@ from megarl.weights.loading import loader
 
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
-    cluster.* *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload rollout.tp rollout.memory_fraction
+    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload
+    rollout.tp rollout.memory_fraction
     reward.workers run.dir run.steps run.epochs run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s
     run.max_restarts run.max_skipped_steps run.max_log_prob_gap model.path critic.path data.train reward.function
 """

@@ -1,7 +1,7 @@
 """What the loop trains on and how: RL, a replay or supervised fine-tuning."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,6 +18,7 @@ class Batch:
     trajectories: list[Trajectory]  # to train on
     sampled: list[Trajectory]  # those, and any that dynamic sampling passed over
     prompts_drawn: int  # since the start of the run
+    untrained: list[int]  # those of them that are for later steps
     started: float  # by time.perf_counter
     generated: float
 
@@ -28,7 +29,7 @@ class Devices(Protocol):
     metrics: dict[str, float]
 
     def training(self) -> contextlib.AbstractAsyncContextManager[None]: ...
-    async def publish(self) -> None: ...
+    async def publish(self, version: int) -> None: ...
     async def reclaim(self, *parts: Part) -> None: ...
 
 
@@ -41,7 +42,7 @@ class Unshared:
     def training(self) -> contextlib.AbstractAsyncContextManager[None]:
         return contextlib.nullcontext()
 
-    async def publish(self) -> None:
+    async def publish(self, version: int) -> None:
         """There is nobody to publish to."""
 
     async def reclaim(self, *parts: Part) -> None:
@@ -52,7 +53,7 @@ class Course(Protocol):
     devices: Devices
     trained: list[LearnerGroup]  # the actor first
 
-    def batches(self, after: RunState) -> AsyncIterator[Batch]: ...
+    def batches(self, after: RunState) -> AsyncGenerator[Batch, None]: ...
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
         """While the learners hold the devices. The state comes back with the course's own part of it updated."""

@@ -1,15 +1,19 @@
 """Generated and scored trajectories, for training and for validation."""
 
+import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from megarl.agents.single_turn import Episode, single_turn
+from megarl.cluster.workers import cancel_all
 from megarl.data.stream import PromptStream
 from megarl.rollout.router import Router
 from megarl.trainer.course import Batch
+from megarl.trainer.manifest import RunState
 from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.scoring import Scoring
@@ -22,16 +26,29 @@ _GREEDY_SAMPLE = 1 << 30  # the number of a group's greedy answer, which is a ba
 class Experience:
     def __init__(self, job: Job, router: Router, scoring: Scoring, progress: Progress) -> None:
         self._job, self._router, self._scoring, self._progress = job, router, scoring, progress
-        self._stream = PromptStream(job.train, job.recipe.run.seed, job.recipe.data.shuffle)
 
-    async def batches(self, after_step: int = 0, prompts_drawn: int = 0) -> AsyncIterator[Batch]:
-        """Each batch is generated when it is asked for, so it comes from the newest weights."""
-        self._stream.drawn = prompts_drawn
-        for step in range(after_step + 1, self._job.steps + 1):
-            self._progress.phase("generating")
-            started = time.perf_counter()
-            chosen, sampled = await self._sample_step()
-            yield Batch(step, chosen, sampled, self._stream.drawn, started, time.perf_counter())
+    async def batches(self, after: RunState | None = None) -> AsyncGenerator[Batch, None]:
+        """Ask for each batch once the one before is trained and published, and close this when done.
+
+        Asking for step N's starts generating step N + `run.max_staleness`'s. So the bound holds with no answer dropped,
+        and which prompts a step trains on does not depend on how long they take.
+        """
+        recipe, after, steps = self._job.recipe, after or RunState(), self._job.steps
+        stream = PromptStream(
+            self._job.train, recipe.run.seed, recipe.data.shuffle, after.prompts_drawn, after.untrained
+        )
+        ahead: deque[asyncio.Task[tuple[list[Trajectory], list[Trajectory]]]] = deque()
+        try:
+            for step in range(after.step + 1, steps + 1):
+                self._progress.phase("generating")
+                started = time.perf_counter()
+                while len(ahead) <= min(recipe.run.max_staleness, steps - step):
+                    ahead.append(asyncio.create_task(self._sample_step(stream)))
+                chosen, sampled = await ahead.popleft()
+                stream.use_up(trajectory.group for trajectory in sampled)
+                yield Batch(step, chosen, sampled, stream.drawn, sorted(stream.untrained), started, time.perf_counter())
+        finally:
+            await cancel_all(ahead)
 
     async def validation(self) -> list[Trajectory]:
         """Every row of `data.val`, once."""
@@ -39,12 +56,12 @@ class Experience:
         prompts, samples = dict(enumerate(self._job.val)), range(settings.samples_per_prompt)
         return await self._run(self._episodes(prompts, samples, settings.temperature, _VALIDATION))
 
-    async def _sample_step(self) -> tuple[list[Trajectory], list[Trajectory]]:
+    async def _sample_step(self, stream: PromptStream[Prompt]) -> tuple[list[Trajectory], list[Trajectory]]:
         """Draw until enough groups have unequal rewards or the rounds run out, and fill up with the others."""
         wanted = count = self._job.recipe.run.prompts_per_step
         sampled: list[Trajectory] = []
         for _ in range(self._job.recipe.algorithm.max_sampling_rounds):
-            sampled += await self._sample_groups(self._stream.draw(count))
+            sampled += await self._sample_groups(stream.draw(count))
             groups = by_group(sampled)
             if (useful := sum(map(_has_unequal_rewards, groups))) >= wanted:
                 break

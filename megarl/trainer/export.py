@@ -42,7 +42,7 @@ class FileWriter:
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """The folder appears only when it is whole."""
-    spec, devices = actor.spec, cluster.devices
+    spec, devices = actor.spec, len(actor.ranks.workers)
     model, itemsize = spec.model.architecture, getattr(torch, spec.dtype).itemsize
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -52,10 +52,11 @@ async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path
     files = plan_files(partial, sizes, file_bytes)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
     sources, names = learner_layouts(spec, devices), list(files)
+    nodes = [process.node.number for process in actor.ranks.processes]
     for first in range(0, len(names), devices):
         wave = [*names[first : first + devices], *[""] * devices][:devices]
         targets = [whole_layout(model, files.get(name, [])) for name in wave]
-        plan = plan_transfer(sources, targets, cluster.devices_per_node, bucket_elements(cluster, spec.dtype))
+        plan = plan_transfer(sources, targets, nodes, bucket_elements(cluster.bucket_mib, spec.dtype))
         paths = [partial / name if name else None for name in wave]
         await writers.scatter(FileWriter.write, zip(plan, [target.shapes for target in targets], paths, strict=True))
     copy_settings(spec.model.path, partial, spec.dtype)

@@ -1,20 +1,25 @@
 """What happens while the learners hold the devices."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.objectives import ValueObjective
+from megarl.cluster.workers import together
 from megarl.config.schema import Recipe
 from megarl.hybrid_engine.engine import turn
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.training.group import LearnerGroup
 from megarl.training.schedule import learning_rate
-from megarl.trajectory import Trajectory
+from megarl.trajectory import Floats, Trajectory
+
+R = TypeVar("R")
 
 
 class Learning:
@@ -30,8 +35,9 @@ class Learning:
         metrics: Metrics = {}
         scored = await self._annotate([trajectory for trajectory in batch if trajectory.reward is not None], metrics)
         scored = self.algorithm.with_advantages(scored)
-        metrics |= await self._train_critic(step, scored)
-        metrics |= await self._train_actor(step, scored)
+        trainers = ((self._critic, self._train_critic), (self._actor, self._train_actor))
+        for learned in await _by_pool((role, partial(train, step, scored)) for role, train in trainers if role):
+            metrics |= learned
         if self._reference is not None:
             metrics["actor/kl_coef"] = self.algorithm.kl_coef
             if "actor/kl" in metrics:
@@ -40,16 +46,17 @@ class Learning:
 
     async def _annotate(self, batch: list[Trajectory], metrics: Metrics) -> list[Trajectory]:
         """Reference log-probs, values and old log-probs, each only if the algorithm needs them first."""
-        for role, field, timing in (
-            (self._reference, "reference_log_probs", "ref"),
-            (self._critic, "values", "values"),
-        ):
-            if role is not None:
-                started = time.perf_counter()
-                async with turn(role, "weights"):
-                    outputs = await role.outputs(batch)
-                batch = [replace(t, **{field: own}) for t, own in zip(batch, outputs, strict=True)]  # type: ignore[arg-type]
-                metrics[f"timing_s/{timing}"] = time.perf_counter() - started
+        found: dict[str, list[Floats]] = {}
+
+        async def compute(role: LearnerGroup, field: str, timing: str) -> None:
+            started = time.perf_counter()
+            async with turn(role, "weights"):
+                found[field] = await role.outputs(batch)
+            metrics[f"timing_s/{timing}"] = time.perf_counter() - started
+
+        wanted = ((self._reference, "reference_log_probs", "ref"), (self._critic, "values", "values"))
+        await _by_pool((role, partial(compute, role, field, timing)) for role, field, timing in wanted if role)
+        batch = [replace(t, **{field: own[i] for field, own in found.items()}) for i, t in enumerate(batch)]  # type: ignore[arg-type]
         if self.algorithm.kl_in_reward:
             batch = await self._actor.with_old_log_probs(batch)
             if len(kl := np.concatenate([np.empty(0), *map(self.algorithm.token_kl, batch)])):
@@ -74,3 +81,15 @@ class Learning:
         updates = self.algorithm.updates(batch, recipe.run.updates_per_step)
         lr = learning_rate(recipe.actor.optimizer, step - waited, self._steps - waited)
         return await self._actor.train(updates, self.algorithm.objective, lr, recipe.run.passes_per_step)
+
+
+async def _by_pool(jobs: Iterable[tuple[LearnerGroup, Callable[[], Awaitable[R]]]]) -> list[R]:
+    """Models that share devices work in turn, in this order, and the others at the same time."""
+    pools: dict[int, list[Callable[[], Awaitable[R]]]] = {}
+    for role, work in jobs:
+        pools.setdefault(id(role.world), []).append(work)
+
+    async def in_turn(works: list[Callable[[], Awaitable[R]]]) -> list[R]:
+        return [await work() for work in works]
+
+    return [result for results in await together(map(in_turn, pools.values())) for result in results]

@@ -1,5 +1,6 @@
 """The training loop, for every course."""
 
+import contextlib
 import time
 
 from megarl.config.schema import Recipe
@@ -48,12 +49,13 @@ class Trainer:
         await self._checkpoints.finish()
 
     async def _loop(self) -> None:
-        await to_the_end(self._course.devices.publish())
+        await to_the_end(self._course.devices.publish(self._state.step))
         await self._report_start()
-        async for batch in self._course.batches(self._state):
-            self._stop.raise_if_due()
-            await to_the_end(self._learn(batch))
-            await self._report()
+        async with contextlib.aclosing(self._course.batches(self._state)) as batches:
+            async for batch in batches:
+                self._stop.raise_if_due()
+                await to_the_end(self._learn(batch))
+                await self._report()
 
     async def _learn(self, batch: Batch) -> None:
         self._checkpoints.raise_failure()
@@ -75,7 +77,7 @@ class Trainer:
         if reason := reason_to_halt(skipped, metrics, self._recipe.run):
             self._log(batch.step, metrics)
             raise RunError(f"at step {batch.step} {reason}")
-        position = {"step": batch.step, "prompts_drawn": batch.prompts_drawn}
+        position = {"step": batch.step, "prompts_drawn": batch.prompts_drawn, "untrained": batch.untrained}
         self._state = state.model_copy(update=position | {"skipped_in_a_row": skipped, "metrics": as_stored(metrics)})
         self._unlogged = metrics
 

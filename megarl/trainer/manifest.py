@@ -22,7 +22,8 @@ class RunState(_Record):
     """All that the driver carries from step to step. Seeds and learning rates are functions of it and the recipe."""
 
     step: int = 0
-    prompts_drawn: int = 0  # by the finished steps; those of an abandoned step are drawn again
+    prompts_drawn: int = 0
+    untrained: list[int] = []  # draw numbers below that, of later steps; they come first after a resume
     kl_coef: float | None = None  # None: the recipe's
     skipped_in_a_row: dict[str, int] = {}  # steps with a non-finite gradient, by role
     metrics: dict[str, float | None] = {}  # of the step's training; None where one is not finite

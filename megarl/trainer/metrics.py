@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import numpy as np
+
 from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
@@ -33,6 +35,16 @@ def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
         "response_length/clip_ratio": fmean(trajectory.finish == "length" for trajectory in batch),
         "response_length/empty": sum(not trajectory.sampled_count for trajectory in batch),
         "perf/total_num_tokens": sum(len(trajectory.prompt.tokens) + len(trajectory.response) for trajectory in batch),
+    }
+
+
+def staleness_metrics(batch: Sequence[Trajectory], version: int) -> Metrics:
+    """How many versions each sampled token lies behind `version`, the weights that train on it."""
+    ages = version - np.concatenate([trajectory.versions for trajectory in batch])
+    return {
+        "training/staleness/mean": float(ages.sum() / max(len(ages), 1)),
+        "training/staleness/max": int(ages.max(initial=0)),
+        "training/paused_ratio": fmean(len(t.versions) > 0 and t.versions[0] != t.versions[-1] for t in batch),
     }
 
 

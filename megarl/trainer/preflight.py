@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from megarl.cluster.devices import DeviceKind, disable_expandable_segments, find_devices
+from megarl.cluster.devices import DeviceKind, disable_expandable_segments
+from megarl.cluster.launch import find_devices
 from megarl.config.algorithm import BUILT_IN
+from megarl.config.placement import Placement, parallel_of, place
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
 from megarl.data.rows import Row, read_rows
@@ -15,6 +17,7 @@ from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
 from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
 from megarl.trajectory import Prompt, Sampling
+from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
 
 if TYPE_CHECKING:
@@ -35,20 +38,31 @@ class Job:
     others: tuple["LearnerSpec", ...] = ()  # the reference, critic and reward model, where they are needed
     reward_tokenizer: Tokenizer | None = None
 
+    @property
+    def placement(self) -> Placement:
+        return place(self.recipe)
+
     def resuming(self) -> "Job":
         """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""
         actor, *others = (replace(spec, resuming=not spec.frozen) for spec in (self.actor, *self.others))
         return replace(self, actor=actor, others=tuple(others))
 
 
-def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
-    """Raises InputError. torch is not imported until the files and sizes have passed."""
+def check_inputs(recipe: Recipe) -> tuple[list[Row], list[Row], Architecture]:
+    """The data, and the model's sizes. It needs no torch, device or weights, so it suits a login node."""
     train_rows, val_rows = read_rows(recipe.data.train), read_rows(recipe.data.val or [])
     if recipe.reward.function is None and recipe.reward.scorer_weight:
         _check_scorable(train_rows + val_rows)
     architecture = find_architecture(recipe.model.path)
     check_learner_sizes("actor", recipe.actor.parallel, architecture)
     check_tp("rollout.tp", recipe.rollout.tp, architecture, megatron=False)
+    check_learner_sizes("reference", parallel_of(recipe, "reference"), architecture)
+    return train_rows, val_rows, architecture
+
+
+def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
+    """Raises InputError."""
+    train_rows, val_rows, architecture = check_inputs(recipe)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
             notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
@@ -75,12 +89,18 @@ def _with_reward_model(job: Job, path: str) -> Job:
     architecture = find_architecture(path, "reward.model")
     if not architecture.scalar_head:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
-    check_learner_sizes("for reward.model, actor", job.recipe.actor.parallel, architecture)
-    spec = replace(job.actor, role="reward", model=open_folder(path, architecture, "reward.model"), frozen=True)
+    section = "reward" if job.recipe.reward.parallel else "for reward.model, actor"
+    check_learner_sizes(section, parallel_of(job.recipe, "reward"), architecture)
+    spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
     for prompt in job.train + job.val:  # its template must take every conversation
         tokenizer.render("reward.model", [*prompt.messages, {"role": "assistant", "content": ""}], for_generation=False)
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
+
+
+def _frozen(job: Job, role: Literal["reference", "reward"]) -> "LearnerSpec":
+    config = job.actor.config.model_copy(update={"parallel": parallel_of(job.recipe, role)})
+    return replace(job.actor, role=role, config=config, frozen=True, alone=role in job.placement.pools)
 
 
 def _check_own_functions(recipe: Recipe) -> None:
@@ -97,19 +117,19 @@ def _other_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
     if recipe.algorithm.kl_coef:
-        yield replace(job.actor, role="reference", frozen=True)
+        yield _frozen(job, "reference")
     if critic is None:
         return
     if critic.warmup_steps >= job.steps:
         raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
     if critic.path is not None:
         architecture = find_architecture(critic.path, "critic.path")
-        check_learner_sizes("critic", critic.parallel, architecture)
         check_tokens(recipe, architecture, prompts)
         folder = open_folder(critic.path, architecture, "critic.path")
         if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
-    spec = replace(job.actor, role="critic", model=folder, config=critic)
+    check_learner_sizes("critic", critic.parallel, folder.architecture)
+    spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
     check_spec(spec)
     yield spec
 
@@ -164,7 +184,7 @@ def _specs(
         rollout.memory_fraction,
         rollout.engine_args,
     )
-    actor = LearnerSpec(folder, recipe.actor, dtype, device, sampling)
+    actor = LearnerSpec(folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split")
     ENGINES[name].check(engine)
     check_spec(actor)
     return actor, name, engine

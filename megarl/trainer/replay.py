@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
 
 from megarl.cluster.launch import open_cluster
@@ -34,7 +34,7 @@ async def run_replay(job: Job, progress: Progress, stop: Stop) -> None:
         specs = job.resuming() if resuming else job
         async with open_cluster(recipe.cluster, job.actor.device) as cluster:
             needed = [other for other in specs.others if other.role != "reward"]
-            actor, others = await start_learners(cluster, recipe.cluster, specs.actor, needed)
+            actor, others = await start_learners(cluster, job.placement, specs.actor, needed)
             yield _Replay(job, files, Learning(recipe, job.steps, actor, others))
 
     experiment = describe_experiment("train", recipe, max(files), job.actor.model, job.train)
@@ -49,13 +49,13 @@ class _Replay:
         self.devices: Devices = Unshared()
         self.trained = learning.trained
 
-    async def batches(self, after: RunState) -> AsyncIterator[Batch]:
+    async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
         for step, file in self._files.items():
             if step > after.step:
                 started, batch = time.perf_counter(), load_rollouts(file)
                 _check_replayable(self._job, file, batch)
                 drawn = max(trajectory.group for trajectory in batch) + 1
-                yield Batch(step, batch, batch, drawn, started, started)
+                yield Batch(step, batch, batch, drawn, [], started, started)
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
         learned, state = await self._learning.step(batch.step, batch.trajectories, state)

@@ -1,10 +1,11 @@
 """Reinforcement learning as a whole run: start the workers, train, and leave nothing running."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from megarl.cluster.launch import open_cluster
-from megarl.hybrid_engine.startup import Colocated, start_colocated
+from megarl.config.placement import parallel_of
+from megarl.hybrid_engine.startup import Parts, Rollout, start_parts
 from megarl.rewards.pool import RewardPool
 from megarl.rollout.backends import ENGINES
 from megarl.trainer.changes import describe_experiment
@@ -12,7 +13,7 @@ from megarl.trainer.course import Batch, Course, Devices
 from megarl.trainer.experience import Experience
 from megarl.trainer.learning import Learning
 from megarl.trainer.manifest import RunState
-from megarl.trainer.metrics import Metrics, batch_metrics, validation_metrics
+from megarl.trainer.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
 from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.replay import run_replay
@@ -43,19 +44,20 @@ async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> Non
 
 
 class _Reinforcement:
-    def __init__(self, job: Job, parts: Colocated, experience: Experience, folder: RunFolder) -> None:
+    def __init__(self, job: Job, parts: Parts, experience: Experience, folder: RunFolder) -> None:
         self._job, self._experience, self._folder = job, experience, folder
         self._learning = Learning(job.recipe, job.steps, parts.actor, parts.others)
         self.devices: Devices = parts.hybrid_engine
         self.trained = self._learning.trained
 
-    async def batches(self, after: RunState) -> AsyncIterator[Batch]:
-        async for batch in self._experience.batches(after.step, after.prompts_drawn):
-            # Before training, so that a step that crashes leaves its input behind.
-            self._folder.log_samples("train", batch.step, batch.trajectories)
-            if self._job.recipe.run.save_rollouts:
-                save_rollouts(self._folder.path / "rollouts", batch.step, batch.trajectories)
-            yield batch
+    async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
+        async with contextlib.aclosing(self._experience.batches(after)) as batches:
+            async for batch in batches:
+                # Before training, so that a step that crashes leaves its input behind.
+                self._folder.log_samples("train", batch.step, batch.trajectories)
+                if self._job.recipe.run.save_rollouts:
+                    save_rollouts(self._folder.path / "rollouts", batch.step, batch.trajectories)
+                yield batch
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
         learned, state = await self._learning.step(batch.step, batch.trajectories, state)
@@ -63,6 +65,8 @@ class _Reinforcement:
             "training/prompts_drawn": len({trajectory.group for trajectory in batch.sampled}),
             "timing_s/gen": batch.generated - batch.started,
         }
+        if self._job.recipe.run.max_staleness:
+            generation |= staleness_metrics(batch.trajectories, batch.step - 1)
         return batch_metrics(batch.sampled) | learned | generation, state
 
     async def validate(self, step: int) -> Metrics:
@@ -74,7 +78,7 @@ class _Reinforcement:
 
 
 @contextlib.asynccontextmanager
-async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[tuple[RunFolder, Colocated, Experience]]:
+async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[tuple[RunFolder, Parts, Experience]]:
     """Everything running from `model.path`, with no weights published yet. A loop of one's own begins here."""
     rewards = RewardPool(job.recipe.reward)
     async with rewards.running():
@@ -87,25 +91,36 @@ async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[t
 
 
 @contextlib.asynccontextmanager
-async def _workers(job: Job, rewards: RewardPool, progress: Progress) -> AsyncIterator[tuple[Colocated, Experience]]:
-    config, backend = job.recipe.cluster, ENGINES[job.engine_name]
+async def _workers(job: Job, rewards: RewardPool, progress: Progress) -> AsyncIterator[tuple[Parts, Experience]]:
+    config = job.recipe.cluster
     async with open_cluster(config, job.actor.device) as cluster:
-        parts = await start_colocated(cluster, config, job.actor, backend, job.engine, job.others)
+        rollout = Rollout(ENGINES[job.engine_name], job.engine, config.bucket_mib)
+        parts = await start_parts(cluster, job.placement, job.actor, rollout, job.others)
         yield parts, Experience(job, parts.router, Scoring(job, rewards, parts, progress.notice), progress)
 
 
 def describe(job: Job) -> str:
-    recipe = job.recipe
-    run, parallel, devices = recipe.run, recipe.actor.parallel, recipe.cluster.devices
-    samples = run.prompts_per_step * recipe.rollout.samples_per_prompt
+    recipe, run = job.recipe, job.recipe.run
+    samples, nodes = run.prompts_per_step * recipe.rollout.samples_per_prompt, recipe.cluster.nodes
+    roles = ("actor", "rollout", *job.placement.pools)
     rows = {
         "model": f"{recipe.model.path} ({job.engine.architecture.family}, {job.actor.dtype})"
         + "".join(f", with a {other.role} model" for other in job.others),
-        "devices": f"{devices} x {job.actor.device}: Megatron at tp={parallel.tp} pp={parallel.pp} dp={recipe.dp}, "
-        f"{job.engine_name} at tp={recipe.rollout.tp} with {devices // recipe.rollout.tp} replica(s)",
+        "devices": f"{recipe.cluster.devices} x {job.actor.device}{f' on {nodes} nodes' if nodes > 1 else ''}: "
+        + ", ".join(_describe_role(job, role) for role in dict.fromkeys(roles)),
         "data": f"{len(job.train)} training and {len(job.val)} validation prompts",
         "steps": f"{job.steps} of {recipe.algorithm.name}: {run.prompts_per_step} prompts x "
-        f"{recipe.rollout.samples_per_prompt} = {samples} samples, {samples // run.updates_per_step} per update",
+        f"{recipe.rollout.samples_per_prompt} = {samples} samples, {samples // run.updates_per_step} per update"
+        + (f", up to {run.max_staleness} step(s) old" if run.max_staleness else ""),
         "folder": run.dir,
     }
     return "\n".join(f"{name:<8} {text}" for name, text in rows.items())
+
+
+def _describe_role(job: Job, role: str) -> str:
+    parallel, pool = parallel_of(job.recipe, role), job.placement.of(role)
+    copies = len(pool) // (parallel.tp * parallel.pp)
+    where = f" on {pool[0]}-{pool[-1]}" if len(job.placement.pools) > 1 else ""
+    if role == "rollout":
+        return f"{job.engine_name}{where} at tp={parallel.tp} with {copies} replica(s)"
+    return f"{'Megatron' if role == 'actor' else role}{where} at tp={parallel.tp} pp={parallel.pp} dp={copies}"

@@ -1,11 +1,11 @@
 """Rewards for trajectories: the scorer's as each one ends, then the reward model's for all of them at once."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+from megarl.cluster.workers import together
 from megarl.errors import RunError
-from megarl.hybrid_engine.startup import Colocated
+from megarl.hybrid_engine.startup import Parts
 from megarl.rewards.model import RewardModel
 from megarl.rewards.pool import RewardPool
 from megarl.trainer.preflight import Job
@@ -14,7 +14,7 @@ from megarl.trajectory import Trajectory
 
 
 class Scoring:
-    def __init__(self, job: Job, pool: RewardPool, parts: Colocated, notice: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, pool: RewardPool, parts: Parts, notice: Callable[[str], None]) -> None:
         self._config, self._decode = job.recipe.reward, job.tokenizer.decode
         self._pool, self._hybrid, self._notice = pool, parts.hybrid_engine, notice
         self._model = RewardModel(parts.others["reward"], job.reward_tokenizer) if job.reward_tokenizer else None
@@ -26,12 +26,7 @@ class Scoring:
         async def run(episode: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
             return await self._by_rule(await episode(), failures)
 
-        try:
-            async with asyncio.TaskGroup() as running:
-                tasks = [running.create_task(run(episode)) for episode in episodes]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        batch = [task.result() for task in tasks]
+        batch: list[Trajectory] = await together(map(run, episodes))
         if self._model is not None:
             scores = await to_the_end(self._by_model(self._model, batch))  # it has to give the devices back
             batch = [self._with_model_score(*pair, failures) for pair in zip(batch, scores, strict=True)]

@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
-from megarl.cluster.devices import find_devices
-from megarl.cluster.launch import open_cluster
+from megarl.cluster.launch import find_devices, open_cluster
+from megarl.config.placement import place_actor
 from megarl.config.schema import Recipe
 from megarl.data.conversations import Conversation, read_conversations, to_trajectories
 from megarl.data.stream import PromptStream
@@ -64,7 +64,7 @@ async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop | None = No
     @contextlib.asynccontextmanager
     async def start(resuming: bool) -> AsyncIterator[Course]:
         async with open_cluster(recipe.cluster, job.actor.device) as cluster:
-            actor, _ = await start_learners(cluster, recipe.cluster, replace(job.actor, resuming=resuming))
+            actor, _ = await start_learners(cluster, place_actor(recipe), replace(job.actor, resuming=resuming))
             yield _Supervised(job, actor)
 
     texts = (Prompt(part) for example in job.train for t in example for part in (t.prompt.tokens, t.response))
@@ -80,12 +80,14 @@ class _Supervised:
         self.devices: Devices = Unshared()
         self.trained = [actor]
 
-    async def batches(self, after: RunState) -> AsyncIterator[Batch]:
+    async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
         recipe = self._job.recipe
         stream = PromptStream(self._job.train, recipe.run.seed, recipe.data.shuffle, after.prompts_drawn)
         for step in range(after.step + 1, self._job.steps + 1):
-            started, batch = time.perf_counter(), _numbered(list(stream.draw(recipe.run.prompts_per_step).values()))
-            yield Batch(step, batch, batch, stream.drawn, started, started)
+            started, drawn = time.perf_counter(), stream.draw(recipe.run.prompts_per_step)
+            stream.use_up(drawn)
+            batch = _numbered(list(drawn.values()))
+            yield Batch(step, batch, batch, stream.drawn, [], started, started)
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
         lr = learning_rate(self._job.recipe.actor.optimizer, batch.step, self._job.steps)
@@ -118,6 +120,10 @@ def _examples(
 
 def _keys_for_rl(recipe: Recipe) -> list[str]:
     given = recipe.model_dump(exclude_defaults=True)
-    sections = [name for name in ("algorithm", "rollout", "critic", "reward") if given.get(name)]
-    keys = {"data": ["max_prompt_tokens"], "run": ["updates_per_step", "passes_per_step", "save_rollouts", "replay"]}
+    sections = [name for name in ("algorithm", "rollout", "critic", "reference", "reward") if given.get(name)]
+    keys = {
+        "data": ["max_prompt_tokens"],
+        "cluster": ["placement"],
+        "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
+    }
     return sections + [f"{name}.{key}" for name, own in keys.items() for key in own if key in given.get(name, {})]

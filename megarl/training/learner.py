@@ -37,6 +37,7 @@ class LearnerSpec:
     sampling: Sampling
     role: Literal["actor", "critic", "reference", "reward"] = "actor"
     frozen: bool = False  # it has no gradients or optimizer
+    alone: bool = False  # no other model or engine needs its place on the devices
     resuming: bool = False  # a checkpoint will fill it, so it does not read the model's weights
 
     @property
@@ -51,7 +52,7 @@ class LearnerSpec:
 
     @property
     def offloads(self) -> bool:
-        return self.device == "cuda" if self.config.offload == "auto" else self.config.offload
+        return (self.device == "cuda" and not self.alone) if self.config.offload == "auto" else self.config.offload
 
 
 @dataclass

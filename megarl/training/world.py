@@ -1,30 +1,43 @@
-"""A device process's place in the run's torch.distributed world."""
+"""A device process's place in the torch.distributed world of its pool of devices."""
 
 import datetime
 import functools
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from megarl.cluster.rendezvous import open_store
+
 
 class World:
-    def __init__(self, rank: int, size: int, device: str, rendezvous: Path, timeout_s: float) -> None:
+    def __init__(self, rank: int, size: int, device: str, rendezvous: str, timeout_s: float) -> None:
         self.rank, self.size = rank, size
         self.timeout = datetime.timedelta(seconds=timeout_s)
-        # A process sees only its own GPU. A file needs no port, and a TCP store would query the DNS resolver.
-        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")  # it sees only its own GPU
         if device == "cuda":
             torch.cuda.set_device(self.device)
-        backend = "nccl" if device == "cuda" else "gloo"
-        dist.init_process_group(backend, f"file://{rendezvous}", self.timeout, world_size=size, rank=rank)
+        self._backend = "nccl" if device == "cuda" else "gloo"
+        store = open_store(rendezvous, size, self.timeout)
+        dist.init_process_group(self._backend, None, self.timeout, size, rank, store)
 
     @functools.cached_property
     def exchange_group(self) -> dist.ProcessGroup:
-        """All ranks, for moving weights. It has been used once: NCCL needs every rank in a group's first call."""
-        group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
-        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-        return group
+        """All ranks of the pool, for moving weights."""
+        return self._warmed(dist.new_group(timeout=self.timeout))
+
+    def bridge(self, rank: int, size: int, rendezvous: str) -> dist.ProcessGroup:
+        """A group with the ranks of another pool. torch's public functions make only subgroups of the world."""
+        from torch.distributed import distributed_c10d as c10d
+
+        store, name = open_store(rendezvous, size, self.timeout), c10d.GroupName("megarl-bridge")
+        group, _ = c10d._new_process_group_helper(size, rank, [], self._backend, store, name, timeout=self.timeout)
+        c10d._world.pg_group_ranks[group] = {peer: peer for peer in range(size)}
+        return self._warmed(group)
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    def _warmed(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """NCCL needs every rank in a group's first call."""
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return group

@@ -18,9 +18,11 @@ class Exchange:
         rounds: Sequence[Round],
         group: dist.ProcessGroup | None,
         shared: bool = False,
+        like: Tensor | None = None,
     ) -> None:
+        """`like` has the weights' type and device, for a rank that holds none."""
         self._parameters, self._rounds, self._group = parameters, rounds, group
-        like = next(iter(parameters.values()))
+        like = next(iter(parameters.values())) if like is None else like
         self._outbox = like.new_empty(max(step.outbox_used for step in rounds))
         self.inbox = Bucket.allocate(max(step.inbox_used for step in rounds), like.dtype, like.device, shared)
 

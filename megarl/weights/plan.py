@@ -51,10 +51,10 @@ _Streams = dict[tuple[int, int], deque[_Copy]]  # by sending and receiving devic
 
 
 def plan_transfer(
-    sources: Sequence[Layout], targets: Sequence[Layout], devices_per_node: int, bucket_elements: int
+    sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
 ) -> list[list[Round]]:
-    """Rounds, by device. All devices have equally many, and a send meets its receive in the same round."""
-    streams = _choose_senders(sources, targets, devices_per_node)
+    """Rounds, by device, as `nodes` is. All have equally many, and a send meets its receive in the same round."""
+    streams = _choose_senders(sources, targets, nodes)
     widest_row = max((volume(piece.box[1:]) for layout in set(targets) for piece in layout.pieces), default=1)
     capacity = max(bucket_elements, widest_row)  # copies are split between rows only
     # By distance around the ring, so that all devices are busy at once. Local copies fill the room that is left.
@@ -84,21 +84,26 @@ def minimum_elements(sources: Sequence[Layout], targets: Sequence[Layout]) -> in
     return sum(lacking(source, target) for source, target in zip(sources, targets, strict=True))
 
 
-def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], devices_per_node: int) -> list[list[int]]:
-    """Each engine replica's devices, by rank: inside one node, and with the most weights already in place."""
+def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Sequence[int]) -> list[list[int]]:
+    """Each engine replica's devices, by rank: on as few nodes as can be, and with the most weights already in place."""
     from scipy.optimize import linear_sum_assignment
 
     tp, shared = len(ranks), functools.cache(shared_elements)
-    replicas = []
-    for first in range(0, len(sources), devices_per_node):
-        node = sources[first : first + devices_per_node]
-        gains = [[shared(source, ranks[seat % tp]) for source in node] for seat in range(len(node))]
-        devices = [first + int(device) for device in linear_sum_assignment(gains, maximize=True)[1]]
-        replicas += [devices[seat : seat + tp] for seat in range(0, len(node), tp)]
-    return replicas
+    seated = []  # seat i is rank i % tp of replica i // tp, and is on the node of device i
+    for devices in _by_node(nodes).values():
+        gains = [[shared(sources[device], ranks[seat % tp]) for device in devices] for seat in devices]
+        seated += [devices[index] for index in linear_sum_assignment(gains, maximize=True)[1]]
+    return [seated[first : first + tp] for first in range(0, len(seated), tp)]
 
 
-def _choose_senders(sources: Sequence[Layout], targets: Sequence[Layout], devices_per_node: int) -> _Streams:
+def _by_node(nodes: Sequence[int]) -> dict[int, list[int]]:
+    devices = defaultdict(list)
+    for device, node in enumerate(nodes):
+        devices[node].append(device)
+    return devices
+
+
+def _choose_senders(sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int]) -> _Streams:
     """Take each part of each target from the nearest holder and, among equals, the least loaded."""
     holders: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
     for device, layout in enumerate(sources):
@@ -113,14 +118,13 @@ def _choose_senders(sources: Sequence[Layout], targets: Sequence[Layout], device
         return found
 
     streams: _Streams = defaultdict(deque)
-    load = [0] * len(sources)
+    load, neighbours = [0] * len(sources), _by_node(nodes)
     for device, layout in enumerate(targets):
-        first = device - device % devices_per_node
         for piece in layout.pieces:
             for box, held in cells(piece):
                 sender = device
                 if device not in held:
-                    near = [other for other in range(first, first + devices_per_node) if other in held]
+                    near = [other for other in neighbours[nodes[device]] if other in held]
                     sender = min(near or held, key=load.__getitem__)
                     load[sender] += volume(box)
                 streams[sender, device].append(_Copy(held[sender], piece, box))

@@ -55,9 +55,13 @@ def test_ppo_on_ray_outlives_a_killed_rank_a_frozen_rank_a_killed_driver_and_sig
 
     first = Watched(tmp_path, [*args, "cluster.timeout_s=45"]).wait_for("Saved")
     first.signal("ray::_RayHost", signal.SIGKILL)
-    first.wait_for(r"Lost a worker: trainer rank \d died").wait_for("Restart 1 of 3").wait_for("Resuming after step")
+    first.wait_for(r"Lost a worker: the process of device \d died").wait_for("Restart 1 of 3").wait_for(
+        "Resuming after step"
+    )
     first.wait_for("Saved").signal("ray::_RayHost", signal.SIGSTOP)
-    first.wait_for(r"Lost a worker: trainer rank \d has stalled\. ").wait_for("Restart 2 of 3").wait_for("Resuming")
+    first.wait_for(r"Lost a worker: the process of device \d has stalled\. ").wait_for("Restart 2 of 3").wait_for(
+        "Resuming"
+    )
     status, _, stderr = run(tmp_path, *args)
     assert (status, "another run is using" in stderr) == (2, True)
 

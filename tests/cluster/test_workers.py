@@ -3,8 +3,8 @@ import os
 import psutil
 import pytest
 
-from megarl.cluster.devices import disable_expandable_segments, find_devices, usable_cores
-from megarl.cluster.launch import open_cluster
+from megarl.cluster.devices import disable_expandable_segments, usable_cores
+from megarl.cluster.launch import find_devices, open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
 from megarl.errors import InputError, RunError

@@ -130,7 +130,7 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("run.updates_per_step=3", "updates_per_step=3 does not divide prompts_per_step=256"),
         ("actor.max_tokens_per_microbatch=1000", "raise it to 1536"),
         ("actor.parallel.pp=2", "does not divide the 1 device(s)"),
-        ("rollout.tp=2", "rollout.tp=2 does not divide cluster.devices_per_node=1"),
+        ("rollout.tp=2", "rollout.tp=2 does not divide the 1 device"),
         ("reward.kwargs.x=1", "no effect without function"),
         ("algorithm.name=dpo", "there is no preset `dpo`; use one of grpo, dr_grpo"),
         ("algorithm.loss=mine", "must be one of ppo, gspo, cispo, or FILE.py:NAME"),
@@ -142,7 +142,7 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("reward={model: m, model_weight: 0}", "model has no effect"),
         ("reward={model: m, function: 'f.py:f', rule_weight: 0}", "function has no effect"),
         ("reward.model_weight=2", "no effect without model"),
-        ("run.max_staleness=1", "not offered yet; use 0"),
+        ("run.max_staleness=1", "needs cluster.placement=split"),
     ],
 )
 def test_a_bad_override_gets_one_clear_message(load, override, message):

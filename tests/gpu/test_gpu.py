@@ -118,7 +118,7 @@ bucket.synchronize()
 @pytest.mark.sglang
 async def test_sleeping_sglang_gives_its_memory_back():
     spec = rigs.learner_spec(tiny.SMOLLM, dtype="bfloat16", device="cuda")
-    async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.colocated_on(cluster, 1, spec, "sglang") as rig:
+    async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.parts_on(cluster, 1, spec, "sglang") as rig:
         await rig.hybrid_engine.publish()
         awake, total = torch.cuda.mem_get_info()
         await rig.hybrid_engine.reclaim("weights")

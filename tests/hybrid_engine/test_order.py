@@ -25,7 +25,7 @@ async def rig(model_folder):
     spec = rigs.learner_spec(model_folder("llama"), offload=True)
     async with (
         open_cluster(ClusterConfig(), "cpu") as cluster,
-        rigs.colocated_on(cluster, 1, spec, "transformers") as parts,
+        rigs.parts_on(cluster, 1, spec, "transformers") as parts,
     ):
         await parts.hybrid_engine.publish()
         yield parts
@@ -76,7 +76,7 @@ async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
             with pytest.raises(RunError, match="asleep"):
                 await rig.router.generate(REQUEST)
     assert calls[-2:] == ["offload", "wake"]
-    assert (await rig.router.generate(REQUEST)).version == 0
+    assert (await rig.router.generate(REQUEST)).versions[0] == 0
 
 
 async def test_nothing_is_generated_during_training_or_after_a_failed_step(rig):

@@ -51,7 +51,7 @@ async def rig(request, ray_cluster, model_folder):
     """The tests below share it, in order, and all but the last leave it serving complete weights."""
     engine, name, tp, pp, devices, engine_tp = request.param
     spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True)
-    async with rigs.colocated_on(ray_cluster, devices, spec, engine, engine_tp) as parts:
+    async with rigs.parts_on(ray_cluster, devices, spec, engine, engine_tp) as parts:
         with pytest.raises(RunError, match="missing or half written"):
             await generate(parts)
         await parts.hybrid_engine.publish()

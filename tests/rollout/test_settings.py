@@ -4,6 +4,7 @@ import pytest
 
 from megarl.errors import InputError
 from megarl.rollout.backends import ENGINES
+from megarl.rollout.engine import Site
 from megarl.rollout.sglang.settings import engine_arguments
 
 import rigs
@@ -31,7 +32,8 @@ def test_settings_that_an_engine_would_ignore_or_be_broken_by_are_refused(spec, 
 
 def test_sglang_gets_the_recipe_and_on_a_gpu_the_memory_saver(spec):
     arguments = engine_arguments(
-        replace(spec, device="cuda", tp=4, memory_fraction=0.55, args={"sleep_on_idle": False})
+        replace(spec, device="cuda", tp=4, memory_fraction=0.55, args={"sleep_on_idle": False}),
+        Site(None, "file://", ""),
     )
     expected = {"tp_size": 4, "mem_fraction_static": 0.55, "enable_memory_saver": True, "sleep_on_idle": False}
     assert arguments.items() >= expected.items()

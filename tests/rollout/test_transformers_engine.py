@@ -43,14 +43,14 @@ async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_fol
 async def test_samples_do_not_depend_on_the_batch_size(model_folder):
     batch = requests(Sampling(1.0, 15, (2, 3)))
     wide, narrow = [await loaded(model_folder("qwen2"), max_running_requests=n)._generate(batch, 0) for n in (64, 3)]
-    assert [c.tokens.tolist() for c in wide] == [c.tokens.tolist() for c in narrow]
+    assert [c.tokens for c in wide] == [c.tokens for c in narrow]
 
 
 async def test_greedy_takes_the_likeliest_token(model_folder):
     batch, model = requests(Sampling(0.0, 10, ()), samples=1), reference.load(model_folder("qwen2"))
     for request, completion in zip(batch, await loaded(model_folder("qwen2"))._generate(batch, 0), strict=True):
         table = reference.distributions(model, request.prompt, completion.tokens, 1.0)
-        assert table.argmax(-1).tolist() == completion.tokens.tolist()
+        assert table.argmax(-1).tolist() == completion.tokens
 
 
 async def test_tokens_are_drawn_from_the_tempered_distribution(model_folder):

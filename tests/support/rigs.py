@@ -8,8 +8,9 @@ import numpy as np
 from safetensors import deserialize
 
 from megarl.cluster.workers import WorkerGroup, wait_for_all
-from megarl.config.schema import ClusterConfig, LearnerConfig
-from megarl.hybrid_engine.startup import start_colocated, start_learners
+from megarl.config.placement import Placement
+from megarl.config.schema import LearnerConfig
+from megarl.hybrid_engine.startup import Rollout, start_learners, start_parts
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.preflight import prepare
@@ -53,7 +54,7 @@ async def cleared(processes):
 @contextlib.asynccontextmanager
 async def learners_on(cluster, devices, actor, others=()):
     async with cleared(cluster.processes[:devices]):
-        yield await start_learners(cluster, ClusterConfig(devices_per_node=devices, timeout_s=300), actor, others)
+        yield await start_learners(cluster, Placement(devices, {"actor": range(devices)}), actor, others)
 
 
 @contextlib.asynccontextmanager
@@ -63,12 +64,13 @@ async def actor_on(cluster, devices, spec):
 
 
 @contextlib.asynccontextmanager
-async def colocated_on(cluster, devices, spec, engine, tp=1, **engine_args):
-    """With buckets so small that a sync takes many rounds."""
-    config = ClusterConfig(devices_per_node=devices, timeout_s=300, bucket_mib=0.05)
-    processes = list(cluster.processes[:devices])
+async def parts_on(cluster, devices, spec, engine, tp=1, split=0, **engine_args):
+    """With buckets so small that a sync takes many rounds. `split` further devices generate."""
+    pools = {"actor": range(devices)} | ({"rollout": range(devices, devices + split)} if split else {})
+    processes = list(cluster.processes[: devices + split])
     async with cleared(processes):
-        parts = await start_colocated(cluster, config, spec, ENGINES[engine], engine_spec(spec, tp, **engine_args))
+        rollout = Rollout(ENGINES[engine], engine_spec(spec, tp, **engine_args), bucket_mib=0.05)
+        parts = await start_parts(cluster, Placement(devices + split, pools), spec, rollout)
         processes += parts.hybrid_engine.engines.processes
         yield parts
 

@@ -144,10 +144,14 @@ def execute(plan, sources, shapes, capacity):
     return targets, writes, moved
 
 
+def nodes(devices, per_node):
+    return [device // per_node for device in range(devices)]
+
+
 def colocate(model, devices, tp, pp, engine_tp, per_node):
     sources = megatron_layouts(model, devices, tp, pp)
     ranks = [sglang_layout(model, engine_tp, rank) for rank in range(engine_tp)]
-    replicas = place_replicas(sources, ranks, per_node)
+    replicas = place_replicas(sources, ranks, nodes(devices, per_node))
     seats = [next(replica.index(device) for replica in replicas if device in replica) for device in range(devices)]
     return sources, [ranks[seat] for seat in seats], replicas, seats
 
@@ -178,7 +182,7 @@ def layout_pairs(draw):
 def test_any_plan_is_exact_minimal_bounded_and_free_of_deadlock(pair):
     model, devices, tp, pp, engine_tp, per_node, capacity = pair
     sources, targets, replicas, seats = colocate(model, devices, tp, pp, engine_tp, per_node)
-    plan = plan_transfer(sources, targets, per_node, capacity)
+    plan = plan_transfer(sources, targets, nodes(len(sources), per_node), capacity)
 
     full = numbered(model)
     have = [megatron_rank(model, full, tp, device % tp, pp, device // (devices // pp)) for device in range(devices)]
@@ -223,19 +227,21 @@ LLAMA_8B = Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128256)
 def test_tp8_to_tp2_moves_three_eighths_of_the_sharded_weights_per_device():
     sources, targets, _, _ = colocate(LLAMA_8B, 8, 8, 1, 2, 8)
     sharded = sum(math.prod(shape) for shape in LLAMA_8B.tensors().values() if len(shape) == 2)
-    for rounds in plan_transfer(sources, targets, 8, 1 << 27):
+    for rounds in plan_transfer(sources, targets, nodes(len(sources), 8), 1 << 27):
         for side in ("receives", "sends"):
             assert sum(m.stop - m.start for step in rounds for m in getattr(step, side)) / sharded == 0.375
 
 
 def test_equal_layouts_move_nothing():
     sources, targets, _, _ = colocate(LLAMA_8B, 8, 4, 1, 4, 8)
-    assert not any(step.sends for rounds in plan_transfer(sources, targets, 8, 1 << 27) for step in rounds)
+    assert not any(
+        step.sends for rounds in plan_transfer(sources, targets, nodes(len(sources), 8), 1 << 27) for step in rounds
+    )
 
 
 def test_senders_on_other_nodes_share_the_load():
     sources, targets, _, _ = colocate(LLAMA_8B, 32, 2, 4, 4, 8)
-    plan = plan_transfer(sources, targets, 8, 1 << 27)
+    plan = plan_transfer(sources, targets, nodes(len(sources), 8), 1 << 27)
     load = Counter({d: sum(step.outbox_used for step in rounds) for d, rounds in enumerate(plan)})
     for copies in ([d for d in range(32) if sources[d] is source] for source in set(sources)):
         assert max(load[d] for d in copies) < 1.25 * min(load[d] for d in copies)
@@ -244,4 +250,4 @@ def test_senders_on_other_nodes_share_the_load():
 def test_a_tensor_that_no_source_holds_is_named():
     partial = whole_layout(LLAMA_8B, [name for name in LLAMA_8B.tensors() if name != "model.norm.weight"])
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
-        plan_transfer([partial], [whole_layout(LLAMA_8B)], 1, 1 << 27)
+        plan_transfer([partial], [whole_layout(LLAMA_8B)], [0], 1 << 27)

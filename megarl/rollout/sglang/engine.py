@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from megarl.errors import RunError
-from megarl.rollout.engine import Completion, Engine, EngineSpec, Request
+from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command
 from megarl.rollout.sglang.server import Server
@@ -19,15 +17,21 @@ _WEIGHT_MEMORY, _CACHE_MEMORY = ["weights"], ["kv_cache", "cuda_graph"]
 _DRAIN_TIMEOUT_S = 60
 
 
+def start_server(spec: EngineSpec, site: Site) -> Server:
+    """The replica's ranks on this node. Those on its other nodes must start at the same time."""
+    settings.select_device(spec.device)
+    settings.select_network(site)
+    return Server(settings.engine_arguments(spec, site))
+
+
 class SGLangEngine(Engine):
-    def __init__(self, spec: EngineSpec, scratch: Path) -> None:
+    def __init__(self, spec: EngineSpec, site: Site) -> None:
         super().__init__()
-        scratch.mkdir()
-        settings.select_device(spec.device)
-        settings.confine_to_machine(scratch)
-        self._server = Server(settings.engine_arguments(spec))
+        site.scratch.mkdir()
+        self._server, self._ranks = start_server(spec, site), spec.tp
         self._manager = self._server.manager
-        self._failure_files = [scratch / f"failure-{rank}" for rank in range(spec.tp)]
+        self._failure_file = site.scratch / "failure"
+        self._released: set[str] = set()
         self._in_session, self._drained = False, True
         self._unsent_links: Sequence[Link] = ()
 
@@ -44,18 +48,18 @@ class SGLangEngine(Engine):
     async def load_round(self, index: int) -> None:
         await self._command("load", index)
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
         self._drained = False
         return await self._server.guard(self._complete_all(requests, version))
 
-    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Completion]:
+    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Stretch]:
         """A failure waits for the others, so that none is running when this ends."""
-        completions = []
+        stretches = []
         for reply in await asyncio.gather(*(self._complete(r, version) for r in requests), return_exceptions=True):
             if isinstance(reply, BaseException):
                 raise reply
-            completions.append(reply)
-        return completions
+            stretches.append(reply)
+        return stretches
 
     async def _drain(self) -> None:
         """The scheduler holds a request for a moment after its reply, and meanwhile refuses to release or flush."""
@@ -68,7 +72,7 @@ class SGLangEngine(Engine):
     def _abort(self) -> None:
         self._manager.abort_request(abort_all=True)
 
-    async def _complete(self, request: Request, version: int) -> Completion:
+    async def _complete(self, request: Request, version: int) -> Stretch:
         sampling = request.sampling
         parameters = {
             "temperature": sampling.temperature,
@@ -84,13 +88,14 @@ class SGLangEngine(Engine):
         )
         meta = reply["meta_info"]
         finish = meta["finish_reason"]["type"]
-        if finish not in ("stop", "length"):
+        if finish not in ("stop", "length", "abort"):
             raise RunError(f"SGLang ended a request with {meta['finish_reason']}")
         if meta["weight_version"] != str(version):
             raise RunError(f"SGLang served weight version {meta['weight_version']}, not {version}")
-        entries = meta["output_token_logprobs"]
-        tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
-        return Completion(np.array(tokens, np.int32), np.array(log_probs, np.float32), version, finish)
+        entries = meta.get("output_token_logprobs") or []
+        return Stretch(
+            [entry[1] for entry in entries], [entry[0] for entry in entries], None if finish == "abort" else finish
+        )
 
     async def _begin_update(self, version: int) -> None:
         await self._drain()
@@ -112,9 +117,11 @@ class SGLangEngine(Engine):
         await self._release(_CACHE_MEMORY)
 
     async def _release(self, tags: list[str]) -> None:
-        await self._drain()
-        message = self._messages.ReleaseMemoryOccupationReqInput(tags=tags)
-        await self._server.guard(self._manager.release_memory_occupation(message))
+        if tags := [tag for tag in tags if tag not in self._released]:
+            await self._drain()
+            message = self._messages.ReleaseMemoryOccupationReqInput(tags=tags)
+            await self._server.guard(self._manager.release_memory_occupation(message))
+            self._released.update(tags)
 
     async def _claim_weight_memory(self) -> None:
         await self._claim(_WEIGHT_MEMORY)
@@ -123,8 +130,10 @@ class SGLangEngine(Engine):
         await self._claim(_CACHE_MEMORY)
 
     async def _claim(self, tags: list[str]) -> None:
-        message = self._messages.ResumeMemoryOccupationReqInput(tags=tags)
-        await self._server.guard(self._manager.resume_memory_occupation(message))
+        if tags := [tag for tag in tags if tag in self._released]:
+            message = self._messages.ResumeMemoryOccupationReqInput(tags=tags)
+            await self._server.guard(self._manager.resume_memory_occupation(message))
+            self._released.difference_update(tags)
 
     async def _command(
         self,
@@ -139,10 +148,10 @@ class SGLangEngine(Engine):
         if not self._in_session:
             await self._expect(self._manager.begin_weight_update(self._messages.BeginWeightUpdateReqInput()))
             self._in_session = True
-        arguments = argument if isinstance(argument, Sequence) else [argument] * len(self._failure_files)
+        arguments = argument if isinstance(argument, Sequence) else [argument] * self._ranks
         payloads = [
-            MultiprocessingSerializer.serialize([(encode_command(name, own, file), torch.empty(0))])
-            for own, file in zip(arguments, self._failure_files, strict=True)
+            MultiprocessingSerializer.serialize([(encode_command(name, own, self._failure_file), torch.empty(0))])
+            for own in arguments
         ]
         message = self._messages.UpdateWeightsFromTensorReqInput(
             serialized_named_tensors=payloads,
@@ -151,18 +160,12 @@ class SGLangEngine(Engine):
             weight_version=weight_version,
         )
         await self._expect(self._manager.update_weights_from_tensor(message))
-        self._raise_failures()
+        if self._failure_file.exists():
+            failures = self._failure_file.read_text()
+            self._failure_file.unlink()
+            raise RunError(failures)
 
     async def _expect(self, call: Awaitable[tuple[bool, Any]]) -> None:
         succeeded, message = await self._server.guard(call)
         if not succeeded:
             raise RunError(f"SGLang refused the weight update: {message}")
-
-    def _raise_failures(self) -> None:
-        failures = []
-        for rank, file in enumerate(self._failure_files):
-            if file.exists():
-                failures.append(f"SGLang rank {rank}: {file.read_text()}")
-                file.unlink()
-        if failures:
-            raise RunError("; ".join(failures))

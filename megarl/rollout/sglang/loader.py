@@ -1,7 +1,7 @@
 """The custom weight loader, which runs inside every SGLang rank and drives that rank's `Receiver`.
 
 SGLang 1.0.1 moves each value of an update to the device, gives the loader no way to reply, and dies if it raises.
-So a command travels as JSON in a tensor's name, and a failure comes back as a file.
+So a command travels as JSON in a tensor's name, and failures come back as a file that rank 0 writes.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
@@ -28,6 +29,7 @@ def encode_command(name: str, argument: Link | int | None, failure_file: Path) -
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
     name, argument, failure_file = json.loads(named_tensors[0][0])
+    failure = None
     try:
         match name:
             case "connect":
@@ -45,7 +47,20 @@ def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> No
             case _:
                 raise RunError(f"unknown command {name}")
     except Exception as error:
-        Path(failure_file).write_text(str(error) if isinstance(error, RunError) else traceback.format_exc())
+        failure = str(error) if isinstance(error, RunError) else traceback.format_exc()
+    _report(failure, Path(failure_file))
+
+
+def _report(failure: str | None, file: Path) -> None:
+    """Also a barrier, without which rank 0's reply could free an inbox that another rank is still reading."""
+    from sglang.srt.distributed.parallel_state import get_tp_group
+
+    group = get_tp_group()
+    failures = [failure] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(failures, failure, group.cpu_group)
+    if group.rank_in_group == 0 and any(failures):
+        file.write_text("; ".join(f"SGLang rank {rank}: {text}" for rank, text in enumerate(failures) if text))
 
 
 def _decode_link(fields: dict[str, Any]) -> Link:

@@ -40,8 +40,9 @@ class Server:
         for process in self._processes:
             self._loop.add_reader(process.sentinel, self._note_death, process)
         self._shared_files = {file for process in self._processes for file in _shared_files(process.pid)}
-        self.manager._subprocess_watchdog.stop()
-        _start_reply_loop(self.manager, self._loop)
+        if self.manager is not None:  # a replica has one, on its first node
+            self.manager._subprocess_watchdog.stop()
+            _start_reply_loop(self.manager, self._loop)
 
     async def guard(self, call: Awaitable[R]) -> R:
         """Await a call that a dead process would never answer."""
@@ -55,7 +56,7 @@ class Server:
             task.cancel()
 
     def close(self) -> None:
-        for task in self.manager.asyncio_tasks:
+        for task in self.manager.asyncio_tasks if self.manager else ():
             task.cancel()
         for process in self._processes:
             self._loop.remove_reader(process.sentinel)

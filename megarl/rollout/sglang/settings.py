@@ -3,12 +3,12 @@
 import importlib.util
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
+from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
-from megarl.rollout.engine import EngineSpec
+from megarl.rollout.engine import EngineSpec, Site
 from megarl.rollout.sglang.cpu import PLATFORM
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
@@ -24,7 +24,10 @@ _RESERVED = {
     "tp_size": "set rollout.tp",
     "mem_fraction_static": "set rollout.memory_fraction",
     "quantization": "FP8 and other quantised rollout are not offered yet",
-    **dict.fromkeys(("dp_size", "pp_size", "ep_size", "nnodes"), "replicas are tensor parallel, and fill all devices"),
+    **dict.fromkeys(("dp_size", "pp_size", "ep_size"), "replicas are tensor parallel, and fill all their devices"),
+    **dict.fromkeys(
+        ("nnodes", "node_rank", "dist_init_addr"), "a replica spans nodes if rollout.tp is larger than one"
+    ),
     **dict.fromkeys(("load_format", "custom_weight_loader"), "the weights come from the trainer"),
     **dict.fromkeys(("skip_tokenizer_init", "preferred_sampling_params"), "megarl sends tokens and sampling settings"),
 }
@@ -55,14 +58,17 @@ def select_device(device: str) -> None:
         os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
 
 
-def confine_to_machine(scratch: Path) -> None:
+def select_network(site: Site) -> None:
     """Otherwise the rendezvous listens on every interface, and on a port that another job may take first."""
     os.environ.update(
-        SGLANG_HOST_IP="127.0.0.1", SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=(scratch / "rendezvous").as_uri()
+        SGLANG_HOST_IP=site.address if site.nodes > 1 else LOOPBACK,
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=site.rendezvous,
     )
+    if site.nodes > 1:  # the store is running already, and further nodes must return from their launch
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", SGLANG_BLOCK_NONZERO_RANK_CHILDREN="0")
 
 
-def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
     arguments = {
         "model_path": str(spec.folder),
         "load_format": "dummy",
@@ -70,12 +76,15 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "dtype": spec.dtype,
         "device": spec.device,
         "tp_size": spec.tp,
+        "nnodes": site.nodes,
+        "node_rank": site.node_rank,
+        "dist_init_addr": site.rendezvous.removeprefix("tcp://") if site.nodes > 1 else None,
         "mem_fraction_static": spec.memory_fraction,
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
         "sleep_on_idle": True,
-        "host": "127.0.0.1",
-        "nccl_port": 29500,  # never bound, given the file rendezvous; without one SGLang probes every interface
+        "host": LOOPBACK,
+        "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }
     return (
         arguments | (_cpu_arguments(spec) if spec.device == "cpu" else {"enable_memory_saver": True}) | dict(spec.args)

@@ -1,38 +1,35 @@
 """Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.rollout.engine import Completion, Request
+from megarl.rollout.engine import Request, Stretch
 from megarl.rollout.transformers.kv_cache import KVCache
-from megarl.trajectory import Finish
 
 
 @dataclass
 class _Row:
     request: Request
     generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
+    tokens: list[int]
+    log_probs: list[float]
 
     @property
     def stopped(self) -> bool:
         return self.tokens[-1] in self.request.sampling.stop_tokens
 
-    def completion(self, version: int) -> Completion:
-        finish: Finish = "stop" if self.stopped else "length"
-        return Completion(np.array(self.tokens, np.int32), np.array(self.log_probs, np.float32), version, finish)
-
 
 @torch.inference_mode()
-def decode(model: Any, requests: Sequence[Request], version: int) -> Iterator[list[Completion]]:
-    """Yields nothing after each token, so that the caller may give up, and at last all the completions."""
-    rows = [_Row(request, torch.Generator(model.device).manual_seed(request.seed)) for request in requests]
+def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
+    """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
+    rows = [
+        _Row(request, torch.Generator(model.device).manual_seed(request.seed), stretch.tokens, stretch.log_probs)
+        for request, stretch in zip(requests, stretches, strict=True)
+    ]
     cache = KVCache([len(request.prompt) for request in requests], model.device)
     live, logits = rows, _prefill(model, cache, requests)
     while True:
@@ -41,9 +38,8 @@ def decode(model: Any, requests: Sequence[Request], version: int) -> Iterator[li
             i for i, row in enumerate(live) if not row.stopped and len(row.tokens) < row.request.sampling.max_tokens
         ]
         if not going:
-            yield [row.completion(version) for row in rows]
             return
-        yield []
+        yield
         if len(going) < len(live):
             live = [live[old] for old in cache.keep(going)]
         tokens = torch.tensor([row.tokens[-1] for row in live], device=model.device)

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from megarl.config.checks import check_keys
-from megarl.errors import InputError, RunError
-from megarl.rollout.engine import Completion, Engine, EngineSpec, Request
+from megarl.errors import InputError
+from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.transformers.decoding import decode
 from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.weights.receiver import Link, Receiver
@@ -27,7 +26,7 @@ def check(spec: EngineSpec) -> None:
 
 
 class TransformersEngine(Engine):
-    def __init__(self, spec: EngineSpec, _scratch: Path) -> None:
+    def __init__(self, spec: EngineSpec, _site: Site) -> None:
         super().__init__()
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
@@ -42,17 +41,15 @@ class TransformersEngine(Engine):
     async def load_round(self, index: int) -> None:
         self._receiver.load(index)
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Completion]:
-        completions: dict[Request, Completion] = {}
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+        stretches = {request: Stretch([], [], None) for request in requests}  # their tokens show how they ended
         aborts = self._aborts
         async with self._decoding:
-            for batch in _batches(requests, self._batch):
-                for finished in decode(self._model, batch, version):
-                    completions.update(zip(batch, finished, strict=bool(finished)))
-                    await asyncio.sleep(0)  # this may be the driver's event loop
-                    if self._aborts != aborts:
-                        raise RunError("the requests were abandoned")
-        return [completions[request] for request in requests]
+            batches = _batches(requests, self._batch)
+            steps = (True for own in batches for _ in decode(self._model, own, [stretches[r] for r in own]))
+            while self._aborts == aborts and next(steps, False):
+                await asyncio.sleep(0)  # this may be the driver's event loop
+        return [stretches[request] for request in requests]
 
     def _abort(self) -> None:
         self._aborts += 1
