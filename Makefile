@@ -39,7 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck .ci/run
+	$(BIN)/shellcheck .ci/run launch/*.sh
 
 # torch goes first: a package that asked for it would take the newest build, with gigabytes of CUDA.
 $(VENV)/.core: setup.py constraints/$(DEVICE).txt

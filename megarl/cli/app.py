@@ -9,6 +9,7 @@ import typer
 from megarl.cli.exits import exit_statuses
 
 if TYPE_CHECKING:
+    from megarl.cli.signals import StopSignals
     from megarl.config.checks import Command
     from megarl.config.schema import Recipe
     from megarl.trainer.progress import Progress
@@ -49,12 +50,19 @@ def _run(name: str, overrides: list[str], command: "Command") -> None:
 
     recipe = load_recipe(name, overrides, command)
 
+    from megarl.cli.signals import StopSignals
+
+    with StopSignals(resumable=command != "eval") as signals:
+        run_recipe(recipe, command, signals)
+
+
+def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> None:
     import asyncio
 
-    from megarl.cli.signals import StopSignals
     from megarl.cli.view import open_view
 
-    with open_view() as view, StopSignals(resumable=command != "eval") as signals:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
+    with open_view() as view:
         view.phase("loading the data and the model")
         work = _prepared(recipe, command, view, signals.stop)
         signals.working = True
@@ -78,6 +86,5 @@ def _prepared(recipe: "Recipe", command: "Command", view: "Progress", stop: "Sto
 
 
 def main() -> None:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
     with exit_statuses():
         app(prog_name="megarl")

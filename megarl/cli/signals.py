@@ -16,8 +16,8 @@ _SHOW_CURSOR = "\x1b[?25h"
 class StopSignals:
     """The handlers stay after the block: a signal during the interpreter's exit must not change the status."""
 
-    def __init__(self, resumable: bool) -> None:
-        self.stop, self._resumable = Stop(), resumable
+    def __init__(self, resumable: bool, second_exits: bool = True) -> None:
+        self.stop, self._resumable, self._second_exits = Stop(), resumable, second_exits
         self.working = False  # until then, nothing has been started that would need ending
         self._first: float | None = None
         self._ended = False
@@ -38,9 +38,10 @@ class StopSignals:
             _leave(f"Stopped by {name} before the start", os.EX_TEMPFAIL if self._resumable else 1)
         if self._first is None:
             self._first = time.monotonic()
-            _say(f"{name}: {'saving and ' if self._resumable else ''}stopping. A second signal exits at once")
+            hint = ". A second signal exits at once" if self._second_exits else ""
+            _say(f"{name}: {'saving and ' if self._resumable else ''}stopping{hint}")
             self.stop.request(name)
-        elif time.monotonic() - self._first > _SAME_SIGNAL_S:
+        elif self._second_exits and time.monotonic() - self._first > _SAME_SIGNAL_S:
             _leave(f"error: ended at once by a second signal, {name}", 1)
 
 

@@ -38,12 +38,12 @@ def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: 
         yield
 
 
-def wait_for_head(head: tuple[str, int], timeout_s: float) -> None:
+def wait_for_head(head: tuple[str, int], timeout_s: float) -> bool:
+    """A node that gives up is named by the head, if there is one."""
     deadline = time.monotonic() + timeout_s
-    while not answers(*head):
-        if time.monotonic() > deadline:
-            raise RunError(f"no Ray head answered at {join_address(*head)} within cluster.join_timeout_s={timeout_s:g}")
+    while not (found := answers(*head)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
+    return found
 
 
 def wait_for_end(head: tuple[str, int]) -> None:

@@ -1,6 +1,7 @@
 """The signals that ask a run to stop. They are for the driver, which needs its workers alive to save."""
 
 import contextlib
+import os
 import signal
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
@@ -20,3 +21,16 @@ def deaf_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def stay_deaf_alone() -> None:
+    """For a deaf process that runs a user's code, which may want to end children of its own with these signals."""
+
+    def restore() -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # unlike a mask or SIG_IGN, a handler does not outlast `exec`
+    os.register_at_fork(after_in_child=restore)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

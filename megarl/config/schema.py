@@ -194,7 +194,7 @@ class RunConfig(Section):
         10, description="Validate every so many steps (0: none), and before the first and after the last."
     )
     save_every: CountOrZero = Field(
-        50, description="Save a checkpoint every so many steps, and after the last. 0: only if the run is stopped."
+        50, description="Save a checkpoint every so many steps, and after the last. 0: only once a run is stopped."
     )
     keep_checkpoints: Count = Field(2, description="The newest checkpoints to keep.")
     keep_best: CountOrZero = Field(0, description="Also keep this many with the highest `best_metric`.")

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from megarl.cluster.signals import stay_deaf_alone
 from megarl.config.plugins import load_function
 from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
@@ -35,6 +36,7 @@ def frame(message: Any) -> bytes:
 
 
 def serve() -> None:
+    stay_deaf_alone()
     if sys.platform == "linux":  # a scorer in an endless loop would never notice that its driver is gone
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")

@@ -3,7 +3,8 @@
 import fnmatch
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.trainer.manifest import Experiment, Manifest
+from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Prompt
 from megarl.weights.folder import ModelFolder
 from megarl.weights.holders import whole_layout
@@ -19,22 +21,28 @@ from megarl.weights.loading import loader
 
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
-    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload
-    rollout.tp rollout.memory_fraction
-    reward.workers run.dir run.steps run.epochs run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s
-    run.max_restarts run.max_skipped_steps run.max_log_prob_gap model.path critic.path data.train reward.function
+    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload rollout.tp
+    rollout.memory_fraction reward.workers run.dir run.steps run.epochs run.eval_every run.save_* run.keep_*
+    run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps run.max_log_prob_gap
+    model.path critic.path data.train reward.function algorithm.advantage algorithm.loss
 """
+_MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
 
 def describe_experiment(
-    command: str, recipe: Recipe, steps: int, model: ModelFolder, prompts: Iterable[Prompt]
+    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], prompts: Iterable[Prompt]
 ) -> Experiment:
-    rows = (prompt.tokens.tobytes() + repr((prompt.data_source, prompt.ground_truth)).encode() for prompt in prompts)
-    file, _, name = (recipe.reward.function or "").rpartition(":")
+    """`models` begins with the actor."""
+    model, algorithm = models[0].architecture, recipe.algorithm
+    settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
+    rows = (p.tokens.tobytes() + repr((p.data_source, p.ground_truth, p.extra_info)).encode() for p in prompts)
     digests = {
-        "model.path": _digest(_model_sample(model)),
+        **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
+        "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
         "data.train": _digest(rows),
-        "reward.function": _digest([name.encode(), Path(file).read_bytes() if Path(file).is_file() else b""]),
+        "reward.function": _digest(_function_text(recipe.reward.function or "")),
+        "algorithm.advantage": _digest(_function_text(algorithm.advantage)),
+        "algorithm.loss": _digest(_function_text(algorithm.loss)),
     }
     return Experiment(command=command, steps=steps, recipe=recipe.model_dump(mode="json"), digests=digests)
 
@@ -46,8 +54,10 @@ def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
         obstacle = f"`megarl {before.command}`"
     elif before.digests["model.path"] != now.digests["model.path"]:
         obstacle = f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
-    elif now.recipe["critic"] and now.command != "sft" and "critic" not in saved.updates:
+    elif "critic.path" in now.digests and "critic" not in saved.updates:
         obstacle = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
+    elif "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
+        obstacle = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
     elif saved.state.step > now.steps:
         obstacle, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
     else:
@@ -65,7 +75,7 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
     }
     for key, digest in now.digests.items():
         if before.digests.get(key, digest) != digest:
-            found[key] = f"{key} has other contents"
+            found[key] = f"there is a change in {key}"
     decays = any(key.endswith(".optimizer.decay") and value != "constant" for key, value in new.items())
     if decays and before.steps != now.steps:
         found["run.steps"] = (
@@ -80,6 +90,12 @@ def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def _function_text(reference: str) -> list[bytes]:
+    """Of `FILE.py:NAME`, or of a built-in function's name."""
+    file, _, name = reference.rpartition(":")
+    return [name.encode(), Path(file).read_bytes() if Path(file).is_file() else b""]
 
 
 def _model_sample(folder: ModelFolder) -> Iterator[bytes]:

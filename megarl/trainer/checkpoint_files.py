@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.errors import DamagedError, InputError
-from megarl.trainer.manifest import MANIFEST, Manifest, check_files, read_manifest, write_manifest
+from megarl.trainer.manifest import MANIFEST, Manifest, check_files, read_manifest, was_edited, write_manifest
 from megarl.weights.durable import publish_folder
 
 CHECKPOINTS = "checkpoints"
@@ -99,12 +99,12 @@ def find_model(path: Path) -> Path:
 
 
 def _remove(checkpoint: Checkpoint) -> None:
-    """Only what the manifest lists, and the manifest last, so that a removal that is cut short can be finished."""
-    files = [checkpoint.path / name for name in checkpoint.manifest.files]
+    """Only what megarl wrote, and the manifest last, so that a removal that is cut short can be finished."""
+    files = {checkpoint.path / name: written for name, written in checkpoint.manifest.files.items()}
     if checkpoint.path.is_symlink():  # the user keeps it somewhere else
         return
-    for file in files:
-        if not file.parent.is_symlink():
+    for file, written in files.items():
+        if not file.parent.is_symlink() and not was_edited(file, written):
             file.unlink(missing_ok=True)
     (checkpoint.path / MANIFEST).unlink()
     for folder in sorted({file.parent for file in files} | {checkpoint.path}, reverse=True):

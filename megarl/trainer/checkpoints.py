@@ -19,6 +19,7 @@ from megarl.trainer.checkpoint_files import Checkpoint
 from megarl.trainer.export import export_actor
 from megarl.trainer.manifest import EXPORT, Experiment, Manifest, RunState
 from megarl.trainer.run_folder import RunFolder
+from megarl.trainer.stopping import to_the_end
 from megarl.training.group import LearnerGroup
 from megarl.training.state_files import StateFiles
 from megarl.weights.hf_files import copy_settings
@@ -71,8 +72,9 @@ class Checkpoints:
         self.step = checkpoint.manifest.state.step
 
     def is_due(self, step: int) -> bool:
+        """Once there is any checkpoint, the last step needs one, or a finished run would look like a stopped one."""
         every = self._recipe.run.save_every
-        return bool(every) and (step % every == 0 or step == self._experiment.steps)
+        return bool(every or self.step) if step == self._experiment.steps else bool(every and step % every == 0)
 
     async def save(self, state: RunState, in_background: bool) -> None:
         """Returns once the models may change again. `finish` waits for the rest."""
@@ -127,10 +129,10 @@ class Checkpoints:
     async def _complete(self, partial: Path, manifest: Manifest, started: float) -> None:
         with self._explained(manifest.state.step, partial):
             chunks = {role: await ranks.call(StateFiles.finish_save) for role, (_, ranks) in self._roles.items()}
-            final = await asyncio.to_thread(self._commit, partial, manifest, chunks)
+            final = await to_the_end(asyncio.to_thread(self._commit, partial, manifest, chunks))
         self.save_s = time.perf_counter() - started
         self._notice(f"Saved {final}")
-        await asyncio.to_thread(self.prune)
+        await to_the_end(asyncio.to_thread(self.prune))
 
     def _commit(self, partial: Path, manifest: Manifest, chunks: Mapping[str, list[list[Chunk]]]) -> Path:
         for role, (group, _) in self._roles.items():

@@ -37,6 +37,7 @@ class Trainer:
     async def run(self, state: RunState) -> None:
         """From the step after `state`'s. The actor must hold the devices. Raises Stopped once it has saved."""
         self._state = state
+        self._stop.reserve(2 * self._checkpoints.save_s)
         try:
             async with self._stop.scope():
                 await self._loop()

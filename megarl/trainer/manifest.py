@@ -92,6 +92,10 @@ def check_files(folder: Path, manifest: Manifest) -> None:
                 raise DamagedError(f"{folder / name} was changed after it was written")
 
 
+def was_edited(file: Path, written: StoredFile) -> bool:
+    return written.crc32 is not None and file.is_file() and _stored(file) != written
+
+
 def _stored(file: Path) -> StoredFile:
     small = file.suffix not in (".distcp", ".safetensors")
     return StoredFile(size=file.stat().st_size, crc32=zlib.crc32(file.read_bytes()) if small else None)

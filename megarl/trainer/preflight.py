@@ -11,6 +11,7 @@ from megarl.config.algorithm import BUILT_IN
 from megarl.config.placement import Placement, parallel_of, place
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
+from megarl.data.conversations import Conversation, read_conversations
 from megarl.data.rows import Row, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -58,6 +59,13 @@ def check_inputs(recipe: Recipe) -> tuple[list[Row], list[Row], Architecture]:
     check_tp("rollout.tp", recipe.rollout.tp, architecture, megatron=False)
     check_learner_sizes("reference", parallel_of(recipe, "reference"), architecture)
     return train_rows, val_rows, architecture
+
+
+def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[Conversation]], Architecture]:
+    files = {"data.train": read_conversations(recipe.data.train), "data.val": read_conversations(recipe.data.val or [])}
+    architecture = find_architecture(recipe.model.path)
+    check_learner_sizes("actor", recipe.actor.parallel, architecture)
+    return files, architecture
 
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:

@@ -37,7 +37,7 @@ async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> Non
             yield _Reinforcement(job, parts, experience, folder)
 
     async with rewards.running():
-        experiment = describe_experiment("train", recipe, job.steps, job.actor.model, job.train)
+        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train)
         with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(describe(job))
             await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()

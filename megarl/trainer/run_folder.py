@@ -45,9 +45,7 @@ class RunFolder:
 
         config, restarted = self.path / "config.yaml", self._board is not None
         if not step and not restarted:
-            self._set_aside(
-                _CONTENTS, "There is no checkpoint to resume, so this run starts from model.path. The earlier"
-            )
+            self._set_aside(_CONTENTS, "Starting from model.path, and not from a checkpoint. The earlier")
         elif config.exists() and config.read_bytes() != self._config.encode():
             self._set_aside(["config.yaml"], "The earlier")
         self.checkpoints.go_back_to(step, self._notice)

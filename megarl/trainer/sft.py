@@ -9,7 +9,7 @@ from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_w
 from megarl.cluster.launch import find_devices, open_cluster
 from megarl.config.placement import place_actor
 from megarl.config.schema import Recipe
-from megarl.data.conversations import Conversation, read_conversations, to_trajectories
+from megarl.data.conversations import Conversation, to_trajectories
 from megarl.data.stream import PromptStream
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -18,9 +18,10 @@ from megarl.trainer.changes import describe_experiment
 from megarl.trainer.course import Batch, Course, Devices, Unshared
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
+from megarl.trainer.preflight import check_sft_inputs
 from megarl.trainer.progress import Progress
 from megarl.trainer.run_folder import open_run_folder
-from megarl.trainer.sizes import check_learner_sizes, check_vocabulary
+from megarl.trainer.sizes import check_vocabulary
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
 from megarl.training.group import LearnerGroup
@@ -28,7 +29,7 @@ from megarl.training.learner import LearnerSpec
 from megarl.training.megatron import check_spec
 from megarl.training.schedule import learning_rate
 from megarl.trajectory import Prompt, Sampling, Trajectory
-from megarl.weights.folder import find_architecture, open_folder
+from megarl.weights.folder import open_folder
 
 Example = list[Trajectory]  # one conversation
 
@@ -45,9 +46,7 @@ class SupervisedJob:
 
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     """Raises InputError."""
-    files = {"data.train": read_conversations(recipe.data.train), "data.val": read_conversations(recipe.data.val or [])}
-    architecture = find_architecture(recipe.model.path)
-    check_learner_sizes("actor", recipe.actor.parallel, architecture)
+    files, architecture = check_sft_inputs(recipe)
     device, folder = find_devices(recipe.cluster), open_folder(recipe.model.path, architecture)
     actor = LearnerSpec(folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()))
     check_spec(actor)
@@ -68,7 +67,7 @@ async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop | None = No
             yield _Supervised(job, actor)
 
     texts = (Prompt(part) for example in job.train for t in example for part in (t.prompt.tokens, t.response))
-    experiment = describe_experiment("sft", recipe, job.steps, job.actor.model, texts)
+    experiment = describe_experiment("sft", recipe, job.steps, [job.actor], texts)
     with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
         progress.notice(f"{job.steps} steps of {recipe.run.prompts_per_step} conversations, from {len(job.train)}")
         await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()

@@ -13,8 +13,9 @@ import psutil
 from megarl.errors import Stopped
 
 R = TypeVar("R")
-OUT_OF_TIME = "the time limit"
+_OUT_OF_TIME = "the time limit"
 _MAX_MARGIN_S = 60  # for ending the workers; short limits get a twentieth of their length
+_WARNING_S = 150  # launch/slurm_submit.sh asks for its signal 90 s ahead, and Slurm may send it a minute early
 
 
 class Stop:
@@ -46,9 +47,14 @@ class Stop:
     def due(self) -> bool:
         return self._seconds_left() <= 0
 
+    @property
+    def out_of_time(self) -> bool:
+        """Once stopped: whether the limit was the cause. A scheduler's warning counts as the limit."""
+        return self.reason is None or (self.reason == "SIGUSR1" and self._deadline - time.time() < _WARNING_S)
+
     def raise_if_due(self) -> None:
         if self.due:
-            raise Stopped(self.reason or OUT_OF_TIME)
+            raise Stopped(self.reason or _OUT_OF_TIME)
 
     @contextlib.asynccontextmanager
     async def scope(self) -> AsyncIterator[None]:
@@ -68,7 +74,7 @@ class Stop:
                 yield
         except TimeoutError:
             if timeout.expired():
-                raise Stopped(self.reason or OUT_OF_TIME) from None
+                raise Stopped(self.reason or _OUT_OF_TIME) from None
             raise
         finally:
             inside, self._notify = False, lambda: None

@@ -1,9 +1,12 @@
 """Seeing a run to its end: where it resumes, new workers when one is lost, and the final model."""
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import torch
 
 from megarl.config.schema import Recipe
 from megarl.errors import DamagedError, InputError, RunError, Stopped, WorkerLostError
@@ -16,13 +19,13 @@ from megarl.trainer.loop import Trainer
 from megarl.trainer.manifest import Experiment, RunState
 from megarl.trainer.progress import Progress
 from megarl.trainer.run_folder import RunFolder
-from megarl.trainer.stopping import OUT_OF_TIME, Stop
+from megarl.trainer.stopping import Stop
 
 # Starts the workers. Its argument says that a checkpoint will fill the trained models, so they need not read theirs.
 Start = Callable[[bool], contextlib.AbstractAsyncContextManager[Course]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Supervisor:
     recipe: Recipe
     experiment: Experiment
@@ -30,14 +33,14 @@ class Supervisor:
     folder: RunFolder
     progress: Progress
     stop: Stop
+    _progressed: bool = False  # this command has saved a step
 
     async def run(self) -> None:
         self.stop.limit_time(self.recipe.run.time_limit_s)
-        first = self._saved_step()
         try:
             await self._with_restarts()
         except Stopped as stop:
-            raise self._ending(str(stop), first) from None
+            raise self._ending(str(stop)) from None
 
     async def _with_restarts(self) -> None:
         limit = self.recipe.run.max_restarts
@@ -49,6 +52,8 @@ class Supervisor:
                 if restart > limit:
                     raise RunError(f"{error}\nGiving up, since run.max_restarts={limit} is used up") from error
                 self.progress.notice(f"Lost a worker: {error}\nRestart {restart} of {limit}, with new workers")
+            gc.collect()  # on one device the old models are in this process, and in reference cycles
+            torch.cuda.empty_cache()
 
     async def _attempt(self) -> None:
         candidates = self.folder.checkpoints.usable(self.progress.notice)
@@ -67,7 +72,10 @@ class Supervisor:
             trainer = Trainer(
                 self.recipe, self.experiment.steps, course, checkpoints, self.folder, self.progress, self.stop
             )
-            await trainer.run(state)
+            try:
+                await trainer.run(state)
+            finally:
+                self._progressed |= checkpoints.step > state.step
             checkpoints.prune()  # now that the last step has its validation
             self.progress.phase("writing the model")
             await course.devices.reclaim("weights")
@@ -105,12 +113,9 @@ class Supervisor:
         )
         return True
 
-    def _saved_step(self) -> int:
-        return max(self.folder.checkpoints.steps(), default=0)
-
-    def _ending(self, reason: str, first: int) -> BaseException:
-        if reason == OUT_OF_TIME and self._saved_step() == first:  # a job that requeued on this would never end
+    def _ending(self, reason: str) -> BaseException:
+        if self.stop.out_of_time and not self._progressed:  # a job that requeued on this would never end
             return RunError("the time limit came before one step had finished; raise run.time_limit_s, or the job's")
-        if step := self._saved_step():
+        if step := max(self.folder.checkpoints.steps(), default=0):
             return Stopped(f"Stopped by {reason}. The same command resumes after step {step}")
         return Stopped(f"Stopped by {reason} before the first step had finished")

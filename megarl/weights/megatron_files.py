@@ -4,7 +4,6 @@ Megatron's own `save` wants every tensor at once, and gathers the optimizer over
 be resharded. Here each holder moves only the boxes that it has.
 """
 
-import contextlib
 import io
 import json
 import os
@@ -19,7 +18,7 @@ from typing import IO, Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from megarl.errors import DamagedError
+from megarl.errors import DamagedError, RunError
 from megarl.weights.architecture import Architecture
 from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
 from megarl.weights.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
@@ -128,19 +127,22 @@ class ChunkReader:
 
     def _read(self, chunk: Chunk) -> Tensor:
         file = self._folder / chunk.file
+        span = _Span(file, chunk.offset, chunk.length)
         try:
-            with _span(file, chunk.offset, chunk.length) as stream:
-                checksum = _data_checksum(stream)
-                stream.seek(0)
-                tensor: Tensor = torch.load(stream, map_location="cpu", weights_only=True)
+            checksum = _data_checksum(stream := cast(IO[bytes], span))
+            stream.seek(0)
+            tensor: Tensor = torch.load(stream, map_location="cpu", weights_only=True)
             memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
             if checksum not in (0, zlib.crc32(memory.numpy().data)):  # torch writes 0 if told to skip checksums
                 raise ValueError("its checksum is wrong")
             return tensor.view(extent(chunk.box))
-        except (PermissionError, MemoryError):
-            raise
         except Exception as error:  # a broken archive can raise anything
+            # A passing fault of the file system, or a lack of memory, must not condemn a good checkpoint.
+            if span.failure or isinstance(error, MemoryError) or "allocate" in str(error):
+                raise RunError(f"cannot read {file}: {span.failure or error}") from None
             raise DamagedError(f"{file} is damaged where it holds {chunk.key}: {error}") from None
+        finally:
+            span.close()
 
 
 def _data_checksum(stream: IO[bytes]) -> int:
@@ -154,10 +156,12 @@ def _data_checksum(stream: IO[bytes]) -> int:
 
 
 class _Span(io.RawIOBase):
-    """Part of a file, as a file."""
+    """Part of a file, as a file. It keeps a failure to read, which its readers would turn into errors of their own."""
 
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        self._descriptor, self._offset, self._length, self._position = descriptor, offset, length, 0
+    def __init__(self, path: Path, offset: int, length: int) -> None:
+        self._path, self._offset, self._length, self._position = path, offset, length, 0
+        self._descriptor: int | None = None
+        self.failure: OSError | None = None
 
     def seekable(self) -> bool:
         return True
@@ -168,15 +172,19 @@ class _Span(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         room = memoryview(buffer)[: max(self._length - self._position, 0)]
-        count = os.preadv(self._descriptor, [room], self._offset + self._position)
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY) if self._descriptor is None else self._descriptor
+            count = os.preadv(self._descriptor, [room], self._offset + self._position)
+        except OSError as error:
+            self.failure = error
+            raise
         self._position += count
         return count
 
-
-@contextlib.contextmanager
-def _span(file: Path, offset: int, length: int) -> Iterator[IO[bytes]]:
-    with file.open("rb", buffering=0) as whole:
-        yield cast(IO[bytes], _Span(whole.fileno(), offset, length))
+    def close(self) -> None:
+        if self._descriptor is not None and not self.closed:
+            os.close(self._descriptor)
+        super().close()
 
 
 def _archive(content: object, stream: IO[bytes]) -> None:

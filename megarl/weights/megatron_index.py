@@ -5,6 +5,7 @@ A key holds one parameter of the uncut Megatron model, with the layers stacked a
 """
 
 import functools
+import io
 import pickle
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megarl.errors import DamagedError
+from megarl.errors import DamagedError, InputError
 from megarl.weights.architecture import Architecture, Shape
 from megarl.weights.holders import megatron_layout
 from megarl.weights.layout import Box, Layout
@@ -62,8 +63,11 @@ def stored_shapes(model: Architecture) -> dict[str, Shape]:
 
 def read_index(folder: Path) -> dict[str, StoredTensor]:
     try:
-        with (folder / METADATA).open("rb") as file:
-            tensors = dict(_tensors(_InertUnpickler(file).load().state))
+        content = (folder / METADATA).read_bytes()
+    except OSError as error:  # which does not show the folder to be damaged
+        raise InputError(f"cannot read {folder / METADATA}: {error}") from None
+    try:
+        tensors = dict(_tensors(_InertUnpickler(io.BytesIO(content)).load().state))
     except Exception as error:  # a broken pickle can raise anything
         raise DamagedError(f"cannot read {folder / METADATA}: {error!r}") from None
     ends: dict[str, int] = {}

@@ -121,6 +121,17 @@ async def test_a_damaged_or_newer_checkpoint_is_named_and_kept_and_the_last_good
     assert (outcome(tmp_path / "run"), saved_steps(tmp_path / "run")) == (before, [2, 3])
 
 
+async def test_a_passing_read_error_condemns_no_checkpoint(recipe, tmp_path, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    await train(recipe("run.save_every=1"))
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"cannot read .*Stale file handle"):
+        patch.setattr(os, "preadv", stale)
+        await train(recipe("run.steps=3"))
+    assert "Resuming after step 2" in await train(recipe("run.steps=3"))
+
+
 async def test_a_manifest_that_an_editor_saved_again_still_holds(recipe, tmp_path):
     await train(recipe())
     file = tmp_path / "run/checkpoints/step_2/manifest.json"
@@ -144,9 +155,11 @@ async def test_the_best_are_kept_beside_the_last_and_so_are_a_users_files(recipe
     assert saved_steps(folder) == sorted({7, *best}) != [6, 7]
 
     (folder / "checkpoints/step_7/actor/notes.txt").write_text("mine")
-    await train(recipe("run={steps: 8, keep_checkpoints: 1}"))
-    left = [str(file.relative_to(folder / "checkpoints")) for file in folder.glob("checkpoints/step_[1-7]/**/*")]
-    assert left == ["step_7/actor", "step_7/actor/notes.txt"]
+    await train(recipe("run={steps: 8, keep_checkpoints: 2}"))
+    (folder / "checkpoints/step_7/actor/chat_template.jinja").write_text("edited")
+    await train(recipe("run={steps: 9, keep_checkpoints: 1}"))
+    left = [str(file.relative_to(folder / "checkpoints")) for file in folder.glob("checkpoints/step_[1-8]/**/*")]
+    assert sorted(left) == ["step_7/actor", "step_7/actor/chat_template.jinja", "step_7/actor/notes.txt"]
 
 
 async def test_a_misspelt_best_metric_prunes_nothing(recipe, tmp_path):

@@ -125,16 +125,18 @@ async def test_changes_are_reported_and_take_effect(recipe, tmp_path):
     await train(recipe("algorithm.kl_coef=0.1", SCHEDULE))
     with (tmp_path / "rewards.py").open("a") as file:
         file.write("# edited\n")
-    (tmp_path / "rows.jsonl").write_text((tmp_path / "rows.jsonl").read_text().replace("6 + 36", "6 + 37"))
+    (tmp_path / "rows.jsonl").write_text((tmp_path / "rows.jsonl").read_text().replace('"row": 6', '"row": 7'))
+    edited = tiny.save_model("qwen3", tmp_path / "edited", rms_norm_eps=0.01)
     (tmp_path / "run/config.yaml").write_text("# my notes\n" + (tmp_path / "run/config.yaml").read_text())
     changed = ("algorithm.kl_coef=0.2", "actor.optimizer.lr=0.5", "run.steps=3", "actor.recompute=full")
-    notices = await train(recipe(SCHEDULE, *changed, "model.dtype=bfloat16"))
+    notices = await train(recipe(SCHEDULE, *changed, "model.dtype=bfloat16", f"model.path={edited}"))
     assert [line.split(": ", 2)[2] for line in notices.splitlines() if "alters the experiment" in line] == [
         'model.dtype was "auto" and is now "bfloat16"',
         "algorithm.kl_coef was 0.1 and is now 0.2",
         "actor.optimizer.lr was 0.01 and is now 0.5",
-        "data.train has other contents",
-        "reward.function has other contents",
+        "there is a change in the model's settings",
+        "there is a change in data.train",
+        "there is a change in reward.function",
         "run.steps was 2 and is now 3, which moves the learning rate's decay",
     ]
     assert (column(tmp_path / "run", "actor/kl_coef"), column(tmp_path / "run", "actor/lr")[-1]) == (
@@ -157,6 +159,19 @@ async def test_a_run_that_cannot_go_on_from_the_checkpoint_is_refused(recipe, tm
         with pytest.raises(InputError, match=message):
             await train(recipe("run.steps=3", override))
     assert outcome(tmp_path / "run") == before
+
+
+async def test_another_critic_is_refused(recipe, tmp_path):
+    await train(recipe("algorithm.name=ppo"))
+    smaller = tiny.save_model("qwen3", tmp_path / "smaller", num_hidden_layers=2)
+    with pytest.raises(InputError, match="another critic"):
+        await train(recipe("algorithm.name=ppo", "run.steps=3", f"critic.path={smaller}"))
+
+
+async def test_a_run_that_saves_only_because_it_was_stopped_still_ends_as_finished(recipe):
+    await stopped(unsaved := recipe("run={steps: 3, save_every: 0}"), "training")
+    await train(unsaved)
+    assert "has finished" in await train(unsaved)
 
 
 async def test_supervised_training_and_a_replay_resume_too(recipe, tmp_path):

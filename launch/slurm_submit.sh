@@ -1,0 +1,142 @@
+#!/usr/bin/env bash
+# Queue a run on Slurm. The same file is then the job's batch script.
+set -euo pipefail
+
+usage() {
+    cat <<'USAGE'
+usage: launch/slurm_submit.sh [options] [sbatch options] -- RECIPE [key=value ...]
+
+  --dry-run                 check the recipe and print the sbatch command, but queue nothing
+  --sft                     run `megarl sft` instead of `megarl train`
+  --container-image=IMAGE   run in this image with Pyxis and Enroot
+  --apptainer=IMAGE         run in this image with Apptainer
+  --container-mounts=LIST   SOURCE:TARGET[:ro],... for either; the working folder is always mounted
+
+MEGARL_PYTHON names the Python that has megarl; by default it is the checkout's .venv, or python3.
+MEGARL_HEAD_ADDRESS overrides the address at which the other nodes reach the first.
+USAGE
+}
+
+fail() {
+    echo "error: $1" >&2
+    exit "${2:-2}"
+}
+
+# In the job: one task on each node. The first is Ray's head and the driver, and the others are Ray nodes.
+run_job() {
+    local hosts end step='' requested='' status=75
+    trap 'requested=1; [[ -z $step ]] || kill -USR1 "$step" 2>/dev/null || true' USR1 TERM
+    hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+    export MEGARL_NODES=${hosts//$'\n'/,}
+    MEGARL_HEAD_ADDRESS=${MEGARL_HEAD_ADDRESS:-$(node_address "${hosts%%$'\n'*}")}
+    MEGARL_HEAD_PORT=$(free_port "$MEGARL_HEAD_ADDRESS")
+    RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n') # never on a command line, or in Slurm's records
+    export MEGARL_HEAD_ADDRESS MEGARL_HEAD_PORT RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+    if [[ -z ${SLURM_JOB_END_TIME:-} ]] && end=$(date -d "$(job_field %e)" +%s 2>/dev/null); then
+        export SLURM_JOB_END_TIME=$end # Slurm sets it itself from 23.02 on
+    fi
+
+    if [[ -z $requested ]]; then
+        # In the background, since bash runs no trap during a foreground command.
+        srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole \
+            --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --export=ALL "$@" &
+        step=$!
+        while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a signal ends a wait early
+        wait "$step" && status=0 || status=$?
+    fi
+    # A task that is signalled while Python starts has no handler yet. A cancelled job must stay cancelled.
+    if ((status == 75 || status == 128 + $(kill -l USR1))) && [[ $(job_field %T) == RUNNING ]]; then
+        echo "Requeueing job $SLURM_JOB_ID"
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+    exit "$status"
+}
+
+job_field() { SLURM_TIME_FORMAT=standard squeue --noheader --jobs="$SLURM_JOB_ID" --format="$1"; }
+
+node_address() {
+    local name
+    name=$(scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+    getent ahostsv4 "$name" | awk 'NR == 1 {print $1}' || fail "cannot resolve $name; set MEGARL_HEAD_ADDRESS" 1
+}
+
+# Below the ports that the system hands out, so that nothing takes it by chance before Ray does.
+free_port() {
+    local port
+    while port=$((20000 + RANDOM % 10000)) && (: <>"/dev/tcp/$1/$port") 2>/dev/null; do :; done
+    echo "$port"
+}
+
+submit() {
+    local self root dry_run='' command=train pyxis='' apptainer='' mounts=$PWD:$PWD nodes='' gpus='' total_gpus=''
+    local -a options=() task=() check=()
+    self=$(realpath "${BASH_SOURCE[0]}")
+    root=$(dirname "$(dirname "$self")")
+
+    while (($#)) && [[ $1 != -- ]]; do
+        case $1 in # the options that matter here, with their value in a word of its own
+        -N | -G | --nodes | --gpus | --gpus-per-node | --gres | --container-image | --container-mounts | --apptainer)
+            (($# > 1)) && [[ $2 != -- ]] || fail "$1 needs a value"
+            if [[ $1 == --* ]]; then set -- "$1=$2" "${@:3}"; else set -- "$1$2" "${@:3}"; fi
+            ;;
+        esac
+        case $1 in
+        -h | --help) usage && exit ;;
+        --dry-run) dry_run=1 ;;
+        --sft) command=sft ;;
+        --container-image=*) pyxis=${1#*=} ;;
+        --apptainer=*) apptainer=${1#*=} ;;
+        --container-mounts=*) mounts+=,${1#*=} ;;
+        *) options+=("$1") ;;
+        esac
+        case $1 in
+        --nodes=*) nodes=${1#*=} ;;
+        -N*) nodes=${1#-N} ;;
+        --gpus-per-node=*) gpus=${1##*[=:]} ;;
+        --gpus=* | -G*) total_gpus=${1#-G} && total_gpus=${total_gpus##*[=:]} ;;
+        --gres=*) [[ ! ,${1#*=}, =~ ,gpu(:[^:,]+)?:([0-9]+), ]] || gpus=${BASH_REMATCH[2]} ;;
+        esac
+        shift
+    done
+    (($# > 1)) || { usage >&2 && fail "give a recipe after --"; }
+    shift
+    [[ -z $pyxis || -z $apptainer ]] || fail "choose one of --container-image and --apptainer"
+    [[ $nodes =~ ^[0-9]*$ ]] || fail "give one number of nodes, not $nodes: the batch arithmetic depends on it"
+    [[ $gpus$total_gpus =~ ^[0-9]*$ ]] || fail "cannot read the number of GPUs in $gpus$total_gpus"
+
+    local python=${MEGARL_PYTHON:-$root/.venv/bin/python}
+    [[ -n ${MEGARL_PYTHON:-} || -x $python ]] || python=python3
+    if [[ -n $apptainer ]]; then
+        task=(apptainer exec --bind "$mounts" --pwd "$PWD")
+        [[ -z $gpus$total_gpus ]] || task+=(--nv)
+        task+=("$apptainer" python)
+    elif [[ -n $pyxis ]]; then
+        task=("--container-image=$pyxis" "--container-mounts=$mounts" "--container-workdir=$PWD" python)
+    else
+        task=("$python")
+    fi
+
+    if "$python" -c 'import megarl, pydantic, typer, yaml' 2>/dev/null; then
+        check=("$python" -P -m megarl.cli.slurm check)
+        [[ -z $pyxis$apptainer ]] || check+=(--no-files) # the container sees other paths
+    elif [[ -n $apptainer ]]; then
+        check=("${task[@]}" -P -m megarl.cli.slurm check)
+    else
+        fail "$python cannot import megarl, so the recipe cannot be checked; run make install, or set MEGARL_PYTHON"
+    fi
+    check+=("--command=$command" ${nodes:+"--nodes=$nodes"} ${gpus:+"--gpus-per-node=$gpus"})
+    check+=(${total_gpus:+"--gpus=$total_gpus"})
+    nodes=$("${check[@]}" -- "$@") || exit
+
+    # The user's options come later, and so win.
+    local -a sbatch=(sbatch --job-name=megarl "--nodes=$nodes" --ntasks-per-node=1 --requeue --signal=B:USR1@90)
+    sbatch+=(--open-mode=append "${options[@]}" "$self" --in-job "${task[@]}")
+    sbatch+=(-P -m megarl.cli.slurm task "--command=$command" -- "$@")
+    if [[ -n $dry_run ]]; then
+        printf '%q ' "${sbatch[@]}" && echo
+    else
+        exec "${sbatch[@]}"
+    fi
+}
+
+if [[ ${1:-} == --in-job ]]; then run_job "${@:2}"; else submit "$@"; fi
