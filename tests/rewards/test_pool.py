@@ -30,6 +30,9 @@ async def later(**row):
     same = row["solution_str"] == row["ground_truth"]
     return {"score": BONUS, "index": row["extra_info"]["index"], "same": same, "text": "1", "pred": 6}
 
+def limiting(**_):
+    return subprocess.run(["timeout", "0.1", "sleep", "600"]).returncode
+
 def narrow(solution_str):
     return 0
 """
@@ -93,3 +96,7 @@ async def test_endless_scorers_are_killed_and_later_answers_scored(pool, tmp_pat
 async def test_a_function_that_cannot_be_used_is_refused_at_the_start(pool, function, message):
     with pytest.raises(InputError, match=message):
         await scores(pool(function))
+
+
+async def test_a_scorer_can_end_its_own_children_with_sigterm(pool):
+    assert (await scores(pool("reward.py:limiting"), ""))[0].value == 124

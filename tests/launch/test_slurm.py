@@ -1,0 +1,174 @@
+"""launch/slurm_submit.sh, by itself and on a real Slurm whose two nodes have different addresses."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from hosts import require, start_slurm, two_hosts, wait_until
+from rigs import column, read_jsonl, saved_steps
+
+SUBMIT = Path(__file__).parents[2] / "launch/slurm_submit.sh"
+AWKWARD = 'it\'s a "run" $HOME `id`'
+
+
+def dry_run(folder, *args):
+    environment = os.environ | {"MEGARL_PYTHON": sys.executable}
+    return subprocess.run([SUBMIT, "--dry-run", *args], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def words(command):
+    """As bash reads them."""
+    return subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], text=True).split("\0")[:-1]
+
+
+def test_a_dry_run_prints_a_command_that_keeps_every_argument(tmp_path, tiny_run):
+    recipe = [*tiny_run[1:], f"run.dir={AWKWARD}", "actor.parallel={tp: 4, pp: 2}"]
+    result = dry_run(tmp_path, "-N", "2", "--gres=gpu:h100:4", "--comment", "a b", "--", *recipe)
+    assert result.returncode == 0, result.stderr
+    command = words(result.stdout)
+    assert command[0] == "sbatch" and command[-len(recipe) :] == recipe
+    assert {"--nodes=2", "--requeue", "--signal=B:USR1@90", "--gres=gpu:h100:4", "a b"} <= set(command)
+    assert "--nodes=3" in words(dry_run(tmp_path, "--", *tiny_run[1:], "cluster.nodes=3").stdout)
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        (
+            "--container-image=x.sqsh",
+            "--container-image=x.sqsh --container-mounts={0}:{0},/m:/m:ro --container-workdir={0}",
+        ),
+        ("--apptainer=x.sif", "apptainer exec --bind {0}:{0},/m:/m:ro --pwd {0} --nv x.sif"),
+    ],
+)
+def test_a_container_wraps_each_task(tmp_path, option, expected):
+    options = (option, "--container-mounts", "/m:/m:ro", "--gpus-per-node=1")
+    command = words(dry_run(tmp_path, *options, "--", "quickstart", "data.train=/m/only-inside.jsonl").stdout)
+    assert command[command.index("--in-job") + 1 : command.index("python")] == shlex.split(expected.format(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("-N2 -- run.stpes=1", "did you mean run.steps"),
+        ("-N2 --gpus-per-node 3 -- actor.parallel.pp=4", "does not divide the 6 device"),
+        ("--nodes=2 --gpus=6 -- actor.parallel.tp=3", "does not divide the model's 2 key-value heads"),
+        ("--nodes 2 -- cluster.nodes=4", "cluster.nodes=4 asks for more than the 2"),
+        ("--gres gpu:2 -- cluster.devices_per_node=8", "cluster.devices_per_node=8 asks for more than the 2"),
+        ("-- data.train=nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("--sft -- data.train=nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("-N 2-4 --", "one number of nodes"),
+        ("--nodes --", "--nodes needs a value"),
+    ],
+)
+def test_a_mistake_is_found_before_the_job_is_queued(tmp_path, tiny_run, args, message):
+    options, _, overrides = f" {args} ".partition(" -- ")
+    result = dry_run(tmp_path, *options.split(), "--", *tiny_run[1:], *overrides.split())
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    require("sbatch", "slurmctld", "slurmd", "munged")
+    with two_hosts() as hosts:
+        hosts.environment["MEGARL_PYTHON"] = sys.executable
+        start_slurm(hosts)
+        yield hosts
+
+
+class Job:
+    def __init__(self, hosts, folder, *args):
+        self.hosts = hosts
+        self.id = hosts.run(0, SUBMIT, "--parsable", "--time=30", *args, cwd=folder).strip()
+        self._log = folder / f"slurm-{self.id}.out"
+
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", self.hosts.run(0, "scontrol", "show", "job", self.id))[1]
+
+    def has_ended(self):
+        return self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED")
+
+    def wait_for(self, text, count=1):
+        wait_until(lambda: self.log().count(text) >= count or self.has_ended(), self.log)
+        assert self.log().count(text) >= count, self.log()
+
+    def end(self):
+        wait_until(self.has_ended, self.log)
+        return self.field("JobState"), int(self.field("Restarts"))
+
+
+def assert_nothing_is_left(hosts):
+    def left():
+        return [line for line in hosts.commands() if re.search(r"ray|megarl|sglang", line) and line[0] != "Z"]
+
+    wait_until(lambda: not left(), left, 30)
+
+
+@pytest.mark.slow
+def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_another(slurm, tmp_path, tiny_run):
+    recipe = [*tiny_run[1:], "run={steps: 30, save_every: 0}", "data.val=null"]
+    job = Job(slurm, tmp_path, "-N2", "--gres=gpu:2", "--", *recipe, f"run.dir={AWKWARD}", "actor.parallel.tp=2")
+    other = Job(slurm, tmp_path, "-N2", "--", *recipe, "run.steps=100000", "run.dir=other", "actor.parallel.pp=2")
+    other.wait_for("\nstep ")
+    job.wait_for("\nstep ")
+    assert "4 x cpu on 2 nodes: Megatron at tp=2 pp=1 dp=2" in job.log()  # from the allocation
+    assert not any("RAY_AUTH_TOKEN" in line for line in slurm.commands())
+
+    slurm.run(0, "scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_for("Requeueing")
+    before = other.log().count("\nstep ")
+    job.wait_for("Resuming after step")
+    other.wait_for("\nstep ", before + 2)  # one job's end leaves the other's Ray alone
+    slurm.run(0, "scancel", other.id)
+    assert job.end() == ("COMPLETED", 1), job.log()
+    assert other.end() == ("CANCELLED", 0)
+    assert "Lost a worker" not in job.log() + other.log()
+    assert_nothing_is_left(slurm)
+
+    folder = tmp_path / AWKWARD
+    assert column(folder, "step") == list(range(1, 31)) and saved_steps(folder)[0] < 30
+    assert max(column(folder, "training/rollout_log_probs_diff_max")) < 1e-4 < min(column(folder, "sync/bytes_moved"))
+    slurm.run(0, sys.executable, "-m", "megarl", "train", *recipe, "run.steps=2", "run.dir=alone", cwd=tmp_path)
+    assert column(folder, "actor/grad_norm")[:2] == pytest.approx(
+        column(tmp_path / "alone", "actor/grad_norm"), rel=1e-4
+    )
+
+
+@pytest.mark.full
+@pytest.mark.slow
+@pytest.mark.sglang
+def test_an_sglang_replica_spans_the_nodes_and_the_job_outlives_pre_emption(slurm, tmp_path, tiny_run):
+    layout = ["rollout.engine=sglang", "rollout.tp=2", "actor.parallel.pp=2", "data.val=null", "run.steps=12"]
+    job = Job(slurm, tmp_path, "-N2", "--", *tiny_run[1:], *layout)
+    job.wait_for("\nstep ")
+    for _ in range(2):  # what pre-emption with a grace time sends: to the tasks, and again later
+        slurm.run(0, "scancel", "--signal=TERM", job.id)
+        time.sleep(0.5)
+    assert job.end() == ("COMPLETED", 1), job.log()
+    assert "Stopped by SIGTERM" in job.log() and "Resuming after step" in job.log()
+    rows = read_jsonl(tmp_path / "a run/metrics.jsonl")
+    assert [row["step"] for row in rows if row["training/rollout_log_probs_diff_max"] < 1e-4] == list(range(1, 13))
+    assert_nothing_is_left(slurm)
+
+
+@pytest.mark.slow
+def test_a_node_that_never_joins_is_named(slurm, tmp_path, tiny_run):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\n[ "$SLURMD_NODENAME" != n2 ] && exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(slurm.environment, "MEGARL_PYTHON", str(python))
+        job = Job(slurm, tmp_path, "-N2", "--", *tiny_run[1:], "cluster.join_timeout_s=3")
+    assert job.end() == ("FAILED", 0)
+    assert re.search(r"error: n2 did not join .* 1 of 2 nodes did", job.log()), job.log()
+    assert_nothing_is_left(slurm)
