@@ -6,11 +6,13 @@ BIN := $(VENV)/bin
 DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 PIP := $(BIN)/pip install --quiet --constraint constraints/$(DEVICE).txt
 PYTEST_ARGS ?=
+IMAGE_DEVICE ?= cuda
+BUILD_ARGS ?=
 
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-full test-gpu test-latest lint
+.PHONY: install demo test test-fast test-full test-gpu test-latest lint lint-image image
 
 install: $(VENV)/.dev $(VENV)/.sglang
 
@@ -40,6 +42,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run launch/*.sh
+
+lint-image:
+	npx --yes dockerfile-utils@0.16.3 lint Dockerfile
+
+image:
+	docker build --target $(IMAGE_DEVICE) --tag megarl:$(IMAGE_DEVICE) $(BUILD_ARGS) .
 
 # torch goes first: a package that asked for it would take the newest build, with gigabytes of CUDA.
 $(VENV)/.core: setup.py constraints/$(DEVICE).txt

@@ -13,6 +13,7 @@ _COLUMNS = (
     ("critic/vf_loss", "value loss {:.3f}"),
     ("actor/grad_norm", "grad {:.2f}"),
     ("training/rollout_log_probs_diff_max", "gap {:.0e}"),
+    ("training/staleness/mean", "stale {:.1f}"),
     ("timing_s/step", "{:.1f}s"),
     ("val/loss", "val loss {:.4f}"),
 )

@@ -1,6 +1,8 @@
 """What this machine has, and the environment that each device's process gets."""
 
+import ipaddress
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 from megarl.cluster.network import interface_with, is_loopback
@@ -43,7 +45,7 @@ def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> d
     environment = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         # gloo would take the address of the host's name, which is often a loopback one.
-        if (interface := interface_with(address)) and (is_loopback(address) or variable not in os.environ):
+        if (interface := interface_with(address)) and (is_loopback(address) or os.environ.get(variable, "lo") == "lo"):
             environment[variable] = interface
     if kind == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -63,3 +65,19 @@ def disable_expandable_segments() -> list[str]:
             os.environ[variable] = ",".join(kept)
             changed.append(variable)
     return changed
+
+
+def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:
+    """Their indices by node address and then by GPU, from each one's address, bundle and GPU.
+
+    Ray hands out nodes and GPUs in no fixed order, and neighbouring ranks should be on neighbouring devices.
+    """
+
+    def key(index: int) -> tuple[bytes, int, int, str]:
+        address, bundle, gpu = processes[index]
+        try:
+            return ipaddress.ip_address(address).packed, bundle, len(gpu), gpu
+        except ValueError:  # Ray takes a host name too
+            return address.encode(), bundle, len(gpu), gpu
+
+    return sorted(range(len(processes)), key=key)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from megarl.cluster.devices import DeviceKind, disable_expandable_segments, usable_cores, worker_environment
+from megarl.cluster.devices import DeviceKind, disable_expandable_segments, rank_order, usable_cores, worker_environment
 from megarl.cluster.host import Host
 from megarl.cluster.network import LOOPBACK
 from megarl.cluster.ray_inventory import explain_shortage
@@ -166,19 +165,3 @@ class RayCluster(Cluster):
         actor = actor_class.remote(self._config, self._kind, self._cores, gpus)
         self._started.append(_RayProcess(name, actor, self._config.timeout_s))
         return self._started[-1]
-
-
-def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:
-    """Their indices by node address and then by GPU, from each one's address, bundle and GPU.
-
-    Ray hands out nodes and GPUs in no fixed order, and neighbouring ranks should be on neighbouring devices.
-    """
-
-    def key(index: int) -> tuple[bytes, int, int, str]:
-        address, bundle, gpu = processes[index]
-        try:
-            return ipaddress.ip_address(address).packed, bundle, len(gpu), gpu
-        except ValueError:  # Ray takes a host name too
-            return address.encode(), bundle, len(gpu), gpu
-
-    return sorted(range(len(processes)), key=key)

@@ -6,11 +6,14 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from megarl.cluster.workers import WorkerGroup
 from megarl.hybrid_engine.sender import Sender
-from megarl.rollout.engine import Engine
+from megarl.rollout.engine import Engine, Request, Stretch
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner, Part
+from megarl.trajectory import Prompt, Trajectory
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class HybridEngine:
         self.actor, self.senders, self.engines, self.options = actor, senders, engines, options
         self.version = -1  # of the weights that the engines serve: the number of steps that have trained them
         self.metrics: dict[str, float] = {}  # of the latest publication
+        self.probe: Request | None = None  # in split placement: what each replica answers at once with new weights
+        self._probed: list[Stretch] = []
         self._actors_pool, self._reward_pool = asyncio.Lock(), asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -87,6 +92,20 @@ class HybridEngine:
             if dozing:
                 await self.engines.call(Engine.wake)
 
+    async def probe_gap(self) -> float:
+        """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
+        assert self.probe is not None
+        prompt, answers = Prompt(self.probe.prompt), []
+        for replica, (tokens, log_probs, _) in enumerate(self._probed):
+            sampled = (
+                np.ones(len(tokens), bool),
+                np.array(log_probs, np.float32),
+                np.full(len(tokens), self.version, np.int32),
+            )
+            answers.append(Trajectory(prompt, 0, replica, np.array(tokens, np.int32), *sampled, "length"))
+        found = await self.actor.outputs(answers)
+        return float(np.max([np.abs(t.engine_log_probs - own).mean() for t, own in zip(answers, found, strict=True)]))
+
     async def reclaim(self, *parts: Part) -> None:
         """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices."""
         await self.engines.call(Engine.sleep)
@@ -101,6 +120,7 @@ class HybridEngine:
             moved += sum(await self.senders.call(Sender.send_round, version, index))
             await self.engines.call(Engine.load_round, index)
         await self.engines.call(Engine.finish_update)
+        self._probed = await self.engines.call(Engine.probe, self.probe) if self.probe else []
         await _offload(self.actor, "weights")
         await self.engines.call(Engine.wake)
         self.version = version

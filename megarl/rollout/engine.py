@@ -167,6 +167,11 @@ class Engine(ABC):
         await self._finish_update(version)
         self._version = version
 
+    async def probe(self, request: Request) -> Stretch:
+        """After an update that paused answers, and before `wake` lets them go on, so it waits behind none."""
+        assert self._version is not None
+        return (await self._generate([request], self._version))[0]
+
     async def wake(self) -> None:
         await self._claim_cache_memory()
         self._awake = True

@@ -18,7 +18,7 @@ def reason_to_halt(skipped: Mapping[str, int], metrics: Metrics, run: RunConfig)
                 f"the {role}'s gradient has not been finite for {count} step(s) in a row, which is "
                 "run.max_skipped_steps; those updates were skipped. Look for huge rewards, or lower the learning rate"
             )
-    gap = metrics.get("training/rollout_log_probs_diff_mean", 0.0)
+    gap = metrics.get("sync/log_prob_gap", metrics.get("training/rollout_log_probs_diff_mean", 0.0))
     if run.replay is None and not gap <= run.max_log_prob_gap:
         return (
             f"the engine's and the trainer's log-probs differ by {gap:.3g} on average, above "

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 
 from megarl.cluster.launch import open_cluster
 from megarl.config.placement import parallel_of
 from megarl.hybrid_engine.startup import Parts, Rollout, start_parts
 from megarl.rewards.pool import RewardPool
 from megarl.rollout.backends import ENGINES
+from megarl.rollout.engine import Request
 from megarl.trainer.changes import describe_experiment
 from megarl.trainer.course import Batch, Course, Devices
 from megarl.trainer.experience import Experience
@@ -22,6 +24,8 @@ from megarl.trainer.run_folder import RunFolder, open_run_folder
 from megarl.trainer.scoring import Scoring
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
+
+_PROBE_TOKENS = 8
 
 
 async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> None:
@@ -48,7 +52,11 @@ class _Reinforcement:
         self._job, self._experience, self._folder = job, experience, folder
         self._learning = Learning(job.recipe, job.steps, parts.actor, parts.others)
         self.devices: Devices = parts.hybrid_engine
-        self.trained = self._learning.trained
+        self.trained, self._hybrid = self._learning.trained, parts.hybrid_engine
+        if job.recipe.run.max_staleness:  # stale samples cannot show whether the engines have the right weights
+            shortest, sampling = min(job.train, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
+            brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=())
+            self._hybrid.probe = Request(shortest.tokens, brief, job.recipe.run.seed, group=0)
 
     async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
         async with contextlib.aclosing(self._experience.batches(after)) as batches:
@@ -60,13 +68,14 @@ class _Reinforcement:
                 yield batch
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
-        learned, state = await self._learning.step(batch.step, batch.trajectories, state)
         generation = {
             "training/prompts_drawn": len({trajectory.group for trajectory in batch.sampled}),
             "timing_s/gen": batch.generated - batch.started,
         }
         if self._job.recipe.run.max_staleness:
             generation |= staleness_metrics(batch.trajectories, batch.step - 1)
+            generation["sync/log_prob_gap"] = await self._hybrid.probe_gap()
+        learned, state = await self._learning.step(batch.step, batch.trajectories, state)
         return batch_metrics(batch.sampled) | learned | generation, state
 
     async def validate(self, step: int) -> Metrics:

@@ -178,7 +178,7 @@ def test_the_manual_lists_every_key_as_the_schema_declares_it():
     rows = []
     keys = dict(recipe_keys())
     for key, field in keys.items():
-        if key.startswith("critic.") and key.replace("critic", "actor", 1) in keys:
+        if key.startswith(("critic.", "reference.", "reward.")) and f"actor.{key.partition('.')[2]}" in keys:
             continue
         default = "required" if field.is_required() else f"`{inline(field.default)}`"
         rows.append(f"| `{key}` | {default} | {field.description} |")

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 
+SET_BY_OTHER_TESTS = ("RAY_", "SGLANG_", "CUDA_VISIBLE_DEVICES")
+MUNGE_FILES = {"key-file": "key", "socket": "munge", "pid-file": "munge.pid", "seed-file": "seed"}
+
 
 def require(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
@@ -34,7 +37,11 @@ class Hosts:
     addresses = ("10.99.0.1", "10.99.0.2")
 
     def __init__(self, init, folder):
-        self._init, self.folder, self.environment = init, folder, dict(os.environ)
+        self._init, self.folder, self.environment = (
+            init,
+            folder,
+            {name: value for name, value in os.environ.items() if not name.startswith(SET_BY_OTHER_TESTS)},
+        )
         self._holders = [self._new_host(index) for index in range(2)]
         self.run(0, "ip", "link", "add", "wire0", "type", "veth", "peer", "name", "wire1", "netns", self._holders[1])
         for index, address in enumerate(self.addresses):
@@ -125,6 +132,3 @@ def start_slurm(hosts):
             hosts.start(index, "slurmd", "-D", "-N", f"n{index + 1}", stdout=log)
     idle = lambda: hosts.start(0, "sinfo", "-h", "-N", "-o", "%t").communicate()[0].split() == ["idle"] * 2  # noqa: E731
     wait_until(idle, (folder / "daemons.log").read_text, 60)
-
-
-MUNGE_FILES = {"key-file": "key", "socket": "munge", "pid-file": "munge.pid", "seed-file": "seed"}

@@ -67,6 +67,16 @@ class EngineProbe:
 
         manager.update_weights_from_tensor = refusing
 
+    def corrupt_version(self, faulty):
+        finish = self.engine._finish_update
+
+        async def corrupting(version):
+            await finish(version)
+            if version == faulty:
+                self.engine._model.model.norm.weight.neg_()
+
+        self.engine._finish_update = corrupting
+
     def child_pids(self):
         return sorted(process.pid for process in self.engine._server._processes)
 

@@ -1,0 +1,94 @@
+"""Joining a Ray cluster that already runs, on two hosts with different addresses. Its GPUs are logical ones."""
+
+import json
+import secrets
+import sys
+
+import pytest
+
+from hosts import two_hosts, wait_until
+from rigs import column
+
+pytestmark = pytest.mark.slow
+
+HEAD = "10.99.0.2", 6390  # on the second host, so that the head is not the first node by address
+NODE = f"""
+import sys, time
+from megarl.cluster.ray_node import ray_node, wait_for_head
+is_head = sys.argv[1] == "n2"
+assert is_head or wait_for_head({HEAD}, 100)
+with ray_node({HEAD}, is_head, sys.argv[1], 2, None):
+    print("up", flush=True)
+    time.sleep(3600)
+"""
+WHERE = """
+import asyncio, json
+from megarl.cluster.launch import find_devices, open_cluster
+from megarl.cluster.workers import WorkerGroup
+from megarl.config.schema import ClusterConfig
+from megarl.errors import RunError
+from probes import Subject
+
+async def main(config):
+    async with open_cluster(config, find_devices(config)) as cluster:
+        processes = [*cluster.processes, cluster.process_on([3, 2])]
+        group = await WorkerGroup.create("rank", processes, Subject, [(0,)] * 5)
+        found = [await group.call(Subject.environment, name) for name in ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME")]
+        print(json.dumps(found), flush=True)
+        await asyncio.to_thread(input)
+
+asyncio.run(main(ClusterConfig(nodes=2, devices_per_node=2)))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_hosts() as hosts:
+        hosts.environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ADDRESS": f"{HEAD[0]}:{HEAD[1]}"}
+        nodes = [
+            hosts.start(host, "env", f"CUDA_VISIBLE_DEVICES={gpus}", sys.executable, "-c", NODE, f"n{host + 1}")
+            for host, gpus in enumerate(["9,10", "2,5"])
+        ]
+        for node in nodes:
+            assert "up\n" in node.stdout
+        yield hosts
+
+
+def megarl(cluster, folder, *args, status=0):
+    return cluster.run(0, sys.executable, "-m", "megarl", *args, cwd=folder, status=status)
+
+
+def test_ranks_follow_node_and_gpu_and_a_busy_cluster_is_explained(cluster, tmp_path, tiny_run):
+    holder = cluster.start(0, sys.executable, "-c", WHERE, stdin=-1)
+    gpus, interfaces = json.loads(next(line for line in holder.stdout if line.startswith("[[")))
+    assert gpus == ["9", "10", "2", "5", "5,2"]
+    assert interfaces == ["wire0", "wire0", "wire1", "wire1", "wire1"]
+    busy = megarl(cluster, tmp_path, *tiny_run, "cluster={device: auto, join_timeout_s: 2}", status=1)
+    assert (
+        "wants 1 node(s) with 1 GPU(s) each, and after cluster.join_timeout_s=2 the Ray cluster has 0 such free" in busy
+    )
+    holder.communicate("\n")
+    assert holder.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("cluster.nodes=3", "wants 3 node(s) with a CPU each, and the Ray cluster has 2 such"),
+        ("cluster={device: auto, devices_per_node: 4}", "with 4 GPU(s) each, and the Ray cluster has 0 such: 2 with"),
+        (f"cluster.address={HEAD[0]}:6391", "no Ray answers at"),
+        ("cluster.address=head", "is not the HOST:PORT"),
+    ],
+)
+def test_more_than_the_cluster_has_is_refused(cluster, tmp_path, tiny_run, override, message):
+    output = megarl(cluster, tmp_path, *tiny_run, override, status=2)
+    assert message in output and output.count("\n") == 1
+
+
+def test_one_host_trains_while_the_other_generates_and_ray_is_left_running(cluster, tmp_path, tiny_run):
+    layout = ("cluster={nodes: 2, placement: split}", "run={steps: 5, max_staleness: 1}")
+    assert "on 2 nodes: Megatron on 0-0" in megarl(cluster, tmp_path, *tiny_run, *layout)
+    assert column(tmp_path / "a run", "training/rollout_log_probs_diff_max")[0] < 1e-4
+    assert column(tmp_path / "a run", "training/staleness/max")[-1] == 1
+    wait_until(lambda: not any("_RayHost" in line for line in cluster.commands()), cluster.commands, 30)
+    assert sum("raylet --raylet_socket_name" in line for line in cluster.commands()) == 2
