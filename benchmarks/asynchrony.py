@@ -63,6 +63,8 @@ def main() -> None:
         times = [seconds_per_step(Path(scratch), staleness) for staleness in range(3)]
     for staleness, seconds in enumerate(times):
         print(f"run.max_staleness={staleness}  {seconds:.2f} s per step, {seconds / times[0]:.2f} x synchronous")
+    if max(times[1:]) > times[0] * 2 / 3:
+        sys.exit("that misses the target of two thirds")
 
 
 if __name__ == "__main__":

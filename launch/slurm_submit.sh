@@ -10,10 +10,10 @@ usage: launch/slurm_submit.sh [options] [sbatch options] -- RECIPE [key=value ..
   --sft                     run `megarl sft` instead of `megarl train`
   --container-image=IMAGE   run in this image with Pyxis and Enroot
   --apptainer=IMAGE         run in this image with Apptainer
-  --container-mounts=LIST   SOURCE:TARGET[:ro],... for either; the working folder is always mounted
+  --container-mounts=LIST   SOURCE:TARGET[:ro],... for either; the working folder and HF_HOME are always mounted
 
 MEGARL_PYTHON names the Python that has megarl; by default it is the checkout's .venv, or python3.
-MEGARL_HEAD_ADDRESS overrides the address at which the other nodes reach the first.
+MEGARL_INTERFACE names the network interface on which the other nodes should reach the first.
 USAGE
 }
 
@@ -24,17 +24,23 @@ fail() {
 
 # In the job: one task on each node. The first is Ray's head and the driver, and the others are Ray nodes.
 run_job() {
-    local hosts end step='' requested='' status=75
+    local hosts end step='' requested='' early status
+    local -x PATH=$PATH:/usr/sbin:/sbin
+    early=$((128 + $(kill -l USR1))) # the status of a task that is signalled before Python has a handler
+    status=$early
     trap 'requested=1; [[ -z $step ]] || kill -USR1 "$step" 2>/dev/null || true' USR1 TERM
     hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
     export MEGARL_NODES=${hosts//$'\n'/,}
-    MEGARL_HEAD_ADDRESS=${MEGARL_HEAD_ADDRESS:-$(node_address "${hosts%%$'\n'*}")}
+    # shellcheck disable=SC2086  # one word for each node
+    MEGARL_HEAD_ADDRESS=$(head_address $hosts) || fail "cannot find this node's address; check MEGARL_INTERFACE" 1
     MEGARL_HEAD_PORT=$(free_port "$MEGARL_HEAD_ADDRESS")
     RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n') # never on a command line, or in Slurm's records
     export MEGARL_HEAD_ADDRESS MEGARL_HEAD_PORT RAY_AUTH_TOKEN RAY_AUTH_MODE=token
     if [[ -z ${SLURM_JOB_END_TIME:-} ]] && end=$(date -d "$(job_field %e)" +%s 2>/dev/null); then
         export SLURM_JOB_END_TIME=$end # Slurm sets it itself from 23.02 on
     fi
+
+    ((${SLURM_GPUS_ON_NODE:-0} == 0)) || export APPTAINER_NV=1
 
     if [[ -z $requested ]]; then
         # In the background, since bash runs no trap during a foreground command.
@@ -44,8 +50,10 @@ run_job() {
         while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a signal ends a wait early
         wait "$step" && status=0 || status=$?
     fi
-    # A task that is signalled while Python starts has no handler yet. A cancelled job must stay cancelled.
-    if ((status == 75 || status == 128 + $(kill -l USR1))) && [[ $(job_field %T) == RUNNING ]]; then
+    if ((status == early && ${SLURM_JOB_END_TIME:-0} > 0 && ${SLURM_JOB_END_TIME:-0} - $(date +%s) < 150)); then
+        fail "the time limit came before the run had started; raise --time" 1
+    fi
+    if ((status == 75 || status == early)) && [[ $(job_field %T) == RUNNING ]]; then # a cancelled job stays so
         echo "Requeueing job $SLURM_JOB_ID"
         scontrol requeue "$SLURM_JOB_ID"
     fi
@@ -57,7 +65,20 @@ job_field() { SLURM_TIME_FORMAT=standard squeue --noheader --jobs="$SLURM_JOB_ID
 node_address() {
     local name
     name=$(scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
-    getent ahostsv4 "$name" | awk 'NR == 1 {print $1}' || fail "cannot resolve $name; set MEGARL_HEAD_ADDRESS" 1
+    getent ahostsv4 "$name" | awk 'NR == 1 {print $1}' || fail "cannot resolve $name; set MEGARL_INTERFACE" 1
+}
+
+# This node's, which is the first. Its own name often resolves to loopback, so ask for the route to the second.
+head_address() {
+    if (($# == 1)); then
+        echo 127.0.0.1
+    elif [[ -n ${MEGARL_INTERFACE:-} ]]; then
+        ip -o -4 address show dev "$MEGARL_INTERFACE" | sed -n '1s/.* inet \([0-9.]*\).*/\1/p' | grep .
+    elif command -v ip >/dev/null; then
+        ip -o route get "$(node_address "$2")" | sed -n 's/.* src \([^ ]*\).*/\1/p' | grep .
+    else
+        node_address "$1"
+    fi
 }
 
 # Below the ports that the system hands out, so that nothing takes it by chance before Ray does.
@@ -75,7 +96,8 @@ submit() {
 
     while (($#)) && [[ $1 != -- ]]; do
         case $1 in # the options that matter here, with their value in a word of its own
-        -N | -G | --nodes | --gpus | --gpus-per-node | --gres | --container-image | --container-mounts | --apptainer)
+        -N | -G | --nodes | --gpus | --gpus-per-node | --gpus-per-task | --gres | --container-image | \
+            --container-mounts | --apptainer)
             (($# > 1)) && [[ $2 != -- ]] || fail "$1 needs a value"
             if [[ $1 == --* ]]; then set -- "$1=$2" "${@:3}"; else set -- "$1$2" "${@:3}"; fi
             ;;
@@ -92,9 +114,9 @@ submit() {
         case $1 in
         --nodes=*) nodes=${1#*=} ;;
         -N*) nodes=${1#-N} ;;
-        --gpus-per-node=*) gpus=${1##*[=:]} ;;
+        --gpus-per-node=* | --gpus-per-task=*) gpus=${1##*[=:]} ;;
         --gpus=* | -G*) total_gpus=${1#-G} && total_gpus=${total_gpus##*[=:]} ;;
-        --gres=*) [[ ! ,${1#*=}, =~ ,gpu(:[^:,]+)?:([0-9]+), ]] || gpus=${BASH_REMATCH[2]} ;;
+        --gres=*) [[ ! ,${1#*=}, =~ ,gpu(:[^:,]*[^0-9:,][^:,]*)?(:([0-9]+))?, ]] || gpus=${BASH_REMATCH[3]:-1} ;;
         esac
         shift
     done
@@ -106,10 +128,13 @@ submit() {
 
     local python=${MEGARL_PYTHON:-$root/.venv/bin/python}
     [[ -n ${MEGARL_PYTHON:-} || -x $python ]] || python=python3
+    if [[ -n $pyxis$apptainer ]]; then # every node must see what the driver downloads, also after a requeue
+        export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
+        mkdir -p "$HF_HOME"
+        mounts+=,$HF_HOME:$HF_HOME
+    fi
     if [[ -n $apptainer ]]; then
-        task=(apptainer exec --bind "$mounts" --pwd "$PWD")
-        [[ -z $gpus$total_gpus ]] || task+=(--nv)
-        task+=("$apptainer" python)
+        task=(apptainer exec --bind "$mounts" --pwd "$PWD" "$apptainer" python)
     elif [[ -n $pyxis ]]; then
         task=("--container-image=$pyxis" "--container-mounts=$mounts" "--container-workdir=$PWD" python)
     else
@@ -127,6 +152,7 @@ submit() {
     check+=("--command=$command" ${nodes:+"--nodes=$nodes"} ${gpus:+"--gpus-per-node=$gpus"})
     check+=(${total_gpus:+"--gpus=$total_gpus"})
     nodes=$("${check[@]}" -- "$@") || exit
+    [[ -n $gpus$total_gpus ]] || echo "No GPUs were asked for. Unless Slurm grants some, the job runs on CPUs." >&2
 
     # The user's options come later, and so win.
     local -a sbatch=(sbatch --job-name=megarl "--nodes=$nodes" --ntasks-per-node=1 --requeue --signal=B:USR1@90)

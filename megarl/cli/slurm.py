@@ -76,9 +76,10 @@ def task(recipe: RecipeName, overrides: Overrides = None, command: Command = "tr
 
     # Slurm repeats its signals, and ends the job itself when its patience runs out.
     with StopSignals(resumable=True, second_exits=False) as signals, contextlib.ExitStack() as stack:
+        # Even an early signal waits for the run, which knows whether a requeue would get any further.
+        signals.working = True
         loaded = load_recipe(recipe, overrides, command)
         if len(names) > 1:
-            signals.working = True  # the other nodes end when the head does, so it must come up first
             stack.enter_context(ray_node(head, True, name, gpus, cores))
             wait_for_nodes(head, names, loaded.cluster.join_timeout_s)
         run_recipe(loaded, command, signals)

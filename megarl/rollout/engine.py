@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -109,15 +110,16 @@ class Engine(ABC):
         self._incoming: int | None = None
         self._awake = False
         self._running = 0
-        self._idle, self._unpaused = asyncio.Event(), asyncio.Event()
+        self._idle = asyncio.Event()
         self._idle.set()
-        self._unpaused.set()
+        self._tickets = itertools.count()
+        self._paused: dict[int, asyncio.Event] | None = None  # during a pause, the calls that wait, by ticket
 
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        answers = [_Answer(request) for request in requests]
+        answers, ticket = [_Answer(request) for request in requests], next(self._tickets)
         while unfinished := [answer for answer in answers if answer.finish is None]:
-            while not self._unpaused.is_set():  # the next update may begin before a woken task has run
-                await self._unpaused.wait()
+            while self._paused is not None:  # the next update may begin before a woken task has run
+                await self._paused.setdefault(ticket, asyncio.Event()).wait()
             await self._advance(unfinished)
         return [answer.completion() for answer in answers]
 
@@ -136,12 +138,12 @@ class Engine(ABC):
                 self._idle.set()
         for answer, stretch in zip(answers, stretches, strict=True):
             answer.add(stretch, version)
-        if self._unpaused.is_set() and any(answer.finish is None for answer in answers):
+        if self._paused is None and any(answer.finish is None for answer in answers):
             raise RunError("the engine abandoned a request")
 
     async def sleep(self) -> None:
         """Abandon running requests, which then fail. Free the KV cache and the weights, which are discarded."""
-        self._unpaused.set()
+        self._unpause()
         await self._quiesce()
         await self._release_memory()
 
@@ -153,7 +155,7 @@ class Engine(ABC):
 
     async def begin_update(self, version: int) -> None:
         if self._awake:
-            self._unpaused.clear()
+            self._paused = {}
         await self._quiesce()
         await self._claim_weight_memory()
         await self._begin_update(version)
@@ -175,7 +177,13 @@ class Engine(ABC):
     async def wake(self) -> None:
         await self._claim_cache_memory()
         self._awake = True
-        self._unpaused.set()
+        self._unpause()
+
+    def _unpause(self) -> None:
+        """The oldest calls go first, since the trainer is waiting for them."""
+        paused, self._paused = self._paused or {}, None
+        for ticket in sorted(paused):
+            paused[ticket].set()
 
     async def _quiesce(self) -> None:
         self._version, self._incoming, self._awake = None, None, False

@@ -13,7 +13,7 @@ from typing import Self
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import Recipe
-from megarl.errors import RunError, WorkerLostError
+from megarl.errors import InputError, RunError, WorkerLostError
 from megarl.hybrid_engine.engine import turn
 from megarl.trainer.checkpoint_files import Checkpoint
 from megarl.trainer.export import export_actor
@@ -62,6 +62,9 @@ class Checkpoints:
             ranks = await WorkerGroup.create(
                 f"{group.spec.role} rank", group.ranks.processes, StateFiles, group.residents()
             )
+            seen = zip(ranks.processes, await ranks.call(StateFiles.sees, folder.path), strict=True)
+            if blind := sorted({process.node.address for process, sees in seen if not sees}):
+                raise InputError(f"run.dir={folder.path} must be on a shared disk; {', '.join(blind)} cannot see it")
             roles[str(group.spec.role)] = group, ranks
         return cls(recipe, experiment, folder, roles, notice)
 

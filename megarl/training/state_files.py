@@ -25,6 +25,9 @@ class StateFiles:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._written: Future[list[Chunk]] = Future()
 
+    def sees(self, folder: Path) -> bool:
+        return folder.is_dir()
+
     def begin_save(self, folder: Path, in_background: bool, ranks_on_node: int) -> int:
         """On return the learner may change. Gives the number of updates that Adam has made."""
         self._learner.require("weights", "optimizer")

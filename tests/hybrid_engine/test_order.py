@@ -10,8 +10,9 @@ from megarl.cluster.launch import open_cluster
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.engine import park
-from megarl.rollout.engine import Request
+from megarl.rollout.engine import Request, Stretch
 from megarl.training.group import LearnerGroup
+from megarl.training.learner import Learner
 
 import rigs
 
@@ -111,3 +112,21 @@ async def test_sleep_abandons_running_requests_and_waits_for_them_to_end(rig, mo
     with pytest.raises(RunError, match="abandoned"):
         await running
     await sleeping
+
+
+async def test_paused_calls_go_on_oldest_first_whatever_order_their_aborts_took(rig, monkeypatch):
+    engine, begun, aborted = resident(rig.hybrid_engine.engines.workers[0]), [], asyncio.Event()
+
+    async def newest_ends_first(requests, version):
+        begun.append(requests[0].group)
+        await aborted.wait()
+        await asyncio.sleep(0.01 * (3 - requests[0].group))
+        return [Stretch([], [], "length" if version else None)]
+
+    monkeypatch.setattr(engine, "_generate", newest_ends_first)
+    monkeypatch.setattr(engine, "_abort", aborted.set)
+    calls = asyncio.gather(*(engine.generate([replace(REQUEST, group=group)]) for group in range(3)))
+    await rig.actor.ranks.call(Learner.restore, "weights")
+    await rig.hybrid_engine.publish()
+    await calls
+    assert begun == [0, 1, 2] * 2

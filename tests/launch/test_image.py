@@ -43,10 +43,10 @@ def test_the_cuda_pins_satisfy_the_pinned_packages_own_requirements():
             wanted = not requirement.marker or requirement.marker.evaluate(
                 {"python_version": "3.12", "extra": "sglang"}
             )
-            if wanted and (name := canonicalize_name(requirement.name)) in pinned:
+            if wanted and requirement.specifier and (name := canonicalize_name(requirement.name)) in pinned:
                 assert pinned[name] in requirement.specifier, f"{package} needs {requirement}"
                 checked.add(name)
-    assert checked == pinned.keys() - {"transformer-engine"}  # which only megatron-core's extras name, with no bound
+    assert checked == pinned.keys() - {"transformer-engine", "cuda-toolkit"}  # which no package here bounds
     assert instructions("cuda")[0][1].startswith(f"nvidia/cuda:{pinned['cuda-toolkit'].rpartition('.')[0]}.")
 
 

@@ -92,3 +92,9 @@ def test_one_host_trains_while_the_other_generates_and_ray_is_left_running(clust
     assert column(tmp_path / "a run", "training/staleness/max")[-1] == 1
     wait_until(lambda: not any("_RayHost" in line for line in cluster.commands()), cluster.commands, 30)
     assert sum("raylet --raylet_socket_name" in line for line in cluster.commands()) == 2
+
+
+@pytest.mark.full
+def test_a_run_folder_that_a_node_cannot_see_is_refused_before_training(cluster, tmp_path, tiny_run):
+    output = megarl(cluster, tmp_path, *tiny_run, "cluster.nodes=2", "run.dir=/dev/shm/run", status=2)
+    assert "must be on a shared disk; 10.99.0.2 cannot see it" in output

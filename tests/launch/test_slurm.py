@@ -18,7 +18,7 @@ AWKWARD = 'it\'s a "run" $HOME `id`'
 
 
 def dry_run(folder, *args):
-    environment = os.environ | {"MEGARL_PYTHON": sys.executable}
+    environment = os.environ | {"MEGARL_PYTHON": sys.executable, "HF_HOME": str(folder / "hub")}
     return subprocess.run([SUBMIT, "--dry-run", *args], cwd=folder, env=environment, capture_output=True, text=True)
 
 
@@ -42,9 +42,9 @@ def test_a_dry_run_prints_a_command_that_keeps_every_argument(tmp_path, tiny_run
     [
         (
             "--container-image=x.sqsh",
-            "--container-image=x.sqsh --container-mounts={0}:{0},/m:/m:ro --container-workdir={0}",
+            "--container-image=x.sqsh --container-mounts={0}:{0},/m:/m:ro,{0}/hub:{0}/hub --container-workdir={0}",
         ),
-        ("--apptainer=x.sif", "apptainer exec --bind {0}:{0},/m:/m:ro --pwd {0} --nv x.sif"),
+        ("--apptainer=x.sif", "apptainer exec --bind {0}:{0},/m:/m:ro,{0}/hub:{0}/hub --pwd {0} x.sif"),
     ],
 )
 def test_a_container_wraps_each_task(tmp_path, option, expected):
@@ -61,6 +61,8 @@ def test_a_container_wraps_each_task(tmp_path, option, expected):
         ("--nodes=2 --gpus=6 -- actor.parallel.tp=3", "does not divide the model's 2 key-value heads"),
         ("--nodes 2 -- cluster.nodes=4", "cluster.nodes=4 asks for more than the 2"),
         ("--gres gpu:2 -- cluster.devices_per_node=8", "cluster.devices_per_node=8 asks for more than the 2"),
+        ("--gres=gpu:a100 -- cluster.devices_per_node=2", "asks for more than the 1"),
+        ("--gpus-per-task 2 -- cluster.devices_per_node=4", "asks for more than the 2"),
         ("-- data.train=nowhere.jsonl", "nowhere.jsonl does not exist"),
         ("--sft -- data.train=nowhere.jsonl", "nowhere.jsonl does not exist"),
         ("-N 2-4 --", "one number of nodes"),
@@ -86,7 +88,7 @@ def slurm():
 class Job:
     def __init__(self, hosts, folder, *args):
         self.hosts = hosts
-        self.id = hosts.run(0, SUBMIT, "--parsable", "--time=30", *args, cwd=folder).strip()
+        self.id = hosts.run(0, SUBMIT, "--parsable", "--time=30", *args, cwd=folder).split()[-1]
         self._log = folder / f"slurm-{self.id}.out"
 
     def log(self):
@@ -159,6 +161,14 @@ def test_an_sglang_replica_spans_the_nodes_and_the_job_outlives_pre_emption(slur
     rows = read_jsonl(tmp_path / "a run/metrics.jsonl")
     assert [row["step"] for row in rows if row["training/rollout_log_probs_diff_max"] < 1e-4] == list(range(1, 13))
     assert_nothing_is_left(slurm)
+
+
+@pytest.mark.slow
+def test_a_limit_too_short_for_a_step_fails_the_job_and_does_not_requeue_it(slurm, tmp_path, tiny_run):
+    job = Job(slurm, tmp_path, "--time=2", "--", *tiny_run[1:])
+    wait_until(lambda: any("slurm task" in line and "srun" in line for line in slurm.commands()), job.log)
+    slurm.run(0, "scancel", "--batch", "--signal=USR1", job.id)  # the warning, which Slurm would send a little later
+    assert job.end() == ("FAILED", 0) and "the time limit came before" in job.log(), job.log()
 
 
 @pytest.mark.slow

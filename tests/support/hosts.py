@@ -17,10 +17,11 @@ MUNGE_FILES = {"key-file": "key", "socket": "munge", "pid-file": "munge.pid", "s
 
 
 def require(*programs):
+    give_up = pytest.fail if os.environ.get("MEGARL_NO_SKIP") else pytest.skip
     if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"{', '.join(missing)} not installed; .ci/run shows the packages")
+        give_up(f"{', '.join(missing)} not installed; .ci/run shows the packages")
     if os.geteuid() or subprocess.run(["unshare", "--net", "--pid", "--fork", "true"], check=False).returncode:
-        pytest.skip("needs root, and network and process namespaces")
+        give_up("needs root, and network and process namespaces")
 
 
 def wait_until(condition, what, timeout_s=300):

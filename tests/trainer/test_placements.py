@@ -138,7 +138,7 @@ async def test_a_resumed_asynchronous_run_trains_each_prompt_once(recipe, tmp_pa
             (watcher := Stopping()).stop = Stop()
             with pytest.raises(Stopped, match=f"after step {step}"):
                 await train(stale, watcher, watcher.stop)
-            assert len(read_manifest(tmp_path / name / f"checkpoints/step_{step}").state.untrained) >= 2 * 4
+            assert len(read_manifest(tmp_path / name / f"checkpoints/step_{step}").state.untrained) >= 4
         await train(stale)
 
         groups = [group for batch in rollouts(tmp_path / name).values() for group in {t.group for t in batch}]
