@@ -259,6 +259,13 @@ class Recipe(Section):
     def _empty_section_has_defaults(cls, value: Any, info: ValidationInfo) -> Any:
         return {} if value is None and info.field_name != "critic" else value
 
+    @field_validator("reference", "reward", mode="before")
+    @classmethod
+    def _parallel_follows_actor(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("parallel"), dict) and "actor" in info.data:
+            return given | {"parallel": info.data["actor"].parallel.model_dump() | given["parallel"]}
+        return given
+
     @field_validator("critic", mode="before")
     @classmethod
     def _critic_follows_actor(cls, given: Any, info: ValidationInfo) -> Any:

@@ -28,8 +28,8 @@ def test_64_nodes_of_8_by_hand():
             "actor.parallel={tp: 8, pp: 4}",
             "rollout={tp: 16, devices: 256}",
             "critic={devices: 52, parallel: {tp: 4, pp: 1}}",
-            "reference={devices: 10, parallel: {tp: 2}}",
-            "reward={model: x, devices: 2, parallel: {pp: 2}}",
+            "reference={devices: 10, parallel: {tp: 2, pp: 1}}",
+            "reward={model: x, devices: 2, parallel: {tp: 1, pp: 2}}",
         )
     )
     assert placement.pools == {
@@ -40,6 +40,17 @@ def test_64_nodes_of_8_by_hand():
         "reward": range(510, 512),
     }
     assert placement.nodes("reference") == [62] * 4 + [63] * 6
+
+
+def test_sizes_that_a_model_does_not_give_are_the_actors():
+    own = (
+        "algorithm={name: ppo, kl_coef: 1}",
+        "critic={devices: 8, parallel: {pp: 2}}",
+        "reward={model: x, devices: 8}",
+    )
+    built = recipe(LARGE, "actor.parallel.tp=4", "reference={devices: 8, parallel: {pp: 2}}", *own)
+    sizes = [parallel_of(built, role) for role in ("critic", "reference", "reward")]
+    assert [(size.tp, size.pp) for size in sizes] == [(4, 2), (4, 2), (4, 1)]
 
 
 def test_by_default_all_share_and_split_gives_the_engines_half():

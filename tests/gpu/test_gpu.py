@@ -13,12 +13,16 @@ import pytest
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
+from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
 from megarl.cluster.launch import open_cluster
+from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import AlgorithmConfig, ClusterConfig
 from megarl.data.packing import pack
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.learner import Learner
+from megarl.training.state_files import StateFiles
 from megarl.weights.buckets import Bucket
+from megarl.weights.megatron_files import write_index
 
 import reference
 import rigs
@@ -132,6 +136,12 @@ async def test_sleeping_sglang_gives_its_memory_back():
         needs(1, "rollout.engine=sglang", sglang=True),
         needs(2, "rollout.engine=sglang cluster.devices_per_node=2 actor.parallel.pp=2", sglang=True),
         needs(3, "rollout.engine=sglang cluster.devices_per_node=3 rollout.tp=3", sglang=True),
+        needs(2, "rollout.engine=transformers cluster.devices_per_node=2 cluster.placement=split"),
+        needs(
+            2,
+            "rollout.engine=sglang cluster.devices_per_node=2 cluster.placement=split run.max_staleness=1",
+            sglang=True,
+        ),
     ],
 )
 def test_the_quick_start_learns_on_gpus(tmp_path, overrides):
@@ -139,5 +149,26 @@ def test_the_quick_start_learns_on_gpus(tmp_path, overrides):
     subprocess.run(command, cwd=tmp_path, check=True)
     steps = rigs.read_jsonl(tmp_path / "runs/quickstart/metrics.jsonl")[1:]
     assert sum(row["critic/score/mean"] for row in steps[-4:]) / 4 > 0.6
-    assert all(row["training/rollout_log_probs_diff_mean"] < 0.1 for row in steps)
+    assert all(row.get("sync/log_prob_gap", row["training/rollout_log_probs_diff_mean"]) < 0.1 for row in steps)
     assert all(row["sync/bytes_moved"] == row["sync/bytes_minimum"] for row in steps)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_a_checkpoint_restores_the_gpus_adam(model_folder, tmp_path, dtype):
+    """Transformer Engine's or Apex's, where installed. Lost state would change the update by a tenth or more."""
+    spec = rigs.learner_spec(model_folder("qwen3"), dtype=dtype, device="cuda", optimizer={"eps": 1e-4})
+    batches, ends = [with_equal_token_weights(tiny.awkward_batch(seed)) for seed in range(3)], []
+    for resuming in (False, True):
+        async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
+            files = await WorkerGroup.create("rank", actor.ranks.processes, StateFiles, actor.residents())
+            if resuming:
+                await files.call(StateFiles.load, tmp_path, 2)
+            else:
+                for batch in batches[:2]:
+                    await actor.train([batch], LikelihoodObjective(), 1e-2)
+                await files.call(StateFiles.begin_save, tmp_path, True, 1)
+                write_index(tmp_path, spec.architecture, (await files.call(StateFiles.finish_save))[0])
+            await actor.train(batches[2:], LikelihoodObjective(), 1e-2)
+            ends += await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
+    assert max(abs(ends[0][name] - ends[1][name]).mean() for name in ends[0]) < 1e-4
