@@ -16,12 +16,16 @@ _POLL_S = 1
 def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: int | None) -> Iterator[None]:
     """Every port but the head's is the system's choice, so jobs can share a machine. The token is RAY_AUTH_TOKEN."""
     import_ray(is_loopback(head[0]))
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    address = head[0] if is_head else own_address(head[0])
+    # Even when it is given the address, Ray 2.61 would look up the route to a public DNS server.
+    vars(services)["node_ip_address_from_perspective"] = lambda _=None: address
     with own_ray_processes() as (folder, starting):
         settings = RayParams(
-            node_ip_address=head[0] if is_head else own_address(head[0]),
+            node_ip_address=address,
             node_name=name,
             gcs_server_port=head[1] if is_head else None,
             gcs_address=None if is_head else join_address(*head),

@@ -15,9 +15,10 @@ def deaf_children() -> Iterator[None]:
 
     A terminal, `timeout` and Slurm all signal whole groups of processes.
     """
-    resource_tracker.ensure_running()  # starting later, it would unblock two of them
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        resource_tracker.ensure_running()  # whenever it starts, it unblocks two of them
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

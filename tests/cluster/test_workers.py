@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -85,3 +87,15 @@ def test_expandable_segments_are_taken_out_of_the_environment(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
     assert disable_expandable_segments() == ["PYTORCH_CUDA_ALLOC_CONF"]
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
+
+
+def test_a_deaf_worker_stays_deaf_after_starting_children():
+    script = """
+import signal
+from megarl.cluster.signals import STOP_SIGNALS, deaf_children
+signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+with deaf_children():
+    pass
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

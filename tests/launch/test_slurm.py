@@ -135,6 +135,7 @@ def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_a
     assert job.end() == ("COMPLETED", 1), job.log()
     assert other.end() == ("CANCELLED", 0)
     assert "Lost a worker" not in job.log() + other.log()
+    assert "external connectivity" not in job.log()  # Ray's complaint when it has looked for a public DNS server
     assert_nothing_is_left(slurm)
 
     folder = tmp_path / AWKWARD
@@ -157,7 +158,7 @@ def test_an_sglang_replica_spans_the_nodes_and_the_job_outlives_pre_emption(slur
         slurm.run(0, "scancel", "--signal=TERM", job.id)
         time.sleep(0.5)
     assert job.end() == ("COMPLETED", 1), job.log()
-    assert "Stopped by SIGTERM" in job.log() and "Resuming after step" in job.log()
+    assert "Stopped by SIGTERM" in job.log() and "Resuming after step" in job.log() and "Lost" not in job.log()
     rows = read_jsonl(tmp_path / "a run/metrics.jsonl")
     assert [row["step"] for row in rows if row["training/rollout_log_probs_diff_max"] < 1e-4] == list(range(1, 13))
     assert_nothing_is_left(slurm)
