@@ -1,9 +1,10 @@
 """The records that everything passes around."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,16 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Finish = Literal["stop", "length", "turns", "error"]
+Messages = list[dict[str, Any]]
+_PER_SAMPLED = (
+    "engine_log_probs",
+    "versions",
+    "old_log_probs",
+    "reference_log_probs",
+    "values",
+    "advantages",
+    "returns",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +32,8 @@ class Prompt:
     data_source: str = ""
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
-    messages: list[dict[str, Any]] = field(default_factory=list)  # for a model that has another template
+    messages: Messages = field(default_factory=list)  # before the template
+    loop: str | None = None  # the name of the loop that attempts it; None for a single turn
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,11 @@ class Sampling:
     temperature: float  # 0 is greedy
     max_tokens: int
     stop_tokens: tuple[int, ...]  # empty: always generate `max_tokens`
+
+
+class Turn(NamedTuple):
+    end: int  # how many of the episode's tokens had been sampled by its end
+    reward: float  # from tools and interactions
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +63,17 @@ class Trajectory:
     versions: Ints  # [sampled]: the weights that chose the token
     finish: Finish
 
+    # Set by a multi-turn episode.
+    turns: tuple[Turn, ...] = ()
+    messages: Messages = field(default_factory=list)  # the transcript, with the prompt's
+    restarts: tuple[int, ...] = ()  # where in `response` a rewritten history begins, with nothing before it in view
+    episode_metrics: dict[str, float] = field(default_factory=dict)
+    failure: str = ""  # why it cannot be scored, if so
+    blameless: bool = False  # that failure came from another episode's tool, and says nothing of the recipe
+    segment: int = 0  # which of an episode's `segments` this is
+
     # Set by scoring.
-    reward: float | None = None  # None: scoring failed, which is not a reward of 0
+    reward: float | None = None  # None: scoring failed, which is not a reward of 0. It includes the turns'
     reward_metrics: dict[str, float] = field(default_factory=dict)
     answer: str | None = None  # what the scorer took the final answer to be
     greedy_reward: float | None = None  # of a greedy answer to the same prompt, if the algorithm asks for one
@@ -63,6 +89,28 @@ class Trajectory:
     @property
     def sampled_count(self) -> int:
         return len(self.engine_log_probs)
+
+    @property
+    def last_words(self) -> str:
+        """The transcript's last turn, without its reasoning and tool calls."""
+        return next(str(own["content"]) for own in reversed(self.messages) if own["role"] == "assistant")
+
+    def segments(self) -> list["Trajectory"]:
+        """Each history as the sequence that the model saw. One that repeats the prompt can share its computation."""
+        if not self.restarts:
+            return [self]
+        segments, done = [], 0
+        for index, (start, stop) in enumerate(itertools.pairwise([0, *self.restarts, len(self.response)])):
+            prompt, tokens, sampled = self.prompt.tokens, self.response[start:stop], self.sampled[start:stop]
+            if index:
+                opening = tokens[: sampled.argmax()]
+                prompt = prompt if np.array_equal(opening[: len(prompt)], prompt) else opening
+                tokens, sampled = tokens[len(prompt) :], sampled[len(prompt) :]
+            own = slice(done, done := done + int(sampled.sum()))
+            fields = {name: array[own] for name in _PER_SAMPLED if (array := getattr(self, name)) is not None}
+            fields |= {"prompt": Prompt(prompt), "response": tokens, "sampled": sampled}
+            segments.append(replace(self, **fields, segment=index, restarts=(), turns=(), messages=[]))
+        return segments
 
 
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:

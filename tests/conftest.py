@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import platform
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,18 @@ def gsm8k():
     if not folder:
         pytest.skip("set MEGARL_GSM8K_DIR to a folder with train.parquet, test.parquet and original-test-200.jsonl")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Gives the path of a program that `.ci/run` installs."""
+
+    def find(name):
+        if shutil.which(name) is None:
+            (pytest.fail if os.environ.get("MEGARL_NO_SKIP") else pytest.skip)(f"{name} is not installed")
+        return shutil.which(name)
+
+    return find
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ class Attempt(NamedTuple):
     """A trajectory with the rewards that it is trained on, after any KL and length penalties."""
 
     trajectory: Trajectory
-    token_rewards: Doubles  # [sampled]; the final reward is on the last sampled token
+    token_rewards: Doubles  # [sampled]; a turn's reward is on its last token, and the rest on the very last
     total: float  # their sum, or the final reward if no token was sampled
 
 

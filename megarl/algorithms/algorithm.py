@@ -76,11 +76,13 @@ class Algorithm:
 
     def _attempt(self, trajectory: Trajectory) -> Attempt:
         assert trajectory.reward is not None
-        excess = overlong_penalty(len(trajectory.response), self.max_response_tokens)
+        excess = overlong_penalty(max(len(own.response) for own in trajectory.segments()), self.max_response_tokens)
         final = trajectory.reward - self.config.overlong_penalty * excess
         rewards = -self.kl_coef * self.token_kl(trajectory) if self.kl_in_reward else np.zeros(trajectory.sampled_count)
         total = final + float(rewards.sum())
-        rewards[-1:] += final
+        for turn in trajectory.turns:
+            rewards[turn.end - 1] += turn.reward
+        rewards[-1:] += final - sum(turn.reward for turn in trajectory.turns)
         return Attempt(trajectory, rewards, total)
 
     def _weighted(self, update: list[Trajectory]) -> list[Trajectory]:

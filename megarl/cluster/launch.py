@@ -60,5 +60,8 @@ class _LocalCluster(Cluster):
     def process_on(self, devices: Sequence[int]) -> Process:
         return self
 
+    def process_beside(self, device: int, name: str) -> Process:
+        return self
+
     async def request(self, method: str, *args: Any) -> Any:
         return await getattr(self._host, method)(*args)

@@ -124,8 +124,12 @@ class RayCluster(Cluster):
 
     def process_on(self, devices: Sequence[int]) -> Process:
         # It shares GPUs that the device processes have already claimed from Ray, so it claims none.
-        node, gpus = self.processes[devices[0]].node, ",".join(filter(None, (self._gpus[device] for device in devices)))
-        process = self._spawn(f"the engine on devices {list(devices)}{self._where(node)}", node.number, gpus)
+        gpus = ",".join(filter(None, (self._gpus[device] for device in devices)))
+        return self.process_beside(devices[0], f"the engine on devices {list(devices)}", gpus)
+
+    def process_beside(self, device: int, name: str, gpus: str = "") -> Process:
+        node = self.processes[device].node
+        process = self._spawn(f"{name}{self._where(node)}", node.number, gpus)
         process.node = node
         self._beside.append(process)
         return process

@@ -45,6 +45,10 @@ class Cluster(ABC):
     def process_on(self, devices: Sequence[int]) -> Process:
         """A further process that sees these devices of one node, in this order."""
 
+    @abstractmethod
+    def process_beside(self, device: int, name: str) -> Process:
+        """A further process on a device's node, which sees no GPU."""
+
 
 @dataclass(frozen=True)
 class Worker(Generic[T]):

@@ -16,6 +16,7 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
         place_actor(recipe)
     else:
         _check_placement(recipe)
+        _check_episodes(recipe)
     if command == "eval" and recipe.data.val is None:
         raise InputError("there is nothing to evaluate; set data.val")
     if command != "eval":
@@ -39,6 +40,21 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
             raise InputError(
                 f"{section}.{key} is unknown to {library}" + (f"; did you mean {close[0]}?" if close else "")
             )
+
+
+def _check_episodes(recipe: Recipe) -> None:
+    agent, reward = recipe.agent, recipe.reward
+    if agent.tools and agent.max_turns == 1:
+        raise InputError("agent.max_turns=1 ends an episode before the model sees a tool's output; use 2 or more")
+    if agent.multi_turn and recipe.rollout.ignore_eos and agent.max_turns > 1 and not agent.max_turn_tokens:
+        raise InputError("rollout.ignore_eos leaves no room for a second turn; set agent.max_turn_tokens")
+    if recipe.episode_workers and agent.timeout_s >= recipe.cluster.timeout_s:
+        raise InputError(
+            f"agent.timeout_s={agent.timeout_s:g} must be below cluster.timeout_s={recipe.cluster.timeout_s:g}, or a "
+            "long episode would pass for a stalled worker"
+        )
+    if not any((reward.scorer_weight, reward.terms, reward.model, reward.judge, agent.multi_turn * reward.turn_weight)):
+        raise InputError("reward.rule_weight=0 leaves nothing to give a reward")
 
 
 def _check_best(recipe: Recipe) -> None:
@@ -87,7 +103,9 @@ def _check_placement(recipe: Recipe) -> None:
                 f"{role}.parallel must equal actor.parallel while they share devices, and so Megatron's groups; "
                 f"set {role}.devices to give it its own"
             )
-    place(recipe)
+    devices, judge = len(place(recipe).of("actor")), recipe.reward.judge
+    if judge and (devices % judge.tp or recipe.cluster.devices_per_node % judge.tp):
+        raise InputError(f"reward.judge.tp={judge.tp} must divide the actor's {devices} device(s), and those of a node")
 
 
 def _check_staleness(recipe: Recipe) -> None:

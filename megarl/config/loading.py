@@ -1,7 +1,8 @@
 """From a YAML file and `key=value` overrides to a checked recipe."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,9 +18,24 @@ from megarl.errors import InputError
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
 
-_FUNCTION_KEYS = ("reward.function", "algorithm.advantage", "algorithm.loss")
-_SINGLE_PATH_KEYS = ("model.path", "critic.path", "reward.model", "run.replay")
-_PATH_KEYS = ("data.train", "data.val", "run.dir", *_SINGLE_PATH_KEYS, *_FUNCTION_KEYS)
+# A `*` stands for each member of a list or mapping.
+_INPUT_KEYS = (
+    "data.train.*",
+    "data.val.*",
+    "model.path",
+    "critic.path",
+    "reward.model",
+    "run.replay",
+    "sandbox.python",
+)
+_OUTPUT_KEYS = ("run.dir", "run.prometheus_targets")
+_ARGUMENT_KEYS = ("agent.command.*", "agent.tools.*.mcp.*")
+FUNCTION_KEYS = (
+    *("reward.function", "reward.terms.*.function", "reward.judge.parse", "algorithm.advantage", "algorithm.loss"),
+    *("agent.tools.*.use", "agent.interactions.*.use", "agent.loops.*", "agent.loop", "agent.parser"),
+    *("data.sampler", "data.generator"),
+)
+_TEXT_KEYS = ("data.train", "data.val", "reward.judge.model", *_INPUT_KEYS, *_OUTPUT_KEYS, *FUNCTION_KEYS)
 _ALTERNATIVES = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 
 
@@ -61,6 +77,15 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
             yield prefix + name, field
 
 
+def places_of(tree: Any, key: str) -> Iterator[tuple[Any, Any]]:
+    """Each container, and index in it, at which a dumped recipe has a value for a key that may hold a `*`."""
+    first, _, rest = key.partition(".")
+    indexes = list(tree) if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else []
+    for index in indexes:
+        if first in ("*", index) and tree[index] is not None:
+            yield from places_of(tree[index], rest) if rest else [(tree, index)]
+
+
 def _find(name: str) -> Path:
     for path in (Path(name).expanduser(), RECIPES / name, RECIPES / f"{name}.yaml"):
         if path.is_file():
@@ -74,7 +99,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     key = key.strip()
     if not equals or not key:
         raise InputError(f"`{override}` is not an override; write key=value, as in run.steps=10")
-    if key in _PATH_KEYS and text not in ("null", "") and text[0] not in "[\"'":
+    if key in _TEXT_KEYS and text not in ("null", "") and text[0] not in "[\"'":
         value = text  # a folder may be called 007, or have ` #` in its name
     else:
         try:
@@ -106,23 +131,25 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
     """A relative path is looked for in the working folder and then, if the file gave it, beside the recipe."""
 
     def locate(key: str, text: str) -> str:
-        path = Path(text).expanduser()
-        candidates = [path] if key in overridden else [path, beside / path]
-        return next((str(found.absolute()) for found in candidates if found.exists()), text)
+        path, given = Path(text).expanduser(), any(f"{key}.".startswith(f"{own}.") for own in overridden)
+        candidates = [path] if given else [path, beside / path]
+        return next((str(found.absolute()) for found in candidates if os.path.exists(found)), text)
 
-    tree = recipe.model_dump()
-    tree["data"]["train"] = [locate("data.train", file) for file in recipe.data.train]
-    tree["data"]["val"] = recipe.data.val and [locate("data.val", file) for file in recipe.data.val]
-    tree["run"]["dir"] = str(Path(recipe.run.dir).expanduser().absolute())
-    for key in _SINGLE_PATH_KEYS:
-        section, _, field = key.partition(".")
-        if tree[section] and tree[section][field]:
-            tree[section][field] = locate(key, tree[section][field])
-    for key in _FUNCTION_KEYS:
-        section, _, field = key.partition(".")
-        file, _, name = (tree[section][field] or "").rpartition(":")
-        if file:
-            tree[section][field] = f"{locate(key, file)}:{name}"
+    def locate_function(key: str, text: str) -> str:
+        file, _, name = text.rpartition(":")
+        return f"{locate(key, file)}:{name}" if file else text
+
+    tree, judge = recipe.model_dump(), recipe.reward.judge
+    rules: dict[tuple[str, ...], Callable[[str, str], str]] = {
+        (*_INPUT_KEYS, *(["reward.judge.model"] if judge and not judge.url else [])): locate,
+        _OUTPUT_KEYS: lambda _, text: str(Path(text).expanduser().absolute()),
+        _ARGUMENT_KEYS: lambda key, text: locate(key, text) if Path(text).suffix else text,
+        FUNCTION_KEYS: locate_function,
+    }
+    for keys, rule in rules.items():
+        for key in keys:
+            for holder, index in places_of(tree, key):
+                holder[index] = rule(key, holder[index])
     return Recipe.model_validate(tree)
 
 

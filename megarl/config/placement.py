@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from megarl.config.schema import ParallelConfig, Recipe
+from megarl.config.parallel import ParallelConfig
+from megarl.config.schema import Recipe
 from megarl.errors import InputError
 
 _SECTIONS = ("critic", "reference", "reward")  # the models that may have devices of their own

@@ -4,23 +4,41 @@ import functools
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from megarl.errors import InputError
 
 
-@functools.cache
 def load_function(key: str, reference: str) -> Callable[..., Any]:
-    """`key` is the recipe key that gave the reference. The file may import its neighbours."""
+    """Or a class. `key` is the recipe key that gave the reference. The file may import its neighbours."""
     file, _, name = reference.rpartition(":")
-    path = Path(file)
-    spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path) if file and name else None
-    if spec is None or spec.loader is None:
+    if not file.endswith(".py") or not name:
         raise InputError(f"{key}={reference} must have the form FILE.py:NAME")
+    try:
+        function: Callable[..., Any] | None = getattr(_module(Path(file)), name, None)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    if not callable(function):
+        raise InputError(f"{key}: {file} defines no function {name}")
+    return function
+
+
+def built_in_or_own(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    if name not in built_in and ":" not in name:
+        raise InputError(f"{key}={name} must be FILE.py:NAME or one of {', '.join(built_in)}")
+    return built_in.get(name) or load_function(key, name)
+
+
+@functools.cache
+def _module(path: Path) -> ModuleType:
+    """Once, so that the functions of a file share its globals."""
     if not path.is_file():
-        raise InputError(f"{key}: the file {path} does not exist")
+        raise InputError(f"the file {path} does not exist")
+    spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
     try:
@@ -28,8 +46,5 @@ def load_function(key: str, reference: str) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         where = f", line {lines[-1]}" if lines else ""
-        raise InputError(f"{key}: importing {path}{where} raised {type(error).__name__}: {error}") from None
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise InputError(f"{key}: {path} defines no function {name}")
-    return function
+        raise InputError(f"importing {path}{where} raised {type(error).__name__}: {error}") from None
+    return module

@@ -5,12 +5,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.config.algorithm import AlgorithmConfig
-from megarl.config.fields import Count, CountOrZero, Files, Fraction, NonNegative, Positive, Section, Text, only
+from megarl.config.fields import (
+    OWN_DEVICES,
+    Count,
+    CountOrZero,
+    Files,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    only,
+)
+from megarl.config.parallel import ParallelConfig
+from megarl.config.reward import RewardConfig
 
 CRITIC_LR = 1e-5
 _MERGED = ("parallel", "optimizer")  # the critic's sections that it may give in part
-_OWN_DEVICES = "Devices of its own, on which `{}.parallel` applies. null: it takes turns on the actor's."
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
 
 
@@ -30,6 +43,22 @@ class DataConfig(Section):
     max_prompt_tokens: Count = Field(1024, description="Longer prompts are dropped at load, and counted.")
     shuffle: bool = Field(True, description="Draw each epoch in a new order that `run.seed` fixes.")
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, e.g. `enable_thinking`.")
+    weights: list[Positive] | None = Field(None, description="Each training file's share. null: as its rows are.")
+    sampler: Text | None = Field(None, description="Chooses rows by their rewards: `pass_rate`, or `FILE.py:NAME`.")
+    sampler_args: dict[str, Any] = Field({}, description="Passed to it.")
+    generator: Text | None = Field(None, description="Sets new problems: `harder_sums`, or `FILE.py:NAME`.")
+    generator_args: dict[str, Any] = Field({}, description="Passed to it.")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.train):
+            raise ValueError(f"weights has {len(self.weights)} number(s) for the {len(self.train)} file(s) of train")
+        for name in ("sampler", "generator"):
+            if getattr(self, f"{name}_args") and getattr(self, name) is None:
+                raise ValueError(f"{name}_args has no effect without {name}")
+        if self.sampler and not self.shuffle:
+            raise ValueError("shuffle has no effect beside sampler, which chooses the order")
+        return self
 
 
 class ValidationSampling(Section):
@@ -49,7 +78,7 @@ class RolloutConfig(Section):
     )
     tp: Count = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
     samples_per_prompt: Count = Field(8, description="The size of a group.")
-    max_response_tokens: Count = Field(512, description="An answer is cut off here.")
+    max_response_tokens: Count = Field(512, description="An answer is cut off here. Observations count too.")
     temperature: NonNegative = Field(1.0, description="Used by the engine and by the trainer.")
     top_p: Annotated[float, only(1, _TRUNCATION)] = Field(1.0, description="Only 1 (off).")
     top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
@@ -64,14 +93,6 @@ class RolloutConfig(Section):
     engine_args: dict[str, Any] = Field(
         {}, description="Passed to `sglang.Engine`. The transformers engine takes `max_running_requests` (64)."
     )
-
-
-class ParallelConfig(Section):
-    tp: Count = Field(1, description="Tensor parallel size, with sequence parallelism.")
-    pp: Count = Field(1, description="Pipeline stages. The devices left over are data parallel.")
-    vpp: Annotated[int, only(1, "interleaved pipelines are not offered yet")] = Field(1, description="Only 1.")
-    cp: Annotated[int, only(1, "context parallelism is not offered yet")] = Field(1, description="Only 1.")
-    ep: Annotated[int, only(1, "expert parallelism is not offered yet")] = Field(1, description="Only 1.")
 
 
 class OptimizerConfig(Section):
@@ -111,7 +132,7 @@ class CriticConfig(LearnerConfig):
     path: Text | None = Field(
         None, description="A causal model, which gets a zero head, or a one-label classifier. null: `model.path`."
     )
-    devices: Count | None = Field(None, description=_OWN_DEVICES.format("critic"))
+    devices: Count | None = Field(None, description=OWN_DEVICES.format("critic"))
     warmup_steps: CountOrZero = Field(0, description="First steps in which only the critic learns.")
     value_clip: Positive | None = Field(
         0.5, description="How far a value may usefully move in a step; null never clips."
@@ -119,45 +140,8 @@ class CriticConfig(LearnerConfig):
 
 
 class ReferenceConfig(Section):
-    devices: Count | None = Field(None, description=_OWN_DEVICES.format("reference"))
+    devices: Count | None = Field(None, description=OWN_DEVICES.format("reference"))
     parallel: ParallelConfig | None = None  # None: the actor's
-
-
-class RewardConfig(Section):
-    function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
-    kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
-    model: Text | None = Field(None, description="A reward model: a one-label Hugging Face sequence classifier.")
-    model_weight: float = Field(1.0, description="What its score is multiplied by.")
-    rule_weight: float | None = Field(
-        None, description="What the scorer's is. null: 1, or 0 if `model` is set and `function` is not."
-    )
-    devices: Count | None = Field(None, description=_OWN_DEVICES.format("reward"))
-    parallel: ParallelConfig | None = None  # None: the actor's
-    timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
-    workers: Count = Field(4, description="Processes that score.")
-
-    @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
-        if self.kwargs and self.function is None:
-            raise ValueError("kwargs has no effect without function")
-        if self.model is None and (self.model_weight, self.rule_weight) != (1, None):
-            raise ValueError("model_weight and rule_weight have no effect without model")
-        if self.model is None and (self.devices or self.parallel):
-            raise ValueError("devices and parallel have no effect without model")
-        if self.model_weight == 0:
-            raise ValueError("model has no effect at model_weight=0; remove it")
-        if self.function is not None and self.rule_weight == 0:
-            raise ValueError("function has no effect at rule_weight=0; remove it")
-        return self
-
-    @property
-    def scorer_weight(self) -> float:
-        return float(self.model is None or self.function is not None) if self.rule_weight is None else self.rule_weight
-
-
-class AgentConfig(Section):
-    tools: Annotated[Any, only(None, "tools are not offered yet")] = Field(None, description="Only null.")
-    max_turns: Annotated[int, only(1, "multi-turn episodes are not offered yet")] = Field(1, description="Only 1.")
 
 
 class ClusterConfig(Section):
@@ -208,6 +192,10 @@ class RunConfig(Section):
     max_skipped_steps: Count = Field(3, description="Stop after so many steps in a row with a non-finite gradient.")
     save_rollouts: bool = Field(False, description="Write each step's scored trajectories to `rollouts/`.")
     replay: Text | None = Field(None, description="Train on such a folder, or one file of it, and start no engine.")
+    prometheus: bool = Field(False, description="Serve metrics from the driver and every engine.")
+    prometheus_targets: Text | None = Field(
+        None, description="The service-discovery file that lists them. null: `prometheus.json` in the run folder."
+    )
     max_log_prob_gap: Positive = Field(
         0.5, description="Stop if engine and trainer log-probs differ by more on average. Not applied to a replay."
     )
@@ -218,6 +206,8 @@ class RunConfig(Section):
             raise ValueError("steps and epochs are both set; keep one")
         if self.best_metric is not None and not self.keep_best:
             raise ValueError("best_metric has no effect at keep_best=0")
+        if self.prometheus_targets and not self.prometheus:
+            raise ValueError("prometheus_targets has no effect without prometheus=true")
         if self.keep_best and not self.save_every:
             raise ValueError("keep_best has no effect at save_every=0")
         if self.prompts_per_step % self.updates_per_step:
@@ -243,8 +233,14 @@ class Recipe(Section):
     reference: ReferenceConfig = ReferenceConfig()
     reward: RewardConfig = RewardConfig()
     agent: AgentConfig = AgentConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
+
+    @property
+    def episode_workers(self) -> int:
+        by_default = self.cluster.nodes if self.cluster.nodes > 1 and self.agent.multi_turn else 0
+        return by_default if self.agent.workers is None else self.agent.workers
 
     @model_validator(mode="before")
     @classmethod

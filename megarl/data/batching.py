@@ -31,6 +31,7 @@ def split_batch(
     trajectories: Sequence[Trajectory], ranks: int, max_tokens: int, multiple: int
 ) -> list[list[MicroBatch]]:
     """Equally many micro-batches for each rank, none above `max_tokens` once padded to `multiple`."""
+    trajectories = [segment for trajectory in trajectories for segment in trajectory.segments()]
     cap = max_tokens // multiple * multiple
     fair_share = -(-count_rows(trajectories) // ranks)
     units = [unit for family in by_prompt(trajectories) for unit in _cut(family, min(cap, fair_share))]

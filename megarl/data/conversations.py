@@ -1,14 +1,15 @@
 """Conversations for supervised training, as trajectories in which the assistant's tokens count as sampled."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from megarl.data.readers import read_files
 from megarl.data.rows import as_messages, check_prompt
-from megarl.data.tokenizer import Tokenizer
+from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.trajectory import Prompt, Trajectory
 
@@ -20,21 +21,24 @@ class Conversation:
     origin: str
     messages: list[dict[str, Any]]
     first_trained: int  # assistant messages before this one belong to the prompt
+    tools: Tools | None = None  # the row's own
 
 
 def read_conversations(files: Sequence[str]) -> list[Conversation]:
-    return [_conversation(origin, record) for origin, record in read_files(files)]
+    return [replace(_conversation(*found), tools=_tools(*found)) for found in read_files(files)]
 
 
-def to_trajectories(conversation: Conversation, tokenizer: Tokenizer) -> list[Trajectory]:
+def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = ()) -> list[Trajectory]:
     """One for the whole conversation, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
 
-    Then each turn is trained in the context in which it would be generated.
+    Then each turn is trained in the context in which it would be generated. `tools` are for a row that lists none.
     """
     texts: list[tuple[str, list[_Span]]] = []
     for index, message in enumerate(conversation.messages):
         if message["role"] == "assistant" and index >= conversation.first_trained:
-            text, span = _turn(conversation, index, tokenizer)
+            text, span = _turn(
+                conversation, index, tokenizer, tools if conversation.tools is None else conversation.tools
+            )
             earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
             texts.append((text, [*earlier, span]))
     return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
@@ -57,11 +61,22 @@ def _conversation(origin: str, record: dict[str, Any]) -> Conversation:
     return Conversation(origin, [*prompt, {"role": "assistant", "content": str(record["response"])}], len(prompt))
 
 
-def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer) -> tuple[str, _Span]:
+def _tools(origin: str, record: dict[str, Any]) -> Tools | None:
+    tools = record.get("tools")
+    try:
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+        if tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            return tools
+    except ValueError:
+        pass
+    raise InputError(f"{origin}: `tools` must be a list of schemas, or such a list as JSON text")
+
+
+def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:
     """The text up to the end of one assistant message, and where the model's part of it lies."""
     origin, messages = conversation.origin, conversation.messages
-    before = tokenizer.render(origin, messages[:index], for_generation=True)
-    text = tokenizer.render(origin, messages[: index + 1], for_generation=False)
+    before = tokenizer.render(origin, messages[:index], for_generation=True, tools=tools)
+    text = tokenizer.render(origin, messages[: index + 1], for_generation=False, tools=tools)
     if not text.startswith(before):
         raise InputError(f"{origin}: the chat template does not write message {index + 1} after its generation prompt")
     if tokenizer.templated:

@@ -17,17 +17,18 @@ class Row:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    loop: str | None = None  # its `agent_name`
 
 
 def read_rows(files: Sequence[str]) -> list[Row]:
-    return [_row(origin, record) for origin, record in read_files(files)]
+    return [to_row(origin, record) for origin, record in read_files(files)]
 
 
 def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def _row(origin: str, record: dict[str, Any]) -> Row:
+def to_row(origin: str, record: dict[str, Any]) -> Row:
     if record.get("prompt") is None:
         raise InputError(f"{origin}: there is no `prompt` column; the row has {', '.join(record) or 'nothing'}")
     if record.get("images") or record.get("videos"):
@@ -39,7 +40,8 @@ def _row(origin: str, record: dict[str, Any]) -> Row:
             raise InputError(f"{origin}: `{column}` must be an object, and is a {type(value).__name__}")
     ground_truth = reward_model.get("ground_truth", record.get("answer"))
     source = str(record.get("data_source") or "").strip() or DEFAULT_SOURCE
-    return Row(origin, record["prompt"], source, ground_truth, extra_info)
+    loop = str(record.get("agent_name") or "").strip() or None
+    return Row(origin, record["prompt"], source, ground_truth, extra_info, loop)
 
 
 def check_prompt(origin: str, prompt: Any, column: str = "prompt") -> None:

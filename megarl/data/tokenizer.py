@@ -1,16 +1,20 @@
 """The model's tokenizer and chat template. Text becomes tokens here, once, and only tokens travel on."""
 
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megarl.data.rows import Row, as_messages
+from megarl.data.tool_text import with_tools_as_text
 from megarl.errors import InputError
-from megarl.trajectory import Ints, Prompt
+from megarl.trajectory import Ints, Messages, Prompt
 
+Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
+_HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -29,6 +33,9 @@ class Tokenizer:
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._template_args = template_args
         self._size = len(self._tokenizer)
+        self._takes_tools = bool(re.search(r"\btools\b", self.template))
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
 
     @property
     def eos_token(self) -> int | None:
@@ -43,15 +50,57 @@ class Tokenizer:
     def templated(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
+    @property
+    def template(self) -> str:
+        return str(self._tokenizer.chat_template or "")
+
+    def token(self, text: str) -> int | None:
+        """The id of a token such as `<|call|>`, if the model has it."""
+        found: int | None = self._tokenizer.get_added_vocab().get(text)
+        return found
+
+    def prompts(self, rows: Sequence[Row], tools: Tools = ()) -> list[Prompt]:
+        """Rows that name a loop are offered the tools."""
         chats = [as_messages(row.prompt) for row in rows]
-        texts = [self.render(row.origin, chat, for_generation=True) for row, chat in zip(rows, chats, strict=True)]
+        texts = [
+            self.render(r.origin, chat, True, tools if r.loop else ()) for r, chat in zip(rows, chats, strict=True)
+        ]
         prompts = []
         for row, chat, ids in zip(rows, chats, self._encode(texts)["input_ids"], strict=True):
             if not ids:
                 raise InputError(f"{row.origin}: the prompt comes to no tokens")
-            prompts.append(Prompt(np.array(ids, np.int32), row.data_source, row.ground_truth, row.extra_info, chat))
+            tokens = np.array(ids, np.int32)
+            prompts.append(Prompt(tokens, row.data_source, row.ground_truth, row.extra_info, chat, row.loop))
         return prompts
+
+    def encode_untrusted(
+        self, origin: str, messages: Messages, tools: Tools = (), cut: Callable[[str], str] = lambda text: text
+    ) -> Ints:
+        """The rendered messages, or `cut` of them, where a user's or tool's text cannot pass for a special token."""
+        spelt: list[str] = []
+
+        def hide(match: re.Match[str]) -> str:
+            spelt.append(match[0])
+            return f"{_HIDDEN}{len(spelt) - 1}{_HIDDEN}"
+
+        def guarded(message: dict[str, Any]) -> dict[str, Any]:
+            if message["role"] not in ("user", "tool") or not isinstance(content := message.get("content"), str):
+                return message
+            return message | {"content": self._special.sub(hide, _SURROGATE.sub("\ufffd", content))}
+
+        first, *rest = cut(self.render(origin, list(map(guarded, messages)), True, tools)).split(_HIDDEN)
+        tokens = self._encode(first)["input_ids"]
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            for text, literal in ((spelt[int(number)], True), (after, False)):
+                tokens += self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=literal)
+        return np.array(tokens, np.int32)
+
+    def encode(self, text: str) -> Ints:
+        """As it stands, with no template and no token added."""
+        return np.array(self._tokenizer.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False), np.int32)
+
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)
 
     def encode_with_offsets(self, origin: str, text: str) -> tuple[Ints, Ints]:
         """Rendered text as tokens [tokens], and the characters that each covers [tokens, 2]."""
@@ -65,9 +114,11 @@ class Tokenizer:
         text: str = self._tokenizer.decode(tokens[tokens < self._size].tolist(), skip_special_tokens=not special)
         return text
 
-    def render(self, origin: str, messages: list[dict[str, Any]], for_generation: bool) -> str:
+    def render(self, origin: str, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
         """`for_generation` ends the text where the assistant's next message would begin."""
-        text = self._template(origin, messages, for_generation) if self.templated else self._plain(origin, messages)
+        text = (
+            self._template(origin, messages, for_generation, tools) if self.templated else self._plain(origin, messages)
+        )
         if broken := _SURROGATE.search(text):
             raise InputError(f"{origin}: the text holds {broken[0]!a}, which is half of a character")
         return text
@@ -76,16 +127,21 @@ class Tokenizer:
         # A template writes the special tokens itself; adding them again would double the BOS.
         return self._tokenizer(text, add_special_tokens=not self.templated, verbose=False, **options)
 
-    def _template(self, origin: str, messages: list[dict[str, Any]], for_generation: bool) -> str:
+    def _template(self, origin: str, messages: Messages, for_generation: bool, tools: Tools) -> str:
+        arguments = dict(self._template_args)
         try:
+            if tools and self._takes_tools:
+                arguments["tools"] = list(tools)
+            elif tools:
+                messages = with_tools_as_text(messages, tools)
             text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=for_generation, **self._template_args
+                messages, tokenize=False, add_generation_prompt=for_generation, **arguments
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{origin}: the chat template failed: {error}") from None
         return text
 
-    def _plain(self, origin: str, messages: list[dict[str, Any]]) -> str:
+    def _plain(self, origin: str, messages: Messages) -> str:
         """Without a template there is a prompt and, at most, its continuation."""
         if [message["role"] for message in messages] not in (["user"], ["user", "assistant"]):
             raise InputError(f"{origin}: the model has no chat template for messages; give `prompt` as text")

@@ -81,14 +81,28 @@ class HybridEngine:
 
     @contextlib.asynccontextmanager
     async def lend(self, role: LearnerGroup) -> AsyncIterator[None]:
-        """A frozen model's turn. On the engines' devices it takes the KV cache's place, and they keep their weights."""
+        """A frozen model's turn."""
+        async with self._room_for(role), turn(role, "weights"):
+            yield
+
+    @contextlib.asynccontextmanager
+    async def lend_to_engines(self, guest: "HybridEngine") -> AsyncIterator[None]:
+        """The turn of another model's engines, such as a judge's. They get their weights anew, and sleep afterwards."""
+        async with self._room_for(guest.actor):
+            await _restore(guest.actor, "weights")
+            await guest.publish()
+            yield
+            await guest.engines.call(Engine.sleep)
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, role: LearnerGroup) -> AsyncIterator[None]:
+        """On the engines' devices a guest takes the KV cache's place, and they keep their weights."""
         beside_actor = role.world is self.actor.world
         dozing = beside_actor and not self.options.split
         async with self._actors_pool if beside_actor else self._reward_pool:
             if dozing:
                 await self.engines.call(Engine.doze)
-            async with turn(role, "weights"):
-                yield
+            yield
             if dozing:
                 await self.engines.call(Engine.wake)
 

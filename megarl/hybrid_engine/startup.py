@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,6 +28,7 @@ class Parts:
     others: dict[str, LearnerGroup]  # by role
     router: Router
     hybrid_engine: HybridEngine
+    judge: "Parts | None" = None  # a served judge: its frozen learner, which only holds its weights, and its engines
 
 
 @dataclass(frozen=True)
@@ -59,52 +60,75 @@ def bucket_elements(bucket_mib: float, dtype: str) -> int:
 
 
 async def start_parts(
-    cluster: Cluster, placement: Placement, learner: LearnerSpec, rollout: Rollout, others: Sequence[LearnerSpec] = ()
+    cluster: Cluster,
+    placement: Placement,
+    learner: LearnerSpec,
+    rollout: Rollout,
+    others: Sequence[LearnerSpec] = (),
+    judge: Rollout | None = None,
 ) -> Parts:
-    """Nothing is published yet, and the actor holds its devices."""
-    backend, engine, pool = rollout.backend, rollout.spec, placement.of("rollout")
-    # Weights move among the actor's devices and then, in split placement, the engines'.
-    members = list(dict.fromkeys([*placement.of("actor"), *pool]))
-    first, empty = len(members) - len(pool), Layout({})
-    nodes = [device // placement.devices_per_node for device in members]
-    sources = learner_layouts(learner, len(placement.of("actor")))
-    sources += [empty] * (len(members) - len(sources))
-    by_rank = [backend.layout(engine.architecture, engine.tp, rank) for rank in range(engine.tp)]
-    replicas = [[first + i for i in own] for own in place_replicas(sources[first:], by_rank, nodes[first:])]
-    layouts = {member: by_rank[rank] for own in replicas for rank, member in enumerate(own)}
-    targets = [layouts.get(member, empty) for member in range(len(members))]
-    plan = plan_transfer(sources, targets, nodes, bucket_elements(rollout.bucket_mib, learner.dtype))
-
-    engines_starting = _start_engines(cluster, rollout, [[members[member] for member in own] for own in replicas])
+    """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`."""
+    wiring = _Wiring(cluster, placement, learner, rollout)
+    if judge is not None:
+        beside_actor = replace(placement, pools={"actor": placement.of("actor")})
+        judging = _Wiring(cluster, beside_actor, next(spec for spec in others if spec.role == "judge"), judge)
+        judges = await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
-        engines, (actor, parked) = await together([engines_starting, learners_starting])
-        receivers = [(None, world) for world in (await _start_world(cluster, pool, learner.device)).workers]
+        engines, (actor, parked) = await together([wiring.start_engines(), learners_starting])
     else:
-        engines, receivers = (
-            await engines_starting,
-            [],
-        )  # first, since SGLang sizes its cache by the memory it finds free
-        await engines.call(Engine.sleep)
+        engines = await wiring.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
         actor, parked = await start_learners(cluster, placement, learner, others)
+    parts = replace(await wiring.connect(actor, engines), others=parked)
+    return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"], judges))
 
-    processes = [cluster.processes[device] for device in members]
-    url = await new_rendezvous(processes) if placement.split else None
-    args = [
-        (*own, Duty(rounds, learner.dtype, not backend.embedded, (rank, len(members), url) if url else None))
-        for rank, (own, rounds) in enumerate(zip([*actor.residents(), *receivers], plan, strict=True))
-    ]
-    senders = await WorkerGroup.create("sync rank", processes, Sender, args)
-    links = [
-        Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
-        for inbox, target, rounds in zip(await senders.call(Sender.inbox), targets, plan, strict=True)
-    ]
-    await engines.scatter(Engine.connect, [([links[member] for member in own],) for own in replicas])
 
-    options = HybridOptions(
-        len(plan[0]), minimum_elements(sources, targets) * _itemsize(learner.dtype), placement.split
-    )
-    return Parts(actor, parked, Router(engines, backend.embedded), HybridEngine(actor, senders, engines, options))
+class _Wiring:
+    """One model's engines, and the plan by which its learner feeds them."""
+
+    def __init__(self, cluster: Cluster, placement: Placement, learner: LearnerSpec, rollout: Rollout) -> None:
+        self._cluster, self._placement, self._learner, self._rollout = cluster, placement, learner, rollout
+        engine, pool = rollout.spec, placement.of("rollout")
+        # Weights move among the actor's devices and then, in split placement, the engines'.
+        self._members = members = list(dict.fromkeys([*placement.of("actor"), *pool]))
+        first, empty = len(members) - len(pool), Layout({})
+        nodes = [device // placement.devices_per_node for device in members]
+        sources = learner_layouts(learner, len(placement.of("actor")))
+        sources += [empty] * (len(members) - len(sources))
+        by_rank = [rollout.backend.layout(engine.architecture, engine.tp, rank) for rank in range(engine.tp)]
+        self._replicas = [[first + i for i in own] for own in place_replicas(sources[first:], by_rank, nodes[first:])]
+        layouts = {member: by_rank[rank] for own in self._replicas for rank, member in enumerate(own)}
+        self._targets = [layouts.get(member, empty) for member in range(len(members))]
+        self._plan = plan_transfer(sources, self._targets, nodes, bucket_elements(rollout.bucket_mib, learner.dtype))
+        self._minimum_bytes = minimum_elements(sources, self._targets) * _itemsize(learner.dtype)
+
+    async def start_engines(self) -> WorkerGroup[Engine]:
+        """Those that share devices are left asleep."""
+        devices = [[self._members[member] for member in own] for own in self._replicas]
+        engines = await _start_engines(self._cluster, self._rollout, devices)
+        if not self._placement.split:
+            await engines.call(Engine.sleep)
+        return engines
+
+    async def connect(self, source: LearnerGroup, engines: WorkerGroup[Engine]) -> Parts:
+        split, backend, learner = self._placement.split, self._rollout.backend, self._learner
+        processes = [self._cluster.processes[device] for device in self._members]
+        receivers, url = [], None
+        if split:
+            worlds = await _start_world(self._cluster, self._placement.of("rollout"), learner.device)
+            receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
+        args = [
+            (*own, Duty(rounds, learner.dtype, not backend.embedded, (rank, len(processes), url) if url else None))
+            for rank, (own, rounds) in enumerate(zip([*source.residents(), *receivers], self._plan, strict=True))
+        ]
+        senders = await WorkerGroup.create("sync rank", processes, Sender, args)
+        links = [
+            Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
+            for inbox, target, rounds in zip(await senders.call(Sender.inbox), self._targets, self._plan, strict=True)
+        ]
+        await engines.scatter(Engine.connect, [([links[member] for member in own],) for own in self._replicas])
+        options = HybridOptions(len(self._plan[0]), self._minimum_bytes, split)
+        return Parts(source, {}, Router(engines, backend.embedded), HybridEngine(source, senders, engines, options))
 
 
 async def _start_world(cluster: Cluster, pool: range, device: str) -> WorkerGroup[World]:

@@ -1,7 +1,6 @@
 """A reward model: a one-label sequence classifier, scored on a frozen learner."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,18 +17,18 @@ class RewardModel:
         self.learner, self._tokenizer = learner, tokenizer
         self._padding = read_json(learner.spec.model.path / "config.json").get("pad_token_id")
 
-    async def scores(self, batch: Sequence[Trajectory], answers: Sequence[str]) -> list[float | None]:
-        """Each answer is read with its prompt, in the reward model's own template. None: too long, or not finite."""
-        inputs = [self._input(trajectory, answer) for trajectory, answer in zip(batch, answers, strict=True)]
+    async def scores(self, batch: Sequence[Trajectory]) -> list[float | None]:
+        """Each last turn is read with its prompt, in the reward model's own template. None: too long, or not finite."""
+        inputs = list(map(self._input, batch))
         fitting = [item for item in inputs if len(item.prompt.tokens) <= self.learner.spec.max_tokens]
         found = {item: float(own[0]) for item, own in zip(fitting, await self.learner.outputs(fitting), strict=True)}
         return [found[item] if np.isfinite(found.get(item, np.nan)) else None for item in inputs]
 
-    def _input(self, trajectory: Trajectory, answer: str) -> Trajectory:
-        messages = [*trajectory.prompt.messages, {"role": "assistant", "content": answer}]
+    def _input(self, trajectory: Trajectory) -> Trajectory:
+        messages = [*trajectory.prompt.messages, {"role": "assistant", "content": trajectory.last_words}]
         text = self._tokenizer.render("reward.model", messages, for_generation=False)
         tokens, _ = self._tokenizer.encode_with_offsets("reward.model", text)
         # transformers scores the last token that is not padding, and an end token often doubles as that.
         tokens = tokens[: int(np.flatnonzero(tokens != self._padding).max(initial=0)) + 1]
-        one = {"sampled": np.ones(1, bool), "engine_log_probs": np.zeros(1, np.float32)}
-        return replace(trajectory, prompt=Prompt(tokens), response=_NEXT, **one)  # type: ignore[arg-type]
+        one = np.ones(1, bool), np.zeros(1, np.float32), np.zeros(1, np.int32)
+        return Trajectory(Prompt(tokens), trajectory.group, trajectory.sample, _NEXT, *one, "stop")

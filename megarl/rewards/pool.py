@@ -2,30 +2,21 @@
 
 import asyncio
 import contextlib
-import os
-import pickle
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator
-from typing import Any
 
-from megarl.cluster.signals import deaf_children
-from megarl.config.schema import RewardConfig
-from megarl.errors import InputError
-from megarl.rewards.worker import LENGTH_BYTES, Score, frame
-from megarl.trajectory import Prompt
-
-_IMPORT_TIMEOUT_S = 300
-_COMMAND = (sys.executable, "-P", "-c", "from megarl.rewards.worker import serve; serve()")
+from megarl.cluster.child import Child, ChildLostError
+from megarl.config.agent import SandboxConfig
+from megarl.config.reward import RewardConfig
+from megarl.errors import InputError, RunError
+from megarl.rewards.worker import Score, Scorers
+from megarl.trajectory import Prompt, Trajectory
 
 
 class RewardPool:
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
-        self._scorers = [_ScorerProcess(config) for _ in range(config.workers)]
-        self._free: asyncio.LifoQueue[_ScorerProcess] = asyncio.LifoQueue()
+    def __init__(self, config: RewardConfig, sandbox: SandboxConfig | None = None) -> None:
+        self._config, self._wants_trajectory = config, False
+        self._scorers = [Child(Scorers, config, sandbox or SandboxConfig()) for _ in range(config.workers)]
+        self._free: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
         for scorer in reversed(self._scorers):
             self._free.put_nowait(scorer)
 
@@ -33,67 +24,34 @@ class RewardPool:
     async def running(self) -> AsyncIterator[None]:
         """One process starts at once, so that a function that cannot be loaded stops the run early."""
         try:
-            await self._scorers[0].start()
+            try:
+                self._wants_trajectory = await self._scorers[0].call("wants_trajectory", timeout_s=60)
+            except ChildLostError as error:
+                raise InputError(f"while it imported the reward functions, the scorer's process {error}") from None
             yield
         finally:
             for scorer in self._scorers:
                 scorer.stop()
 
-    async def score(self, prompt: Prompt, solution: str) -> Score:
+    async def score(self, prompt: Prompt, solution: str, trajectory: Trajectory | None = None) -> Score:
+        """The built-in scorers read only the last turn, since an answer in a tool's output is not the model's."""
+        row = {"data_source": prompt.data_source, "ground_truth": prompt.ground_truth, "extra_info": prompt.extra_info}
+        arguments = (
+            row,
+            solution,
+            trajectory.last_words if trajectory else solution,
+            trajectory if self._wants_trajectory else None,
+        )
         scorer = await self._free.get()
         try:
-            await scorer.start()
-            arguments = {
-                "data_source": prompt.data_source,
-                "solution_str": solution,
-                "ground_truth": prompt.ground_truth,
-                "extra_info": prompt.extra_info,
-            }
-            return await scorer.ask(arguments, self._config.timeout_s)
+            score: Score = await scorer.call("score", *arguments, timeout_s=self._config.timeout_s)
+            return score
+        except ChildLostError as error:
+            return Score(None, {}, f"the scorer {error}", raised=str(error) == "died")
+        except (InputError, RunError) as error:
+            return Score(None, {}, str(error), raised=True)
+        except asyncio.CancelledError:
+            scorer.stop()  # or the next sample's deadline would pay for this one
+            raise
         finally:
             self._free.put_nowait(scorer)
-
-
-class _ScorerProcess:
-    """Not an asyncio subprocess: importing SGLang replaces the event loop policy, after which those cannot start."""
-
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
-        self._process: subprocess.Popen[bytes] | None = None
-
-    async def start(self) -> None:
-        if self._process is None:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self._reader, self._writer = await asyncio.open_connection(sock=ours)
-                with deaf_children():
-                    self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
-            reply = await self.ask((self._config.function, self._config.kwargs), _IMPORT_TIMEOUT_S)
-            if reply.failure:
-                self.stop()
-                raise InputError(reply.failure)
-
-    async def ask(self, message: Any, timeout_s: float) -> Score:
-        """Any outcome but a reply ends the process, whose next reply would belong to this request."""
-        reply = None
-        try:
-            async with asyncio.timeout(timeout_s):
-                self._writer.write(frame(message))
-                size = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
-                reply = Score(*pickle.loads(await self._reader.readexactly(size)))
-                return reply
-        except TimeoutError:
-            return Score(None, {}, f"the scorer was still running after {timeout_s:g} s")
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return Score(None, {}, "the scorer's process died")
-        finally:
-            if reply is None:
-                self.stop()
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            self._writer.close()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever the scorer started
-            process.wait()

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from decimal import Decimal
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Any
 
+from megarl.config.agent import SandboxConfig
 from megarl.errors import InputError
+from megarl.rewards import answers, code
 from megarl.rewards.numbers import as_number, last_boxed, numbers_in
 
 Scorer = Callable[[str, Any], dict[str, Any]]
+_SANDBOX = SandboxConfig()
 
 
 def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
@@ -35,23 +40,45 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
     return {"score": float(answer == _normalised(_final_part(ground_truth))), "pred": answer or None}
 
 
-SCORERS: dict[str, Scorer] = {"openai/gsm8k": gsm8k, "gsm8k": gsm8k, "sums": sums, "default": plain_answer}
+_MATH = """
+    math math_dapo math_dapo_reasoning aime* numina_* lighteval/MATH DigitalLearningGmbH/MATH-lighteval
+    HuggingFaceH4/MATH-500
+"""
+# A name that ends in `*` stands for all that begin so.
+SCORERS: dict[str, Scorer] = {
+    "openai/gsm8k": gsm8k,
+    "gsm8k": gsm8k,
+    "sums": sums,
+    "default": plain_answer,
+    **dict.fromkeys(_MATH.split(), answers.math),
+    **dict.fromkeys(("multiple_choice", "cais/mmlu", "TIGER-Lab/MMLU-Pro", "Idavidrein/gpqa"), answers.multiple_choice),
+    **dict.fromkeys(("exact_match", "searchR1_*"), answers.exact_match),
+}
 
 
-def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
-    if data_source not in SCORERS:
-        raise InputError(
-            f"no scorer is built in for data_source {data_source!r}; use one of {', '.join(SCORERS)}, "
-            "or set reward.function"
-        )
+def evaluate(
+    *, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, sandbox: SandboxConfig = _SANDBOX
+) -> dict[str, Any]:
+    scorer = partial(code.unit_tests, sandbox=sandbox) if data_source in code.SOURCES else _scorer_for(data_source)
     if ground_truth is None or not str(ground_truth).strip():
         raise InputError("there is no `reward_model.ground_truth` or `answer` to score against")
-    return SCORERS[data_source](solution_str, ground_truth)
+    return scorer(solution_str, ground_truth)
 
 
 def score(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
     """The built-in reward for an answer: 1.0 if it is right, else 0.0. It has the signature of a user's function."""
     return float(evaluate(data_source=data_source, solution_str=solution_str, ground_truth=ground_truth)["score"])
+
+
+@cache
+def _scorer_for(data_source: str) -> Scorer:
+    for pattern, scorer in SCORERS.items():
+        if fnmatchcase(data_source, pattern):
+            return scorer
+    raise InputError(
+        f"no scorer is built in for data_source {data_source!r}; use one of {', '.join([*SCORERS, *code.SOURCES])}, "
+        "or set reward.function"
+    )
 
 
 def _judge_number(found: list[Decimal], ground_truth: Any) -> dict[str, Any]:

@@ -1,26 +1,20 @@
-"""A scoring process. Its standard input is a socket, on which it answers each pickled message with a `Score`."""
+"""What runs in a scoring process: the recipe's scorers, and their weighted sum."""
 
 import asyncio
-import ctypes
 import functools
 import inspect
 import math
-import os
-import pickle
-import signal
-import sys
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from megarl.cluster.signals import stay_deaf_alone
+from megarl.config.agent import SandboxConfig
 from megarl.config.plugins import load_function
+from megarl.config.reward import RewardConfig
 from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
+from megarl.trajectory import Trajectory
 
-LENGTH_BYTES = 8
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_PR_SET_PDEATHSIG = 1
 
 
 class Score(NamedTuple):
@@ -28,47 +22,68 @@ class Score(NamedTuple):
     metrics: dict[str, float]
     failure: str = ""
     answer: str | None = None
+    raised: bool = False  # the failure was an exception or a crash, and not a time-out or a refusal to score
 
 
-def frame(message: Any) -> bytes:
-    payload = pickle.dumps(message)
-    return len(payload).to_bytes(LENGTH_BYTES) + payload
+class _Term(NamedTuple):
+    function: Callable[..., Any]
+    weight: float
+    built_in: bool = False
+    wants_trajectory: bool = False
 
 
-def serve() -> None:
-    stay_deaf_alone()
-    if sys.platform == "linux":  # a scorer in an endless loop would never notice that its driver is gone
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    function = None
-    with asyncio.Runner() as runner:
-        while size := int.from_bytes(requests.read(LENGTH_BYTES)):
-            message = pickle.loads(requests.read(size))
-            try:
-                if function is None:
-                    function, reply = _load(*message), Score(None, {})
-                else:
-                    result = function(**message)
-                    reply = _interpret(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-            except InputError as error:
-                reply = Score(None, {}, str(error))
-            except Exception:
-                reply = Score(None, {}, traceback.format_exc())
-            replies.write(frame(reply))
-            replies.flush()
+class Scorers:
+    def __init__(self, config: RewardConfig, sandbox: SandboxConfig) -> None:
+        self._terms: dict[str, _Term] = {}
+        if config.function is not None:
+            self._terms["rule"] = _load("reward.function", config.function, config.kwargs, config.scorer_weight)
+        elif config.uses_built_in:
+            self._terms["rule"] = _Term(functools.partial(evaluate, sandbox=sandbox), config.scorer_weight, True)
+        for name, term in config.terms.items():
+            self._terms[name] = _load(f"reward.terms.{name}.function", term.function, term.kwargs, term.weight)
+        self._rule_alone = not (config.terms or config.model or config.judge) and config.scorer_weight == 1
+        self._runner = asyncio.Runner()
+
+    def wants_trajectory(self) -> bool:
+        return any(term.wants_trajectory for term in self._terms.values())
+
+    def score(self, row: dict[str, Any], solution: str, last_turn: str, trajectory: Trajectory | None) -> Score:
+        total, metrics, answer = 0.0, dict[str, float](), None
+        for name, term in self._terms.items():
+            text = last_turn if term.built_in else solution
+            result = term.function(
+                **row, solution_str=text, **({"trajectory": trajectory} if term.wants_trajectory else {})
+            )
+            own = _interpret(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+            if own.value is None:
+                return own
+            total, answer = total + term.weight * own.value, answer or own.answer
+            metrics |= own.metrics if name == "rule" else {f"{name}/{key}": item for key, item in own.metrics.items()}
+            metrics |= {} if self._rule_alone else {name: own.value}
+        return Score(total, metrics, answer=answer)
 
 
-def _load(reference: str | None, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    if reference is None:
-        return evaluate
-    function = load_function("reward.function", reference)
+def finite(value: Any) -> float | None:
     try:
-        inspect.signature(function).bind(**dict.fromkeys(_ARGUMENTS), **kwargs)
+        return None if isinstance(value, str | bytes) or not math.isfinite(value) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def finite_numbers(fields: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(name): number for name, item in fields.items() if (number := finite(item)) is not None}
+
+
+def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) -> _Term:
+    function = load_function(key, reference)
+    signature = inspect.signature(function)
+    wants_trajectory = "trajectory" in signature.parameters
+    names = [*_ARGUMENTS, *(["trajectory"] if wants_trajectory else [])]
+    try:
+        signature.bind(**dict.fromkeys(names), **kwargs)
     except TypeError as error:
-        names = ", ".join([*_ARGUMENTS, *kwargs])
-        raise InputError(f"reward.function={reference} must take the keywords {names}: {error}") from None
-    return functools.partial(function, **kwargs)
+        raise InputError(f"{key}={reference} must take the keywords {', '.join([*names, *kwargs])}: {error}") from None
+    return _Term(functools.partial(function, **kwargs), weight, wants_trajectory=wants_trajectory)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
@@ -77,16 +92,8 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 def _interpret(result: Any) -> Score:
     fields = dict(result) if isinstance(result, Mapping) else {"score": result}
-    value = _finite(fields.pop("score", None))
+    value = finite(fields.pop("score", None))
     if value is None:
         return Score(None, {}, f"it returned {result!r:.200}, not a finite number or a dict with one as `score`")
     answer = fields.pop("pred", None)  # verl's name for it
-    metrics = {str(name): number for name, item in fields.items() if (number := _finite(item)) is not None}
-    return Score(value, metrics, answer=None if answer is None else str(answer))
-
-
-def _finite(value: Any) -> float | None:
-    try:
-        return None if isinstance(value, str | bytes) or not math.isfinite(value) else float(value)
-    except (TypeError, ValueError):
-        return None
+    return Score(value, finite_numbers(fields), answer=None if answer is None else str(answer))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class EngineSpec:
     max_sequence_tokens: int
     memory_fraction: float
     args: Mapping[str, Any]
+    metrics: bool = False  # have the library keep its own, for Prometheus
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,14 @@ class _Answer:
         return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
 
 
+@dataclass
+class Counts:
+    received: int = 0  # requests
+    ended: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+
 class Engine(ABC):
     """It starts without weights. The order is: connect, then begin_update, load_round..., finish_update, wake.
 
@@ -114,13 +123,27 @@ class Engine(ABC):
         self._idle.set()
         self._tickets = itertools.count()
         self._paused: dict[int, asyncio.Event] | None = None  # during a pause, the calls that wait, by ticket
+        self.counts = Counts()
+
+    def status(self) -> tuple[int, bool]:
+        """The version of its weights, or -1, and whether it is awake."""
+        return -1 if self._version is None else self._version, self._awake
+
+    def own_metrics(self) -> Iterable[Any]:
+        """The library's, as Prometheus metrics."""
+        return ()
 
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
         answers, ticket = [_Answer(request) for request in requests], next(self._tickets)
-        while unfinished := [answer for answer in answers if answer.finish is None]:
-            while self._paused is not None:  # the next update may begin before a woken task has run
-                await self._paused.setdefault(ticket, asyncio.Event()).wait()
-            await self._advance(unfinished)
+        self.counts.received += len(requests)
+        self.counts.prompt_tokens += sum(len(request.prompt) for request in requests)
+        try:
+            while unfinished := [answer for answer in answers if answer.finish is None]:
+                while self._paused is not None:  # the next update may begin before a woken task has run
+                    await self._paused.setdefault(ticket, asyncio.Event()).wait()
+                await self._advance(unfinished)
+        finally:
+            self.counts.ended += len(requests)
         return [answer.completion() for answer in answers]
 
     async def _advance(self, answers: list[_Answer]) -> None:
@@ -138,6 +161,7 @@ class Engine(ABC):
                 self._idle.set()
         for answer, stretch in zip(answers, stretches, strict=True):
             answer.add(stretch, version)
+            self.counts.generated_tokens += len(stretch.tokens)
         if self._paused is None and any(answer.finish is None for answer in answers):
             raise RunError("the engine abandoned a request")
 

@@ -26,6 +26,11 @@ class Router:
         self._waiting: dict[int, list[_Waiting]] = defaultdict(list)
         self._calls: set[asyncio.Task[None]] = set()
 
+    def for_worker(self, index: int, count: int) -> "Router":
+        """A new router, for one of so many processes. Each sees only its own load, so they start at other replicas."""
+        first = index * len(self._replicas) // count
+        return Router(WorkerGroup([*self._replicas[first:], *self._replicas[:first]]), self._batches_by_call)
+
     @contextlib.contextmanager
     def conversation(self, group: int) -> Iterator[None]:
         """While any of a group's is open, its requests go to one replica, whose cache has their earlier turns."""

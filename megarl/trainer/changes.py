@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.trainer.manifest import Experiment, Manifest
@@ -24,7 +25,9 @@ _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload rollout.tp
     rollout.memory_fraction reward.workers run.dir run.steps run.epochs run.eval_every run.save_* run.keep_*
     run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps run.max_log_prob_gap
-    model.path critic.path data.train reward.function algorithm.advantage algorithm.loss
+    run.prometheus* agent.workers agent.max_episodes reward.max_failure_rate reward.judge.max_concurrent
+    reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env reward.judge.tp
+    reward.judge.memory_fraction model.path critic.path data.train
 """
 _MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
@@ -33,18 +36,16 @@ def describe_experiment(
     command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], prompts: Iterable[Prompt]
 ) -> Experiment:
     """`models` begins with the actor."""
-    model, algorithm = models[0].architecture, recipe.algorithm
+    model, tree = models[0].architecture, recipe.model_dump(mode="json")
     settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
     rows = (p.tokens.tobytes() + repr((p.data_source, p.ground_truth, p.extra_info)).encode() for p in prompts)
     digests = {
         **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
         "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
         "data.train": _digest(rows),
-        "reward.function": _digest(_function_text(recipe.reward.function or "")),
-        "algorithm.advantage": _digest(_function_text(algorithm.advantage)),
-        "algorithm.loss": _digest(_function_text(algorithm.loss)),
+        **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
     }
-    return Experiment(command=command, steps=steps, recipe=recipe.model_dump(mode="json"), digests=digests)
+    return Experiment(command=command, steps=steps, recipe=tree, digests=digests)
 
 
 def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
@@ -67,7 +68,7 @@ def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
 
 def changes(before: Experiment, now: Experiment) -> dict[str, str]:
     """What would alter the experiment, in words, by key."""
-    old, new = dict(_flattened(before.recipe)), dict(_flattened(now.recipe))
+    old, new = (dict(_flattened(_without_functions(own.recipe))) for own in (before, now))
     found = {
         key: f"{key} was {json.dumps(old[key])} and is now {json.dumps(value)}"
         for key, value in new.items()
@@ -92,10 +93,20 @@ def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, value
 
 
-def _function_text(reference: str) -> list[bytes]:
-    """Of `FILE.py:NAME`, or of a built-in function's name."""
-    file, _, name = reference.rpartition(":")
-    return [name.encode(), Path(file).read_bytes() if Path(file).is_file() else b""]
+def _functions(tree: Mapping[str, Any], key: str) -> Iterator[bytes]:
+    """The name and the file's text of each `FILE.py:NAME`, or built-in function, that a key gives."""
+    for reference in [holder[index] for holder, index in places_of(tree, key)] or [""]:
+        file, _, name = reference.rpartition(":")
+        yield from (name.encode(), Path(file).read_bytes() if Path(file).is_file() else b"")
+
+
+def _without_functions(recipe: Mapping[str, Any]) -> Any:
+    """Their digests stand for them, so that a file may move."""
+    tree = json.loads(json.dumps(recipe))
+    for key in FUNCTION_KEYS:
+        for holder, index in places_of(tree, key):
+            holder[index] = None
+    return tree
 
 
 def _model_sample(folder: ModelFolder) -> Iterator[bytes]:

@@ -2,14 +2,18 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+from megarl.cluster.workers import WorkerGroup
+from megarl.rollout.engine import Engine
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Part
 from megarl.trajectory import Trajectory
+
+Engines = dict[str, WorkerGroup[Engine]]  # by what they serve
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Batch:
     untrained: list[int]  # those of them that are for later steps
     started: float  # by time.perf_counter
     generated: float
+    stream: dict[str, Any] = field(default_factory=dict)  # the rest of the prompt stream's state
 
 
 class Devices(Protocol):
@@ -52,6 +57,7 @@ class Unshared:
 class Course(Protocol):
     devices: Devices
     trained: list[LearnerGroup]  # the actor first
+    engines: Engines
 
     def batches(self, after: RunState) -> AsyncGenerator[Batch, None]: ...
 

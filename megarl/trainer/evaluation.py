@@ -18,7 +18,7 @@ async def evaluate_job(job: Job, progress: Progress, stop: Stop | None = None) -
         job,
         recipe=job.recipe.model_copy(update={"run": run}),
         actor=replace(job.actor, frozen=True),
-        others=tuple(other for other in job.others if other.role == "reward"),
+        others=tuple(other for other in job.others if other.role in ("reward", "judge")),
     )
     samples = job.recipe.rollout.val.samples_per_prompt
     heading = f"Scoring {len(job.val)} prompts x {samples} with {job.recipe.model.path}"

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from megarl.agents.single_turn import Episode, single_turn
+from megarl.agents.episodes import RunEpisode
+from megarl.agents.single_turn import Episode
 from megarl.cluster.workers import cancel_all
 from megarl.data.stream import PromptStream
-from megarl.rollout.router import Router
 from megarl.trainer.course import Batch
 from megarl.trainer.manifest import RunState
 from megarl.trainer.preflight import Job
@@ -24,8 +24,8 @@ _GREEDY_SAMPLE = 1 << 30  # the number of a group's greedy answer, which is a ba
 
 
 class Experience:
-    def __init__(self, job: Job, router: Router, scoring: Scoring, progress: Progress) -> None:
-        self._job, self._router, self._scoring, self._progress = job, router, scoring, progress
+    def __init__(self, job: Job, run_episode: RunEpisode, scoring: Scoring, progress: Progress) -> None:
+        self._job, self._run_episode, self._scoring, self._progress = job, run_episode, scoring, progress
 
     async def batches(self, after: RunState | None = None) -> AsyncGenerator[Batch, None]:
         """Ask for each batch once the one before is trained and published, and close this when done.
@@ -34,9 +34,8 @@ class Experience:
         and which prompts a step trains on does not depend on how long they take.
         """
         recipe, after, steps = self._job.recipe, after or RunState(), self._job.steps
-        stream = PromptStream(
-            self._job.train, recipe.run.seed, recipe.data.shuffle, after.prompts_drawn, after.untrained
-        )
+        stream = self._job.new_stream()
+        stream.resume(after.prompts_drawn, after.untrained, after.stream)
         ahead: deque[asyncio.Task[tuple[list[Trajectory], list[Trajectory]]]] = deque()
         try:
             for step in range(after.step + 1, steps + 1):
@@ -45,8 +44,10 @@ class Experience:
                 while len(ahead) <= min(recipe.run.max_staleness, steps - step):
                     ahead.append(asyncio.create_task(self._sample_step(stream)))
                 chosen, sampled = await ahead.popleft()
+                stream.observe(sampled)
                 stream.use_up(trajectory.group for trajectory in sampled)
-                yield Batch(step, chosen, sampled, stream.drawn, sorted(stream.untrained), started, time.perf_counter())
+                position = stream.drawn, sorted(stream.untrained)
+                yield Batch(step, chosen, sampled, *position, started, time.perf_counter(), stream.state())
         finally:
             await cancel_all(ahead)
 
@@ -92,7 +93,7 @@ class Experience:
         return [Episode(prompt, group, i, sampling, seed) for group, prompt in prompts.items() for i in samples]
 
     async def _run(self, episodes: list[Episode]) -> list[Trajectory]:
-        return await self._scoring.scored([partial(single_turn, episode, self._router) for episode in episodes])
+        return await self._scoring.scored([partial(self._run_episode, episode) for episode in episodes])
 
 
 def _has_unequal_rewards(group: list[Trajectory]) -> bool:

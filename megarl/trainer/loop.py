@@ -78,7 +78,12 @@ class Trainer:
         if reason := reason_to_halt(skipped, metrics, self._recipe.run):
             self._log(batch.step, metrics)
             raise RunError(f"at step {batch.step} {reason}")
-        position = {"step": batch.step, "prompts_drawn": batch.prompts_drawn, "untrained": batch.untrained}
+        position = {
+            "step": batch.step,
+            "prompts_drawn": batch.prompts_drawn,
+            "untrained": batch.untrained,
+            "stream": batch.stream,
+        }
         self._state = state.model_copy(update=position | {"skipped_in_a_row": skipped, "metrics": as_stored(metrics)})
         self._unlogged = metrics
 

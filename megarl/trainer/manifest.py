@@ -24,6 +24,7 @@ class RunState(_Record):
     step: int = 0
     prompts_drawn: int = 0
     untrained: list[int] = []  # draw numbers below that, of later steps; they come first after a resume
+    stream: dict[str, Any] = {}  # a mixture's, sampler's and generator's
     kl_coef: float | None = None  # None: the recipe's
     skipped_in_a_row: dict[str, int] = {}  # steps with a non-finite gradient, by role
     metrics: dict[str, float | None] = {}  # of the step's training; None where one is not finite

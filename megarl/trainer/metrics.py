@@ -34,7 +34,22 @@ def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
         **_summary("response_length", [len(trajectory.response) for trajectory in batch]),
         "response_length/clip_ratio": fmean(trajectory.finish == "length" for trajectory in batch),
         "response_length/empty": sum(not trajectory.sampled_count for trajectory in batch),
+        **_episode_metrics([trajectory for trajectory in batch if trajectory.prompt.loop or trajectory.turns]),
         "perf/total_num_tokens": sum(len(trajectory.prompt.tokens) + len(trajectory.response) for trajectory in batch),
+    }
+
+
+def _episode_metrics(batch: Sequence[Trajectory]) -> Metrics:
+    """Of multi-turn episodes. One that lacks a tool's or loop's own number counts as 0."""
+    if not batch:
+        return {}
+    names = sorted({name for trajectory in batch for name in trajectory.episode_metrics})
+    return {
+        **{f"agent/{name}/mean": fmean(t.episode_metrics.get(name, 0.0) for t in batch) for name in names},
+        **_summary("num_turns", [len(trajectory.turns) for trajectory in batch]),
+        "agent/segments/mean": fmean(len(trajectory.restarts) + 1 for trajectory in batch),
+        "agent/observation_tokens/mean": fmean(len(t.response) - t.sampled_count for t in batch),
+        "agent/turn_limit_ratio": fmean(trajectory.finish == "turns" for trajectory in batch),
     }
 
 

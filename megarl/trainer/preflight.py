@@ -1,29 +1,46 @@
 """All that can be checked before a worker starts, cheapest first, ending in a `Job` that is ready to run."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from megarl.agents.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments
 from megarl.cluster.launch import find_devices
 from megarl.config.algorithm import BUILT_IN
 from megarl.config.placement import Placement, parallel_of, place
 from megarl.config.plugins import load_function
+from megarl.config.reward import JudgeConfig
 from megarl.config.schema import Recipe, RolloutConfig
+from megarl.data.adaptive import AdaptiveStream
 from megarl.data.conversations import Conversation, read_conversations
-from megarl.data.rows import Row, read_rows
+from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.rewards.scorers import evaluate
-from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
+from megarl.rewards import code
+from megarl.rewards.sandbox import sandbox_obstacle
+from megarl.trainer.prompts import PromptMaker, read_checked
+from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp, context_of
 from megarl.trajectory import Prompt, Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
 
 if TYPE_CHECKING:
+    from megarl.agents.runner import RunnerSpec
     from megarl.rollout.engine import EngineSpec
     from megarl.training.learner import LearnerSpec
+
+_CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a model's settings say so
+
+
+@dataclass(frozen=True)
+class ServedJudgeSpec:
+    engine: "EngineSpec"
+    tokenizer: Tokenizer
+    sampling: Sampling
+    max_prompt_tokens: int
 
 
 @dataclass(frozen=True)
@@ -36,8 +53,11 @@ class Job:
     actor: "LearnerSpec"
     engine_name: str
     engine: "EngineSpec"
-    others: tuple["LearnerSpec", ...] = ()  # the reference, critic and reward model, where they are needed
+    new_stream: Callable[[], AdaptiveStream[Prompt]]  # of `train`, from its start
+    agents: "RunnerSpec | None" = None  # None: every episode is a single turn
+    others: tuple["LearnerSpec", ...] = ()  # the reference, critic, reward model and judge, where they are needed
     reward_tokenizer: Tokenizer | None = None
+    judge: ServedJudgeSpec | None = None
 
     @property
     def placement(self) -> Placement:
@@ -49,11 +69,9 @@ class Job:
         return replace(self, actor=actor, others=tuple(others))
 
 
-def check_inputs(recipe: Recipe) -> tuple[list[Row], list[Row], Architecture]:
-    """The data, and the model's sizes. It needs no torch, device or weights, so it suits a login node."""
-    train_rows, val_rows = read_rows(recipe.data.train), read_rows(recipe.data.val or [])
-    if recipe.reward.function is None and recipe.reward.scorer_weight:
-        _check_scorable(train_rows + val_rows)
+def check_inputs(recipe: Recipe) -> tuple[list[list[Row]], list[list[Row]], Architecture]:
+    """Each data file's rows, and the model's sizes. It needs no torch, device or weights, so it suits a login node."""
+    train_rows, val_rows = read_checked(recipe.data.train, recipe), read_checked(recipe.data.val or [], recipe)
     architecture = find_architecture(recipe.model.path)
     check_learner_sizes("actor", recipe.actor.parallel, architecture)
     check_tp("rollout.tp", recipe.rollout.tp, architecture, megatron=False)
@@ -61,8 +79,9 @@ def check_inputs(recipe: Recipe) -> tuple[list[Row], list[Row], Architecture]:
     return train_rows, val_rows, architecture
 
 
-def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[Conversation]], Architecture]:
-    files = {"data.train": read_conversations(recipe.data.train), "data.val": read_conversations(recipe.data.val or [])}
+def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]], Architecture]:
+    given = {"data.train": recipe.data.train, "data.val": recipe.data.val or []}
+    files = {key: [read_conversations([file]) for file in own] for key, own in given.items()}
     architecture = find_architecture(recipe.model.path)
     check_learner_sizes("actor", recipe.actor.parallel, architecture)
     return files, architecture
@@ -78,19 +97,73 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
 
     folder = open_folder(recipe.model.path, architecture)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
-    train = _tokenize("data.train", train_rows, tokenizer, recipe.data.max_prompt_tokens, notice)
-    val = _tokenize("data.val", val_rows, tokenizer, recipe.data.max_prompt_tokens, notice) if val_rows else []
+    tools = describe_tools(recipe.agent, recipe.sandbox)
+    maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice)
+    files = maker.of_files("data.train", train_rows)
+    train, val = ([p for own in found for p in own] for found in (files, maker.of_files("data.val", val_rows)))
     longest = check_tokens(recipe, architecture, train + val)
+    _check_sandbox(recipe, train + val, notice)
 
-    steps = recipe.run.total_steps(len(train))
-    sampling = _sampling(recipe, folder, tokenizer)
-    job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest))
+    make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
+    new_stream = partial(AdaptiveStream, train, list(map(len, files)), recipe.data, recipe.run.seed, make)
+    new_stream().draw(1)  # so that a sampler or generator that cannot work says so now
+    ends = end_tokens(folder, tokenizer, recipe.agent.multi_turn)
+    rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
+    sampling = Sampling(rollout.temperature, rollout.max_response_tokens, () if rollout.ignore_eos else ends)
+    job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
     sglang_on_gpu = job.engine_name == "sglang" and device == "cuda"
     if not sglang_on_gpu and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang on a GPU")
     _check_own_functions(recipe)
+    if recipe.agent.multi_turn:
+        from megarl.agents.runner import RunnerSpec
+
+        job = replace(job, agents=RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest).checked())
     job = replace(job, others=tuple(_other_roles(job, train + val)))
+    if (judge := recipe.reward.judge) is not None and judge.url is None:
+        job = _with_served_judge(job, judge)
     return job if recipe.reward.model is None else _with_reward_model(job, recipe.reward.model)
+
+
+def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
+    ends = {*folder.stop_tokens(), tokenizer.eos_token, *map(tokenizer.token, _CALL_ENDS if multi_turn else ())}
+    return tuple(sorted(token for token in ends if token is not None))
+
+
+def _check_sandbox(recipe: Recipe, prompts: list[Prompt], notice: Callable[[str], None]) -> None:
+    scores_code = recipe.reward.uses_built_in and any(prompt.data_source in code.SOURCES for prompt in prompts)
+    runs_code = scores_code or any(entry.use == "python" for entry in recipe.agent.tools or [])
+    if runs_code and (obstacle := sandbox_obstacle(recipe.sandbox)):
+        notice(f"Warning: the model's code will run unsandboxed, with this user's rights, since {obstacle}")
+
+
+def _with_served_judge(job: Job, config: JudgeConfig) -> Job:
+    from megarl.rollout.backends import ENGINES
+
+    key = "reward.judge.model"
+    model = find_architecture(config.model, key)
+    if model.scalar_head:
+        raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
+    check_learner_sizes(f"for {key}, actor", job.recipe.actor.parallel, model)
+    check_tp("reward.judge.tp", config.tp, model, megatron=False)
+    if config.tp > 1 and ENGINES[job.engine_name].embedded:
+        raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang")
+    room = min(config.max_prompt_tokens, context_of(model) - config.max_tokens)
+    if room < 1:
+        raise InputError(f"reward.judge.max_tokens={config.max_tokens} leaves the judge no room for its prompt")
+    if config.parse:
+        load_function("reward.judge.parse", config.parse)
+    folder = open_folder(config.model, model, key)
+    tokenizer, offloaded = Tokenizer(folder.path, {}), job.actor.config.model_copy(update={"offload": True})
+    learner = replace(job.actor, role="judge", model=folder, config=offloaded, frozen=True, alone=False)
+    sizes = {
+        "tp": config.tp,
+        "max_sequence_tokens": room + config.max_tokens,
+        "memory_fraction": config.memory_fraction,
+    }
+    engine = replace(job.engine, folder=folder.path, architecture=model, metrics=False, **sizes)  # type: ignore[arg-type]
+    sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
+    return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 
 
 def _with_reward_model(job: Job, path: str) -> Job:
@@ -132,7 +205,8 @@ def _other_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
         raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
     if critic.path is not None:
         architecture = find_architecture(critic.path, "critic.path")
-        check_tokens(recipe, architecture, prompts)
+        if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, prompts):
+            raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
         folder = open_folder(critic.path, architecture, "critic.path")
         if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
@@ -140,35 +214,6 @@ def _other_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
     spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
     check_spec(spec)
     yield spec
-
-
-def _check_scorable(rows: Sequence[Row]) -> None:
-    for row in rows:
-        try:
-            evaluate(data_source=row.data_source, solution_str="", ground_truth=row.ground_truth)
-        except InputError as error:
-            raise InputError(f"{row.origin}: {error}") from None
-
-
-def _tokenize(
-    key: str, rows: list[Row], tokenizer: Tokenizer, limit: int, notice: Callable[[str], None]
-) -> list[Prompt]:
-    prompts = tokenizer.prompts(rows)
-    kept = [prompt for prompt in prompts if len(prompt.tokens) <= limit]
-    if not kept:
-        shortest = min(len(prompt.tokens) for prompt in prompts)
-        raise InputError(f"every prompt of {key} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
-    if len(kept) < len(prompts):
-        notice(
-            f"Dropped {len(prompts) - len(kept)} of {len(prompts)} rows of {key}: over data.max_prompt_tokens={limit}"
-        )
-    return kept
-
-
-def _sampling(recipe: Recipe, folder: ModelFolder, tokenizer: Tokenizer) -> Sampling:
-    rollout = recipe.rollout
-    stop = folder.stop_tokens() | ({tokenizer.eos_token} if tokenizer.eos_token is not None else set())
-    return Sampling(rollout.temperature, rollout.max_response_tokens, () if rollout.ignore_eos else tuple(sorted(stop)))
 
 
 def _specs(
@@ -191,6 +236,7 @@ def _specs(
         longest,
         rollout.memory_fraction,
         rollout.engine_args,
+        recipe.run.prometheus,
     )
     actor = LearnerSpec(folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split")
     ENGINES[name].check(engine)

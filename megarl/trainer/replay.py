@@ -9,7 +9,7 @@ from megarl.cluster.launch import open_cluster
 from megarl.errors import InputError
 from megarl.hybrid_engine.startup import start_learners
 from megarl.trainer.changes import describe_experiment
-from megarl.trainer.course import Batch, Course, Devices, Unshared
+from megarl.trainer.course import Batch, Course, Devices, Engines, Unshared
 from megarl.trainer.learning import Learning
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics, batch_metrics
@@ -33,7 +33,7 @@ async def run_replay(job: Job, progress: Progress, stop: Stop) -> None:
     async def start(resuming: bool) -> AsyncIterator[Course]:
         specs = job.resuming() if resuming else job
         async with open_cluster(recipe.cluster, job.actor.device) as cluster:
-            needed = [other for other in specs.others if other.role != "reward"]
+            needed = [other for other in specs.others if other.role in ("critic", "reference")]
             actor, others = await start_learners(cluster, job.placement, specs.actor, needed)
             yield _Replay(job, files, Learning(recipe, job.steps, actor, others))
 
@@ -47,7 +47,7 @@ class _Replay:
     def __init__(self, job: Job, files: Mapping[int, Path], learning: Learning) -> None:
         self._job, self._files, self._learning = job, files, learning
         self.devices: Devices = Unshared()
-        self.trained = learning.trained
+        self.trained, self.engines = learning.trained, Engines()
 
     async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
         for step, file in self._files.items():
@@ -69,7 +69,7 @@ def _check_replayable(job: Job, file: Path, batch: list[Trajectory]) -> None:
     check_vocabulary(
         job.actor.architecture, (part for t in batch for part in (t.prompt.tokens, t.response) if len(part))
     )
-    if max(len(t.prompt.tokens) + len(t.response) for t in batch) > job.actor.max_tokens:
+    if max(len(t.prompt.tokens) + len(t.response) for own in batch for t in own.segments()) > job.actor.max_tokens:
         raise InputError(f"{file} has a trajectory that is too long for the model or actor.max_tokens_per_microbatch")
     if job.recipe.algorithm.compares_within_groups and max(map(len, by_group(batch))) < 2:
         raise InputError(f"{file} has one answer for each prompt, and {job.recipe.algorithm.name} needs a group")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megarl.errors import InputError
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, Trajectory, Turn
 
 _VERSION = {b"megarl_rollouts": b"1"}
 _ARRAYS = {"response": np.int32, "sampled": np.bool_, "engine_log_probs": np.float32, "versions": np.int32}
@@ -24,6 +24,7 @@ def save_rollouts(folder: Path, step: int, batch: Sequence[Trajectory]) -> None:
     columns["data_source"] = [t.prompt.data_source for t in batch]
     columns["reward_metrics"] = [json.dumps(t.reward_metrics) for t in batch]
     columns["row"] = [json.dumps([t.prompt.ground_truth, t.prompt.extra_info], default=str) for t in batch]
+    columns["episode"] = [json.dumps([t.turns, t.restarts, t.episode_metrics]) for t in batch]
     folder.mkdir(exist_ok=True)
     pq.write_table(pa.table(columns, metadata=_VERSION), folder / f"step_{step}.parquet")
 
@@ -51,4 +52,6 @@ def _trajectory(row: dict[str, Any]) -> Trajectory:
     prompt = Prompt(np.array(row["prompt"], np.int32), row["data_source"], *json.loads(row["row"]))
     fields: dict[str, Any] = {name: row[name] for name in _PLAIN}
     fields |= {name: np.array(row[name], kind) for name, kind in _ARRAYS.items()}
+    turns, restarts, metrics = json.loads(row["episode"])
+    fields |= {"turns": tuple(map(Turn._make, turns)), "restarts": tuple(restarts), "episode_metrics": metrics}
     return Trajectory(prompt, **fields, reward_metrics=json.loads(row["reward_metrics"]))

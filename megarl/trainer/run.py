@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
+from megarl.agents.episodes import open_episodes
+from megarl.agents.runner import RunnerSpec
 from megarl.cluster.launch import open_cluster
 from megarl.config.placement import parallel_of
 from megarl.hybrid_engine.startup import Parts, Rollout, start_parts
-from megarl.rewards.pool import RewardPool
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Request
 from megarl.trainer.changes import describe_experiment
@@ -21,7 +22,7 @@ from megarl.trainer.progress import Progress
 from megarl.trainer.replay import run_replay
 from megarl.trainer.rollout_files import save_rollouts
 from megarl.trainer.run_folder import RunFolder, open_run_folder
-from megarl.trainer.scoring import Scoring
+from megarl.trainer.scoring import RuleScoring, Scoring, open_rule_scoring
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
 
@@ -33,14 +34,14 @@ async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> Non
     if job.recipe.run.replay is not None:
         await run_replay(job, progress, stop or Stop())
         return
-    recipe, rewards = job.recipe, RewardPool(job.recipe.reward)
+    recipe = job.recipe
 
     @contextlib.asynccontextmanager
     async def start(resuming: bool) -> AsyncIterator[Course]:
         async with _workers(job.resuming() if resuming else job, rewards, progress) as (parts, experience):
             yield _Reinforcement(job, parts, experience, folder)
 
-    async with rewards.running():
+    async with open_rule_scoring(job, progress.notice) as rewards:
         experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train)
         with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(describe(job))
@@ -53,6 +54,8 @@ class _Reinforcement:
         self._learning = Learning(job.recipe, job.steps, parts.actor, parts.others)
         self.devices: Devices = parts.hybrid_engine
         self.trained, self._hybrid = self._learning.trained, parts.hybrid_engine
+        served = {"engine": parts, "judge": parts.judge}
+        self.engines = {role: own.hybrid_engine.engines for role, own in served.items() if own is not None}
         if job.recipe.run.max_staleness:  # stale samples cannot show whether the engines have the right weights
             shortest, sampling = min(job.train, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
             brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=())
@@ -89,8 +92,7 @@ class _Reinforcement:
 @contextlib.asynccontextmanager
 async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[tuple[RunFolder, Parts, Experience]]:
     """Everything running from `model.path`, with no weights published yet. A loop of one's own begins here."""
-    rewards = RewardPool(job.recipe.reward)
-    async with rewards.running():
+    async with open_rule_scoring(job, progress.notice) as rewards:
         with open_run_folder(job.recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(heading)
             progress.phase("starting workers")
@@ -100,12 +102,18 @@ async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[t
 
 
 @contextlib.asynccontextmanager
-async def _workers(job: Job, rewards: RewardPool, progress: Progress) -> AsyncIterator[tuple[Parts, Experience]]:
+async def _workers(job: Job, rewards: RuleScoring, progress: Progress) -> AsyncIterator[tuple[Parts, Experience]]:
     config = job.recipe.cluster
     async with open_cluster(config, job.actor.device) as cluster:
         rollout = Rollout(ENGINES[job.engine_name], job.engine, config.bucket_mib)
-        parts = await start_parts(cluster, job.placement, job.actor, rollout, job.others)
-        yield parts, Experience(job, parts.router, Scoring(job, rewards, parts, progress.notice), progress)
+        judge = replace(rollout, spec=job.judge.engine) if job.judge else None
+        parts = await start_parts(cluster, job.placement, job.actor, rollout, job.others, judge)
+        hosts = [
+            cluster.process_beside(index % config.nodes * config.devices_per_node, f"episode worker {index}")
+            for index in range(job.recipe.episode_workers)
+        ]
+        async with open_episodes(job.agents, parts.router, hosts) as run_episode:
+            yield parts, Experience(job, run_episode, Scoring(rewards, parts, progress.notice), progress)
 
 
 def describe(job: Job) -> str:
@@ -121,9 +129,15 @@ def describe(job: Job) -> str:
         "steps": f"{job.steps} of {recipe.algorithm.name}: {run.prompts_per_step} prompts x "
         f"{recipe.rollout.samples_per_prompt} = {samples} samples, {samples // run.updates_per_step} per update"
         + (f", up to {run.max_staleness} step(s) old" if run.max_staleness else ""),
+        **({"agent": _describe_agent(job.agents)} if job.agents else {}),
         "folder": run.dir,
     }
     return "\n".join(f"{name:<8} {text}" for name, text in rows.items())
+
+
+def _describe_agent(spec: RunnerSpec) -> str:
+    tools = ", ".join(info.schema["name"] for info in spec.tools)
+    return f"{spec.config.default_loop}, up to {spec.config.max_turns} turn(s)" + (f", with {tools}" if tools else "")
 
 
 def _describe_role(job: Job, role: str) -> str:

@@ -108,7 +108,7 @@ class RunFolder:
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
         records = [self._record(trajectory) for trajectory in batch[:MAX_SAMPLES]]
-        lines = "".join(json.dumps(record) + "\n" for record in records)
+        lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
         (self.path / "samples" / f"{split}_{step}.jsonl").write_text(lines, encoding="utf-8")
         shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
         text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
@@ -123,6 +123,8 @@ class RunFolder:
             "finish": trajectory.finish,
             "data_source": trajectory.prompt.data_source,
             "group": trajectory.group,
+            **({"messages": trajectory.messages} if trajectory.messages else {}),
+            **({"failure": trajectory.failure} if trajectory.failure else {}),
         }
 
     def _metric_lines(self) -> Iterator[tuple[dict[str, Any], str]]:
@@ -163,6 +165,7 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
 
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:
     sources = {"model.path": recipe.model.path, "reward.model": recipe.reward.model, "run.replay": recipe.run.replay}
+    sources["reward.judge.model"] = judge.model if (judge := recipe.reward.judge) and not judge.url else None
     for key, source in (sources | {"critic.path": recipe.critic.path if recipe.critic else None}).items():
         if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
             raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")

@@ -1,67 +1,160 @@
-"""Rewards for trajectories: the scorer's as each one ends, then the reward model's for all of them at once."""
+"""Rewards for trajectories: scorers and a remote judge as each one ends, then models on the devices for all at once."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from megarl.cluster.workers import together
 from megarl.errors import RunError
 from megarl.hybrid_engine.startup import Parts
+from megarl.rewards.judge import RemoteJudge, ServedJudge
 from megarl.rewards.model import RewardModel
 from megarl.rewards.pool import RewardPool
+from megarl.rewards.worker import Score
 from megarl.trainer.preflight import Job
 from megarl.trainer.stopping import to_the_end
-from megarl.trajectory import Trajectory
+from megarl.trajectory import Prompt, Trajectory, Turn
+
+_TRIAL_SOURCES = 8
+
+
+@dataclass(frozen=True)
+class RuleScoring:
+    """All that needs no device."""
+
+    job: Job
+    pool: RewardPool
+    judge: RemoteJudge | None
+
+    async def score(self, trajectory: Trajectory) -> Score:
+        config, solution = self.job.recipe.reward, self.job.tokenizer.decode(trajectory.response)
+        trajectory, score = _with_transcript(trajectory, solution), Score(0.0, {})
+        if config.scorer_weight or config.terms:
+            score = await self.pool.score(trajectory.prompt, solution, trajectory)
+        if self.judge is not None and config.judge is not None and score.value is not None:
+            score = _plus(score, "judge", config.judge.weight, await self.judge.score(trajectory))
+        return score
+
+    async def try_out(self, notice: Callable[[str], None]) -> None:
+        """On a row of each data source, answered with its ground truth. Raises RunError if a scorer raises."""
+        firsts = {prompt.data_source: prompt for prompt in reversed(self.job.train + self.job.val)}
+        for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
+            score = await self.score(self._trial_answer(prompt))
+            trial = f"on a trial answer to a row of data_source {source}"
+            if score.raised:
+                raise RunError(f"scoring failed {trial}: {score.failure}")
+            if score.value is None:
+                notice(f"Warning: scoring failed {trial}: {score.failure}")
+
+    def _trial_answer(self, prompt: Prompt) -> Trajectory:
+        text = f"{prompt.ground_truth}"[:200].strip() if prompt.ground_truth is not None else ""
+        tokens = self.job.tokenizer.encode(text or "0")
+        sampled = np.ones(len(tokens), bool), np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int32)
+        return Trajectory(prompt, 0, 0, tokens, *sampled, "stop", (Turn(len(tokens), 0.0),) if prompt.loop else ())
+
+
+@contextlib.asynccontextmanager
+async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIterator[RuleScoring]:
+    config = job.recipe.reward
+    pool = RewardPool(config, job.recipe.sandbox)
+    judge = RemoteJudge(config.judge) if config.judge and config.judge.url else None
+    async with pool.running(), judge.running() if judge else contextlib.nullcontext():
+        await (rules := RuleScoring(job, pool, judge)).try_out(notice)
+        yield rules
 
 
 class Scoring:
-    def __init__(self, job: Job, pool: RewardPool, parts: Parts, notice: Callable[[str], None]) -> None:
-        self._config, self._decode = job.recipe.reward, job.tokenizer.decode
-        self._pool, self._hybrid, self._notice = pool, parts.hybrid_engine, notice
-        self._model = RewardModel(parts.others["reward"], job.reward_tokenizer) if job.reward_tokenizer else None
+    def __init__(self, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
+        job, config = rules.job, rules.job.recipe.reward
+        self._config, self._decode, self._rules, self._notice = config, job.tokenizer.decode, rules, notice
+        self._hybrid, self._judge_engine = parts.hybrid_engine, parts.judge.hybrid_engine if parts.judge else None
+        self._on_devices: list[tuple[str, float, Callable[[list[Trajectory]], Awaitable[list[Score]]]]] = []
+        if job.reward_tokenizer is not None:
+            model = RewardModel(parts.others["reward"], job.reward_tokenizer)
+            self._on_devices.append(("model", config.model_weight, partial(self._by_model, model)))
+        if job.judge is not None and parts.judge is not None and config.judge is not None:
+            own = job.judge
+            judge = ServedJudge(config.judge, parts.judge.router, own.tokenizer, own.sampling, own.max_prompt_tokens)
+            self._on_devices.append(("judge", config.judge.weight, partial(self._by_judge, judge)))
 
     async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
         """Runs the episodes concurrently. A trajectory whose scoring fails gets no reward."""
-        failures = _Failures(len(episodes))
+        failures = _Failures(len(episodes), self._config.max_failure_rate)
 
         async def run(episode: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
-            return await self._by_rule(await episode(), failures)
+            trajectory = await episode()
+            if trajectory.failure:
+                return failures.noted(trajectory)
+            return failures.noted(self._with_turns(_with_score(trajectory, await self._rules.score(trajectory))))
 
         batch: list[Trajectory] = await together(map(run, episodes))
-        if self._model is not None:
-            scores = await to_the_end(self._by_model(self._model, batch))  # it has to give the devices back
-            batch = [self._with_model_score(*pair, failures) for pair in zip(batch, scores, strict=True)]
+        for name, weight, score_all in self._on_devices:
+            good = {
+                i: _with_transcript(t, self._decode(t.response)) for i, t in enumerate(batch) if t.reward is not None
+            }
+            scores = await to_the_end(score_all(list(good.values())))  # it has to give the devices back
+            for (index, t), score in zip(good.items(), scores, strict=True):
+                total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
+                batch[index] = failures.noted(_with_score(batch[index], total))
         if failures.count:
             self._notice(f"Scoring failed for {failures.count} of {len(batch)} answers. The first: {failures.first}")
         return batch
 
-    async def _by_model(self, model: RewardModel, batch: list[Trajectory]) -> list[float | None]:
+    async def _by_model(self, model: RewardModel, batch: list[Trajectory]) -> list[Score]:
         async with self._hybrid.lend(model.learner):
-            return await model.scores(batch, [self._decode(trajectory.response) for trajectory in batch])
+            values = await model.scores(batch)
+        failure = "it is too long for the reward model or its micro-batch, or its score is not finite"
+        return [Score(value, {}, failure if value is None else "") for value in values]
 
-    async def _by_rule(self, trajectory: Trajectory, failures: "_Failures") -> Trajectory:
-        if not self._config.scorer_weight:
-            return replace(trajectory, reward=0.0)
-        score = await self._pool.score(trajectory.prompt, self._decode(trajectory.response))
-        if score.value is None:
-            failures.add(score.failure)
-        return replace(trajectory, reward=score.value, reward_metrics=score.metrics, answer=score.answer)
+    async def _by_judge(self, judge: ServedJudge, batch: list[Trajectory]) -> list[Score]:
+        assert self._judge_engine is not None
+        async with self._hybrid.lend_to_engines(self._judge_engine):
+            return await judge.scores(batch)
 
-    def _with_model_score(self, trajectory: Trajectory, score: float | None, failures: "_Failures") -> Trajectory:
-        if trajectory.reward is None:
+    def _with_turns(self, trajectory: Trajectory) -> Trajectory:
+        if trajectory.reward is None or not trajectory.turns:
             return trajectory
-        if score is None:
-            failures.add("it is too long for the reward model or its micro-batch, or its score is not finite")
-            return replace(trajectory, reward=None)
-        parts = {"model": score} | ({"rule": trajectory.reward} if self._config.scorer_weight else {})
-        reward = self._config.scorer_weight * trajectory.reward + self._config.model_weight * score
-        return replace(trajectory, reward=reward, reward_metrics=trajectory.reward_metrics | parts)
+        weight, earned = self._config.turn_weight, sum(turn.reward for turn in trajectory.turns)
+        return replace(
+            trajectory,
+            reward=trajectory.reward + weight * earned,
+            reward_metrics=trajectory.reward_metrics | {"turns": earned},
+            turns=tuple(Turn(turn.end, weight * turn.reward) for turn in trajectory.turns),
+        )
+
+
+def _with_transcript(trajectory: Trajectory, text: str) -> Trajectory:
+    """A single turn has none until a scorer needs it."""
+    said = {"role": "assistant", "content": text}
+    return trajectory if trajectory.messages else replace(trajectory, messages=[*trajectory.prompt.messages, said])
+
+
+def _plus(score: Score, name: str, weight: float, part: Score) -> Score:
+    if score.value is None or part.value is None:
+        return part
+    return score._replace(value=score.value + weight * part.value, metrics=score.metrics | {name: part.value})
+
+
+def _with_score(trajectory: Trajectory, score: Score) -> Trajectory:
+    scored = {"reward": score.value, "reward_metrics": score.metrics, "answer": score.answer, "failure": score.failure}
+    return replace(trajectory, **scored, blameless=False)  # type: ignore[arg-type]
 
 
 class _Failures:
-    def __init__(self, total: int) -> None:
-        self._total, self.count, self.first = total, 0, ""
+    def __init__(self, total: int, max_rate: float) -> None:
+        self._total, self._max_rate, self._blamed = total, max_rate, list[str]()
+        self.count, self.first = 0, ""
 
-    def add(self, reason: str) -> None:
-        self.count, self.first = self.count + 1, self.first or reason
-        if 2 * self.count > self._total:
-            raise RunError(f"scoring failed for over half of {self._total} answers. The first: {self.first}")
+    def noted(self, trajectory: Trajectory) -> Trajectory:
+        if trajectory.reward is None:
+            self.count, self.first = self.count + 1, self.first or trajectory.failure
+            self._blamed += [] if trajectory.blameless else [trajectory.failure]
+            if len(self._blamed) > self._max_rate * self._total:
+                raise RunError(
+                    f"scoring failed for over reward.max_failure_rate={self._max_rate:g} of {self._total} answers. "
+                    f"The first: {self._blamed[0]}"
+                )
+        return trajectory

@@ -5,17 +5,18 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from megarl.agents.toolbox import describe_tools, schemas_of
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
 from megarl.cluster.launch import find_devices, open_cluster
 from megarl.config.placement import place_actor
 from megarl.config.schema import Recipe
+from megarl.data.adaptive import AdaptiveStream
 from megarl.data.conversations import Conversation, to_trajectories
-from megarl.data.stream import PromptStream
-from megarl.data.tokenizer import Tokenizer
+from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.hybrid_engine.startup import start_learners
 from megarl.trainer.changes import describe_experiment
-from megarl.trainer.course import Batch, Course, Devices, Unshared
+from megarl.trainer.course import Batch, Course, Devices, Engines, Unshared
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.trainer.preflight import check_sft_inputs
@@ -42,6 +43,7 @@ class SupervisedJob:
     train: list[Example]
     val: list[Example]
     actor: LearnerSpec
+    sizes: list[int]  # how many of `train` each file gave
 
 
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
@@ -51,10 +53,18 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     actor = LearnerSpec(folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()))
     check_spec(actor)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
-    train, val = (_examples(key, found, tokenizer, actor, notice) for key, found in files.items())
+    tools = schemas_of(describe_tools(recipe.agent, recipe.sandbox))
+    by_file = [_examples(key, found, tokenizer, tools, actor, notice) for key, found in files.items()]
+    train, val = ([example for own in found for example in own] for found in by_file)
+    if recipe.data.weights and not all(by_file[0]):
+        raise InputError(
+            f"no conversation of {recipe.data.train[by_file[0].index([])]} fits, so it cannot have a weight"
+        )
     if unused := _keys_for_rl(recipe):
         notice(f"Supervised training does not use {', '.join(unused)}")
-    return SupervisedJob(recipe, recipe.run.total_steps(len(train)), tokenizer, train, val, actor)
+    return SupervisedJob(
+        recipe, recipe.run.total_steps(len(train)), tokenizer, train, val, actor, list(map(len, by_file[0]))
+    )
 
 
 async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop | None = None) -> None:
@@ -77,16 +87,18 @@ class _Supervised:
     def __init__(self, job: SupervisedJob, actor: LearnerGroup) -> None:
         self._job, self._actor = job, actor
         self.devices: Devices = Unshared()
-        self.trained = [actor]
+        self.trained, self.engines = [actor], Engines()
 
     async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
         recipe = self._job.recipe
-        stream = PromptStream(self._job.train, recipe.run.seed, recipe.data.shuffle, after.prompts_drawn)
+        data = recipe.data.model_copy(update={"sampler": None, "generator": None})
+        stream = AdaptiveStream(self._job.train, self._job.sizes, data, recipe.run.seed)
+        stream.resume(after.prompts_drawn, (), after.stream)
         for step in range(after.step + 1, self._job.steps + 1):
             started, drawn = time.perf_counter(), stream.draw(recipe.run.prompts_per_step)
             stream.use_up(drawn)
             batch = _numbered(list(drawn.values()))
-            yield Batch(step, batch, batch, stream.drawn, [], started, started)
+            yield Batch(step, batch, batch, stream.drawn, [], started, started, stream.state())
 
     async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
         lr = learning_rate(self._job.recipe.actor.optimizer, batch.step, self._job.steps)
@@ -104,16 +116,24 @@ def _numbered(examples: Sequence[Example]) -> list[Trajectory]:
 
 
 def _examples(
-    key: str, found: list[Conversation], tokenizer: Tokenizer, actor: LearnerSpec, notice: Callable[[str], None]
-) -> list[Example]:
-    examples = [to_trajectories(conversation, tokenizer) for conversation in found]
-    kept = [own for own in examples if all(len(t.prompt.tokens) + len(t.response) <= actor.max_tokens for t in own)]
+    key: str,
+    files: list[list[Conversation]],
+    tokenizer: Tokenizer,
+    tools: Tools,
+    actor: LearnerSpec,
+    notice: Callable[[str], None],
+) -> list[list[Example]]:
+    def fits(example: Example) -> bool:
+        return all(len(t.prompt.tokens) + len(t.response) <= actor.max_tokens for t in example)
+
+    kept = [list(filter(fits, (to_trajectories(own, tokenizer, tools) for own in file))) for file in files]
+    found, left = sum(map(len, files)), [t for file in kept for example in file for t in example]
     limit = f"over the {actor.max_tokens} tokens that actor.max_tokens_per_microbatch and the model allow"
-    if found and not kept:
+    if found and not left:
         raise InputError(f"every conversation of {key} is {limit}")
-    if len(kept) < len(found):
-        notice(f"Dropped {len(found) - len(kept)} of {len(found)} rows of {key}: {limit}")
-    check_vocabulary(actor.architecture, (part for own in kept for t in own for part in (t.prompt.tokens, t.response)))
+    if dropped := found - sum(map(len, kept)):
+        notice(f"Dropped {dropped} of {found} rows of {key}: {limit}")
+    check_vocabulary(actor.architecture, (part for t in left for part in (t.prompt.tokens, t.response)))
     return kept
 
 
@@ -121,7 +141,7 @@ def _keys_for_rl(recipe: Recipe) -> list[str]:
     given = recipe.model_dump(exclude_defaults=True)
     sections = [name for name in ("algorithm", "rollout", "critic", "reference", "reward") if given.get(name)]
     keys = {
-        "data": ["max_prompt_tokens"],
+        "data": ["max_prompt_tokens", "sampler", "generator"],
         "cluster": ["placement"],
         "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
     }

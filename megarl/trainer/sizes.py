@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from megarl.config.schema import ParallelConfig, Recipe
+from megarl.config.parallel import ParallelConfig
+from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Prompt
 from megarl.weights.architecture import Architecture
@@ -38,7 +39,13 @@ def check_tokens(recipe: Recipe, model: Architecture, prompts: list[Prompt]) -> 
                 f"the longest prompt ({prompt} tokens) and rollout.max_response_tokens={response} exceed the model's "
                 f"{name}={limit}; lower that key or data.max_prompt_tokens"
             )
+    if recipe.data.generator or recipe.agent.command or recipe.agent.own_loops:  # they make prompts of their own
+        return min(recipe.data.max_prompt_tokens + response, context_of(model))
     return prompt + response
+
+
+def context_of(model: Architecture) -> int:
+    return min(model.max_positions, model.sliding_window or model.max_positions)
 
 
 def check_vocabulary(model: Architecture, texts: Iterable[Ints]) -> None:

@@ -17,6 +17,7 @@ from megarl.trainer.course import Course
 from megarl.trainer.export import export_actor
 from megarl.trainer.loop import Trainer
 from megarl.trainer.manifest import Experiment, RunState
+from megarl.trainer.monitor import Monitor
 from megarl.trainer.progress import Progress
 from megarl.trainer.run_folder import RunFolder
 from megarl.trainer.stopping import Stop
@@ -43,10 +44,10 @@ class Supervisor:
             raise self._ending(str(stop)) from None
 
     async def _with_restarts(self) -> None:
-        limit = self.recipe.run.max_restarts
+        limit, monitor = self.recipe.run.max_restarts, Monitor(self.recipe.run, self.progress)
         for restart in itertools.count(1):
             try:
-                await self._attempt()
+                await self._attempt(monitor)
                 return
             except WorkerLostError as error:
                 if restart > limit:
@@ -55,7 +56,7 @@ class Supervisor:
             gc.collect()  # on one device the old models are in this process, and in reference cycles
             torch.cuda.empty_cache()
 
-    async def _attempt(self) -> None:
+    async def _attempt(self, monitor: Monitor) -> None:
         candidates = self.folder.checkpoints.usable(self.progress.notice)
         if newest := next(candidates, None):
             check_resumable(newest.manifest, self.experiment, self.folder.path)
@@ -65,13 +66,12 @@ class Supervisor:
         async with contextlib.AsyncExitStack() as workers:
             async with self.stop.scope():
                 course = await workers.enter_async_context(self.start(newest is not None))
+                await workers.enter_async_context(monitor.following(course))
                 shared = self.recipe, self.experiment, self.folder
                 checkpoints = await Checkpoints.start(*shared, course.trained, self.progress.notice)
                 state = await self._resume(checkpoints, itertools.chain([newest], candidates)) if newest else RunState()
             self.folder.continue_from(state.step)
-            trainer = Trainer(
-                self.recipe, self.experiment.steps, course, checkpoints, self.folder, self.progress, self.stop
-            )
+            trainer = Trainer(self.recipe, self.experiment.steps, course, checkpoints, self.folder, monitor, self.stop)
             try:
                 await trainer.run(state)
             finally:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
+
 from megarl.algorithms.objectives import Objective
 from megarl.cluster.workers import Worker, WorkerGroup
 from megarl.data.batching import MicroBatch, split_batch
@@ -50,7 +52,7 @@ class LearnerGroup:
         shares = self._split(batch)
         replies = await self.ranks.scatter(Learner.outputs, [(shares[at.dp],) for at in self._places])
         found = {key: values for rank in self._speakers for key, values in replies[rank].items()}
-        return [found[trajectory.group, trajectory.sample] for trajectory in batch]
+        return [np.concatenate([found[t.group, t.sample, i] for i in range(len(t.restarts) + 1)]) for t in batch]
 
     async def with_old_log_probs(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
         """Record the current log-probs, where none are recorded yet."""

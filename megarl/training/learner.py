@@ -35,7 +35,7 @@ class LearnerSpec:
     dtype: str
     device: DeviceKind
     sampling: Sampling
-    role: Literal["actor", "critic", "reference", "reward"] = "actor"
+    role: Literal["actor", "critic", "reference", "reward", "judge"] = "actor"
     frozen: bool = False  # it has no gradients or optimizer
     alone: bool = False  # no other model or engine needs its place on the devices
     resuming: bool = False  # a checkpoint will fill it, so it does not read the model's weights
@@ -83,8 +83,8 @@ class Learner(ABC):
         self.spec, self.device = spec, device
         self._offloaders: dict[Part, Offloader] = {"weights": Offloader(constant=spec.frozen), "optimizer": Offloader()}
 
-    def outputs(self, micro_batches: Sequence[MicroBatch]) -> dict[tuple[int, int], Floats]:
-        """Log-probs or values at each trajectory's sampled tokens, by group and sample. Empty before the last stage."""
+    def outputs(self, micro_batches: Sequence[MicroBatch]) -> dict[tuple[int, int, int], Floats]:
+        """Log-probs or values at sampled tokens, by group, sample and segment. Empty before the last stage."""
         self.require("weights")
         kept = []
 
@@ -94,10 +94,10 @@ class Learner(ABC):
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
-        found: dict[tuple[int, int], Floats] = {}
+        found: dict[tuple[int, int, int], Floats] = {}
         for trajectories, output in kept:
             parts = output.cpu().split([trajectory.sampled_count for trajectory in trajectories])
-            found |= {(t.group, t.sample): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
+            found |= {(t.group, t.sample, t.segment): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
         return found
 
     def update(self, micro_batches: Sequence[MicroBatch], objective: Objective, lr: float) -> Totals:

@@ -5,6 +5,7 @@ import pytest
 
 from megarl.algorithms.algorithm import MIN_TRAINED, Algorithm
 from megarl.config.schema import AlgorithmConfig
+from megarl.trajectory import Turn
 
 from tiny import trajectory
 
@@ -72,3 +73,12 @@ def test_updates_take_whole_groups_and_are_each_normalised_alone():
     first, second = updates(batch_of(*[[0, 1, 0, 1]] * 8), count=2)
     assert ({t.group for t in first}, {t.group for t in second}) == ({0, 1, 2, 3}, {4, 5, 6, 7})
     assert [sum(t.token_weight * t.sampled_count for t in update) for update in (first, second)] == [1, 1]
+
+
+@pytest.mark.parametrize("observed", [0, 2, 50])
+def test_a_turns_reward_lies_on_its_last_token_whatever_is_read_after_it(observed):
+    sampled, turns = [1, 1, *[0] * observed, 1, 1], (Turn(2, 0.5), Turn(4, -0.25))
+    episode = trajectory([1], [0] * len(sampled), sampled=sampled, turns=turns, reward=1.25)
+    config = AlgorithmConfig(advantage="returns", gamma=0.5)
+    (found,) = Algorithm(config, 1000).with_advantages([episode])
+    assert found.advantages.tolist() == [0.25 + 0.75 / 8, 0.5 + 0.75 / 4, 0.75 / 2, 0.75]

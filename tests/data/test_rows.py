@@ -139,8 +139,9 @@ def test_an_id_beyond_the_tokenizer_decodes_to_nothing(model_folder):
 
 
 def test_each_epoch_visits_every_prompt_once_in_an_order_that_the_seed_fixes():
-    def order(seed, sizes, **options):
-        stream = PromptStream(list("abcdefg"), seed, **{"shuffle": True} | options)
+    def order(seed, sizes, drawn=0, shuffle=True):
+        stream = PromptStream(list("abcdefg"), seed, shuffle)
+        stream.resume(drawn, (), {})
         return "".join(prompt for size in sizes for prompt in stream.draw(size).values())
 
     drawn = order(0, [4, 4, 13])  # the last draw is larger than the whole set

@@ -4,10 +4,12 @@ import numpy as np
 import psutil
 import pytest
 
-from megarl.config.schema import RewardConfig
+from megarl.config.reward import RewardConfig
 from megarl.errors import InputError
 from megarl.rewards.pool import RewardPool
 from megarl.trajectory import Prompt
+
+import tiny
 
 PROMPT = Prompt(np.zeros(1, np.int32), "sums", "6", {"index": 3})
 SOURCE = """
@@ -33,6 +35,9 @@ async def later(**row):
 def limiting(**_):
     return subprocess.run(["timeout", "0.1", "sleep", "600"]).returncode
 
+def turns(trajectory, weight, **_):
+    return {"score": weight * len(trajectory.messages), "tokens": len(trajectory.response)}
+
 def narrow(solution_str):
     return 0
 """
@@ -54,7 +59,7 @@ async def scores(pool, *solutions):
 async def test_functions_are_called_as_verl_calls_them(pool):
     assert [s.value for s in await scores(pool(None), "6", "7")] == [1, 0]
     assert [s.value for s in await scores(pool("reward.py:plain", kwargs={"scale": 3}), "2 * scale")] == [6]
-    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "", "6")]
+    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "", "6", False)]
 
 
 async def test_scorers_start_under_any_event_loop_policy(pool, monkeypatch):
@@ -100,3 +105,22 @@ async def test_a_function_that_cannot_be_used_is_refused_at_the_start(pool, func
 
 async def test_a_scorer_can_end_its_own_children_with_sigterm(pool):
     assert (await scores(pool("reward.py:limiting"), ""))[0].value == 124
+
+
+async def test_terms_are_weighted_and_may_read_the_trajectory_and_built_ins_read_the_last_turn(pool, tmp_path):
+    term = {"function": f"{tmp_path}/reward.py:turns", "weight": -0.25, "kwargs": {"weight": 2}}
+    messages = [{"role": "assistant", "content": "6"}, {"role": "tool", "content": "7"}]
+    trajectory, summed = (
+        tiny.trajectory(PROMPT, [1, 2, 3], messages=messages),
+        pool(None, rule_weight=3, terms={"n": term}),
+    )
+    async with summed.running():
+        score = await summed.score(PROMPT, "6 7", trajectory)
+    assert (score.value, score.metrics) == (3 * 1 - 0.25 * 4, {"rule": 1, "n": 4, "n/tokens": 3})
+
+
+async def test_maths_is_graded_in_the_pool_where_its_alarm_works(pool):
+    prompt, graders = Prompt(PROMPT.tokens, "math_dapo", "\\frac{1}{2}"), pool(None, timeout_s=60)
+    async with graders.running():
+        found = [await graders.score(prompt, text) for text in ("\\boxed{0.5}", "\\boxed{9^{9^{9^9}}}", "Answer: 1/2")]
+    assert [score.value for score in found] == [1, 0, 1]

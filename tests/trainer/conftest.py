@@ -1,10 +1,11 @@
+import contextlib
 import json
 
 import pytest
 
 from megarl.config.loading import load_recipe
 
-from rigs import write_jsonl
+from rigs import cleared, write_jsonl
 
 REWARDS = """
 def digits(solution_str, extra_info, **_):
@@ -18,11 +19,32 @@ def length(solution_str, **_):
     return 1 + sum(map(ord, solution_str)) / 100
 
 def flaky(solution_str, extra_info, **_):
-    return len(solution_str) / extra_info["row"]
+    return len(solution_str) / extra_info["row"] if solution_str != "0" else 0  # which is the trial's answer
+
+def fragile(solution_str, **_):
+    return {"0": 0}[solution_str]
+
+def sleepy(solution_str, **_):
+    __import__("time").sleep(60 * (solution_str == "0"))
+    return len(solution_str)
 
 def broken(**_):
     raise KeyError("a bug in the scorer")
 """
+
+
+@pytest.fixture
+def on_the_shared_ray(ray_cluster, monkeypatch):
+    @contextlib.asynccontextmanager
+    async def shared(config, kind):
+        known = len(ray_cluster._beside)
+        async with cleared(processes := list(ray_cluster.processes[: config.devices])):
+            try:
+                yield ray_cluster
+            finally:
+                processes += ray_cluster._beside[known:]
+
+    monkeypatch.setattr("megarl.trainer.run.open_cluster", shared)
 
 
 @pytest.fixture

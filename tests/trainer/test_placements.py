@@ -1,6 +1,5 @@
 """Whole runs in split placement, with models on their own devices, and asynchronous. They share one real Ray."""
 
-import contextlib
 from statistics import fmean
 
 import numpy as np
@@ -15,25 +14,11 @@ from megarl.trainer.stopping import Stop
 
 import tiny
 from probes import EngineProbe
-from rigs import Notices, cleared, column, outcome, probe, train
+from rigs import Notices, column, outcome, probe, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_shared_ray")]
 
 SPLIT = "cluster={placement: split, devices_per_node: 2}"
-
-
-@pytest.fixture(autouse=True)
-def on_the_shared_ray(ray_cluster, monkeypatch):
-    @contextlib.asynccontextmanager
-    async def shared(config, kind):
-        known = len(ray_cluster._beside)
-        async with cleared(processes := list(ray_cluster.processes[: config.devices])):
-            try:
-                yield ray_cluster
-            finally:
-                processes += ray_cluster._beside[known:]
-
-    monkeypatch.setattr(run, "open_cluster", shared)
 
 
 def largest_difference(first, second):

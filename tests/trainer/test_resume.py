@@ -32,6 +32,12 @@ PPO = (
     "critic.warmup_steps=1",
 )
 DYNAMIC = ("algorithm.max_sampling_rounds=3", "reward.function={folder}/rewards.py:coin")
+ADAPTIVE = (
+    "data={train: [{folder}/rows.jsonl, {folder}/rows.jsonl], weights: [2, 1], sampler: pass_rate}",
+    "data={sampler_args: {threshold: 3}, generator: harder_sums, generator_args: {target: 0, share: 0.3}}",
+    "data.max_prompt_tokens=64",
+    "reward.function={folder}/rewards.py:length",
+)
 
 
 class Stopping(Notices):
@@ -56,6 +62,7 @@ async def stopped(recipe, phase, count=1):
     "overrides",
     [
         pytest.param(DYNAMIC, id="grpo"),
+        pytest.param(ADAPTIVE, id="mixture-sampler-generator"),
         pytest.param((*PPO, "run.updates_per_step=2"), id="ppo"),
         pytest.param((*PPO, "model.dtype=bfloat16", "actor.offload=true"), id="ppo-bf16-offload"),
     ],

@@ -16,7 +16,7 @@ from megarl.trainer.run_folder import open_run_folder
 
 import reference
 import tiny
-from rigs import column, read_jsonl, train
+from rigs import Notices, column, read_jsonl, train
 
 pytestmark = pytest.mark.slow
 
@@ -167,8 +167,20 @@ async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_
     assert column(tmp_path / "run", "reward/failed") == [4, 4]
     assert "failed for 4 of 28 answers" in notices and "ZeroDivisionError" in notices
     assert [s["reward"] for s in read_jsonl(tmp_path / "run/samples/train_1.jsonl")].count(None) == 4
-    with pytest.raises(RunError, match=r"(?s)over half.*KeyError: 'a bug in the scorer'"):
-        await train(recipe(f"reward.function={tmp_path}/rewards.py:broken", "run.steps=3"))
+    with pytest.raises(RunError, match=r"(?s)max_failure_rate=0.5 .*Traceback.*KeyError"):
+        await train(recipe(f"reward.function={tmp_path}/rewards.py:fragile", "run.steps=3"))
+    strict = f"reward={{function: '{tmp_path}/rewards.py:flaky', max_failure_rate: 0.1}}"
+    with pytest.raises(RunError, match=r"(?s)max_failure_rate=0.1 .*ZeroDivisionError"):
+        await train(recipe(strict, "run={steps: 3, prompts_per_step: 7}"))
+
+
+async def test_a_scorer_is_tried_before_any_device_is_taken(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("megarl.trainer.run.open_cluster", lambda *_: 1 / 0)
+    with pytest.raises(RunError, match=r"(?s)trial answer.*KeyError: 'a bug in the scorer'"):
+        await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
+    with pytest.raises(ZeroDivisionError):
+        await train(recipe(f"reward.function={tmp_path}/rewards.py:sleepy", "reward.timeout_s=1"), notices := Notices())
+    assert "Warning" in notices[0] and "still running after 1 s" in notices[0]
 
 
 def test_a_memory_fraction_that_nothing_reads_is_pointed_out(recipe):

@@ -85,6 +85,29 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
     figure("relative gradient error", worst)
 
 
+async def test_an_episodes_segments_train_as_separate_sequences_with_one_advantage(ray_cluster, model_folder):
+    prompt = [5, 6, 7]
+    sequences = [([8, 9, 10, 11], [1, 0, 0, 1]), ([*prompt, 12, 13, 14], [0, 0, 0, 0, 1, 1]), ([20, 21, 22], [0, 0, 1])]
+    response, sampled = ([own for part in column for own in part] for column in zip(*sequences, strict=True))
+    episode = tiny.trajectory(prompt, response, 0, 0, sampled, restarts=(4, 10), reward=1.0)
+    other = tiny.trajectory(prompt, [30, 31], 0, 1, reward=0.0)
+
+    model = reference.load(model_folder("qwen2"))
+    alone = [tiny.trajectory(prompt, [8, 9, 10, 11], sampled=[1, 0, 0, 1]), tiny.trajectory([*prompt, 12], [13, 14])]
+    alone += [tiny.trajectory([20, 21], [22]), other]
+    *own, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
+    (-reference.advantage(episode, [episode, other]) * (torch.cat(own).sum() - others.sum()) / 7).backward()
+    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+
+    spec = rigs.learner_spec(model_folder("qwen2"), max_tokens_per_microbatch=8, optimizer={"max_grad_norm": None})
+    async with rigs.actor_on(ray_cluster, 2, spec) as actor:
+        assert (await actor.outputs([episode]))[0] == pytest.approx(torch.cat(own).detach().numpy(), abs=1e-5)
+        await train(actor, [episode, other])
+        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
+    errors = rigs.largest_errors(spec, found, expected)
+    assert max(error / expected[key].abs().max() for key, error in errors.items()) < 1e-4
+
+
 @pytest.mark.parametrize(("name", "tp", "pp", "dp"), [("qwen3", 2, 2, 2), ("qwen2", 2, 1, 2), ("llama", 1, 4, 1)])
 async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
     ray_cluster, model_folder, tmp_path, name, tp, pp, dp

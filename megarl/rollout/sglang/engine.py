@@ -1,7 +1,8 @@
 """One tensor-parallel SGLang replica behind the engine interface."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+import contextlib
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command
+from megarl.rollout.sglang.metrics import SGLangMetrics
 from megarl.rollout.sglang.server import Server
 from megarl.weights.receiver import Link
 
@@ -28,7 +30,9 @@ class SGLangEngine(Engine):
     def __init__(self, spec: EngineSpec, site: Site) -> None:
         super().__init__()
         site.scratch.mkdir()
-        self._server, self._ranks = start_server(spec, site), spec.tp
+        self._metrics = SGLangMetrics()
+        with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
+            self._server, self._ranks = start_server(spec, site), spec.tp
         self._manager = self._server.manager
         self._failure_file = site.scratch / "failure"
         self._released: set[str] = set()
@@ -41,6 +45,9 @@ class SGLangEngine(Engine):
 
     def close(self) -> None:
         self._server.close()
+
+    def own_metrics(self) -> Iterable[Any]:
+        return self._metrics.collect()
 
     async def connect(self, links: Sequence[Link]) -> None:
         self._unsent_links = links  # the loader runs only in an update, when the weights' memory has been granted

@@ -23,6 +23,7 @@ _RESERVED = {
     "device": "set cluster.device",
     "tp_size": "set rollout.tp",
     "mem_fraction_static": "set rollout.memory_fraction",
+    "enable_metrics": "set run.prometheus",
     "quantization": "FP8 and other quantised rollout are not offered yet",
     **dict.fromkeys(("dp_size", "pp_size", "ep_size"), "replicas are tensor parallel, and fill all their devices"),
     **dict.fromkeys(
@@ -83,6 +84,7 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
         "sleep_on_idle": True,
+        "enable_metrics": spec.metrics and site.node_rank == 0,
         "host": LOOPBACK,
         "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }

@@ -32,6 +32,7 @@ class TransformersEngine(Engine):
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
         self._model = _empty_model(spec)
         self._decoding = asyncio.Lock()  # one KV cache at a time
+        self._waiting: dict[object, dict[Request, Stretch]] = {}  # calls, oldest first
         self._aborts = 0
 
     async def connect(self, links: Sequence[Link]) -> None:
@@ -42,13 +43,21 @@ class TransformersEngine(Engine):
         self._receiver.load(index)
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+        """Calls that are waiting for their turn, as those of tool episodes do, join to fill a batch."""
         stretches = {request: Stretch([], [], None) for request in requests}  # their tokens show how they ended
-        aborts = self._aborts
-        async with self._decoding:
-            batches = _batches(requests, self._batch)
-            steps = (True for own in batches for _ in decode(self._model, own, [stretches[r] for r in own]))
-            while self._aborts == aborts and next(steps, False):
-                await asyncio.sleep(0)  # this may be the driver's event loop
+        aborts, key = self._aborts, object()
+        self._waiting[key] = stretches
+        try:
+            async with self._decoding:
+                joined = dict(self._waiting.pop(key, {}))
+                while joined and self._waiting and len(joined) + len(next(iter(self._waiting.values()))) <= self._batch:
+                    joined |= self._waiting.pop(next(iter(self._waiting)))
+                batches = _batches(list(joined), self._batch)
+                steps = (True for own in batches for _ in decode(self._model, own, [joined[r] for r in own]))
+                while self._aborts == aborts and next(steps, False):
+                    await asyncio.sleep(0)  # this may be the driver's event loop
+        finally:
+            self._waiting.pop(key, None)
         return [stretches[request] for request in requests]
 
     def _abort(self) -> None:

@@ -1,0 +1,63 @@
+"""A model's way of conversing: reading its turns, and writing what follows one without touching what came before."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from megarl.agents.parsers import find_parser
+from megarl.agents.records import Call, Message
+from megarl.data.tokenizer import Tokenizer, Tools
+from megarl.errors import InputError
+from megarl.trajectory import Ints, Messages
+
+_HISTORY_ENDS = ("<|end|>",)  # what Harmony writes for `<|return|>` once a turn is history
+_MARK = f"m{secrets.token_hex(8)}"
+_TAIL_TOKENS = 16
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, parser: str, end_tokens: Sequence[int]) -> None:
+        if not tokenizer.templated:
+            raise InputError("multi-turn episodes need a chat template, and the model has none")
+        self.tokenizer, self._end_tokens = tokenizer, frozenset(end_tokens)
+        self._parse = find_parser(parser, tokenizer.template)
+        ends = [tokenizer.decode(np.array([token]), special=True) for token in end_tokens]
+        ends += [text for text in _HISTORY_ENDS if tokenizer.token(text) is not None]
+        self._end = re.compile("|".join(map(re.escape, filter(None, ends))) or "(?!)")
+
+    def opening(self, messages: Messages, tools: Tools) -> Ints:
+        return self.tokenizer.encode_untrusted("the conversation", messages, tools)
+
+    def continuation(self, last_token: int, said: Message, new: Messages, tools: Tools) -> Ints:
+        """What the template puts between a turn and the model's next, with the end token if the turn was cut short.
+
+        Only a stand-in for the turn is rendered, since a template may rewrite the real one, and its text could split
+        into other tokens than were sampled.
+        """
+        calls = tuple(Call(call.name, {"mark": _MARK}, id=call.id) for call in said.calls)
+        stand_in = [{"role": "user", "content": "?"}, Message("" if calls else _MARK, calls).as_dict()]
+        tokens = self.tokenizer.encode_untrusted("the conversation", [*stand_in, *new], tools, self._from_end_token)
+        return tokens[1:] if last_token in self._end_tokens else tokens
+
+    def read(self, context: Ints, tokens: Ints, tools: Tools) -> Message:
+        """`context` is what the model continued."""
+        ended = len(tokens) > 0 and tokens[-1] in self._end_tokens
+        text = self.tokenizer.decode(tokens[:-1] if ended else tokens, special=True)
+        if self.tokenizer.decode(context[-_TAIL_TOKENS:], special=True).rstrip().endswith("<think>"):
+            text = f"<think>{text}"
+        message = self._parse(text, tools)
+        if message.calls and not tools:  # with none on offer, a call is only text
+            message = Message(text.rpartition("</think>")[2].strip(), (), message.reasoning)
+        return replace(message, content=self.tokenizer.without_special(message.content))
+
+    def _from_end_token(self, text: str) -> str:
+        end = self._end.search(text, text.rindex(_MARK)) if _MARK in text else None
+        if end is None:
+            raise InputError(
+                "the chat template does not close an assistant's message or tool call with one of the model's end "
+                "tokens; list that token under eos_token_id in generation_config.json"
+            )
+        return text[end.start() :]

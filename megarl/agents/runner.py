@@ -1,0 +1,99 @@
+"""Running multi-turn episodes, in the driver or in a process of their own."""
+
+import asyncio
+import contextlib
+import shutil
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megarl.agents.chat import Chat, Stage
+from megarl.agents.chat_format import ChatFormat
+from megarl.agents.endpoint import Endpoint
+from megarl.agents.loops import load_loops
+from megarl.agents.programs import path_with_own_python
+from megarl.agents.records import Call, EpisodeError, LimitReached, Message
+from megarl.agents.single_turn import Episode
+from megarl.agents.tool_host import ToolInfo
+from megarl.agents.toolbox import Toolbox, ToolSession, schemas_of
+from megarl.config.agent import AgentConfig, SandboxConfig
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError
+from megarl.rollout.router import Router
+from megarl.trajectory import Finish, Trajectory
+
+
+@dataclass(frozen=True)
+class RunnerSpec:
+    config: AgentConfig
+    sandbox: SandboxConfig
+    tokenizer: Tokenizer
+    tools: Sequence[ToolInfo]
+    end_tokens: tuple[int, ...]
+    max_tokens: int  # of one history
+
+    def chat_format(self) -> ChatFormat:
+        """Raises InputError. A recipe with interactions alone need not know the format of calls."""
+        config = self.config
+        no_calls = config.parser == "auto" and not (config.tools or config.command or config.own_loops)
+        return ChatFormat(self.tokenizer, "hermes" if no_calls else config.parser, self.end_tokens)
+
+    def checked(self) -> "RunnerSpec":
+        """Raises InputError for a loop, command or template that cannot work."""
+        load_loops(self.config)
+        if (command := self.config.command) and not shutil.which(command[0], path=path_with_own_python()):
+            raise InputError(f"agent.command: there is no program {command[0]}; write a list, as in [python, agent.py]")
+        form, call = self.chat_format(), Call("tool", {}, id="c00000000")
+        form.continuation(-1, Message("?"), [{"role": "user", "content": "?"}], [])
+        if self.tools:
+            output = {"role": "tool", "content": "?", "name": call.name, "tool_call_id": call.id}
+            form.continuation(-1, Message("", (call,)), [output], schemas_of(self.tools))
+        return self
+
+
+class Runner:
+    def __init__(self, spec: RunnerSpec, router: Router) -> None:
+        self._stage = Stage(spec.config, spec.chat_format(), router, Endpoint(), spec.max_tokens)
+        self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
+
+    async def start(self) -> None:
+        await self._toolbox.start()
+
+    async def close(self) -> None:
+        self._toolbox.stop()
+        await self._stage.endpoint.close()
+
+    async def run(self, episode: Episode) -> Trajectory:
+        """A fault of the loop or its tools spoils this episode alone. An engine's is raised."""
+        tools = ToolSession(self._toolbox, episode.prompt)
+        chat, failure = Chat(episode, self._stage, tools), ""
+        finish: Finish | None = None
+        try:
+            finish = await self._play(episode, chat)
+        except Exception as error:
+            # A program that has been refused a turn usually crashes, and is then scored like any episode at its limit.
+            if not (chat.limit and any(history.exchanges for history in chat.histories)):
+                failure = str(error) if isinstance(error, EpisodeError) else traceback.format_exc().rstrip()
+        if chat.engine_error is not None:
+            raise chat.engine_error
+        try:
+            chat.reward(await tools.close(rewarded=not failure))
+        except EpisodeError as error:
+            failure = failure or str(error)
+        trajectory = chat.trajectory("error" if failure else finish)
+        if not trajectory.turns and not tools.lost:
+            failure = failure or "the episode ended before the model had said anything"
+        return replace(trajectory, failure=failure or tools.lost, blameless=not failure)
+
+    async def _play(self, episode: Episode, chat: Chat) -> Finish | None:
+        deadline = asyncio.timeout(self._stage.config.timeout_s)
+        try:
+            with self._stage.router.conversation(episode.group), contextlib.suppress(LimitReached):
+                async with deadline:
+                    await chat.tools.open()
+                    await self._loops[str(episode.prompt.loop)](chat)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        chat.metrics["timed_out"] = deadline.expired()
+        return "error" if deadline.expired() else None

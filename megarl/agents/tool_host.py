@@ -1,0 +1,168 @@
+"""What runs in a tool process: the recipe's tools and interactions, and each episode's instances of them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import traceback
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megarl.agents.built_in_tools import TOOLS
+from megarl.agents.programs import run_program
+from megarl.agents.python_tools import Lane, PythonTool
+from megarl.agents.records import Reply
+from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
+from megarl.config.plugins import built_in_or_own, load_function
+from megarl.errors import InputError, RunError
+from megarl.rewards.worker import finite, finite_numbers
+from megarl.trajectory import Messages
+
+if TYPE_CHECKING:
+    from megarl.agents.mcp_tools import McpServer
+
+Row = dict[str, Any]  # `ground_truth`, `extra_info` and `data_source`
+
+
+class ToolInfo(NamedTuple):
+    schema: dict[str, Any]
+    stateful: bool  # each episode has an instance of it
+    repeatable: bool  # a plain function, which may be called again if its process is lost
+    max_concurrent: int | None
+
+
+@dataclass
+class _Instance:
+    lane: Lane
+    value: Any
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+def name_of(entry: ToolConfig) -> str:
+    return entry.name or str(entry.use).rpartition(":")[2]
+
+
+class ToolHost:
+    def __init__(self, config: AgentConfig, sandbox: SandboxConfig) -> None:
+        self._config, self._infos = config, list[ToolInfo]()
+        self._tools: dict[str, PythonTool] = {}
+        self._servers: dict[str, McpServer] = {}  # by tool
+        self._sessions: dict[int, dict[PythonTool, _Instance]] = {}
+        self._programs: dict[int, asyncio.Task[Any]] = {}
+        for entry in (entry for entry in config.tools or [] if entry.use):
+            target = built_in_or_own("agent.tools", str(entry.use), TOOLS)
+            settings = entry.config | ({"sandbox": sandbox} if entry.use == "python" else {})
+            tool = self._tools[name_of(entry)] = PythonTool(f"agent.tools: {entry.use}", target, settings)
+            at_once = entry.max_concurrent or (len(os.sched_getaffinity(0)) if entry.use == "python" else None)
+            self._infos.append(ToolInfo(tool.describe(name_of(entry)), tool.stateful, not tool.stateful, at_once))
+        key = "agent.interactions"
+        self._interactions = {
+            name_of(entry): PythonTool(f"{key}: {entry.use}", load_function(key, str(entry.use)), entry.config)
+            for entry in config.interactions or []
+        }
+
+    async def describe(self) -> list[ToolInfo]:
+        """It connects to the MCP servers."""
+        infos = list(self._infos)
+        for entry in (entry for entry in self._config.tools or [] if entry.mcp):
+            from megarl.agents.mcp_tools import McpServer
+
+            for schema in await (server := McpServer(entry)).describe():
+                self._servers[schema["name"]] = server
+                infos.append(ToolInfo(schema, False, False, entry.max_concurrent))
+        return infos
+
+    async def open(self, session: int, row: Row, interaction: str | None) -> None:
+        """Builds the episode's instances."""
+        extra = row["extra_info"]
+        given = {tool: (extra.get("tools_kwargs") or {}).get(name) or {} for name, tool in self._tools.items()}
+        given = {tool: own.get("create_kwargs", own) for tool, own in given.items()}  # verl's nesting
+        if interaction is not None:
+            own = extra.get("interaction_kwargs") or {}
+            given[self._interactions[interaction]] = {key: value for key, value in own.items() if key != "name"}
+        instances = self._sessions[session] = {}
+        for tool in (tool for tool in given if tool.stateful):
+            instance = instances[tool] = _Instance(Lane(), None)
+            async with self._deadline(f"setting up {tool.target.__name__}"):
+                instance.value = await instance.lane.run(tool.target, **tool.hidden_arguments(row) | given[tool])
+                if hasattr(instance.value, "start"):
+                    await instance.lane.run(instance.value.start)
+
+    async def call(self, session: int, row: Row, name: str, arguments: dict[str, Any]) -> Reply:
+        """Whatever goes wrong is the model's to read."""
+        deadline = asyncio.timeout(self._config.tool_timeout_s)
+        try:
+            async with deadline:
+                if name in self._servers:
+                    return self._bounded(await self._servers[name].call(name, arguments))
+                tool = self._tools[name]
+                return self._bounded(await self._invoke(session, row, tool, **tool.checked(arguments)))
+        except (Exception, SystemExit) as error:
+            late = f"it was still running after {self._config.tool_timeout_s:g} s"
+            fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
+            return self._bounded(Reply(f"Error: {fault}", error=True))
+
+    async def interact(self, session: int, row: Row, name: str, messages: Messages) -> Reply:
+        async with self._deadline(f"the interaction {name}"):
+            reply = await self._invoke(session, row, self._interactions[name], messages)
+            return self._bounded(Reply(done=True) if reply is None else reply)
+
+    async def close(self, session: int, rewarded: bool) -> float:
+        """Returns the sum of the instances' final rewards."""
+        if program := self._programs.pop(session, None):
+            program.cancel()
+        rewards = []
+        async with contextlib.AsyncExitStack() as closing:
+            instances = self._sessions.pop(session, {}).values()
+            for instance in instances:
+                closing.callback(instance.lane.close)
+                closing.push_async_callback(self._optional, instance, "close")
+            for instance in instances if rewarded else ():
+                rewards.append(_number(await self._optional(instance, "reward") or 0.0))
+        return sum(rewards)
+
+    async def run_program(
+        self, session: int, command: Sequence[str], question: str, variables: Mapping[str, str]
+    ) -> Any:
+        self._programs[session] = task = asyncio.create_task(run_program(command, question, variables))
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    async def _invoke(self, session: int, row: Row, tool: PythonTool, /, *args: Any, **kwargs: Any) -> Any:
+        if tool.stateful:
+            instance = self._sessions[session][tool]
+            async with instance.turn:
+                return await instance.lane.run(instance.value.__call__, *args, **kwargs)
+        with contextlib.closing(Lane()) as lane:
+            return await lane.run(tool.target, *args, **kwargs, **tool.hidden_arguments(row))
+
+    async def _optional(self, instance: _Instance, method: str) -> Any:
+        function: Callable[[], Any] | None = getattr(instance.value, method, None)
+        async with self._deadline(f"{type(instance.value).__name__}.{method}"):
+            return await instance.lane.run(function) if callable(function) else None
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self, what: str) -> AsyncIterator[None]:
+        """For code whose failure is not the model's doing. Raises InputError, whose message is passed on as it is."""
+        try:
+            async with asyncio.timeout(self._config.tool_timeout_s) as deadline:
+                yield
+        except (Exception, SystemExit):
+            late = f"it was still running after agent.tool_timeout_s={self._config.tool_timeout_s:g}"
+            raise InputError(f"{what} failed: {late if deadline.expired() else traceback.format_exc()}") from None
+
+    def _bounded(self, result: Any) -> Reply:
+        reply = result if isinstance(result, Reply) else Reply(result)
+        given: Any = reply.text
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str)
+        if (excess := len(text) - (limit := self._config.max_tool_output_chars)) > 0:
+            text = f"{text[: limit - limit // 2]}\n[{excess} characters left out]\n{text[len(text) - limit // 2 :]}"
+        checked = {"reward": _number(reply.reward), "metrics": finite_numbers(reply.metrics), "done": bool(reply.done)}
+        return replace(reply, text=str(text), error=bool(reply.error) or excess > 0, **checked)  # type: ignore[arg-type]
+
+
+def _number(reward: Any) -> float:
+    if (number := finite(reward)) is None:
+        raise RunError(f"a reward must be a finite number, not {reward!r:.100}")
+    return number

@@ -1,0 +1,172 @@
+"""An object in a process of its own, which can be killed: the place for code that may never return."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import inspect
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import psutil
+
+from megarl.cluster.signals import deaf_children, stay_deaf_alone
+from megarl.errors import InputError, RunError
+
+_LENGTH_BYTES = 8
+_START_TIMEOUT_S = 300
+_PR_SET_PDEATHSIG = 1
+_COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import serve; serve()")
+_LIBC = ctypes.CDLL(None)
+
+
+class ChildLostError(RunError):
+    """The process died, or was killed for missing a deadline, before it replied. The message follows "it"."""
+
+
+class Child:
+    """`factory(*args)` is built on the first call, and again after a loss.
+
+    Plain methods run on the main thread, one at a time, and may use signals. Async ones run concurrently on another.
+    It is not an asyncio subprocess: importing SGLang replaces the event loop policy, after which those cannot start.
+    """
+
+    def __init__(self, factory: Callable[..., Any], *args: Any) -> None:
+        self._factory, self._args = factory, args
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = asyncio.Lock()
+        self._numbers = itertools.count()
+        self._pending: dict[int, asyncio.Future[Any]] = {}
+        self.losses = 0  # whoever keeps state in the object can tell from this that it is gone
+
+    async def start(self) -> None:
+        async with self._starting:
+            if self._process is None:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    reader, self._writer = await asyncio.open_connection(sock=ours)
+                    with deaf_children():
+                        self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
+                self._listener = asyncio.create_task(self._listen(reader))
+                try:
+                    await self._ask(self._factory, self._args, _START_TIMEOUT_S)
+                except BaseException:
+                    self.stop()
+                    raise
+
+    async def call(self, method: str, *args: Any, timeout_s: float) -> Any:
+        """Raises ChildLostError, an InputError of the method's, or RunError with the traceback of any other."""
+        await self.start()
+        return await self._ask(method, args, timeout_s)
+
+    def stop(self, reason: str = "was stopped") -> None:
+        """With whatever it started."""
+        process, self._process = self._process, None
+        if process is None:
+            return
+        self.losses += 1
+        self._listener.cancel()
+        self._writer.close()
+        kill_tree(process.pid)
+        process.wait()
+        for reply in self._pending.values():
+            if not reply.done():
+                reply.set_exception(ChildLostError(reason))
+
+    async def _ask(self, target: Any, args: tuple[Any, ...], timeout_s: float) -> Any:
+        number, loop = next(self._numbers), asyncio.get_running_loop()
+        self._writer.write(_frame((number, target, args)))
+        reply = self._pending[number] = loop.create_future()
+        try:
+            await asyncio.wait([reply], timeout=timeout_s)
+            if not reply.done():  # this loop may itself have been held up, with the reply there to be read
+                await asyncio.wait([reply], timeout=min(timeout_s / 10, 1))
+            if not reply.done():
+                self.stop(f"was still running after {timeout_s:g} s")
+            return reply.result()
+        finally:
+            del self._pending[number]
+            if not reply.cancel():
+                reply.exception()  # so that one which a cancelled caller never saw is not logged
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+                number, result, error = pickle.loads(await reader.readexactly(size))
+                if reply := self._pending.get(number):
+                    reply.set_exception(error) if error else reply.set_result(result)
+        self.stop("died")
+
+
+def kill_tree(leader: int) -> None:
+    """A process that leads its group: the group, and descendants that have left it."""
+    with contextlib.suppress(psutil.Error):
+        for descendant in psutil.Process(leader).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def die_with_parent() -> None:
+    """Code in an endless loop would never notice that its parent is gone."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve() -> None:
+    """The child's main function. Its standard input is a socket."""
+    stay_deaf_alone()
+    die_with_parent()
+    requests, replies, writing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb"), threading.Lock()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def send(number: int, result: Any = None, error: Exception | None = None) -> None:
+        if error is not None and not isinstance(error, InputError):  # not every exception survives pickling
+            error = RunError("".join(traceback.format_exception(error)).rstrip())
+        with writing:
+            replies.write(_frame((number, result, error)))
+            replies.flush()
+
+    async def send_when_done(number: int, work: Awaitable[Any]) -> None:
+        try:
+            send(number, await work)
+        except Exception as error:
+            send(number, error=error)
+
+    resident = None
+    while size := int.from_bytes(requests.read(_LENGTH_BYTES)):
+        number, target, args = pickle.loads(requests.read(size))
+        try:
+            if resident is None:
+                resident = target(*args)
+                send(number)
+            elif inspect.isawaitable(result := getattr(resident, target)(*args)):
+                asyncio.run_coroutine_threadsafe(send_when_done(number, result), background_loop())
+            else:
+                send(number, result)
+        except Exception as error:
+            send(number, error=error)
+
+
+@functools.cache
+def background_loop() -> asyncio.AbstractEventLoop:
+    """In a child, where its async methods run."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _frame(message: Any) -> bytes:
+    payload = pickle.dumps(message)
+    return len(payload).to_bytes(_LENGTH_BYTES) + payload

@@ -1,0 +1,90 @@
+"""The recipe's `reward` section."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from megarl.config.fields import OWN_DEVICES, Count, CountOrZero, Fraction, Positive, Section, Text
+from megarl.config.parallel import ParallelConfig
+
+PARTS = ("rule", "model", "judge", "turns")  # of a reward, as its metrics name them
+
+
+class JudgeConfig(Section):
+    model: Text = Field(description="Its name at `url`. With no `url`, a model that megarl serves.")
+    url: Text | None = Field(None, description="An OpenAI-compatible server, up to and with `/v1`.")
+    weight: float = Field(1.0, description="What its score, from 0 to 1, is multiplied by.")
+    prompt: Text | None = Field(None, description="Text with `{question}`, `{answer}`, `{reference}`, `{transcript}`.")
+    max_score: Positive = Field(10.0, description="The top of the scale that the prompt asks for.")
+    parse: Text | None = Field(None, description="`FILE.py:NAME`, from the judge's reply to a score or None.")
+    max_tokens: Count = Field(512, description="Its reply is cut off here.")
+    api_key_env: Text | None = Field(None, description="With `url`: the environment variable that holds the key.")
+    requests_per_minute: Positive | None = Field(None, description="With `url`: a limit that counts retries too.")
+    max_concurrent: Count = Field(32, description="With `url`: requests under way at once.")
+    retries: CountOrZero = Field(4, description="With `url`: after a time-out, a 429 or a server's error.")
+    timeout_s: Positive = Field(120.0, description="With `url`: for each try.")
+    tp: Count = Field(1, description="Served: devices per replica.")
+    max_prompt_tokens: Count = Field(4096, description="Served: a sample with a longer prompt fails.")
+    memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(0.5, description="Served: as `rollout.memory_fraction`.")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        for name, field in JudgeConfig.model_fields.items():
+            other_kind = str(field.description).startswith("Served:" if self.url else "With `url`:")
+            if other_kind and getattr(self, name) != field.default:
+                raise ValueError(f"{name} has no effect {'with' if self.url else 'without'} url")
+        if self.url and not self.url.startswith(("http://", "https://")):
+            raise ValueError("url must begin with http:// or https://")
+        if self.prompt and "{answer}" not in self.prompt and "{transcript}" not in self.prompt:
+            raise ValueError("prompt must show the judge the {answer} or the {transcript}")
+        return self
+
+
+class TermConfig(Section):
+    function: Text
+    weight: float = 1.0
+    kwargs: dict[str, Any] = Field({})
+
+
+class RewardConfig(Section):
+    function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
+    kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
+    rule_weight: float | None = Field(
+        None, description="What its score is multiplied by. null: 1, or 0 beside a model or judge with no `function`."
+    )
+    terms: dict[str, TermConfig] = Field({}, description="Further scorers by name: `{function, weight, kwargs}`.")
+    turn_weight: float = Field(1.0, description="What the rewards of tools and interactions are multiplied by.")
+    model: Text | None = Field(None, description="A reward model: a one-label Hugging Face sequence classifier.")
+    model_weight: float = Field(1.0, description="What its score is multiplied by.")
+    devices: Count | None = Field(None, description=OWN_DEVICES.format("reward"))
+    parallel: ParallelConfig | None = None  # None: the actor's
+    judge: JudgeConfig | None = None
+    timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
+    workers: Count = Field(4, description="Processes that score.")
+    max_failure_rate: Fraction = Field(0.5, description="Stop if a larger share of a batch cannot be scored.")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.kwargs and self.function is None:
+            raise ValueError("kwargs has no effect without function")
+        if self.model is None and self.model_weight != 1:
+            raise ValueError("model_weight has no effect without model")
+        if self.model is None and (self.devices or self.parallel):
+            raise ValueError("devices and parallel have no effect without model")
+        if self.model_weight == 0:
+            raise ValueError("model has no effect at model_weight=0; remove it")
+        if self.function is not None and self.rule_weight == 0:
+            raise ValueError("function has no effect at rule_weight=0; remove it")
+        if taken := self.terms.keys() & {*PARTS, ""}:
+            raise ValueError(f"{min(taken)!r} cannot name a term, since metrics have another use for it")
+        return self
+
+    @property
+    def scorer_weight(self) -> float:
+        if self.rule_weight is not None:
+            return self.rule_weight
+        return float(self.function is not None or (self.model is None and self.judge is None))
+
+    @property
+    def uses_built_in(self) -> bool:
+        return self.function is None and self.scorer_weight != 0

@@ -1,0 +1,76 @@
+"""Scoring a program against unit tests, in the sandbox."""
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from megarl.config.agent import SandboxConfig
+from megarl.errors import InputError
+from megarl.rewards.sandbox import run_python
+
+SOURCES = ("codecontests", "apps", "codeforces", "taco", "code")
+_Test = Callable[[str, SandboxConfig], bool]
+_FENCE = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n`]*\n(.*?)^[ \t]*```", re.MULTILINE | re.DOTALL)
+# The result is compared outside the sandbox, so the program never sees what is expected.
+_CALL = """
+import json as _json, sys as _sys
+_function = globals().get({name!r}) or getattr(Solution(), {name!r})
+print("\\n" + _json.dumps(_function(*_json.load(_sys.stdin))))
+"""
+
+
+def unit_tests(solution: str, ground_truth: Any, sandbox: SandboxConfig) -> dict[str, Any]:
+    """Right when the last Python block, or else the whole reply, passes every test. The first failure ends them."""
+    tests = _tests(ground_truth)
+    blocks = [
+        body for language, body in _FENCE.findall(solution) if language.lower() in ("", "py", "python", "python3")
+    ]
+    code = blocks[-1] if blocks else solution
+    return {"score": float(bool(code.strip()) and all(test(code, sandbox) for test in tests)), "format": bool(blocks)}
+
+
+def _tests(ground_truth: Any) -> list[_Test]:
+    given = ground_truth
+    if isinstance(given, str) and given.lstrip()[0] in "{[":
+        with contextlib.suppress(ValueError):
+            given = json.loads(given)
+    if isinstance(given, list) and given and all(isinstance(line, str) for line in given):
+        given = "\n".join(given)
+    if isinstance(given, str) and "assert" in given:
+        return [partial(_asserts, given)]
+    inputs, outputs = (given.get(key) if isinstance(given, dict) else None for key in ("inputs", "outputs"))
+    if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
+        raise InputError("the ground truth must be `assert` statements, or have equally many `inputs` and `outputs`")
+    check = partial(_returns, given["fn_name"]) if given.get("fn_name") else _prints
+    return [partial(check, *case) for case in zip(inputs, outputs, strict=True)]
+
+
+def _asserts(tests: str, code: str, sandbox: SandboxConfig) -> bool:
+    proof = secrets.token_hex(8)  # that the tests ran to their end, which an early `exit(0)` would not show
+    run = run_python(f"{code}\n\n{tests}\n\nprint({proof!r})\n", sandbox)
+    return run.status == 0 and run.stdout.endswith(f"{proof}\n")
+
+
+def _prints(given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
+    run = run_python(code, sandbox, _lines(given))
+    return run.status == 0 and run.stdout.split() == _lines(expected).split()
+
+
+def _returns(name: str, given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
+    """Data sets give arguments as a list, or as JSON text with one on each line. APPS wraps a result in a list."""
+    if isinstance(given, str):
+        given, expected = [json.loads(line) for line in given.splitlines()], json.loads(expected)
+    run = run_python(f"from typing import *\n{code}\n{_CALL.format(name=name)}", sandbox, json.dumps(given))
+    try:
+        found = json.loads(run.stdout.rstrip().rpartition("\n")[2])
+    except (ValueError, RecursionError):
+        return False
+    return run.status == 0 and expected in (found, [found])
+
+
+def _lines(value: Any) -> str:
+    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)
