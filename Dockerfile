@@ -1,6 +1,7 @@
 # `make image` builds this, and docs/cluster.md shows how to run it. Models, data and runs are mounts.
 
 FROM python:3.11-slim-bookworm AS cpu
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /opt/megarl
 COPY constraints constraints
@@ -21,7 +22,7 @@ CMD ["--help"]
 # The compiler stays in the image, since SGLang builds kernels as it runs.
 FROM nvidia/cuda:13.2.1-devel-ubuntu24.04 AS cuda
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends git ibverbs-providers libnuma1 python3.12-dev python3.12-venv \
+    && apt-get install --yes --no-install-recommends bubblewrap git ibverbs-providers libnuma1 python3.12-dev python3.12-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3.12 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1

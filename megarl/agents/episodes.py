@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 
@@ -34,6 +35,8 @@ async def open_episodes(
             stack.push_async_callback(runner.close)
             await runner.start()
             runners = [runner.run]
+        gc.freeze()  # thousands of episodes set off full collections, each of which would walk all of torch's objects
+        stack.callback(gc.unfreeze)
         at_once = spec.config.episodes_at_once(len(runners))
         slots = asyncio.Semaphore(at_once) if at_once else contextlib.nullcontext()
 

@@ -1,0 +1,113 @@
+"""What 2,048 concurrent tool episodes cost beyond the engine's own time.
+
+python benchmarks/episodes.py [key=value ...]
+
+A small model, fitted to one transcript, calls a plain function that sleeps for 1 s, and then answers. The episodes'
+time includes scoring. The engine's own is that of the same requests, sent to it as a wave of first turns and a wave of
+second turns.
+"""
+
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_PROMPTS, _SAMPLES, _TARGET_S = 256, 8, 5
+_CALL = '<tool_call>{"name": "nap", "arguments": {}}</tool_call>'
+_TEMPLATE = (
+    "{# tools are called in <tool_call> tags #}{% for m in messages %}{{ m.role }} {{ m.content }}"
+    "{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
+)
+
+
+def nap() -> str:
+    """Sleep."""
+    time.sleep(1)
+    return "5"
+
+
+def save_model(folder: Path) -> None:
+    import tokenizers
+    import torch
+    import transformers
+
+    symbols = ["</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_tokens([_CALL, "user ", "assistant ", "tool "])
+    tokenizer: Any = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=_TEMPLATE
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), eos_token_id=0, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    texts = [f"user {number:03}</s>assistant {_CALL}</s>tool 5</s>assistant 5</s>" for number in range(_PROMPTS)]
+    tokens, optimizer = torch.tensor(tokenizer(texts)["input_ids"]), torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+async def measure(scratch: Path) -> tuple[float, float]:
+    from megarl.cli.view import open_view
+    from megarl.config.loading import load_recipe
+    from megarl.rollout.engine import Request
+    from megarl.trainer.preflight import prepare
+    from megarl.trainer.run import started
+
+    rows = (json.dumps({"prompt": f"{number:03}", "answer": 5}) + "\n" for number in range(_PROMPTS))
+    (scratch / "rows.jsonl").write_text("".join(rows))
+    overrides = {
+        "model.path": scratch / "model",
+        "data": f"{{train: {scratch}/rows.jsonl, val: null}}",
+        "rollout": f"{{engine: sglang, samples_per_prompt: {_SAMPLES}, max_response_tokens: 32, temperature: 0.1}}",
+        "agent": f"{{tools: '{Path(__file__).absolute()}:nap', max_turns: 2}}",
+        "run": f"{{steps: 2, prompts_per_step: {_PROMPTS}, dir: {scratch}/run}}",
+    }
+    with open_view() as view:
+        job = prepare(
+            load_recipe("quickstart", [*(f"{k}={v}" for k, v in overrides.items()), *sys.argv[1:]]), view.notice
+        )
+        async with started(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine_name}") as (_, parts, experience):
+            await parts.hybrid_engine.publish()
+            batch = [batch async for batch in experience.batches()][-1]  # the first has started the scorers
+            if any(
+                (t.reward, t.episode_metrics["tool_calls"], t.episode_metrics["tool_errors"]) != (1, 1, 0)
+                for t in batch.sampled
+            ):
+                sys.exit("not every episode called the tool and then answered")
+            begun = time.perf_counter()
+            for turn in range(2):
+                starts = [np.flatnonzero(np.diff(t.sampled, prepend=False))[2 * turn] for t in batch.sampled]
+                contexts = [
+                    np.append(t.prompt.tokens, t.response[:at]) for t, at in zip(batch.sampled, starts, strict=True)
+                ]
+                requests = [Request(own, job.actor.sampling, i, i // _SAMPLES) for i, own in enumerate(contexts)]
+                await asyncio.gather(*map(parts.router.generate, requests))
+            return batch.generated - batch.started, time.perf_counter() - begun
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(Path(scratch) / "model")
+        episodes_s, engine_s = asyncio.run(measure(Path(scratch)))
+    print(
+        f"episodes {episodes_s:.1f} s, the engine alone {engine_s:.1f} s: {episodes_s - engine_s:.1f} s more, ", end=""
+    )
+    print(f"{episodes_s / engine_s:.2f} x")
+    if episodes_s - engine_s > _TARGET_S:
+        sys.exit(f"that misses the target of {_TARGET_S} s")
+
+
+if __name__ == "__main__":
+    main()
