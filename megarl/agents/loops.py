@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -24,9 +25,12 @@ async def program_loop(command: Sequence[str], chat: Chat) -> None:
     messages = chat.prompt.messages
     question = next((own["content"] for own in reversed(messages) if own["role"] == "user"), "")
     row = {"messages": messages, "data_source": chat.prompt.data_source, "extra_info": chat.prompt.extra_info}
-    async with chat.endpoint() as (url, key):
-        variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key, "OPENAI_MODEL": MODEL}
-        await chat.tools.run_program(command, question, variables | {"MEGARL_ROW": json.dumps(row, default=str)})
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:  # a variable could not hold a long row
+        json.dump(row, file, default=str)
+        file.flush()
+        async with chat.endpoint() as (url, key):
+            variables = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key, "OPENAI_MODEL": MODEL}
+            await chat.tools.run_program(command, question, variables | {"MEGARL_ROW_FILE": file.name})
 
 
 def load_loops(config: AgentConfig) -> dict[str, Loop]:

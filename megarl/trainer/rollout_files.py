@@ -52,6 +52,6 @@ def _trajectory(row: dict[str, Any]) -> Trajectory:
     prompt = Prompt(np.array(row["prompt"], np.int32), row["data_source"], *json.loads(row["row"]))
     fields: dict[str, Any] = {name: row[name] for name in _PLAIN}
     fields |= {name: np.array(row[name], kind) for name, kind in _ARRAYS.items()}
-    turns, restarts, metrics = json.loads(row["episode"])
+    turns, restarts, metrics = json.loads(row.get("episode", "[[], [], {}]"))
     fields |= {"turns": tuple(map(Turn._make, turns)), "restarts": tuple(restarts), "episode_metrics": metrics}
     return Trajectory(prompt, **fields, reward_metrics=json.loads(row["reward_metrics"]))

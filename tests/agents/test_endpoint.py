@@ -17,7 +17,7 @@ import json, os, sys, time
 from openai import OpenAI
 
 question, client = sys.stdin.read(), OpenAI()
-assert sys.argv[1] == question
+assert sys.argv[1] == question == json.load(open(os.environ["MEGARL_ROW_FILE"]))["messages"][0]["content"]
 if question == "crash":
     raise RuntimeError("my own bug")
 tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
