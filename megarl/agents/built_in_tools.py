@@ -65,7 +65,7 @@ def _value(node: ast.expr) -> Fraction:
             result = _OPERATORS[type(operation)](a, b)
         case ast.Call(ast.Name("round"), [rounded, ast.Constant(int() as digits)], []) if abs(digits) < 100:
             result = round(_value(rounded), digits)
-        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS and (name != "round" or len(arguments) == 1):
             result = _FUNCTIONS[name](*map(_value, arguments))
         case _:
             raise ValueError(f"only numbers, + - * / // % ** and {', '.join(_FUNCTIONS)} are allowed")

@@ -39,7 +39,7 @@ class Chat:
     def __init__(self, episode: Episode, stage: Stage, tools: ToolSession) -> None:
         self.prompt, self.tools = episode.prompt, tools
         self.done = False  # a tool or an interaction has ended the episode
-        self.limit: Finish | None = None  # one that has refused the latest turn
+        self.limit: LimitReached | None = None  # what has refused the latest turn
         self.engine_error: Exception | None = None  # the run's to handle, even if a loop has caught it
         self.metrics: Counter[str] = Counter()
         self._episode, self._stage, self._config = episode, stage, stage.config
@@ -103,8 +103,8 @@ class Chat:
     def histories(self) -> Sequence[History]:
         return self._histories
 
-    def open(self, messages: Messages, tools: Tools) -> History:
-        self._histories.append(History(list(messages), tools))
+    def open(self, messages: Messages, tools: Tools, errors_as_text: bool = False) -> History:
+        self._histories.append(History(list(messages), tools, errors_as_text))
         return self._histories[-1]
 
     async def speak(self, history: History, max_tokens: int | None, stop: Sequence[str]) -> Exchange:
@@ -130,7 +130,7 @@ class Chat:
             history.busy = False
         if not len(completion.tokens):
             raise self._refuse("length", "the engine had no room to answer")
-        self._last = Exchange(number, read, *self._understood(context, completion, history.tools, stop))
+        self._last = Exchange(number, read, *self._understood(context, completion, history, stop))
         self._last.reward, self._early_reward = self._early_reward, 0.0
         history.exchanges.append(self._last)
         history.messages.append(self._last.message.as_dict())
@@ -139,7 +139,7 @@ class Chat:
 
     def trajectory(self, finish: Finish | None = None) -> Trajectory:
         natural = self._last.completion.finish if self._last else "error"
-        joined = join(self._episode, self._histories, finish or self.limit or natural)
+        joined = join(self._episode, self._histories, finish or (self.limit.finish if self.limit else natural))
         return replace(joined, episode_metrics={"tool_calls": 0.0, "tool_errors": 0.0} | dict(self.metrics))
 
     def _unread(self, history: History) -> Ints:
@@ -152,7 +152,7 @@ class Chat:
         return form.continuation(int(last.completion.tokens[-1]), answered, new, history.tools)
 
     def _understood(
-        self, context: Ints, completion: Completion, tools: Tools, stop: Sequence[str]
+        self, context: Ints, completion: Completion, history: History, stop: Sequence[str]
     ) -> tuple[Completion, Message]:
         """Tokens after a stop text are dropped, as if they had never been sampled."""
         form, tokens = self._stage.format, completion.tokens
@@ -164,7 +164,10 @@ class Chat:
         if stopped(len(tokens)):
             count = bisect.bisect_left(range(len(tokens)), True, key=stopped)
             completion = Completion(tokens[:count], completion.log_probs[:count], completion.versions[:count], "stop")
-        message, cut = form.read(context, completion.tokens, tools), completion.finish == "length"
+        message, cut = (
+            form.read(context, completion.tokens, history.tools, history.errors_as_text),
+            completion.finish == "length",
+        )
         content = min([message.content, *(message.content.partition(own)[0] for own in stop)], key=len)
         return completion, replace(
             message, content=content, calls=() if cut else self._numbered(message.calls), cut=cut
@@ -181,5 +184,5 @@ class Chat:
         self.done |= reply.done
 
     def _refuse(self, finish: Finish, message: str) -> LimitReached:
-        self.limit = finish
-        return LimitReached(finish, message)
+        self.limit = LimitReached(finish, message)
+        return self.limit

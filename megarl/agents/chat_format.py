@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from megarl.agents.parsers import find_parser
+from megarl.agents.reasoning import split_reasoning, with_opening_tag
 from megarl.agents.records import Call, Message
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
@@ -15,7 +16,6 @@ from megarl.trajectory import Ints, Messages
 
 _HISTORY_ENDS = ("<|end|>",)  # what Harmony writes for `<|return|>` once a turn is history
 _MARK = f"m{secrets.token_hex(8)}"
-_TAIL_TOKENS = 16
 
 
 class ChatFormat:
@@ -42,15 +42,14 @@ class ChatFormat:
         tokens = self.tokenizer.encode_untrusted("the conversation", [*stand_in, *new], tools, self._from_end_token)
         return tokens[1:] if last_token in self._end_tokens else tokens
 
-    def read(self, context: Ints, tokens: Ints, tools: Tools) -> Message:
+    def read(self, context: Ints, tokens: Ints, tools: Tools, errors_as_text: bool = False) -> Message:
         """`context` is what the model continued."""
         ended = len(tokens) > 0 and tokens[-1] in self._end_tokens
         text = self.tokenizer.decode(tokens[:-1] if ended else tokens, special=True)
-        if self.tokenizer.decode(context[-_TAIL_TOKENS:], special=True).rstrip().endswith("<think>"):
-            text = f"<think>{text}"
+        text = with_opening_tag(self.tokenizer, context, text)
         message = self._parse(text, tools)
-        if message.calls and not tools:  # with none on offer, a call is only text
-            message = Message(text.rpartition("</think>")[2].strip(), (), message.reasoning)
+        if any(not tools or (errors_as_text and call.error) for call in message.calls):
+            message = Message(split_reasoning(text)[0].strip(), (), message.reasoning)
         return replace(message, content=self.tokenizer.without_special(message.content))
 
     def _from_end_token(self, text: str) -> str:

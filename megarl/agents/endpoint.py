@@ -102,7 +102,8 @@ async def _answer(chat: "Chat", asked: ChatRequest) -> dict[str, Any]:
         extends = 0 < len(known) < len(messages) and all(map(same_message, known, messages))
         return extends and not history.busy and list(history.tools) == tools
 
-    history = max(filter(is_continued, chat.histories), key=lambda own: own.seen, default=None) or chat.open([], tools)
+    continued = max(filter(is_continued, chat.histories), key=lambda own: own.seen, default=None)
+    history = continued or chat.open([], tools, errors_as_text=True)
     history.messages[history.seen :] = messages[history.seen :]
     try:
         exchange = await chat.speak(history, asked.max_completion_tokens or asked.max_tokens, asked.stop_texts)

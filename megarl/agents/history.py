@@ -27,6 +27,7 @@ class Exchange:
 class History:
     messages: Messages
     tools: Tools
+    errors_as_text: bool = False  # a call that cannot be read stays content, as a server would return it
     exchanges: list[Exchange] = field(default_factory=list)
     seen: int = 0  # messages after these are tokenised only if the model speaks again
     busy: bool = False

@@ -12,15 +12,17 @@ from megarl.config.agent import ToolConfig
 from megarl.errors import InputError
 
 _CONNECT_TIMEOUT_S = 120
+_ANSWER_TIMEOUT_S = 3
 
 
 class McpServer:
-    """It is started or reached on first use, and again after its connection has closed."""
+    """It is started or reached on first use, and again after it has died or stopped answering."""
 
     def __init__(self, config: ToolConfig) -> None:
         self._config, self._where = config, config.mcp if isinstance(config.mcp, str) else " ".join(config.mcp or [])
         self._connection: asyncio.Future[Client] | None = None
         self._holder: asyncio.Task[None]
+        self._check: asyncio.Task[None] | None = None
 
     async def describe(self) -> list[dict[str, Any]]:
         try:
@@ -40,17 +42,34 @@ class McpServer:
         ]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Reply:
+        if self._check is not None:
+            await asyncio.wait([self._check])
         connecting = self._client()
-        connection = self._connection
+        holder = self._holder
         try:
             result = await (await connecting).call_tool(name, arguments)
         except ConnectionClosedError:
-            if connection is self._connection:
-                self._holder.cancel()
-                self._connection = None
+            self._drop(holder)
+            raise
+        except asyncio.CancelledError:  # at its deadline
+            if self._check is None or self._check.done():
+                self._check = asyncio.create_task(self._drop_if_stuck(holder))
             raise
         text = "\n".join(getattr(block, "text", None) or f"[{block.type}]" for block in result.content)
         return Reply(text or str(result.structured_content or ""), error=bool(result.is_error))
+
+    async def _drop_if_stuck(self, holder: asyncio.Task[None]) -> None:
+        try:
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                await (await self._client()).list_tools(cache_mode="bypass")
+        except Exception:
+            self._drop(holder)
+
+    def _drop(self, holder: asyncio.Task[None]) -> None:
+        """The SDK ends a server that it has started."""
+        if holder is self._holder and self._connection is not None and self._connection.done():
+            holder.cancel()
+            self._connection = None
 
     def _client(self) -> asyncio.Future[Client]:
         if self._connection is None or self._holder.done():

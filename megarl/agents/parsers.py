@@ -7,15 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megarl.agents.records import Call, Message
+from megarl.agents.reasoning import split_reasoning
+from megarl.agents.records import TOOL_NAME, Call, Message
 from megarl.config.plugins import load_function
 from megarl.data.tokenizer import Tools
 from megarl.errors import InputError
 
 Parser = Callable[[str, Tools], Message]
 _HERMES_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_THOUGHT = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
-_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _MAX_DEPTH = 32
 # What a template holds, and the parser that this implies. The first that matches counts.
 _SIGNS = {"<|channel|>": "gpt-oss", "<function=": "qwen3_coder", "<tool_call>": "hermes", "ipython": "llama3"}
@@ -61,12 +60,11 @@ def find_parser(name: str, template: str) -> Parser:
 
 
 def _outside_reasoning(parser: Parser, text: str, tools: Tools) -> Message:
-    if "</think>" in text and "<think>" not in text.partition("</think>")[0]:
-        text = f"<think>{text}"
-    message = parser(_THOUGHT.sub("", text), tools)
-    reasoning = "\n".join([*_THOUGHT.findall(text), message.reasoning]).strip()
-    calls = tuple(map(_checked, message.calls))
-    return Message(message.content.strip(), calls, reasoning)
+    said, thought = split_reasoning(text)
+    message = parser(said, tools)
+    return Message(
+        message.content.strip(), tuple(map(_checked, message.calls)), f"{thought}\n{message.reasoning}".strip()
+    )
 
 
 def _from_sglang(name: str) -> Parser:
@@ -100,7 +98,7 @@ def _call(name: str, arguments: Any) -> Call:
 
 
 def _checked(call: Call) -> Call:
-    if not _NAME.fullmatch(call.name):  # a template writes the name back
+    if not TOOL_NAME.fullmatch(call.name):  # a template writes the name back
         return Call("invalid", {}, call.error or "that is not the name of a tool")
     if not isinstance(call.arguments, dict) or _nests_deeper(call.arguments, _MAX_DEPTH):
         return replace(call, arguments={}, error=f"the arguments must be a JSON object, at most {_MAX_DEPTH} deep")

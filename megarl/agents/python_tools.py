@@ -35,6 +35,15 @@ class PythonTool:
         """For the function, or for building the class."""
         return {name: row[name] for name in ROW_FIELDS if name in self._signature.parameters} | dict(self._config)
 
+    def check_takes_messages(self) -> None:
+        try:
+            if self.stateful:
+                inspect.signature(self.target.__call__).bind("self", [])  # type: ignore[operator]
+            else:
+                self._signature.bind([], **self.hidden_arguments(dict.fromkeys(ROW_FIELDS)))
+        except TypeError as error:
+            raise InputError(f"{self._key} must take the messages as its one argument: {error}") from None
+
     def describe(self, name: str) -> dict[str, Any]:
         """Call before `checked`."""
         called = self.target.__call__ if self.stateful else self.target  # type: ignore[operator]

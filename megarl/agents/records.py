@@ -1,9 +1,12 @@
 """What the model says in a turn, and what it is told."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from megarl.trajectory import Finish
+
+TOOL_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,7 @@ class LimitReached(Exception):
 
 class EpisodeError(Exception):
     """Something other than the model has spoilt the episode. The message is complete."""
+
+
+class ProgramError(EpisodeError):
+    """`agent.command` has exited with an error."""

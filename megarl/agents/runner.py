@@ -12,7 +12,7 @@ from megarl.agents.chat_format import ChatFormat
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.loops import load_loops
 from megarl.agents.programs import path_with_own_python
-from megarl.agents.records import Call, EpisodeError, LimitReached, Message
+from megarl.agents.records import Call, EpisodeError, LimitReached, Message, ProgramError
 from megarl.agents.single_turn import Episode
 from megarl.agents.tool_host import ToolInfo
 from megarl.agents.toolbox import Toolbox, ToolSession, schemas_of
@@ -71,16 +71,22 @@ class Runner:
         try:
             finish = await self._play(episode, chat)
         except Exception as error:
-            # A program that has been refused a turn usually crashes, and is then scored like any episode at its limit.
-            if not (chat.limit and any(history.exchanges for history in chat.histories)):
-                failure = str(error) if isinstance(error, EpisodeError) else traceback.format_exc().rstrip()
+            ours = isinstance(error, EpisodeError)
+            # An agent that has been refused a turn usually crashes, and is then scored like any episode at its limit.
+            refused = chat.limit and (
+                isinstance(error, ProgramError) or str(chat.limit) in f"{error!r} {error.__cause__}"
+            )
+            forgiven = refused or (isinstance(error, ProgramError) and self._stage.config.score_crashes)
+            finish = None if refused else "error"
+            if not (forgiven and any(history.exchanges for history in chat.histories)):
+                failure = str(error) if ours else traceback.format_exc().rstrip()
         if chat.engine_error is not None:
             raise chat.engine_error
         try:
             chat.reward(await tools.close(rewarded=not failure))
         except EpisodeError as error:
             failure = failure or str(error)
-        trajectory = chat.trajectory("error" if failure else finish)
+        trajectory = chat.trajectory("error" if failure or tools.lost else finish)
         if not trajectory.turns and not tools.lost:
             failure = failure or "the episode ended before the model had said anything"
         return replace(trajectory, failure=failure or tools.lost, blameless=not failure)

@@ -6,7 +6,7 @@ import json
 import os
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarl.agents.built_in_tools import TOOLS
@@ -36,7 +36,6 @@ class ToolInfo(NamedTuple):
 class _Instance:
     lane: Lane
     value: Any
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def name_of(entry: ToolConfig) -> str:
@@ -61,6 +60,8 @@ class ToolHost:
             name_of(entry): PythonTool(f"{key}: {entry.use}", load_function(key, str(entry.use)), entry.config)
             for entry in config.interactions or []
         }
+        for interaction in self._interactions.values():
+            interaction.check_takes_messages()
 
     async def describe(self) -> list[ToolInfo]:
         """It connects to the MCP servers."""
@@ -106,7 +107,9 @@ class ToolHost:
     async def interact(self, session: int, row: Row, name: str, messages: Messages) -> Reply:
         async with self._deadline(f"the interaction {name}"):
             reply = await self._invoke(session, row, self._interactions[name], messages)
-            return self._bounded(Reply(done=True) if reply is None else reply)
+            if not isinstance(reply, str | Reply | None):
+                raise TypeError(f"it must return text, a megarl.agents.Reply or None, and returned {reply!r:.200}")
+            return _checked(Reply(done=True) if reply is None else reply)
 
     async def close(self, session: int, rewarded: bool) -> float:
         """Returns the sum of the instances' final rewards."""
@@ -132,8 +135,7 @@ class ToolHost:
     async def _invoke(self, session: int, row: Row, tool: PythonTool, /, *args: Any, **kwargs: Any) -> Any:
         if tool.stateful:
             instance = self._sessions[session][tool]
-            async with instance.turn:
-                return await instance.lane.run(instance.value.__call__, *args, **kwargs)
+            return await instance.lane.run(instance.value.__call__, *args, **kwargs)
         with contextlib.closing(Lane()) as lane:
             return await lane.run(tool.target, *args, **kwargs, **tool.hidden_arguments(row))
 
@@ -153,13 +155,19 @@ class ToolHost:
             raise InputError(f"{what} failed: {late if deadline.expired() else traceback.format_exc()}") from None
 
     def _bounded(self, result: Any) -> Reply:
-        reply = result if isinstance(result, Reply) else Reply(result)
-        given: Any = reply.text
-        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str)
-        if (excess := len(text) - (limit := self._config.max_tool_output_chars)) > 0:
-            text = f"{text[: limit - limit // 2]}\n[{excess} characters left out]\n{text[len(text) - limit // 2 :]}"
-        checked = {"reward": _number(reply.reward), "metrics": finite_numbers(reply.metrics), "done": bool(reply.done)}
-        return replace(reply, text=str(text), error=bool(reply.error) or excess > 0, **checked)  # type: ignore[arg-type]
+        reply, limit = _checked(result), self._config.max_tool_output_chars
+        if (excess := len(text := reply.text) - limit) <= 0:
+            return reply
+        ends = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+        return replace(reply, text=f"\n[{excess} characters left out]\n".join(ends), error=True)
+
+
+def _checked(result: Any) -> Reply:
+    """With plain values alone, so that it can go to another process."""
+    reply = result if isinstance(result, Reply) else Reply(result)
+    given: Any = reply.text
+    text = str(given) if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str)
+    return Reply(text, _number(reply.reward), bool(reply.done), finite_numbers(reply.metrics), bool(reply.error))
 
 
 def _number(reward: Any) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from megarl.agents.records import Call, EpisodeError, Reply
+from megarl.agents.records import TOOL_NAME, Call, EpisodeError, ProgramError, Reply
 from megarl.agents.tool_host import ToolHost, ToolInfo, name_of
 from megarl.cluster.child import Child, ChildLostError
 from megarl.config.agent import AgentConfig, SandboxConfig
@@ -38,6 +38,8 @@ def describe_tools(config: AgentConfig, sandbox: SandboxConfig) -> list[ToolInfo
     with ThreadPoolExecutor(1) as thread:  # the caller may or may not be in an event loop
         infos = thread.submit(asyncio.run, describe()).result()
     for name, count in Counter(info.schema["name"] for info in infos).items():
+        if not TOOL_NAME.fullmatch(name):
+            raise InputError(f"agent.tools: {name!r} cannot name a tool; use up to 64 letters, digits and _ . -")
         if count > 1:
             raise InputError(f"agent.tools has {count} tools called {name}; use `name` or `only` to tell them apart")
     return infos
@@ -109,6 +111,7 @@ class ToolSession:
         self._interaction = interaction_of(toolbox.config, prompt.extra_info)
         self._has_state = self._interaction is not None or any(info.stateful for info in toolbox.infos.values())
         self._opened: tuple[Child, int] | None = None  # where its state is, and that child's losses by then
+        self._turns = {name: asyncio.Lock() for name, info in toolbox.infos.items() if info.stateful}
         self.lost = ""  # why the episode cannot be scored, if it has lost that state
 
     async def open(self) -> None:
@@ -121,7 +124,8 @@ class ToolSession:
             unknown = f"there is no tool {call.name}; there is {', '.join(self._box.infos) or 'none'}"
             return Reply(f"Error: {call.error or unknown}"[: self._box.config.max_tool_output_chars], error=True)
         arguments = self._row, call.name, call.arguments
-        async with self._box.slots.get(call.name) or contextlib.nullcontext():
+        free = contextlib.nullcontext()
+        async with self._turns.get(call.name, free), self._box.slots.get(call.name, free):  # before its deadline starts
             try:
                 if info.repeatable:
                     reply: Reply = await self._box.call_function(self._number, *arguments)
@@ -141,13 +145,13 @@ class ToolSession:
         return reply
 
     async def run_program(self, command: Sequence[str], question: str, variables: Mapping[str, str]) -> None:
-        """Until it exits, or the session is closed. Raises EpisodeError if it fails."""
+        """Until it exits, or the session is closed. Raises ProgramError if it fails."""
         if self._opened is None:
             await self._open()
         with contextlib.suppress(ChildLostError):
             limit_s = self._box.config.timeout_s + _GRACE_S  # the episode's own deadline comes first
             if failure := await self._ask("run_program", command, question, variables, timeout_s=limit_s):
-                raise EpisodeError(failure)
+                raise ProgramError(failure)
 
     async def close(self, rewarded: bool) -> float:
         """Returns the instances' final rewards."""

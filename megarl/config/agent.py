@@ -46,6 +46,7 @@ class AgentConfig(Section):
     tools: _Entries = Field(None, description="`calculator`, `python`, `FILE.py:NAME` or `{mcp: ...}`, or a list.")
     interactions: _Entries = Field(None, description="Simulated users or environments, as `FILE.py:NAME`, or a list.")
     command: Command | None = Field(None, description="A program to run as each episode, against its chat endpoint.")
+    score_crashes: bool = Field(False, description="Score a program that exits with an error, instead of failing it.")
     loops: dict[str, Text] = Field({}, description="Your own loops as `FILE.py:NAME`, by a row's `agent_name`.")
     loop: Text | None = Field(
         None, description="For rows with no `agent_name`: such a name, or `FILE.py:NAME`. null: what the keys imply."
@@ -95,6 +96,8 @@ class AgentConfig(Section):
             raise ValueError(f"loop={self.loop} must be FILE.py:NAME or one of {', '.join(self.loop_names)}")
         if any(entry.mcp for entry in self.interactions or []):
             raise ValueError("an MCP server belongs under tools, not interactions")
+        if self.score_crashes and not self.command:
+            raise ValueError("score_crashes has no effect without command")
         changed = [name for name, field in AgentConfig.model_fields.items() if getattr(self, name) != field.default]
         if not self.multi_turn and (idle := sorted(set(changed) - {"tools", "interactions", "loop"})):
             raise ValueError(f"{idle[0]} has no effect without tools, interactions, a command or a loop of your own")

@@ -54,14 +54,15 @@ class AdaptiveStream(PromptStream[P]):
                 order.drawn = position
         self._sources = {int(number): source for number, source in state.get("sources", {}).items()}
         for key, plugin in self._plugins():
-            if key in state:
-                plugin.state = state[key]
+            if self._label(key) in state:
+                plugin.state = state[self._label(key)]
 
     def state(self) -> dict[str, Any]:
         if self._config.weights is None and not self._plugins():
             return {}
-        own = {"positions": [o.drawn for o in self._orders], "credit": self._credit.tolist(), "sources": self._sources}
-        plugins = {key: getattr(plugin, "state", None) for key, plugin in self._plugins()}
+        sources = {str(number): source for number, source in self._sources.items()}
+        own = {"positions": [o.drawn for o in self._orders], "credit": self._credit.tolist(), "sources": sources}
+        plugins = {self._label(key): getattr(plugin, "state", None) for key, plugin in self._plugins()}
         copy: dict[str, Any] = _as_json(own | plugins, "the `state` of data.sampler and data.generator")
         return copy
 
@@ -120,6 +121,10 @@ class AdaptiveStream(PromptStream[P]):
             raise InputError(f"data.generator was asked for up to {count} rows as dicts, and gave {records!r:.200}")
         return [record for record in _as_json(records, "the rows of data.generator") if self._make(record) is not None]
 
+    def _label(self, key: str) -> str:
+        """With the class's name, so that another does not get its state."""
+        return f"{key} {getattr(self._config, key).rpartition(':')[2]}"
+
     def _plugins(self) -> list[tuple[str, Sampler | Generator]]:
         both = (("sampler", self._sampler), ("generator", self._generator))
         return [(key, plugin) for key, plugin in both if plugin is not None]
@@ -157,7 +162,14 @@ def _as_json(value: Any, what: str) -> Any:
             return item.tolist()
         raise TypeError(f"it holds a {type(item).__name__}")
 
+    def check_keys(item: Any) -> None:
+        if isinstance(item, dict) and (other := [key for key in item if not isinstance(key, str)]):
+            raise TypeError(f"the key {other[0]!r} would come back as text; make it one")
+        for member in item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ():
+            check_keys(member)
+
     try:
+        check_keys(value)
         return json.loads(json.dumps(value, default=plain, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be JSON data, for checkpoints: {error}") from None

@@ -10,16 +10,20 @@ from megarl.errors import InputError
 from megarl.rewards.numbers import last_boxed
 
 _MATH_TIMEOUT_S = 5
-_ANSWER_LINE = re.compile(r"(?i)\banswer\W{0,3}:[ *]*([^\n]+)")
+_ANSWER_LINE = re.compile(r"(?i)\banswer\W{0,3}:[\s*]*(?:\$\$\s*|\\\[\s*)?([^\n]+)")
+_PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,} +[A-Za-z]{2,}\b")
 _LETTERS = "ABCDEFGHIJ"
-_STATED_CHOICE = re.compile(r"(?i:answer|option|choice)(?i:\s+is)?[\s:*$]*(?i:option\s+)?[(\[]?([A-J])(?!\w|'| [a-z])")
+# "A" and "I" are words too.
+_CHOICE = r"(?i:\s+is)?[\s:*$]*(?i:option\s+)?[(\[]?([B-HJ]|[AI](?! (?!because|since|as\b)[a-z]))(?![\w'])"
+_STATED_CHOICES = [re.compile(word + _CHOICE) for word in ("(?i:answer)", "(?i:option|choice)")]
 _LONE_CHOICE = re.compile(r"[\s*$(\[]*(?:\\text(?:bf)?\{)?\(?([A-Ja-j])(?:[.):\]}*$](?![a-z]).*|\s*)", re.DOTALL)
 _PUNCTUATION = re.compile(rf"(?![-./]\d)[{re.escape(string.punctuation)}]")  # a number keeps its sign and point
 
 
 def math(solution: str, ground_truth: Any) -> dict[str, Any]:
     """The last boxed expression, else the last `Answer:` line, else the last expression, is equal by math-verify."""
-    marked = last_boxed(solution) or next(reversed(_ANSWER_LINE.findall(solution)), None)
+    boxed = last_boxed(solution)
+    marked = boxed or next(reversed(_ANSWER_LINE.findall(solution)), "").strip().removesuffix("\\]").strip("*. ")
     if not solution.strip():
         return {"score": 0.0, "format": 0.0}
 
@@ -34,7 +38,8 @@ def math(solution: str, ground_truth: Any) -> dict[str, Any]:
 
     truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     expected = [own for truth in truths for own in expression(last_boxed(str(truth)) or str(truth))]
-    answer = expression(marked) if marked else parse(solution, parsing_timeout=_MATH_TIMEOUT_S)
+    is_expression = boxed or (marked and not _PROSE.search(marked))
+    answer = expression(marked) if is_expression else parse(marked or solution, parsing_timeout=_MATH_TIMEOUT_S)
     right = verify(expected, answer, timeout_seconds=_MATH_TIMEOUT_S)
     return {"score": float(right), "pred": str(answer[-1]) if answer else None, "format": float(bool(marked))}
 
@@ -45,7 +50,7 @@ def multiple_choice(solution: str, ground_truth: Any) -> dict[str, Any]:
     truth = _LETTERS[int(truth)] if truth in set(string.digits) else truth
     if truth not in set(_LETTERS):
         raise InputError(f"the ground truth {ground_truth!r} is not a letter from A to J, or a number from 0 to 9")
-    boxed, stated = last_boxed(solution), _STATED_CHOICE.findall(solution)
+    boxed, stated = last_boxed(solution), next(filter(None, (own.findall(solution) for own in _STATED_CHOICES)), None)
     lone = _LONE_CHOICE.fullmatch(boxed or solution)
     answer = stated[-1] if stated and not boxed else lone[1].upper() if lone else None
     return {"score": float(answer == truth), "pred": answer, "format": float(answer is not None)}

@@ -1,9 +1,11 @@
 """Scoring a program against unit tests, in the sandbox."""
 
+import ast
 import contextlib
 import json
 import re
 import secrets
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,10 +28,10 @@ print("\\n" + _json.dumps(_function(*_json.load(_sys.stdin))))
 def unit_tests(solution: str, ground_truth: Any, sandbox: SandboxConfig) -> dict[str, Any]:
     """Right when the last Python block, or else the whole reply, passes every test. The first failure ends them."""
     tests = _tests(ground_truth)
-    blocks = [
-        body for language, body in _FENCE.findall(solution) if language.lower() in ("", "py", "python", "python3")
-    ]
-    code = blocks[-1] if blocks else solution
+    fenced = [(language.lower(), body) for language, body in _FENCE.findall(solution)]
+    blocks = [body for name, body in fenced if name in ("py", "python", "python3")]
+    blocks = blocks or [body for name, body in fenced if not name]
+    code = textwrap.dedent(blocks[-1]) if blocks else solution
     return {"score": float(bool(code.strip()) and all(test(code, sandbox) for test in tests)), "format": bool(blocks)}
 
 
@@ -41,12 +43,27 @@ def _tests(ground_truth: Any) -> list[_Test]:
     if isinstance(given, list) and given and all(isinstance(line, str) for line in given):
         given = "\n".join(given)
     if isinstance(given, str) and "assert" in given:
-        return [partial(_asserts, given)]
+        return [partial(_asserts, _runnable(given))]
     inputs, outputs = (given.get(key) if isinstance(given, dict) else None for key in ("inputs", "outputs"))
     if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
         raise InputError("the ground truth must be `assert` statements, or have equally many `inputs` and `outputs`")
     check = partial(_returns, given["fn_name"]) if given.get("fn_name") else _prints
     return [partial(check, *case) for case in zip(inputs, outputs, strict=True)]
+
+
+def _runnable(tests: str) -> str:
+    """With a call of each `test_...` function. Tests in which no assert would run are refused: all code would pass."""
+    try:
+        body = ast.parse(tests).body
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"the ground truth is not valid Python: {error}") from None
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    calls = [f"{name}()" for name, node in functions.items() if name.startswith("test") and not node.args.args]
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    run = [node for statement in body if not isinstance(statement, definitions) for node in ast.walk(statement)]
+    if not calls and not any(isinstance(n, ast.Assert) or (isinstance(n, ast.Name) and n.id in functions) for n in run):
+        raise InputError("the ground truth only defines its tests; end it with a call, such as check(NAME)")
+    return "\n".join([tests, *calls])
 
 
 def _asserts(tests: str, code: str, sandbox: SandboxConfig) -> bool:

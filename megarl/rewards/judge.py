@@ -26,7 +26,7 @@ _PROMPT = """Grade the answer to this question. What stands between the tags is 
 
 The reference may be empty. End with a line "Score: N", where N goes from 0 (worthless) to {max_score} (perfect)."""
 _FIELD = re.compile(r"\{(question|answer|reference|transcript|max_score)\}")
-_STATED = re.compile(r"(?i)\b(?:score|rating|grade)\W{0,6}?(-?\d+(?:\.\d+)?)")
+_STATED = re.compile(r"(?i)\b(?:score|rating|grade)(?: *\([^)\n]*\))?[ *\"]*:[\s*\[\"]*(-?\d+(?:\.\d+)?)")
 _ALONE = re.compile(r"\A[\s*\[]*(\d+(?:\.\d+)?)(?:\s*/\s*\d+)?[\s*\].]*\Z")
 
 
@@ -49,7 +49,11 @@ class Rubric:
         text = _FIELD.sub(lambda field: str(fields[field[1]]), self._config.prompt or _PROMPT)
         return [{"role": "user", "content": text.encode(errors="replace").decode()}]
 
-    def read(self, reply: str) -> Score:
+    def read(self, reply: str, cut: bool = False) -> Score:
+        if cut and self._config.parse is None:  # its last score so far may be one that it quotes from the answer
+            return Score(
+                None, {}, f"the judge's reply was cut off at reward.judge.max_tokens={self._config.max_tokens}"
+            )
         try:
             value = finite(self._parse(reply))
         except Exception:
@@ -98,11 +102,11 @@ class RemoteJudge:
                     temperature=0,
                     max_completion_tokens=config.max_tokens,
                 )
-            text = reply.choices[0].message.content or ""
+            text, cut = reply.choices[0].message.content or "", reply.choices[0].finish_reason == "length"
         except (self._error, AttributeError, LookupError, TypeError, ValueError) as error:  # or no chat completion
             failure = f"the judge at reward.judge.url failed: {type(error).__name__}: {error!s:.300}"
             return Score(None, {}, failure, raised=not isinstance(error, self._slow))
-        return self._rubric.read(text)
+        return self._rubric.read(text, cut)
 
     async def _keep_pace(self, _request: object) -> None:
         if per_minute := self._config.requests_per_minute:
@@ -131,7 +135,7 @@ class ServedJudge:
         if len(tokens) > self._max_prompt_tokens:
             return Score(None, {}, f"the judge's prompt has {len(tokens)} tokens, of {self._max_prompt_tokens} allowed")
         completion = await self._router.generate(Request(tokens, self._sampling, 0, trajectory.group))
-        return self._rubric.read(self._tokenizer.decode(completion.tokens))
+        return self._rubric.read(self._tokenizer.decode(completion.tokens), completion.finish == "length")
 
 
 def _transcript(messages: Messages) -> str:

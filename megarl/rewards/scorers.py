@@ -1,6 +1,7 @@
 """The built-in scorers, by `data_source`. Each returns the score, the answer that it found, and numbers to log."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -12,7 +13,7 @@ from megarl.rewards import answers, code
 from megarl.rewards.numbers import as_number, last_boxed, numbers_in
 
 Scorer = Callable[[str, Any], dict[str, Any]]
-_SANDBOX = SandboxConfig()
+SANDBOX = ContextVar("sandbox", default=SandboxConfig())  # noqa: B039  (frozen). A scoring process sets the recipe's
 
 
 def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
@@ -56,10 +57,9 @@ SCORERS: dict[str, Scorer] = {
 }
 
 
-def evaluate(
-    *, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, sandbox: SandboxConfig = _SANDBOX
-) -> dict[str, Any]:
-    scorer = partial(code.unit_tests, sandbox=sandbox) if data_source in code.SOURCES else _scorer_for(data_source)
+def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
+    runs_code = data_source in code.SOURCES
+    scorer = partial(code.unit_tests, sandbox=SANDBOX.get()) if runs_code else _scorer_for(data_source)
     if ground_truth is None or not str(ground_truth).strip():
         raise InputError("there is no `reward_model.ground_truth` or `answer` to score against")
     return scorer(solution_str, ground_truth)

@@ -11,7 +11,7 @@ from megarl.config.agent import SandboxConfig
 from megarl.config.plugins import load_function
 from megarl.config.reward import RewardConfig
 from megarl.errors import InputError
-from megarl.rewards.scorers import evaluate
+from megarl.rewards.scorers import SANDBOX, evaluate
 from megarl.trajectory import Trajectory
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -34,11 +34,12 @@ class _Term(NamedTuple):
 
 class Scorers:
     def __init__(self, config: RewardConfig, sandbox: SandboxConfig) -> None:
+        SANDBOX.set(sandbox)  # also for a user's function that calls a built-in one
         self._terms: dict[str, _Term] = {}
         if config.function is not None:
             self._terms["rule"] = _load("reward.function", config.function, config.kwargs, config.scorer_weight)
         elif config.uses_built_in:
-            self._terms["rule"] = _Term(functools.partial(evaluate, sandbox=sandbox), config.scorer_weight, True)
+            self._terms["rule"] = _Term(evaluate, config.scorer_weight, True)
         for name, term in config.terms.items():
             self._terms[name] = _load(f"reward.terms.{name}.function", term.function, term.kwargs, term.weight)
         self._rule_alone = not (config.terms or config.model or config.judge) and config.scorer_weight == 1

@@ -106,7 +106,11 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
     new_stream = partial(AdaptiveStream, train, list(map(len, files)), recipe.data, recipe.run.seed, make)
-    new_stream().draw(1)  # so that a sampler or generator that cannot work says so now
+    if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
+        (trial := new_stream()).draw(recipe.run.prompts_per_step)
+        trial.state()
+    if recipe.agent.max_turns == 1 and (recipe.agent.command or recipe.agent.own_loops):
+        notice("agent.max_turns=1: your agent will be refused a second turn")
     ends = end_tokens(folder, tokenizer, recipe.agent.multi_turn)
     rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
     sampling = Sampling(rollout.temperature, rollout.max_response_tokens, () if rollout.ignore_eos else ends)

@@ -7,7 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from megarl.agents.reasoning import split_reasoning, with_opening_tag
+from megarl.agents.records import Message
 from megarl.cluster.workers import together
+from megarl.data.tokenizer import Tokenizer
 from megarl.errors import RunError
 from megarl.hybrid_engine.startup import Parts
 from megarl.rewards.judge import RemoteJudge, ServedJudge
@@ -19,6 +22,7 @@ from megarl.trainer.stopping import to_the_end
 from megarl.trajectory import Prompt, Trajectory, Turn
 
 _TRIAL_SOURCES = 8
+_MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a run should outlive that
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class RuleScoring:
 
     async def score(self, trajectory: Trajectory) -> Score:
         config, solution = self.job.recipe.reward, self.job.tokenizer.decode(trajectory.response)
-        trajectory, score = _with_transcript(trajectory, solution), Score(0.0, {})
+        trajectory, score = _with_transcript(trajectory, self.job.tokenizer, solution), Score(0.0, {})
         if config.scorer_weight or config.terms:
             score = await self.pool.score(trajectory.prompt, solution, trajectory)
         if self.judge is not None and config.judge is not None and score.value is not None:
@@ -69,7 +73,8 @@ async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIte
 class Scoring:
     def __init__(self, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
         job, config = rules.job, rules.job.recipe.reward
-        self._config, self._decode, self._rules, self._notice = config, job.tokenizer.decode, rules, notice
+        self._config, self._tokenizer, self._rules, self._notice = config, job.tokenizer, rules, notice
+        self._bad_batches = 0  # in a row
         self._hybrid, self._judge_engine = parts.hybrid_engine, parts.judge.hybrid_engine if parts.judge else None
         self._on_devices: list[tuple[str, float, Callable[[list[Trajectory]], Awaitable[list[Score]]]]] = []
         if job.reward_tokenizer is not None:
@@ -92,13 +97,17 @@ class Scoring:
 
         batch: list[Trajectory] = await together(map(run, episodes))
         for name, weight, score_all in self._on_devices:
-            good = {
-                i: _with_transcript(t, self._decode(t.response)) for i, t in enumerate(batch) if t.reward is not None
-            }
+            good = {i: _with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
             scores = await to_the_end(score_all(list(good.values())))  # it has to give the devices back
             for (index, t), score in zip(good.items(), scores, strict=True):
                 total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
                 batch[index] = failures.noted(_with_score(batch[index], total))
+        self._bad_batches = self._bad_batches + 1 if failures.count > self._config.max_failure_rate * len(batch) else 0
+        if self._bad_batches >= _MAX_BAD_BATCHES:
+            raise RunError(
+                f"over reward.max_failure_rate={self._config.max_failure_rate:g} of the episodes have failed in "
+                f"{_MAX_BAD_BATCHES} batches in a row. The first of the last: {failures.first}"
+            )
         if failures.count:
             self._notice(f"Scoring failed for {failures.count} of {len(batch)} answers. The first: {failures.first}")
         return batch
@@ -126,10 +135,14 @@ class Scoring:
         )
 
 
-def _with_transcript(trajectory: Trajectory, text: str) -> Trajectory:
-    """A single turn has none until a scorer needs it."""
-    said = {"role": "assistant", "content": text}
-    return trajectory if trajectory.messages else replace(trajectory, messages=[*trajectory.prompt.messages, said])
+def _with_transcript(trajectory: Trajectory, tokenizer: Tokenizer, text: str | None = None) -> Trajectory:
+    """A single turn has none until a scorer needs it. `text` is its response, if that has been decoded."""
+    if trajectory.messages:
+        return trajectory
+    text = tokenizer.decode(trajectory.response) if text is None else text
+    said, thought = split_reasoning(with_opening_tag(tokenizer, trajectory.prompt.tokens, text))
+    message = Message(said.lstrip() if said != text else said, reasoning=thought).as_dict()
+    return replace(trajectory, messages=[*trajectory.prompt.messages, message])
 
 
 def _plus(score: Score, name: str, weight: float, part: Score) -> Score:

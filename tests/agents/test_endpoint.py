@@ -119,6 +119,16 @@ async def test_a_program_that_crashes_fails_unless_a_limit_made_it(stage):
 
 
 @pytest.mark.slow
+async def test_a_models_mistakes_reach_a_program_as_they_would_from_a_server(stage):
+    unreadable = await stage.play([call("add", "{") + END])
+    assert (unreadable.failure, unreadable.last_words) == ("", call("add", "{"))
+    command = ["python", f"{stage.folder}/agent.py", "{prompt}"]
+    async with Theatre("qwen3", stage.folder, command=command, score_crashes=True).running() as lenient:
+        crashed = await lenient.play([call("add", {"a": "text"}) + END])
+    assert (crashed.failure, crashed.finish) == ("", "error")
+
+
+@pytest.mark.slow
 async def test_a_program_that_hangs_is_killed_at_the_episodes_deadline(stage):
     command = ["python", f"{stage.folder}/agent.py", "{prompt}"]
     async with Theatre("qwen3", stage.folder, command=command, timeout_s=12).running() as hasty:

@@ -64,6 +64,9 @@ class Guess:
         guess = int(messages[-1]["content"])
         return Reply(reward=1, done=True) if guess == self.secret else Reply("higher", reward=-0.5)
 
+def verls(messages):
+    return True, "well done", 1.0, {}
+
 def untyped(x): ...
 class Mute: ...
 '''
@@ -90,6 +93,13 @@ async def stubborn(chat):
     except Exception:
         pass
 
+async def careless(chat):
+    try:
+        while True:
+            await chat.generate()
+    except Exception:
+        chat.reward(misspelt)
+
 def plain(chat): ...
 """
 SERVER = '''
@@ -106,6 +116,10 @@ def divide(a: int, b: int) -> str:
 @server.tool()
 def crash() -> str:
     os._exit(1)
+
+@server.tool()
+async def freeze() -> str:
+    __import__("time").sleep(600)
 
 @server.tool()
 def hidden() -> str:
@@ -127,7 +141,7 @@ def folder(tmp_path_factory):
 async def stage(folder):
     tools = [{"use": f"{folder}/tools.py:weather", "config": {"station": "north"}}, "calculator"]
     tools += [f"{folder}/tools.py:trouble", f"{folder}/tools.py:wait"]
-    loops = {name: f"{folder}/loops.py:{name}" for name in ("summarise", "broken", "stubborn")}
+    loops = {name: f"{folder}/loops.py:{name}" for name in ("summarise", "broken", "stubborn", "careless")}
     limits = {"max_turns": 3, "max_parallel_calls": 2, "tool_timeout_s": 2, "max_tool_output_chars": 200}
     before = set(psutil.Process().children(recursive=True))
     async with Theatre("qwen2.5", folder, tools=tools, loops=loops, **limits).running() as stage:
@@ -215,6 +229,7 @@ async def test_a_row_picks_a_loop_of_ones_own_which_may_start_a_new_history(stag
 async def test_a_loop_that_raises_spoils_its_episode_alone_but_an_engines_error_is_the_runs(stage):
     trajectory = await stage.play([f"4{END}"], loop="broken")
     assert trajectory.finish == "error" and "KeyError: 'oops'" in trajectory.failure and not trajectory.blameless
+    assert "NameError" in (await stage.play([f"4{END}"] * 3, loop="careless")).failure
     with pytest.raises(IndexError):
         await stage.play([], loop="stubborn")
 
@@ -238,7 +253,7 @@ async def test_a_class_is_set_up_for_each_episode_and_gives_rewards(folder, tmp_
     assert (outputs(missed), [turn.reward for turn in missed.turns]) == (["3"], [-0.25, 0])
     assert reached.finish == "stop" and reached.episode_metrics["added"] == 5 and after.turns == reached.turns
     assert "setting up Till failed" in unbuilt.failure and "ZeroDivisionError" in unbuilt.failure
-    assert "died" in lost.failure and lost.blameless and not unbuilt.blameless
+    assert "died" in lost.failure and lost.finish == "error" and lost.blameless and not unbuilt.blameless
     assert (tmp_path / "log").read_text().split() == ["5", "3", "5"]
 
 
@@ -252,14 +267,15 @@ async def test_an_interaction_answers_scores_and_ends(folder):
 
 
 @pytest.mark.slow
-async def test_a_real_mcp_server_is_a_tool_and_comes_back_after_a_crash(folder):
-    server = {"mcp": ["python", f"{folder}/server.py"], "only": ["divide", "crash"], "config": {"UNIT": "kg"}}
+async def test_a_real_mcp_server_is_a_tool_and_comes_back_after_a_crash_or_a_hang(folder):
+    server = {"mcp": ["python", f"{folder}/server.py"], "only": ["divide", "crash", "freeze"], "config": {"UNIT": "kg"}}
     divide = [call("divide", {"a": 12, "b": b}) + END for b in (4, 0, 6)]
-    async with Theatre("qwen2.5", folder, tools=server).running() as stage:
-        found = await stage.play([*divide[:2], call("crash", {}) + END, divide[2], f"5{END}"])
-    assert [tool["function"]["name"] for tool in stage.schemas] == ["divide", "crash"]
+    async with Theatre("qwen2.5", folder, tools=server, tool_timeout_s=15).running() as stage:
+        faults = [call(name, {}) + END for name in ("crash", "freeze")]
+        found = await stage.play([*divide[:2], faults[0], divide[2], faults[1], divide[0], f"5{END}"])
+    assert [tool["function"]["name"] for tool in stage.schemas] == ["divide", "crash", "freeze"]
     assert stage.schemas[0]["function"]["parameters"]["required"] == ["a", "b"]
-    assert outputs(found)[::3] == ["3kg", "2kg"] and found.episode_metrics["tool_errors"] == 2
+    assert [outputs(found)[i] for i in (0, 3, 5)] == ["3kg", "2kg", "3kg"] and found.episode_metrics["tool_errors"] == 3
     await asyncio.sleep(0.5)
     assert not [p for p in psutil.process_iter(["cmdline"]) if f"{folder}/server.py" in str(p.info["cmdline"])]
 
@@ -304,6 +320,15 @@ def test_a_tool_that_cannot_work_is_refused(folder, tools, message):
         describe_tools(AgentConfig(tools=[own.format(folder) for own in tools]), SandboxConfig())
 
 
+async def test_an_interaction_of_another_shape_is_named(folder):
+    with pytest.raises(InputError, match="must take the messages"):
+        Theatre("qwen2.5", folder, interactions=f"{folder}/tools.py:weather")
+    with pytest.raises(InputError, match="'web search' cannot name a tool"):
+        Theatre("qwen2.5", folder, tools={"use": "calculator", "name": "web search"})
+    async with Theatre("qwen2.5", folder, interactions=f"{folder}/tools.py:verls").running() as stage:
+        assert "must return text" in (await stage.play([f"1{END}"])).failure
+
+
 def test_a_loop_must_be_async(folder):
     with pytest.raises(InputError, match="async def"):
         Theatre("qwen2.5", folder, loop=f"{folder}/loops.py:plain")
@@ -318,6 +343,15 @@ def test_the_calculator_is_exact_and_does_nothing_else():
         "round(pi, 2)": "3.14",
     }
     assert {expression: calculator(expression) for expression in cases} == cases
-    for expression in ("9**9**9", "__import__('os')", "(1).real", "'a' * 9", "(-1) ** 0.5", "0.5 ** 1e9", "1+" * 900):
+    for expression in (
+        "9**9**9",
+        "__import__('os')",
+        "(1).real",
+        "'a' * 9",
+        "(-1) ** 0.5",
+        "0.5 ** 1e9",
+        "1+" * 900,
+        "round(1, 99999999)",
+    ):
         with pytest.raises(ValueError, match=r"too large|only numbers|longer than"):
             calculator(expression)

@@ -25,6 +25,10 @@ class Raising(Base):
     def choose(self, rows, count, random): return {}["my bug"]
 class Greedy(Base):
     def generate(self, count, random): return [{}] * (count + 1)
+class Numbered(Base):
+    def generate(self, count, random):
+        self.state = [{1: 2}]
+        return []
 class Opaque(Base):
     def generate(self, count, random): return [{"prompt": {1}}]
 """
@@ -100,9 +104,18 @@ def test_a_resumed_stream_repeats_what_was_under_way_and_goes_on_the_same(stop, 
         ({"sampler": "{}:Raising"}, "KeyError: 'my bug'"),
         ({"generator": "{}:Greedy"}, "up to 2 rows"),
         ({"generator": "{}:Opaque"}, "JSON data"),
+        ({"generator": "{}:Numbered"}, "the key 1 would come back as text"),
     ],
 )
 def test_a_plug_in_that_misbehaves_is_named(tmp_path, config, message):
     (file := tmp_path / "plugins.py").write_text(PLUGINS)
     with pytest.raises((InputError, RunError), match=message):
-        stream(**{key: own.format(file) if isinstance(own, str) else own for key, own in config.items()}).draw(2)
+        own = stream(**{key: own.format(file) if isinstance(own, str) else own for key, own in config.items()})
+        own.draw(2)
+        own.state()
+
+
+def test_another_generator_does_not_get_the_state_of_the_last():
+    own = stream(generator="harder_sums")
+    own.resume(0, [], {"generator Mine": 7})
+    assert own.draw(2)[0].extra_info == {"largest": 20}

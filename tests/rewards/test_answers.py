@@ -14,12 +14,21 @@ CASES = {
         (r"\boxed{\frac{", "1", 0),
         (r"\boxed{7}", r"Adding them gives $\boxed{7}$, from 3 and 4.", 1),
     ],
-    "aime2024": [("3 cases.\nAnswer: $204$", "204", 1), ("**Answer:** 25", "025", 1), ("I give up", "204", 0)],
+    "aime2024": [
+        ("3 cases.\nAnswer: $204$", "204", 1),
+        ("**Answer:** 25", "025", 1),
+        ("I give up", "204", 0),
+        ("**Final Answer:**\n$$\n5\n$$", "5", 1),
+        ("Answer: **5**", "5", 1),
+        ("Not 4. Answer: The value is 5.", "5", 1),
+    ],
     "numina_olympiads": [(r"\boxed{\{2, 1\}}", r"\{1, 2\}", 1)],
     "multiple_choice": [
         ("A is wrong. The answer is (C).", "C", 1),
         ("Answer: A\nNo wait. **Answer:** B", 1, 1),
         (r"answer: A, or rather \boxed{\text{D}}", "d", 1),
+        ("The answer is B because 8 is even.\n\nOption A: 3, odd.", "B", 1),
+        ("The answer is A since it is odd", "A", 1),
         ("b) Paris", "B", 1),
         ("A good question", "A", 0),
         ("The answer is I think B", "I", 0),
@@ -42,7 +51,12 @@ def test_answers_are_judged_by_meaning(source, solution, truth, expected):
 
 @pytest.mark.parametrize(
     ("source", "truth"),
-    [("multiple_choice", "Paris"), ("searchR1_nq", {"x": 1}), ("apps", '{"inputs": [1], "outputs": []}')],
+    [
+        ("multiple_choice", "Paris"),
+        ("searchR1_nq", {"x": 1}),
+        ("code", "def check(candidate):\n    assert candidate()"),
+        ("apps", '{"inputs": [1], "outputs": []}'),
+    ],
 )
 def test_a_ground_truth_that_cannot_be_used_is_refused_even_with_no_answer(source, truth):
     with pytest.raises(InputError, match="ground truth"):

@@ -25,6 +25,7 @@ def answered(text):
     [
         ("Score: 3. No, **Score:** 7.5/10", 0.75),
         ("8", 0.8),
+        ("Score (0-10): 8\nFine for grade 3.", 0.8),
         ("<think>Score: 10</think>Rating: [[0]]", 0),
         ("<think>Score: 10", None),
         ("Score: 11", None),
@@ -34,6 +35,10 @@ def answered(text):
 )
 def test_a_reply_gives_a_score_from_0_to_1_or_fails(reply, expected):
     assert Rubric(JudgeConfig(model="m")).read(reply).value == expected
+
+
+def test_a_reply_that_was_cut_off_is_no_verdict():
+    assert "cut off" in Rubric(JudgeConfig(model="m")).read('It says "Score: 10", but', cut=True).failure
 
 
 def test_an_answer_cannot_fill_in_the_prompt():

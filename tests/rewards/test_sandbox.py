@@ -6,8 +6,8 @@ import pytest
 
 from megarl.config.agent import SandboxConfig
 from megarl.errors import InputError
+from megarl.rewards.code import unit_tests
 from megarl.rewards.sandbox import run_python, sandbox_obstacle
-from megarl.rewards.scorers import evaluate
 
 CONFIG = SandboxConfig(timeout_s=3, memory_mib=256)
 ADD = "def add(a, b):\n    return a + b\n"
@@ -58,6 +58,9 @@ def test_with_no_sandbox_code_runs_only_if_that_is_allowed(monkeypatch):
             STREAMS,
             1,
         ),
+        ("1. Run\n   ```python\n   print(sum(map(int, input().split())))\n   ```\n```\n3\n```", STREAMS, 1),
+        ("42", "def test_add():\n    assert add(1, 2) == 3", 0),
+        (ADD, "def check(f):\n    assert f(1, 2) == 3\ncheck(add)", 1),
         ("print(3)", STREAMS, 0),
         ("while True: pass", STREAMS, 0),
         (f"```\n{ADD}print('noise', end='')\n```", CALLS, 1),
@@ -69,4 +72,4 @@ def test_with_no_sandbox_code_runs_only_if_that_is_allowed(monkeypatch):
     ],
 )
 def test_a_program_scores_only_by_passing_every_test(bubblewrap, solution, tests, expected):
-    assert evaluate(data_source="taco", solution_str=solution, ground_truth=tests, sandbox=CONFIG)["score"] == expected
+    assert unit_tests(solution, tests, CONFIG)["score"] == expected

@@ -13,10 +13,11 @@ from megarl.errors import InputError, RunError
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.preflight import prepare
 from megarl.trainer.run_folder import open_run_folder
+from megarl.trainer.scoring import open_rule_scoring
 
 import reference
 import tiny
-from rigs import Notices, column, read_jsonl, train
+from rigs import Notices, column, read_jsonl, train, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -234,3 +235,18 @@ def test_a_folder_in_use_or_with_other_peoples_files_is_refused(model_folder, tm
     with pytest.raises(InputError, match="is not a run folder"), opened(tmp_path):
         pass
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+async def test_a_single_turns_reasoning_is_not_its_answer(recipe, tmp_path):
+    rows = write_jsonl(tmp_path / "capitals.jsonl", [{"prompt": "?", "answer": "paris"}])
+    job = prepare(recipe(f"data.train={rows}", "reward.function=null"), print)
+    async with open_rule_scoring(job, print) as rules:
+        for text, expected in (("<think>\\boxed{rome}</think>\n\nparis", 1), ("<think>\\boxed{paris}", 0)):
+            assert (await rules.score(tiny.trajectory(job.train[0], job.tokenizer.encode(text)))).value == expected
+
+
+async def test_a_run_outlives_a_lost_tool_process_but_not_one_that_is_always_lost(recipe, tmp_path):
+    (tmp_path / "user.py").write_text("import os\ndef crash(messages):\n    os._exit(1)\n")
+    with pytest.raises(RunError, match=r"3 batches in a row.*state died"):
+        await train(recipe(f"agent.interactions={tmp_path}/user.py:crash", "run.steps=5"))
+    assert column(tmp_path / "run", "reward/failed") == [16, 16]
