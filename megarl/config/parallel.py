@@ -1,8 +1,8 @@
-"""A model's parallel sizes."""
+"""A model's parallel sizes, and how its layers are divided along the pipeline."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from megarl.config.fields import Count, Section, only
 
@@ -10,6 +10,29 @@ from megarl.config.fields import Count, Section, only
 class ParallelConfig(Section):
     tp: Count = Field(1, description="Tensor parallel size, with sequence parallelism.")
     pp: Count = Field(1, description="Pipeline stages. The devices left over are data parallel.")
-    vpp: Annotated[int, only(1, "interleaved pipelines are not offered yet")] = Field(1, description="Only 1.")
+    vpp: Count = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
+    first_layers: Count | None = Field(None, description="Layers in the chunk with the embedding. null: an even share.")
+    last_layers: Count | None = Field(None, description="Layers in the chunk with the head. null: an even share.")
     cp: Annotated[int, only(1, "context parallelism is not offered yet")] = Field(1, description="Only 1.")
     ep: Annotated[int, only(1, "expert parallelism is not offered yet")] = Field(1, description="Only 1.")
+
+    @model_validator(mode="after")
+    def _has_a_pipeline(self) -> Self:
+        for name, neutral in (("vpp", 1), ("first_layers", None), ("last_layers", None)):
+            if self.pp == 1 and getattr(self, name) != neutral:
+                raise ValueError(f"{name} has no effect at pp=1; set it to {neutral or 'null'}")
+        return self
+
+    def chunks(self, layers: int) -> list[int]:
+        """Each chunk's layers, in the model's order; chunk i lies on stage i % pp. Raises ValueError.
+
+        What does not divide evenly goes to the last chunk least, and then to the first, since they have other work.
+        """
+        count = self.pp * self.vpp
+        sizes = {index: size for index, size in ((0, self.first_layers), (count - 1, self.last_layers)) if size}
+        free = [index for index in dict.fromkeys([*range(1, count - 1), 0, count - 1]) if index not in sizes]
+        left = layers - sum(sizes.values())
+        if left < len(free) or (left and not free):
+            raise ValueError(f"{left} of the model's {layers} layers are left for {len(free)} chunk(s)")
+        sizes |= {index: (left + len(free) - 1 - order) // len(free) for order, index in enumerate(free)}
+        return [sizes[index] for index in range(count)]

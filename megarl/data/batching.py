@@ -28,9 +28,12 @@ def count_rows(trajectories: Iterable[Trajectory]) -> int:
 
 
 def split_batch(
-    trajectories: Sequence[Trajectory], ranks: int, max_tokens: int, multiple: int
+    trajectories: Sequence[Trajectory], ranks: int, max_tokens: int, multiple: int, wave: int = 1
 ) -> list[list[MicroBatch]]:
-    """Equally many micro-batches for each rank, none above `max_tokens` once padded to `multiple`."""
+    """Equally many micro-batches for each rank, none above `max_tokens` once padded to `multiple`.
+
+    Their number is a multiple of `wave`, as an interleaved pipeline demands.
+    """
     trajectories = [segment for trajectory in trajectories for segment in trajectory.segments()]
     cap = max_tokens // multiple * multiple
     fair_share = -(-count_rows(trajectories) // ranks)
@@ -44,7 +47,7 @@ def split_batch(
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + unit.rows, rank))
         _first_fit(shares[rank], unit.trajectories, unit.rows, cap)
-    count = max(1, *map(len, shares))
+    count = -(-max(1, *map(len, shares)) // wave) * wave
     return [[part.trajectories for part in share] + [[] for _ in range(count - len(share))] for share in shares]
 
 

@@ -146,4 +146,5 @@ def _describe_role(job: Job, role: str) -> str:
     where = f" on {pool[0]}-{pool[-1]}" if len(job.placement.pools) > 1 else ""
     if role == "rollout":
         return f"{job.engine_name}{where} at tp={parallel.tp} with {copies} replica(s)"
-    return f"{'Megatron' if role == 'actor' else role}{where} at tp={parallel.tp} pp={parallel.pp} dp={copies}"
+    stages = f"pp={parallel.pp}" + (f" vpp={parallel.vpp}" if parallel.vpp > 1 else "")
+    return f"{'Megatron' if role == 'actor' else role}{where} at tp={parallel.tp} {stages} dp={copies}"

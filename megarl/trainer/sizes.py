@@ -12,11 +12,14 @@ from megarl.weights.holders import tp_obstacle
 
 def check_learner_sizes(role: str, parallel: ParallelConfig, model: Architecture) -> None:
     check_tp(f"{role}.parallel.tp", parallel.tp, model, megatron=True)
-    if model.layers % parallel.pp:
-        sizes = [size for size in range(1, model.layers + 1) if model.layers % size == 0]
-        raise InputError(
-            f"{role}.parallel.pp={parallel.pp} does not divide the model's {model.layers} layers; use {_one_of(sizes)}"
-        )
+    if parallel.pp * parallel.vpp > model.layers:
+        key = f"{role}.parallel.pp={parallel.pp}" + (f" x vpp={parallel.vpp}" if parallel.vpp > 1 else "")
+        advice = f"vpp={model.layers // parallel.pp}" if parallel.pp <= model.layers else f"pp={model.layers}"
+        raise InputError(f"{key} is more than the model's {model.layers} layers; use at most {advice}")
+    try:
+        parallel.chunks(model.layers)
+    except ValueError as error:
+        raise InputError(f"{role}.parallel.first_layers and last_layers do not fit: {error}") from None
 
 
 def check_tp(key: str, tp: int, model: Architecture, megatron: bool) -> None:

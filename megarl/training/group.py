@@ -22,7 +22,7 @@ from megarl.weights.layout import Layout
 
 
 def learner_layouts(spec: LearnerSpec, devices: int) -> list[Layout]:
-    return megatron_layouts(spec.architecture, devices, spec.config.parallel.tp, spec.config.parallel.pp)
+    return megatron_layouts(spec.architecture, devices, spec.config.parallel)
 
 
 class LearnerGroup:
@@ -79,8 +79,8 @@ class LearnerGroup:
         return _metrics(role, reports) | {f"{role}/lr": lr} | speed
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
-        config = self.spec.config
-        return split_batch(batch, len(self._speakers), config.max_tokens_per_microbatch, config.parallel.tp)
+        cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel
+        return split_batch(batch, len(self._speakers), cap, parallel.tp, parallel.pp if parallel.vpp > 1 else 1)
 
 
 def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """The layout of each holder of weights, as a pure function of the architecture, parallel sizes and rank."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from megarl.config.parallel import ParallelConfig
 from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, SCORE, Architecture
 from megarl.weights.layout import Layout, Range, part
 
@@ -33,19 +35,28 @@ def megatron_vocab(model: Architecture, tp: int) -> int:
     return _round_up(model.vocab, tp)
 
 
-def megatron_layouts(model: Architecture, devices: int, tp: int, pp: int) -> list[Layout]:
+def megatron_layouts(model: Architecture, devices: int, parallel: ParallelConfig) -> list[Layout]:
     """One layout for each rank. Data-parallel copies share the object."""
-    distinct = {(t, p): megatron_layout(model, tp, t, pp, p) for t in range(tp) for p in range(pp)}
+    tp, pp = parallel.tp, parallel.pp
+    distinct = {(t, p): megatron_layout(model, parallel, t, p) for t in range(tp) for p in range(pp)}
     places = (megatron_coordinates(rank, devices, tp, pp) for rank in range(devices))
     return [distinct[place.tp, place.pp] for place in places]
 
 
-def megatron_layout(model: Architecture, tp: int, rank: int, pp: int, stage: int) -> Layout:
+def stage_chunks(model: Architecture, parallel: ParallelConfig, stage: int) -> list[range]:
+    """The layers of each of a stage's chunks."""
+    edges = [0, *itertools.accumulate(parallel.chunks(model.layers))]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)][stage :: parallel.pp]
+
+
+def megatron_layout(model: Architecture, parallel: ParallelConfig, rank: int, stage: int) -> Layout:
+    """`rank` is the tensor-parallel one. A stage's layers are numbered through all of its chunks."""
+    tp, pp = parallel.tp, parallel.pp
     layout = Layout(model.tensors())
     vocab_rows = part(megatron_vocab(model, tp), rank, tp)
     if stage == 0:
         layout.add_rows("embedding.word_embeddings.weight", [(EMBEDDING, (0, model.vocab))], vocab_rows)
-    for local, layer in enumerate(range(*part(model.layers, stage, pp))):
+    for local, layer in enumerate(itertools.chain(*stage_chunks(model, parallel, stage))):
         ours, theirs = f"decoder.layers.{local}.", f"model.layers.{layer}."
         for kind in _qkv_kinds(model):
             # Rows run q..q k v for one KV head, then the next, and are cut evenly with no regard for heads.
@@ -66,9 +77,9 @@ def megatron_layout(model: Architecture, tp: int, rank: int, pp: int, stage: int
     return layout
 
 
-def megatron_copies(model: Architecture, tp: int, rank: int, pp: int, stage: int) -> set[str]:
+def megatron_copies(model: Architecture, parallel: ParallelConfig, rank: int, stage: int) -> set[str]:
     """The rank's parameters that an earlier tensor rank or stage has too."""
-    ours, first = (megatron_layout(model, tp, index, pp, stage).by_parameter() for index in (rank, 0))
+    ours, first = (megatron_layout(model, parallel, index, stage).by_parameter() for index in (rank, 0))
     copies = {name for name in ours if rank and ours[name].pieces == first[name].pieces}
     return copies | ({"output_layer.weight"} if model.tied else set())
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.weights.architecture import Architecture, Shape
 from megarl.weights.holders import megatron_layout
@@ -43,7 +44,7 @@ class StoredTensor:
 
 @functools.cache
 def stored_layout(model: Architecture) -> Layout:
-    return megatron_layout(model, tp=1, rank=0, pp=1, stage=0)
+    return megatron_layout(model, ParallelConfig(), rank=0, stage=0)
 
 
 def place(parameter: str, box: Box) -> tuple[str, Box]:

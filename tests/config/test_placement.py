@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from megarl.cluster.devices import rank_order
 from megarl.config.loading import build_recipe, load_recipe
+from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import parallel_of, place
 from megarl.errors import InputError
 from megarl.weights.architecture import Architecture
@@ -85,7 +86,9 @@ def test_pools_fill_the_cluster_and_no_tensor_group_takes_more_nodes_than_it_mus
 def test_replicas_on_64_nodes_take_whole_runs_of_ranks_on_each_node(tp):
     model = Architecture("llama", 4, 256, 32, 8, 8, 512, 1024)
     ranks = [sglang_layout(model, tp, rank) for rank in range(tp)]
-    replicas = place_replicas(megatron_layouts(model, 512, 8, 4), ranks, [device // 8 for device in range(512)])
+    replicas = place_replicas(
+        megatron_layouts(model, 512, ParallelConfig(tp=8, pp=4)), ranks, [device // 8 for device in range(512)]
+    )
     assert sorted(device for replica in replicas for device in replica) == list(range(512))
     for replica in replicas:
         assert [device // 8 - replica[0] // 8 for device in replica] == [rank // 8 for rank in range(tp)]
@@ -118,3 +121,17 @@ def test_ranks_follow_the_nodes_addresses_and_gpus_as_numbers():
 def test_a_placement_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         recipe(*overrides.split(";"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "keys", "expected"),
+    [
+        (6, {"pp": 4}, [1, 2, 2, 1]),
+        (61, {"pp": 8}, [7, 8, 8, 8, 8, 8, 7, 7]),
+        (7, {"pp": 2, "vpp": 2}, [2, 2, 2, 1]),
+        (30, {"pp": 3, "last_layers": 3}, [13, 14, 3]),
+        (5, {"pp": 2, "first_layers": 1, "last_layers": 4}, [1, 4]),
+    ],
+)
+def test_layers_are_spread_with_the_fewest_beside_the_head_and_the_embedding(layers, keys, expected):
+    assert ParallelConfig(**keys).chunks(layers) == expected

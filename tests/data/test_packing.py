@@ -45,9 +45,10 @@ def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, mul
     assert set(packed.trajectories) == set(batch)
 
 
-@given(batches(), st.integers(1, 5), st.integers(20, 60), st.integers(1, 4))
-def test_a_split_loses_nothing_and_never_passes_the_cap(batch, ranks, cap, multiple):
-    shares = split_batch(batch, ranks, cap, multiple)
+@given(batches(), st.integers(1, 5), st.integers(20, 60), st.integers(1, 4), st.integers(1, 3))
+def test_a_split_loses_nothing_and_never_passes_the_cap(batch, ranks, cap, multiple, wave):
+    shares = split_batch(batch, ranks, cap, multiple, wave)
+    assert len(shares[0]) % wave == 0
     assert len(shares) == ranks and len({len(share) for share in shares}) == 1 and shares[0]
     micro_batches = list(itertools.chain(*shares))
     assert sorted(map(id, itertools.chain(*micro_batches))) == sorted(map(id, batch))

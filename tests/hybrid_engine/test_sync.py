@@ -32,7 +32,8 @@ PROMPTS = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64, 63
 
 def case(engine, model, tp, pp, devices, engine_tp, *marks):
     marks = [*marks, pytest.mark.sglang] if engine == "sglang" else marks
-    name = f"{model}-tp{tp}-pp{pp}-on-{devices}-to-{engine}-tp{engine_tp}"
+    pipeline = "interleaved" if isinstance(pp, dict) else f"pp{pp}"
+    name = f"{model}-tp{tp}-{pipeline}-on-{devices}-to-{engine}-tp{engine_tp}"
     return pytest.param((engine, model, tp, pp, devices, engine_tp), id=name, marks=marks)
 
 
@@ -40,7 +41,7 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks):
     scope="module",
     params=[
         case("transformers", "llama-biased", 2, 1, 4, 1),
-        case("sglang", "qwen3", 1, 2, 2, 2),
+        case("sglang", "qwen3", 1, {"pp": 2, "vpp": 2}, 2, 2),
         case("sglang", "qwen2", 4, 1, 4, 2),
         case("sglang", "llama", 1, 1, 2, 2, pytest.mark.full),
         case("sglang", "llama-biased", 2, 2, 4, 4, pytest.mark.full),  # more engine ranks than KV heads

@@ -19,7 +19,9 @@ class LearnerProbe:
         from megatron.core import parallel_state
 
         group = parallel_state.get_data_parallel_group()
-        for bucket in (bucket for buffer in self.learner._model.buffers for bucket in buffer.buckets):
+        for bucket in (
+            bucket for model in self.learner._models for buffer in model.buffers for bucket in buffer.buckets
+        ):
             shares = list(bucket.grad_data.chunk(group.size()))
             dist.all_gather(shares, shares[group.rank()].clone(), group=group)
         return {name: p.main_grad.cpu().numpy().copy() for name, p in self.learner.parameters().items()}
@@ -41,7 +43,7 @@ class LearnerProbe:
         return [host.data_ptr() for owner in owners for hosts in owner._host.values() for host in hosts]
 
     def libraries(self):
-        names = [name for name, _ in self.learner._stage.named_parameters()]
+        names = [name for name, _ in self.learner._chunks[0].named_parameters()]
         adam = type(self.learner._adams[0]).__module__.partition(".")[0]
         return {"fused_layers": any(name.endswith("layer_norm_weight") for name in names), "adam": adam}
 

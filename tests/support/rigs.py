@@ -33,9 +33,9 @@ def open_model(folder):
 
 
 def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
-    return LearnerSpec(
-        open_model(folder), LearnerConfig(parallel={"tp": tp, "pp": pp}, **config), dtype, device, SAMPLING
-    )
+    """`pp` is a size, or the pipeline's keys."""
+    parallel = {"tp": tp} | (pp if isinstance(pp, dict) else {"pp": pp})
+    return LearnerSpec(open_model(folder), LearnerConfig(parallel=parallel, **config), dtype, device, SAMPLING)
 
 
 def engine_spec(learner, tp=1, **args):

@@ -26,12 +26,12 @@ class StockMegatron:
             attention.linear_proj = _with_bias(attention.linear_proj)
         from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-        layers = [layer] * len(learner._stage.decoder.layers)
+        layers = [layer] * len(learner._chunks[0].decoder.layers)
         with cpu.ConstructionMode():
             self.model = GPTModel(
-                learner._stage.config,
+                learner._chunks[0].config,
                 TransformerBlockSubmodules(layers, layer_norm=layer.submodules.input_layernorm),
-                vocab_size=learner._stage.vocab_size,
+                vocab_size=learner._chunks[0].vocab_size,
                 max_sequence_length=model.max_positions,
                 pre_process=parallel_state.is_pipeline_first_stage(),
                 post_process=parallel_state.is_pipeline_last_stage(),
@@ -52,7 +52,7 @@ class StockMegatron:
             if prefix and hasattr(entry, "key") and not isinstance(entry, ShardedObject):
                 entry.key = prefix + entry.key
         self.model.load_state_dict(dist_checkpointing.load(wanted, str(folder)))
-        return {_layout_name(name): p.detach().float().numpy().copy() for name, p in self.model.named_parameters()}
+        return {_layout_name(name, 0): p.detach().float().numpy().copy() for name, p in self.model.named_parameters()}
 
     def save(self, folder):
         from megatron.core import dist_checkpointing

@@ -32,7 +32,8 @@ VARIANTS = [  # the longest trajectory has 39 rows
 
 
 def case(model, tp, pp, dp, recompute="none", marks=()):
-    return pytest.param(model, tp, pp, dp, recompute, id=f"{model}-tp{tp}-pp{pp}-dp{dp}-{recompute}", marks=marks)
+    pipeline = "-".join(f"{key}{size}" for key, size in pp.items()) if isinstance(pp, dict) else f"pp{pp}"
+    return pytest.param(model, tp, pp, dp, recompute, id=f"{model}-tp{tp}-{pipeline}-dp{dp}-{recompute}", marks=marks)
 
 
 CASES = [
@@ -44,6 +45,9 @@ CASES = [
     case("qwen3", 4, 1, 1),  # more ranks than KV heads
     case("llama-biased", 2, 2, 1),
     case("llama", 1, 4, 1),
+    case("qwen3", 2, {"pp": 2, "vpp": 2}, 2, "full"),
+    case("llama", 1, 3, 1),  # 1, 2 and 1 layers
+    case("qwen2", 1, {"pp": 2, "first_layers": 3}, 1),
 ]
 WIDE = [
     case(model, *layout, recompute, pytest.mark.full)
@@ -72,7 +76,7 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
             recompute=recompute,
             optimizer={"max_grad_norm": None},
         )
-        async with rigs.actor_on(ray_cluster, tp * pp * dp, spec) as actor:
+        async with rigs.actor_on(ray_cluster, tp * spec.config.parallel.pp * dp, spec) as actor:
             metrics = await train(actor, batch, config)
             found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
         relative = {

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
 from megarl.weights import loading
 from megarl.weights.architecture import EMBEDDING, HEAD
@@ -53,7 +54,9 @@ def test_a_rank_reads_its_own_slices_and_no_more(model_folder, monkeypatch):
 
     monkeypatch.setattr(loading, "safe_open", lambda *args, **kwargs: Counting(real_open(*args, **kwargs)))
     folder = model_folder("qwen2")
-    parameters = load(folder, megatron_layout(find_architecture(str(folder)), tp=2, rank=0, pp=2, stage=1))
+    parameters = load(
+        folder, megatron_layout(find_architecture(str(folder)), ParallelConfig(tp=2, pp=2), rank=0, stage=1)
+    )
     assert sum(part.numel() for part in read) == sum(p.numel() for p in parameters.values())
     assert sum(part.nbytes for part in read) < 0.26 * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megarl.config.parallel import ParallelConfig
 from megarl.errors import RunError
 from megarl.weights.architecture import Architecture
 from megarl.weights.holders import megatron_layouts, sglang_layout, whole_layout
@@ -149,7 +150,7 @@ def nodes(devices, per_node):
 
 
 def colocate(model, devices, tp, pp, engine_tp, per_node):
-    sources = megatron_layouts(model, devices, tp, pp)
+    sources = megatron_layouts(model, devices, ParallelConfig(tp=tp, pp=pp))
     ranks = [sglang_layout(model, engine_tp, rank) for rank in range(engine_tp)]
     replicas = place_replicas(sources, ranks, nodes(devices, per_node))
     seats = [next(replica.index(device) for replica in replicas if device in replica) for device in range(devices)]

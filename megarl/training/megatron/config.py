@@ -22,8 +22,9 @@ _REFUSED = {
         glu_linear_offset activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
     """,
     "the supported models have no experts": "num_moe_experts *moe_* expert_*",
-    "the weight map does not cover that layout": """
-        *context_parallel* virtual_pipeline_* num_layers_in_* pipeline_model_parallel_layout account_for_*
+    "the weight map does not cover that layout": "*context_parallel*",
+    "the pipeline follows from `parallel`, with its vpp, first_layers and last_layers": """
+        virtual_pipeline_* num_layers_in_* pipeline_model_parallel_layout account_for_* microbatch_group_size_*
     """,
     "megarl trains in float32 or bfloat16": "fp16 fp8* fp4* *autocast* quant_recipe",
     "it reaches only code that megarl replaces": """
@@ -92,6 +93,7 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "pipeline_dtype": dtype,
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
+        **_pipeline_settings(spec),
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",  # variable lengths demand it, even of a dense model
         # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
@@ -104,6 +106,21 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "perform_initialization": True,
         **dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), torch.nn.init.zeros_),
     }
+
+
+def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
+    parallel = spec.config.parallel
+    if parallel.pp == 1:
+        return {}
+    chunks = [["decoder"] * size for size in parallel.chunks(spec.architecture.layers)]
+    settings = {"pipeline_model_parallel_layout": [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]]}
+    # With two stages both neighbours are one rank, and batched sends to it get crossed.
+    interleaved = {
+        "virtual_pipeline_model_parallel_size": parallel.vpp,
+        "overlap_p2p_comm": True,
+        "batch_p2p_comm": False,
+    }
+    return settings | interleaved if parallel.vpp > 1 else dict(settings)
 
 
 def _default_settings(spec: LearnerSpec) -> dict[str, Any]:

@@ -54,7 +54,9 @@ class RMSNorm(nn.Module):
         return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
 
 
-def block_spec(config: TransformerConfig, model: Architecture, device: str) -> TransformerBlockSubmodules:
+def block_spec(
+    config: TransformerConfig, model: Architecture, device: str, chunk: int | None
+) -> TransformerBlockSubmodules:
     if device == "cuda" and importlib.util.find_spec("transformer_engine") is not None:
         from megatron.core.extensions.transformer_engine import TENorm
 
@@ -68,7 +70,7 @@ def block_spec(config: TransformerConfig, model: Architecture, device: str) -> T
     attention.core_attention = PackedAttention
     if model.output_bias:
         attention.linear_proj = _with_bias(attention.linear_proj)
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=final_norm)
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, chunk), layer_norm=final_norm)
 
 
 def _plain_layer(model: Architecture) -> Any:

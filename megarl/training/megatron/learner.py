@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -29,21 +30,23 @@ class MegatronLearner(Learner):
     def __init__(self, spec: LearnerSpec, world: World) -> None:
         super().__init__(spec, world.device)
         self._owns_groups = not parallel_state.model_parallel_is_initialized()  # roles in one process share them
+        parallel = spec.config.parallel
         if self._owns_groups:
-            parallel, minutes = spec.config.parallel, math.ceil(world.timeout.total_seconds() / 60)
-            parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, distributed_timeout_minutes=minutes)
+            minutes, vpp = math.ceil(world.timeout.total_seconds() / 60), parallel.vpp if parallel.vpp > 1 else None
+            parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, vpp, distributed_timeout_minutes=minutes)
             tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron needs its generators; nothing here is random
         config = transformer_config(spec)
         with ConstructionMode() if spec.device == "cpu" else contextlib.nullcontext():
-            self._model = self._stage = PackedGPT(config, spec, self.device).to(self.device, config.params_dtype)
+            built = (PackedGPT(config, spec, self.device, chunk) for chunk in range(parallel.vpp))
+            self._models = self._chunks = [chunk.to(self.device, config.params_dtype) for chunk in built]
             self._load()  # before the optimizer takes its master copies
             if not spec.frozen:
                 self._add_optimizer()
 
     def _add_optimizer(self) -> None:
         reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self._model = DistributedDataParallel(self._stage.config, reduction, self._stage)
-        self._optimizer = get_megatron_optimizer(optimizer_config(self.spec), [self._model])
+        self._models = [DistributedDataParallel(chunk.config, reduction, chunk) for chunk in self._chunks]
+        self._optimizer = get_megatron_optimizer(optimizer_config(self.spec), self._models)
         self._adams = [link.optimizer for link in self._optimizer.chained_optimizers]
         for adam in self._adams:
             for group in adam.param_groups:
@@ -86,12 +89,16 @@ class MegatronLearner(Learner):
             parallel_state.destroy_model_parallel()
 
     def parameters(self) -> dict[str, Tensor]:
-        return {_layout_name(name): parameter for name, parameter in self._stage.named_parameters()}
+        parameters, earlier = dict[str, Tensor](), 0
+        for chunk in self._chunks:
+            parameters |= {_layout_name(name, earlier): parameter for name, parameter in chunk.named_parameters()}
+            earlier += len(chunk.decoder.layers)
+        return parameters
 
     def _load(self) -> None:
         parallel, parameters = self.spec.config.parallel, self.parameters()
         rank, stage = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
-        position = self.spec.architecture, parallel.tp, rank, parallel.pp, stage
+        position = self.spec.architecture, parallel, rank, stage
         self.layout, self.copies = megatron_layout(*position), megatron_copies(*position)
         check_shapes(self.layout.shapes, {name: parameter.shape for name, parameter in parameters.items()}, "Megatron")
         if not self.spec.resuming:
@@ -102,18 +109,19 @@ class MegatronLearner(Learner):
             packed = next(queue)
             inputs = PackedInputs.of(packed, self.device)
             return model(inputs), lambda hidden: (
-                loss(packed, self._stage.head(hidden, inputs.labels)),
+                loss(packed, self._chunks[-1].head(hidden, inputs.labels)),
                 0,  # a token count to divide by, which weighted losses do not need
                 None,
             )
 
         if backward:
-            self._model.zero_grad_buffer()
+            for model in self._models:
+                model.zero_grad_buffer()
             self._optimizer.zero_grad()
         get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(packs),
-            model=[self._model],
+            data_iterator=[iter(packs) for _ in self._models],
+            model=self._models,
             num_microbatches=len(packs),
             seq_length=self.spec.config.max_tokens_per_microbatch,  # unused: stages tell each other their shapes
             micro_batch_size=1,
@@ -135,17 +143,18 @@ class MegatronLearner(Learner):
 
     def _tensors(self, part: Part) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
         if part == "weights":
-            return self._stage.parameters(), ()
+            return self.parameters().values(), ()
         if self.spec.frozen:
             return (), ()
         shards = [shard for adam in self._adams for group in adam.param_groups for shard in group["params"]]
         masters = shards if self.spec.dtype != "float32" else []  # in fp32 they are views of the weights
         states = [value for adam in self._adams for state in adam.state.values() for value in state.values()]
         moments = [value for value in states if isinstance(value, Tensor) and value.ndim]
-        return masters + moments, [buffer.grad_data for buffer in self._model.buffers]
+        return masters + moments, [buffer.grad_data for model in self._models for buffer in model.buffers]
 
 
-def _layout_name(name: str) -> str:
+def _layout_name(name: str, earlier_layers: int) -> str:
+    name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + earlier_layers), name)
     for plain, fused in FUSED_NAMES.items():
         if name.endswith(f".{plain}"):
             return name.removesuffix(plain) + fused

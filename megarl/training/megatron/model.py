@@ -18,20 +18,22 @@ from megarl.weights.layout import part
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
-    """One pipeline stage."""
+    """One chunk of a pipeline stage."""
 
-    def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device) -> None:
-        model, tp = spec.architecture, config.tensor_model_parallel_size
+    def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device, chunk: int) -> None:
+        model, tp, chunks = spec.architecture, config.tensor_model_parallel_size, spec.config.parallel.vpp
+        vp_stage = chunk if chunks > 1 else None
         super().__init__(
             config,
-            block_spec(config, model, spec.device),
+            block_spec(config, model, spec.device, vp_stage),
             vocab_size=megatron_vocab(model, tp),
             max_sequence_length=model.max_positions,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
+            pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
+            post_process=parallel_state.is_pipeline_last_stage() and chunk == chunks - 1,
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="rope",
             rotary_base=model.rope_theta,
+            vp_stage=vp_stage,
         )
         self._scalar_head = model.scalar_head
         if model.scalar_head and self.post_process:
