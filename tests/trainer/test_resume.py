@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megarl.config.loading import build_recipe
 from megarl.errors import InputError, RunError, Stopped
 from megarl.trainer.checkpoint_files import find_model
+from megarl.trainer.manifest import read_manifest
 from megarl.trainer.sft import prepare_sft, run_sft
 from megarl.trainer.stopping import Stop
 from megarl.weights.convert import to_hugging_face, to_megatron
@@ -87,6 +88,9 @@ async def test_stopping_at_every_step_and_phase_changes_no_bit(recipe, tmp_path,
     if "ppo" in overrides[0]:
         assert len(set(column(tmp_path / "run", "actor/kl_coef"))) > 2
         assert column(tmp_path / "run", "actor/kl")[-1] > 0  # so the reference is still the base model
+    elif overrides is ADAPTIVE:
+        state = read_manifest(tmp_path / "run/checkpoints/step_5").state.stream
+        assert state["generator harder_sums"] == {"largest": 20 * 2**5} and len(state["sampler pass_rate"]) > 5
     else:
         assert sum(column(tmp_path / "run", "training/prompts_drawn")) > 5 * 4
     board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()

@@ -74,15 +74,15 @@ def ppo_step(actor, critic, frozen, optimizers, batch, kl_in):
 
 
 @pytest.mark.parametrize(
-    ("name", "tp", "pp", "dp", "kl_in", "own_critic"),
-    [("qwen3", 2, 2, 1, "reward", True), ("qwen2", 1, 1, 2, "loss", True), ("llama", 2, 2, 1, "loss", False)],
+    ("name", "tp", "pp", "vpp", "dp", "kl_in", "own_critic"),
+    [("qwen3", 2, 2, 1, 1, "reward", True), ("qwen2", 1, 1, 1, 2, "loss", True), ("llama", 2, 2, 2, 1, "loss", False)],
 )
 async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
-    ray_cluster, model_folder, tmp_path, figure, name, tp, pp, dp, kl_in, own_critic
+    ray_cluster, model_folder, tmp_path, figure, name, tp, pp, vpp, dp, kl_in, own_critic
 ):
     critic_folder = tiny.save_model(name, tmp_path, classifier=True) if own_critic else model_folder(name)
     algorithm = {"name": "ppo", "gamma": GAMMA, "gae_lambda": LAMBDA, "kl_coef": KL_COEF, "kl_in": kl_in}
-    learner = {"parallel": {"tp": tp, "pp": pp}, "optimizer": ADAM, "max_tokens_per_microbatch": 64}
+    learner = {"parallel": {"tp": tp, "pp": pp, "vpp": vpp}, "optimizer": ADAM, "max_tokens_per_microbatch": 64}
     recipe = build_recipe({
         "model": {"path": "unused"},
         "data": {"train": "unused", "max_prompt_tokens": 20},
