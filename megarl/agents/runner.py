@@ -71,15 +71,7 @@ class Runner:
         try:
             finish = await self._play(episode, chat)
         except Exception as error:
-            ours = isinstance(error, EpisodeError)
-            # An agent that has been refused a turn usually crashes, and is then scored like any episode at its limit.
-            refused = chat.limit and (
-                isinstance(error, ProgramError) or str(chat.limit) in f"{error!r} {error.__cause__}"
-            )
-            forgiven = refused or (isinstance(error, ProgramError) and self._stage.config.score_crashes)
-            finish = None if refused else "error"
-            if not (forgiven and any(history.exchanges for history in chat.histories)):
-                failure = str(error) if ours else traceback.format_exc().rstrip()
+            finish, failure = self._outcome_of(error, chat)
         if chat.engine_error is not None:
             raise chat.engine_error
         try:
@@ -90,6 +82,16 @@ class Runner:
         if not trajectory.turns and not tools.lost:
             failure = failure or "the episode ended before the model had said anything"
         return replace(trajectory, failure=failure or tools.lost, blameless=not failure)
+
+    def _outcome_of(self, error: Exception, chat: Chat) -> tuple[Finish | None, str]:
+        """An agent that has been refused a turn usually crashes, and is then scored like any episode at its limit."""
+        crashed = isinstance(error, ProgramError)
+        if any(history.exchanges for history in chat.histories):
+            if chat.limit and (crashed or str(chat.limit) in f"{error!r} {error.__cause__}"):
+                return None, ""
+            if crashed and self._stage.config.score_crashes:
+                return "error", ""
+        return "error", str(error) if isinstance(error, EpisodeError) else traceback.format_exc().rstrip()
 
     async def _play(self, episode: Episode, chat: Chat) -> Finish | None:
         deadline = asyncio.timeout(self._stage.config.timeout_s)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from megarl.errors import RunError, Stopped
+from megarl.trainer.job import Job
 from megarl.trainer.metrics import validation_metrics
-from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.run import started
 from megarl.trainer.stopping import Stop

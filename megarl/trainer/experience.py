@@ -13,8 +13,8 @@ from megarl.agents.single_turn import Episode
 from megarl.cluster.workers import cancel_all
 from megarl.data.stream import PromptStream
 from megarl.trainer.course import Batch
+from megarl.trainer.job import Job
 from megarl.trainer.manifest import RunState
-from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.scoring import Scoring
 from megarl.trajectory import Prompt, Trajectory, by_group

@@ -10,10 +10,10 @@ from megarl.errors import InputError
 from megarl.hybrid_engine.startup import start_learners
 from megarl.trainer.changes import describe_experiment
 from megarl.trainer.course import Batch, Course, Devices, Engines, Unshared
+from megarl.trainer.job import Job
 from megarl.trainer.learning import Learning
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics, batch_metrics
-from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.rollout_files import find_rollouts, load_rollouts
 from megarl.trainer.run_folder import open_run_folder

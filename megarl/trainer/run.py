@@ -14,10 +14,10 @@ from megarl.rollout.engine import Request
 from megarl.trainer.changes import describe_experiment
 from megarl.trainer.course import Batch, Course, Devices
 from megarl.trainer.experience import Experience
+from megarl.trainer.job import Job
 from megarl.trainer.learning import Learning
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
-from megarl.trainer.preflight import Job
 from megarl.trainer.progress import Progress
 from megarl.trainer.replay import run_replay
 from megarl.trainer.rollout_files import save_rollouts

@@ -17,7 +17,7 @@ from megarl.rewards.judge import RemoteJudge, ServedJudge
 from megarl.rewards.model import RewardModel
 from megarl.rewards.pool import RewardPool
 from megarl.rewards.worker import Score
-from megarl.trainer.preflight import Job
+from megarl.trainer.job import Job
 from megarl.trainer.stopping import to_the_end
 from megarl.trajectory import Prompt, Trajectory, Turn
 

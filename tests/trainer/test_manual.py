@@ -40,7 +40,8 @@ def code_under(heading):
 
 
 async def test_the_agents_example_runs(example, tmp_path):
-    await train(example("agents.md"))
+    await train(recipe := example("agents.md"))
+    assert load_recipe("runs/shop/config.yaml") == recipe
     rows = [row for step in (1, 2) for row in read_jsonl(tmp_path / f"runs/shop/samples/train_{step}.jsonl")]
     asked_again = [sum(m["content"] == "Just the number, please." for m in row["messages"]) for row in rows]
     assert any(asked_again) and '"name": "price"' in rows[0]["prompt"]

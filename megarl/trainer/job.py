@@ -1,0 +1,50 @@
+"""A checked recipe with all that a run needs of its files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from megarl.config.placement import Placement, place
+from megarl.config.schema import Recipe
+from megarl.data.adaptive import AdaptiveStream
+from megarl.data.tokenizer import Tokenizer
+from megarl.trajectory import Prompt, Sampling
+
+if TYPE_CHECKING:
+    from megarl.agents.runner import RunnerSpec
+    from megarl.rollout.engine import EngineSpec
+    from megarl.training.learner import LearnerSpec
+
+
+@dataclass(frozen=True)
+class ServedJudgeSpec:
+    engine: "EngineSpec"
+    tokenizer: Tokenizer
+    sampling: Sampling
+    max_prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    steps: int
+    tokenizer: Tokenizer
+    train: list[Prompt]
+    val: list[Prompt]
+    actor: "LearnerSpec"
+    engine_name: str
+    engine: "EngineSpec"
+    new_stream: Callable[[], AdaptiveStream[Prompt]]  # of `train`, from its start
+    agents: "RunnerSpec | None" = None  # None: every episode is a single turn
+    others: tuple["LearnerSpec", ...] = ()  # the reference, critic, reward model and judge, where they are needed
+    reward_tokenizer: Tokenizer | None = None
+    judge: ServedJudgeSpec | None = None
+
+    @property
+    def placement(self) -> Placement:
+        return place(self.recipe)
+
+    def resuming(self) -> "Job":
+        """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""
+        actor, *others = (replace(spec, resuming=not spec.frozen) for spec in (self.actor, *self.others))
+        return replace(self, actor=actor, others=tuple(others))
