@@ -13,6 +13,7 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Finish = Literal["stop", "length", "turns", "error"]
 Messages = list[dict[str, Any]]
+ROW_FIELDS = ("data_source", "ground_truth", "extra_info")
 _PER_SAMPLED = (
     "engine_log_probs",
     "versions",
@@ -34,6 +35,11 @@ class Prompt:
     extra_info: dict[str, Any] = field(default_factory=dict)
     messages: Messages = field(default_factory=list)  # before the template
     loop: str | None = None  # the name of the loop that attempts it; None for a single turn
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """What a user's scorers and tools are told of it."""
+        return {name: getattr(self, name) for name in ROW_FIELDS}
 
 
 @dataclass(frozen=True)

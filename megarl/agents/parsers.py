@@ -11,6 +11,7 @@ from megarl.agents.reasoning import split_reasoning
 from megarl.agents.records import TOOL_NAME, Call, Message
 from megarl.config.plugins import load_function
 from megarl.data.tokenizer import Tools
+from megarl.data.tool_text import takes_tools
 from megarl.errors import InputError
 
 Parser = Callable[[str, Tools], Message]
@@ -49,8 +50,9 @@ def gpt_oss(text: str, _tools: Tools) -> Message:
 def find_parser(name: str, template: str) -> Parser:
     """Its calls are safe to pass on, and none comes from inside reasoning."""
     if name == "auto":
-        takes_tools = re.search(r"\btools\b", template)  # without them, megarl offers tools in Hermes's format
-        name = next((own for sign, own in _SIGNS.items() if sign in template), "") if takes_tools else "hermes"
+        name = (
+            next((own for sign, own in _SIGNS.items() if sign in template), "") if takes_tools(template) else "hermes"
+        )
         if not name:
             raise InputError("cannot tell the format of tool calls from the model's chat template; set agent.parser")
     parser: Parser | None = {"hermes": hermes, "llama3": llama3, "gpt-oss": gpt_oss}.get(name)

@@ -13,8 +13,8 @@ import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from megarl.errors import InputError
+from megarl.trajectory import ROW_FIELDS
 
-ROW_FIELDS = ("ground_truth", "extra_info", "data_source")  # filled in for whatever declares them
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 

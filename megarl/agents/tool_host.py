@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from megarl.agents.built_in_tools import TOOLS
 from megarl.agents.programs import run_program
 from megarl.agents.python_tools import Lane, PythonTool
 from megarl.agents.records import Reply
+from megarl.cluster.devices import usable_cores
 from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
 from megarl.config.plugins import built_in_or_own, load_function
 from megarl.errors import InputError, RunError
@@ -22,7 +22,7 @@ from megarl.trajectory import Messages
 if TYPE_CHECKING:
     from megarl.agents.mcp_tools import McpServer
 
-Row = dict[str, Any]  # `ground_truth`, `extra_info` and `data_source`
+Row = dict[str, Any]  # as `Prompt.row` gives it
 
 
 class ToolInfo(NamedTuple):
@@ -53,7 +53,7 @@ class ToolHost:
             target = built_in_or_own("agent.tools", str(entry.use), TOOLS)
             settings = entry.config | ({"sandbox": sandbox} if entry.use == "python" else {})
             tool = self._tools[name_of(entry)] = PythonTool(f"agent.tools: {entry.use}", target, settings)
-            at_once = entry.max_concurrent or (len(os.sched_getaffinity(0)) if entry.use == "python" else None)
+            at_once = entry.max_concurrent or (usable_cores() if entry.use == "python" else None)
             self._infos.append(ToolInfo(tool.describe(name_of(entry)), tool.stateful, not tool.stateful, at_once))
         key = "agent.interactions"
         self._interactions = {

@@ -107,7 +107,7 @@ class ToolSession:
 
     def __init__(self, toolbox: Toolbox, prompt: Prompt) -> None:
         self._box, self._number, self.schemas = toolbox, next(toolbox.numbers), toolbox.schemas
-        self._row = {name: getattr(prompt, name) for name in ("ground_truth", "extra_info", "data_source")}
+        self._row = prompt.row
         self._interaction = interaction_of(toolbox.config, prompt.extra_info)
         self._has_state = self._interaction is not None or any(info.stateful for info in toolbox.infos.values())
         self._opened: tuple[Child, int] | None = None  # where its state is, and that child's losses by then

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megarl.data.rows import Row, as_messages
-from megarl.data.tool_text import with_tools_as_text
+from megarl.data.tool_text import takes_tools, with_tools_as_text
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Messages, Prompt
 
@@ -33,7 +33,7 @@ class Tokenizer:
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._template_args = template_args
         self._size = len(self._tokenizer)
-        self._takes_tools = bool(re.search(r"\btools\b", self.template))
+        self._takes_tools = takes_tools(self.template)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ _OFFER = """You can use these tools:
 {}
 </tools>
 To use one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>"""
+
+
+def takes_tools(template: str) -> bool:
+    return bool(re.search(r"\btools\b", template))
 
 
 def with_tools_as_text(messages: Messages, tools: Sequence[dict[str, Any]]) -> Messages:

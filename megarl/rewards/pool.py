@@ -35,13 +35,8 @@ class RewardPool:
 
     async def score(self, prompt: Prompt, solution: str, trajectory: Trajectory | None = None) -> Score:
         """The built-in scorers read only the last turn, since an answer in a tool's output is not the model's."""
-        row = {"data_source": prompt.data_source, "ground_truth": prompt.ground_truth, "extra_info": prompt.extra_info}
-        arguments = (
-            row,
-            solution,
-            trajectory.last_words if trajectory else solution,
-            trajectory if self._wants_trajectory else None,
-        )
+        last_turn = trajectory.last_words if trajectory else solution
+        arguments = prompt.row, solution, last_turn, trajectory if self._wants_trajectory else None
         scorer = await self._free.get()
         try:
             score: Score = await scorer.call("score", *arguments, timeout_s=self._config.timeout_s)

@@ -10,7 +10,7 @@ from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.trainer.job import Job, ServedJudgeSpec
-from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp, context_of
+from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
 from megarl.trajectory import Prompt, Sampling
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
 
@@ -68,7 +68,7 @@ def _with_served_judge(job: Job, config: JudgeConfig) -> Job:
     check_tp("reward.judge.tp", config.tp, model, megatron=False)
     if config.tp > 1 and ENGINES[job.engine_name].embedded:
         raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang")
-    room = min(config.max_prompt_tokens, context_of(model) - config.max_tokens)
+    room = min(config.max_prompt_tokens, model.context - config.max_tokens)
     if room < 1:
         raise InputError(f"reward.judge.max_tokens={config.max_tokens} leaves the judge no room for its prompt")
     if config.parse:
@@ -76,12 +76,15 @@ def _with_served_judge(job: Job, config: JudgeConfig) -> Job:
     folder = open_folder(config.model, model, key)
     tokenizer, offloaded = Tokenizer(folder.path, {}), job.actor.config.model_copy(update={"offload": True})
     learner = replace(job.actor, role="judge", model=folder, config=offloaded, frozen=True, alone=False)
-    sizes = {
-        "tp": config.tp,
-        "max_sequence_tokens": room + config.max_tokens,
-        "memory_fraction": config.memory_fraction,
-    }
-    engine = replace(job.engine, folder=folder.path, architecture=model, metrics=False, **sizes)  # type: ignore[arg-type]
+    engine = replace(
+        job.engine,
+        folder=folder.path,
+        architecture=model,
+        tp=config.tp,
+        max_sequence_tokens=room + config.max_tokens,
+        memory_fraction=config.memory_fraction,
+        metrics=False,
+    )
     sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
     return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 

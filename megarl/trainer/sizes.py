@@ -43,12 +43,8 @@ def check_tokens(recipe: Recipe, model: Architecture, prompts: list[Prompt]) -> 
                 f"{name}={limit}; lower that key or data.max_prompt_tokens"
             )
     if recipe.data.generator or recipe.agent.command or recipe.agent.own_loops:  # they make prompts of their own
-        return min(recipe.data.max_prompt_tokens + response, context_of(model))
+        return min(recipe.data.max_prompt_tokens + response, model.context)
     return prompt + response
-
-
-def context_of(model: Architecture) -> int:
-    return min(model.max_positions, model.sliding_window or model.max_positions)
 
 
 def check_vocabulary(model: Architecture, texts: Iterable[Ints]) -> None:

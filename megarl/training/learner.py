@@ -47,8 +47,8 @@ class LearnerSpec:
     @property
     def max_tokens(self) -> int:
         """The longest sequence that both the model and a micro-batch can take."""
-        model, cap, tp = self.architecture, self.config.max_tokens_per_microbatch, self.config.parallel.tp
-        return min(cap // tp * tp, model.max_positions, model.sliding_window or cap)
+        cap, tp = self.config.max_tokens_per_microbatch, self.config.parallel.tp
+        return min(cap // tp * tp, self.architecture.context)
 
     @property
     def offloads(self) -> bool:

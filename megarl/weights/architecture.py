@@ -74,6 +74,11 @@ class Architecture:
     max_positions: int = 2048
     sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
 
+    @property
+    def context(self) -> int:
+        """The longest sequence that megarl computes rightly."""
+        return min(self.max_positions, self.sliding_window or self.max_positions)
+
     def layer_tensors(self) -> dict[str, Shape]:
         """The tensors of one layer, named as they are after `model.layers.N.`."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
