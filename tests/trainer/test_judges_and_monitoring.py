@@ -51,6 +51,13 @@ def prometheus(program, tmp_path):
         server.kill()
 
 
+@pytest.fixture
+def cluster(request, devices):
+    """Not in the test's body, whose running event loop could not start Ray's async fixture."""
+    if devices > 1:
+        request.getfixturevalue("on_the_shared_ray")
+
+
 @pytest.mark.parametrize(
     ("engine", "devices", "judge_tp"),
     [
@@ -60,7 +67,7 @@ def prometheus(program, tmp_path):
     ],
 )
 async def test_a_served_judge_scores_as_its_model_would_and_prometheus_sees_it_asleep(
-    recipe, tmp_path, model_folder, prometheus, request, engine, devices, judge_tp
+    recipe, tmp_path, model_folder, prometheus, cluster, engine, devices, judge_tp
 ):
     class Watcher(Notices):
         def step(self, step, total, metrics):
@@ -72,8 +79,6 @@ async def test_a_served_judge_scores_as_its_model_would_and_prometheus_sees_it_a
                 if engine == "sglang":
                     seen["sglang"] = prometheus("sglang:max_total_num_tokens", devices)
 
-    if devices > 1:
-        request.getfixturevalue("on_the_shared_ray")
     (tmp_path / "parse.py").write_text(PARSE)
     judge = {"model": str(model_folder("qwen2")), "prompt": "{question}?{answer}", "max_tokens": 4, "weight": 2}
     judge |= {"parse": f"{tmp_path}/parse.py:parse", "tp": judge_tp}
