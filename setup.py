@@ -12,7 +12,7 @@ setup(
     # yaml/ is installed as megarl/recipes: under its own name it would shadow PyYAML.
     packages=[*find_packages(include=["megarl", "megarl.*"]), "megarl.recipes", "megarl.recipes.sums"],
     package_dir={"megarl": "megarl", "megarl.recipes": "yaml"},
-    package_data={"megarl": ["py.typed"], "megarl.recipes": ["*.yaml"], "megarl.recipes.sums": ["*.jsonl"]},
+    package_data={"megarl": ["py.typed"], "megarl.recipes": ["*.yaml", "*.json"], "megarl.recipes.sums": ["*.jsonl"]},
     install_requires=[
         # Exact pins mark the libraries whose internals an adapter reaches into.
         "megatron-core==0.16.1; python_version < '3.12'",

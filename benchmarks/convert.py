@@ -35,7 +35,7 @@ def generate(folder: Path, size_bytes: float) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from megarl.weights.architecture import read_architecture
+    from megarl.weights.families import read_architecture
     from megarl.weights.hf_files import plan_files
 
     model = read_architecture(_CONFIG)

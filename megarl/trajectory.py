@@ -2,15 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Choices = NDArray[np.uint8 | np.int16]  # [rows, layers with experts, chosen]: experts' numbers
 Finish = Literal["stop", "length", "turns", "error"]
 Messages = list[dict[str, Any]]
 ROW_FIELDS = ("data_source", "ground_truth", "extra_info")
@@ -49,6 +50,30 @@ class Sampling:
     temperature: float  # 0 is greedy
     max_tokens: int
     stop_tokens: tuple[int, ...]  # empty: always generate `max_tokens`
+    routes: bool = False  # the engine reports which experts it chose
+
+
+class StashedChoices(Hashable, Protocol):
+    def open(self) -> Choices: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """The experts that an engine chose for each input of a sequence. Only a learner opens them."""
+
+    spans: tuple[tuple[StashedChoices, int, int], ...] = ()  # ranges of rows
+    opening: bytes = b""  # a digest of those for the first request's prompt
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for _, start, stop in self.spans)
+
+    def followed_by(self, later: "Routes") -> "Routes":
+        return Routes(self.spans + later.spans, self.opening or later.opening)
+
+    def without_last(self, rows: int) -> "Routes":
+        """They must lie in the last span."""
+        return replace(self, spans=(*self.spans[:-1], *((own, a, b - rows) for own, a, b in self.spans[-1:])))
 
 
 class Turn(NamedTuple):
@@ -77,6 +102,8 @@ class Trajectory:
     failure: str = ""  # why it cannot be scored, if so
     blameless: bool = False  # that failure came from another episode's tool, and says nothing of the recipe
     segment: int = 0  # which of an episode's `segments` this is
+
+    routes: tuple[Routes, ...] = ()  # under routing replay: one for each of its `segments`
 
     # Set by scoring.
     reward: float | None = None  # None: scoring failed, which is not a reward of 0. It includes the turns'
@@ -115,6 +142,7 @@ class Trajectory:
             own = slice(done, done := done + int(sampled.sum()))
             fields = {name: array[own] for name in _PER_SAMPLED if (array := getattr(self, name)) is not None}
             fields |= {"prompt": Prompt(prompt), "response": tokens, "sampled": sampled}
+            fields["routes"] = self.routes[index : index + 1]
             segments.append(replace(self, **fields, segment=index, restarts=(), turns=(), messages=[]))
         return segments
 

@@ -121,7 +121,8 @@ class Chat:
         number, self._turns, history.busy = self._turns, self._turns + 1, True
         self.limit = None
         try:
-            request = Request(context, sampling, self._episode.request_seed(number), self._episode.group)
+            seed = self._episode.request_seed(number)
+            request = Request(context, sampling, seed, self._episode.group, history.routes().rows)
             completion = await self._stage.router.generate(request)
         except Exception as error:
             self.engine_error = error
@@ -162,8 +163,7 @@ class Chat:
             return any(own in text for own in stop)
 
         if stopped(len(tokens)):
-            count = bisect.bisect_left(range(len(tokens)), True, key=stopped)
-            completion = Completion(tokens[:count], completion.log_probs[:count], completion.versions[:count], "stop")
+            completion = completion.first(bisect.bisect_left(range(len(tokens)), True, key=stopped))
         message, cut = (
             form.read(context, completion.tokens, history.tools, history.errors_as_text),
             completion.finish == "length",

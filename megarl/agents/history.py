@@ -1,5 +1,6 @@
 """One append-only sequence of an episode, and joining an episode's sequences into its trajectory."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ from megarl.agents.records import Message
 from megarl.agents.single_turn import Episode
 from megarl.data.tokenizer import Tools
 from megarl.rollout.engine import Completion
-from megarl.trajectory import Finish, Ints, Messages, Trajectory, Turn
+from megarl.trajectory import Finish, Ints, Messages, Routes, Trajectory, Turn
 
 
 @dataclass
@@ -36,6 +37,10 @@ class History:
         parts = (part for own in self.exchanges for part in (own.read, own.completion.tokens))
         return np.concatenate([np.empty(0, np.int32), *parts])
 
+    def routes(self) -> Routes:
+        """Each input keeps the experts that it had when the engine first read it."""
+        return functools.reduce(Routes.followed_by, (own.completion.routes for own in self.exchanges), Routes())
+
 
 def join(episode: Episode, histories: list[History], finish: Finish) -> Trajectory:
     """The history that spoke last goes last. The first one's opening becomes the prompt."""
@@ -56,6 +61,7 @@ def join(episode: Episode, histories: list[History], finish: Finish) -> Trajecto
         engine_log_probs=np.concatenate([np.empty(0, np.float32), *(own.log_probs for own in completions)]),
         versions=np.concatenate([np.empty(0, np.int32), *(own.versions for own in completions)]),
         finish=finish,
+        routes=tuple(history.routes() for history in spoken) if episode.sampling.routes else (),
         turns=tuple(Turn(end, exchange.reward) for end, exchange in zip(ends, exchanges, strict=True)),
         messages=[message for history in spoken for message in history.messages],
         restarts=tuple(end - len(opening) for end in itertools.accumulate(map(len, sequences[:-1]))),

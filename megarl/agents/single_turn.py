@@ -35,4 +35,5 @@ async def single_turn(episode: Episode, router: Router) -> Trajectory:
         engine_log_probs=completion.log_probs,
         versions=completion.versions,
         finish=completion.finish,
+        routes=(completion.routes,) if episode.sampling.routes else (),
     )

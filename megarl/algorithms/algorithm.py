@@ -18,8 +18,8 @@ MIN_TRAINED = 4  # so that the trainer is compared with the engine even when no 
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig, max_response_tokens: int) -> None:
-        self.config, self.max_response_tokens = config, max_response_tokens
+    def __init__(self, config: AlgorithmConfig, max_response_tokens: int, aux_loss: bool = False) -> None:
+        self.config, self.max_response_tokens, self._aux_loss = config, max_response_tokens, aux_loss
         self.kl_coef = config.kl_coef  # its only state
         name = config.advantage
         self._estimator: Estimator = ESTIMATORS.get(name) or load_function("algorithm.advantage", name)
@@ -102,7 +102,7 @@ class Algorithm:
         return [replace(trajectory, token_weight=1 / denominator(trajectory)) for trajectory in trained]
 
     def _worth_computing(self, update: list[Trajectory]) -> list[Trajectory]:
-        if not self.objective.vanishes_without_advantage:
+        if self._aux_loss or not self.objective.vanishes_without_advantage:
             return update
         useful: list[Trajectory] = []
         idle: list[Trajectory] = []

@@ -45,10 +45,45 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     _run(recipe, overrides or [], "sft")
 
 
-def _run(name: str, overrides: list[str], command: "Command") -> None:
-    from megarl.config.loading import load_recipe
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    device: Annotated[str | None, typer.Option(help="A GPU such as h100, a memory size such as 48GiB, or cpu.")] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(help="A node's, such as 2TiB. Otherwise it is not checked.")
+    ] = None,
+    search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and print the best.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether a run fits its devices, and how it is laid out. Starts nothing."""
+    import json
 
-    recipe = load_recipe(name, overrides, command)
+    from megarl.cli.plan import plan_lines
+    from megarl.cli.text import printable
+    from megarl.planner.hardware import likely_device, memory_size, named_device
+    from megarl.planner.layouts import suggesting_layouts
+    from megarl.planner.report import make_plan
+
+    loaded = load(recipe, overrides or [], "plan")
+    hardware = likely_device(loaded.cluster) if device is None else named_device(device)
+    with suggesting_layouts():
+        made = make_plan(
+            loaded, hardware, memory_size(host_memory, "--host-memory takes") if host_memory else None, search
+        )
+    print(json.dumps(made, indent=2) if as_json else printable("\n".join(plan_lines(made))))
+
+
+def load(name: str, overrides: list[str], command: "Command") -> "Recipe":
+    from megarl.config.loading import load_recipe
+    from megarl.planner.layouts import suggesting_layouts
+
+    with suggesting_layouts(with_engines=command != "sft"):
+        return load_recipe(name, overrides, command)
+
+
+def _run(name: str, overrides: list[str], command: "Command") -> None:
+    recipe = load(name, overrides, command)
 
     from megarl.cli.signals import StopSignals
 

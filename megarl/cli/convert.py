@@ -68,7 +68,10 @@ def main(command: Callable[..., None]) -> None:
 
 def _open(path: str, flag: str) -> ModelFolder:
     path = str(Path(path).expanduser()) if path.startswith("~") else path
-    return open_folder(path, find_architecture(path, flag), flag)
+    folder = open_folder(path, find_architecture(path, flag), flag)
+    for notice in folder.notices():
+        print(printable(notice))
+    return folder
 
 
 def _report(source: ModelFolder, output: Path, verified: bool) -> None:

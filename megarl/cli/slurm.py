@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from megarl.cli.app import Overrides, RecipeName, run_recipe
+from megarl.cli.app import Overrides, RecipeName, load, run_recipe
 from megarl.cli.exits import exit_statuses
 from megarl.cli.signals import StopSignals
 from megarl.cluster.network import join_address
@@ -37,7 +37,7 @@ def check(
     if gpus % (nodes or 1):
         raise InputError(f"--gpus={gpus} does not divide over --nodes={nodes}; every node needs equally many")
     gpus_per_node = gpus_per_node or gpus // (nodes or 1)
-    loaded = load_recipe(recipe, [*_allocation(nodes, gpus_per_node), *overrides], command)
+    loaded = load(recipe, [*_allocation(nodes, gpus_per_node), *overrides], command)
     for key, wanted, allocated in (
         ("nodes", loaded.cluster.nodes, nodes),
         ("devices_per_node", loaded.cluster.devices_per_node, gpus_per_node),

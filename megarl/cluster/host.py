@@ -1,5 +1,6 @@
 """What runs inside a worker process: a table of objects, and calls to them."""
 
+import gc
 import inspect
 import os
 import traceback
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megarl.cluster.stash import Stash
 from megarl.errors import InputError, RunError, WorkerLostError
 
 
@@ -36,10 +38,15 @@ class Host:
             _, resident = self._objects.popitem()
             if hasattr(resident, "close"):
                 await self._run(resident.close, ())
+            del resident
+        gc.collect()  # models lie in reference cycles, and keep their memory and their process groups' threads
+
+    def _resolved(self, arg: Any) -> Any:
+        return self._objects[arg.key] if isinstance(arg, Resident) else arg.open() if isinstance(arg, Stash) else arg
 
     async def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:
-            result = function(*(self._objects[arg.key] if isinstance(arg, Resident) else arg for arg in args))
+            result = function(*map(self._resolved, args))
             return await result if inspect.isawaitable(result) else result
         except (InputError, RunError):
             raise

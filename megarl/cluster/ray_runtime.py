@@ -98,10 +98,10 @@ def own_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager
 
 
 def object_store_bytes() -> int:
-    """Only token batches pass through the store, and Ray would claim 30% of the machine."""
+    """Only token batches and experts' routes pass through the store, and Ray would claim 30% of the machine."""
     memory = psutil.virtual_memory().total
     shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
-    return max(_MIN_OBJECT_STORE_BYTES, min(memory // 50, shared.f_bavail * shared.f_frsize // 2 if shared else memory))
+    return max(_MIN_OBJECT_STORE_BYTES, min(memory // 10, shared.f_bavail * shared.f_frsize // 2 if shared else memory))
 
 
 @contextlib.contextmanager

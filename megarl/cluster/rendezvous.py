@@ -1,15 +1,22 @@
 """Where the members of a torch process group meet. No port is chosen ahead of time, and no shared disk is needed."""
 
+import contextlib
 import datetime
+import itertools
+import secrets
 import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from megarl.cluster.network import family_of, join_address, split_address
 from megarl.cluster.workers import Process, WorkerGroup, new_path
+from megarl.errors import RunError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+_PORT_BLOCKS = range(20000, 32000, 16)
+_blocks = itertools.count(secrets.randbelow(len(_PORT_BLOCKS)))
 
 
 async def new_rendezvous(members: Sequence[Process]) -> str:
@@ -18,6 +25,12 @@ async def new_rendezvous(members: Sequence[Process]) -> str:
         return new_path(members[0], "rendezvous").as_uri()
     servers = await WorkerGroup.create("rendezvous", members[:1], _StoreServer, [(members[0].node.address,)])
     return await servers.workers[0].call(_StoreServer.url)
+
+
+async def new_ports(process: Process) -> str:
+    """`HOST:PORT` on the process's node, for a library that takes that port and the next few."""
+    finders = await WorkerGroup.create("ports", [process], _PortFinder, [()])
+    return await finders.workers[0].call(_PortFinder.find, process.node.address, next(_blocks))
 
 
 def open_store(url: str, size: int, timeout: datetime.timedelta) -> "Store":
@@ -46,3 +59,15 @@ class _StoreServer:
 
     def url(self) -> str:
         return self._url
+
+
+class _PortFinder:
+    def find(self, address: str, block: int) -> str:
+        """Below the range from which the system hands out ports. Another job starts elsewhere, by chance."""
+        for attempt in range(len(_PORT_BLOCKS)):
+            first = _PORT_BLOCKS[(block + attempt * 97) % len(_PORT_BLOCKS)]
+            with contextlib.suppress(OSError):
+                for port in range(first, first + _PORT_BLOCKS.step):
+                    socket.create_server((address, port), family=family_of(address)).close()
+                return join_address(address, first)
+        raise RunError(f"{address} has no {_PORT_BLOCKS.step} free ports in a row")

@@ -38,6 +38,7 @@ class AlgorithmConfig(Section):
     )
     correction_level: Literal["token", "sequence"] = Field("token", description="What a weight is taken over.")
     correction_limit: AboveOne = Field(2.0, description="Where weights are truncated or masked.")
+    routing_replay: bool = Field(False, description="The actor uses the experts that the engine chose for each token.")
     max_sampling_rounds: Count = Field(1, description="Above 1, groups with equal rewards are replaced by new draws.")
     overlong_penalty: NonNegative = Field(
         0.0, description="Subtracted from the reward at the length limit, rising over its last fifth."

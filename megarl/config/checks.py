@@ -5,31 +5,42 @@ from collections.abc import Collection, Iterable
 from typing import Literal
 
 from megarl.config.placement import parallel_of, place, place_actor
-from megarl.config.schema import LearnerConfig, Recipe
+from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig
 from megarl.errors import InputError
 
-Command = Literal["train", "eval", "sft"]
+Command = Literal["train", "eval", "sft", "plan"]  # a plan checks the layout itself, since it may look for another
 
 
 def check_recipe(recipe: Recipe, command: Command) -> None:
     if command == "sft":
         place_actor(recipe)
     else:
-        _check_placement(recipe)
+        _check_roles(recipe)
         _check_episodes(recipe)
     if command == "eval" and recipe.data.val is None:
         raise InputError("there is nothing to evaluate; set data.val")
     if command != "eval":
         _check_best(recipe)
-    if command != "train":
+    if command == "eval":
+        _check_placement(recipe)
+    if command in ("train", "plan"):
+        _check_sampling(recipe)
+        _check_staleness(recipe)
+    if command == "train":
+        check_layout(recipe)
+
+
+def check_layout(recipe: Recipe, with_engines: bool = True) -> None:
+    """All that follows from the parallel sizes of a training run, and needs no model."""
+    if not with_engines:
+        place_actor(recipe)
         return
-    _check_sampling(recipe)
-    _check_staleness(recipe)
-    _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "actor").tp)
+    _check_placement(recipe)
+    _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "actor").row_multiple)
     if recipe.critic is not None:
-        _check_token_cap(recipe, "critic", recipe.critic, parallel_of(recipe, "critic").tp)
+        _check_token_cap(recipe, "critic", recipe.critic, parallel_of(recipe, "critic").row_multiple)
     if recipe.algorithm.kl_coef:
-        _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "reference").tp)
+        _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "reference").row_multiple)
 
 
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
@@ -70,6 +81,8 @@ def _check_best(recipe: Recipe) -> None:
 
 
 def _check_sampling(recipe: Recipe) -> None:
+    if recipe.algorithm.routing_replay and recipe.run.replay:
+        raise InputError("saved rollouts hold no routes, so run.replay needs algorithm.routing_replay=false")
     if recipe.rollout.temperature == 0:
         raise InputError(
             "rollout.temperature=0 makes a group's answers identical and leaves no distribution to train; raise it"
@@ -81,10 +94,10 @@ def _check_sampling(recipe: Recipe) -> None:
         )
 
 
-def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, tp: int) -> None:
+def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, multiple: int) -> None:
     cap = config.max_tokens_per_microbatch
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_response_tokens
-    needed = -(-(prompt + response) // tp) * tp  # a micro-batch is padded to a multiple of tp
+    needed = -(-(prompt + response) // multiple) * multiple
     if cap < needed:
         raise InputError(
             f"{role}.max_tokens_per_microbatch={cap} cannot hold the longest sample (data.max_prompt_tokens={prompt} "
@@ -92,10 +105,10 @@ def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, tp: int) 
         )
 
 
-def _check_placement(recipe: Recipe) -> None:
+def _check_roles(recipe: Recipe) -> None:
     if recipe.rollout.devices and recipe.cluster.placement != "split":
         raise InputError("rollout.devices has no effect unless cluster.placement=split")
-    if (recipe.reference.devices or recipe.reference.parallel) and not recipe.algorithm.kl_coef:
+    if recipe.reference != ReferenceConfig() and not recipe.algorithm.kl_coef:
         raise InputError("the reference's keys have no effect at algorithm.kl_coef=0, which loads none")
     for role in ("critic", "reference", "reward"):
         if (own := getattr(recipe, role)) and not own.devices and parallel_of(recipe, role) != recipe.actor.parallel:
@@ -103,6 +116,9 @@ def _check_placement(recipe: Recipe) -> None:
                 f"{role}.parallel must equal actor.parallel while they share devices, and so Megatron's groups; "
                 f"set {role}.devices to give it its own"
             )
+
+
+def _check_placement(recipe: Recipe) -> None:
     devices, judge = len(place(recipe).of("actor")), recipe.reward.judge
     if judge and (devices % judge.tp or recipe.cluster.devices_per_node % judge.tp):
         raise InputError(f"reward.judge.tp={judge.tp} must divide the actor's {devices} device(s), and those of a node")

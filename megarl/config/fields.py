@@ -1,10 +1,12 @@
 """The kinds of value that recipe keys take."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 OWN_DEVICES = "Devices of its own, on which `{}.parallel` applies. null: it takes turns on the actor's."
+
+OWN_OFFLOAD = "As `actor.offload`, for its weights. null: the actor's."
 
 
 class Section(BaseModel):
@@ -37,4 +39,6 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 Text = Annotated[str, Field(min_length=1)]
 Files = Annotated[list[Text], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 UpToOne = Annotated[float, Field(ge=0, le=1), _Number]
+Offloaded = Literal["weights", "gradients", "optimizer"]
+Offload = bool | Literal["auto"] | list[Offloaded]
 AboveOne = Annotated[float, Field(gt=1), _Number]

@@ -1,10 +1,18 @@
 """A model's parallel sizes, and how its layers are divided along the pipeline."""
 
-from typing import Annotated, Self
+from typing import NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from megarl.config.fields import Count, Section, only
+from megarl.config.fields import Count, Section
+
+
+class EngineParallel(NamedTuple):
+    """A replica's `tp` devices form `ep` groups for its experts, and `dp` groups for its attention."""
+
+    tp: int = 1
+    ep: int = 1
+    dp: int = 1
 
 
 class ParallelConfig(Section):
@@ -13,8 +21,18 @@ class ParallelConfig(Section):
     vpp: Count = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
     first_layers: Count | None = Field(None, description="Layers in the chunk with the embedding. null: an even share.")
     last_layers: Count | None = Field(None, description="Layers in the chunk with the head. null: an even share.")
-    cp: Annotated[int, only(1, "context parallelism is not offered yet")] = Field(1, description="Only 1.")
-    ep: Annotated[int, only(1, "expert parallelism is not offered yet")] = Field(1, description="Only 1.")
+    cp: Count = Field(1, description="Context parallel size: the ranks that share each micro-batch's tokens.")
+    ep: Count = Field(1, description="Ranks that divide a layer's experts. It must divide a stage's devices.")
+
+    @property
+    def copy_size(self) -> int:
+        """The devices of one data-parallel copy."""
+        return self.tp * self.cp * self.pp
+
+    @property
+    def row_multiple(self) -> int:
+        """A micro-batch is padded to this, since its rows are cut evenly."""
+        return self.tp * self.cp
 
     @model_validator(mode="after")
     def _has_a_pipeline(self) -> Self:

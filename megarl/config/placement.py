@@ -4,10 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megarl.config.parallel import ParallelConfig
-from megarl.config.schema import Recipe
+from megarl.config.schema import LearnerConfig, Recipe
 from megarl.errors import InputError
 
 _SECTIONS = ("critic", "reference", "reward")  # the models that may have devices of their own
+_OWN_KEYS = ("parallel", "offload")
+
+
+class LayoutError(InputError):
+    """Parallel sizes that cannot work. Whoever knows the models can say which would."""
+
+    def __init__(self, message: str, recipe: Recipe, role: str) -> None:
+        super().__init__(message)
+        self.recipe, self.role = recipe, role
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,8 @@ def place_actor(recipe: Recipe) -> Placement:
     return placement
 
 
-def place(recipe: Recipe) -> Placement:
-    """Raises InputError. Pools with the widest tensor parallelism go first, so that no group lies across two nodes."""
+def pool_sizes(recipe: Recipe) -> dict[str, int]:
+    """Raises InputError."""
     total = recipe.cluster.devices
     sizes = {role: own.devices for role in _SECTIONS if (own := getattr(recipe, role)) and own.devices}
     if recipe.cluster.placement == "split":
@@ -46,8 +55,12 @@ def place(recipe: Recipe) -> Placement:
         raise InputError(
             f"{taken} would leave the actor none of the {total} device(s) of cluster.nodes x cluster.devices_per_node"
         )
-    pools, used = {}, 0
-    sizes = {"actor": total - sum(sizes.values()), **sizes}
+    return {"actor": total - sum(sizes.values()), **sizes}
+
+
+def place(recipe: Recipe) -> Placement:
+    """Raises InputError. Pools with the widest tensor parallelism go first, so that no group lies across two nodes."""
+    sizes, pools, used = pool_sizes(recipe), {}, 0
     for role in sorted(sizes, key=lambda role: -parallel_of(recipe, role).tp):
         pools[role] = range(used, used := used + sizes[role])
     placement = Placement(recipe.cluster.devices_per_node, pools)
@@ -62,22 +75,37 @@ def parallel_of(recipe: Recipe, role: str) -> ParallelConfig:
     return own or recipe.actor.parallel
 
 
+def learner_config(recipe: Recipe, role: str) -> LearnerConfig:
+    """A frozen model has the actor's settings, apart from those that its own section gives."""
+    if role in ("actor", "critic"):
+        config: LearnerConfig = getattr(recipe, role)
+        return config
+    own = {"offload": True} if role == "judge" else {key: getattr(getattr(recipe, role), key) for key in _OWN_KEYS}
+    given = {key: value for key, value in own.items() if value is not None}
+    return recipe.actor.model_copy(update={"aux_loss_coef": 0.0, "adam_on_host": False, **given})
+
+
 def _check(recipe: Recipe, placement: Placement, roles: list[str]) -> None:
     per_node = placement.devices_per_node
     for role in roles:
         parallel, pool = parallel_of(recipe, role), placement.of(role)
         key = f"rollout.tp={parallel.tp}" if role == "rollout" else f"{role}.parallel.tp={parallel.tp}"
-        if len(pool) % (group := parallel.tp * parallel.pp):
-            raise InputError(
-                f"{key}{'' if role == 'rollout' else f' x pp={parallel.pp}'} does not divide the {len(pool)} device(s) "
-                f"{_origin(recipe, role, placement)}; use a multiple of {group} devices"
-            )
+        others = "".join(f" x {name}={size}" for name in ("cp", "pp") if (size := getattr(parallel, name)) > 1)
+        devices = f"the {len(pool)} device(s) {_origin(recipe, role, placement)}"
+        if len(pool) % parallel.copy_size:
+            message = f"{key}{others} does not divide {devices}; use a multiple of {parallel.copy_size} devices"
+            raise LayoutError(message, recipe, role)
+        if (stage := len(pool) // parallel.pp) % parallel.ep:
+            message = f"{role}.parallel.ep={parallel.ep} does not divide a stage's {stage} of {devices}"
+            raise LayoutError(message, recipe, role)
         for first in pool[:: parallel.tp]:
             inside = first % per_node + parallel.tp <= per_node
             if not inside and (first % per_node or parallel.tp % per_node):
-                raise InputError(
+                raise LayoutError(
                     f"{key} would put devices {first} to {first + parallel.tp - 1} in one group, which must lie inside "
-                    f"a node or fill whole nodes; change it, or cluster.devices_per_node={per_node}"
+                    f"a node or fill whole nodes; change it, or cluster.devices_per_node={per_node}",
+                    recipe,
+                    role,
                 )
 
 

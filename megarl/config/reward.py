@@ -4,7 +4,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from megarl.config.fields import OWN_DEVICES, Count, CountOrZero, Fraction, Positive, Section, Text
+from megarl.config.fields import (
+    OWN_DEVICES,
+    OWN_OFFLOAD,
+    Count,
+    CountOrZero,
+    Fraction,
+    Offload,
+    Positive,
+    Section,
+    Text,
+)
 from megarl.config.parallel import ParallelConfig
 
 PARTS = ("rule", "model", "judge", "turns")  # of a reward, as its metrics name them
@@ -58,6 +68,7 @@ class RewardConfig(Section):
     model_weight: float = Field(1.0, description="What its score is multiplied by.")
     devices: Count | None = Field(None, description=OWN_DEVICES.format("reward"))
     parallel: ParallelConfig | None = None  # None: the actor's
+    offload: Offload | None = Field(None, description=OWN_OFFLOAD)
     judge: JudgeConfig | None = None
     timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
     workers: Count = Field(4, description="Processes that score.")
@@ -69,8 +80,8 @@ class RewardConfig(Section):
             raise ValueError("kwargs has no effect without function")
         if self.model is None and self.model_weight != 1:
             raise ValueError("model_weight has no effect without model")
-        if self.model is None and (self.devices or self.parallel):
-            raise ValueError("devices and parallel have no effect without model")
+        if self.model is None and (self.devices or self.parallel or self.offload is not None):
+            raise ValueError("devices, parallel and offload have no effect without model")
         if self.model_weight == 0:
             raise ValueError("model has no effect at model_weight=0; remove it")
         if self.function is not None and self.rule_weight == 0:

@@ -1,7 +1,7 @@
 """The recipe's sections, with each key's type, default and meaning."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -9,17 +9,20 @@ from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.config.fields import (
     OWN_DEVICES,
+    OWN_OFFLOAD,
     Count,
     CountOrZero,
     Files,
     Fraction,
     NonNegative,
+    Offload,
+    Offloaded,
     Positive,
     Section,
     Text,
     only,
 )
-from megarl.config.parallel import ParallelConfig
+from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.reward import RewardConfig
 
 CRITIC_LR = 1e-5
@@ -77,6 +80,8 @@ class RolloutConfig(Section):
         "auto", description="`auto` is sglang on CUDA and transformers on a CPU."
     )
     tp: Count = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
+    ep: Count = Field(1, description="Groups of a replica's devices that divide the experts. It must divide `tp`.")
+    dp: Count = Field(1, description="Groups of them that attend to different requests. It must divide `tp`.")
     samples_per_prompt: Count = Field(8, description="The size of a group.")
     max_response_tokens: Count = Field(512, description="An answer is cut off here. Observations count too.")
     temperature: NonNegative = Field(1.0, description="Used by the engine and by the trainer.")
@@ -93,6 +98,13 @@ class RolloutConfig(Section):
     engine_args: dict[str, Any] = Field(
         {}, description="Passed to `sglang.Engine`. The transformers engine takes `max_running_requests` (64)."
     )
+
+    @property
+    def parallel(self) -> EngineParallel:
+        return EngineParallel(self.tp, self.ep, self.dp)
+
+    def engine_on(self, device: str) -> str:
+        return self.engine if self.engine != "auto" else "sglang" if device == "cuda" else "transformers"
 
 
 class OptimizerConfig(Section):
@@ -122,10 +134,19 @@ class LearnerConfig(Section):
     recompute: Literal["none", "selective", "full"] = Field(
         "none", description="Activations to recompute in the backward pass: attention's, or whole layers'."
     )
-    offload: bool | Literal["auto"] = Field(
-        "auto", description="Keep weights and optimizer on the host between turns. `auto`: on shared GPUs only."
+    offload: Offload = Field(
+        "auto",
+        description="What leaves the device between turns: `true`, `false`, or a list of `weights`, `gradients` and "
+        "`optimizer`. `auto`: all, on shared GPUs only.",
     )
+    adam_on_host: bool = Field(False, description="Keep Adam's state in host memory, and make its updates there.")
+    aux_loss_coef: NonNegative = Field(0.0, description="Weight of the loss that balances the experts' loads.")
     megatron_args: dict[str, Any] = Field({}, description="Passed to Megatron's `TransformerConfig`.")
+
+    def offloaded(self, device: str, alone: bool) -> frozenset[Offloaded]:
+        """`alone`: no other model or engine needs its place on the devices."""
+        offload = (device == "cuda" and not alone) if self.offload == "auto" else self.offload
+        return frozenset(offload if isinstance(offload, list) else get_args(Offloaded) if offload else ())
 
 
 class CriticConfig(LearnerConfig):
@@ -142,6 +163,7 @@ class CriticConfig(LearnerConfig):
 class ReferenceConfig(Section):
     devices: Count | None = Field(None, description=OWN_DEVICES.format("reference"))
     parallel: ParallelConfig | None = None  # None: the actor's
+    offload: Offload | None = Field(None, description=OWN_OFFLOAD)
 
 
 class ClusterConfig(Section):
@@ -273,6 +295,6 @@ class Recipe(Section):
             if given:
                 raise ValueError(f"the {algorithm.advantage} advantage has no critic; remove these keys, or use PPO's")
             return None
-        inherited = actor.model_dump(exclude={"optimizer"}) | {"optimizer": {"lr": CRITIC_LR}}
+        inherited = actor.model_dump(exclude={"optimizer", "aux_loss_coef"}) | {"optimizer": {"lr": CRITIC_LR}}
         merged = {key: inherited[key] | own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
         return inherited | given | merged

@@ -10,10 +10,11 @@ MicroBatch = list[Trajectory]  # an empty one is a weightless dummy
 
 
 def by_prompt(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
-    """The trajectories that can share one pass over their prompt."""
-    families: dict[bytes, list[Trajectory]] = {}
+    """The trajectories that can share one pass over their prompt: it has the same tokens, and the same routes."""
+    families: dict[tuple[bytes, ...], list[Trajectory]] = {}
     for trajectory in trajectories:
-        families.setdefault(trajectory.prompt.tokens.tobytes(), []).append(trajectory)
+        key = trajectory.prompt.tokens.tobytes(), *(routes.opening for routes in trajectory.routes)
+        families.setdefault(key, []).append(trajectory)
     return list(families.values())
 
 

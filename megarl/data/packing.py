@@ -1,12 +1,13 @@
 """A micro-batch as one row of tokens, in which each prompt appears once and its answers attend to it."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.data.batching import MicroBatch, by_prompt
+from megarl.data.batching import MicroBatch, by_prompt, response_rows
 from megarl.trajectory import Ints, Trajectory
 
 Indices = NDArray[np.int64]
@@ -25,18 +26,35 @@ class Pack:
     key_rows: Indices  # [sum(key_lengths)]
     predictors: Indices  # [sampled]: the row whose output predicts each sampled token
     labels: Indices  # [sampled]
+    starts: list[tuple[int, int]]  # for each trajectory, the first row of its prompt and of its answer
+    real_rows: int  # the rest is padding
+
+
+@dataclass(frozen=True)
+class Share:
+    """One context rank's part of a pack. Its keys index the rows of all context ranks, one rank after the other."""
+
+    pack: Pack
+    rows: Indices  # where its own lie in the pack
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_rows: Indices
+    places: Indices  # which of the pack's sampled tokens its rows predict
+    predictors: Indices  # [places], among its own rows
 
 
 def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
     """Pads to a positive multiple of `multiple`, since sequence parallelism cuts the row evenly."""
     segments = _Segments()
-    trajectories, predictors = [], []
+    trajectories, predictors, starts = [], [], []
     for family in by_prompt(micro_batch):
-        prompt_rows = segments.add(family[0].prompt.tokens)
+        first, prompt_rows = segments.rows, segments.add(family[0].prompt.tokens)
         for trajectory in family:
+            starts.append((first, segments.rows))
             rows = np.concatenate([prompt_rows[-1:], segments.add(trajectory.response[:-1], prompt_rows)])
             predictors.append(rows[np.flatnonzero(trajectory.sampled)])
             trajectories.append(trajectory)
+    real_rows = segments.rows
     segments.add(np.zeros(-segments.rows % multiple if segments.rows else multiple, np.int32))
     return Pack(
         trajectories=trajectories,
@@ -47,7 +65,45 @@ def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
         key_rows=_join(segments.keys),
         predictors=_join(predictors),
         labels=_join(trajectory.response[trajectory.sampled] for trajectory in trajectories),
+        starts=starts,
+        real_rows=real_rows,
     )
+
+
+def context_share(packed: Pack, rank: int, ranks: int) -> Share:
+    """Each segment is cut into `2 * ranks` runs, and a rank takes an early and a late one, so all do equal work.
+
+    The odd rows are dealt in turn, so that every rank has equally many if `ranks` divides the pack's.
+    """
+    if ranks == 1:
+        rows, places = np.arange(len(packed.tokens)), np.arange(len(packed.labels))
+        return Share(packed, rows, packed.query_lengths, packed.key_lengths, packed.key_rows, places, packed.predictors)
+    turns = np.array([*range(ranks), *reversed(range(ranks, 2 * ranks))])  # by run: its owner, or that plus `ranks`
+    edges = np.cumsum([0, *packed.query_lengths])
+    sizes = np.diff((edges[:, None] - turns + 2 * ranks - 1) // (2 * ranks), axis=0)  # [segments, runs]
+    order = np.argsort(np.repeat(np.tile(turns % ranks, len(sizes)), sizes.ravel()), kind="stable")
+    gathered, each = np.argsort(order), len(order) // ranks  # where each of the pack's rows lies once gathered
+    queries, keys = [], []
+    for own, seen in zip(sizes, np.split(packed.key_rows, np.cumsum(packed.key_lengths)), strict=False):
+        for run in (run for run in (rank, 2 * ranks - 1 - rank) if own[run]):
+            queries.append(int(own[run]))
+            keys.append(gathered[seen[: len(seen) - own[run + 1 :].sum()]])
+    places = np.flatnonzero(gathered[packed.predictors] // each == rank)
+    rows, predictors = order[rank * each : (rank + 1) * each], gathered[packed.predictors[places]] % each
+    return Share(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors)
+
+
+def routes_of(packed: Pack, layers: slice) -> NDArray[np.int16] | None:
+    """The engine's experts, [rows, layers, chosen], with -1 for padding. None if no trajectory has any."""
+    opened, routes = functools.cache(lambda stash: stash.open()[:, layers]), None
+    for trajectory, (prompt_start, answer_start) in zip(packed.trajectories, packed.starts, strict=True):
+        if trajectory.routes and trajectory.sampled_count:
+            own = np.concatenate([opened(stash)[start:stop] for stash, start, stop in trajectory.routes[0].spans])
+            routes = np.full((len(packed.tokens), *own.shape[1:]), -1, np.int16) if routes is None else routes
+            prompt = len(trajectory.prompt.tokens)
+            routes[prompt_start : prompt_start + prompt] = own[:prompt]
+            routes[answer_start : answer_start + response_rows(trajectory)] = own[prompt:]
+    return routes
 
 
 class _Segments:

@@ -36,15 +36,12 @@ async def park(role: LearnerGroup) -> None:
 
 
 async def _offload(role: LearnerGroup, *parts: Part) -> None:
-    if role.spec.offloads:
-        for part in parts:
-            await role.ranks.call(Learner.offload, part)
-    else:
-        await role.ranks.call(Learner.release_cached_memory)
+    for part in parts:
+        await role.ranks.call(Learner.offload, part)
 
 
 async def _restore(role: LearnerGroup, *parts: Part) -> None:
-    if role.spec.offloads:
+    if role.spec.offloaded:
         for part in parts:
             await role.ranks.call(Learner.restore, part)
 
@@ -110,7 +107,7 @@ class HybridEngine:
         """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
         assert self.probe is not None
         prompt, answers = Prompt(self.probe.prompt), []
-        for replica, (tokens, log_probs, _) in enumerate(self._probed):
+        for replica, (tokens, log_probs, *_) in enumerate(self._probed):
             sampled = (
                 np.ones(len(tokens), bool),
                 np.array(log_probs, np.float32),

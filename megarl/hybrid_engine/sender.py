@@ -1,36 +1,44 @@
 """A device's part in publishing weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from megarl.training.learner import Learner
 from megarl.training.world import World
-from megarl.weights.buckets import BucketHandle
 from megarl.weights.exchange import Exchange
-from megarl.weights.plan import Round
+from megarl.weights.receiver import Link
+from megarl.weights.wiring import Wiring
 
 
 @dataclass(frozen=True)
 class Duty:
-    rounds: Sequence[Round]
+    wiring: Wiring
+    member: int  # this device's place in it
+    bucket_mib: float
     dtype: str
     shared: bool  # the engine rank on this device is another process
-    bridge: tuple[int, int, str] | None  # in split placement: its rank in the group of both pools, their size and URL
+    bridge: str | None  # in split placement: the rendezvous of both pools
 
 
 class Sender:
-    """A rollout device has no learner, and only receives."""
+    """It works out its own rounds. A rollout device has no learner, and only receives."""
 
     def __init__(self, learner: Learner | None, world: World, duty: Duty) -> None:
-        self._learner, self._shared = learner, duty.shared
-        group = world.bridge(*duty.bridge) if duty.bridge else world.exchange_group
+        wiring, self._learner = duty.wiring, learner
+        group = world.bridge(duty.member, len(wiring.members), duty.bridge) if duty.bridge else world.exchange_group
         parameters, like = learner.parameters() if learner else {}, torch.empty(0, dtype=getattr(torch, duty.dtype))
-        self._exchange = Exchange(parameters, duty.rounds, group, duty.shared, like.to(world.device))
+        rounds, target = wiring.transfer(duty.bucket_mib).rounds(duty.member), wiring.targets[duty.member]
+        self._exchange = Exchange(parameters, rounds, group, duty.shared, like.to(world.device))
+        inbox = self._exchange.inbox.handle(duty.shared)
+        self._link = Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
 
-    def inbox(self) -> BucketHandle:
-        return self._exchange.inbox.handle(self._shared)
+    def leave_link(self, file: Path) -> int:
+        """For the engine rank on this device, if there is one. Returns the number of rounds."""
+        if self._link.shapes:
+            self._link.leave(file)
+        return len(self._link.rounds)
 
     def send_round(self, version: int, index: int) -> int:
         """Fill this device's inbox, and return the bytes sent to other devices."""

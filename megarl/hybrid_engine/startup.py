@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megarl.cluster.rendezvous import new_rendezvous
+from megarl.cluster.rendezvous import new_ports, new_rendezvous
 from megarl.cluster.workers import Cluster, Process, WorkerGroup, new_path, together
 from megarl.config.placement import Placement
 from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, park
@@ -14,12 +14,10 @@ from megarl.hybrid_engine.sender import Duty, Sender
 from megarl.rollout.backends import EngineBackend
 from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.router import Router
-from megarl.training.group import LearnerGroup, learner_layouts
+from megarl.training.group import LearnerGroup
 from megarl.training.learner import LearnerSpec
 from megarl.training.world import World
-from megarl.weights.layout import Layout
-from megarl.weights.plan import minimum_elements, place_replicas, plan_transfer
-from megarl.weights.receiver import Link
+from megarl.weights.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,6 @@ async def start_learners(
     return started.pop(actor.role), started
 
 
-def bucket_elements(bucket_mib: float, dtype: str) -> int:
-    return int(bucket_mib * 2**20) // _itemsize(dtype)
-
-
 async def start_parts(
     cluster: Cluster,
     placement: Placement,
@@ -68,66 +62,53 @@ async def start_parts(
     judge: Rollout | None = None,
 ) -> Parts:
     """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`."""
-    wiring = _Wiring(cluster, placement, learner, rollout)
+    supply = _Supply(cluster, placement, learner, rollout)
     if judge is not None:
         beside_actor = replace(placement, pools={"actor": placement.of("actor")})
-        judging = _Wiring(cluster, beside_actor, next(spec for spec in others if spec.role == "judge"), judge)
+        judging = _Supply(cluster, beside_actor, next(spec for spec in others if spec.role == "judge"), judge)
         judges = await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
-        engines, (actor, parked) = await together([wiring.start_engines(), learners_starting])
+        engines, (actor, parked) = await together([supply.start_engines(), learners_starting])
     else:
-        engines = await wiring.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
+        engines = await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
         actor, parked = await start_learners(cluster, placement, learner, others)
-    parts = replace(await wiring.connect(actor, engines), others=parked)
+    parts = replace(await supply.connect(actor, engines), others=parked)
     return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"], judges))
 
 
-class _Wiring:
-    """One model's engines, and the plan by which its learner feeds them."""
+class _Supply:
+    """One model's engines, and how its learner feeds them."""
 
     def __init__(self, cluster: Cluster, placement: Placement, learner: LearnerSpec, rollout: Rollout) -> None:
         self._cluster, self._placement, self._learner, self._rollout = cluster, placement, learner, rollout
-        engine, pool = rollout.spec, placement.of("rollout")
-        # Weights move among the actor's devices and then, in split placement, the engines'.
-        self._members = members = list(dict.fromkeys([*placement.of("actor"), *pool]))
-        first, empty = len(members) - len(pool), Layout({})
-        nodes = [device // placement.devices_per_node for device in members]
-        sources = learner_layouts(learner, len(placement.of("actor")))
-        sources += [empty] * (len(members) - len(sources))
-        by_rank = [rollout.backend.layout(engine.architecture, engine.tp, rank) for rank in range(engine.tp)]
-        self._replicas = [[first + i for i in own] for own in place_replicas(sources[first:], by_rank, nodes[first:])]
-        layouts = {member: by_rank[rank] for own in self._replicas for rank, member in enumerate(own)}
-        self._targets = [layouts.get(member, empty) for member in range(len(members))]
-        self._plan = plan_transfer(sources, self._targets, nodes, bucket_elements(rollout.bucket_mib, learner.dtype))
-        self._minimum_bytes = minimum_elements(sources, self._targets) * _itemsize(learner.dtype)
+        itemsize, sizes = getattr(torch, learner.dtype).itemsize, (learner.config.parallel, rollout.spec.parallel)
+        self._wiring = Wiring(learner.architecture, itemsize, placement, *sizes, rollout.backend.layout)
 
     async def start_engines(self) -> WorkerGroup[Engine]:
         """Those that share devices are left asleep."""
-        devices = [[self._members[member] for member in own] for own in self._replicas]
+        devices = [[self._wiring.members[member] for member in own] for own in self._wiring.replicas]
         engines = await _start_engines(self._cluster, self._rollout, devices)
         if not self._placement.split:
             await engines.call(Engine.sleep)
         return engines
 
     async def connect(self, source: LearnerGroup, engines: WorkerGroup[Engine]) -> Parts:
-        split, backend, learner = self._placement.split, self._rollout.backend, self._learner
-        processes = [self._cluster.processes[device] for device in self._members]
+        split, backend, wiring = self._placement.split, self._rollout.backend, self._wiring
+        processes = [self._cluster.processes[device] for device in wiring.members]
         receivers, url = [], None
         if split:
-            worlds = await _start_world(self._cluster, self._placement.of("rollout"), learner.device)
+            worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
         args = [
-            (*own, Duty(rounds, learner.dtype, not backend.embedded, (rank, len(processes), url) if url else None))
-            for rank, (own, rounds) in enumerate(zip([*source.residents(), *receivers], self._plan, strict=True))
+            (*own, Duty(wiring, member, self._rollout.bucket_mib, self._learner.dtype, not backend.embedded, url))
+            for member, own in enumerate([*source.residents(), *receivers])
         ]
         senders = await WorkerGroup.create("sync rank", processes, Sender, args)
-        links = [
-            Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
-            for inbox, target, rounds in zip(await senders.call(Sender.inbox), self._targets, self._plan, strict=True)
-        ]
-        await engines.scatter(Engine.connect, [([links[member] for member in own],) for own in self._replicas])
-        options = HybridOptions(len(self._plan[0]), self._minimum_bytes, split)
+        links = [new_path(process, "link") for process in processes]
+        (rounds,) = set(await senders.scatter(Sender.leave_link, [(link,) for link in links]))
+        await engines.scatter(Engine.connect, [([links[member] for member in own],) for own in wiring.replicas])
+        options = HybridOptions(rounds, wiring.minimum_bytes(), split)
         return Parts(source, {}, Router(engines, backend.embedded), HybridEngine(source, senders, engines, options))
 
 
@@ -146,9 +127,10 @@ async def _start_engines(cluster: Cluster, rollout: Rollout, replicas: list[list
     for devices in replicas:
         shares = [list(own) for _, own in itertools.groupby(devices, lambda device: cluster.processes[device].node)]
         url = await new_rendezvous([cluster.processes[device] for device in devices])
+        ports = await new_ports(cluster.processes[devices[0]]) if rollout.spec.parallel.dp > 1 else None
         for index, share in enumerate(shares):
             process = cluster.processes[share[0]] if backend.embedded else cluster.process_on(share)
-            site = Site(new_path(process, "engine"), url, process.node.address, len(shares), index)
+            site = Site(new_path(process, "engine"), url, process.node.address, len(shares), index, ports)
             (followers if index else leaders).append((process, (rollout.spec, site)))
     groups = [("engine replica", leaders, backend.build), ("further engine node", followers, backend.follow)]
     started: list[WorkerGroup[Engine]] = await together(
@@ -157,8 +139,3 @@ async def _start_engines(cluster: Cluster, rollout: Rollout, replicas: list[list
         if members and factory
     )
     return started[0]
-
-
-def _itemsize(dtype: str) -> int:
-    size: int = getattr(torch, dtype).itemsize
-    return size

@@ -7,16 +7,14 @@ from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.sglang import settings as sglang_settings
 from megarl.rollout.sglang.engine import SGLangEngine, start_server
 from megarl.rollout.transformers import engine as transformers_engine
-from megarl.weights.architecture import Architecture
-from megarl.weights.holders import sglang_layout, whole_layout
-from megarl.weights.layout import Layout
+from megarl.weights.engine_layouts import EngineLayout, sglang_layout, transformers_layout
 
 
 @dataclass(frozen=True)
 class EngineBackend:
     check: Callable[[EngineSpec], None]  # raises InputError, and starts nothing
     build: Callable[[EngineSpec, Site], Engine]
-    layout: Callable[[Architecture, int, int], Layout]  # of one of so many ranks
+    layout: EngineLayout
     embedded: bool  # it lives in its device's trainer process, and batches what one call gives it
     follow: Callable[[EngineSpec, Site], object] | None = None  # runs a replica's ranks on a further node
 
@@ -24,9 +22,6 @@ class EngineBackend:
 ENGINES = {
     "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False, follow=start_server),
     "transformers": EngineBackend(
-        transformers_engine.check,
-        transformers_engine.TransformersEngine,
-        lambda model, _tp, _rank: whole_layout(model),
-        embedded=True,
+        transformers_engine.check, transformers_engine.TransformersEngine, transformers_layout, embedded=True
     ),
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megarl.cluster.stash import Stash
+from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
-from megarl.trajectory import Finish, Floats, Ints, Sampling
+from megarl.trajectory import Choices, Finish, Floats, Ints, Routes, Sampling
 from megarl.weights.architecture import Architecture
-from megarl.weights.receiver import Link
 
 _ABORT_INTERVAL_S = 0.5
 
@@ -25,11 +27,12 @@ class EngineSpec:
     architecture: Architecture
     dtype: str
     device: str
-    tp: int
+    parallel: EngineParallel
     max_sequence_tokens: int
     memory_fraction: float
     args: Mapping[str, Any]
     metrics: bool = False  # have the library keep its own, for Prometheus
+    routes: bool = False  # requests may ask for the experts that it chose
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Site:
     address: str
     nodes: int = 1
     node_rank: int = 0
+    ports: str | None = None  # the first of a few free ones on the replica's first node, if it needs any
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,7 @@ class Request:
     sampling: Sampling
     seed: int
     group: int  # a group stays on one replica, which then computes its prompt once
+    known_routes: int = 0  # the prompt's first rows, whose routes the caller has from an earlier request
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +62,12 @@ class Completion:
     log_probs: Floats  # [new], at the sampling temperature
     versions: Ints  # [new]: the weights that chose each token
     finish: Finish
+    routes: Routes = field(default_factory=Routes)  # if asked for: from the first row not known to the last input
+
+    def first(self, count: int) -> "Completion":
+        """As if it had stopped there."""
+        routes = self.routes.without_last(len(self.tokens) - count)
+        return Completion(self.tokens[:count], self.log_probs[:count], self.versions[:count], "stop", routes)
 
 
 class Stretch(NamedTuple):
@@ -65,6 +76,7 @@ class Stretch(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
     finish: Finish | None  # None: it was aborted
+    routes: Sequence[Choices] = ()  # in parts
 
 
 @dataclass
@@ -73,6 +85,7 @@ class _Answer:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routes: list[Choices] = field(default_factory=list)
     finish: Finish | None = None
 
     def rest(self) -> Request:
@@ -82,12 +95,14 @@ class _Answer:
         request, done = self.request, len(self.tokens)
         seed = int(np.random.SeedSequence([request.seed, done]).generate_state(1, np.uint64)[0]) >> 1
         sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - done)
-        return Request(np.append(request.prompt, np.array(self.tokens, np.int32)), sampling, seed, request.group)
+        prompt = np.append(request.prompt, np.array(self.tokens, np.int32))
+        return Request(prompt, sampling, seed, request.group, known_routes=len(prompt) - 1)
 
     def add(self, stretch: Stretch, version: int) -> None:
         self.tokens += stretch.tokens
         self.log_probs += stretch.log_probs
         self.versions += [version] * len(stretch.tokens)
+        self.routes += stretch.routes if stretch.tokens else ()
         sampling = self.request.sampling  # an abort can meet a request at its last token
         stopped = bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
         self.finish = stretch.finish or (
@@ -98,6 +113,25 @@ class _Answer:
         assert self.finish is not None
         tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
         return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
+
+
+def _completions(answers: Sequence[_Answer]) -> list[Completion]:
+    """The routes of all of them are stashed together."""
+    completions, start = [answer.completion() for answer in answers], 0
+    if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
+        return completions
+    joined = np.concatenate([part for answer in answers for part in answer.routes])
+    joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
+    stash = Stash[Choices](joined)
+    for index, answer in enumerate(answers):
+        prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
+        if answer.request.sampling.routes and answer.tokens:
+            if rows != prompt + len(answer.tokens) - 1:
+                raise RunError(f"the engine gave {rows} rows of routes for {prompt + len(answer.tokens) - 1} inputs")
+            digest = hashlib.sha256(np.sort(joined[start : start + prompt]).astype(np.int16).tobytes()).digest()
+            completions[index] = replace(completions[index], routes=Routes(((stash, start, start + rows),), digest))
+        start += rows
+    return completions
 
 
 @dataclass
@@ -144,7 +178,7 @@ class Engine(ABC):
                 await self._advance(unfinished)
         finally:
             self.counts.ended += len(requests)
-        return [answer.completion() for answer in answers]
+        return _completions(answers)
 
     async def _advance(self, answers: list[_Answer]) -> None:
         if (version := self._version) is None:
@@ -217,8 +251,8 @@ class Engine(ABC):
                 await asyncio.wait_for(self._idle.wait(), _ABORT_INTERVAL_S)
 
     @abstractmethod
-    async def connect(self, links: Sequence[Link]) -> None:
-        """Say how weights will reach each rank. By the first update, each has checked its layout against its model."""
+    async def connect(self, links: Sequence[Path]) -> None:
+        """Where each rank's `Link` was left. By the first update, each has checked its layout against its model."""
 
     @abstractmethod
     async def load_round(self, index: int) -> None:

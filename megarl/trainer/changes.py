@@ -22,12 +22,12 @@ from megarl.weights.loading import loader
 
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
-    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload rollout.tp
-    rollout.memory_fraction reward.workers run.dir run.steps run.epochs run.eval_every run.save_* run.keep_*
-    run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps run.max_log_prob_gap
-    run.prometheus* agent.workers agent.max_episodes reward.max_failure_rate reward.judge.max_concurrent
-    reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env reward.judge.tp
-    reward.judge.memory_fraction model.path critic.path data.train
+    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
+    rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.epochs
+    run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
+    run.max_log_prob_gap run.prometheus* agent.workers agent.max_episodes reward.max_failure_rate
+    reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
+    reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train
 """
 _MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
@@ -113,7 +113,7 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
     """The shapes, and the start of each tensor of the last layer: the same in either format, and wherever it lies."""
     model, load = folder.architecture, loader(folder)
     yield json.dumps(sorted(model.tensors().items())).encode()
-    for name, shape in sorted(model.layer_tensors().items()):
+    for name, shape in sorted(model.layer_tensors(model.layers - 1).items()):
         name, rows = f"model.layers.{model.layers - 1}.{name}", torch.empty(min(8, shape[0]), *shape[1:]).bfloat16()
         load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
         yield rows.view(torch.uint8).numpy().tobytes()

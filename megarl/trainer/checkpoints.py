@@ -141,7 +141,7 @@ class Checkpoints:
         for role, (group, _) in self._roles.items():
             spec = group.spec
             write_index(partial / role, spec.architecture, [chunk for rank in chunks[role] for chunk in rank])
-            copy_settings(spec.model.path, partial / role, spec.dtype, spec.architecture.scalar_head)
+            copy_settings(spec.model, partial / role, spec.dtype, spec.architecture.scalar_head)
         self._folder.flush()
         return self._folder.checkpoints.commit(partial, manifest)
 

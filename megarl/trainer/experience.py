@@ -86,10 +86,9 @@ class Experience:
     def _episodes(
         self, prompts: Mapping[int, Prompt], samples: Sequence[int], temperature: float, purpose: int
     ) -> list[Episode]:
-        sampling, seed = (
-            replace(self._job.actor.sampling, temperature=temperature),
-            (self._job.recipe.run.seed, purpose),
-        )
+        trained, seed = purpose == _TRAINING and temperature > 0, (self._job.recipe.run.seed, purpose)
+        sampling = self._job.actor.sampling
+        sampling = replace(sampling, temperature=temperature, routes=sampling.routes and trained)
         return [Episode(prompt, group, i, sampling, seed) for group, prompt in prompts.items() for i in samples]
 
     async def _run(self, episodes: list[Episode]) -> list[Trajectory]:

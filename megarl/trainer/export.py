@@ -10,16 +10,16 @@ from safetensors.torch import save_file
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
-from megarl.hybrid_engine.startup import bucket_elements
-from megarl.training.group import LearnerGroup, learner_layouts
+from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner
 from megarl.training.world import World
-from megarl.weights.architecture import Shape
+from megarl.weights.architecture import ROUTER_BIAS, Shape
 from megarl.weights.buckets import unpack
 from megarl.weights.durable import publish_folder
 from megarl.weights.exchange import Exchange
 from megarl.weights.hf_files import FILE_BYTES, copy_settings, plan_files
 from megarl.weights.holders import whole_layout
+from megarl.weights.megatron_layout import megatron_layouts
 from megarl.weights.plan import Round, plan_transfer
 
 
@@ -37,13 +37,15 @@ class FileWriter:
             exchange.run(index)
             unpack(exchange.inbox.data, step.unpack, tensors)
         if path is not None:
+            tensors |= {name: words.view(torch.float32) for name, words in tensors.items() if ROUTER_BIAS in name}
             save_file(tensors, path, metadata={"format": "pt"})
 
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """The folder appears only when it is whole."""
     spec, devices = actor.spec, len(actor.ranks.workers)
-    model, itemsize = spec.model.architecture, getattr(torch, spec.dtype).itemsize
+    itemsize = getattr(torch, spec.dtype).itemsize
+    model = spec.model.architecture.in_words(itemsize)
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -51,13 +53,13 @@ async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path
     sizes = {name: math.prod(shape) * itemsize for name, shape in model.tensors().items()}
     files = plan_files(partial, sizes, file_bytes)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
-    sources, names = learner_layouts(spec, devices), list(files)
+    sources, names = megatron_layouts(model, devices, spec.config.parallel), list(files)
     nodes = [process.node.number for process in actor.ranks.processes]
     for first in range(0, len(names), devices):
         wave = [*names[first : first + devices], *[""] * devices][:devices]
         targets = [whole_layout(model, files.get(name, [])) for name in wave]
-        plan = plan_transfer(sources, targets, nodes, bucket_elements(cluster.bucket_mib, spec.dtype))
+        plan = plan_transfer(sources, targets, nodes, int(cluster.bucket_mib * 2**20) // itemsize)
         paths = [partial / name if name else None for name in wave]
         await writers.scatter(FileWriter.write, zip(plan, [target.shapes for target in targets], paths, strict=True))
-    copy_settings(spec.model.path, partial, spec.dtype)
+    copy_settings(spec.model, partial, spec.dtype)
     publish_folder(partial, folder)

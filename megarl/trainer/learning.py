@@ -26,7 +26,7 @@ class Learning:
     def __init__(self, recipe: Recipe, steps: int, actor: LearnerGroup, others: Mapping[str, LearnerGroup]) -> None:
         self._recipe, self._steps = recipe, steps
         self._actor, self._critic, self._reference = actor, others.get("critic"), others.get("reference")
-        self.algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens)
+        self.algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens, recipe.actor.aux_loss_coef > 0)
         self.trained = [actor, *([self._critic] if self._critic else [])]
 
     async def step(self, step: int, batch: Sequence[Trajectory], state: RunState) -> tuple[Metrics, RunState]:

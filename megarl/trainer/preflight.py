@@ -10,7 +10,6 @@ from megarl.agents.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments
 from megarl.cluster.launch import find_devices
 from megarl.config.algorithm import BUILT_IN
-from megarl.config.placement import parallel_of
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
 from megarl.data.adaptive import AdaptiveStream
@@ -18,12 +17,16 @@ from megarl.data.conversations import Conversation, read_conversations
 from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.planner.hardware import local_gpu, named_device
+from megarl.planner.layouts import check_models, suggesting_layouts
+from megarl.planner.models import Models, recipe_models
+from megarl.planner.report import memory_warning
 from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.job import Job
 from megarl.trainer.prompts import PromptMaker, read_checked
 from megarl.trainer.roles import end_tokens, with_other_roles
-from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
+from megarl.trainer.sizes import check_tokens
 from megarl.trajectory import Prompt, Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
@@ -33,33 +36,38 @@ if TYPE_CHECKING:
     from megarl.training.learner import LearnerSpec
 
 
-def check_inputs(recipe: Recipe) -> tuple[list[list[Row]], list[list[Row]], Architecture]:
-    """Each data file's rows, and the model's sizes. It needs no torch, device or weights, so it suits a login node."""
+def check_inputs(recipe: Recipe) -> tuple[list[list[Row]], list[list[Row]], Models]:
+    """Each data file's rows, and the models' sizes. It needs no torch, device or weights, so it suits a login node."""
     train_rows, val_rows = read_checked(recipe.data.train, recipe), read_checked(recipe.data.val or [], recipe)
-    architecture = find_architecture(recipe.model.path)
-    check_learner_sizes("actor", recipe.actor.parallel, architecture)
-    check_tp("rollout.tp", recipe.rollout.tp, architecture, megatron=False)
-    check_learner_sizes("reference", parallel_of(recipe, "reference"), architecture)
-    return train_rows, val_rows, architecture
+    models = recipe_models(recipe, offline=False)
+    with suggesting_layouts():
+        check_models(recipe, models)
+    return train_rows, val_rows, models
 
 
 def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]], Architecture]:
     given = {"data.train": recipe.data.train, "data.val": recipe.data.val or []}
     files = {key: [read_conversations([file]) for file in own] for key, own in given.items()}
     architecture = find_architecture(recipe.model.path)
-    check_learner_sizes("actor", recipe.actor.parallel, architecture)
+    with suggesting_layouts(with_engines=False):
+        check_models(recipe, {"actor": architecture}, with_engines=False)
     return files, architecture
 
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     """Raises InputError."""
-    train_rows, val_rows, architecture = check_inputs(recipe)
+    train_rows, val_rows, models = check_inputs(recipe)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
             notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
-    device = find_devices(recipe.cluster)
+    device, architecture = find_devices(recipe.cluster), models["actor"]
+    hardware = named_device("cpu") if device == "cpu" else local_gpu()  # a cluster's head may have none to go by
+    if hardware and (warning := memory_warning(recipe, models, hardware)):
+        notice(warning)
 
     folder = open_folder(recipe.model.path, architecture)
+    for text in folder.notices():
+        notice(text)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
     tools = describe_tools(recipe.agent, recipe.sandbox)
     maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice)
@@ -77,7 +85,8 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         notice("agent.max_turns=1: your agent will be refused a second turn")
     ends = end_tokens(folder, tokenizer, recipe.agent.multi_turn)
     rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
-    sampling = Sampling(rollout.temperature, rollout.max_response_tokens, () if rollout.ignore_eos else ends)
+    stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
+    sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
     sglang_on_gpu = job.engine_name == "sglang" and device == "cuda"
     if not sglang_on_gpu and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
@@ -87,7 +96,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         from megarl.agents.runner import RunnerSpec
 
         job = replace(job, agents=RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest).checked())
-    return with_other_roles(job)
+    return with_other_roles(job, models)
 
 
 def _check_sandbox(recipe: Recipe, prompts: list[Prompt], notice: Callable[[str], None]) -> None:
@@ -115,18 +124,18 @@ def _specs(
     from megarl.training.megatron import check_spec
 
     rollout = recipe.rollout
-    dtype, auto_engine = recipe.model.dtype_on(device), "sglang" if device == "cuda" else "transformers"
-    name = auto_engine if rollout.engine == "auto" else rollout.engine
+    dtype, name = recipe.model.dtype_on(device), rollout.engine_on(device)
     engine = EngineSpec(
         folder.path,
         folder.architecture,
         dtype,
         device,
-        rollout.tp,
+        rollout.parallel,
         longest,
         rollout.memory_fraction,
         rollout.engine_args,
         recipe.run.prometheus,
+        sampling.routes,
     )
     actor = LearnerSpec(folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split")
     ENGINES[name].check(engine)

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from megarl.config.placement import parallel_of
+from megarl.config.parallel import EngineParallel
+from megarl.config.placement import learner_config
 from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.planner.layouts import engine_obstacle
+from megarl.planner.models import Models
 from megarl.trainer.job import Job, ServedJudgeSpec
-from megarl.trainer.sizes import check_learner_sizes, check_tokens, check_tp
+from megarl.trainer.sizes import check_tokens
 from megarl.trajectory import Prompt, Sampling
+from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
 
 if TYPE_CHECKING:
@@ -20,13 +24,13 @@ if TYPE_CHECKING:
 _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a model's settings say so
 
 
-def with_other_roles(job: Job) -> Job:
+def with_other_roles(job: Job, models: Models) -> Job:
     """Raises InputError."""
     reward = job.recipe.reward
     job = replace(job, others=tuple(_learning_roles(job, job.train + job.val)))
     if reward.judge is not None and reward.judge.url is None:
-        job = _with_served_judge(job, reward.judge)
-    return job if reward.model is None else _with_reward_model(job, reward.model)
+        job = _with_served_judge(job, reward.judge, models["judge"])
+    return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"])
 
 
 def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
@@ -51,21 +55,19 @@ def _learning_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
         folder = open_folder(critic.path, architecture, "critic.path")
         if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
-    check_learner_sizes("critic", critic.parallel, folder.architecture)
     spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
     check_spec(spec)
     yield spec
 
 
-def _with_served_judge(job: Job, config: JudgeConfig) -> Job:
+def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Job:
     from megarl.rollout.backends import ENGINES
 
     key = "reward.judge.model"
-    model = find_architecture(config.model, key)
     if model.scalar_head:
         raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
-    check_learner_sizes(f"for {key}, actor", job.recipe.actor.parallel, model)
-    check_tp("reward.judge.tp", config.tp, model, megatron=False)
+    if obstacle := engine_obstacle("reward.judge", EngineParallel(config.tp), model):
+        raise InputError(obstacle)
     if config.tp > 1 and ENGINES[job.engine_name].embedded:
         raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang")
     room = min(config.max_prompt_tokens, model.context - config.max_tokens)
@@ -74,27 +76,24 @@ def _with_served_judge(job: Job, config: JudgeConfig) -> Job:
     if config.parse:
         load_function("reward.judge.parse", config.parse)
     folder = open_folder(config.model, model, key)
-    tokenizer, offloaded = Tokenizer(folder.path, {}), job.actor.config.model_copy(update={"offload": True})
-    learner = replace(job.actor, role="judge", model=folder, config=offloaded, frozen=True, alone=False)
+    tokenizer, learner = Tokenizer(folder.path, {}), replace(_frozen(job, "judge"), model=folder)
     engine = replace(
         job.engine,
         folder=folder.path,
         architecture=model,
-        tp=config.tp,
+        parallel=EngineParallel(config.tp),
         max_sequence_tokens=room + config.max_tokens,
         memory_fraction=config.memory_fraction,
         metrics=False,
+        routes=False,
     )
     sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
     return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 
 
-def _with_reward_model(job: Job, path: str) -> Job:
-    architecture = find_architecture(path, "reward.model")
+def _with_reward_model(job: Job, path: str, architecture: Architecture) -> Job:
     if not architecture.scalar_head:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
-    section = "reward" if job.recipe.reward.parallel else "for reward.model, actor"
-    check_learner_sizes(section, parallel_of(job.recipe, "reward"), architecture)
     spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
     for prompt in job.train + job.val:  # its template must take every conversation
@@ -102,6 +101,6 @@ def _with_reward_model(job: Job, path: str) -> Job:
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
 
 
-def _frozen(job: Job, role: Literal["reference", "reward"]) -> "LearnerSpec":
-    config = job.actor.config.model_copy(update={"parallel": parallel_of(job.recipe, role)})
+def _frozen(job: Job, role: Literal["reference", "reward", "judge"]) -> "LearnerSpec":
+    config = learner_config(job.recipe, role)
     return replace(job.actor, role=role, config=config, frozen=True, alone=role in job.placement.pools)

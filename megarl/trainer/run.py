@@ -142,9 +142,14 @@ def _describe_agent(spec: RunnerSpec) -> str:
 
 def _describe_role(job: Job, role: str) -> str:
     parallel, pool = parallel_of(job.recipe, role), job.placement.of(role)
-    copies = len(pool) // (parallel.tp * parallel.pp)
+    copies = len(pool) // parallel.copy_size
     where = f" on {pool[0]}-{pool[-1]}" if len(job.placement.pools) > 1 else ""
     if role == "rollout":
-        return f"{job.engine_name}{where} at tp={parallel.tp} with {copies} replica(s)"
-    stages = f"pp={parallel.pp}" + (f" vpp={parallel.vpp}" if parallel.vpp > 1 else "")
+        groups = _above_one(job.recipe.rollout, "ep", "dp")
+        return f"{job.engine_name}{where} at tp={parallel.tp}{groups} with {copies} replica(s)"
+    stages = f"pp={parallel.pp}{_above_one(parallel, 'vpp', 'cp', 'ep')}"
     return f"{'Megatron' if role == 'actor' else role}{where} at tp={parallel.tp} {stages} dp={copies}"
+
+
+def _above_one(sizes: object, *names: str) -> str:
+    return "".join(f" {name}={size}" for name in names if (size := getattr(sizes, name)) > 1)

@@ -52,6 +52,8 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     device, folder = find_devices(recipe.cluster), open_folder(recipe.model.path, architecture)
     actor = LearnerSpec(folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()))
     check_spec(actor)
+    for text in folder.notices():
+        notice(text)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
     tools = schemas_of(describe_tools(recipe.agent, recipe.sandbox))
     by_file = [_examples(key, found, tokenizer, tools, actor, notice) for key, found in files.items()]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megarl.data.packing import Pack
+from megarl.data.packing import Share
 from megarl.training.rows import repeated_but_not_kept
 
 
@@ -22,59 +22,68 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class PackedInputs:
-    """The arrays of a `Pack` as tensors. Lengths stay on the host, so that using them stalls nothing."""
+    """The arrays of a rank's `Share` as tensors. Lengths stay on the host, so that using them stalls nothing."""
 
     tokens: Tensor
     positions: Tensor
     key_rows: Tensor
     predictors: Tensor
     labels: Tensor
+    places: Tensor
+    sampled: int  # in the whole pack
     query_lengths: list[int]
     key_lengths: list[int]
     query_offsets: Tensor  # [segments + 1]
     key_offsets: Tensor  # [segments + 1]
 
     @classmethod
-    def of(cls, pack: Pack, device: torch.device) -> Self:
+    def of(cls, share: Share, device: torch.device) -> Self:
         def offsets(lengths: list[int]) -> Tensor:
             return to_device(np.array([0, *itertools.accumulate(lengths)], np.int32), device)
 
         return cls(
-            tokens=to_device(pack.tokens, device),
-            positions=to_device(pack.positions, device),
-            key_rows=to_device(pack.key_rows, device),
-            predictors=to_device(pack.predictors, device),
-            labels=to_device(pack.labels, device),
-            query_lengths=pack.query_lengths,
-            key_lengths=pack.key_lengths,
-            query_offsets=offsets(pack.query_lengths),
-            key_offsets=offsets(pack.key_lengths),
+            tokens=to_device(share.pack.tokens[share.rows], device),
+            positions=to_device(share.pack.positions[share.rows], device),
+            key_rows=to_device(share.key_rows, device),
+            predictors=to_device(share.predictors, device),
+            labels=to_device(share.pack.labels[share.places], device),
+            places=to_device(share.places, device),
+            sampled=len(share.pack.labels),
+            query_lengths=share.query_lengths,
+            key_lengths=share.key_lengths,
+            query_offsets=offsets(share.query_lengths),
+            key_offsets=offsets(share.key_lengths),
         )
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs) -> Tensor:
-    """Each is [rows, heads, head_dim]. A segment's queries are the last of its keys, so masks align bottom-right."""
+def packed_attention(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float) -> Tensor:
+    """Each is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right."""
+    if (width := value.shape[-1]) != query.shape[-1]:  # the kernels that never hold all scores need equal widths
+        widest = max(width, query.shape[-1])
+        query, key, value = (
+            x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
+        )
+        return packed_attention(query, key, value, inputs, scale)[..., :width]
     with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
         if query.is_cuda and query.dtype != torch.float32:  # flash attention has no fp32 kernel
-            return _flash(query, keys, values, inputs)
+            return _flash(query, keys, values, inputs, scale)
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
-        return torch.cat([_attend(*segment) for segment in segments])
+        return torch.cat([_attend(*segment, scale) for segment in segments])
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    offsets = inputs.query_offsets, inputs.key_offsets
-    longest = max(inputs.query_lengths), max(inputs.key_lengths)
-    output = varlen_attn(query.contiguous(), key, value, *offsets, *longest, window_size=(-1, 0), enable_gqa=True)
+    lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
+    output = varlen_attn(query.contiguous(), key, value, *lengths, scale=scale, window_size=(-1, 0), enable_gqa=True)
     assert isinstance(output, Tensor)
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     prefix = len(key) - len(query)
     mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix) if prefix else None
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)

@@ -1,6 +1,5 @@
 """The arithmetic that an update needs, and what a device could do at best."""
 
-import math
 import time
 from collections.abc import Iterable
 
@@ -16,7 +15,7 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch]) -> float:
     """Forward and backward, for the tokens really computed. Recomputation does not count."""
-    matrices = sum(math.prod(shape) for shape in model.layer_tensors().values() if len(shape) == 2)
+    per_pair = model.layers * model.heads * (model.head_dim + model.value_dim)
     products, head_rows = 0, 1 if model.scalar_head else model.vocab
     for micro_batch in micro_batches:
         attended = 0
@@ -24,7 +23,7 @@ def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch]) -> fl
             prompt = len(family[0].prompt.tokens)
             attended += prompt * (prompt + 1) // 2
             attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
-        products += model.layers * (matrices * count_rows(micro_batch) + 2 * model.heads * model.head_dim * attended)
+        products += model.products_per_token() * count_rows(micro_batch) + per_pair * attended
         products += head_rows * model.hidden * sum(trajectory.sampled_count for trajectory in micro_batch)
     return 6.0 * products
 

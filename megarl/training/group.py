@@ -5,24 +5,20 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from megarl.algorithms.objectives import Objective
+from megarl.cluster.stash import Stash
 from megarl.cluster.workers import Worker, WorkerGroup
 from megarl.data.batching import MicroBatch, split_batch
 from megarl.training.flops import DeviceRate, update_flops
 from megarl.training.learner import Learner, LearnerSpec, Totals
 from megarl.training.megatron import build_learner
 from megarl.training.world import World
-from megarl.trajectory import Floats, Trajectory
-from megarl.weights.holders import megatron_coordinates, megatron_layouts
-from megarl.weights.layout import Layout
-
-
-def learner_layouts(spec: LearnerSpec, devices: int) -> list[Layout]:
-    return megatron_layouts(spec.architecture, devices, spec.config.parallel)
+from megarl.trajectory import Floats, Prompt, Trajectory
+from megarl.weights.megatron_layout import megatron_coordinates
 
 
 class LearnerGroup:
@@ -31,9 +27,11 @@ class LearnerGroup:
     ) -> None:
         self.spec, self.world, self.ranks, self.peak_flops = spec, world, ranks, peak_flops
         devices, parallel = len(ranks.workers), spec.config.parallel
-        self._places = [megatron_coordinates(rank, devices, parallel.tp, parallel.pp) for rank in range(devices)]
+        self._places = [megatron_coordinates(rank, devices, parallel) for rank in range(devices)]
         # One rank of each data-parallel copy speaks for it.
-        self._speakers = [rank for rank, at in enumerate(self._places) if at.tp == 0 and at.pp == parallel.pp - 1]
+        self._speakers = [
+            rank for rank, at in enumerate(self._places) if (at.tp, at.cp, at.pp) == (0, 0, parallel.pp - 1)
+        ]
 
     @classmethod
     async def start(cls, spec: LearnerSpec, world: WorkerGroup[World]) -> Self:
@@ -49,8 +47,7 @@ class LearnerGroup:
 
     async def outputs(self, batch: Sequence[Trajectory]) -> list[Floats]:
         """What the current weights make of each trajectory's sampled tokens: log-probs, or a critic's values."""
-        shares = self._split(batch)
-        replies = await self.ranks.scatter(Learner.outputs, [(shares[at.dp],) for at in self._places])
+        replies = await self.ranks.scatter(Learner.outputs, [(own,) for own in self._by_rank(self._split(batch))])
         found = {key: values for rank in self._speakers for key, values in replies[rank].items()}
         return [np.concatenate([found[t.group, t.sample, i] for i in range(len(t.restarts) + 1)]) for t in batch]
 
@@ -71,7 +68,7 @@ class LearnerGroup:
             updates = [*updates[:first], *[await self.with_old_log_probs(later) for later in updates[first:]]]
         reports, flops = [], 0.0
         for shares in [self._split(update) for update in updates] * passes:
-            replies = await self.ranks.scatter(Learner.update, [(shares[at.dp], objective, lr) for at in self._places])
+            replies = await self.ranks.scatter(Learner.update, [(own, objective, lr) for own in self._by_rank(shares)])
             reports.append([replies[rank] for rank in self._speakers])
             flops += sum(update_flops(self.spec.architecture, share) for share in shares)
         seconds = time.perf_counter() - started
@@ -80,7 +77,19 @@ class LearnerGroup:
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel
-        return split_batch(batch, len(self._speakers), cap, parallel.tp, parallel.pp if parallel.vpp > 1 else 1)
+        lean, wave = [_for_learners(t, self.spec.role) for t in batch], parallel.pp if parallel.vpp > 1 else 1
+        return split_batch(lean, len(self._speakers), cap, parallel.row_multiple, wave)
+
+    def _by_rank(self, shares: list[list[MicroBatch]]) -> list[Any]:
+        """A share that several ranks need is serialised once."""
+        sent = shares if len(shares) == len(self._places) else [Stash(share) for share in shares]
+        return [sent[at.dp] for at in self._places]
+
+
+def _for_learners(trajectory: Trajectory, role: str) -> Trajectory:
+    """Without its row and transcript. The engine's routes are the actor's alone."""
+    routes = trajectory.routes if role == "actor" else ()
+    return replace(trajectory, prompt=Prompt(trajectory.prompt.tokens), routes=routes, messages=[], answer=None)
 
 
 def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:
@@ -92,6 +101,8 @@ def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:
         means.update({name: value / len(updates) for name, value in report.weighted.items()})
         means.update({name: value / tokens for name, value in report.sums.items()})
         maxima |= {name: max(value, maxima.get(name, value)) for name, value in report.maxima.items()}
+    for update in updates:
+        means.update({name: value / len(updates) for name, value in update[0].overall.items()})
     norms = [update[0].grad_norm for update in updates]
     return {
         **means,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megarl.algorithms.objectives import Objective, TokenTerms
 from megarl.cluster.devices import DeviceKind
+from megarl.config.fields import Offloaded
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
@@ -47,12 +48,12 @@ class LearnerSpec:
     @property
     def max_tokens(self) -> int:
         """The longest sequence that both the model and a micro-batch can take."""
-        cap, tp = self.config.max_tokens_per_microbatch, self.config.parallel.tp
-        return min(cap // tp * tp, self.architecture.context)
+        cap, multiple = self.config.max_tokens_per_microbatch, self.config.parallel.row_multiple
+        return min(cap // multiple * multiple, self.architecture.context)
 
     @property
-    def offloads(self) -> bool:
-        return (self.device == "cuda" and not self.alone) if self.config.offload == "auto" else self.config.offload
+    def offloaded(self) -> frozenset[Offloaded]:
+        return self.config.offloaded(self.device, self.alone)
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Totals:
     sums: dict[str, float] = field(default_factory=dict)
     maxima: dict[str, float] = field(default_factory=dict)
     grad_norm: float = 0.0  # of the whole model, before clipping; the update was skipped if it is not finite
+    overall: dict[str, float] = field(default_factory=dict)  # the same on every rank
 
 
 class OptimizerShard(NamedTuple):
@@ -77,7 +79,8 @@ class OptimizerShard(NamedTuple):
 
 class Learner(ABC):
     layout: Layout
-    copies: set[str]  # parameters that a rank of another tensor or pipeline position saves
+    copies: set[str]  # parameters that another rank saves
+    constants: set[str]  # those that are not trained, and so have no optimizer state
 
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
@@ -113,22 +116,25 @@ class Learner(ABC):
             tally.add(terms, weights)
             return torch.sum(terms.loss * weights)
 
-        self._run(self._pack(micro_batches), loss, backward=True)
+        overall = self._run(self._pack(micro_batches), loss, backward=True)
         grad_norm = self._grad_norm()
         if math.isfinite(grad_norm):
             limit = self.spec.config.optimizer.max_grad_norm or math.inf
             self._step(lr, min(limit / (grad_norm + 1e-6), 1.0))
-        return tally.totals(grad_norm)
+        return tally.totals(grad_norm, overall)
 
     def offload(self, part: Part) -> None:
-        self._offloaders[part].offload(*self._tensors(part))
+        """As much of it as the recipe offloads. Gradients are dropped, since each update begins by zeroing them."""
+
+        def leaving(kind: Offloaded) -> Iterable[Tensor]:
+            return self._tensors(kind) if kind in self.spec.offloaded else ()
+
+        self._offloaders[part].offload(leaving(part), leaving("gradients") if part == "optimizer" else ())
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # the engine is another process, and cannot use this one's cache
 
     def restore(self, part: Part) -> None:
         self._offloaders[part].restore()
-
-    def release_cached_memory(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
 
     def require(self, *parts: Part) -> None:
         """Reading freed storage would crash the process, with no message."""
@@ -137,7 +143,7 @@ class Learner(ABC):
                 raise RunError(f"the learner's {part} must be restored from the host first")
 
     def _pack(self, micro_batches: Sequence[MicroBatch]) -> list[Pack]:
-        return [pack(micro_batch, self.spec.config.parallel.tp) for micro_batch in micro_batches]
+        return [pack(micro_batch, self.spec.config.parallel.row_multiple) for micro_batch in micro_batches]
 
     @abstractmethod
     def parameters(self) -> dict[str, Tensor]:
@@ -157,8 +163,8 @@ class Learner(ABC):
     def updates(self, count: int) -> None: ...
 
     @abstractmethod
-    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> None:
-        """With `backward`, leaves the gradient of the losses summed over all packs and data-parallel ranks."""
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
+        """With `backward`, leaves the gradient of the losses summed over all packs and ranks. Returns metrics."""
 
     @abstractmethod
     def _grad_norm(self) -> float: ...
@@ -168,8 +174,8 @@ class Learner(ABC):
         """On return `parameters()` holds the new weights on every rank."""
 
     @abstractmethod
-    def _tensors(self, part: Part) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
-        """A part's tensors: those whose contents matter, and those that are scratch."""
+    def _tensors(self, kind: Offloaded) -> Iterable[Tensor]:
+        """Those that lie on the device."""
 
 
 def _token_fields(packed: Pack, names: Sequence[str]) -> Floats:
@@ -204,9 +210,9 @@ class _Tally:
         for name, values in terms.maxima.items():
             self._maxima[name] = torch.maximum(self._maxima.get(name, values[0]), values.max())
 
-    def totals(self, grad_norm: float) -> Totals:
+    def totals(self, grad_norm: float, overall: dict[str, float]) -> Totals:
         weighted, sums, maxima = (
             {name: float(value) for name, value in table.items()}
             for table in (self._weighted, self._sums, self._maxima)
         )
-        return Totals(self._tokens, weighted, sums, maxima, grad_norm)
+        return Totals(self._tokens, weighted, sums, maxima, grad_norm, overall)

@@ -31,14 +31,11 @@ class Offloader:
             for host, piece in self._pairs(storage):
                 host.copy_(piece, non_blocking=True)
         freed = kept + _storages(discard)
-        on_gpu = any(storage.device.type == "cuda" for storage in freed)
-        if on_gpu:
+        if any(storage.device.type == "cuda" for storage in freed):
             torch.cuda.synchronize()
         for storage in freed:
             self._freed[storage] = len(storage)
             storage.resize_(0)
-        if on_gpu:
-            torch.cuda.empty_cache()  # the engine is another process, and cannot use this one's cache
 
     def restore(self) -> None:
         for storage, size in self._freed.items():

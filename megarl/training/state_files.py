@@ -52,7 +52,9 @@ class StateFiles:
         exact = _MASTER if any(key.startswith(_MASTER) for key in reader.tensors) else ""
         prefix = exact if self._learner.spec.dtype == "float32" else ""
         parameters = self._learner.parameters()
-        regions = [region for item in parameters.items() for region in self._regions.of(*item, prefix=prefix)]
+        regions: list[Region] = []
+        for name, parameter in parameters.items():
+            regions += self._regions.of(name, parameter, prefix="" if name in self._learner.constants else prefix)
         for shard in self._learner.optimizer_shards():
             for kind, flat in shard.states.items():
                 prefix = exact if kind == "param" else f"{OPTIMIZER}{kind}."
@@ -66,6 +68,8 @@ class StateFiles:
     def _own_share(self) -> Iterator[Region]:
         """Data-parallel ranks divide the weights as they divide the optimizer."""
         parameters = self._learner.parameters()
+        for name in sorted(self._learner.constants - self._learner.copies):
+            yield from self._regions.of(name, parameters[name])
         for name, start, stop, states in self._learner.optimizer_shards():
             if name not in self._learner.copies:
                 parameter = parameters[name].detach()

@@ -1,48 +1,15 @@
-"""The supported model families, and the canonical tensors that a `config.json` implies."""
+"""A model's sizes and settings, and the canonical tensors that they imply."""
 
+import functools
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-from megarl.errors import InputError
+from dataclasses import dataclass, replace
 
 Shape = tuple[int, ...]
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"  # a classifier's or critic's head
-
-
-@dataclass(frozen=True)
-class Family:
-    model_class: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for an absent key
-    qkv_bias: bool = False  # always there, whatever the config says
-    reads_attention_bias: bool = False  # `attention_bias` puts a bias on q, k, v and the output
-    qk_norm: bool = False
-
-
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}, reads_attention_bias=True),
-    "mistral": Family(
-        "MistralForCausalLM",
-        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-    ),
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN, qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", {**_QWEN, "head_dim": 128}, reads_attention_bias=True, qk_norm=True),
-}
-
-# Settings that would change the model's output, with the only values that megarl implements.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "mlp_bias": (False,),
-    "attention_dropout": (0,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "rope_is_neox_style": (True,),
-    "is_causal": (True,),
-    "dual_chunk_attention_config": (),
-}
+ROUTER_BIAS = "mlp.gate.e_score_correction_bias"  # in fp32 whatever the weights' type, and never trained
 
 
 @dataclass(frozen=True)
@@ -54,13 +21,56 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    amplitude: float  # of the rotated parts of queries and keys
+    sharpness: float  # multiplies the attention scores
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # for each token
+    width: int
+    normalised: bool  # the chosen experts' weights add up to `scale`
+    block: str = "mlp"  # the layer's module that holds them
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    dense_layers: int = 0  # the first ones, which have a plain MLP
+    shared_width: int = 0  # of the expert that every token passes through
+    # DeepSeek's routing: sigmoid scores, with a bias and a choice of groups that only decide which experts are used.
+    sigmoid: bool = False
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+    bias_words: int = 1  # see `Architecture.in_words`
+
+    def tensors(self, expert: int) -> tuple[str, ...]:
+        """Its gate, up and down matrices."""
+        return tuple(f"{self.block}.experts.{expert}.{matrix}.weight" for matrix in self.matrices)
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention whose keys and values, and perhaps queries, are expanded from a narrow vector."""
+
+    query_rank: int | None
+    kv_rank: int
+    rope_dim: int  # the last part of each head, which alone is rotated
+    value_dim: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     family: str
     layers: int
     hidden: int
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # of queries and keys
     intermediate: int
     vocab: int
     tied: bool = False
@@ -70,124 +80,124 @@ class Architecture:
     scalar_head: bool = False
     norm_eps: float = 1e-6
     rope_theta: float = 10000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | YarnScaling | None = None
     max_positions: int = 2048
     sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
+    experts: Experts | None = None
+    latent: Latent | None = None
 
     @property
     def context(self) -> int:
         """The longest sequence that megarl computes rightly."""
         return min(self.max_positions, self.sliding_window or self.max_positions)
 
-    def layer_tensors(self) -> dict[str, Shape]:
-        """The tensors of one layer, named as they are after `model.layers.N.`."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def expert_layers(self) -> range:
+        return range(self.experts.dense_layers if self.experts else self.layers, self.layers)
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if layer in self.expert_layers else None
+
+    def cached_elements(self, tp: int = 1) -> int:
+        """What one of `tp` attention ranks of an engine keeps for each token."""
+        if self.latent:
+            return self.layers * (self.latent.kv_rank + self.latent.rope_dim)
+        return self.layers * 2 * max(self.kv_heads // tp, 1) * self.head_dim
+
+    def layer_tensors(self, layer: int) -> dict[str, Shape]:
+        """Named as they are after `model.layers.N.`."""
         shapes: dict[str, Shape] = {
             "input_layernorm.weight": (self.hidden,),
-            "self_attn.o_proj.weight": (self.hidden, queries),
+            "self_attn.o_proj.weight": (self.hidden, self.heads * self.value_dim),
             "post_attention_layernorm.weight": (self.hidden,),
-            "mlp.gate_proj.weight": (self.intermediate, self.hidden),
-            "mlp.up_proj.weight": (self.intermediate, self.hidden),
-            "mlp.down_proj.weight": (self.hidden, self.intermediate),
         }
-        for part, rows in (("q", queries), ("k", keys), ("v", keys)):
-            shapes[f"self_attn.{part}_proj.weight"] = (rows, self.hidden)
-            if self.qkv_bias:
-                shapes[f"self_attn.{part}_proj.bias"] = (rows,)
-        if self.output_bias:
-            shapes["self_attn.o_proj.bias"] = (self.hidden,)
-        if self.qk_norm:
-            shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (self.head_dim,)
-        return shapes
+        experts = self.experts_in(layer)
+        shapes |= self._expert_tensors(experts) if experts else self._mlp(mlp_tensors("mlp"), self.intermediate)
+        attention = self._latent_tensors(self.latent) if self.latent else self._attention_tensors()
+        return shapes | {f"self_attn.{name}": shape for name, shape in attention.items()}
 
-    def tensors(self) -> dict[str, Shape]:
+    def tensors(self) -> Mapping[str, Shape]:
         """Names and shapes as in the model's safetensors files. A tied head is not a tensor of its own."""
-        shapes: dict[str, Shape] = {EMBEDDING: (self.vocab, self.hidden)}
-        for layer in range(self.layers):
-            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self.layer_tensors().items()}
-        shapes[FINAL_NORM] = (self.hidden,)
-        if self.scalar_head:
-            shapes[SCORE] = (1, self.hidden)
-        elif not self.tied:
-            shapes[HEAD] = (self.vocab, self.hidden)
-        return shapes
+        return _tensors(self)
+
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
+
+    def products_per_token(self) -> int:
+        """The elements of the layers' matrices that a token is multiplied with."""
+        return _products_per_token(self)
 
     def with_scalar_head(self) -> "Architecture":
         return replace(self, scalar_head=True, tied=False)
 
+    def in_words(self, itemsize: int) -> "Architecture":
+        """As it lies in buckets whose elements have this size. An fp32 value fills several, and so keeps its bits."""
+        return replace(self, experts=replace(self.experts, bias_words=4 // itemsize)) if self.experts else self
 
-def read_architecture(config: Mapping[str, Any], classifier_allowed: bool = False) -> Architecture:
-    """Interpret a `config.json`, refusing anything in it that megarl would not honour."""
-    family = _family(config)
-    classifier = _is_classifier(config, family, classifier_allowed)
-    config = {**family.defaults, **config}
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    for key, allowed in _FIXED.items():
-        value = rope.get(key, config.get(key))
-        if value is not None and value not in allowed:
-            raise InputError(f"config.json sets {key}={value!r}, which megarl does not implement")
-    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    kv_heads = _size(config, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise InputError(f"config.json has {heads} attention heads, not a multiple of its {kv_heads} key-value heads")
-    attention_bias = family.reads_attention_bias and bool(config.get("attention_bias"))
-    windowed = config["model_type"] == "mistral" or config.get("use_sliding_window")
-    return Architecture(
-        family=config["model_type"],
-        layers=_size(config, "num_hidden_layers"),
-        hidden=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=_size(config, "head_dim", hidden // heads),
-        intermediate=_size(config, "intermediate_size"),
-        vocab=_size(config, "vocab_size"),
-        tied=bool(config.get("tie_word_embeddings")) and not classifier,
-        scalar_head=classifier,
-        qkv_bias=family.qkv_bias or attention_bias,
-        output_bias=attention_bias,
-        qk_norm=family.qk_norm,
-        norm_eps=config.get("rms_norm_eps", 1e-6),
-        rope_theta=rope.get("rope_theta", config.get("rope_theta", 10000.0)),
-        rope_scaling=_rope_scaling(rope),
-        max_positions=_size(config, "max_position_embeddings"),
-        sliding_window=config.get("sliding_window") if windowed else None,
-    )
+    def _mlp(self, names: tuple[str, ...], width: int) -> dict[str, Shape]:
+        return dict(zip(names, [(width, self.hidden), (width, self.hidden), (self.hidden, width)], strict=True))
 
+    def _expert_tensors(self, experts: Experts) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {f"{experts.block}.gate.weight": (experts.count, self.hidden)}
+        if experts.sigmoid:
+            shapes[ROUTER_BIAS] = (experts.count * experts.bias_words,)
+        if experts.shared_width:
+            shapes |= self._mlp(mlp_tensors("mlp.shared_experts"), experts.shared_width)
+        for expert in range(experts.count):
+            shapes |= self._mlp(experts.tensors(expert), experts.width)
+        return shapes
 
-def _family(config: Mapping[str, Any]) -> Family:
-    kind = config.get("model_type")
-    if "vision_config" in config:
-        raise InputError(f"`{kind}` is a vision model, and vision models are not offered yet")
-    if kind not in FAMILIES:
-        raise InputError(f"the architecture `{kind}` is not supported; megarl trains {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        raise InputError("config.json has a quantization_config, and FP8 or other quantised weights are not offered")
-    return FAMILIES[kind]
+    def _attention_tensors(self) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {}
+        for part, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
+            shapes[f"{part}_proj.weight"] = (heads * self.head_dim, self.hidden)
+            if self.qkv_bias:
+                shapes[f"{part}_proj.bias"] = (heads * self.head_dim,)
+        if self.output_bias:
+            shapes["o_proj.bias"] = (self.hidden,)
+        if self.qk_norm:
+            shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_dim,)
+        return shapes
+
+    def _latent_tensors(self, latent: Latent) -> dict[str, Shape]:
+        queries, rank = self.heads * self.head_dim, latent.query_rank
+        shapes: dict[str, Shape] = {
+            "kv_a_proj_with_mqa.weight": (latent.kv_rank + latent.rope_dim, self.hidden),
+            "kv_a_layernorm.weight": (latent.kv_rank,),
+            "kv_b_proj.weight": (self.heads * (self.head_dim - latent.rope_dim + latent.value_dim), latent.kv_rank),
+        }
+        if rank is None:
+            return shapes | {"q_proj.weight": (queries, self.hidden)}
+        return shapes | {
+            "q_a_proj.weight": (rank, self.hidden),
+            "q_a_layernorm.weight": (rank,),
+            "q_b_proj.weight": (queries, rank),
+        }
 
 
-def _is_classifier(config: Mapping[str, Any], family: Family, allowed: bool) -> bool:
-    classes = config.get("architectures") or [family.model_class]
-    if family.model_class in classes:
-        return False
-    if allowed and family.model_class.replace("CausalLM", "SequenceClassification") in classes:
-        return True
-    raise InputError(f"config.json describes a {classes[0]}, where a {family.model_class} is needed")
+def mlp_tensors(module: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{matrix}_proj.weight" for matrix in ("gate", "up", "down"))
 
 
-def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if not isinstance(value, int) or value < 1:
-        raise InputError(f"config.json needs a positive whole number for {key}, and has {value!r}")
-    return value
+@functools.lru_cache(16)
+def _tensors(model: Architecture) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {EMBEDDING: (model.vocab, model.hidden)}
+    for layer in range(model.layers):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in model.layer_tensors(layer).items()}
+    shapes[FINAL_NORM] = (model.hidden,)
+    if model.scalar_head:
+        shapes[SCORE] = (1, model.hidden)
+    elif not model.tied:
+        shapes[HEAD] = (model.vocab, model.hidden)
+    return shapes
 
 
-def _rope_scaling(rope: Mapping[str, Any]) -> Llama3Scaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise InputError(f"config.json asks for `{kind}` RoPE scaling; megarl implements plain and llama3 RoPE")
-    try:
-        return Llama3Scaling(**{key: rope[key] for key in Llama3Scaling.__dataclass_fields__})
-    except KeyError as error:
-        raise InputError(f"config.json asks for llama3 RoPE scaling without {error}") from None
+@functools.lru_cache(16)
+def _products_per_token(model: Architecture) -> int:
+    in_layers = (shape for name, shape in model.tensors().items() if name.startswith("model.layers."))
+    unused = (model.experts.count - model.experts.chosen) * 3 * model.experts.width if model.experts else 0
+    return sum(math.prod(s) for s in in_layers if len(s) == 2) - len(model.expert_layers) * unused * model.hidden

@@ -18,15 +18,21 @@ _HEADER_BYTES = 256  # holds the stamp, and keeps the data aligned
 _made_here: weakref.WeakValueDictionary[str, "Bucket"] = weakref.WeakValueDictionary()
 
 
+def in_words(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A parameter as its layout sees it: stacked experts are one matrix, and its bits are the bucket's elements."""
+    words = tensor.detach().view(dtype)
+    return words.view(-1, words.shape[-1]) if words.ndim > 2 else words
+
+
 def pack(parameters: Mapping[str, Tensor], slots: Iterable[Slot], bucket: Tensor) -> None:
     for parameter, box, offset in slots:
-        piece = parameters[parameter].detach()[slices(box)]
+        piece = in_words(parameters[parameter], bucket.dtype)[slices(box)]
         bucket[offset : offset + piece.numel()].view(piece.shape).copy_(piece)
 
 
 def unpack(bucket: Tensor, slots: Iterable[Slot], parameters: Mapping[str, Tensor]) -> None:
     for parameter, box, offset in slots:
-        piece = parameters[parameter].detach()[slices(box)]
+        piece = in_words(parameters[parameter], bucket.dtype)[slices(box)]
         piece.copy_(bucket[offset : offset + piece.numel()].view(piece.shape))
 
 

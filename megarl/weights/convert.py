@@ -69,7 +69,7 @@ def to_megatron(source: ModelFolder, output: Path, meter: Meter, verify: bool = 
     def regions(blocks: Iterable[_Block]) -> Iterator[Region]:
         reader = _Reader(load)
         for block in blocks:
-            key, box = place(block.parameter, block.box)
+            key, box = place(model, block.parameter, block.box)
             yield Region(key, box, reader.read(block).view(extent(box)))
 
     with _new_folder(output) as folder:
@@ -80,7 +80,7 @@ def to_megatron(source: ModelFolder, output: Path, meter: Meter, verify: bool = 
             lambda number, blocks: write_chunks(folder / f"__0_{number}.distcp", regions(blocks)),
         )
         write_index(folder, model, [chunk for chunks in files for chunk in chunks])
-        copy_settings(source.path, folder)
+        copy_settings(source, folder)
         if verify:
             compare(source, open_folder(str(folder), model), meter)
 
@@ -100,7 +100,7 @@ def to_hugging_face(
     with _new_folder(output) as folder:
         files = SafetensorsFiles(folder, model, source.dtypes, file_bytes)
         _in_threads("converting", _blocks(stored_layout(model), source), meter, write)
-        copy_settings(source.path, folder)
+        copy_settings(source, folder)
         if verify:
             compare(source, open_folder(str(folder), model), meter)
 
@@ -122,7 +122,7 @@ def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
 def _check_types(source: ModelFolder) -> None:
     first: dict[str, str] = {}
     for piece in stored_layout(source.architecture).pieces:
-        other = first.setdefault(place(piece.parameter, ())[0], piece.tensor)
+        other = first.setdefault(place(source.architecture, piece.parameter, ())[0], piece.tensor)
         if source.dtypes[other] != source.dtypes[piece.tensor]:
             raise InputError(
                 f"{source.path} stores {other} as {source.dtypes[other]} and {piece.tensor} as "

@@ -1,6 +1,7 @@
 """A model folder, Hugging Face's or Megatron's: finding it, and checking it from its headers alone."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,16 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
-from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape, read_architecture
+from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
+from megarl.weights.families import fp8_block, read_architecture
 from megarl.weights.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+SCALES = "_scale_inv"  # after the name of a matrix in FP8: what each of its blocks is multiplied with
 _HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+PREDICTION_LAYERS = "num_nextn_predict_layers"
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
 
 
@@ -22,12 +26,21 @@ _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatro
 class ModelFolder:
     path: Path
     architecture: Architecture
-    dtypes: dict[str, str]  # by canonical tensor
+    dtypes: dict[str, str]  # by canonical tensor; one in FP8 counts as bfloat16
     files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
+    fp8_block: tuple[int, int] | None = None
+    has_prediction_layers: bool = False
 
     @property
     def megatron(self) -> bool:
         return not self.files
+
+    def notices(self) -> Iterator[str]:
+        """How what is loaded differs from what is stored."""
+        if self.fp8_block:
+            yield "The model's FP8 weights are dequantised as they are read, and are exported so"
+        if self.has_prediction_layers:
+            yield "The model's multi-token-prediction layer is left out, also of exports"
 
     def stop_tokens(self) -> set[int]:
         """The end-of-sequence ids in the model's config and generation settings."""
@@ -59,16 +72,31 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     if (path / METADATA).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
         return ModelFolder(path, architecture, _megatron_types(path, architecture), {})
     files, shapes, codes = _read_headers(path)
-    expected = architecture.tensors()
+    expected = dict(architecture.tensors())
     if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
         shapes.setdefault(EMBEDDING, shapes.pop(HEAD))
         codes.setdefault(EMBEDDING, codes[HEAD])
     shapes = {name: shape for name, shape in shapes.items() if not name.endswith("inv_freq")}  # old exports store it
+    config = read_json(path / "config.json")
+    block, left_out = fp8_block(config), _prediction_tensors(config, architecture, shapes)
+    shapes = {name: shape for name, shape in shapes.items() if name not in left_out}
+    for name, shape in architecture.tensors().items():
+        if block and codes.get(name) == "F8_E4M3":
+            expected[name + SCALES] = tuple(-(-size // step) for size, step in zip(shape, block, strict=False))
+            codes[name] = "BF16"
     _check_tensors(path, shapes, expected)
     for name in expected:
         if codes[name] not in DTYPES:
-            raise InputError(f"{path} stores {name} as {codes[name]}, and quantised weights are not offered")
-    return ModelFolder(path, architecture, {name: DTYPES[codes[name]] for name in expected}, files)
+            raise InputError(f"{path} stores {name} as {codes[name]}, which its config.json does not explain")
+    dtypes = {name: DTYPES[codes[name]] for name in architecture.tensors()}
+    return ModelFolder(path, architecture, dtypes, files, block, bool(left_out))
+
+
+def _prediction_tensors(config: dict[str, Any], architecture: Architecture, names: Iterable[str]) -> set[str]:
+    """DeepSeek stores them as further layers."""
+    count = config.get(PREDICTION_LAYERS)
+    layers = range(architecture.layers, architecture.layers + (count if isinstance(count, int) else 0))
+    return {name for layer in layers[:8] for name in names if name.startswith(f"model.layers.{layer}.")}
 
 
 def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
@@ -77,7 +105,8 @@ def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
     for key in shapes.keys() & expected.keys() & set(_PADDED):
         shapes[key] = (min(shapes[key][0], expected[key][0]), *shapes[key][1:])
     _check_tensors(path, shapes, expected)
-    return {piece.tensor: index[place(piece.parameter, ())[0]].dtype for piece in stored_layout(architecture).pieces}
+    pieces = stored_layout(architecture).pieces
+    return {piece.tensor: index[place(architecture, piece.parameter, ())[0]].dtype for piece in pieces}
 
 
 def _check_tensors(path: Path, shapes: dict[str, Shape], expected: dict[str, Shape]) -> None:

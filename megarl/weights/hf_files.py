@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megarl.weights.architecture import FAMILIES, Architecture
-from megarl.weights.folder import DTYPES, INDEX, SINGLE_FILE, read_json
+from megarl.weights.architecture import Architecture
+from megarl.weights.families import FAMILIES
+from megarl.weights.folder import DTYPES, INDEX, PREDICTION_LAYERS, SINGLE_FILE, ModelFolder, read_json
 
 FILE_BYTES = 4 << 30
 _COMPANIONS = (
@@ -60,13 +61,17 @@ class SafetensorsFiles:
             stream.write(rows.contiguous().view(torch.uint8).numpy().data)
 
 
-def copy_settings(source: Path, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
+def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
     """The config, tokenizer, chat template and generation settings, for weights of this type and with this head."""
+    source = model.path
     for file in (file for pattern in _COMPANIONS for file in source.glob(pattern) if file.is_file()):
         (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(source))
     original = read_json(source / "config.json")
-    config = original | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in original}
+    # The weights are dequantised, and neither a model's own code nor its prediction layers are copied.
+    config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in original}
+    config |= {PREDICTION_LAYERS: 0} if model.has_prediction_layers else {}
     if scalar_head:
         classifier = FAMILIES[config["model_type"]].model_class.replace("CausalLM", "SequenceClassification")
         config |= {"architectures": [classifier], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}

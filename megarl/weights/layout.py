@@ -1,5 +1,6 @@
 """Layouts: which box of which canonical tensor each of a holder's parameters contains. They hold no tensors."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -87,13 +88,17 @@ class Layout:
     pieces: list[Piece] = field(default_factory=list)
 
     def add_whole(self, parameter: str, tensor: str) -> None:
-        self.add_rows(parameter, [(tensor, (0, self.tensors[tensor][0]))])
+        self.add_share(parameter, tensor, 0, 1)
+
+    def add_share(self, parameter: str, tensor: str, index: int, parts: int) -> None:
+        self.add_rows(parameter, [(tensor, part(self.tensors[tensor][0], index, parts))])
 
     def add_columns(self, parameter: str, tensor: str, index: int, parts: int) -> None:
+        """Below any rows that the parameter has already."""
         rows, columns = self.tensors[tensor]
-        box = ((0, rows), part(columns, index, parts))
-        self.shapes[parameter] = extent(box)
-        self.pieces.append(Piece(parameter, (0, 0), tensor, box))
+        top, (start, stop) = self.shapes.get(parameter, (0,))[0], part(columns, index, parts)
+        self.shapes[parameter] = (top + rows, stop - start)
+        self.pieces.append(Piece(parameter, (top, 0), tensor, ((0, rows), (start, stop))))
 
     def add_rows(self, parameter: str, stack: Sequence[tuple[str, Range]], window: Range | None = None) -> None:
         """Stack row ranges of tensors, and keep the rows in `window`, which may run past the end as padding."""
@@ -114,6 +119,14 @@ class Layout:
         for piece in self.pieces:
             counts[piece.parameter] += volume(piece.box)
         return counts
+
+    @functools.cached_property
+    def by_tensor(self) -> dict[str, list[Piece]]:
+        """Ask once the layout is complete."""
+        pieces = defaultdict(list)
+        for piece in self.pieces:
+            pieces[piece.tensor].append(piece)
+        return dict(pieces)
 
     def by_parameter(self) -> dict[str, "Layout"]:
         layouts = {name: Layout(self.tensors, {name: shape}) for name, shape in self.shapes.items()}
@@ -141,12 +154,9 @@ class Overlap(NamedTuple):
 
 def overlaps(ours: Layout, theirs: Layout) -> dict[str, list[Overlap]]:
     """By our parameter. Rows that follow each other on both sides are joined."""
-    held = defaultdict(list)
-    for piece in theirs.pieces:
-        held[piece.tensor].append(piece)
     found: dict[str, list[Overlap]] = defaultdict(list)
     for piece in ours.pieces:
-        for other in held[piece.tensor]:
+        for other in theirs.by_tensor.get(piece.tensor, ()):
             if box := intersect(piece.box, other.box):
                 found[piece.parameter].append(Overlap(piece.locate(box), other.parameter, other.locate(box)))
     return {parameter: _joined(own) for parameter, own in found.items()}

@@ -1,10 +1,8 @@
 """Filling a layout from a model folder of either format. A rank reads only the parts that it holds."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,8 +10,8 @@ from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, SCORE
-from megarl.weights.folder import ModelFolder
-from megarl.weights.layout import Layout, slices
+from megarl.weights.folder import SCALES, ModelFolder
+from megarl.weights.layout import Box, Layout, slices
 from megarl.weights.megatron_files import ChunkReader, Regions
 
 Loader = Callable[[Layout, Mapping[str, Tensor]], None]
@@ -27,8 +25,8 @@ def load_weights(folder: ModelFolder, layout: Layout, parameters: Mapping[str, T
 def loader(folder: ModelFolder) -> Loader:
     """`load_weights` for many calls, from any thread. No file stays mapped between them."""
     if folder.megatron:
-        return partial(_load_chunks, folder, ChunkReader(folder.path))
-    return partial(_load_safetensors, folder)
+        return functools.partial(_load_chunks, folder, ChunkReader(folder.path))
+    return functools.partial(_load_safetensors, folder)
 
 
 def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
@@ -38,18 +36,24 @@ def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, param
 
 def _load_safetensors(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
     with contextlib.ExitStack() as stack:
-        files: dict[Path, Any] = {}
+        opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
+
+        def read(name: str, box: Box) -> Tensor:
+            stored: Tensor = opened(folder.files[name]).get_slice(name)[slices(box)]
+            if folder.fp8_block is None or stored.itemsize > 1:
+                return stored
+            rows, columns = (torch.arange(*span) // size for span, size in zip(box, folder.fp8_block, strict=True))
+            scales = opened(folder.files[name + SCALES]).get_tensor(name + SCALES)
+            return stored.float().mul_(scales[:, columns][rows])
+
         for piece in layout.pieces:
             names = (EMBEDDING, HEAD) if folder.architecture.tied and piece.tensor == EMBEDDING else (piece.tensor,)
-            stored = {name: folder.files[name] for name in names if name in folder.files}
-            if piece.tensor == SCORE and not stored:
+            found = [read(name, piece.box) for name in names if name in folder.files]
+            if piece.tensor == SCORE and not found:
                 continue
-            for file in set(stored.values()) - files.keys():
-                files[file] = stack.enter_context(safe_open(file, framework="pt"))
-            first, *copies = (files[file].get_slice(name)[slices(piece.box)] for name, file in stored.items())
-            if any(not torch.equal(first, copy) for copy in copies):
+            if any(not torch.equal(found[0], copy) for copy in found[1:]):
                 raise InputError(
                     f"{folder.path} ties its head to its embedding, but stores different values for them; "
                     "set tie_word_embeddings to false in its config.json"
                 )
-            parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(first)
+            parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(found[0])

@@ -15,7 +15,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.errors import DamagedError, RunError
@@ -24,13 +26,10 @@ from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_
 from megarl.weights.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
 
 CHUNK_BYTES = 16 << 20
-# Megatron's `load` fails unless there is an `_extra_state` for each of these. It is empty without FP8.
-_LAYER_MODULES = (
-    *(
-        f"self_attention.{name}"
-        for name in ("linear_qkv", "linear_proj", "core_attention", "q_layernorm", "k_layernorm")
-    ),
-    *(f"mlp.{name}" for name in ("linear_fc1", "linear_fc2")),
+# Megatron's `load` fails unless each linear layer, and each of these, has an `_extra_state`. It is empty without FP8.
+_STATEFUL = (
+    *(f"self_attention.{name}" for name in ("core_attention", "q_layernorm", "k_layernorm", "kv_layernorm")),
+    *("input_layernorm", "pre_mlp_layernorm"),
 )
 
 
@@ -46,14 +45,14 @@ class Regions:
     """Finds where a holder's parameters are stored."""
 
     def __init__(self, layout: Layout, stored: Architecture) -> None:
-        self._overlaps = overlaps(layout, stored_layout(stored))
+        self._model, self._overlaps = stored, overlaps(layout, stored_layout(stored))
 
     def of(self, parameter: str, view: Tensor, held: Box | None = None, prefix: str = "") -> Iterator[Region]:
         """`view` is the box `held` of the parameter, or all of it. Padding is left out."""
         held = held or tuple((0, size) for size in view.shape)
         for overlap in self._overlaps.get(parameter, ()):
             if part := intersect(overlap.box, held):
-                key, box = place(overlap.other, shifted(part, overlap.box, overlap.other_box))
+                key, box = place(self._model, overlap.other, shifted(part, overlap.box, overlap.other_box))
                 yield Region(prefix + key, box, view.detach()[slices(part, held)].view(extent(box)))
 
 
@@ -108,22 +107,31 @@ def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> N
 class ChunkReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self.tensors = folder, read_index(folder)
+        self._bounds: dict[str, NDArray[np.int64]] = {}  # of each key's chunks, [chunks, axes, 2]
 
     def fill(self, regions: Iterable[Region]) -> None:
         """Each chunk that is needed is read once, and its checksum is checked."""
-        wanted = defaultdict(list)
+        wanted: dict[Chunk, list[tuple[Region, Box]]] = defaultdict(list)
         for region in regions:
-            wanted[region.key].append(region)
-        for key, own in wanted.items():
-            missing = sum(volume(region.box) for region in own)
-            for chunk in self.tensors[key].chunks if key in self.tensors else ():
-                if parts := [(region, box) for region in own if (box := intersect(region.box, chunk.box))]:
-                    stored = self._read(chunk)
-                    for region, box in parts:
-                        region.view[slices(box, region.box)].copy_(stored[slices(box, chunk.box)])
-                        missing -= volume(box)
-            if missing:
-                raise DamagedError(f"{self._folder} does not hold all of {key}")
+            parts = [(chunk, box) for chunk in self._meeting(region) if (box := intersect(region.box, chunk.box))]
+            if sum(volume(box) for _, box in parts) != volume(region.box):
+                raise DamagedError(f"{self._folder} does not hold all of {region.key}")
+            for chunk, box in parts:
+                wanted[chunk].append((region, box))
+        for chunk, own in wanted.items():
+            stored = self._read(chunk)
+            for region, box in own:
+                region.view[slices(box, region.box)].copy_(stored[slices(box, chunk.box)])
+
+    def _meeting(self, region: Region) -> list[Chunk]:
+        """A key of stacked experts has tens of thousands of chunks."""
+        chunks = self.tensors[region.key].chunks if region.key in self.tensors else []
+        if not chunks:
+            return []
+        if region.key not in self._bounds:
+            self._bounds[region.key] = np.array([chunk.box for chunk in chunks])
+        bounds, (starts, stops) = self._bounds[region.key], np.array(region.box).T
+        return [chunks[i] for i in np.flatnonzero(((bounds[..., 0] < stops) & (bounds[..., 1] > starts)).all(1))]
 
     def _read(self, chunk: Chunk) -> Tensor:
         file = self._folder / chunk.file
@@ -215,6 +223,10 @@ def _by_key(model: Architecture, chunks: Iterable[Chunk]) -> Mapping[str, tuple[
 
 
 def _extra_state_keys(model: Architecture) -> Iterator[str]:
-    yield "decoder.final_layernorm._extra_state/shard_0_1"
-    for module in _LAYER_MODULES:
-        yield from (f"decoder.layers.{module}._extra_state/shard_{i}_{model.layers}" for i in range(model.layers))
+    modules = [name.rpartition(".")[0] for name in stored_layout(model).shapes if ".linear_" in name]
+    modules += [f"decoder.layers.{layer}.{module}" for layer in range(model.layers) for module in _STATEFUL]
+    placed = [place(model, f"{module}._extra_state", ()) for module in ["decoder.final_layernorm", *modules]]
+    last = dict(placed)
+    for key, box in dict.fromkeys(placed):
+        offsets, counts = (".".join(str(own[end]) for own in at or [(0, 1)]) for end, at in enumerate((box, last[key])))
+        yield f"{key}/shard_{offsets}_{counts}"

@@ -1,7 +1,8 @@
 """Megatron's distributed checkpoint format (`torch_dist`): what is stored under which key, and where.
 
-A key holds one parameter of the uncut Megatron model, with the layers stacked along a first axis. Its chunks lie in
-`.distcp` files, and `.metadata` is their index.
+A key holds one parameter of the uncut Megatron model, with the layers stacked along a first axis and the experts along
+the next. Where dense layers come before those with experts, each layer has keys of its own. Chunks lie in `.distcp`
+files, and `.metadata` is their index.
 """
 
 import functools
@@ -16,12 +17,12 @@ from typing import Any, NamedTuple
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.weights.architecture import Architecture, Shape
-from megarl.weights.holders import megatron_layout
 from megarl.weights.layout import Box, Layout
+from megarl.weights.megatron_layout import EXPERT, Coordinates, megatron_layout
 
 METADATA = ".metadata"
 OPTIMIZER = "optimizer.state."  # then `param.`, `exp_avg.` or `exp_avg_sq.`, then the parameter's key
-_LAYER = re.compile(r"(decoder\.layers\.)(\d+)\.(.*)")
+_LAYER = re.compile(rf"decoder\.layers\.(\d+)\.(?:{re.escape(EXPERT)}(\d+)\.)?(.*)")
 
 
 class Chunk(NamedTuple):
@@ -44,21 +45,24 @@ class StoredTensor:
 
 @functools.cache
 def stored_layout(model: Architecture) -> Layout:
-    return megatron_layout(model, ParallelConfig(), rank=0, stage=0)
+    return megatron_layout(model, ParallelConfig(), Coordinates())
 
 
-def place(parameter: str, box: Box) -> tuple[str, Box]:
+def place(model: Architecture, parameter: str, box: Box) -> tuple[str, Box]:
     """The key and box at which a box of one of `stored_layout`'s parameters is stored."""
-    if match := _LAYER.fullmatch(parameter):
-        return match[1] + match[3], ((int(match[2]), int(match[2]) + 1), *box)
-    return parameter, box
+    if not (match := _LAYER.fullmatch(parameter)):
+        return parameter, box
+    layer, expert, name = match.groups()
+    stacked = not (model.experts and model.experts.dense_layers)
+    key = f"decoder.layers.{'' if stacked else f'{layer}.'}{'mlp.experts.experts.' if expert else ''}{name}"
+    return key, (*((int(index), int(index) + 1) for index in (stacked and layer, expert) if index), *box)
 
 
 def stored_shapes(model: Architecture) -> dict[str, Shape]:
     shapes = {}
     for parameter, shape in stored_layout(model).shapes.items():
-        key, box = place(parameter, tuple((0, size) for size in shape))
-        shapes[key] = tuple(stop for _, stop in box)  # the last layer's stands
+        key, box = place(model, parameter, tuple((0, size) for size in shape))
+        shapes[key] = tuple(stop for _, stop in box)  # the last layer's and expert's stands
     return shapes
 
 

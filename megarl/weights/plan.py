@@ -1,15 +1,18 @@
 """Transfer plans: how to fill one layout per device from another, moving as little as possible."""
 
 import functools
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.errors import RunError
-from megarl.weights.layout import Box, Layout, Piece, intersect, volume
+from megarl.weights.layout import Box, Layout, Piece, extent, flat_boxes, intersect, shifted, volume
 
 MAX_PEERS = 8  # that a device sends to, or receives from, in one round
+_LOOKAHEAD = 64  # senders that a device tries in one round
+_LOTS_PER_BUCKET = 2
 
 
 class Slot(NamedTuple):
@@ -42,114 +45,171 @@ class Round:
 
 
 class _Copy(NamedTuple):
-    source: Piece
+    sources: dict[Layout, Piece]
     target: Piece
     box: Box  # in the canonical tensor
 
 
-_Streams = dict[tuple[int, int], deque[_Copy]]  # by sending and receiving device
+@dataclass
+class _Lot:
+    """Some of what a target layout needs from one set of holders. A device gets all of it from one of them."""
+
+    copies: list[_Copy] = field(default_factory=list)
+    size: int = 0
+
+
+class _Move(NamedTuple):
+    round: int
+    sender: int
+    receiver: int
+    size: int
+
+
+class Transfer:
+    """One sequence of rounds for all devices, in which a send meets its receive in the same round.
+
+    Layouts are intersected once for each distinct target, and devices are then scheduled by sizes alone. So every rank
+    can afford to build this for itself, and spells out only its own rounds.
+    """
+
+    def __init__(
+        self, sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
+    ) -> None:
+        self._sources, capacity = sources, max(bucket_elements, 1)
+        self._streams = _choose_senders(sources, targets, nodes, capacity // _LOTS_PER_BUCKET)
+        self._moves: list[list[_Move]] = [[] for _ in sources]
+        self.length = 0
+        sizes = {pair: sum(lot.size for lot in lots) for pair, lots in self._streams.items()}
+        for move in _schedule(sizes, len(sources), capacity):
+            self.length = move.round + 1
+            for device in {move.sender, move.receiver}:
+                self._moves[device].append(move)
+
+    def rounds(self, device: int) -> list[Round]:
+        rounds = [Round() for _ in range(self.length)]
+        cursors = functools.cache(lambda *pair: _Cursor(self._streams[pair]))
+        for index, sender, receiver, size in self._moves[device]:
+            step, offset = rounds[index], 0
+            slots, base = (step.keep, step.inbox_used) if sender == receiver else (step.pack, step.outbox_used)
+            for sources, target, box in cursors(sender, receiver).take(size):
+                if device == sender:
+                    source = sources[self._sources[device]]
+                    slots.append(Slot(source.parameter, source.locate(box), base + offset))
+                if device == receiver:
+                    step.unpack.append(Slot(target.parameter, target.locate(box), step.inbox_used + offset))
+                offset += volume(box)
+            if device != receiver:
+                step.sends.append(Message(receiver, step.outbox_used, step.outbox_used + size))
+                step.outbox_used += size
+                continue
+            if device != sender:
+                step.receives.append(Message(sender, step.inbox_used, step.inbox_used + size))
+            step.inbox_used += size
+        return rounds
 
 
 def plan_transfer(
     sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
 ) -> list[list[Round]]:
-    """Rounds, by device, as `nodes` is. All have equally many, and a send meets its receive in the same round."""
-    streams = _choose_senders(sources, targets, nodes)
-    widest_row = max((volume(piece.box[1:]) for layout in set(targets) for piece in layout.pieces), default=1)
-    capacity = max(bucket_elements, widest_row)  # copies are split between rows only
-    # By distance around the ring, so that all devices are busy at once. Local copies fill the room that is left.
-    pairs = sorted(streams, key=lambda pair: ((pair[1] - pair[0] - 1) % len(sources), pair))
-    plan: list[list[Round]] = [[] for _ in sources]
-    while pairs:
-        for rounds in plan:
-            rounds.append(Round())
-        for sender, receiver in pairs:
-            _schedule(streams[sender, receiver], sender, plan[sender][-1], receiver, plan[receiver][-1], capacity)
-        pairs = [pair for pair in pairs if streams[pair]]
-    return plan
+    """Every device's rounds."""
+    transfer = Transfer(sources, targets, nodes, bucket_elements)
+    return [transfer.rounds(device) for device in range(len(sources))]
 
 
-def shared_elements(source: Layout, target: Layout) -> int:
-    """How many of the target's elements the source holds."""
-    held: dict[str, set[Box]] = defaultdict(set)
-    for piece in source.pieces:
-        held[piece.tensor].add(piece.box)
-    overlaps = (intersect(piece.box, box) for piece in target.pieces for box in held[piece.tensor])
-    return sum(volume(box) for box in overlaps if box)
+class _Cursor:
+    """Reads a pair's lots as one run of elements."""
+
+    def __init__(self, lots: list[_Lot]) -> None:
+        self._copies, self._done = deque(copy for lot in lots for copy in lot.copies), 0
+
+    def take(self, size: int) -> Iterator[_Copy]:
+        while size:
+            copy, whole = self._copies[0], volume(self._copies[0].box)
+            stop = min(self._done + size, whole)
+            if stop - self._done == whole:
+                yield copy
+            else:
+                origin = tuple((0, length) for length in extent(copy.box))
+                for box in flat_boxes(extent(copy.box), self._done, stop):
+                    yield copy._replace(box=shifted(box, origin, copy.box))
+            size, self._done = size - (stop - self._done), stop % whole
+            if stop == whole:
+                self._copies.popleft()
 
 
-def minimum_elements(sources: Sequence[Layout], targets: Sequence[Layout]) -> int:
-    """What must cross devices under any plan: all that a target needs and its own device's source lacks."""
-    lacking = functools.cache(lambda source, target: sum(target.filled().values()) - shared_elements(source, target))
-    return sum(lacking(source, target) for source, target in zip(sources, targets, strict=True))
-
-
-def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Sequence[int]) -> list[list[int]]:
-    """Each engine replica's devices, by rank: on as few nodes as can be, and with the most weights already in place."""
-    from scipy.optimize import linear_sum_assignment
-
-    tp, shared = len(ranks), functools.cache(shared_elements)
-    seated = []  # seat i is rank i % tp of replica i // tp, and is on the node of device i
-    for devices in _by_node(nodes).values():
-        gains = [[shared(sources[device], ranks[seat % tp]) for device in devices] for seat in devices]
-        seated += [devices[index] for index in linear_sum_assignment(gains, maximize=True)[1]]
-    return [seated[first : first + tp] for first in range(0, len(seated), tp)]
-
-
-def _by_node(nodes: Sequence[int]) -> dict[int, list[int]]:
-    devices = defaultdict(list)
-    for device, node in enumerate(nodes):
-        devices[node].append(device)
-    return devices
-
-
-def _choose_senders(sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int]) -> _Streams:
-    """Take each part of each target from the nearest holder and, among equals, the least loaded."""
-    holders: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
+def _choose_senders(
+    sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], lot_size: int
+) -> dict[tuple[int, int], list[_Lot]]:
+    """Take each lot from the nearest holder and, among equals, the least loaded."""
+    devices: dict[Layout, list[int]] = defaultdict(list)
     for device, layout in enumerate(sources):
+        devices[layout].append(device)
+    held: dict[str, dict[Box, dict[Layout, Piece]]] = defaultdict(lambda: defaultdict(dict))
+    for layout in devices:
         for piece in layout.pieces:
-            holders[piece.tensor][piece.box][device] = piece
+            held[piece.tensor][piece.box][layout] = piece
 
     @functools.cache
-    def cells(piece: Piece) -> list[tuple[Box, dict[int, Piece]]]:
-        found = [(box, held) for whole, held in holders[piece.tensor].items() if (box := intersect(whole, piece.box))]
-        if sum(volume(box) for box, _ in found) != volume(piece.box):
-            raise RunError(f"the source layouts do not hold {piece.tensor} {piece.box} in equal or disjoint boxes")
-        return found
+    def nearest(holders: tuple[Layout, ...], node: int) -> list[int]:
+        everywhere = [device for layout in holders for device in devices[layout]]
+        return [device for device in everywhere if nodes[device] == node] or everywhere
 
-    streams: _Streams = defaultdict(deque)
-    load, neighbours = [0] * len(sources), _by_node(nodes)
+    needs = {layout: _lots(layout, held, lot_size) for layout in dict.fromkeys(targets)}
+    streams: dict[tuple[int, int], list[_Lot]] = defaultdict(list)
+    load = [0] * len(sources)
     for device, layout in enumerate(targets):
-        for piece in layout.pieces:
-            for box, held in cells(piece):
-                sender = device
-                if device not in held:
-                    near = [other for other in neighbours[nodes[device]] if other in held]
-                    sender = min(near or held, key=load.__getitem__)
-                    load[sender] += volume(box)
-                streams[sender, device].append(_Copy(held[sender], piece, box))
+        for holders, lots in needs[layout].items():
+            if sources[device] in holders:
+                streams[device, device] += lots
+                continue
+            candidates = nearest(holders, nodes[device])
+            for lot in lots:
+                sender = min(candidates, key=load.__getitem__)
+                load[sender] += lot.size
+                streams[sender, device].append(lot)
     return streams
 
 
-def _schedule(stream: deque[_Copy], sender: int, out: Round, receiver: int, into: Round, capacity: int) -> None:
-    """Move as much of one pair's stream into this round as their buckets and peer limits allow."""
-    local = sender == receiver
-    if not local and max(len(out.sends), len(into.receives)) >= MAX_PEERS:
-        return
-    room = capacity - (into.inbox_used if local else max(into.inbox_used, out.outbox_used))
-    size = 0
-    while stream and (rows := (room - size) // volume(stream[0].box[1:])):
-        source, target, box = stream.popleft()
-        start, stop = box[0]
-        if rows < stop - start:
-            stream.appendleft(_Copy(source, target, ((start + rows, stop), *box[1:])))
-            box = ((start, start + rows), *box[1:])
-        slots, base = (out.keep, into.inbox_used) if local else (out.pack, out.outbox_used)
-        slots.append(Slot(source.parameter, source.locate(box), base + size))
-        into.unpack.append(Slot(target.parameter, target.locate(box), into.inbox_used + size))
-        size += volume(box)
-    if size and not local:
-        out.sends.append(Message(receiver, out.outbox_used, out.outbox_used + size))
-        into.receives.append(Message(sender, into.inbox_used, into.inbox_used + size))
-        out.outbox_used += size
-    into.inbox_used += size
+def _lots(
+    target: Layout, held: dict[str, dict[Box, dict[Layout, Piece]]], lot_size: int
+) -> dict[tuple[Layout, ...], list[_Lot]]:
+    lots: dict[tuple[Layout, ...], list[_Lot]] = defaultdict(list)
+    for piece in target.pieces:
+        missing = volume(piece.box)
+        for whole, sources in held[piece.tensor].items():
+            if box := intersect(whole, piece.box):
+                own, size = lots[tuple(sources)], volume(box)
+                if not own or own[-1].size + size > lot_size:
+                    own.append(_Lot())
+                own[-1].copies.append(_Copy(sources, piece, box))
+                own[-1].size += size
+                missing -= size
+        if missing:
+            raise RunError(f"the source layouts do not hold {piece.tensor} {piece.box} in equal or disjoint boxes")
+    return lots
+
+
+def _schedule(sizes: dict[tuple[int, int], int], devices: int, capacity: int) -> Iterator[_Move]:
+    """Each device takes from its senders by distance around the ring, so that all are busy at once."""
+    left = dict(sizes)
+    queues: dict[int, list[int]] = defaultdict(list)
+    for sender, receiver in sorted(sizes, key=lambda pair: (pair[1], (pair[1] - pair[0] - 1) % devices)):
+        queues[receiver].append(sender)
+    for index in itertools.count():
+        outbox, peers = [capacity] * devices, [MAX_PEERS] * devices
+        for receiver, queue in queues.items():
+            room, senders = capacity, MAX_PEERS
+            for sender in queue[:_LOOKAHEAD]:
+                local = sender == receiver  # it comes last, and fills the room that is left
+                limit = room if local else min(room, outbox[sender]) if senders and peers[sender] else 0
+                if size := min(limit, left[sender, receiver]):
+                    yield _Move(index, sender, receiver, size)
+                    left[sender, receiver] -= size
+                    if not left[sender, receiver]:
+                        queue.remove(sender)
+                    if not local:
+                        outbox[sender], peers[sender], senders = outbox[sender] - size, peers[sender] - 1, senders - 1
+                    if not (room := room - size):
+                        break
+        if not (queues := {receiver: queue for receiver, queue in queues.items() if queue}):
+            return

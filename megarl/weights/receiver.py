@@ -1,13 +1,15 @@
 """The receiving side of a plan: an engine rank copies its inbox into its live parameters."""
 
+import pickle
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor, nn
 
 from megarl.errors import RunError
 from megarl.weights.architecture import Shape
-from megarl.weights.buckets import Bucket, BucketHandle, unpack
+from megarl.weights.buckets import Bucket, BucketHandle, in_words, unpack
 from megarl.weights.layout import check_shapes, volume
 from megarl.weights.plan import Slot
 
@@ -21,13 +23,24 @@ class Link:
     filled: dict[str, int]  # from its layout
     rounds: list[list[Slot]]
 
+    def leave(self, file: Path) -> None:
+        """In the private folder of the node that both sides are on, since all links together would swamp the driver."""
+        file.write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def collect(file: Path) -> "Link":
+        link: Link = pickle.loads(file.read_bytes())
+        file.unlink()
+        return link
+
 
 class Receiver:
     def __init__(self, model: nn.Module, link: Link) -> None:
         self._model, self._link = model, link
-        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
-        check_shapes(link.shapes, {name: p.shape for name, p in self._parameters.items()}, "the engine")
-        self._inbox = Bucket.open(link.inbox)
+        self._parameters, self._inbox = self._live(), Bucket.open(link.inbox)
+        dtype = self._inbox.data.dtype
+        shapes = {name: in_words(p.new_empty(p.shape, device="meta"), dtype).shape for name, p in self._live().items()}
+        check_shapes(link.shapes, shapes, "the engine")
         self._version = -1
         self._written: Counter[str] = Counter()
         self.note_addresses()
@@ -40,8 +53,9 @@ class Receiver:
         self._version = version
         self._written.clear()
         for name, parameter in self._parameters.items():
-            if self._link.filled[name] < parameter.numel():  # padding is never sent, and waking leaves garbage in it
-                parameter.detach().view(-1)[self._link.filled[name] :].zero_()
+            words = in_words(parameter, self._inbox.data.dtype)
+            if self._link.filled[name] < words.numel():  # padding is never sent, and waking leaves garbage in it
+                words.view(-1)[self._link.filled[name] :].zero_()
 
     def load(self, index: int) -> None:
         """On return the inbox may be refilled."""
@@ -62,4 +76,8 @@ class Receiver:
                 raise RunError(f"the engine moved {name}, so it no longer serves the memory that was written")
 
     def _live_addresses(self) -> dict[str, int]:
-        return {name: parameter.data_ptr() for name, parameter in self._model.named_parameters()}
+        return {name: parameter.data_ptr() for name, parameter in self._live().items()}
+
+    def _live(self) -> dict[str, Tensor]:
+        stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._link.shapes}
+        return stored | dict(self._model.named_parameters())

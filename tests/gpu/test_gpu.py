@@ -17,7 +17,7 @@ from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_w
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import AlgorithmConfig, ClusterConfig
-from megarl.data.packing import pack
+from megarl.data.packing import context_share, pack
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.learner import Learner
 from megarl.training.state_files import StateFiles
@@ -44,12 +44,12 @@ def exact_fp32(monkeypatch):
 @pytest.mark.gpu
 def test_flash_attention_equals_masked_attention_with_shared_prompts():
     packed = pack(tiny.awkward_batch(), 2)
-    inputs = PackedInputs.of(packed, torch.device("cuda"))
+    inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cuda"))
     tensors = [torch.randn(len(packed.tokens), heads, 64, device="cuda").bfloat16() for heads in (8, 2, 2)]
     results = []
     for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
-        output = packed_attention(*leaves, inputs)
+        output = packed_attention(*leaves, inputs, leaves[0].shape[-1] ** -0.5)
         results.append([x.float() for x in (output, *torch.autograd.grad(output.square().sum(), leaves))])
     for flash, exact in zip(*results, strict=True):
         assert (flash - exact).norm() < 0.02 * exact.norm()

@@ -32,8 +32,9 @@ PROMPTS = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64, 63
 
 def case(engine, model, tp, pp, devices, engine_tp, *marks):
     marks = [*marks, pytest.mark.sglang] if engine == "sglang" else marks
-    pipeline = "interleaved" if isinstance(pp, dict) else f"pp{pp}"
-    name = f"{model}-tp{tp}-{pipeline}-on-{devices}-to-{engine}-tp{engine_tp}"
+    others = "-".join(f"{key}{size}" for key, size in pp.items()) if isinstance(pp, dict) else f"pp{pp}"
+    sizes = "{}-ep{}-dp{}".format(*engine_tp) if isinstance(engine_tp, tuple) else engine_tp
+    name = f"{model}-tp{tp}-{others}-on-{devices}-to-{engine}-tp{sizes}"
     return pytest.param((engine, model, tp, pp, devices, engine_tp), id=name, marks=marks)
 
 
@@ -43,6 +44,13 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks):
         case("transformers", "llama-biased", 2, 1, 4, 1),
         case("sglang", "qwen3", 1, {"pp": 2, "vpp": 2}, 2, 2),
         case("sglang", "qwen2", 4, 1, 4, 2),
+        case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
+        case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
+        case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2)),
+        case("sglang", "mixtral", 1, {"ep": 2}, 2, 2),
+        case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2)),
+        case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
+        case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
         case("sglang", "llama", 1, 1, 2, 2, pytest.mark.full),
         case("sglang", "llama-biased", 2, 2, 4, 4, pytest.mark.full),  # more engine ranks than KV heads
         case("sglang", "mistral", 2, 1, 2, 1, pytest.mark.full),
@@ -83,7 +91,9 @@ async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure)
     algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
     worst, previous = 0.0, None
     for step in range(4):
-        batch = await generate(rig)  # the same prompts each time, so a stale prefix cache would show
+        replaying = rig.actor.spec.architecture.experts is not None and step % 2 == 1
+        # The same prompts each time, so a stale prefix cache would show.
+        batch = await generate(rig, sampling=replace(SAMPLING, routes=replaying))
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
         async with without_sleeping(hybrid) if step == 2 else hybrid.training():
             worst = max(worst, largest_gap(await rig.actor.with_old_log_probs(batch)))
@@ -92,6 +102,7 @@ async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure)
             scored = algorithm.with_advantages([replace(t, reward=float(t.sample)) for t in batch])
             metrics = await rig.actor.train(algorithm.updates(scored, 1), algorithm.objective, 3e-3)
         assert metrics["training/rollout_log_probs_diff_max"] < 1e-4
+        assert metrics.get("actor/overruled_routes") == (0 if replaying else None)  # in fp32 both choose alike
         assert hybrid.metrics["sync/bytes_moved"] == hybrid.metrics["sync/bytes_minimum"]
         previous = batch
     assert worst < 1e-4

@@ -1,5 +1,6 @@
 """Objects that tests put inside worker processes, to look at what lives there."""
 
+import itertools
 import os
 import time
 
@@ -16,27 +17,38 @@ class LearnerProbe:
     def gradients(self):
         """Of the latest update. Each data-parallel rank holds a share of the sum, so those are gathered first."""
         import torch.distributed as dist
-        from megatron.core import parallel_state
 
-        group = parallel_state.get_data_parallel_group()
-        for bucket in (
-            bucket for model in self.learner._models for buffer in model.buffers for bucket in buffer.buckets
-        ):
-            shares = list(bucket.grad_data.chunk(group.size()))
-            dist.all_gather(shares, shares[group.rank()].clone(), group=group)
-        return {name: p.main_grad.cpu().numpy().copy() for name, p in self.learner.parameters().items()}
+        for buffer in self.learner._optimizer.buffers:
+            for bucket, group in ((bucket, buffer.data_parallel_group) for bucket in buffer.buckets):
+                shares = list(bucket.grad_data.chunk(group.size()))
+                dist.all_gather(shares, shares[group.rank()].clone(), group=group)
+        return {
+            name: p.main_grad.cpu().numpy().copy() for name, p in self.learner.parameters().items() if p.requires_grad
+        }
 
     def storage_bytes(self):
         """Counted from Megatron's own objects, not from the learner's list of what it offloads."""
-        parameters = list(self.learner.parameters().values())
-        adam = self.learner._optimizer.chained_optimizers[0].optimizer
-        tensors = {
-            "weights": parameters,
-            "gradients": [p.main_grad for p in parameters],
-            "masters": [p for group in adam.param_groups for p in group["params"]],
-            "moments": [state[key] for state in adam.state.values() for key in ("exp_avg", "exp_avg_sq")],
-        }
+        chunks = self.learner._chunks
+        parameters = [p for chunk in chunks for p in chunk.parameters()]
+        tensors = {"weights": parameters + [buffer for chunk in chunks for buffer in chunk.buffers()]}
+        if not self.learner.spec.frozen:
+            adams = [link.optimizer for link in self.learner._optimizer._megatron.chained_optimizers if link.optimizer]
+            masters = [p for adam in adams for group in adam.param_groups for p in group["params"]]
+            states = [t for adam in adams for state in adam.state.values() for key, t in state.items() if key != "step"]
+            own = masters if self.learner.spec.dtype != "float32" else []  # or they are views of the weights
+            tensors |= {"gradients": [p.main_grad for p in parameters], "optimizer": own + states}
         return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
+
+    def peak_bytes(self, method, *args):
+        """The most that torch's allocator held during the call, beyond what it held before."""
+        import torch
+
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            getattr(self.learner, method)(*args)
+        changes = sorted(
+            (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+        )
+        return max(itertools.accumulate(size for _, size in changes))
 
     def host_addresses(self):
         owners = self.learner._offloaders.values()
@@ -44,7 +56,7 @@ class LearnerProbe:
 
     def libraries(self):
         names = [name for name, _ in self.learner._chunks[0].named_parameters()]
-        adam = type(self.learner._adams[0]).__module__.partition(".")[0]
+        adam = type(self.learner._optimizer.adams[0]).__module__.partition(".")[0]
         return {"fused_layers": any(name.endswith("layer_norm_weight") for name in names), "adam": adam}
 
     def dtypes(self):
@@ -78,6 +90,9 @@ class EngineProbe:
                 self.engine._model.model.norm.weight.neg_()
 
         self.engine._finish_update = corrupting
+
+    def buffer_bytes(self):
+        return {name: buffer.numpy().tobytes() for name, buffer in self.engine._model.named_buffers() if "bias" in name}
 
     def child_pids(self):
         return sorted(process.pid for process in self.engine._server._processes)

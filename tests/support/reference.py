@@ -7,7 +7,35 @@ import transformers
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def as_stored(model, tensors):
+    """From the names in memory, where a layer's experts are stacked, to those in the model's files."""
+    found = {}
+    for name, tensor in tensors.items():
+        module, _, matrix = name.rpartition(".")
+        if module.endswith(".experts"):
+            for expert, own in enumerate(tensor):
+                parts = zip(("gate", "up"), own.chunk(2), strict=True) if matrix == "gate_up_proj" else [("down", own)]
+                found |= {f"{module}.{expert}.{part}_proj.weight": rows for part, rows in parts}
+        else:
+            found[name] = tensor
+    renamed = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    for old, new in renamed.items() if model.config.model_type == "mixtral" else ():
+        found = {name.replace(old, new): tensor for name, tensor in found.items()}
+    return found
+
+
+def weights(model):
+    biases = {name: buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")}
+    return as_stored(model, dict(model.named_parameters()) | biases)
+
+
+def gradients(model):
+    return as_stored(model, {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
 def distributions(model, prompt, response, temperature):

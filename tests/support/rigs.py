@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import deserialize
 
 from megarl.cluster.workers import WorkerGroup, wait_for_all
+from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import LearnerConfig
 from megarl.hybrid_engine.startup import Rollout, start_learners, start_parts
@@ -15,11 +16,11 @@ from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.preflight import prepare
 from megarl.trainer.run import run_job
-from megarl.training.group import learner_layouts
 from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Sampling
 from megarl.weights.folder import find_architecture, open_folder
 from megarl.weights.layout import slices
+from megarl.weights.megatron_layout import CONSTANT, megatron_layouts
 
 from probes import LearnerProbe
 from tiny import EOS
@@ -33,13 +34,18 @@ def open_model(folder):
 
 
 def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
-    """`pp` is a size, or the pipeline's keys."""
+    """`pp` is a size, or any keys of `parallel`."""
     parallel = {"tp": tp} | (pp if isinstance(pp, dict) else {"pp": pp})
     return LearnerSpec(open_model(folder), LearnerConfig(parallel=parallel, **config), dtype, device, SAMPLING)
 
 
 def engine_spec(learner, tp=1, **args):
-    return EngineSpec(learner.model.path, learner.model.architecture, learner.dtype, learner.device, tp, 128, 0.3, args)
+    """`tp` is a size, or all three."""
+    model, parallel = learner.model, EngineParallel(*tp) if isinstance(tp, tuple) else EngineParallel(tp)
+    routes = model.architecture.experts is not None
+    return EngineSpec(
+        model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, routes=routes
+    )
 
 
 @contextlib.asynccontextmanager
@@ -82,13 +88,21 @@ async def probe(group, kind=LearnerProbe):
 def largest_errors(spec, by_rank, expected):
     """For each canonical tensor, the largest difference from `expected` in any rank's copy of any part of it."""
     errors = {}
-    for layout, found in zip(learner_layouts(spec, len(by_rank)), by_rank, strict=True):
-        for piece in layout.pieces:
+    for layout, found in zip(
+        megatron_layouts(spec.architecture, len(by_rank), spec.config.parallel), by_rank, strict=True
+    ):
+        for piece in (piece for piece in layout.pieces if piece.tensor in expected or CONSTANT not in piece.parameter):
             ours = found[piece.parameter][slices(piece.locate(piece.box))]
             error = np.nan_to_num(np.abs(ours - expected[piece.tensor].detach().numpy()[slices(piece.box)]), nan=np.inf)
             errors[piece.tensor] = max(errors.get(piece.tensor, 0.0), float(error.max()))
     assert errors.keys() == expected.keys()
     return errors
+
+
+async def gradient_error(actor, expected):
+    """The largest, relative to its tensor's largest gradient, with that tensor's name."""
+    errors = largest_errors(actor.spec, await (await probe(actor.ranks)).call(LearnerProbe.gradients), expected)
+    return max((error / max(float(expected[name].abs().max()), 1e-12), name) for name, error in errors.items())
 
 
 class Notices(list):

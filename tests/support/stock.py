@@ -1,7 +1,10 @@
 """Megatron's own GPT model, optimizer template and checkpoint functions, with none of megarl's layouts."""
 
+import copy
 import importlib
 import sys
+
+_LATENT_KEYS = {f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_" for x in ("q", "kv")}
 
 
 class StockMegatron:
@@ -13,24 +16,34 @@ class StockMegatron:
         from megatron.core.models.gpt import GPTModel
 
         from megarl.training.megatron import cpu
-        from megarl.training.megatron.layers import _plain_layer, _with_bias
+        from megarl.training.megatron.layers import RMSNorm, layer_spec
 
         importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron.core.dist_checkpointing") and vars(module).get("torch") is torch:
                 module.torch = cpu._redirected_torch()
         self.learner, model = learner, learner.spec.architecture
-        layer = _plain_layer(model)  # the local spec, with a norm that takes sequence parallelism
-        if model.output_bias:
-            attention = layer.submodules.self_attention.submodules
-            attention.linear_proj = _with_bias(attention.linear_proj)
         from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-        layers = [layer] * len(learner._chunks[0].decoder.layers)
+        (chunk,) = learner._chunks
+        # The local spec, with a norm that takes sequence parallelism, and under Transformer Engine's keys.
+        layers = [layer_spec(model, layer.layer_number - 1, fused=False) for layer in chunk.decoder.layers]
+        for layer, own in ((spec.submodules, own) for spec, own in zip(layers, chunk.decoder.layers, strict=True)):
+            if hasattr(own.mlp, "router"):
+                layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+            if model.latent:
+                layer.sharded_state_dict_keys_map = _LATENT_KEYS | (
+                    {} if hasattr(own.mlp, "router") else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+                )
+                attention = layer.self_attention.submodules
+                attention.q_layernorm = attention.kv_layernorm = RMSNorm
+        config = copy.copy(chunk.config)
+        if model.latent:
+            config.qk_layernorm = config.moe_router_enable_expert_bias = True
         with cpu.ConstructionMode():
             self.model = GPTModel(
-                learner._chunks[0].config,
-                TransformerBlockSubmodules(layers, layer_norm=layer.submodules.input_layernorm),
+                config,
+                TransformerBlockSubmodules(layers, layer_norm=RMSNorm),
                 vocab_size=learner._chunks[0].vocab_size,
                 max_sequence_length=model.max_positions,
                 pre_process=parallel_state.is_pipeline_first_stage(),
@@ -45,14 +58,15 @@ class StockMegatron:
         from megatron.core import dist_checkpointing
         from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-        from megarl.training.megatron.learner import _layout_name
+        from megarl.training.megatron.learner import layout_name
 
         wanted = self.model.sharded_state_dict(metadata=self.metadata)
-        for entry in wanted.values():
-            if prefix and hasattr(entry, "key") and not isinstance(entry, ShardedObject):
+        for name, entry in wanted.items():
+            if prefix and hasattr(entry, "key") and not isinstance(entry, ShardedObject) and "expert_bias" not in name:
                 entry.key = prefix + entry.key
         self.model.load_state_dict(dist_checkpointing.load(wanted, str(folder)))
-        return {_layout_name(name, 0): p.detach().float().numpy().copy() for name, p in self.model.named_parameters()}
+        found = {name: t for name, t in self.model.state_dict().items() if "_extra_state" not in name and t is not None}
+        return {layout_name(name, 0, self.learner.layout.shapes): t.float().numpy().copy() for name, t in found.items()}
 
     def save(self, folder):
         from megatron.core import dist_checkpointing

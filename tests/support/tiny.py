@@ -17,12 +17,47 @@ LLAMA3_ROPE = {
     "high_freq_factor": 3.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 300.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 4.0,
+}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-6,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "head_dim": 8,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 8,
+    "n_shared_experts": 2,
+    "rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.8},
+}
+WITH_EXPERTS = {
+    "qwen3-moe": {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "head_dim": 6},
+    "deepseek": DEEPSEEK,
+    "deepseek-plain": DEEPSEEK
+    | {"q_lora_rank": None, "first_k_dense_replace": 0, "norm_topk_prob": False, "rope_parameters": None},
+}
 MODELS = {
     "llama": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "llama-biased": {"model_type": "llama", "attention_bias": True},
     "mistral": {"model_type": "mistral", "sliding_window": 200},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
+    **WITH_EXPERTS,
 }
 SIZES = {
     "vocab_size": VOCAB,
@@ -58,6 +93,9 @@ def save_model(name, folder, classifier=False, template=TEMPLATE, **changes):
     for key, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in key else 0.0, 0.15, generator=generator)
         parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
+    for key, buffer in model.named_buffers():
+        if key.endswith("correction_bias"):  # its common part changes no choice, and would swamp the rest in bf16
+            buffer.normal_(64.0, 0.1, generator=generator)
     # A trap: sampling must ignore these.
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=3, top_p=0.5, eos_token_id=EOS)
     model.save_pretrained(folder, max_shard_size="200KB")

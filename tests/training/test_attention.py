@@ -2,7 +2,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megarl.data.packing import pack
+from megarl.data.packing import context_share, pack
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.rows import select_rows
 
@@ -11,7 +11,7 @@ from tiny import trajectory
 
 def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
     packed = pack([trajectory(range(200), range(3), sample=i) for i in range(32)], 1)
-    inputs = PackedInputs.of(packed, torch.device("cpu"))
+    inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu"))
     query, key, value = (torch.randn(len(packed.tokens), heads, 32, requires_grad=True) for heads in (4, 2, 2))
     made = {}
 
@@ -23,7 +23,7 @@ def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
             return result
 
     with Allocations():
-        output = packed_attention(query, key, value, inputs)
+        output = packed_attention(query, key, value, inputs, 0.2)
     repeated = len(packed.key_rows) * key[0].nbytes
     assert max(made.values()) == repeated > 20 * key.nbytes
     assert sum(size for storage, size in made.items() if not storage.expired()) < repeated / 2

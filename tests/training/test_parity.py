@@ -48,6 +48,21 @@ CASES = [
     case("qwen3", 2, {"pp": 2, "vpp": 2}, 2, "full"),
     case("llama", 1, 3, 1),  # 1, 2 and 1 layers
     case("qwen2", 1, {"pp": 2, "first_layers": 3}, 1),
+    case("qwen2-yarn", 2, {"cp": 2}, 2, "selective"),
+    case("llama", 1, {"cp": 3, "pp": 2}, 1, "full"),
+    case("deepseek-plain", 2, 1, 1, "selective"),  # both ranks hold every expert
+    case("deepseek", 2, {"cp": 2, "ep": 4, "pp": 2, "vpp": 2}, 1, "full"),
+    *(
+        case(model, *layout)
+        for model in ("qwen3-moe", "mixtral", "deepseek")
+        for layout in [
+            (1, {"ep": 2}, 2),
+            (1, {"cp": 2}, 1),
+            (1, {"pp": 2, "vpp": 2}, 1),
+            (1, {"pp": 2, "first_layers": 1}, 1),
+            (2, {"ep": 2, "pp": 2}, 1),
+        ]
+    ),
 ]
 WIDE = [
     case(model, *layout, recompute, pytest.mark.full)
@@ -67,7 +82,7 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
     for cap, config in VARIANTS:
         model = reference.load(model_folder(name))
         reference.grpo_loss(model, batch, TEMPERATURE, config, SAMPLING.max_tokens).backward()
-        expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+        expected = reference.gradients(model)
         spec = rigs.learner_spec(
             model_folder(name),
             tp,
@@ -76,14 +91,10 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
             recompute=recompute,
             optimizer={"max_grad_norm": None},
         )
-        async with rigs.actor_on(ray_cluster, tp * spec.config.parallel.pp * dp, spec) as actor:
+        async with rigs.actor_on(ray_cluster, spec.config.parallel.copy_size * dp, spec) as actor:
             metrics = await train(actor, batch, config)
-            found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
-        relative = {
-            key: error / expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()
-        }
-        worst = max(worst, *relative.values())
-        assert worst < 1e-4, (cap, max(relative, key=relative.get))
+            worst, tensor = max((worst, ""), await rigs.gradient_error(actor, expected))
+        assert worst < 1e-4, (cap, tensor)
         norm = torch.nn.utils.get_total_norm(expected.values()).item()
         assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=1e-5)
     figure("relative gradient error", worst)
@@ -101,26 +112,33 @@ async def test_an_episodes_segments_train_as_separate_sequences_with_one_advanta
     alone += [tiny.trajectory([20, 21], [22]), other]
     *own, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
     (-reference.advantage(episode, [episode, other]) * (torch.cat(own).sum() - others.sum()) / 7).backward()
-    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+    expected = reference.gradients(model)
 
     spec = rigs.learner_spec(model_folder("qwen2"), max_tokens_per_microbatch=8, optimizer={"max_grad_norm": None})
     async with rigs.actor_on(ray_cluster, 2, spec) as actor:
         assert (await actor.outputs([episode]))[0] == pytest.approx(torch.cat(own).detach().numpy(), abs=1e-5)
         await train(actor, [episode, other])
-        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
-    errors = rigs.largest_errors(spec, found, expected)
-    assert max(error / expected[key].abs().max() for key, error in errors.items()) < 1e-4
+        assert await rigs.gradient_error(actor, expected) < (1e-4,)
 
 
-@pytest.mark.parametrize(("name", "tp", "pp", "dp"), [("qwen3", 2, 2, 2), ("qwen2", 2, 1, 2), ("llama", 1, 4, 1)])
+@pytest.mark.parametrize(
+    ("name", "tp", "pp", "devices", "on_host"),
+    [
+        ("qwen3", 2, 2, 8, False),
+        ("qwen2", 2, 1, 4, True),
+        ("llama", 1, 4, 4, False),
+        ("deepseek", 1, {"pp": 2, "first_layers": 1, "ep": 2}, 4, False),  # the first stage has no experts
+        ("mixtral", 1, {"ep": 2}, 4, True),
+    ],
+)
 async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
-    ray_cluster, model_folder, tmp_path, name, tp, pp, dp
+    ray_cluster, model_folder, tmp_path, name, tp, pp, devices, on_host
 ):
     config = AlgorithmConfig(clip_low=0.05, clip_high=0.1)
-    spec = rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM | {"max_grad_norm": 0.3})
+    spec = rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM | {"max_grad_norm": 0.3}, adam_on_host=on_host)
     model = reference.load(model_folder(name))
     optimizer = reference.adamw(model, spec.config.optimizer)
-    async with rigs.actor_on(ray_cluster, tp * pp * dp, spec) as actor:
+    async with rigs.actor_on(ray_cluster, devices, spec) as actor:
         for seed, lr in enumerate([1e-3, 3e-3]):
             batch = tiny.awkward_batch(seed)
             old = {t: reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].detach() for t in batch}
@@ -134,21 +152,24 @@ async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
             metrics = await train(actor, batch, config, updates=2, lr=lr)
             assert metrics["actor/pg_clipfrac"] > 0
         found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
-        cluster = ClusterConfig(devices_per_node=tp * pp * dp, bucket_mib=0.02)
+        cluster = ClusterConfig(devices_per_node=devices, bucket_mib=0.02)
         await export_actor(actor, cluster, tmp_path / "hf", file_bytes=50_000)
 
     # Adam moves a weight by about lr in each update, so this is under 1% of the distance covered.
-    assert max(rigs.largest_errors(spec, found, dict(model.named_parameters())).values()) < 2e-5
-    exported = dict(reference.load(tmp_path / "hf").named_parameters())
-    assert len(list((tmp_path / "hf").glob("*.safetensors"))) > tp * pp * dp
+    assert max(rigs.largest_errors(spec, found, reference.weights(model)).values()) < 2e-5
+    exported = reference.weights(reference.load(tmp_path / "hf"))
+    assert len(list((tmp_path / "hf").glob("*.safetensors"))) > devices
     assert max(rigs.largest_errors(spec, found, exported).values()) == 0  # both copies of a tied head too
     assert len(exported["model.embed_tokens.weight"]) == tiny.VOCAB
 
 
-@pytest.mark.parametrize("name", ["gspo", "cispo"])
-async def test_losses_over_whole_sequences_survive_a_split_batch(ray_cluster, model_folder, name):
+@pytest.mark.parametrize(
+    ("name", "family", "cp"),
+    [("gspo", "qwen2", 1), ("cispo", "qwen2", 1), *(("gspo", own, 2) for own in ("qwen3-moe", "mixtral", "deepseek"))],
+)
+async def test_losses_over_whole_sequences_survive_a_split_batch(ray_cluster, model_folder, name, family, cp, figure):
     config = AlgorithmConfig(name=name, clip_low=0.1, clip_high=0.1, correction="truncate", correction_level="sequence")
-    model, random, batch, losses = reference.load(model_folder("qwen2")), np.random.default_rng(0), [], []
+    model, random, batch, losses = reference.load(model_folder(family)), np.random.default_rng(0), [], []
     scored = tiny.awkward_batch()
     for t in (t for t in scored if t.reward is not None and t.sampled_count):
         ours = reference.log_probs_and_entropy(model, t, TEMPERATURE)[0]
@@ -161,15 +182,16 @@ async def test_losses_over_whole_sequences_survive_a_split_batch(ray_cluster, mo
             losses.append(-weight * (ours - old).exp().clamp(0.9, 1.1).detach() * gain * ours)
         batch.append(replace(t, old_log_probs=old.numpy(), engine_log_probs=engine.numpy()))
     torch.cat(losses).mean().backward()
-    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
-    spec = rigs.learner_spec(model_folder("qwen2"), max_tokens_per_microbatch=45, optimizer={"max_grad_norm": None})
+    expected = reference.gradients(model)
+    spec = rigs.learner_spec(
+        model_folder(family), 1, {"cp": cp}, max_tokens_per_microbatch=45, optimizer={"max_grad_norm": None}
+    )
     async with rigs.actor_on(ray_cluster, 2, spec) as actor:
         metrics = await train(actor, batch + [t for t in scored if not t.sampled_count], config)
-        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
+        error, _ = await rigs.gradient_error(actor, expected)
+    figure("relative gradient error", error)
     assert 0 < metrics["actor/pg_clipfrac"] < 1
-    assert all(
-        error < 1e-4 * expected[key].abs().max() for key, error in rigs.largest_errors(spec, found, expected).items()
-    )
+    assert error < 1e-4
 
 
 async def test_bf16_keeps_the_loaded_weights_and_accumulates_in_fp32(ray_cluster, model_folder):
@@ -181,7 +203,7 @@ async def test_bf16_keeps_the_loaded_weights_and_accumulates_in_fp32(ray_cluster
         metrics = await train(actor, batch, lr=0.0)
         assert set(await probe.call(LearnerProbe.dtypes)) == {("torch.bfloat16", "torch.float32")}
         found = await probe.call(LearnerProbe.weights)
-    assert max(rigs.largest_errors(spec, found, dict(model.named_parameters())).values()) == 0
+    assert max(rigs.largest_errors(spec, found, reference.weights(model)).values()) == 0
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
     assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=0.05)
 
@@ -215,23 +237,26 @@ async def test_adam_steps_even_when_no_rank_has_anything_to_train_on(ray_cluster
     assert max(rigs.largest_errors(spec, found, decayed).values()) < 1e-7
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-async def test_offload_frees_all_storage_and_changes_no_result(ray_cluster, model_folder, dtype):
-    spec = rigs.learner_spec(model_folder("llama"), dtype=dtype, optimizer=ADAM)
-    weights, addresses = [], []
-    for offload in (False, True):
+@pytest.mark.parametrize(
+    ("dtype", "offload"),
+    [("float32", True), ("bfloat16", True), ("bfloat16", ["gradients"]), ("bfloat16", ["weights", "optimizer"])],
+)
+async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(ray_cluster, model_folder, dtype, offload):
+    leaving, weights, addresses = ["weights", "gradients", "optimizer"] if offload is True else offload, [], []
+    for setting in (False, offload):
+        spec = rigs.learner_spec(model_folder("deepseek"), 1, {"ep": 2}, dtype, optimizer=ADAM, offload=setting)
         async with rigs.actor_on(ray_cluster, 2, spec) as actor:
             probe = await rigs.probe(actor.ranks)
             for seed in range(3):
                 await train(actor, tiny.awkward_batch(seed))
-                if offload:
+                if setting:
                     resident = await probe.call(LearnerProbe.storage_bytes)
                     assert all(resident[0].values())
                     for part in ("optimizer", "weights"):
                         await actor.ranks.call(Learner.offload, part)
-                    assert not any((await probe.call(LearnerProbe.storage_bytes))[0].values())
+                    assert (await probe.call(LearnerProbe.storage_bytes))[0] == resident[0] | dict.fromkeys(leaving, 0)
                     addresses.append(await probe.call(LearnerProbe.host_addresses))
-                    for part in ("weights", "optimizer"):
+                    for part in ("weights", "optimizer") if "weights" in leaving else ("optimizer",):
                         with pytest.raises(RunError, match=f"{part} must be restored"):
                             await train(actor, tiny.awkward_batch())
                         await actor.ranks.call(Learner.restore, part)

@@ -40,8 +40,13 @@ async def save(actor, folder, while_writing=None):
     (updates,) = set(await files.call(StateFiles.begin_save, folder, while_writing is not None, 1))
     result = while_writing and await while_writing
     write_index(folder, actor.spec.architecture, [c for rank in await files.call(StateFiles.finish_save) for c in rank])
-    copy_settings(actor.spec.model.path, folder)
+    copy_settings(actor.spec.model, folder)
     return updates, result
+
+
+def stock_can_build(spec):
+    """The probe builds one chunk, and Megatron's plain layers cut latent attention otherwise than its fused ones."""
+    return spec.config.parallel.vpp == 1 and not (spec.architecture.latent and spec.config.parallel.tp > 1)
 
 
 def plain_training(folder, config):
@@ -53,8 +58,10 @@ def plain_training(folder, config):
         log_probs = [reference.log_probs_and_entropy(model, t, rigs.TEMPERATURE)[0] for t in batch if t.sampled_count]
         torch.cat(log_probs).mean().neg().backward()
         adam.step()
-        states = {"": dict(model.named_parameters())}
-        states |= {f"optimizer.state.{k}.": {n: adam.state[p][k] for n, p in states[""].items()} for k in MOMENTS}
+        states = {"": reference.weights(model)}
+        for kind in MOMENTS:
+            moments = {name: adam.state[parameter][kind] for name, parameter in model.named_parameters()}
+            states[f"optimizer.state.{kind}."] = reference.as_stored(model, moments)
         history.append({prefix: {n: t.detach().clone() for n, t in own.items()} for prefix, own in states.items()})
     return history
 
@@ -65,6 +72,8 @@ def plain_training(folder, config):
         pytest.param("qwen3", (2, 2, 1), [(2, 1, 2), (2, 1, 1)], id="qwen3-tp2"),
         pytest.param("llama", (2, 1, {"pp": 2, "vpp": 2}), [(3, 1, 3)], id="llama-interleaved"),
         pytest.param("qwen2", (3, 1, 1), [(4, 4, 1)], id="qwen2-dp3"),
+        pytest.param("deepseek", (4, 2, {"ep": 2}), [(2, 1, 2), (3, 1, {"ep": 3})], id="deepseek-tp2-ep2"),
+        pytest.param("mixtral", (2, 1, {"cp": 2}), [(2, 2, {"ep": 2})], id="mixtral-cp2"),
         pytest.param("llama", (8, 2, 2), [(1, 1, 1), (6, 1, 2)], id="llama-tp2-pp2-dp2", marks=pytest.mark.full),
     ],
 )
@@ -86,7 +95,7 @@ async def test_a_checkpoint_resumes_in_any_layout_and_megatron_reads_it(
             await (await state_files(actor)).call(StateFiles.load, folder, updates)
             weights = await update(actor, BATCHES[2])
             read = {}
-            if actor.spec.config.parallel.vpp == 1:  # the probe builds one chunk
+            if stock_can_build(actor.spec):
                 stock = await rigs.probe(actor.ranks, StockMegatron)
                 read = {prefix: await stock.call(StockMegatron.load, folder, prefix) for prefix in expected[1]}
         if (devices, tp, pp) == saved:
@@ -98,19 +107,21 @@ async def test_a_checkpoint_resumes_in_any_layout_and_megatron_reads_it(
         assert error < 1e-5
         for prefix, found in read.items():
             for tensor, error in rigs.largest_errors(actor.spec, found, expected[1][prefix]).items():
-                assert error < 1e-4 * expected[1][prefix][tensor].abs().max(), prefix + tensor
+                assert error <= 1e-4 * expected[1][prefix][tensor].abs().max(), prefix + tensor
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen3" else pytest.mark.full) for name in tiny.MODELS]
+    "name",
+    [pytest.param(name, marks=() if name in ("qwen3", "deepseek") else pytest.mark.full) for name in tiny.MODELS],
 )
 async def test_megatron_reads_a_converted_model_and_what_it_saves_converts_back(
     ray_cluster, model_folder, tmp_path, name
 ):
-    original = dict(reference.load(model_folder(name)).named_parameters())
+    original = reference.weights(reference.load(model_folder(name)))
     to_megatron(rigs.open_model(model_folder(name)), tmp_path / "ours", rigs.Meter())
     (tmp_path / "theirs").mkdir()
-    async with rigs.actor_on(ray_cluster, 4, rigs.learner_spec(tmp_path / "ours", tp=2, pp=2)) as actor:
+    layout = (1, {"pp": 2, "ep": 2}) if name in tiny.WITH_EXPERTS else (2, 2)
+    async with rigs.actor_on(ray_cluster, 4, rigs.learner_spec(tmp_path / "ours", *layout)) as actor:
         stock = await rigs.probe(actor.ranks, StockMegatron)
         for weights in (
             await stock.call(StockMegatron.load, tmp_path / "ours"),
@@ -118,6 +129,6 @@ async def test_megatron_reads_a_converted_model_and_what_it_saves_converts_back(
         ):
             assert set(rigs.largest_errors(actor.spec, weights, original).values()) == {0}
         await stock.call(StockMegatron.save, tmp_path / "theirs")
-    copy_settings(model_folder(name), tmp_path / "theirs")
+    copy_settings(rigs.open_model(model_folder(name)), tmp_path / "theirs")
     to_hugging_face(rigs.open_model(tmp_path / "theirs"), tmp_path / "hf", rigs.Meter())
     assert rigs.stored_tensors(tmp_path / "hf") == rigs.stored_tensors(model_folder(name))

@@ -3,16 +3,18 @@ import torch
 import transformers
 
 from megarl.errors import InputError
-from megarl.weights.architecture import FAMILIES, Llama3Scaling, read_architecture
-from megarl.weights.holders import tp_obstacle
+from megarl.weights.architecture import Llama3Scaling
+from megarl.weights.families import FAMILIES, read_architecture
+from megarl.weights.megatron_layout import megatron_tp_obstacle
 
+import reference
 import tiny
 
 BARE = {
     "vocab_size": 99,
     "hidden_size": 128,
     "intermediate_size": 40,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 4,
     "num_attention_heads": 32,
 }
 
@@ -25,7 +27,7 @@ def test_tensors_and_defaults_are_those_of_transformers(config):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     ours = read_architecture(config)
-    assert ours.tensors() == {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    assert ours.tensors() == {name: tuple(tensor.shape) for name, tensor in reference.weights(model).items()}
     assert (ours.norm_eps, ours.rope_theta) == (theirs.rms_norm_eps, theirs.rope_parameters["rope_theta"])
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.sliding_window == getattr(theirs, "sliding_window", None)
@@ -45,7 +47,14 @@ def test_llama3_rope_is_read_in_the_older_spelling_too():
         ({"model_type": "qwen2_5_vl", "vision_config": {}}, "vision models"),
         ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "`yarn` RoPE"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "`dynamic` RoPE"),
+        ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "positive number for factor"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of only 8 experts"),
+        ({"model_type": "deepseek_v3", "n_group": 3}, "groups must be equal"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "rope_interleave": False}, "rope_interleave"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without 'low_freq_factor'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
@@ -62,5 +71,5 @@ def test_what_would_not_be_honoured_is_refused(change, message):
 
 def test_a_tensor_parallel_size_must_cut_heads_and_mlp():
     model = read_architecture(tiny.SIZES | {"model_type": "llama", "intermediate_size": 76})
-    obstacles = [tp_obstacle(model, tp, megatron=True) for tp in (1, 2, 3, 4, 6, 8)]
+    obstacles = [megatron_tp_obstacle(model, tp) for tp in (1, 2, 3, 4, 6, 8)]
     assert obstacles == [None, None, "2 key-value heads", None, "8 attention heads", "MLP width of 76"]

@@ -10,7 +10,8 @@ from megarl.errors import InputError
 from megarl.weights import loading
 from megarl.weights.architecture import EMBEDDING, HEAD
 from megarl.weights.folder import find_architecture, open_folder
-from megarl.weights.holders import megatron_layout, whole_layout
+from megarl.weights.holders import whole_layout
+from megarl.weights.megatron_layout import Coordinates, megatron_layout
 
 
 def rewritten(source, folder, change):
@@ -55,7 +56,7 @@ def test_a_rank_reads_its_own_slices_and_no_more(model_folder, monkeypatch):
     monkeypatch.setattr(loading, "safe_open", lambda *args, **kwargs: Counting(real_open(*args, **kwargs)))
     folder = model_folder("qwen2")
     parameters = load(
-        folder, megatron_layout(find_architecture(str(folder)), ParallelConfig(tp=2, pp=2), rank=0, stage=1)
+        folder, megatron_layout(find_architecture(str(folder)), ParallelConfig(tp=2, pp=2), Coordinates(pp=1))
     )
     assert sum(part.numel() for part in read) == sum(p.numel() for p in parameters.values())
     assert sum(part.nbytes for part in read) < 0.26 * sum(file.stat().st_size for file in folder.glob("*.safetensors"))

@@ -9,11 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megarl.config.parallel import ParallelConfig
+from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.errors import RunError
 from megarl.weights.architecture import Architecture
-from megarl.weights.holders import megatron_layouts, sglang_layout, whole_layout
-from megarl.weights.plan import MAX_PEERS, Message, Round, minimum_elements, place_replicas, plan_transfer
+from megarl.weights.engine_layouts import sglang_layout
+from megarl.weights.holders import whole_layout
+from megarl.weights.megatron_layout import megatron_layouts
+from megarl.weights.plan import MAX_PEERS, Message, Round, plan_transfer
+from megarl.weights.wiring import minimum_elements, place_replicas
 
 PADDING, UNWRITTEN = -1, -2
 
@@ -151,7 +154,7 @@ def nodes(devices, per_node):
 
 def colocate(model, devices, tp, pp, engine_tp, per_node):
     sources = megatron_layouts(model, devices, ParallelConfig(tp=tp, pp=pp))
-    ranks = [sglang_layout(model, engine_tp, rank) for rank in range(engine_tp)]
+    ranks = [sglang_layout(model, EngineParallel(engine_tp), rank) for rank in range(engine_tp)]
     replicas = place_replicas(sources, ranks, nodes(devices, per_node))
     seats = [next(replica.index(device) for replica in replicas if device in replica) for device in range(devices)]
     return sources, [ranks[seat] for seat in seats], replicas, seats

@@ -9,6 +9,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
+_COLLECTIVES = ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv")
+
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):  # type: ignore[misc]
     # As an out-of-tree platform it gets plain PyTorch operators; SGLang's own CPU mode needs Intel's AMX kernels.
@@ -28,9 +30,55 @@ def replace_native_code() -> None:
         "configs.update_config.adjust_config_with_unaligned_cpu_tp": _keep_config,
         "utils.numa_utils.init_threads_binding": _leave_threads_unbound,
         "layers.sampler.murmur_hash32": _sampling_noise,
+        "mem_cache.pool_host.common.alloc_with_host_register": _unpinned_buffer,
+        "layers.dp_attention.memcpy": _copy_rows,
+        "layers.attention.torch_native_backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value": lambda _: 1,
+        "models.deepseek_common.attention_backend_handler.AttentionBackendRegistry.get_handler": _absorbed_attention,
+        **{f"distributed.parallel_state.reg_{name}": _collective(name) for name in _COLLECTIVES},
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
+    HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts, HookType.AROUND)
+
+
+def _own_experts(forward: Any, layer: Any, hidden: Tensor, chosen: Any, *args: Any) -> Any:
+    """Another rank's experts are numbered -1, which the GPU's kernel skips. The plain one gets a row for each other."""
+    rows, places = torch.nonzero(chosen.topk_ids >= 0, as_tuple=True)
+    if not len(rows):
+        return torch.zeros_like(hidden)
+    own = {name: getattr(chosen, name)[rows, places, None] for name in ("topk_ids", "topk_weights")}
+    return torch.zeros_like(hidden).index_add_(0, rows, forward(layer, hidden[rows], chosen._replace(**own), *args))
+
+
+def _absorbed_attention(*_: Any) -> Any:
+    """Plain attention reads its keys from the cache, so latent attention must take the form that works on those."""
+    from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
+
+    return lambda *_: AttnForwardMethod.MLA
+
+
+def _collective(name: str) -> Any:
+    """Data-parallel attention calls these through operators that are registered for CUDA alone."""
+
+    def run(*args: Any, group_name: str | None = None) -> None:
+        from sglang.srt.distributed.parallel_state import _groups
+
+        *tensors, group = (*args, group_name) if group_name else args
+        getattr(_groups[group](), f"_{name}")(*tensors)
+
+    return run
+
+
+def _copy_rows(*args: Any) -> None:
+    """In place of a Triton kernel."""
+    from sglang.srt.layers.dp_attention import memcpy_cpu
+
+    memcpy_cpu(*args)
+
+
+def _unpinned_buffer(dims: tuple[int, ...], dtype: torch.dtype, **_: Any) -> Tensor:
+    """For the routes that it records. SGLang would pin them through the CUDA runtime."""
+    return torch.empty(dims, dtype=dtype)
 
 
 def _keep_config(config: Any, *_: Any) -> Any:

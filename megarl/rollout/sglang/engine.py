@@ -1,10 +1,15 @@
 """One tensor-parallel SGLang replica behind the engine interface."""
 
 import asyncio
+import base64
 import contextlib
+import functools
+import itertools
 from collections.abc import Awaitable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from megarl.errors import RunError
@@ -13,7 +18,7 @@ from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command
 from megarl.rollout.sglang.metrics import SGLangMetrics
 from megarl.rollout.sglang.server import Server
-from megarl.weights.receiver import Link
+from megarl.trajectory import Choices
 
 _WEIGHT_MEMORY, _CACHE_MEMORY = ["weights"], ["kv_cache", "cuda_graph"]
 _DRAIN_TIMEOUT_S = 60
@@ -32,12 +37,17 @@ class SGLangEngine(Engine):
         site.scratch.mkdir()
         self._metrics = SGLangMetrics()
         with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
-            self._server, self._ranks = start_server(spec, site), spec.tp
+            self._server, self._ranks = start_server(spec, site), spec.parallel.tp
+        self._model, turns = (
+            spec.architecture,
+            itertools.cycle(range(spec.parallel.dp) if spec.parallel.dp > 1 else [None]),
+        )
+        self._attention_rank = functools.lru_cache(1 << 16)(lambda _group: next(turns))  # each has a cache of its own
         self._manager = self._server.manager
         self._failure_file = site.scratch / "failure"
         self._released: set[str] = set()
         self._in_session, self._drained = False, True
-        self._unsent_links: Sequence[Link] = ()
+        self._unsent_links: Sequence[Path] = ()
 
         from sglang.srt.managers import io_struct
 
@@ -49,7 +59,7 @@ class SGLangEngine(Engine):
     def own_metrics(self) -> Iterable[Any]:
         return self._metrics.collect()
 
-    async def connect(self, links: Sequence[Link]) -> None:
+    async def connect(self, links: Sequence[Path]) -> None:
         self._unsent_links = links  # the loader runs only in an update, when the weights' memory has been granted
 
     async def load_round(self, index: int) -> None:
@@ -91,7 +101,12 @@ class SGLangEngine(Engine):
             "sampling_seed": request.seed,
         }
         reply = await self._server.engine.async_generate(
-            input_ids=request.prompt.tolist(), sampling_params=parameters, return_logprob=True
+            input_ids=request.prompt.tolist(),
+            sampling_params=parameters,
+            return_logprob=True,
+            return_routed_experts=sampling.routes,
+            routed_experts_start_len=request.known_routes if sampling.routes else 0,
+            routed_dp_rank=self._attention_rank(request.group),
         )
         meta = reply["meta_info"]
         finish = meta["finish_reason"]["type"]
@@ -100,9 +115,16 @@ class SGLangEngine(Engine):
         if meta["weight_version"] != str(version):
             raise RunError(f"SGLang served weight version {meta['weight_version']}, not {version}")
         entries = meta.get("output_token_logprobs") or []
-        return Stretch(
-            [entry[1] for entry in entries], [entry[0] for entry in entries], None if finish == "abort" else finish
-        )
+        tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+        routes = [self._routes(meta.get("routed_experts") or "")] if sampling.routes else []
+        return Stretch(tokens, log_probs, None if finish == "abort" else finish, routes)
+
+    def _routes(self, encoded: str) -> Choices:
+        """SGLang has a place for every layer, dense ones too."""
+        assert self._model.experts is not None
+        shape = -1, self._model.layers, self._model.experts.chosen
+        routes = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(shape)
+        return routes[:, self._model.expert_layers.start :].astype(np.int16)
 
     async def _begin_update(self, version: int) -> None:
         await self._drain()
@@ -145,7 +167,7 @@ class SGLangEngine(Engine):
     async def _command(
         self,
         name: str,
-        argument: Sequence[Link] | int | None = None,
+        argument: Sequence[Path] | int | None = None,
         flush_cache: bool = False,
         weight_version: str | None = None,
     ) -> None:

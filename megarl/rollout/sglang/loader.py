@@ -4,27 +4,22 @@ SGLang 1.0.1 moves each value of an update to the device, gives the loader no wa
 So a command travels as JSON in a tensor's name, and failures come back as a file that rank 0 writes.
 """
 
-import dataclasses
 import json
 import traceback
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.weights.buckets import BucketHandle
-from megarl.weights.plan import Slot
 from megarl.weights.receiver import Link, Receiver
 
 _receivers: WeakKeyDictionary[nn.Module, Receiver] = WeakKeyDictionary()
 
 
-def encode_command(name: str, argument: Link | int | None, failure_file: Path) -> str:
-    value = dataclasses.asdict(argument) if isinstance(argument, Link) else argument
-    return json.dumps([name, value, str(failure_file)])
+def encode_command(name: str, argument: Path | int | None, failure_file: Path) -> str:
+    return json.dumps([name, argument, failure_file], default=str)
 
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
@@ -33,7 +28,7 @@ def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> No
     try:
         match name:
             case "connect":
-                _receivers[model] = Receiver(model, _decode_link(argument))
+                _receivers[model] = Receiver(model, Link.collect(Path(argument)))
             case "begin":
                 _receivers[model].begin(argument)
             case "load":
@@ -61,8 +56,3 @@ def _report(failure: str | None, file: Path) -> None:
         torch.distributed.all_gather_object(failures, failure, group.cpu_group)
     if group.rank_in_group == 0 and any(failures):
         file.write_text("; ".join(f"SGLang rank {rank}: {text}" for rank, text in enumerate(failures) if text))
-
-
-def _decode_link(fields: dict[str, Any]) -> Link:
-    rounds = [[Slot(*slot) for slot in slots] for slots in fields["rounds"]]
-    return Link(BucketHandle(**fields["inbox"]), fields["shapes"], fields["filled"], rounds)

@@ -1,9 +1,11 @@
 """The life of one replica's SGLang processes."""
 
 import asyncio
+import contextlib
 import ctypes
 import logging
 import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Awaitable
@@ -33,12 +35,13 @@ class Server:
             with deaf_children():
                 self.engine = _launch(arguments)
         except BaseException:
-            _kill(set(multiprocessing.active_children()) - before)
+            _kill(_started_since(before))
             raise
         self.manager = self.engine.tokenizer_manager  # Engine's own methods refuse to run inside an event loop
-        self._processes = set(multiprocessing.active_children()) - before
-        for process in self._processes:
-            self._loop.add_reader(process.sentinel, self._note_death, process)
+        self._processes = _started_since(before)
+        self._sentinels = [os.pidfd_open(process.pid) for process in self._processes]
+        for sentinel, process in zip(self._sentinels, self._processes, strict=True):
+            self._loop.add_reader(sentinel, self._note_death, sentinel, process.pid)
         self._shared_files = {file for process in self._processes for file in _shared_files(process.pid)}
         if self.manager is not None:  # a replica has one, on its first node
             self.manager._subprocess_watchdog.stop()
@@ -58,16 +61,17 @@ class Server:
     def close(self) -> None:
         for task in self.manager.asyncio_tasks if self.manager else ():
             task.cancel()
-        for process in self._processes:
-            self._loop.remove_reader(process.sentinel)
+        while self._sentinels:
+            self._loop.remove_reader(sentinel := self._sentinels.pop())
+            os.close(sentinel)
         _kill(self._processes)
         for file in self._shared_files:
             file.unlink(missing_ok=True)
 
-    def _note_death(self, process: multiprocessing.process.BaseProcess) -> None:
-        self._loop.remove_reader(process.sentinel)
+    def _note_death(self, sentinel: int, pid: int) -> None:
+        self._loop.remove_reader(sentinel)
         if not self._death.done():
-            self._death.set_result(f"SGLang's process {process.pid} died; any traceback of its own is printed above")
+            self._death.set_result(f"SGLang's process {pid} died; any traceback of its own is printed above")
 
 
 def _launch(arguments: dict[str, Any]) -> Any:
@@ -103,8 +107,20 @@ def _shared_files(pid: int | None) -> set[Path]:
         return set()
 
 
-def _kill(processes: set[multiprocessing.process.BaseProcess]) -> None:
+def _started_since(before: set[multiprocessing.process.BaseProcess]) -> list[psutil.Process]:
+    """With data-parallel attention, the schedulers are the children of a controller."""
+    found = []
+    for child in set(multiprocessing.active_children()) - before:
+        with contextlib.suppress(psutil.Error):
+            found.append(process := psutil.Process(child.pid))
+            found += process.children() if "controller" in " ".join(process.cmdline()) else []
+    return found
+
+
+def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
-        process.kill()
-    for process in processes:
-        process.join(10)
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for child in multiprocessing.active_children():
+        if any(child.pid == process.pid for process in processes):
+            child.join(10)

@@ -1,6 +1,7 @@
 """The arguments and environment that an SGLang replica is started with."""
 
 import importlib.util
+import json
 import os
 import warnings
 from typing import Any
@@ -25,7 +26,19 @@ _RESERVED = {
     "mem_fraction_static": "set rollout.memory_fraction",
     "enable_metrics": "set run.prometheus",
     "quantization": "FP8 and other quantised rollout are not offered yet",
-    **dict.fromkeys(("dp_size", "pp_size", "ep_size"), "replicas are tensor parallel, and fill all their devices"),
+    "ep_size": "set rollout.ep",
+    **dict.fromkeys(("attn_dp_size", "dp_size", "enable_dp_attention"), "set rollout.dp"),
+    "pp_size": "replicas have no pipeline",
+    "enable_return_routed_experts": "set algorithm.routing_replay",
+    "json_model_override_args": "the trainer would not see the change; edit the model's config.json",
+    **dict.fromkeys(
+        (
+            *("moe_runner_backend", "moe_a2a_backend", "moe_dense_tp_size", "moe_dp_size", "enable_dp_lm_head"),
+            *("disable_shared_experts_fusion", "enforce_shared_experts_fusion", "attn_cp_size", "enable_eplb"),
+            *("ep_num_redundant_experts", "init_expert_location"),
+        ),
+        "it would cut, move or repack weights where the sync does not expect it",
+    ),
     **dict.fromkeys(
         ("nnodes", "node_rank", "dist_init_addr"), "a replica spans nodes if rollout.tp is larger than one"
     ),
@@ -37,6 +50,9 @@ _RESERVED = {
 def check(spec: EngineSpec) -> None:
     if importlib.util.find_spec("sglang") is None:
         raise InputError("rollout.engine=sglang, but SGLang is not installed; run `make install`")
+    model = spec.architecture
+    if model.family == "mixtral" and (model.rope_scaling or model.heads * model.head_dim != model.hidden):
+        raise InputError("SGLang's Mixtral ignores head_dim and RoPE scaling; use rollout.engine=transformers")
     for key in spec.args:
         if key in _RESERVED:
             raise InputError(f"rollout.engine_args.{key} cannot be set: {_RESERVED[key]}")
@@ -57,6 +73,7 @@ def select_device(device: str) -> None:
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
     else:
         os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
+        os.environ["SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"] = "0"  # it would reorder the rows of the experts' weights
 
 
 def select_network(site: Site) -> None:
@@ -76,10 +93,11 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "custom_weight_loader": [LOADER],
         "dtype": spec.dtype,
         "device": spec.device,
-        "tp_size": spec.tp,
+        "tp_size": spec.parallel.tp,
+        "json_model_override_args": json.dumps(_model_settings(spec)),
         "nnodes": site.nodes,
         "node_rank": site.node_rank,
-        "dist_init_addr": site.rendezvous.removeprefix("tcp://") if site.nodes > 1 else None,
+        "dist_init_addr": site.ports or (site.rendezvous.removeprefix("tcp://") if site.nodes > 1 else None),
         "mem_fraction_static": spec.memory_fraction,
         "skip_tokenizer_init": True,
         "grammar_backend": "none",
@@ -88,15 +106,34 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "host": LOOPBACK,
         "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }
+    arguments |= _cpu_arguments(spec) if spec.device == "cpu" else {"enable_memory_saver": True}
+    return arguments | (_expert_arguments(spec) if spec.architecture.experts else {}) | dict(spec.args)
+
+
+def _model_settings(spec: EngineSpec) -> dict[str, Any]:
+    """The weights arrive dequantised. transformers saves a DeepSeek without three keys that SGLang needs."""
+    deepseek = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    experts = spec.architecture.experts
     return (
-        arguments | (_cpu_arguments(spec) if spec.device == "cpu" else {"enable_memory_saver": True}) | dict(spec.args)
+        {"quantization_config": None}
+        | (deepseek if spec.architecture.latent else {})
+        | ({"norm_topk_prob": experts.normalised} if experts else {})
     )
+
+
+def _expert_arguments(spec: EngineSpec) -> dict[str, Any]:
+    return {
+        "ep_size": spec.parallel.ep,
+        "attn_dp_size": spec.parallel.dp,
+        "enable_return_routed_experts": spec.routes,
+        "disable_shared_experts_fusion": True,
+        "moe_runner_backend": "triton" if spec.device == "cuda" else "auto",  # others repack the experts' weights
+    }
 
 
 def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
     """Host memory is shared with the trainer, so the KV cache is sized by need and not as a fraction."""
-    model = spec.architecture
-    token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * 4
+    token_bytes = spec.architecture.cached_elements() * 4
     longest = spec.max_sequence_tokens + 64  # SGLang holds a few tokens back
     return {
         "attention_backend": "torch_native",

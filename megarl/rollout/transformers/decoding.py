@@ -1,14 +1,16 @@
 """Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from megarl.rollout.engine import Request, Stretch
 from megarl.rollout.transformers.kv_cache import KVCache
+from megarl.trajectory import Choices
 
 
 @dataclass
@@ -17,6 +19,7 @@ class _Row:
     generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
     tokens: list[int]
     log_probs: list[float]
+    routes: list[Choices]
 
     @property
     def stopped(self) -> bool:
@@ -27,11 +30,11 @@ class _Row:
 def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
     """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
     rows = [
-        _Row(request, torch.Generator(model.device).manual_seed(request.seed), stretch.tokens, stretch.log_probs)
-        for request, stretch in zip(requests, stretches, strict=True)
+        _Row(request, torch.Generator(model.device).manual_seed(request.seed), tokens, log_probs, cast(Any, routes))
+        for request, (tokens, log_probs, _, routes) in zip(requests, stretches, strict=True)
     ]
     cache = KVCache([len(request.prompt) for request in requests], model.device)
-    live, logits = rows, _prefill(model, cache, requests)
+    live, logits = rows, _prefill(model, cache, rows)
     while True:
         _sample(logits, live)
         going = [
@@ -43,26 +46,40 @@ def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) ->
         if len(going) < len(live):
             live = [live[old] for old in cache.keep(going)]
         tokens = torch.tensor([row.tokens[-1] for row in live], device=model.device)
-        logits = _next_logits(model, cache, tokens[:, None], cache.start_step()[:, None])
+        logits, routes = _next_logits(model, cache, tokens[:, None], cache.start_step()[:, None], live)
+        for index, row in enumerate(live):
+            row.routes += [routes[index : index + 1]] if row.request.sampling.routes else []
 
 
-def _prefill(model: Any, cache: KVCache, requests: Sequence[Request]) -> Tensor:
+def _prefill(model: Any, cache: KVCache, rows: list[_Row]) -> Tensor:
     """The logits of each row's first token, [rows, vocab]."""
     sharing: dict[bytes, list[int]] = {}
-    for row, request in enumerate(requests):
-        sharing.setdefault(request.prompt.tobytes(), []).append(row)
-    logits = torch.empty(len(requests), model.config.vocab_size, device=model.device)
-    for rows in sharing.values():
-        tokens = torch.tensor(requests[rows[0]].prompt, dtype=torch.long, device=model.device)
-        cache.start_prefill(rows)
-        logits[rows] = _next_logits(model, cache, tokens[None], torch.arange(len(tokens), device=model.device)[None])
+    for index, row in enumerate(rows):
+        sharing.setdefault(row.request.prompt.tobytes(), []).append(index)
+    logits = torch.empty(len(rows), model.config.vocab_size, device=model.device)
+    for indices in sharing.values():
+        own = [rows[index] for index in indices]
+        tokens = torch.tensor(own[0].request.prompt, dtype=torch.long, device=model.device)
+        cache.start_prefill(indices)
+        positions = torch.arange(len(tokens), device=model.device)
+        logits[indices], routes = _next_logits(model, cache, tokens[None], positions[None], own)
+        for row in own:
+            row.routes += [routes[row.request.known_routes :]] if row.request.sampling.routes else []
     return logits
 
 
-def _next_logits(model: Any, cache: KVCache, tokens: Tensor, positions: Tensor) -> Tensor:
-    output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=1, kv_cache=cache)
-    logits: Tensor = output.logits[:, 0].float()
-    return logits
+def _next_logits(
+    model: Any, cache: KVCache, tokens: Tensor, positions: Tensor, rows: list[_Row]
+) -> tuple[Tensor, Choices]:
+    """With the experts that each token went to, if any of the rows wants them."""
+    chosen: list[Tensor] = []
+    with contextlib.ExitStack() as hooks:
+        for layer in model.model.layers if any(row.request.sampling.routes for row in rows) else ():
+            if hasattr(layer.mlp, "experts"):
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(lambda _, __, found: chosen.append(found[2])))
+        output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=1, kv_cache=cache)
+    routes = torch.stack(chosen, 1) if chosen else torch.empty(0)
+    return output.logits[:, 0].float(), routes.short().cpu().numpy()
 
 
 def _sample(logits: Tensor, rows: list[_Row]) -> None:

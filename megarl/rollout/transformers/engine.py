@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ from megarl.errors import InputError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.transformers.decoding import decode
 from megarl.rollout.transformers.kv_cache import cached_attention
+from megarl.weights.architecture import ROUTER_BIAS
 from megarl.weights.receiver import Link, Receiver
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
 
 
 def check(spec: EngineSpec) -> None:
-    if spec.tp > 1:
-        raise InputError(f"rollout.tp={spec.tp} needs rollout.engine=sglang; the transformers engine is not parallel")
+    if (tp := spec.parallel.tp) > 1:
+        raise InputError(f"rollout.tp={tp} needs rollout.engine=sglang; the transformers engine is not parallel")
     check_keys("rollout.engine_args", spec.args, [_BATCH_ARGUMENT], "the transformers engine")
     for key, value in spec.args.items():
         if not isinstance(value, int) or value < 1:
@@ -35,16 +37,16 @@ class TransformersEngine(Engine):
         self._waiting: dict[object, dict[Request, Stretch]] = {}  # calls, oldest first
         self._aborts = 0
 
-    async def connect(self, links: Sequence[Link]) -> None:
+    async def connect(self, links: Sequence[Path]) -> None:
         (link,) = links
-        self._receiver = Receiver(self._model, link)
+        self._receiver = Receiver(self._model, Link.collect(link))
 
     async def load_round(self, index: int) -> None:
         self._receiver.load(index)
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
         """Calls that are waiting for their turn, as those of tool episodes do, join to fill a batch."""
-        stretches = {request: Stretch([], [], None) for request in requests}  # their tokens show how they ended
+        stretches = {request: Stretch([], [], None, []) for request in requests}  # their tokens show how they ended
         aborts, key = self._aborts, object()
         self._waiting[key] = stretches
         try:
@@ -97,6 +99,9 @@ def _empty_model(spec: EngineSpec) -> Any:
     with no_init_weights(), torch.device(spec.device):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype), attn_implementation="megarl")
     model.tie_weights()
+    for name, buffer in model.named_buffers():
+        if name.endswith(ROUTER_BIAS):
+            buffer.data = buffer.data.float()
     return model.eval().requires_grad_(False)
 
 

@@ -73,4 +73,6 @@ def cached_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, scaling: float, kv_cache: KVCache, **_: Any
 ) -> tuple[Tensor, None]:
     """For transformers' `AttentionInterface`. The cache arrives as a keyword argument of the model's forward pass."""
-    return kv_cache.attend(module.layer_idx, query, key, value, scaling), None
+    if (width := value.shape[-1]) != key.shape[-1]:  # as in latent attention
+        query, key, value = (pad(own, (0, max(width, key.shape[-1]) - own.shape[-1])) for own in (query, key, value))
+    return kv_cache.attend(module.layer_idx, query, key, value, scaling)[..., :width], None

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.training.learner import LearnerSpec
+from megarl.training.megatron.layers import uses_transformer_engine
 
 # Settings that Megatron would accept, as patterns, by the reason why they cannot be honoured.
 _REFUSED = {
@@ -21,15 +21,19 @@ _REFUSED = {
         experimental_attention_variant layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
         glu_linear_offset activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
     """,
-    "the supported models have no experts": "num_moe_experts *moe_* expert_*",
-    "the weight map does not cover that layout": "*context_parallel*",
+    "routing follows from the model, with aux_loss_coef and algorithm.routing_replay": """
+        num_moe_experts moe_router_* moe_aux_* moe_z_* moe_input_jitter_eps moe_enable_routing_replay *capacity*
+        moe_token_drop* moe_apply_probs_on_input moe_latent_size moe_shared_expert_gate moe_layer_recompute
+        overlap_moe_* moe_extended_tp moe_use_legacy_grouped_gemm
+    """,
+    "megarl divides the context itself, by `parallel.cp`": "*context_parallel* cp_comm_type",
     "the pipeline follows from `parallel`, with its vpp, first_layers and last_layers": """
         virtual_pipeline_* num_layers_in_* pipeline_model_parallel_layout account_for_* microbatch_group_size_*
     """,
     "megarl trains in float32 or bfloat16": "fp16 fp8* fp4* *autocast* quant_recipe",
     "it reaches only code that megarl replaces": """
         attention_backend attention_softmax_in_fp32 masked_softmax_fusion apply_query_key_layer_scaling
-        cross_entropy_* defer_embedding_wgrad_compute transformer_impl *init_method_std
+        cross_entropy_* defer_embedding_wgrad_compute *init_method_std
     """,
     "micro-batches vary in length": "*cuda_graph* tp_comm_*",
 }
@@ -38,6 +42,7 @@ _REFUSED = {
 def transformer_config(spec: LearnerSpec) -> TransformerConfig:
     fixed, given = _fixed_settings(spec), spec.config.megatron_args
     section = "critic.megatron_args" if spec.role == "critic" else "actor.megatron_args"
+    kind = MLATransformerConfig if spec.architecture.latent else TransformerConfig
     check_keys(section, given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron")
     for key in given:
         if key in fixed:
@@ -47,27 +52,14 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
                 raise InputError(f"{section}.{key} cannot be set: {reason}")
     if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
         raise InputError(f"{section}.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
+    if spec.architecture.experts and "moe" in (given.get("recompute_modules") or ()):
+        raise InputError(f"{section}.recompute_modules cannot hold moe, which would route by another micro-batch")
     try:
-        return TransformerConfig(**(_default_settings(spec) | given | fixed))
+        return kind(**(_default_settings(spec) | given | fixed))
     except (AssertionError, ValueError, TypeError) as error:
         if not given:
             raise
         raise InputError(f"Megatron refuses {section}: {error}") from None
-
-
-def optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
-    adam = spec.config.optimizer
-    return OptimizerConfig(
-        optimizer="adam",
-        lr=adam.lr,
-        weight_decay=adam.weight_decay,
-        adam_beta1=adam.betas[0],
-        adam_beta2=adam.betas[1],
-        adam_eps=adam.eps,
-        bf16=spec.dtype == "bfloat16",
-        params_dtype=getattr(torch, spec.dtype),
-        use_distributed_optimizer=True,
-    )
 
 
 def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
@@ -93,9 +85,14 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "pipeline_dtype": dtype,
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep if model.experts else 1,
+        "expert_tensor_parallel_size": 1,
+        "transformer_impl": "transformer_engine" if uses_transformer_engine(spec.device) else "local",
         **_pipeline_settings(spec),
+        **_expert_settings(spec),
+        **_latent_settings(spec),
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # variable lengths demand it, even of a dense model
         # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
         "calculate_per_token_loss": True,
         "finalize_model_grads_func": lambda model, _tokens=None, **options: finalize_model_grads(
@@ -123,10 +120,46 @@ def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
     return settings | interleaved if parallel.vpp > 1 else dict(settings)
 
 
+def _expert_settings(spec: LearnerSpec) -> dict[str, Any]:
+    if (experts := (model := spec.architecture).experts) is None:
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_router_topk": experts.chosen,
+        "moe_router_pre_softmax": True,  # unused, as Megatron's router is, but one expert a token demands it
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_ffn_hidden_size": experts.width,
+        "moe_shared_expert_intermediate_size": experts.shared_width or None,
+        "moe_layer_freq": [int(i in model.expert_layers) for i in range(model.layers)] if experts.dense_layers else 1,
+        "moe_grouped_gemm": uses_transformer_engine(spec.device),
+        "sequence_parallel": spec.config.parallel.tp > 1,
+    }
+
+
+def _latent_settings(spec: LearnerSpec) -> dict[str, Any]:
+    if (latent := spec.architecture.latent) is None:
+        return {}
+    return {
+        "q_lora_rank": latent.query_rank,
+        "kv_lora_rank": latent.kv_rank,
+        "qk_head_dim": spec.architecture.head_dim - latent.rope_dim,
+        "qk_pos_emb_head_dim": latent.rope_dim,
+        "v_head_dim": latent.value_dim,
+        "rope_type": "rope",  # `LatentAttention` supplies the angles
+        "apply_rope_fusion": False,
+        "sequence_parallel": spec.config.parallel.tp > 1,
+    }
+
+
 def _default_settings(spec: LearnerSpec) -> dict[str, Any]:
     recompute: dict[str, dict[str, Any]] = {
         "none": {},
         "selective": {"recompute_granularity": "selective"},
         "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     }
-    return {"sequence_parallel": spec.config.parallel.tp > 1, **recompute[spec.config.recompute]}
+    return {
+        "sequence_parallel": spec.config.parallel.tp > 1,
+        "moe_token_dispatcher_type": "alltoall",  # variable lengths rule out Megatron's default, even in a dense model
+        **recompute[spec.config.recompute],
+    }

@@ -37,6 +37,7 @@ def import_megatron() -> None:
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = redirected
     _use_cpu_generator()
+    _keep_split_sizes_on_the_host()
 
 
 class ConstructionMode(TorchFunctionMode):
@@ -62,6 +63,18 @@ class _Overlay(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+class _Stream:
+    """A stream, and its events. On a CPU, work is done when its call returns."""
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __init__ = wait_stream = wait_event = synchronize = _nothing
+
+    def record_event(self) -> "_Stream":
+        return self
 
 
 @contextlib.contextmanager
@@ -102,12 +115,25 @@ def _redirected_torch() -> ModuleType:
         torch.cuda,
         current_device=lambda: _CPU,
         synchronize=lambda *_: None,
-        current_stream=lambda *_: None,  # 0.21 asks before each reduction, to wait for events that a CPU never has
+        Stream=_Stream,
+        current_stream=_Stream,
+        stream=contextlib.nullcontext,
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=lambda *_: torch.get_rng_state(),
     )
     return _Overlay(torch, cuda=cuda, **{name: on_cpu(getattr(torch, name)) for name in _FACTORIES})
+
+
+def _keep_split_sizes_on_the_host() -> None:
+    """The experts' dispatcher makes them arrays only on their way off a GPU, and torch takes no tensor for them."""
+
+    def to_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
+
+    vars(importlib.import_module("megatron.core.transformer.moe.token_dispatcher"))["maybe_move_tensor_to_cpu"] = (
+        to_host
+    )
 
 
 def _use_cpu_generator() -> None:

@@ -1,6 +1,6 @@
 """Megatron's GPT model, taking a pack and giving log-probs or values at its sampled tokens."""
 
-import dataclasses
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -8,64 +8,93 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megarl.training.attention import PackedInputs
+from megarl.data.packing import Pack, Share, context_share, routes_of
+from megarl.training.attention import PackedInputs, to_device
 from megarl.training.learner import LearnerSpec
 from megarl.training.log_probs import VocabShard, log_probs_and_entropy
 from megarl.training.megatron.layers import PackCarrier, block_spec
+from megarl.training.megatron.router import Router, RouterTally, Routing
+from megarl.training.rotary import attention_scales, rotary_frequencies
 from megarl.training.rows import select_rows
-from megarl.weights.holders import megatron_vocab
 from megarl.weights.layout import part
+from megarl.weights.megatron_layout import megatron_vocab, stage_chunks
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
     """One chunk of a pipeline stage."""
 
     def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device, chunk: int) -> None:
-        model, tp, chunks = spec.architecture, config.tensor_model_parallel_size, spec.config.parallel.vpp
-        vp_stage = chunk if chunks > 1 else None
+        model, parallel = spec.architecture, spec.config.parallel
+        layers = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())[chunk]
         super().__init__(
             config,
-            block_spec(config, model, spec.device, vp_stage),
-            vocab_size=megatron_vocab(model, tp),
+            block_spec(model, spec.device, layers),
+            vocab_size=megatron_vocab(model, parallel.tp),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
-            post_process=parallel_state.is_pipeline_last_stage() and chunk == chunks - 1,
+            post_process=parallel_state.is_pipeline_last_stage() and chunk == parallel.vpp - 1,
             share_embeddings_and_output_weights=model.tied,
-            position_embedding_type="rope",
-            rotary_base=model.rope_theta,
-            vp_stage=vp_stage,
+            position_embedding_type="none",  # `forward` gives the angles
+            vp_stage=chunk if parallel.vpp > 1 else None,
         )
-        self._scalar_head = model.scalar_head
+        self._model, self._device, self._temperature = model, device, spec.sampling.temperature
         if model.scalar_head and self.post_process:
             # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
-            self.output_layer = torch.nn.Linear(model.hidden, 1, bias=False)
+            self.output_layer = torch.nn.Linear(model.hidden, 1, bias=False, dtype=config.params_dtype)
             torch.nn.init.zeros_(self.output_layer.weight)
-        frequencies = self.rotary_pos_emb.inv_freq
-        if model.rope_scaling is not None:  # GPTModel passes on the factor only, and assumes Llama 3.1's other three
-            frequencies = self.rotary_pos_emb._apply_scaling(frequencies, **dataclasses.asdict(model.rope_scaling))
-        self._frequencies = frequencies.to(device).repeat(2)  # not a buffer, so that it stays fp32
-        self._temperature = spec.sampling.temperature
-        start, stop = part(self.vocab_size, parallel_state.get_tensor_model_parallel_rank(), tp)
-        self._shard = VocabShard(
-            start, min(stop, model.vocab) - start, parallel_state.get_tensor_model_parallel_group()
-        )
+        self._routed = [number for number in layers if number in model.expert_layers]
+        for number, layer in zip(layers, self.decoder.layers, strict=True):
+            if experts := model.experts_in(number):
+                layer.mlp.router = Router(config, experts, number, spec.config.aux_loss_coef)
+                layer.register_forward_pre_hook(_hand_to_router, with_kwargs=True)
+                for parameter in layer.mlp.experts.parameters():
+                    parameter.allreduce = False  # at ep=1 Megatron would not sum their gradients over tensor ranks
+        self._frequencies = rotary_frequencies(model).to(device).repeat(2)  # not a buffer, so that it stays fp32
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self._context_group = parallel_state.get_context_parallel_group()
+        start, stop = part(self.vocab_size, self._tensor_group.rank(), parallel.tp)
+        self._shard = VocabShard(start, min(stop, model.vocab) - start, self._tensor_group)
 
-    def forward(self, inputs: PackedInputs) -> Tensor:
-        """Hidden states [rows, 1, hidden] for the next stage or, on the last, those that predict a sampled token."""
-        hidden = self.embedding(inputs.tokens[None], None) if self.pre_process else None
+    def carrier(self, packed: Pack, tally: RouterTally) -> PackCarrier:
+        share = context_share(packed, self._context_group.rank(), self._context_group.size())
+        inputs, (amplitude, scale) = PackedInputs.of(share, self._device), attention_scales(self._model)
         angles = torch.outer(inputs.positions.float(), self._frequencies)[:, None, None]
-        output: Tensor = self.decoder(hidden, None, rotary_pos_emb=angles, packed_seq_params=PackCarrier(inputs=inputs))
+        routing = self._routing(packed, share, tally) if self._routed else None
+        return PackCarrier(inputs=inputs, angles=angles, amplitude=amplitude, scale=scale, routing=routing)
+
+    def _routing(self, packed: Pack, share: Share, tally: RouterTally) -> Routing:
+        rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
+        first = self._routed[0] - self._model.expert_layers.start
+        routes, replayed = routes_of(packed, slice(first, first + len(self._routed))), {}
+        if routes is not None:
+            replayed = dict(zip(self._routed, to_device(routes[rows], self._device).unbind(1), strict=True))
+        weight = sum(t.token_weight * t.sampled_count for t in packed.trajectories) / len(self._model.expert_layers)
+        return Routing(to_device(rows < packed.real_rows, self._device), replayed, weight, tally)
+
+    def forward(self, carrier: PackCarrier) -> Tensor:
+        """Hidden states [rows, 1, hidden] for the next stage or, on the last, those that predict a sampled token."""
+        hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
+        output: Tensor = self.decoder(hidden, None, rotary_pos_emb=carrier.angles, packed_seq_params=carrier)
         if not self.post_process:
             return output
         if self.config.sequence_parallel:
             # The head gives each rank its input's whole gradient, so the backward pass here must split, not sum.
             output = tensor_parallel.gather_from_sequence_parallel_region(output, tensor_parallel_output_grad=False)
-        return select_rows(output.squeeze(1), inputs.predictors)
+        return select_rows(output.squeeze(1), carrier.inputs.predictors)
 
-    def head(self, predicting: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        """Log-probs and entropy, or values; each [sampled], in fp32."""
-        if self._scalar_head:
-            return (predicting.float() @ self.output_layer.weight[0].float(),)
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return log_probs_and_entropy(predicting, weight, labels, self._temperature, self._shard)
+    def head(self, predicting: Tensor, carrier: PackCarrier) -> tuple[Tensor, ...]:
+        """Log-probs and entropy, or values; each [sampled], in fp32, for the whole pack."""
+        if self._model.scalar_head:
+            outputs: tuple[Tensor, ...] = (predicting.float() @ self.output_layer.weight[0].float(),)
+        else:
+            weight = self.shared_embedding_or_output_weight() if self._model.tied else self.output_layer.weight
+            outputs = log_probs_and_entropy(predicting, weight, carrier.inputs.labels, self._temperature, self._shard)
+        if self._context_group.size() == 1:
+            return outputs
+        # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
+        placed = (own.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, own) for own in outputs)
+        return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)
+
+
+def _hand_to_router(layer: Any, _: Any, arguments: dict[str, Any]) -> None:
+    layer.mlp.router.routing = arguments["packed_seq_params"].routing

@@ -1,0 +1,184 @@
+"""Whether parallel sizes suit a model and a cluster, and which nearby ones would."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from megarl.config.checks import check_layout
+from megarl.config.parallel import EngineParallel, ParallelConfig
+from megarl.config.placement import LayoutError, parallel_of, pool_sizes
+from megarl.config.schema import Recipe
+from megarl.errors import InputError
+from megarl.planner.models import Models, recipe_models
+from megarl.weights.architecture import Architecture
+from megarl.weights.holders import heads_obstacle, mlp_obstacle
+from megarl.weights.megatron_layout import megatron_tp_obstacle
+
+Changes = dict[str, Any]  # values by dotted key
+M = TypeVar("M", bound=BaseModel)
+_SUGGESTIONS = 3
+
+
+def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> None:
+    """Raises InputError. A model on the actor's devices has the actor's sizes."""
+    if recipe.algorithm.routing_replay and with_engines and not models["actor"].experts:
+        raise InputError("algorithm.routing_replay has no effect on a model without experts")
+    for role, model in models.items():
+        if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.experts:
+            raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
+        owner = role if role != "judge" and getattr(getattr(recipe, role), "devices", None) else "actor"
+        parallel = parallel_of(recipe, owner)
+        if obstacle := learner_obstacle(f"{owner}.parallel", parallel, model, guest=role != "actor"):
+            raise LayoutError(obstacle if role == owner else f"for the {role} model, {obstacle}", recipe, owner)
+    if with_engines and (obstacle := engine_obstacle("rollout", recipe.rollout.parallel, models["actor"])):
+        raise LayoutError(obstacle, recipe, "rollout")
+
+
+def learner_obstacle(key: str, parallel: ParallelConfig, model: Architecture, guest: bool = False) -> str | None:
+    """A `guest` without experts may have taken its `ep` from the actor, and ignores it."""
+    if parallel.pp * parallel.vpp > model.layers:
+        sizes = f"{key}.pp={parallel.pp}" + (f" x vpp={parallel.vpp}" if parallel.vpp > 1 else "")
+        advice = f"vpp={model.layers // parallel.pp}" if parallel.pp <= model.layers else f"pp={model.layers}"
+        return f"{sizes} is more than the model's {model.layers} layers; use at most {advice}"
+    try:
+        parallel.chunks(model.layers)
+    except ValueError as error:
+        return f"{key}.first_layers and last_layers do not fit: {error}"
+    return _uncut(f"{key}.tp", parallel.tp, model.heads, lambda tp: megatron_tp_obstacle(model, tp)) or (
+        None if guest and not model.experts else _experts_obstacle(f"{key}.ep", parallel.ep, model)
+    )
+
+
+def engine_obstacle(key: str, parallel: EngineParallel, model: Architecture) -> str | None:
+    tp, ep, dp = parallel
+    for name, size in (("ep", ep), ("dp", dp)):
+        if tp % size:
+            return f"{key}.{name}={size} does not divide {key}.tp={tp}, the devices of a replica"
+    if dp > 1 and (model.family not in ("qwen3_moe", "deepseek_v3") or model.tied):
+        return f"{key}.dp={dp} is for untied Qwen3-MoE and DeepSeek-V3 models; for this one, replicas do the same"
+
+    def obstacle(tp: int) -> str | None:
+        if (experts := model.experts) and tp > experts.count:  # SGLang refuses it
+            return f"{experts.count} experts"
+        if experts and experts.width % max(tp // ep, 1):
+            return f"experts' width of {experts.width}"
+        return heads_obstacle(model, max(tp // dp, 1)) or mlp_obstacle(model, tp)
+
+    return _experts_obstacle(f"{key}.ep", ep, model) or _uncut(
+        f"{key}.tp", tp, model.heads * dp, obstacle, math.lcm(ep, dp)
+    )
+
+
+def _experts_obstacle(key: str, ep: int, model: Architecture) -> str | None:
+    if (experts := model.experts) is None:
+        return f"{key}={ep} needs a model with experts; use 1" if ep > 1 else None
+    return _uncut(key, ep, experts.count, lambda ep: f"{experts.count} experts" if experts.count % ep else None)
+
+
+def _uncut(key: str, size: int, most: int, obstacle: Callable[[int], str | None], step: int = 1) -> str | None:
+    if not (found := obstacle(size)):
+        return None
+    *others, last = [str(own) for own in range(step, most + 1, step) if not obstacle(own)] or ["other sizes"]
+    return (
+        f"{key}={size} does not divide the model's {found}; use {' or '.join(filter(None, [', '.join(others), last]))}"
+    )
+
+
+@contextlib.contextmanager
+def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
+    """Adds the nearest layouts that work to a refusal of one."""
+    try:
+        yield
+    except LayoutError as error:
+        try:
+            models = recipe_models(error.recipe)
+        except InputError:
+            raise InputError(str(error)) from None
+        models = models if with_engines else {"actor": models["actor"]}
+        found = [as_overrides(own) for own in nearest_layouts(error.recipe, models, error.role, with_engines)]
+        raise InputError(
+            "\n  ".join([f"{error}. The nearest layouts that work:", *found]) if found else error
+        ) from None
+
+
+def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: bool = True) -> list[Changes]:
+    """The fewest doublings and halvings first. What is wrong in another role is left to its own refusal."""
+    devices = pool_sizes(recipe).get(role) or pool_sizes(recipe)["actor"] if with_engines else recipe.cluster.devices
+    if role == "rollout":
+        options = [{f"rollout.{key}": size for key, size in own._asdict().items()} for own in engine_layouts(devices)]
+    else:
+        vpp = parallel_of(recipe, role).vpp
+        options = [parallel_changes(role, own) for own in learner_layouts(devices, range(1, min(vpp, 64) + 1))]
+    now = parallel_of(recipe, role).model_dump() if role != "rollout" else recipe.rollout.parallel._asdict()
+
+    def distance(changes: Changes) -> float:
+        sizes = {key.rpartition(".")[2]: size for key, size in changes.items() if size}
+        return sum(abs(math.log2(size / now[name])) + 0.5 * (size != now[name]) for name, size in sizes.items())
+
+    def works(changes: Changes) -> bool:
+        candidate = changed(recipe, changes)
+        return passes(check_layout, candidate, with_engines) and passes(check_models, candidate, models, with_engines)
+
+    def passes(check: Callable[..., None], *args: Any) -> bool:
+        try:
+            check(*args)
+        except InputError as error:
+            return getattr(error, "role", role) != role
+        return True
+
+    nearest = itertools.islice(filter(works, sorted(options, key=distance)), _SUGGESTIONS)
+    return [differing(recipe, changes) for changes in nearest]
+
+
+def learner_layouts(devices: int, chunks: range) -> Iterator[ParallelConfig]:
+    for pp in divisors(devices):
+        for tp, ep in itertools.product(divisors(devices // pp), repeat=2):
+            for cp, vpp in itertools.product(divisors(devices // pp // tp), chunks if pp > 1 else [1]):
+                yield ParallelConfig(tp=tp, pp=pp, vpp=vpp, cp=cp, ep=ep)
+
+
+def engine_layouts(devices: int) -> Iterator[EngineParallel]:
+    for tp in divisors(devices):
+        yield from itertools.starmap(EngineParallel, itertools.product([tp], divisors(tp), divisors(tp)))
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if not number % size]
+
+
+def parallel_changes(role: str, parallel: ParallelConfig) -> Changes:
+    return {f"{role}.parallel.{key}": size for key, size in parallel.model_dump().items()}
+
+
+def differing(recipe: Recipe, changes: Changes) -> Changes:
+    """Those that alter the recipe, with what they mean for the models that take turns on the actor's devices."""
+    tree, found = recipe.model_dump(), {}
+    for key, value in changes.items():
+        section, *path = key.split(".")
+        guests = [own for own in ("critic", "reference", "reward") if tree[own] and not tree[own]["devices"]]
+        for role in (section, *(guests if section == "actor" else ())):
+            holder = tree[role] if len(path) == 1 else tree[role].get(path[0])
+            if holder and holder.get(path[-1], value) != value and (len(path) > 1 or role in (section, "critic")):
+                found[".".join([role, *path])] = value
+    return found
+
+
+def changed(recipe: Recipe, changes: Changes) -> Recipe:
+    """Unchecked."""
+    for key, value in differing(recipe, changes).items():
+        recipe = _with(recipe, key.split("."), value)
+    return recipe
+
+
+def _with(section: M, path: list[str], value: Any) -> M:
+    name, *rest = path
+    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
+
+
+def as_overrides(changes: Mapping[str, Any]) -> str:
+    spelt = {None: "null", True: "true", False: "false"}
+    return " ".join(f"{key}={spelt[v] if isinstance(v, bool | None) else v}" for key, v in changes.items())

@@ -1,0 +1,31 @@
+"""The sizes of a recipe's models. Those of the shipped recipes are known without the hub."""
+
+from pathlib import Path
+
+from megarl.config.loading import RECIPES
+from megarl.config.schema import Recipe
+from megarl.weights.architecture import Architecture
+from megarl.weights.families import read_architecture
+from megarl.weights.folder import find_architecture, read_json
+
+Models = dict[str, Architecture]  # by role
+
+
+def recipe_models(recipe: Recipe, offline: bool = True) -> Models:
+    """Raises InputError. A run is not `offline`: it reads each model's own `config.json`."""
+    sizes = _known_sizes if offline else find_architecture
+    models = {"actor": sizes(recipe.model.path, "model.path")}
+    if recipe.algorithm.kl_coef:
+        models["reference"] = models["actor"]
+    if critic := recipe.critic:
+        models["critic"] = (sizes(critic.path, "critic.path") if critic.path else models["actor"]).with_scalar_head()
+    if recipe.reward.model:
+        models["reward"] = sizes(recipe.reward.model, "reward.model")
+    if (judge := recipe.reward.judge) and judge.url is None:
+        models["judge"] = sizes(judge.model, "reward.judge.model")
+    return models
+
+
+def _known_sizes(path: str, key: str) -> Architecture:
+    shipped = None if Path(path).exists() else read_json(RECIPES / "models.json").get(path)
+    return read_architecture(shipped) if shipped else find_architecture(path, key)

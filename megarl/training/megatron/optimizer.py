@@ -1,0 +1,123 @@
+"""Megatron's gradient buffers and distributed optimizer, with Adam's state on the device or on the host."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from megarl.training.host_adam import HostAdam
+from megarl.training.learner import LearnerSpec
+
+_ALIGNMENT = 64
+
+
+class Shard(NamedTuple):
+    """The part of a flattened parameter that this rank updates."""
+
+    parameter: Tensor
+    span: slice
+    master: Tensor  # Megatron's fp32 stand-in for it, which is given its gradient
+    group: dict[str, Any]
+    states: dict[str, Tensor]
+
+
+class ShardedAdam:
+    def __init__(self, spec: LearnerSpec, chunks: Sequence[Any], device: torch.device) -> None:
+        reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.models = [DistributedDataParallel(chunk.config, reduction, chunk) for chunk in chunks]
+        self.buffers = [own for model in self.models for own in (*model.buffers, *model.expert_parallel_buffers)]
+        self._megatron = get_megatron_optimizer(_optimizer_config(spec), self.models, use_gloo_process_groups=False)
+        self._links = [link for link in self._megatron.chained_optimizers if not link.is_stub_optimizer]
+        self.adams = [link.optimizer for link in self._links]
+        for adam in self.adams:
+            for group in adam.param_groups:
+                # Only Megatron's own scheduler applies the multiplier that exempts norms and biases.
+                group["weight_decay"] = spec.config.optimizer.weight_decay * group["wd_mult"]
+                if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or Apex
+                    group["fused"] = True
+        self.shards = sorted(self._find_shards(), key=lambda shard: len(shard.master) % _ALIGNMENT > 0)
+        self._host = HostAdam(spec.config.optimizer, device) if spec.config.adam_on_host else None
+        kinds = ["exp_avg", "exp_avg_sq"] if spec.dtype == "float32" else ["param", "exp_avg", "exp_avg_sq"]
+        states = [self._allocate(kind, torch.device("cpu") if self._host else device) for kind in kinds]
+        self.on_device = [] if self._host else states
+        self.updates = 0
+
+    def _find_shards(self) -> Iterator[Shard]:
+        for link in self._links:
+            for parameter, (number, index) in link.model_param_group_index_map.items():
+                span, group = link._get_model_param_range_map(parameter)["param"], link.optimizer.param_groups[number]
+                master = group["params"][index]
+                yield Shard(parameter, slice(span.start, span.end), master, group, link.optimizer.state[master])
+
+    def _allocate(self, kind: str, device: torch.device) -> Tensor:
+        """One block for all shards, which moves in few copies. Adam would wait for its first update to make any."""
+        block = torch.zeros(sum(own.numel // own.data_parallel_world_size for own in self.buffers), device=device)
+        sizes = [len(shard.master) for shard in self.shards]
+        for shard, view in zip(self.shards, block[: sum(sizes)].split(sizes), strict=True):
+            shard.states[kind] = view
+            if kind == "param":
+                view.copy_(shard.master)
+                if self._host:
+                    shard.master.untyped_storage().resize_(0)
+                else:
+                    shard.master.data = view
+        return block
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        """torch's AdamW counts for each parameter, and Transformer Engine's and Apex's for each group."""
+        self._updates = count
+        for adam in self.adams:
+            if isinstance(adam, torch.optim.AdamW):
+                for master, state in adam.state.items():
+                    state["step"] = torch.tensor(count, dtype=torch.float32, device=master.device)
+            else:
+                for group in adam.param_groups:
+                    group["step"] = count
+
+    def zero_grad(self) -> None:
+        for model in self.models:
+            model.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    def grad_norm(self) -> float:
+        self._megatron.prepare_grads()
+        return float(self._megatron.get_grad_norm())
+
+    def step(self, lr: float, grad_scale: float) -> None:
+        if grad_scale < 1 and self.shards:
+            torch._foreach_mul_([shard.master.grad for shard in self.shards], grad_scale)  # type: ignore[misc]
+        if self._host is None:
+            for group in (group for adam in self.adams for group in adam.param_groups):
+                group["lr"] = lr
+            self._megatron.step_with_ready_grads()
+        else:
+            for parameter, span, master, group, states in self.shards:
+                assert master.grad is not None
+                weights = parameter.detach().view(-1)[span]
+                self._host.update(weights, master.grad, states, lr, group["weight_decay"], self._updates)
+            for model in self.models:
+                model.start_param_sync()
+        self._updates += 1
+
+
+def _optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
+    adam = spec.config.optimizer
+    return OptimizerConfig(
+        optimizer="adam",
+        lr=adam.lr,
+        weight_decay=adam.weight_decay,
+        adam_beta1=adam.betas[0],
+        adam_beta2=adam.betas[1],
+        adam_eps=adam.eps,
+        bf16=spec.dtype == "bfloat16",
+        params_dtype=getattr(torch, spec.dtype),
+        use_distributed_optimizer=True,
+    )
