@@ -100,9 +100,8 @@ def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
             raise InputError(str(error)) from None
         models = models if with_engines else {"actor": models["actor"]}
         found = [as_overrides(own) for own in nearest_layouts(error.recipe, models, error.role, with_engines)]
-        raise InputError(
-            "\n  ".join([f"{error}. The nearest layouts that work:", *found]) if found else error
-        ) from None
+        nearest = f". The nearest layouts that work: {' | '.join(found)}" if found else ""
+        raise InputError(f"{error}{nearest}") from None
 
 
 def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: bool = True) -> list[Changes]:

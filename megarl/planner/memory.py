@@ -76,8 +76,9 @@ class Rank:
         table = megatron_vocab(model, self.parallel.tp) // self.parallel.tp
         head = 0.0
         if self.stage == self.parallel.pp - 1:
-            logits = 0 if model.scalar_head else min(rows * table, _HEAD_CHUNK)
-            head = 12 * logits + rows * model.hidden * (8 + 2 * self.itemsize)
+            logits = 0 if model.scalar_head else rows * table
+            head = 8 * logits if logits <= _HEAD_CHUNK else 12 * _HEAD_CHUNK  # two copies of a chunk, and the next
+            head += rows * model.hidden * (8 + 2 * self.itemsize)
         if not work.trained:
             return int(max(rows * (busiest.kept / 2 + between), head))
         stored = rows * self._in_flight(work.micro_batches) * sum(map(kept, self.chunks)) / len(self.chunks)

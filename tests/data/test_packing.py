@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.data.batching import split_batch
-from megarl.data.packing import pack
+from megarl.data.packing import context_share, pack
 
 from tiny import trajectory
 
@@ -23,15 +23,17 @@ def batches(draw):
     return draw(st.permutations(batch))
 
 
+def visible_rows(part):
+    """For each row, the rows that it attends to."""
+    segments = zip(part.query_lengths, np.split(part.key_rows, np.cumsum(part.key_lengths)), strict=False)
+    return [keys[: len(keys) - queries + 1 + i] for queries, keys in segments for i in range(queries)]
+
+
 @given(batches(), st.integers(1, 4))
 def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, multiple):
     packed = pack(batch, multiple)
     assert len(packed.tokens) and len(packed.tokens) % multiple == 0
-    visible = []  # for each row, the rows that it attends to
-    for queries, keys in zip(
-        packed.query_lengths, np.split(packed.key_rows, np.cumsum(packed.key_lengths)), strict=False
-    ):
-        visible += [keys[: len(keys) - queries + 1 + i] for i in range(queries)]
+    visible = visible_rows(packed)
     assert [rows[-1] for rows in visible] == list(range(len(packed.tokens)))
 
     expected = [
@@ -43,6 +45,24 @@ def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, mul
         assert (packed.tokens[visible[row]].tolist(), label) == (history, token)
         assert packed.positions[visible[row]].tolist() == list(range(len(history)))
     assert set(packed.trajectories) == set(batch)
+
+
+@given(batches(), st.integers(1, 5))
+def test_context_ranks_share_the_rows_equally_and_each_row_sees_what_it_saw(batch, ranks):
+    packed = pack(batch, ranks)
+    shares, whole = [context_share(packed, rank, ranks) for rank in range(ranks)], visible_rows(packed)
+    gathered = np.concatenate([share.rows for share in shares])
+    assert sorted(gathered) == list(range(len(packed.tokens))) and len({len(share.rows) for share in shares}) == 1
+    assert sorted(np.concatenate([share.places for share in shares])) == list(range(len(packed.labels)))
+    for share in shares:
+        assert [gathered[keys].tolist() for keys in visible_rows(share)] == [whole[row].tolist() for row in share.rows]
+        assert share.rows[share.predictors].tolist() == packed.predictors[share.places].tolist()
+
+
+def test_context_ranks_get_equal_attention_work():
+    packed = pack([trajectory(range(301), range(1000 + 77 * i), sample=i) for i in range(3)], 4)
+    work = [sum(map(len, visible_rows(context_share(packed, rank, 4)))) for rank in range(4)]
+    assert max(work) < 1.01 * min(work)
 
 
 @given(batches(), st.integers(1, 5), st.integers(20, 60), st.integers(1, 4), st.integers(1, 3))

@@ -42,10 +42,11 @@ def exact_fp32(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_flash_attention_equals_masked_attention_with_shared_prompts():
+@pytest.mark.parametrize("shapes", [[(8, 64), (2, 64), (2, 64)], [(4, 192), (4, 192), (4, 128)]], ids=["GQA", "latent"])
+def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes):
     packed = pack(tiny.awkward_batch(), 2)
     inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cuda"))
-    tensors = [torch.randn(len(packed.tokens), heads, 64, device="cuda").bfloat16() for heads in (8, 2, 2)]
+    tensors = [torch.randn(len(packed.tokens), *shape, device="cuda").bfloat16() for shape in shapes]
     results = []
     for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
@@ -60,16 +61,24 @@ async def update(actor, batch):
     return await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama-biased"])
+LAYOUTS = [(1, 1, {}), (2, 2, {}), (2, 1, {"pp": 2}), (2, 1, {"pp": 2, "vpp": 2}), (2, 1, {"cp": 2}), (2, 1, {})]
+
+
 @pytest.mark.parametrize(
-    ("tp", "pp", "dp"), [needs(1, 1, 1, 1), needs(2, 2, 1, 1), needs(2, 1, 2, 1), needs(2, 1, 1, 2), needs(8, 2, 2, 2)]
+    ("name", "devices", "tp", "others"),
+    [
+        *(needs(own[0], name, *own) for name in ("qwen3", "llama-biased", "qwen3-moe", "deepseek") for own in LAYOUTS),
+        needs(8, "qwen3", 8, 2, {"pp": 2}),
+        needs(2, "mixtral", 2, 1, {"ep": 2}),
+        needs(8, "deepseek", 8, 2, {"cp": 2, "ep": 4, "pp": 2}),
+    ],
 )
-async def test_gradient_over_nccl_equals_transformers(model_folder, name, tp, pp, dp):
+async def test_gradient_over_nccl_equals_transformers(model_folder, name, devices, tp, others):
     model, batch = reference.load(model_folder(name)), tiny.awkward_batch()
     reference.grpo_loss(model, batch, rigs.TEMPERATURE, AlgorithmConfig(), rigs.SAMPLING.max_tokens).backward()
-    expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+    expected = reference.gradients(model)
     options = {"device": "cuda", "max_tokens_per_microbatch": 64, "optimizer": {"max_grad_norm": None}}
-    spec, devices = rigs.learner_spec(model_folder(name), tp, pp, **options), tp * pp * dp
+    spec = rigs.learner_spec(model_folder(name), tp, others, **options)
     async with (
         open_cluster(ClusterConfig(devices_per_node=devices), "cuda") as cluster,
         rigs.actor_on(cluster, devices, spec) as actor,
@@ -98,6 +107,41 @@ async def test_offload_returns_memory_to_the_device(tmp_path):
         assert torch.cuda.mem_get_info()[0] - free > 0.9 * sum(held.values())
         await actor.ranks.call(Learner.restore, "weights")
         torch.testing.assert_close((await probe.call(LearnerProbe.weights))[0], before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+async def test_adam_on_the_host_gives_the_gpus_weights_and_keeps_no_state_there(model_folder):
+    ends, used = [], []
+    for on_host in (False, True):
+        spec = rigs.learner_spec(model_folder("mixtral"), device="cuda", optimizer={"eps": 1e-4}, adam_on_host=on_host)
+        async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
+            for seed in range(3):
+                await update(actor, tiny.awkward_batch(seed))
+            used.append(torch.cuda.memory_allocated())
+            ends += await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
+    assert max(abs(ends[0][name] - ends[1][name]).max() for name in ends[0]) < 2e-5
+    assert used[0] - used[1] > 7 * spec.architecture.parameter_count()
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "engine"),
+    [
+        needs(1, "qwen3-moe", 1, "tp: 1", sglang=True),
+        needs(2, "mixtral", 2, "tp: 2", sglang=True),
+        needs(2, "deepseek", 2, "tp: 2, ep: 2, dp: 2", sglang=True),
+    ],
+)
+def test_sglang_on_gpus_follows_a_model_with_experts(tmp_path, tiny_run, name, devices, engine):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "moe_intermediate_size": 256, "head_dim": 64}
+    if name == "deepseek":  # the real model's, which SGLang's kernels assume
+        sizes |= {"kv_lora_rank": 512, "q_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+        sizes |= {"v_head_dim": 128, "n_routed_experts": 16}
+    folder = tiny.save_model(name, tmp_path / "model", spread=0.03, **sizes)
+    layout = [f"cluster={{device: cuda, devices_per_node: {devices}}}", f"actor.parallel.ep={devices}"]
+    settings = [f"model.path={folder}", f"rollout={{engine: sglang, {engine}}}", "algorithm.routing_replay=true"]
+    subprocess.run([sys.executable, "-m", "megarl", *tiny_run, *layout, *settings], cwd=tmp_path, check=True)
+    assert max(rigs.column(tmp_path / "a run", "training/rollout_log_probs_diff_mean")) < 0.05
+    assert max(rigs.column(tmp_path / "a run", "actor/overruled_routes")) < 0.1
 
 
 @pytest.mark.parametrize("device", ["cpu", needs(1, "cuda")])

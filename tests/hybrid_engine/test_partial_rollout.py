@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from megarl.agents.single_turn import Episode, single_turn
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
@@ -21,16 +22,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("sglang", marks=pytest.mark.sglang)])
-async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob(
+async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and_experts(
     ray_cluster, model_folder, tmp_path, figure, engine
 ):
-    spec, sampling = rigs.learner_spec(model_folder("qwen2")), Sampling(rigs.TEMPERATURE, 110, ())
+    spec, sampling = rigs.learner_spec(model_folder("qwen3-moe")), Sampling(rigs.TEMPERATURE, 110, (), routes=True)
     prompts = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64], [70, 3], [9])]
     episodes = [Episode(p, group, i, sampling, (0,)) for group, p in enumerate(prompts) for i in range(2)]
     update = with_equal_token_weights(tiny.awkward_batch())
     # With two at a time, a pause also meets requests that have not begun.
     async with rigs.parts_on(ray_cluster, 1, spec, engine, split=1, max_running_requests=2) as rig:
-        hybrid, folders = rig.hybrid_engine, [model_folder("qwen2")]
+        hybrid, folders = rig.hybrid_engine, [model_folder("qwen3-moe")]
         await hybrid.publish()
         answers = asyncio.gather(*(single_turn(episode, rig.router) for episode in episodes))
         while not answers.done():
@@ -54,5 +55,15 @@ async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob(
             gaps = np.abs(reference.log_probs_and_entropy(model, t, rigs.TEMPERATURE)[0].numpy() - t.engine_log_probs)
             worst = max(worst, gaps[t.versions == version].max())  # so the cache was rebuilt under the new weights
             assert len(set(t.versions)) == 1 or gaps[t.versions != version].max() > 1e-2
+            assert_routes_are_the_models(model, t, t.versions == version)
     figure("log-probs against their own version's", worst)
     assert worst < 1e-4
+
+
+def assert_routes_are_the_models(model, trajectory, chosen):
+    """At the inputs from which the `chosen` tokens were sampled."""
+    inputs = torch.tensor([[*trajectory.prompt.tokens, *trajectory.response[:-1]]]).long()
+    expected = torch.stack(model(inputs, output_router_logits=True).router_logits, 1).topk(2).indices.numpy()
+    found = np.concatenate([stash.open()[start:stop] for stash, start, stop in trajectory.routes[0].spans])
+    assert found.shape == expected.shape
+    np.testing.assert_equal(*(np.sort(own[-len(chosen) :][chosen]) for own in (found, expected)))

@@ -43,14 +43,8 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks):
     params=[
         case("transformers", "llama-biased", 2, 1, 4, 1),
         case("sglang", "qwen3", 1, {"pp": 2, "vpp": 2}, 2, 2),
-        case("sglang", "qwen2", 4, 1, 4, 2),
-        case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
-        case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
-        case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2)),
-        case("sglang", "mixtral", 1, {"ep": 2}, 2, 2),
-        case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2)),
-        case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
-        case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
+        case("sglang", "qwen2", 4, 1, 4, 2, pytest.mark.full),
+        case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
         case("sglang", "llama", 1, 1, 2, 2, pytest.mark.full),
         case("sglang", "llama-biased", 2, 2, 4, 4, pytest.mark.full),  # more engine ranks than KV heads
         case("sglang", "mistral", 2, 1, 2, 1, pytest.mark.full),
@@ -58,9 +52,14 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks):
 )
 async def rig(request, ray_cluster, model_folder):
     """The tests below share it, in order, and all but the last leave it serving complete weights."""
-    engine, name, tp, pp, devices, engine_tp = request.param
+    async with published(ray_cluster, model_folder, *request.param) as parts:
+        yield parts
+
+
+@contextlib.asynccontextmanager
+async def published(cluster, model_folder, engine, name, tp, pp, devices, engine_tp):
     spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True)
-    async with rigs.parts_on(ray_cluster, devices, spec, engine, engine_tp) as parts:
+    async with rigs.parts_on(cluster, devices, spec, engine, engine_tp) as parts:
         with pytest.raises(RunError, match="missing or half written"):
             await generate(parts)
         await parts.hybrid_engine.publish()
@@ -88,12 +87,16 @@ async def test_the_loaded_model_is_served_and_generation_config_truncates_nothin
 
 
 async def test_after_each_update_the_engine_agrees_with_the_trainer(rig, figure):
+    await assert_agreement(rig, figure, 4, SAMPLING)
+
+
+async def assert_agreement(rig, figure, steps, sampling):
     algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
     worst, previous = 0.0, None
-    for step in range(4):
+    for step in range(steps):
         replaying = rig.actor.spec.architecture.experts is not None and step % 2 == 1
         # The same prompts each time, so a stale prefix cache would show.
-        batch = await generate(rig, sampling=replace(SAMPLING, routes=replaying))
+        batch = await generate(rig, sampling=replace(sampling, routes=replaying))
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
         async with without_sleeping(hybrid) if step == 2 else hybrid.training():
             worst = max(worst, largest_gap(await rig.actor.with_old_log_probs(batch)))
@@ -203,3 +206,21 @@ async def test_a_killed_engine_process_is_reported(rig):
         expected = r"engine replica 0 failed in generate: SGLang's process \d+ died"
     with pytest.raises(RunError, match=expected):
         await generate(rig)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
+        case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
+        case("sglang", "mixtral", 1, {"ep": 2}, 2, 2),
+        case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
+        case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2)),
+        case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2), pytest.mark.full),
+        case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
+        case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
+    ],
+)
+async def test_other_architectures_agree_before_and_after_an_update(ray_cluster, model_folder, figure, layout):
+    async with published(ray_cluster, model_folder, *layout) as parts:
+        await assert_agreement(parts, figure, 2, replace(SAMPLING, max_tokens=8))

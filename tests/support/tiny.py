@@ -1,6 +1,7 @@
 """Small, awkward models and batches: odd vocabularies, few KV heads, and no norm at 1 or bias at 0."""
 
 import json
+import shutil
 import string
 
 import numpy as np
@@ -80,7 +81,7 @@ TEMPLATE = (
 )
 
 
-def save_model(name, folder, classifier=False, template=TEMPLATE, **changes):
+def save_model(name, folder, classifier=False, template=TEMPLATE, spread=0.15, **changes):
     import torch
     import transformers
 
@@ -91,7 +92,7 @@ def save_model(name, folder, classifier=False, template=TEMPLATE, **changes):
     model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(int(classifier))
     for key, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in key else 0.0, 0.15, generator=generator)
+        parameter.data.normal_(1.0 if "norm" in key else 0.0, spread, generator=generator)
         parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
     for key, buffer in model.named_buffers():
         if key.endswith("correction_bias"):  # its common part changes no choice, and would swamp the rest in bf16
@@ -101,6 +102,32 @@ def save_model(name, folder, classifier=False, template=TEMPLATE, **changes):
     model.save_pretrained(folder, max_shard_size="200KB")
     save_tokenizer(folder, template)
     return folder
+
+
+def save_as_deepseek_ships(source, folder, block=(7, 5)):
+    """With projections in block FP8 and a prediction layer. Returns what a loader should make of each tensor."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    meant = {name: t for file in source.glob("*.safetensors") for name, t in load_file(file).items()}
+    stored = dict(meant)
+    for name in (name for name in stored.copy() if "_proj" in name):
+        matrix, (height, width) = meant[name].clone(), block
+        stored[name] = torch.empty(matrix.shape, dtype=torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales = torch.empty(-(-len(matrix) // height), -(-matrix.shape[1] // width))
+        for i, j in np.ndindex(scales.shape):
+            part = np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width]
+            scales[i, j] = matrix[part].abs().max() / 448
+            stored[name][part] = (matrix[part] / scales[i, j]).to(torch.float8_e4m3fn)
+            matrix[part] = stored[name][part].float() * scales[i, j]
+        meant[name] = matrix
+    stored |= {name.replace(".3.", ".4.", 1): t.clone() for name, t in stored.items() if ".layers.3." in name}
+    save_file(stored | {"model.layers.4.eh_proj.weight": torch.ones(48, 96)}, folder / "model.safetensors")
+    fp8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": block}
+    extras = {"quantization_config": fp8, "num_nextn_predict_layers": 1, "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | extras))
+    return meant
 
 
 def save_tokenizer(folder, template=TEMPLATE):

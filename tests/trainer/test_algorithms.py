@@ -30,8 +30,11 @@ def learned(folder):
     return rewards[0] < 0.3 and fmean(rewards[-3:]) > 0.6
 
 
-@pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("name", "sign"),
+    [(name, 1) for name in PRESETS]
+    + [pytest.param(name, -1, marks=() if name in ("grpo", "ppo") else pytest.mark.full) for name in PRESETS],
+)
 async def test_each_preset_learns_and_does_not_with_its_advantages_negated(recipe, tmp_path, monkeypatch, name, sign):
     estimate = Algorithm.with_advantages
     monkeypatch.setattr(

@@ -64,6 +64,15 @@ def test_a_round_trip_keeps_every_name_type_and_bit(model_folder, tmp_path, name
     assert torch.equal(ours(torch.tensor([[3, 9, 4]])).logits, theirs(torch.tensor([[3, 9, 4]])).logits)
 
 
+def test_fp8_is_converted_to_bf16_without_its_prediction_layer(model_folder, tmp_path):
+    meant = tiny.save_as_deepseek_ships(model_folder("deepseek"), tmp_path / "source")
+    to_megatron(open_model(tmp_path / "source"), tmp_path / "megatron", Meter(), verify=True)
+    to_hugging_face(open_model(tmp_path / "megatron"), tmp_path / "hf", Meter(), verify=True)
+    expected = {name: t.bfloat16().float() if "_proj" in name else t for name, t in meant.items()}
+    torch.testing.assert_close(reference.weights(reference.load(tmp_path / "hf")), expected, rtol=0, atol=0)
+    assert stored_tensors(tmp_path / "hf").keys() == meant.keys() and not list(open_model(tmp_path / "hf").notices())
+
+
 def test_a_classifier_converts_too(tmp_path):
     round_trip(tiny.save_model("qwen3", tmp_path / "source", classifier=True), tmp_path)
 

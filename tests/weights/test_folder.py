@@ -11,7 +11,10 @@ from megarl.weights import loading
 from megarl.weights.architecture import EMBEDDING, HEAD
 from megarl.weights.folder import find_architecture, open_folder
 from megarl.weights.holders import whole_layout
+from megarl.weights.layout import slices
 from megarl.weights.megatron_layout import Coordinates, megatron_layout
+
+import tiny
 
 
 def rewritten(source, folder, change):
@@ -113,3 +116,18 @@ def test_stop_tokens_come_from_both_settings_files(model_folder, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": "</s>"}))
     with pytest.raises(InputError, match=r"generation_config\.json gives eos_token_id"):
         open_folder(str(folder), find_architecture(str(folder))).stop_tokens()
+
+
+def test_block_fp8_is_dequantised_wherever_a_ranks_share_cuts_the_blocks(model_folder, tmp_path):
+    meant = tiny.save_as_deepseek_ships(model_folder("deepseek"), folder := tmp_path / "model")
+    model = find_architecture(str(folder))
+    for layout in (whole_layout(model), megatron_layout(model, ParallelConfig(tp=2, ep=2), Coordinates(tp=1, ep=1))):
+        found = load(folder, layout)
+        for piece in layout.pieces:
+            own = found[piece.parameter][slices(piece.locate(piece.box))]
+            assert torch.equal(own, meant[piece.tensor][slices(piece.box)]), piece.tensor
+
+    (tmp_path / "broken").mkdir()
+    rewritten(folder, tmp_path / "broken", lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"))
+    with pytest.raises(InputError, match=r"lacks the tensor model\.layers\.0\.mlp\.up_proj\.weight_scale_inv"):
+        load(tmp_path / "broken")

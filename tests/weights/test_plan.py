@@ -13,10 +13,14 @@ from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.errors import RunError
 from megarl.weights.architecture import Architecture
 from megarl.weights.engine_layouts import sglang_layout
+from megarl.weights.families import read_architecture
 from megarl.weights.holders import whole_layout
+from megarl.weights.layout import slices
 from megarl.weights.megatron_layout import megatron_layouts
 from megarl.weights.plan import MAX_PEERS, Message, Round, plan_transfer
 from megarl.weights.wiring import minimum_elements, place_replicas
+
+import tiny
 
 PADDING, UNWRITTEN = -1, -2
 
@@ -216,6 +220,36 @@ def test_any_plan_is_exact_minimal_bounded_and_free_of_deadlock(pair):
             sum(costs[d][s] for d, s in enumerate(other)) for other in set(itertools.permutations(seats[:per_node]))
         ]
         assert sum(costs[device][seats[device]] for device in range(per_node)) == min(totals)
+
+
+def filled(layout, full):
+    """The live tests hold these layouts against Megatron and SGLang."""
+    own = {name: np.full(shape, PADDING) for name, shape in layout.shapes.items()}
+    for piece in layout.pieces:
+        own[piece.parameter][slices(piece.locate(piece.box))] = full[piece.tensor][slices(piece.box)]
+    return own
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(list(tiny.WITH_EXPERTS)), st.data())
+def test_plans_for_experts_are_exact_and_minimal_too(name, data):
+    def draw(*sizes):
+        return data.draw(st.sampled_from(sizes))
+
+    model = read_architecture(tiny.SIZES | tiny.MODELS[name] | {"hidden_size": 8, "intermediate_size": 8})
+    parallel = ParallelConfig(
+        tp=draw(1, 2), cp=draw(1, 2), ep=draw(1, 2, 4), **draw({}, {"pp": 2}, {"pp": 2, "vpp": 2})
+    )
+    engine, capacity, per_node = EngineParallel(4, draw(1, 2, 4), draw(1, 2, 4)), draw(301, 10**4), draw(4, 8)
+    sources, full = megatron_layouts(model, 8, parallel), numbered(model)
+    targets = [sglang_layout(model, engine, rank) for rank in range(4)] * 2
+    have, want = ([filled(layout, full) for layout in side] for side in (sources, targets))
+
+    plan = plan_transfer(sources, targets, nodes(8, per_node), capacity)
+    found, writes, moved = execute(plan, have, [target.shapes for target in targets], capacity)
+    np.testing.assert_equal(found, want)
+    np.testing.assert_equal(writes, [{name: (t != PADDING).astype(int) for name, t in own.items()} for own in want])
+    assert sum(map(len, moved.values())) == sum(len(elements(w) - elements(h)) for w, h in zip(want, have, strict=True))
 
 
 def test_the_simulator_notices_a_deadlock():

@@ -1,0 +1,83 @@
+"""The driver's time to prepare a step and hand it to 64 data-parallel ranks, with and without routing replay.
+
+The ranks are Ray processes that receive their micro-batches and count the rows; they hold no model. They also make the
+routes, as engines would. Those are 2 bytes a token here, where DeepSeek-V3's are 464: the driver never opens them.
+
+    python benchmarks/dispatch.py
+"""
+
+import asyncio
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from megarl.cluster.launch import open_cluster
+from megarl.cluster.stash import Stash
+from megarl.cluster.workers import WorkerGroup
+from megarl.config.loading import load_recipe
+from megarl.config.schema import ClusterConfig
+from megarl.data.batching import MicroBatch, count_rows
+from megarl.planner.models import recipe_models
+from megarl.trajectory import Choices, Prompt, Routes, Sampling, Trajectory
+from megarl.weights.folder import ModelFolder
+
+RANKS, TOKENS, GROUP, SIZES = 64, 4096, 16, (4096, 8192, 16384)
+
+
+class Rank:
+    def routes(self, groups: int) -> list[Stash[Choices]]:
+        return [Stash(np.zeros((GROUP * TOKENS, 1, 2), np.uint8)) for _ in range(groups)]
+
+    def update(self, micro_batches: list[MicroBatch], *_: Any) -> SimpleNamespace:
+        self._rows = sum(map(count_rows, micro_batches))
+        return SimpleNamespace(tokens=1, weighted={}, sums={}, maxima={}, overall={}, grad_norm=0.0)
+
+    def rows(self) -> int:
+        return self._rows
+
+
+def scored_batch(size: int) -> list[Trajectory]:
+    random, batch = np.random.default_rng(0), []
+    for group in range(size // GROUP):
+        prompt = Prompt(random.integers(100_000, size=random.integers(128, 1024), dtype=np.int32))
+        length = TOKENS - len(prompt.tokens)
+        for sample in range(GROUP):
+            response, log_probs = random.integers(100_000, size=length, dtype=np.int32), -random.random(length, "f")
+            fields = response, np.ones(length, bool), log_probs, np.ones(length, np.int32)
+            batch.append(Trajectory(prompt, group, sample, *fields, "length", reward=random.random()))
+    return batch
+
+
+async def main() -> None:
+    from megarl.algorithms.algorithm import Algorithm
+    from megarl.training.group import LearnerGroup
+    from megarl.training.learner import LearnerSpec
+
+    recipe = load_recipe("deepseek_v3_671b", ["actor.parallel={tp: 1, pp: 1}", "actor.max_tokens_per_microbatch=16384"])
+    folder, algorithm = ModelFolder(Path(), recipe_models(recipe)["actor"], {}, {}), Algorithm(recipe.algorithm, TOKENS)
+    spec = LearnerSpec(folder, recipe.actor, "bfloat16", "cpu", Sampling(1.0, TOKENS, ()))
+    objective: Any = SimpleNamespace(fields=algorithm.objective.fields)  # the real one would import torch 64 times
+    async with open_cluster(ClusterConfig(devices_per_node=RANKS), "cpu") as cluster:
+        ranks: Any = await WorkerGroup.create("rank", cluster.processes, Rank, [()] * RANKS)
+        actor = LearnerGroup(spec, ranks, ranks, peak_flops=1.0)
+        await actor.train(algorithm.updates(algorithm.with_advantages(scored_batch(SIZES[-1])), 1), objective, 0.0)
+        print("trajectories  routes  seconds  us a trajectory  heaviest rank / lightest")
+        for size, replaying in ((size, replaying) for replaying in (False, True) for size in SIZES):
+            batch = scored_batch(size)
+            if replaying:
+                stashes = [stash for own in await ranks.call(Rank.routes, size // GROUP // RANKS) for stash in own]
+                spans = ((stashes[t.group], t.sample * TOKENS, (t.sample + 1) * TOKENS - 1) for t in batch)
+                batch = [replace(t, routes=(Routes((own,), b"alike"),)) for t, own in zip(batch, spans, strict=True)]
+            started = time.perf_counter()
+            await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), objective, 0.0)
+            seconds, loads = time.perf_counter() - started, await ranks.call(Rank.rows)
+            each, spread = seconds / size * 1e6, max(loads) / min(loads)
+            print(f"{size:>12}  {replaying!s:>6}  {seconds:>7.2f}  {each:>15.0f}  {spread:>24.4f}")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

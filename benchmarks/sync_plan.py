@@ -1,0 +1,68 @@
+"""One rank's time and memory to plan a recipe's weight sync, and then a check of the plans of all ranks.
+
+python benchmarks/sync_plan.py [RECIPE [key=value ...]]     deepseek_v3_671b by default
+"""
+
+import resource
+import sys
+import time
+from collections import Counter, defaultdict
+
+from megarl.config.loading import load_recipe
+from megarl.config.placement import place
+from megarl.planner.models import recipe_models
+from megarl.weights.engine_layouts import sglang_layout
+from megarl.weights.layout import Box, Layout, intersect, volume
+from megarl.weights.plan import Round
+from megarl.weights.wiring import Wiring
+
+
+def written_once(rounds: list[Round], target: Layout) -> bool:
+    """Boxes inside the pieces' rows that do not meet, and add up to the pieces, cover each element once."""
+    boxes: dict[str, list[Box]] = defaultdict(list)
+    for slot in (slot for step in rounds for slot in step.unpack):
+        boxes[slot.parameter].append(slot.box)
+    for parameter, filled in target.filled().items():
+        _, *trailing = target.shapes[parameter]
+        inner = tuple((0, size) for size in trailing)
+        whole: Box = ((0, filled // volume(inner)), *inner)
+        earlier: list[Box] = []
+        for box in sorted(boxes[parameter]):
+            earlier = [other for other in earlier if other[0][1] > box[0][0]]
+            if intersect(box, whole) != box or any(intersect(box, other) for other in earlier):
+                return False
+            earlier.append(box)
+        if sum(map(volume, boxes[parameter])) != filled:
+            return False
+    return True
+
+
+def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
+    recipe = load_recipe(name, overrides)
+    started, sizes = time.perf_counter(), (recipe.actor.parallel, recipe.rollout.parallel)
+    wiring = Wiring(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, sglang_layout)
+    transfer = wiring.transfer(recipe.cluster.bucket_mib)
+    transfer.rounds(len(wiring.members) - 1)
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"one of {len(wiring.members)} ranks: {time.perf_counter() - started:.1f} s, {peak_gb:.2f} GB in all")
+
+    loads, unmatched, busiest = [], Counter[tuple[int, ...]](), 0
+    for device, target in enumerate(wiring.targets):
+        rounds = transfer.rounds(device)
+        if not written_once(rounds, target):
+            sys.exit(f"device {device} does not get each element once")
+        for index, step in enumerate(rounds):
+            unmatched.update((index, device, peer, stop - start) for peer, start, stop in step.sends)
+            unmatched.subtract((index, peer, device, stop - start) for peer, start, stop in step.receives)
+        loads.append(sum(step.outbox_used for step in rounds))
+        busiest = max(busiest, loads[-1], sum(step.inbox_used for step in rounds))
+    if any(unmatched.values()) or 2 * sum(loads) != wiring.minimum_bytes():
+        sys.exit("a send has no receive in its round, or more moves than must")
+    senders, least = len(wiring.placement.of("actor")), 2 * busiest / recipe.cluster.bucket_mib / 2**20
+    print("all ranks: each element is written once, each send has its receive, and the minimum moves")
+    print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
+    print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} buckets")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,126 @@
+"""`megarl plan` as a user runs it, with no hub."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from megarl.cli.app import app
+from megarl.errors import InputError
+
+from commands import MEGARL
+
+GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+def text(*args):
+    return CliRunner().invoke(app, ["plan", *args], catch_exceptions=False).stdout
+
+
+def plan(*args):
+    return json.loads(text(*args, "--json"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "devices", "parameters"),  # the hub's counts; DeepSeek's without its prediction layer
+    [
+        ("qwen2_5_7b", 8, 7_615_616_512),
+        ("qwen3_30b_a3b", 32, 30_532_122_624),
+        ("llama3_70b", 64, 70_553_706_496),
+        ("deepseek_v3_671b", 512, 671_026_419_200),
+    ],
+)
+def test_each_large_recipe_fits_its_gpus(recipe, devices, parameters):
+    found = plan(recipe, "--device", "h100")
+    assert (found["fits"], found["devices"], found["parameters"]) == (True, devices, parameters)
+    assert [phase["phase"] for phase in found["phases"]] == ["generate", "actor", "sync"]
+    assert 0 < found["sync_bytes"] < 2 * parameters * found["placement"]["rollout"]["replicas"]
+
+
+def test_the_arithmetic_of_a_plain_layout():
+    found = plan("qwen2_5_7b", "actor.parallel.tp=1", "--device", "h200")
+    generate, actor, _ = found["phases"]
+    per_parameter = [actor[part] / found["parameters"] for part in ("weights", "gradients", "optimizer")]
+    assert per_parameter == pytest.approx([2, 4, 12 / 8], rel=1e-6)
+    assert generate["weights"] + generate["kv_cache"] == int(0.7 * found["device_bytes"])
+    assert found["sequences_in_cache"] == generate["kv_cache"] // (4096 * 28 * 2 * 4 * 128 * 2)
+    assert (found["sync_bytes"], generate["optimizer"], found["batch"]["micro_batches"]) == (0, 0, 2048 // 8 // 2)
+    assert found["host_bytes"] > 8 * (actor["weights"] + actor["optimizer"])
+
+
+@pytest.mark.parametrize(
+    ("args", "problem"),
+    [
+        (["qwen2_5_7b", "actor.parallel.tp=1", "actor.max_tokens_per_microbatch=32768"], "the actor phase needs"),
+        (["qwen2_5_7b", "actor.offload=false", "algorithm.name=ppo"], "the generate phase needs"),
+        (["llama3_70b", "rollout.tp=2"], "leave no room for a sequence of 4096 tokens"),
+        (["qwen3_30b_a3b", "cluster.nodes=1", "--device", "48GB"], "the actor phase needs"),
+    ],
+)
+def test_what_does_not_fit_is_named_and_each_remedy_works(args, problem):
+    args = ["--device", "h100", *args]
+    found = plan(*args)
+    assert not found["fits"] and problem in found["problems"][0] and found["advice"]
+    assert all(plan(*args, *advice.split())["fits"] for advice in found["advice"])
+    assert f"It does not fit:\n  {found['problems'][0]}" in text(*args)
+
+
+def test_a_cluster_that_is_too_small_gets_no_false_hope():
+    for options in ([], ["--search"]):
+        found = plan("llama3_70b", "cluster.nodes=1", "actor.parallel={pp: 1, vpp: 1}", "--device", "24GB", *options)
+        assert (found["fits"], found["advice"], found.get("layouts", [])) == (False, [], [])
+    assert "host memory" in plan("llama3_70b", "--host-memory", "64GiB")["problems"][0]
+
+
+@pytest.mark.parametrize("args", [["qwen3_30b_a3b", "cluster.nodes=3"], ["llama3_70b", "algorithm.name=ppo"]])
+def test_a_search_ranks_layouts_that_fit_and_ends_with_the_best_as_overrides(args):
+    args = [*args, "--device", "h100"]
+    layouts = plan(*args, "--search")["layouts"]
+    costs = [own["communication"] + own["bubble"] + own["extra"] for own in layouts]
+    assert len({own["overrides"] for own in layouts}) == 5 and costs == sorted(costs)
+    assert all(plan(*args, *own["overrides"].split())["fits"] for own in layouts)
+    assert text(*args, "--search").splitlines()[-1] == layouts[0]["overrides"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mistake", "message"),
+    [
+        ("qwen2_5_7b", "actor.parallel.tp=8", "does not divide the model's 28 attention heads"),
+        ("qwen2_5_7b", "actor.parallel.cp=3", "does not divide the 8 device"),
+        ("qwen2_5_7b", "actor.parallel.ep=2", "needs a model with experts"),
+        ("qwen3_30b_a3b", "actor.parallel.ep=64", "ep=64"),
+        ("qwen3_30b_a3b", "rollout.dp=8", "rollout.dp=8 does not divide rollout.tp=4"),
+        ("llama3_70b", "actor.parallel.vpp=32", "more than the model's 80 layers"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_near_ones_that_can(recipe, mistake, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        plan(recipe, mistake)
+    nearest = str(refusal.value).split("The nearest layouts that work: ")[1].split(" | ")
+    assert len(nearest) == 3 and len(nearest[0].split()) == 1
+    assert all(plan(recipe, mistake, *overrides.split())["phases"] for overrides in nearest)
+
+
+@pytest.mark.parametrize(("device", "size"), [("80", 80 * GIB), ("79.5 GiB", 79.5 * GIB), ("A100", 80 * GIB)])
+def test_a_device_is_a_name_or_a_size(device, size):
+    assert plan("qwen2_5_7b", "--device", device)["device_bytes"] == size
+    with pytest.raises(InputError, match="--device takes a100"):
+        plan("qwen2_5_7b", "--device", f"{device}!")
+
+
+def test_a_plan_needs_only_a_config_and_imports_no_torch(tmp_path):
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": "llama", "num_attention_heads": 2}))
+    command = [sys.executable, "-X", "importtime", *MEGARL[1:], "plan", "quickstart", "model.path=."]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "(llama, 712 parameters" in result.stdout and result.stdout.endswith("It fits.\n")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and imported.isdisjoint({"torch", "ray", "transformers"})
