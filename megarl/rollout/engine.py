@@ -120,9 +120,9 @@ def _completions(answers: Sequence[_Answer]) -> list[Completion]:
     completions, start = [answer.completion() for answer in answers], 0
     if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
         return completions
-    joined = np.concatenate([part for answer in answers for part in answer.routes])
+    joined: Choices = np.concatenate([part for answer in answers for part in answer.routes])
     joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
-    stash = Stash[Choices](joined)
+    stash = Stash(joined)
     for index, answer in enumerate(answers):
         prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
         if answer.request.sampling.routes and answer.tokens:

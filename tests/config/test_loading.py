@@ -121,7 +121,7 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("actor.optimizer.lr=nan", "must be a finite number"),
         ("actor.optimizer.min_lr=1e-7", "min_lr has no effect"),
         ("actor.parallel=2", "actor.parallel is a section"),
-        ("actor.offload=sometimes", "actor.offload='sometimes': must be true, false or auto"),
+        ("actor.offload=sometimes", "actor.offload='sometimes': must be true, false, auto, or a list of weights"),
         ("model.dtype=fp16", "'auto', 'float32' or 'bfloat16'"),
         ("rollout.temperature=0", "answers identical"),
         ("rollout.samples_per_prompt=1", "nothing to compare"),

@@ -42,7 +42,7 @@ def test_each_large_recipe_fits_its_gpus(recipe, devices, parameters):
     found = plan(recipe, "--device", "h100")
     assert (found["fits"], found["devices"], found["parameters"]) == (True, devices, parameters)
     assert [phase["phase"] for phase in found["phases"]] == ["generate", "actor", "sync"]
-    assert 0 < found["sync_bytes"] < 2 * parameters * found["placement"]["rollout"]["replicas"]
+    assert 0 < found["sync_bytes"] < devices * found["phases"][0]["weights"]  # some are already in place
 
 
 def test_the_arithmetic_of_a_plain_layout():

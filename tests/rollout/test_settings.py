@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from megarl.config.parallel import EngineParallel
 from megarl.errors import InputError
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Site
@@ -18,7 +19,7 @@ def spec(model_folder):
 @pytest.mark.parametrize(
     ("engine", "change", "message"),
     [
-        ("transformers", {"tp": 2}, "needs rollout.engine=sglang"),
+        ("transformers", {"parallel": EngineParallel(2)}, "needs rollout.engine=sglang"),
         ("transformers", {"args": {"page_size": 1}}, "page_size is unknown to the transformers engine"),
         ("transformers", {"args": {"max_running_requests": 0}}, "positive whole number"),
         pytest.param("sglang", {"args": {"quantization": "fp8"}}, "FP8", marks=pytest.mark.sglang),
@@ -32,7 +33,7 @@ def test_settings_that_an_engine_would_ignore_or_be_broken_by_are_refused(spec, 
 
 def test_sglang_gets_the_recipe_and_on_a_gpu_the_memory_saver(spec):
     arguments = engine_arguments(
-        replace(spec, device="cuda", tp=4, memory_fraction=0.55, args={"sleep_on_idle": False}),
+        replace(spec, device="cuda", parallel=EngineParallel(4), memory_fraction=0.55, args={"sleep_on_idle": False}),
         Site(None, "file://", ""),
     )
     expected = {"tp_size": 4, "mem_fraction_static": 0.55, "enable_memory_saver": True, "sleep_on_idle": False}

@@ -83,7 +83,9 @@ def test_mixed_types_and_odd_values_are_kept(model_folder, tmp_path, matrices):
     round_trip(source, tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "message"), [(torch.float16, "keeps them in one tensor"), (torch.int8, "quantised")])
+@pytest.mark.parametrize(
+    ("kind", "message"), [(torch.float16, "keeps them in one tensor"), (torch.int8, "as I8, which its config")]
+)
 def test_types_that_cannot_be_kept_are_refused(model_folder, tmp_path, kind, message):
     source = retyped(model_folder("qwen2"), tmp_path / "source", lambda n: kind if "1.mlp.up" in n else torch.float32)
     with pytest.raises(InputError, match=message):
