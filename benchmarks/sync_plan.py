@@ -62,6 +62,8 @@ def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     print("all ranks: each element is written once, each send has its receive, and the minimum moves")
     print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
     print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} buckets")
+    if max(loads) * senders > 1.5 * sum(loads):
+        sys.exit("that sender has too much")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import platform
@@ -39,11 +40,20 @@ async def ray_cluster():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Gives the folder of one of the tiny models in `tiny.MODELS`."""
+    """Gives the folder of one of the tiny models in `tiny.MODELS`, or of `deepseek-fp8`."""
     import tiny
 
     root = tmp_path_factory.mktemp("models")
-    return lambda name: root / name if (root / name).exists() else tiny.save_model(name, root / name)
+
+    @functools.cache
+    def folder(name):
+        if name == "deepseek-fp8":
+            tiny.save_as_deepseek_ships(folder("deepseek"), root / name)
+        else:
+            tiny.save_model(name, root / name)
+        return root / name
+
+    return folder
 
 
 @pytest.fixture

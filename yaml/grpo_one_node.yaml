@@ -12,6 +12,7 @@ rollout:
 actor:
   parallel: {tp: 4}
 cluster:
+  device: cuda
   devices_per_node: 8
 run:
   dir: runs/grpo_one_node

@@ -55,6 +55,6 @@ def _verdict(plan: Mapping[str, Any]) -> Iterator[str]:
         yield (
             "Any of these would do:"
             if plan["advice"]
-            else "No layout of these devices does; add nodes, or shorten samples."
+            else "No layout was found that does; use more or larger devices, or shorten samples."
         )
         yield from (f"  {overrides}" for overrides in plan["advice"])

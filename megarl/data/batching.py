@@ -1,7 +1,8 @@
 """Dividing trajectories among data-parallel ranks and micro-batches, keeping answers beside their prompt."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from megarl.trajectory import Trajectory
@@ -42,11 +43,8 @@ def split_batch(
     if (largest := max((unit.rows for unit in units), default=0)) > cap:
         raise ValueError(f"a trajectory of {largest} tokens does not fit a micro-batch of {cap}")
 
-    loads = [(0, rank) for rank in range(ranks)]
     shares: list[list[_Bin]] = [[] for _ in range(ranks)]
-    for unit in sorted(units, key=lambda unit: -unit.rows):
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + unit.rows, rank))
+    for rank, unit in sorted(_deal(units, ranks), key=lambda dealt: -dealt[1].rows):
         _first_fit(shares[rank], unit.trajectories, unit.rows, cap)
     count = -(-max(1, *map(len, shares)) // wave) * wave
     return [[part.trajectories for part in share] + [[] for _ in range(count - len(share))] for share in shares]
@@ -56,6 +54,34 @@ def split_batch(
 class _Bin:
     rows: int
     trajectories: list[Trajectory] = field(default_factory=list)
+
+
+def _deal(units: list[_Bin], ranks: int) -> Iterator[tuple[int, _Bin]]:
+    """The largest first, each to the rank with the least.
+
+    A group's routes are fetched as one, so a group that has any goes to one rank while that stays within its share.
+    """
+
+    def rows(together: list[_Bin]) -> int:
+        return sum(unit.rows for unit in together)
+
+    loads, share = [(0, rank) for rank in range(ranks)], rows(units) / ranks
+    groups, loose = defaultdict[int, list[_Bin]](list), list[_Bin]()
+    for unit in units:
+        (groups[unit.trajectories[0].group] if unit.trajectories[0].routes else loose).append(unit)
+
+    def give(together: list[_Bin]) -> list[tuple[int, _Bin]]:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + rows(together), rank))
+        return [(rank, unit) for unit in together]
+
+    for group in sorted(groups.values(), key=rows, reverse=True):
+        if loads[0][0] + rows(group) <= share:
+            yield from give(group)
+        else:
+            loose += group
+    for unit in sorted(loose, key=lambda unit: -unit.rows):
+        yield from give([unit])
 
 
 def _cut(family: list[Trajectory], cap: int) -> list[_Bin]:

@@ -70,6 +70,13 @@ class Budget:
             return Counter(weights=weights, kv_cache=cache, activations=_ENGINE_WORKSPACE)
         return Counter(weights=weights, kv_cache=sequence * min(self.samples, _CPU_REQUESTS))
 
+    def largest_fraction(self) -> float:
+        """For `rollout.memory_fraction`, in hundredths, if the trainer leaves nothing on the device."""
+        if (self.engine, self.device.kind) != ("sglang", "cuda"):
+            return self.recipe.rollout.memory_fraction
+        beside = self._fixed("rollout" if self.placement.split else "actor").total() + _ENGINE_WORKSPACE
+        return max(100 * (self.device.memory - beside) // self.device.memory, 0) / 100
+
     def sequences_in_cache(self) -> int:
         """Of the longest kind, in one replica."""
         parallel = self.recipe.rollout.parallel
@@ -119,6 +126,14 @@ class Budget:
         on_host = "optimizer" in away or learner_config(self.recipe, role).adam_on_host
         return state.weights * ("weights" in away) + state.optimizer * on_host
 
+    def _fixed(self, pool: str) -> Counter[str]:
+        """What a device holds in every phase."""
+        generates, judges = self.placement.of("rollout") == self.placement.of(pool), "judge" in self._roles(pool)
+        processes = 1 + (generates + judges) * (self.engine == "sglang")
+        bucket = min(int(self.recipe.cluster.bucket_mib * 2**20), self.engine_parts()["weights"])
+        buckets = (generates + (pool == "actor") + 2 * judges) * (pool in ("actor", "rollout"))
+        return Counter(reserve=processes * _PROCESS_BYTES[self.device.kind], buckets=buckets * bucket)
+
     def _phases(self, pool: str, stage: int) -> Iterator[tuple[str, Counter[str]]]:
         roles = self._roles(pool)
         present = {role: Counter(self._state(role, stage)._asdict()) for role in roles}
@@ -129,11 +144,7 @@ class Budget:
         }
         generates = self.placement.of("rollout") == self.placement.of(pool)
         engine = self.engine_parts() if generates else Counter()
-        asleep, fixed = Counter(weights=engine["weights"]), Counter(reserve=_PROCESS_BYTES[self.device.kind])
-        fixed["reserve"] *= 1 + (generates + ("judge" in roles)) * (self.engine == "sglang")
-        if pool in ("actor", "rollout"):
-            bucket = min(int(self.recipe.cluster.bucket_mib * 2**20), self.engine_parts()["weights"])
-            fixed["buckets"] = bucket * (generates + (pool == "actor") + 2 * ("judge" in roles))
+        asleep, fixed = Counter(weights=engine["weights"]), self._fixed(pool)
 
         def holding(*active: str) -> Counter[str]:
             return sum((present[role] if role in active else parked[role] for role in roles), fixed)

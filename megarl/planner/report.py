@@ -6,6 +6,7 @@ from typing import Any
 from megarl.config.checks import check_layout
 from megarl.config.placement import parallel_of
 from megarl.config.schema import Recipe
+from megarl.errors import InputError
 from megarl.planner.hardware import Device
 from megarl.planner.layouts import as_overrides, changed, check_models
 from megarl.planner.models import Models, recipe_models
@@ -22,11 +23,15 @@ def make_plan(
 ) -> dict[str, Any]:
     """With `searching`, it is the plan of the best layout that fits, if one does. Raises InputError."""
     models = recipe_models(recipe)
+    if (response := recipe.rollout.max_response_tokens) >= (context := models["actor"].context):
+        raise InputError(f"rollout.max_response_tokens={response} leaves no room for a prompt in the model's {context}")
     ranked = list(itertools.islice(search(recipe, models, device, host_memory), _RANKED)) if searching else []
     recipe = changed(recipe, ranked[0].changes) if ranked else recipe
     check_layout(recipe)
     check_models(recipe, models)
     budget = Budget(recipe, models, device)
+    if budget.engine != "sglang" and (tp := recipe.rollout.tp) > 1:
+        raise InputError(f"rollout.tp={tp} needs rollout.engine=sglang; the {budget.engine} engine is not parallel")
     problems = budget.problems(host_memory)
     advice = remedies(recipe, models, device, host_memory) if problems and not searching else []
     if problems and not advice and not searching:
@@ -66,10 +71,10 @@ def make_plan(
     return plan | ({"layouts": layouts} if searching else {})
 
 
-def memory_warning(recipe: Recipe, models: Models, device: Device) -> str | None:
-    if not (problems := Budget(recipe, models, device).problems()):
+def memory_warning(recipe: Recipe, models: Models, device: Device, host_memory: int | None) -> str | None:
+    if not (problems := Budget(recipe, models, device).problems(host_memory)):
         return None
-    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device)[:1]] or [
+    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device, host_memory)[:1]] or [
         "see `megarl plan --search`"
     ]
     return f"Warning: by estimate this run does not fit: {'; '.join([*problems, *advice])}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megarl.config.checks import check_layout
-from megarl.config.parallel import ParallelConfig
+from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
@@ -48,12 +48,34 @@ class Candidate:
 
 def search(recipe: Recipe, models: Models, device: Device, host_memory: int | None = None) -> Iterator[Candidate]:
     """Best first, with the cheapest settings that make each fit. Models on their own devices stay as they are."""
-    if (engines := _engine_changes(recipe, models, device)) is None:
-        return
+    for settings in _shared_settings(recipe, models, device):
+        found = _search(recipe, settings, models, device, host_memory)
+        if best := next(found, None):
+            return itertools.chain([best], found)
+    return iter(())
+
+
+def _shared_settings(recipe: Recipe, models: Models, device: Device) -> Iterator[Changes]:
+    """The engines' sizes and what shares their memory, as near to the recipe's as can be."""
+    offloads: list[Changes] = [{}, *([{"actor.offload": True}] if recipe.actor.offload not in (True, "auto") else [])]
+    plain = Budget(changed(recipe, _plain_layout()), models, device)
+    most, given = plain.largest_fraction(), recipe.rollout.memory_fraction
+    tried = []
+    for offload, fraction in itertools.product(offloads, (min(given, most), most) if most else ()):
+        settings = offload | {"rollout.memory_fraction": fraction}
+        engines = _engine_changes(changed(recipe, settings), models, device)
+        if engines is not None and (offload, engines) not in tried:
+            tried.append((offload, engines))
+            yield engines | settings
+
+
+def _search(
+    recipe: Recipe, engines: Changes, models: Models, device: Device, host_memory: int | None
+) -> Iterator[Candidate]:
     base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device)
     candidates = []
     for parallel in learner_layouts(len(base.placement.of("actor")), _CHUNKS):
-        if parallel.cp <= 16 and not learner_obstacle("", parallel, models["actor"]):
+        if parallel.cp <= 16 and not learner_obstacle("", parallel, models["actor"]) and _has_room(base, parallel):
             caps = dict.fromkeys([recipe.actor.max_tokens_per_microbatch, _least_cap(recipe, parallel)])
             for settings in itertools.product(caps, ("none", "full"), (False, True)):
                 candidates.append(_costed(base, parallel, *settings))
@@ -65,15 +87,26 @@ def search(recipe: Recipe, models: Models, device: Device, host_memory: int | No
             yield Candidate(differing(recipe, changes), candidate.communication, candidate.bubble, candidate.extra)
 
 
+def _has_room(base: Budget, parallel: ParallelConfig) -> bool:
+    """For a middle stage's weights and gradients alone, which rules out most layouts at little cost."""
+    rank = Rank(base.models["actor"], parallel, len(base.placement.of("actor")), parallel.pp // 2, base.itemsize)
+    return sum(rank.state(trained=True)[:2]) < base.device.memory
+
+
+def _plain_layout() -> Changes:
+    """One that any cluster can hold, for figures that do not depend on the layout."""
+    return parallel_changes("actor", ParallelConfig()) | {f"rollout.{key}": 1 for key in EngineParallel._fields}
+
+
 def remedies(recipe: Recipe, models: Models, device: Device, host_memory: int | None = None) -> list[Changes]:
     """The smallest sets of changes that make it fit in the layout that it has."""
     cap, fraction = _least_cap(recipe, recipe.actor.parallel), recipe.rollout.memory_fraction
     options: list[Changes] = [
         {"actor.max_tokens_per_microbatch": cap},
         {"actor.recompute": "full"},
-        *([{"actor.offload": True}] if recipe.actor.offload is not True and device.kind == "cuda" else []),
+        *({"actor.offload": own} for own in (True, False) if recipe.actor.offload is not own and device.kind == "cuda"),
         *({"rollout.memory_fraction": round(own, 2)} for own in (fraction - 0.1, fraction + 0.1) if 0 < own < 0.91),
-        *([{"actor.adam_on_host": True}] if device.kind == "cuda" else []),
+        *([{"actor.adam_on_host": not recipe.actor.adam_on_host}] if device.kind == "cuda" else []),
     ]
     for count in range(1, len(options) + 1):
         joined = [{k: v for own in chosen for k, v in own.items()} for chosen in itertools.combinations(options, count)]

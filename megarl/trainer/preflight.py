@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from megarl.agents.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments
 from megarl.cluster.launch import find_devices
+from megarl.cluster.memory import free_host_bytes
 from megarl.config.algorithm import BUILT_IN
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
@@ -62,7 +63,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
             notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
     device, architecture = find_devices(recipe.cluster), models["actor"]
     hardware = named_device("cpu") if device == "cpu" else local_gpu()  # a cluster's head may have none to go by
-    if hardware and (warning := memory_warning(recipe, models, hardware)):
+    if hardware and (warning := memory_warning(recipe, models, hardware, free_host_bytes())):
         notice(warning)
 
     folder = open_folder(recipe.model.path, architecture)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from megarl.data.batching import split_batch
 from megarl.data.packing import context_share, pack
+from megarl.trajectory import Routes
 
 from tiny import trajectory
 
@@ -95,3 +96,16 @@ def test_ranks_get_equal_work_even_from_few_groups():
         batch = [trajectory([g] * 50, [0] * random.integers(20, 400), g, i) for g in range(groups) for i in range(32)]
         loads = [sum(len(pack(part, 1).tokens) for part in share) for share in split_batch(batch, 4, 8192, 1)]
         assert max(loads) < 1.1 * np.mean(loads)
+
+
+@pytest.mark.parametrize("lengths", [(300, 301), (20, 300)])
+def test_a_rank_needs_the_routes_of_few_groups_beyond_its_share(lengths):
+    random, fields = np.random.default_rng(0), {"routes": (Routes(),)}
+    batch = [
+        trajectory([g] * 100, [0] * random.integers(*lengths), g, i, **fields) for g in range(101) for i in range(16)
+    ]
+    shares = split_batch(batch, 4, 400, 1)
+    assert sorted(id(t) for share in shares for part in share for t in part) == sorted(map(id, batch))
+    assert all(len({t.group for part in share for t in part}) <= 101 / 4 + 4 for share in shares)
+    loads = [sum(len(pack(part, 1).tokens) for part in share) for share in shares]
+    assert max(loads) < 1.01 * min(loads)

@@ -215,7 +215,7 @@ async def test_a_killed_engine_process_is_reported(rig):
         case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
         case("sglang", "mixtral", 1, {"ep": 2}, 2, 2),
         case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
-        case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2)),
+        case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2)),
         case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2), pytest.mark.full),
         case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
         case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),

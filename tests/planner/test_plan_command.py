@@ -63,6 +63,8 @@ def test_the_arithmetic_of_a_plain_layout():
         (["qwen2_5_7b", "actor.offload=false", "algorithm.name=ppo"], "the generate phase needs"),
         (["llama3_70b", "rollout.tp=2"], "leave no room for a sequence of 4096 tokens"),
         (["qwen3_30b_a3b", "cluster.nodes=1", "--device", "48GB"], "the actor phase needs"),
+        (["qwen2_5_7b", "--device", "24GiB"], "the generate phase needs"),  # with another share for the engine
+        (["qwen2_5_7b", "--host-memory", "100GB"], "of host memory"),
     ],
 )
 def test_what_does_not_fit_is_named_and_each_remedy_works(args, problem):
@@ -80,7 +82,14 @@ def test_a_cluster_that_is_too_small_gets_no_false_hope():
     assert "host memory" in plan("llama3_70b", "--host-memory", "64GiB")["problems"][0]
 
 
-@pytest.mark.parametrize("args", [["qwen3_30b_a3b", "cluster.nodes=3"], ["llama3_70b", "algorithm.name=ppo"]])
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["qwen3_30b_a3b", "cluster.nodes=3"],
+        ["llama3_70b", "algorithm.name=ppo"],
+        ["qwen2_5_7b", "rollout.memory_fraction=0.9"],
+    ],
+)
 def test_a_search_ranks_layouts_that_fit_and_ends_with_the_best_as_overrides(args):
     args = [*args, "--device", "h100"]
     layouts = plan(*args, "--search")["layouts"]
@@ -107,6 +116,20 @@ def test_a_layout_that_cannot_work_is_refused_with_near_ones_that_can(recipe, mi
     nearest = str(refusal.value).split("The nearest layouts that work: ")[1].split(" | ")
     assert len(nearest) == 3 and len(nearest[0].split()) == 1
     assert all(plan(recipe, mistake, *overrides.split())["phases"] for overrides in nearest)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("rollout.max_response_tokens=40960", "no room for a prompt"), ("rollout.engine=transformers", "is not parallel")],
+)
+def test_what_no_data_could_train_on_is_refused(mistake, message):
+    with pytest.raises(InputError, match=message):
+        plan("qwen3_30b_a3b", mistake, "actor.max_tokens_per_microbatch=65536")
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "ppo_gsm8k", "grpo_one_node", "grpo_multi_node"])
+def test_the_smaller_recipes_fit_too(recipe):
+    assert plan(recipe, "--device", "h100")["fits"]
 
 
 @pytest.mark.parametrize(("device", "size"), [("80", 80 * GIB), ("79.5 GiB", 79.5 * GIB), ("A100", 80 * GIB)])

@@ -14,6 +14,8 @@ class StockMegatron:
         import torch
         from megatron.core import parallel_state
         from megatron.core.models.gpt import GPTModel
+        from megatron.core.transformer.identity_op import IdentityOp
+        from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
         from megarl.training.megatron import cpu
         from megarl.training.megatron.layers import RMSNorm, layer_spec
@@ -23,12 +25,13 @@ class StockMegatron:
             if name.startswith("megatron.core.dist_checkpointing") and vars(module).get("torch") is torch:
                 module.torch = cpu._redirected_torch()
         self.learner, model = learner, learner.spec.architecture
-        from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
         (chunk,) = learner._chunks
         # The local spec, with a norm that takes sequence parallelism, and under Transformer Engine's keys.
         layers = [layer_spec(model, layer.layer_number - 1, fused=False) for layer in chunk.decoder.layers]
         for layer, own in ((spec.submodules, own) for spec, own in zip(layers, chunk.decoder.layers, strict=True)):
+            # It has no weights, and the plain one refuses latent attention and context parallelism.
+            layer.self_attention.submodules.core_attention = IdentityOp
             if hasattr(own.mlp, "router"):
                 layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
             if model.latent:

@@ -8,7 +8,6 @@ from megarl.errors import InputError
 from megarl.trainer.preflight import prepare
 
 import reference
-import tiny
 from rigs import column, outcome, train
 
 pytestmark = pytest.mark.slow
@@ -24,8 +23,11 @@ async def three_turns(chat):
 
 
 async def test_deepseek_as_shipped_learns_resumes_and_is_exported_for_transformers(recipe, model_folder, tmp_path):
-    tiny.save_as_deepseek_ships(model_folder("deepseek"), tmp_path / "model")
-    keys = [f"model.path={tmp_path}/model", "algorithm.routing_replay=true", "rollout.samples_per_prompt=8"]
+    keys = [
+        f"model.path={model_folder('deepseek-fp8')}",
+        "algorithm.routing_replay=true",
+        "rollout.samples_per_prompt=8",
+    ]
     keys += ["actor={aux_loss_coef: 0.001, adam_on_host: true}", "run.save_every=7"]
     notices = await train(recipe(*keys, "run.steps=14"))
     assert "dequantised" in notices and "multi-token-prediction layer is left out" in notices
@@ -63,6 +65,6 @@ def test_keys_for_experts_are_refused_for_a_dense_model(recipe, key):
 def test_a_run_that_would_not_fit_is_warned_of(recipe, monkeypatch):
     prepare(recipe(), (notices := []).append)
     assert not notices
-    monkeypatch.setattr("megarl.planner.hardware.free_host_bytes", lambda: 1 << 20)
+    monkeypatch.setattr("megarl.trainer.preflight.free_host_bytes", lambda: 1 << 20)
     prepare(recipe(), notices.append)
     assert notices[0].startswith("Warning: by estimate this run does not fit: a node's 1 CPU device(s) need")

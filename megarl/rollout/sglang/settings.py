@@ -92,6 +92,7 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "load_format": "dummy",
         "custom_weight_loader": [LOADER],
         "dtype": spec.dtype,
+        "quantization": "unquant",  # or on Blackwell it goes by the FP8 that it finds in DeepSeek's files
         "device": spec.device,
         "tp_size": spec.parallel.tp,
         "json_model_override_args": json.dumps(_model_settings(spec)),

@@ -77,6 +77,7 @@ class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[
     def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
         if not isinstance(multi_latent_attention.TELinear, type):  # 0.16.1 believes that it has Transformer Engine
             multi_latent_attention.HAVE_TE = False
+            multi_latent_attention.QuantizedTensor = ()  # 0.21.0 would hand None to `isinstance`
         super().__init__(config, *args, **kwargs)
         self.config, self.rotary_pos_emb = copy.copy(config), _GivenAngles()
         self.config.rope_type = "yarn"  # whose embedding gives an amplitude beside the angles

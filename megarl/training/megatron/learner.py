@@ -58,13 +58,16 @@ class MegatronLearner(Learner):
         with ConstructionMode() if spec.device == "cpu" else contextlib.nullcontext():
             built = (PackedGPT(config, spec, self.device, chunk) for chunk in range(parallel.vpp))
             self._models = self._chunks = [chunk.to(self.device) for chunk in built]
-            parameters = self.parameters()
-            check_shapes(self.layout.shapes, {name: own.shape for name, own in parameters.items()}, "Megatron")
-            if not spec.resuming:  # before the optimizer takes its master copies
-                load_weights(spec.model, self.layout, parameters)
-            if not spec.frozen:
-                self._optimizer = ShardedAdam(spec, self._chunks, self.device)
+            check_shapes(self.layout.shapes, {name: own.shape for name, own in self.parameters().items()}, "Megatron")
+            if spec.frozen:
+                self._load()
+            else:
+                self._optimizer = ShardedAdam(spec, self._chunks, self.device, self._load)
                 self._models = self._optimizer.models
+
+    def _load(self) -> None:
+        if not self.spec.resuming:
+            load_weights(self.spec.model, self.layout, self.parameters())
 
     @property
     def updates(self) -> int:

@@ -1,6 +1,6 @@
 """Megatron's gradient buffers and distributed optimizer, with Adam's state on the device or on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megarl.training.host_adam import HostAdam
 from megarl.training.learner import LearnerSpec
+from megarl.training.offload import Offloader
 
 _ALIGNMENT = 64
 
@@ -25,10 +26,19 @@ class Shard(NamedTuple):
 
 
 class ShardedAdam:
-    def __init__(self, spec: LearnerSpec, chunks: Sequence[Any], device: torch.device) -> None:
+    def __init__(
+        self, spec: LearnerSpec, chunks: Sequence[Any], device: torch.device, load: Callable[[], None]
+    ) -> None:
+        """`load` fills the weights, which start at zero. No more of the device is ever taken than in the end."""
+        for parameter in (own for chunk in chunks for own in chunk.parameters()):
+            # They would otherwise live on while Megatron allocates the buffer that takes their place.
+            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self.models = [DistributedDataParallel(chunk.config, reduction, chunk) for chunk in chunks]
         self.buffers = [own for model in self.models for own in (*model.buffers, *model.expert_parallel_buffers)]
+        load()
+        gradients = Offloader()  # they make way for the master copies, which Megatron always makes on the device
+        gradients.offload([], discard=[own.grad_data for own in self.buffers])
         self._megatron = get_megatron_optimizer(_optimizer_config(spec), self.models, use_gloo_process_groups=False)
         self._links = [link for link in self._megatron.chained_optimizers if not link.is_stub_optimizer]
         self.adams = [link.optimizer for link in self._links]
@@ -44,6 +54,7 @@ class ShardedAdam:
         states = [self._allocate(kind, torch.device("cpu") if self._host else device) for kind in kinds]
         self.on_device = [] if self._host else states
         self.updates = 0
+        gradients.restore()
 
     def _find_shards(self) -> Iterator[Shard]:
         for link in self._links:
