@@ -128,6 +128,13 @@ class Trajectory:
         """The transcript's last turn, without its reasoning and tool calls."""
         return next(str(own["content"]) for own in reversed(self.messages) if own["role"] == "assistant")
 
+    def with_fields(self, **changes: Any) -> "Trajectory":
+        """`dataclasses.replace` at a tenth of the cost, for passes over a whole step."""
+        assert changes.keys() <= vars(self).keys()
+        copy = object.__new__(Trajectory)
+        vars(copy).update(vars(self), **changes)
+        return copy
+
     def segments(self) -> list["Trajectory"]:
         """Each history as the sequence that the model saw. One that repeats the prompt can share its computation."""
         if not self.restarts:

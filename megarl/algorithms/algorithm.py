@@ -1,7 +1,6 @@
 """An algorithm: from a step's scored trajectories to the weighted ones that each update trains on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -49,7 +48,7 @@ class Algorithm:
         if self.config.whiten_advantages:
             found = dict(zip(found, whitened(list(found.values())), strict=True))
         return [
-            replace(t, advantages=found[t].astype(np.float32), returns=returns.get(t)) if t in found else t
+            t.with_fields(advantages=found[t].astype(np.float32), returns=returns.get(t)) if t in found else t
             for t in batch
         ]
 
@@ -99,7 +98,7 @@ class Algorithm:
                 case "constant":
                     return len(trained) * self.max_response_tokens
 
-        return [replace(trajectory, token_weight=1 / denominator(trajectory)) for trajectory in trained]
+        return [trajectory.with_fields(token_weight=1 / denominator(trajectory)) for trajectory in trained]
 
     def _worth_computing(self, update: list[Trajectory]) -> list[Trajectory]:
         if self._aux_loss or not self.objective.vanishes_without_advantage:

@@ -77,7 +77,7 @@ class LearnerGroup:
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel
-        lean, wave = [_for_learners(t, self.spec.role) for t in batch], parallel.pp if parallel.vpp > 1 else 1
+        lean, wave = _for_learners(batch, self.spec.role), parallel.pp if parallel.vpp > 1 else 1
         return split_batch(lean, len(self._speakers), cap, parallel.row_multiple, wave)
 
     def _by_rank(self, shares: list[list[MicroBatch]]) -> list[Any]:
@@ -86,10 +86,13 @@ class LearnerGroup:
         return [sent[at.dp] for at in self._places]
 
 
-def _for_learners(trajectory: Trajectory, role: str) -> Trajectory:
-    """Without its row and transcript. The engine's routes are the actor's alone."""
-    routes = trajectory.routes if role == "actor" else ()
-    return replace(trajectory, prompt=Prompt(trajectory.prompt.tokens), routes=routes, messages=[], answer=None)
+def _for_learners(batch: Sequence[Trajectory], role: str) -> list[Trajectory]:
+    """Without their rows, transcripts and versions. The engine's routes are the actor's alone."""
+    prompts = {id(t.prompt): t.prompt.tokens for t in batch}
+    bare = {key: Prompt(tokens) for key, tokens in prompts.items()}
+    unused: dict[str, Any] = {"messages": [], "answer": None, "versions": np.empty(0, np.int32)}
+    unused |= {} if role == "actor" else {"routes": ()}
+    return [t.with_fields(prompt=bare[id(t.prompt)], **unused) for t in batch]
 
 
 def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:

@@ -18,6 +18,7 @@ def extent(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
+@functools.lru_cache(1024)  # layers and experts repeat a few boxes
 def volume(box: Box) -> int:
     return math.prod(stop - start for start, stop in box)
 
@@ -55,6 +56,7 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += length
 
 
+@functools.lru_cache(4096)
 def intersect(a: Box, b: Box) -> Box | None:
     box = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
     return box if all(start < stop for start, stop in box) else None
