@@ -12,6 +12,7 @@ from megarl.agents.built_in_tools import TOOLS
 from megarl.agents.programs import run_program
 from megarl.agents.python_tools import Lane, PythonTool
 from megarl.agents.records import Reply
+from megarl.agents.verl_classes import VerlTool, verl_interaction
 from megarl.cluster.devices import usable_cores
 from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
 from megarl.config.plugins import built_in_or_own, load_function
@@ -42,6 +43,15 @@ def name_of(entry: ToolConfig) -> str:
     return entry.name or str(entry.use).rpartition(":")[2]
 
 
+def _interaction(entry: ToolConfig) -> PythonTool:
+    key, target = f"agent.interactions: {entry.use}", load_function("agent.interactions", str(entry.use))
+    return (
+        verl_interaction(key, target, entry)
+        if hasattr(target, "generate_response")
+        else PythonTool(key, target, entry.config)
+    )
+
+
 class ToolHost:
     def __init__(self, config: AgentConfig, sandbox: SandboxConfig) -> None:
         self._config, self._infos = config, list[ToolInfo]()
@@ -52,14 +62,15 @@ class ToolHost:
         for entry in (entry for entry in config.tools or [] if entry.use):
             target = built_in_or_own("agent.tools", str(entry.use), TOOLS)
             settings = entry.config | ({"sandbox": sandbox} if entry.use == "python" else {})
-            tool = self._tools[name_of(entry)] = PythonTool(f"agent.tools: {entry.use}", target, settings)
+            key, for_verl = f"agent.tools: {entry.use}", hasattr(target, "execute") and hasattr(target, "release")
+            if entry.tool_schema and not for_verl:
+                raise InputError(f"{key}: `tool_schema` is for a class with verl's `create`, `execute` and `release`")
+            tool = VerlTool(key, target, entry) if for_verl else PythonTool(key, target, settings)
+            schema = tool.describe(name_of(entry))
+            self._tools[schema["name"]] = tool
             at_once = entry.max_concurrent or (usable_cores() if entry.use == "python" else None)
-            self._infos.append(ToolInfo(tool.describe(name_of(entry)), tool.stateful, not tool.stateful, at_once))
-        key = "agent.interactions"
-        self._interactions = {
-            name_of(entry): PythonTool(f"{key}: {entry.use}", load_function(key, str(entry.use)), entry.config)
-            for entry in config.interactions or []
-        }
+            self._infos.append(ToolInfo(schema, tool.stateful, not tool.stateful, at_once))
+        self._interactions = {name_of(entry): _interaction(entry) for entry in config.interactions or []}
         for interaction in self._interactions.values():
             interaction.check_takes_messages()
 

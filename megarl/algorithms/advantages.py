@@ -65,9 +65,10 @@ def whitened(advantages: Sequence[Doubles]) -> list[Doubles]:
     return [(own - mean) / scale for own in advantages]
 
 
-def overlong_penalty(length: int, limit: int) -> float:
-    """From 0 at four fifths of the limit to 1 at the limit."""
-    return min(max((5 * length - 4 * limit) / limit, 0.0), 1.0)
+def overlong_penalty(length: int, limit: int, tokens: int | None = None) -> float:
+    """From 0, at so many tokens or a fifth below the limit, to 1 at the limit."""
+    share = (length - limit + tokens) / tokens if tokens else (5 * length - 4 * limit) / limit
+    return min(max(share, 0.0), 1.0)
 
 
 def _centred(group: Sequence[Attempt]) -> Doubles:

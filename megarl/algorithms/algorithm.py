@@ -75,7 +75,8 @@ class Algorithm:
 
     def _attempt(self, trajectory: Trajectory) -> Attempt:
         assert trajectory.reward is not None
-        excess = overlong_penalty(max(len(own.response) for own in trajectory.segments()), self.max_response_tokens)
+        longest = max(len(own.response) for own in trajectory.segments())
+        excess = overlong_penalty(longest, self.max_response_tokens, self.config.overlong_tokens)
         final = trajectory.reward - self.config.overlong_penalty * excess
         rewards = -self.kl_coef * self.token_kl(trajectory) if self.kl_in_reward else np.zeros(trajectory.sampled_count)
         total = final + float(rewards.sum())

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from megarl.cli.exits import exit_statuses
+from megarl.errors import InputError
 
 if TYPE_CHECKING:
     from megarl.cli.signals import StopSignals
@@ -74,6 +76,47 @@ def plan(
     print(json.dumps(made, indent=2) if as_json else printable("\n".join(plan_lines(made))))
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def verl(
+    arguments: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="Those of verl.trainer.main_ppo.")],
+    print_only: Annotated[bool, typer.Option("--print", help="Write the equal recipe, and run nothing.")] = False,
+) -> None:
+    """Run a verl command line."""
+    from megarl.cli.verl import print_recipe, recipe_to_run
+
+    if print_only:
+        print_recipe(arguments)
+    else:
+        _start(*recipe_to_run(arguments))
+
+
+@app.command()
+def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, which may still be going.")]) -> None:
+    """Write report.html in a run folder."""
+    from megarl.cli.text import printable
+    from megarl.report.page import write_report
+
+    try:
+        file, trouble = write_report(run_dir.expanduser())
+    except OSError as error:
+        raise InputError(f"cannot report on {run_dir}: {error}") from None
+    print(printable("\n".join([*(f"Warning: {own.finding} {own.advice}" for own in trouble), f"Wrote {file}"])))
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine and installation, and say how to fix what is wrong."""
+    from megarl.cli.doctor import examine
+    from megarl.cli.text import printable
+
+    problems = 0
+    for finding in examine():
+        print(printable(str(finding)), flush=True)
+        problems += finding.level == "problem"
+    print(f"\n{problems or 'No'} problem(s) found.")
+    raise typer.Exit(min(problems, 1))
+
+
 def load(name: str, overrides: list[str], command: "Command") -> "Recipe":
     from megarl.config.loading import load_recipe
     from megarl.planner.layouts import suggesting_layouts
@@ -83,8 +126,10 @@ def load(name: str, overrides: list[str], command: "Command") -> "Recipe":
 
 
 def _run(name: str, overrides: list[str], command: "Command") -> None:
-    recipe = load(name, overrides, command)
+    _start(load(name, overrides, command), command)
 
+
+def _start(recipe: "Recipe", command: "Command") -> None:
     from megarl.cli.signals import StopSignals
 
     with StopSignals(resumable=command != "eval") as signals:

@@ -11,7 +11,7 @@ from megarl.cli.text import printable, step_line
 from megarl.trainer.progress import Progress
 
 
-class _Lines:
+class Lines:
     def notice(self, message: str) -> None:
         print(printable(message), flush=True)
 
@@ -23,7 +23,7 @@ class _Lines:
             self.notice(step_line(step, total, metrics))
 
 
-class _Bar(_Lines):
+class _Bar(Lines):
     def __init__(self, bar: progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("", total=None)
 
@@ -42,7 +42,7 @@ class _Bar(_Lines):
 def open_view() -> Iterator[Progress]:
     console = Console()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
-        yield _Lines()
+        yield Lines()
         return
     columns = (
         progress.SpinnerColumn(),

@@ -20,6 +20,7 @@ class ToolConfig(Section):
     config: dict[str, Any] = Field({})  # arguments that the model does not see; for a server, its environment
     only: list[Text] | None = None  # of a server's tools
     max_concurrent: Count | None = None
+    tool_schema: dict[str, Any] | None = None  # for a class that was written for verl
 
     @model_validator(mode="before")
     @classmethod
@@ -32,8 +33,8 @@ class ToolConfig(Section):
             raise ValueError("each entry needs either `use` or `mcp`")
         if isinstance(self.mcp, str) and not self.mcp.startswith(("http://", "https://")):
             raise ValueError("`mcp` is a URL, or a command as a list such as [python, server.py]")
-        if self.name if self.mcp else self.only:
-            raise ValueError("`name` applies to `use`, and `only` to `mcp`")
+        if (self.name or self.tool_schema) if self.mcp else self.only:
+            raise ValueError("`name` and `tool_schema` apply to `use`, and `only` to `mcp`")
         if isinstance(self.mcp, str) and self.config:
             raise ValueError("`config` is the environment of a server's command, and has no effect on a URL")
         return self

@@ -41,8 +41,9 @@ class AlgorithmConfig(Section):
     routing_replay: bool = Field(False, description="The actor uses the experts that the engine chose for each token.")
     max_sampling_rounds: Count = Field(1, description="Above 1, groups with equal rewards are replaced by new draws.")
     overlong_penalty: NonNegative = Field(
-        0.0, description="Subtracted from the reward at the length limit, rising over its last fifth."
+        0.0, description="Subtracted from the reward at the length limit, rising from 0 before it."
     )
+    overlong_tokens: Count | None = Field(None, description="The tokens over which it rises. null: the last fifth.")
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +76,7 @@ class AlgorithmConfig(Section):
             "gae_lambda": (own or self.advantage == "gae", "advantage is gae"),
             "dual_clip": (self.loss != "cispo", "loss is ppo or gspo"),
             **dict.fromkeys(("kl_in", "kl_estimator", "kl_target"), (self.kl_coef > 0, "kl_coef is above 0")),
+            "overlong_tokens": (self.overlong_penalty > 0, "overlong_penalty is above 0"),
             "kl_horizon_samples": (self.kl_target is not None, "kl_target is set"),
             **dict.fromkeys(("correction_level", "correction_limit"), (self.correction != "none", "correction is set")),
         }

@@ -21,6 +21,7 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
         raise InputError("there is nothing to evaluate; set data.val")
     if command != "eval":
         _check_best(recipe)
+        _check_profile(recipe)
     if command == "eval":
         _check_placement(recipe)
     if command in ("train", "plan"):
@@ -78,6 +79,12 @@ def _check_best(recipe: Recipe) -> None:
                 f"run.keep_best needs each checkpoint validated; make run.save_every={run.save_every} a multiple of "
                 f"run.eval_every={run.eval_every}"
             )
+
+
+def _check_profile(recipe: Recipe) -> None:
+    run = recipe.run
+    if run.profile_ranks != "all" and (rank := max(run.profile_ranks)) >= recipe.cluster.devices:
+        raise InputError(f"run.profile_ranks has {rank}, and there are {recipe.cluster.devices} device(s)")
 
 
 def _check_sampling(recipe: Recipe) -> None:

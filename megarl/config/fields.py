@@ -31,6 +31,7 @@ def only(allowed: object, reason: str) -> AfterValidator:
 
 
 _Number = BeforeValidator(_not_a_flag)
+Listed = BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
 Count = Annotated[int, Field(ge=1), _Number]
 CountOrZero = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]

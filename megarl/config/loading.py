@@ -1,8 +1,9 @@
 """From a YAML file and `key=value` overrides to a checked recipe."""
 
 import difflib
+import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -35,36 +36,46 @@ FUNCTION_KEYS = (
     *("agent.tools.*.use", "agent.interactions.*.use", "agent.loops.*", "agent.loop", "agent.parser"),
     *("data.sampler", "data.generator"),
 )
-_TEXT_KEYS = ("data.train", "data.val", "reward.judge.model", *_INPUT_KEYS, *_OUTPUT_KEYS, *FUNCTION_KEYS)
+_TEXT_KEYS = (
+    "data.train",
+    "data.val",
+    "data.prompt_column",
+    "data.answer_column",
+    "run.wandb.project",
+    "run.wandb.name",
+    "reward.judge.model",
+    *_INPUT_KEYS,
+    *_OUTPUT_KEYS,
+    *FUNCTION_KEYS,
+)
 _ALTERNATIVES = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
-    """`name` is a YAML file or the name of a shipped recipe. Later overrides win."""
-    path = _find(name)
-    try:
-        tree = yaml_text.parse(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the recipe {path}: {error}") from None
-    if not isinstance(tree, dict | None):
-        raise InputError(f"the recipe {path} must hold sections such as `model:` and `data:`")
-    tree = tree or {}
+def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
+    """`source` is a YAML file, the name of a shipped recipe, or nested dictionaries. Later overrides win."""
+    path = _find(source) if isinstance(source, str) else None
+    tree = _read(path) if path else _copied(source)
     for override in overrides:
-        _apply(tree, override)
+        apply_override(tree, override)
     recipe = build_recipe(tree, command)
     overridden = {override.partition("=")[0].strip() for override in overrides}
-    return _with_absolute_paths(recipe, path.parent, overridden)
+    return _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
 
 
 def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
     """Check a recipe that is given as nested dictionaries."""
+    recipe = unchecked_recipe(tree)
+    check_recipe(recipe, command)
+    return recipe
+
+
+def unchecked_recipe(tree: dict[str, Any]) -> Recipe:
+    """Its sections may still contradict each other."""
     try:
-        recipe = Recipe.model_validate({"model": {}, "data": {}, **tree})
+        return Recipe.model_validate({"model": {}, "data": {}, **tree})
     except ValidationError as error:
         # A misspelt key is the likely cause of a missing one, so it goes first.
         raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
-    check_recipe(recipe, command)
-    return recipe
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -94,7 +105,25 @@ def _find(name: str) -> Path:
     raise InputError(f"there is no recipe {name}; give a YAML file, or one of: {shipped}")
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml_text.read(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the recipe {path}: {error}") from None
+    if not isinstance(tree, dict | None):
+        raise InputError(f"the recipe {path} must hold sections such as `model:` and `data:`")
+    return tree or {}
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_copied, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not key:
@@ -106,12 +135,12 @@ def _apply(tree: dict[str, Any], override: str) -> None:
             value = yaml_text.parse(text)
         except ValueError as error:
             raise InputError(f"cannot read the value in `{override}`: {error}") from None
-    _assign(tree, key, value)
+    assign(tree, key, value)
     if key in _ALTERNATIVES and value is not None:
-        _assign(tree, _ALTERNATIVES[key], None)
+        assign(tree, _ALTERNATIVES[key], None)
 
 
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A mapping is merged into what is there."""
     *sections, last = key.split(".")
     for section in sections:
@@ -122,7 +151,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
             raise InputError(f"cannot set {key}: {section} is a value, not a section")
     if value and isinstance(value, dict) and isinstance(tree.get(last), dict):
         for inner, item in value.items():
-            _assign(tree[last], str(inner), item)
+            assign(tree[last], str(inner), item)
     else:
         tree[last] = value
 
@@ -133,7 +162,9 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
     def locate(key: str, text: str) -> str:
         path, given = Path(text).expanduser(), any(f"{key}.".startswith(f"{own}.") for own in overridden)
         candidates = [path] if given else [path, beside / path]
-        return next((str(found.absolute()) for found in candidates if os.path.exists(found)), text)
+        pattern = key.startswith("data.") and glob.has_magic(text) and not text.startswith("hf://")
+        there = (own for own in candidates if os.path.exists(own) or (pattern and glob.glob(str(own), recursive=True)))
+        return next((str(found.absolute()) for found in there), text)
 
     def locate_function(key: str, text: str) -> str:
         file, _, name = text.rpartition(":")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -37,10 +38,12 @@ def _module(path: Path) -> ModuleType:
     """Once, so that the functions of a file share its globals."""
     if not path.is_file():
         raise InputError(f"the file {path} does not exist")
-    spec = importlib.util.spec_from_file_location(f"megarl_user_{path.stem}", path)
+    packages = list(itertools.takewhile(lambda own: (own / "__init__.py").is_file(), path.absolute().parents))
+    name = ".".join([*(own.name for own in reversed(packages)), f"megarl_user_{path.stem}"])  # for relative imports
+    spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
+    sys.path += [str(own) for own in (path.parent, *(top.parent for top in packages[-1:]), Path.cwd())]
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

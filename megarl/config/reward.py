@@ -59,6 +59,9 @@ class TermConfig(Section):
 class RewardConfig(Section):
     function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
     kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
+    episode_info: bool = Field(
+        False, description="Give `function` verl's `num_turns`, `turn_scores` and `tool_rewards` in `extra_info`."
+    )
     rule_weight: float | None = Field(
         None, description="What its score is multiplied by. null: 1, or 0 beside a model or judge with no `function`."
     )
@@ -76,8 +79,8 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
-        if self.kwargs and self.function is None:
-            raise ValueError("kwargs has no effect without function")
+        if (self.kwargs or self.episode_info) and self.function is None:
+            raise ValueError(f"{'kwargs' if self.kwargs else 'episode_info'} has no effect without function")
         if self.model is None and self.model_weight != 1:
             raise ValueError("model_weight has no effect without model")
         if self.model is None and (self.devices or self.parallel or self.offload is not None):

@@ -14,12 +14,14 @@ from megarl.config.fields import (
     CountOrZero,
     Files,
     Fraction,
+    Listed,
     NonNegative,
     Offload,
     Offloaded,
     Positive,
     Section,
     Text,
+    UpToOne,
     only,
 )
 from megarl.config.parallel import EngineParallel, ParallelConfig
@@ -41,9 +43,14 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: Files = Field(description="A parquet or JSONL file, or a list of them.")
+    train: Files = Field(description="A [data file](data.md#files), folder, pattern or `hf://` data set, or a list.")
     val: Files | None = Field(None, description="Held-out rows, in the same form.")
-    max_prompt_tokens: Count = Field(1024, description="Longer prompts are dropped at load, and counted.")
+    prompt_column: Text | None = Field(None, description="null: `prompt`, or a usual name such as `question`.")
+    answer_column: Text | None = Field(
+        None, description="The ground truth, or in SFT the response. null: a usual name."
+    )
+    max_prompt_tokens: Count = Field(1024, description="The limit on a prompt, after the chat template.")
+    overlong_prompts: Literal["drop", "refuse"] = Field("drop", description="Longer ones are counted, or are an error.")
     shuffle: bool = Field(True, description="Draw each epoch in a new order that `run.seed` fixes.")
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, e.g. `enable_thinking`.")
     weights: list[Positive] | None = Field(None, description="Each training file's share. null: as its rows are.")
@@ -114,11 +121,14 @@ class OptimizerConfig(Section):
     eps: Positive = Field(1e-8, description="Adam's epsilon.")
     max_grad_norm: Positive | None = Field(1.0, description="The gradient is clipped to this norm; null never clips.")
     warmup_steps: CountOrZero = Field(0, description="Steps over which the rate climbs to `lr`.")
+    warmup_share: UpToOne = Field(0.0, description="The same as a share of all steps, rounded down.")
     decay: Literal["constant", "linear", "cosine"] = Field("constant", description="How it then falls to `min_lr`.")
     min_lr: NonNegative = Field(0.0, description="Where the decay ends.")
 
     @model_validator(mode="after")
     def _min_lr_applies(self) -> Self:
+        if self.warmup_steps and self.warmup_share:
+            raise ValueError("warmup_steps and warmup_share are both set; keep one")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr={self.min_lr} is above lr={self.lr}")
         if self.min_lr and self.decay == "constant":
@@ -185,6 +195,12 @@ class ClusterConfig(Section):
         return self.nodes * self.devices_per_node
 
 
+class WandbConfig(Section):
+    project: Text = Field(description="Also log to this project of Weights & Biases.")
+    name: Text | None = Field(None, description="The run's name there. null: the run folder's.")
+    entity: Text | None = Field(None, description="The team. null: the account's default.")
+
+
 class RunConfig(Section):
     dir: Text = Field("runs/example", description="The run folder.")
     steps: Count | None = Field(None, description="Steps to train; 100 if `epochs` is not given either.")
@@ -218,6 +234,11 @@ class RunConfig(Section):
     prometheus_targets: Text | None = Field(
         None, description="The service-discovery file that lists them. null: `prometheus.json` in the run folder."
     )
+    wandb: WandbConfig | None = None
+    profile_steps: Annotated[list[Count], Listed] = Field([], description="Write a profiler trace of these steps.")
+    profile_ranks: Literal["all"] | Annotated[list[CountOrZero], Listed] = Field(
+        [0], description="The trainer ranks that do so, or `all`."
+    )
     max_log_prob_gap: Positive = Field(
         0.5, description="Stop if engine and trainer log-probs differ by more on average. Not applied to a replay."
     )
@@ -230,6 +251,8 @@ class RunConfig(Section):
             raise ValueError("best_metric has no effect at keep_best=0")
         if self.prometheus_targets and not self.prometheus:
             raise ValueError("prometheus_targets has no effect without prometheus=true")
+        if self.profile_ranks != [0] and not (self.profile_steps and self.profile_ranks):
+            raise ValueError("profile_ranks must name a rank, and has no effect without profile_steps")
         if self.keep_best and not self.save_every:
             raise ValueError("keep_best has no effect at save_every=0")
         if self.prompts_per_step % self.updates_per_step:

@@ -2,10 +2,12 @@
 
 import codecs
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
 _TAG = "tag:yaml.org,2002:"
 _KEY = re.compile(r"(?m)^[ \xa0]*\w+:[ \xa0]*")
 _FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
@@ -42,6 +44,14 @@ for _tag, _pattern in {
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
+def read(path: Path) -> Any:
+    """Raises OSError or ValueError."""
+    with path.open("rb") as file:
+        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    return parse(content)
+
+
 def parse(text: str | bytes) -> Any:
     """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
     if isinstance(text, bytes):
@@ -52,6 +62,7 @@ def parse(text: str | bytes) -> Any:
     # Text pasted from a web page has no-break spaces, which YAML would take as part of a key.
     text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
     try:
+        _check_size(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
@@ -59,6 +70,24 @@ def parse(text: str | bytes) -> Any:
         raise ValueError(f"{line}{error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
+
+
+def _check_size(text: str) -> None:
+    """An alias counts as all that it stands for. Building deep nesting would overflow libyaml's stack."""
+    opened, anchors, values = list[tuple[str | None, int]](), dict[str | None, int](), 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            inside = any(anchor == event.anchor for anchor, _ in opened)
+            values += MAX_VALUES if inside else anchors.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchors[anchor] = values - before
+        values += isinstance(event, yaml.NodeEvent)
+        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
+            problem = f"it nests over {MAX_DEPTH} deep" if values <= MAX_VALUES else f"it has over {MAX_VALUES} values"
+            raise ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
 
 
 def dump(value: Any) -> str:

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from megarl.data.readers import read_files
-from megarl.data.rows import as_messages, check_prompt
+from megarl.data.columns import Columns
+from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed
+from megarl.data.sources import Split, find_files
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.trajectory import Prompt, Trajectory
 
 _Span = tuple[int, int]  # of characters
+_USUAL = Columns(supervised=True)
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Conversation:
     tools: Tools | None = None  # the row's own
 
 
-def read_conversations(files: Sequence[str]) -> list[Conversation]:
-    return [replace(_conversation(*found), tools=_tools(*found)) for found in read_files(files)]
+def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split: Split = "train") -> list[Conversation]:
+    records = (found for source in sources for found in records_of(find_files(source, split), columns))
+    return [_conversation(origin, record, columns) for origin, record in records]
 
 
 def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = ()) -> list[Trajectory]:
@@ -44,21 +47,22 @@ def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Too
     return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
 
 
-def _conversation(origin: str, record: dict[str, Any]) -> Conversation:
+def _conversation(origin: str, given: dict[str, Any], columns: Columns) -> Conversation:
+    record = renamed(origin, given, columns)
+    tools = _tools(origin, record)
     if record.get("messages") is not None:
-        check_prompt(origin, record["messages"], "messages")
-        messages = as_messages(record["messages"])
+        messages = as_messages(as_prompt(origin, record["messages"], "messages"))
         if messages[0]["role"] == "assistant" or all(message["role"] != "assistant" for message in messages):
             raise InputError(f"{origin}: `messages` needs an assistant message, after at least one other")
-        return Conversation(origin, messages, 0)
+        return Conversation(origin, messages, 0, tools)
     if record.get("prompt") is None or record.get("response") is None:
-        found = ", ".join(record) or "nothing"
-        raise InputError(f"{origin}: a row needs `messages`, or `prompt` and `response`; this one has {found}")
-    check_prompt(origin, record["prompt"])
+        raise InputError(f"{origin}: a row needs `messages`, or `prompt` and `response`; this one has {filled(given)}")
     if not isinstance(record["response"], str | int | float):
         raise InputError(f"{origin}: `response` must be text")
-    prompt = as_messages(record["prompt"])
-    return Conversation(origin, [*prompt, {"role": "assistant", "content": str(record["response"])}], len(prompt))
+    prompt = as_messages(as_prompt(origin, record["prompt"]))
+    return Conversation(
+        origin, [*prompt, {"role": "assistant", "content": as_text(record["response"])}], len(prompt), tools
+    )
 
 
 def _tools(origin: str, record: dict[str, Any]) -> Tools | None:

@@ -1,5 +1,9 @@
 """The model's tokenizer and chat template. Text becomes tokens here, once, and only tokens travel on."""
 
+import contextlib
+import datetime
+import hashlib
+import os
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +21,7 @@ Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
 _HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TOKENIZER_FILES = ("token", "vocab", "merges", "tekken", "special_tokens", "added_tokens", "config.json")
 
 
 class Tokenizer:
@@ -31,7 +36,7 @@ class Tokenizer:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._template_args = template_args
+        self._folder, self._template_args = folder, template_args
         self._size = len(self._tokenizer)
         self._takes_tools = takes_tools(self.template)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
@@ -60,18 +65,37 @@ class Tokenizer:
         return found
 
     def prompts(self, rows: Sequence[Row], tools: Tools = ()) -> list[Prompt]:
+        return self.encoded(rows, self.rendered(rows, tools))
+
+    def rendered(self, rows: Sequence[Row], tools: Tools = ()) -> list[str]:
         """Rows that name a loop are offered the tools."""
-        chats = [as_messages(row.prompt) for row in rows]
-        texts = [
-            self.render(r.origin, chat, True, tools if r.loop else ()) for r, chat in zip(rows, chats, strict=True)
-        ]
+        if self.templated and rows and not tools:
+            with contextlib.suppress(Exception):  # one by one, the row that fails is named
+                chats, options = [as_messages(row.prompt) for row in rows], {"tokenize": False, **self._template_args}
+                texts: list[str] = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, **options)
+                if not any(not text.isascii() and _SURROGATE.search(text) for text in texts):
+                    return texts
+        return [self.render(row.origin, as_messages(row.prompt), True, tools if row.loop else ()) for row in rows]
+
+    def encoded(self, rows: Sequence[Row], texts: list[str]) -> list[Prompt]:
         prompts = []
-        for row, chat, ids in zip(rows, chats, self._encode(texts)["input_ids"], strict=True):
+        for row, ids in zip(rows, self._encode_many(texts), strict=True):
             if not ids:
                 raise InputError(f"{row.origin}: the prompt comes to no tokens")
-            tokens = np.array(ids, np.int32)
-            prompts.append(Prompt(tokens, row.data_source, row.ground_truth, row.extra_info, chat, row.loop))
+            fields = row.data_source, row.ground_truth, row.extra_info, as_messages(row.prompt), row.loop
+            prompts.append(Prompt(np.array(ids, np.int32), *fields))
         return prompts
+
+    def fingerprint(self) -> bytes:
+        """It changes with anything that changes a prompt's tokens. Some templates write the date."""
+        import transformers
+
+        dated = datetime.date.today() if "strftime_now" in self.template else None
+        digest = hashlib.sha256(repr((transformers.__version__, self.template, self._template_args, dated)).encode())
+        for file in sorted(self._folder.iterdir()):
+            if file.is_file() and file.name.startswith(_TOKENIZER_FILES):
+                digest.update(file.name.encode() + file.read_bytes())
+        return digest.digest()
 
     def encode_untrusted(
         self, origin: str, messages: Messages, tools: Tools = (), cut: Callable[[str], str] = lambda text: text
@@ -126,6 +150,20 @@ class Tokenizer:
     def _encode(self, text: str | list[str], **options: bool) -> Any:
         # A template writes the special tokens itself; adding them again would double the BOS.
         return self._tokenizer(text, add_special_tokens=not self.templated, verbose=False, **options)
+
+    def _encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Without offsets, and with the opening that all share tokenised once. No token spans a special one."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if len(texts) < 2 or backend is None:
+            return [self._encode(text)["input_ids"] for text in texts]
+        first = self._encode(texts[0])["input_ids"]  # which also turns the back end's truncation and padding off
+        shared = os.path.commonprefix(texts) if self.templated else ""  # noqa: RUF071  (they are not paths)
+        cut = max((match.start() for match in self._special.finditer(shared)), default=0)
+        opening = self._encode(shared[:cut])["input_ids"] if cut else []
+        if cut and opening + self._encode(texts[0][cut:])["input_ids"] != first:  # the token takes in a space before it
+            cut, opening = 0, []
+        rests = backend.encode_batch_fast([text[cut:] for text in texts], add_special_tokens=not self.templated)
+        return [opening + rest.ids for rest in rests]
 
     def _template(self, origin: str, messages: Messages, for_generation: bool, tools: Tools) -> str:
         arguments = dict(self._template_args)

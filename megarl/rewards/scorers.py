@@ -34,6 +34,8 @@ def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
     """For rows with no `data_source`: a number as in GSM8K, and any other answer by its text."""
+    if isinstance(ground_truth, str) and "####" not in ground_truth:  # it may be a worked solution
+        ground_truth = last_boxed(ground_truth) or ground_truth
     if as_number(_final_part(ground_truth)) is not None:
         return gsm8k(solution, ground_truth)
     boxed = last_boxed(solution)

@@ -43,17 +43,20 @@ class Scorers:
         for name, term in config.terms.items():
             self._terms[name] = _load(f"reward.terms.{name}.function", term.function, term.kwargs, term.weight)
         self._rule_alone = not (config.terms or config.model or config.judge) and config.scorer_weight == 1
-        self._runner = asyncio.Runner()
+        self._runner, self._episode_info = asyncio.Runner(), config.episode_info
 
     def wants_trajectory(self) -> bool:
-        return any(term.wants_trajectory for term in self._terms.values())
+        return self._episode_info or any(term.wants_trajectory for term in self._terms.values())
 
     def score(self, row: dict[str, Any], solution: str, last_turn: str, trajectory: Trajectory | None) -> Score:
         total, metrics, answer = 0.0, dict[str, float](), None
         for name, term in self._terms.items():
             text = last_turn if term.built_in else solution
+            more = _episode_info(trajectory) if self._episode_info and name == "rule" else {}
             result = term.function(
-                **row, solution_str=text, **({"trajectory": trajectory} if term.wants_trajectory else {})
+                **row | {"extra_info": row["extra_info"] | more},
+                solution_str=text,
+                **({"trajectory": trajectory} if term.wants_trajectory else {}),
             )
             own = _interpret(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
             if own.value is None:
@@ -85,6 +88,18 @@ def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) ->
     except TypeError as error:
         raise InputError(f"{key}={reference} must take the keywords {', '.join([*names, *kwargs])}: {error}") from None
     return _Term(functools.partial(function, **kwargs), weight, wants_trajectory=wants_trajectory)
+
+
+def _episode_info(trajectory: Trajectory | None) -> dict[str, Any]:
+    """verl counts the prompt as a turn, and each observation too."""
+    turns, said = (trajectory.turns, trajectory.messages[len(trajectory.prompt.messages) :]) if trajectory else ((), [])
+    calls = [bool(message.get("tool_calls")) for message in said if message["role"] == "assistant"]
+    rewards = list(zip(calls, (turn.reward for turn in turns), strict=False))
+    return {
+        "num_turns": 2 * max(len(turns), 1) + bool(said and said[-1]["role"] != "assistant"),
+        "tool_rewards": [reward for called, reward in rewards if called],
+        "turn_scores": [reward for called, reward in rewards if not called],
+    }
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

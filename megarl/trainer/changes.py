@@ -15,7 +15,7 @@ from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.trainer.manifest import Experiment, Manifest
 from megarl.training.learner import LearnerSpec
-from megarl.trajectory import Prompt
+from megarl.trajectory import Ints
 from megarl.weights.folder import ModelFolder
 from megarl.weights.holders import whole_layout
 from megarl.weights.loading import loader
@@ -25,27 +25,31 @@ _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
     rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.epochs
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
-    run.max_log_prob_gap run.prometheus* agent.workers agent.max_episodes reward.max_failure_rate
+    run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
+    agent.workers agent.max_episodes reward.max_failure_rate
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
-    reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train
+    reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
 """
 _MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
 
 def describe_experiment(
-    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], prompts: Iterable[Prompt]
+    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], data_digest: str
 ) -> Experiment:
     """`models` begins with the actor."""
     model, tree = models[0].architecture, recipe.model_dump(mode="json")
     settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
-    rows = (p.tokens.tobytes() + repr((p.data_source, p.ground_truth, p.extra_info)).encode() for p in prompts)
     digests = {
         **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
         "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
-        "data.train": _digest(rows),
+        "data.train": data_digest,
         **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
     }
     return Experiment(command=command, steps=steps, recipe=tree, digests=digests)
+
+
+def tokens_digest(texts: Iterable[Ints]) -> str:
+    return _digest(tokens.tobytes() + b"('', None, {})" for tokens in texts)  # as prompts with no row are hashed
 
 
 def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
@@ -78,7 +82,9 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
         if before.digests.get(key, digest) != digest:
             found[key] = f"there is a change in {key}"
     decays = any(key.endswith(".optimizer.decay") and value != "constant" for key, value in new.items())
-    if decays and before.steps != now.steps:
+    if (
+        decays or any(key.endswith(".warmup_share") and value for key, value in new.items())
+    ) and before.steps != now.steps:
         found["run.steps"] = (
             f"run.steps was {before.steps} and is now {now.steps}, which moves the learning rate's decay"
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from megarl.config.placement import Placement, place
 from megarl.config.schema import Recipe
 from megarl.data.adaptive import AdaptiveStream
+from megarl.data.prompt_table import PromptTable
 from megarl.data.tokenizer import Tokenizer
 from megarl.trajectory import Prompt, Sampling
 
@@ -29,8 +30,8 @@ class Job:
     recipe: Recipe
     steps: int
     tokenizer: Tokenizer
-    train: list[Prompt]
-    val: list[Prompt]
+    train: PromptTable
+    val: PromptTable
     actor: "LearnerSpec"
     engine_name: str
     engine: "EngineSpec"
@@ -43,6 +44,10 @@ class Job:
     @property
     def placement(self) -> Placement:
         return place(self.recipe)
+
+    @property
+    def landmarks(self) -> list[Prompt]:
+        return self.train.landmarks + self.val.landmarks
 
     def resuming(self) -> "Job":
         """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""

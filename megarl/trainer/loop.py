@@ -10,6 +10,7 @@ from megarl.trainer.course import Batch, Course
 from megarl.trainer.guards import reason_to_halt, skipped_in_a_row
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics, as_stored, from_stored
+from megarl.trainer.profiling import traced
 from megarl.trainer.progress import Progress
 from megarl.trainer.run_folder import RunFolder
 from megarl.trainer.stopping import Stop, to_the_end
@@ -61,7 +62,7 @@ class Trainer:
     async def _learn(self, batch: Batch) -> None:
         self._checkpoints.raise_failure()
         started = time.perf_counter()
-        async with self._course.devices.training():
+        async with traced(self._recipe.run, batch.step, self._course.trained), self._course.devices.training():
             self._progress.phase("training")
             self._accept(batch, *await self._course.learn(batch, self._state))
             if self._checkpoints.is_due(batch.step) or self._stop.due:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from megarl.agents.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments
@@ -14,8 +14,9 @@ from megarl.config.algorithm import BUILT_IN
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
 from megarl.data.adaptive import AdaptiveStream
+from megarl.data.columns import Columns
 from megarl.data.conversations import Conversation, read_conversations
-from megarl.data.rows import Row
+from megarl.data.sources import Split
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.planner.hardware import local_gpu, named_device
@@ -25,7 +26,7 @@ from megarl.planner.report import memory_warning
 from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.job import Job
-from megarl.trainer.prompts import PromptMaker, read_checked
+from megarl.trainer.prompts import Files, PromptMaker, checked_files
 from megarl.trainer.roles import end_tokens, with_other_roles
 from megarl.trainer.sizes import check_tokens
 from megarl.trajectory import Prompt, Sampling
@@ -37,18 +38,22 @@ if TYPE_CHECKING:
     from megarl.training.learner import LearnerSpec
 
 
-def check_inputs(recipe: Recipe) -> tuple[list[list[Row]], list[list[Row]], Models]:
-    """Each data file's rows, and the models' sizes. It needs no torch, device or weights, so it suits a login node."""
-    train_rows, val_rows = read_checked(recipe.data.train, recipe), read_checked(recipe.data.val or [], recipe)
+_ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
+
+
+def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files, Models]:
+    """The data files, and the models' sizes. It needs no torch, device or weights, so it suits a login node."""
+    train_files, val_files = checked_files(recipe, "train", rows), checked_files(recipe, "val", rows)
     models = recipe_models(recipe, offline=False)
     with suggesting_layouts():
         check_models(recipe, models)
-    return train_rows, val_rows, models
+    return train_files, val_files, models
 
 
 def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]], Architecture]:
-    given = {"data.train": recipe.data.train, "data.val": recipe.data.val or []}
-    files = {key: [read_conversations([file]) for file in own] for key, own in given.items()}
+    data, splits = recipe.data, get_args(Split)
+    columns = Columns(data.prompt_column, data.answer_column, supervised=True)
+    files = {f"data.{s}": [read_conversations([own], columns, s) for own in getattr(data, s) or []] for s in splits}
     architecture = find_architecture(recipe.model.path)
     with suggesting_layouts(with_engines=False):
         check_models(recipe, {"actor": architecture}, with_engines=False)
@@ -57,7 +62,7 @@ def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     """Raises InputError."""
-    train_rows, val_rows, models = check_inputs(recipe)
+    train_files, val_files, models = check_inputs(recipe, _ROWS_BEFORE_THE_MODEL)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
             notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
@@ -72,13 +77,12 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
     tools = describe_tools(recipe.agent, recipe.sandbox)
     maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice)
-    files = maker.of_files("data.train", train_rows)
-    train, val = ([p for own in found for p in own] for found in (files, maker.of_files("data.val", val_rows)))
-    longest = check_tokens(recipe, architecture, train + val)
-    _check_sandbox(recipe, train + val, notice)
+    train, val = maker.of_files("data.train", train_files), maker.of_files("data.val", val_files)
+    longest = check_tokens(recipe, architecture, landmarks := train.landmarks + val.landmarks)
+    _check_sandbox(recipe, landmarks, notice)
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
-    new_stream = partial(AdaptiveStream, train, list(map(len, files)), recipe.data, recipe.run.seed, make)
+    new_stream = partial(AdaptiveStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
     if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
         (trial := new_stream()).draw(recipe.run.prompts_per_step)
         trial.state()

@@ -1,22 +1,37 @@
 """From rows, a file's or a generator's, to prompts that the recipe's loops and scorers can take."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import megarl.data
 from megarl.agents.toolbox import interaction_of
 from megarl.config.agent import SINGLE_TURN
 from megarl.config.schema import Recipe
-from megarl.data.rows import Row, read_rows, to_row
+from megarl.data.columns import Columns
+from megarl.data.prompt_table import Block, Part, PromptTable, cached, in_memory, write_table
+from megarl.data.rows import Row, rows_of, to_row
+from megarl.data.sources import Split, find_files
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
 from megarl.trajectory import Prompt
 
+Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
+_BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
+_CACHED_FROM_BYTES = 2 << 20
 
-def read_checked(files: Sequence[str], recipe: Recipe) -> list[list[Row]]:
-    """Each file's rows."""
-    return [[_checked(row, recipe) for row in read_rows([file])] for file in files]
+
+def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> Files:
+    """Reads the first `most` rows of each entry, or all. Raises InputError."""
+    files = [find_files(source, split) for source in getattr(recipe.data, split) or []]
+    for _ in (row for own in files for row in itertools.islice(_rows(own, recipe), most)):
+        pass
+    return files
 
 
 @dataclass(frozen=True)
@@ -26,20 +41,55 @@ class PromptMaker:
     tools: Tools
     notice: Callable[[str], None]
 
-    def of_files(self, key: str, files: list[list[Row]]) -> list[list[Prompt]]:
+    def of_files(self, key: str, files: Files) -> PromptTable:
         """A prompt is measured as its loop will send it, with the tools' schemas."""
-        limit = self.recipe.data.max_prompt_tokens
-        made = [self.tokenizer.prompts(rows, self.tools) for rows in files]
-        kept = [[prompt for prompt in prompts if len(prompt.tokens) <= limit] for prompts in made]
+        table, limit = self._table(files), self.recipe.data.max_prompt_tokens
         weighted = key == "data.train" and self.recipe.data.weights is not None
-        for name, prompts, own in zip(self.recipe.data.train, made, kept, strict=True) if weighted else ():
-            _check_some_are_left(name, prompts, len(own), limit)
-        everything, left = [prompt for prompts in made for prompt in prompts], sum(map(len, kept))
-        _check_some_are_left(key, everything, left, limit)
-        if left < len(everything):
-            dropped = f"{len(everything) - left} of {len(everything)}"
-            self.notice(f"Dropped {dropped} rows of {key}: over data.max_prompt_tokens={limit}")
-        return kept
+        for name, part in zip(self.recipe.data.train, table.parts, strict=True) if weighted else ():
+            _check_some_are_left(name, [part], limit)
+        _check_some_are_left(key, table.parts, limit)
+        if dropped := sum(part.dropped for part in table.parts):
+            first = [origin for part in table.parts for origin in part.first_dropped]
+            if self.recipe.data.overlong_prompts == "refuse":
+                raise InputError(
+                    f"{first[0]}: this and {dropped - 1} more prompt(s) are over data.max_prompt_tokens={limit}; raise "
+                    "that, or set data.overlong_prompts=drop (in verl's keys, data.filter_overlong_prompts=True)"
+                )
+            self.notice(dropped_notice(key, dropped, len(table), f"over data.max_prompt_tokens={limit}", first))
+        return table
+
+    def _table(self, files: Files) -> PromptTable:
+        def write(sink: Any) -> None:
+            write_table(sink, map(self._blocks, files), self.recipe.data.max_prompt_tokens)
+
+        if sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
+            try:
+                return cached(self._cache_key(files), write)
+            except OSError as error:
+                self.notice(f"Warning: the prompts cannot be cached, and are kept in memory: {error}")
+        return in_memory(write)
+
+    def _blocks(self, files: list[Path]) -> Iterator[Block]:
+        """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
+        with ThreadPoolExecutor(1) as thread:
+            waiting = []
+            for rows in _in_blocks(_rows(files, self.recipe)):
+                texts = self.tokenizer.rendered(rows, self.tools)
+                waiting.append((rows, thread.submit(self.tokenizer.encoded, rows, texts)))
+                if len(waiting) > 1:
+                    yield _with_origins(*waiting.pop(0))
+            yield from itertools.starmap(_with_origins, waiting)
+
+    def _cache_key(self, files: Files) -> str:
+        """Of all that decides the table, the code that makes it included."""
+        data, agent, digest = self.recipe.data, self.recipe.agent, hashlib.sha256(self.tokenizer.fingerprint())
+        settings = data.max_prompt_tokens, data.prompt_column, data.answer_column, self.recipe.reward.uses_built_in
+        loops = agent.default_loop, agent.loop_names, agent.multi_turn, agent.interactions
+        digest.update(repr((settings, loops, self.tools, files)).encode())
+        for file in (Path(__file__), *sorted(Path(megarl.data.__file__).parent.glob("*.py")), *itertools.chain(*files)):
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()[:32]
 
     def of_record(self, record: dict[str, Any], limit: int) -> Prompt | None:
         (prompt,) = self.tokenizer.prompts(
@@ -51,10 +101,34 @@ class PromptMaker:
         return prompt
 
 
-def _check_some_are_left(name: str, prompts: list[Prompt], left: int, limit: int) -> None:
-    if prompts and not left:
-        shortest = min(len(prompt.tokens) for prompt in prompts)
+def dropped_notice(key: str, dropped: int, kept: int, reason: str, first: Sequence[str]) -> str:
+    return f"Dropped {dropped} of {dropped + kept} rows of {key}: {reason}. The first: {'; '.join(first[:3])}"
+
+
+def _check_some_are_left(name: str, parts: list[Part], limit: int) -> None:
+    if parts and not any(part.kept for part in parts):
+        shortest = min(part.shortest_dropped for part in parts)
         raise InputError(f"every prompt of {name} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
+
+
+def _rows(files: list[Path], recipe: Recipe) -> Iterator[Row]:
+    columns = Columns(recipe.data.prompt_column, recipe.data.answer_column)
+    return (_checked(row, recipe) for row in rows_of(files, columns))
+
+
+def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    block, size = list[Row](), 0
+    for row in rows:
+        block.append(row)
+        size += len(row.prompt) if isinstance(row.prompt, str) else sum(len(m.get("content") or "") for m in row.prompt)
+        if len(block) == _BLOCK_ROWS or size > _BLOCK_CHARS:
+            yield block
+            block, size = [], 0
+    yield from filter(None, [block])
+
+
+def _with_origins(rows: list[Row], prompts: Future[list[Prompt]]) -> Block:
+    return list(zip((row.origin for row in rows), prompts.result(), strict=True))
 
 
 def _checked(row: Row, recipe: Recipe) -> Row:

@@ -1,5 +1,6 @@
 """The models beside the actor: reference, critic, judge and reward model, each checked against the job."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -27,7 +28,7 @@ _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whethe
 def with_other_roles(job: Job, models: Models) -> Job:
     """Raises InputError."""
     reward = job.recipe.reward
-    job = replace(job, others=tuple(_learning_roles(job, job.train + job.val)))
+    job = replace(job, others=tuple(_learning_roles(job, job.landmarks)))
     if reward.judge is not None and reward.judge.url is None:
         job = _with_served_judge(job, reward.judge, models["judge"])
     return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"])
@@ -96,7 +97,7 @@ def _with_reward_model(job: Job, path: str, architecture: Architecture) -> Job:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
     spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
-    for prompt in job.train + job.val:  # its template must take every conversation
+    for prompt in itertools.chain(job.train, job.val):  # its template must take every conversation
         tokenizer.render("reward.model", [*prompt.messages, {"role": "assistant", "content": ""}], for_generation=False)
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
 

@@ -42,7 +42,7 @@ async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> Non
             yield _Reinforcement(job, parts, experience, folder)
 
     async with open_rule_scoring(job, progress.notice) as rewards:
-        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train)
+        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train.digest)
         with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(describe(job))
             await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()
@@ -57,7 +57,7 @@ class _Reinforcement:
         served = {"engine": parts, "judge": parts.judge}
         self.engines = {role: own.hybrid_engine.engines for role, own in served.items() if own is not None}
         if job.recipe.run.max_staleness:  # stale samples cannot show whether the engines have the right weights
-            shortest, sampling = min(job.train, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
+            shortest, sampling = min(job.train.landmarks, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
             brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=())
             self._hybrid.probe = Request(shortest.tokens, brief, job.recipe.run.seed, group=0)
 

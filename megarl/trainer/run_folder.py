@@ -1,4 +1,4 @@
-"""The run folder: the recipe, metrics and samples, as files and in TensorBoard."""
+"""The run folder: the recipe, metrics and samples, as files and in TensorBoard, and the report on them."""
 
 import contextlib
 import fcntl
@@ -14,10 +14,13 @@ from typing import Any, Literal
 from megarl.config import yaml_text
 from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
-from megarl.errors import InputError
+from megarl.errors import InputError, Stopped
+from megarl.report.files import metric_lines
+from megarl.report.page import REPORT, write_report
 from megarl.trainer.checkpoint_files import CHECKPOINTS, CheckpointFolder
 from megarl.trainer.manifest import MANIFEST
 from megarl.trainer.metrics import Metrics, as_stored, from_stored
+from megarl.trainer.wandb_log import WandbLog
 from megarl.trajectory import Trajectory
 from megarl.weights.durable import flush, replace_text
 
@@ -26,6 +29,7 @@ _TENSORBOARD_SAMPLES = 4
 _LOCK = ".megarl.lock"
 _MODEL_STEP = ".step"  # in hf/, while that is the run's latest model
 _CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
+_EXTRAS = (REPORT, "profiles", "wandb")
 _STEP_FILE = re.compile(r"(?:train|val)_(\d+)\.jsonl|step_(\d+)\.parquet")
 
 
@@ -37,6 +41,7 @@ class RunFolder:
         self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
         self._metrics, self._config = self.path / "metrics.jsonl", yaml_text.dump(recipe.model_dump(mode="json"))
         self._board: Any = None
+        self._wandb = WandbLog(recipe, notice)
         self._resumed: dict[int, Metrics] = {}  # the row of the step that was resumed, which may lack its validation
 
     def continue_from(self, step: int) -> None:
@@ -45,7 +50,7 @@ class RunFolder:
 
         config, restarted = self.path / "config.yaml", self._board is not None
         if not step and not restarted:
-            self._set_aside(_CONTENTS, "Starting from model.path, and not from a checkpoint. The earlier")
+            self._set_aside((*_CONTENTS, *_EXTRAS), "Starting from model.path, and not from a checkpoint. The earlier")
         elif config.exists() and config.read_bytes() != self._config.encode():
             self._set_aside(["config.yaml"], "The earlier")
         self.checkpoints.go_back_to(step, self._notice)
@@ -57,12 +62,22 @@ class RunFolder:
                 file.unlink()
         (self.path / "samples").mkdir(exist_ok=True)
         replace_text(config, self._config)
-        self.close()
-        self._board = SummaryWriter(self.path / "tensorboard", purge_step=step + 1 if step or restarted else None)
-
-    def close(self) -> None:
-        if self._board is not None:
+        if restarted:
             self._board.close()
+        self._board = SummaryWriter(self.path / "tensorboard", purge_step=step + 1 if step or restarted else None)
+        self._wandb.open()
+
+    def close(self, failed: bool) -> None:
+        """However a run ends, it leaves a report."""
+        if self._board is None:
+            return
+        self._board.close()
+        try:
+            with contextlib.suppress(InputError):  # nothing has been logged
+                write_report(self.path)
+        except OSError as error:
+            self._notice(f"Warning: cannot write {REPORT}: {error}")
+        self._wandb.close(failed)
 
     def model_step(self) -> int | None:
         with contextlib.suppress(OSError, ValueError):
@@ -81,13 +96,13 @@ class RunFolder:
 
     def read_metrics(self) -> dict[int, Metrics]:
         """By step."""
-        rows = (from_stored(row) for row, _ in self._metric_lines() if row)
+        rows = (from_stored(row) for row, _ in metric_lines(self.path) if row)
         return {int(row.pop("step")): row for row in rows}
 
     def _drop_metrics_from(self, step: int) -> None:
         if self._metrics.exists():
             replace_text(
-                self._metrics, "".join(line for row, line in self._metric_lines() if row.get("step", -1) < step)
+                self._metrics, "".join(line for row, line in metric_lines(self.path) if row.get("step", -1) < step)
             )
 
     def flush(self) -> None:
@@ -105,6 +120,7 @@ class RunFolder:
         for name in metrics.keys() - logged.keys():
             self._board.add_scalar(name, metrics[name], step)
         self._board.flush()
+        self._wandb.log(step, {name: value for name, value in metrics.items() if name not in logged})
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
         records = [self._record(trajectory) for trajectory in batch[:MAX_SAMPLES]]
@@ -127,19 +143,6 @@ class RunFolder:
             **({"failure": trajectory.failure} if trajectory.failure else {}),
         }
 
-    def _metric_lines(self) -> Iterator[tuple[dict[str, Any], str]]:
-        """A line that is not a step's has an empty row. A last line that a kill cut short is left out."""
-        text = self._metrics.read_text("utf-8-sig", errors="replace") if self._metrics.exists() else ""
-        for line in text.splitlines(keepends=True):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row, line.rstrip() + "\n"
-            elif line.endswith("\n") and line.strip():
-                yield {}, line
-
     def _set_aside(self, names: Sequence[str], opening: str) -> None:
         if found := [name for name in names if (self.path / name).exists()]:
             folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
@@ -160,7 +163,9 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
             _claim(path, recipe, stack, notice)
         except OSError as error:
             raise InputError(f"cannot write to run.dir={path}: {error}") from None
-        yield stack.enter_context(contextlib.closing(RunFolder(recipe, tokenizer, notice)))
+        folder = RunFolder(recipe, tokenizer, notice)
+        stack.push(lambda kind, *_: folder.close(failed=kind not in (None, Stopped)))
+        yield folder
 
 
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:
@@ -170,7 +175,7 @@ def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Call
         if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
             raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")
     ours = (path / _LOCK).exists() or any(path.glob(f"{CHECKPOINTS}/step_*/{MANIFEST}"))  # a copy may lack the lock
-    if not ours and (taken := [name for name in _CONTENTS if (path / name).exists()]):
+    if not ours and (taken := [name for name in (*_CONTENTS, *_EXTRAS) if (path / name).exists()]):
         raise InputError(f"run.dir={path} holds {taken[0]}, and is not a run folder; choose another run.dir")
     lock = stack.enter_context((path / _LOCK).open("a"))
     try:

@@ -44,7 +44,7 @@ class RuleScoring:
 
     async def try_out(self, notice: Callable[[str], None]) -> None:
         """On a row of each data source, answered with its ground truth. Raises RunError if a scorer raises."""
-        firsts = {prompt.data_source: prompt for prompt in reversed(self.job.train + self.job.val)}
+        firsts = {prompt.data_source: prompt for prompt in reversed(self.job.landmarks)}
         for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
             score = await self.score(self._trial_answer(prompt))
             trial = f"on a trial answer to a row of data_source {source}"

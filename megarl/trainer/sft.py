@@ -15,12 +15,13 @@ from megarl.data.conversations import Conversation, to_trajectories
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.hybrid_engine.startup import start_learners
-from megarl.trainer.changes import describe_experiment
+from megarl.trainer.changes import describe_experiment, tokens_digest
 from megarl.trainer.course import Batch, Course, Devices, Engines, Unshared
 from megarl.trainer.manifest import RunState
 from megarl.trainer.metrics import Metrics
 from megarl.trainer.preflight import check_sft_inputs
 from megarl.trainer.progress import Progress
+from megarl.trainer.prompts import dropped_notice
 from megarl.trainer.run_folder import open_run_folder
 from megarl.trainer.sizes import check_vocabulary
 from megarl.trainer.stopping import Stop
@@ -29,7 +30,7 @@ from megarl.training.group import LearnerGroup
 from megarl.training.learner import LearnerSpec
 from megarl.training.megatron import check_spec
 from megarl.training.schedule import learning_rate
-from megarl.trajectory import Prompt, Sampling, Trajectory
+from megarl.trajectory import Sampling, Trajectory
 from megarl.weights.folder import open_folder
 
 Example = list[Trajectory]  # one conversation
@@ -78,8 +79,8 @@ async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop | None = No
             actor, _ = await start_learners(cluster, place_actor(recipe), replace(job.actor, resuming=resuming))
             yield _Supervised(job, actor)
 
-    texts = (Prompt(part) for example in job.train for t in example for part in (t.prompt.tokens, t.response))
-    experiment = describe_experiment("sft", recipe, job.steps, [job.actor], texts)
+    texts = (part for example in job.train for t in example for part in (t.prompt.tokens, t.response))
+    experiment = describe_experiment("sft", recipe, job.steps, [job.actor], tokens_digest(texts))
     with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
         progress.notice(f"{job.steps} steps of {recipe.run.prompts_per_step} conversations, from {len(job.train)}")
         await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()
@@ -128,13 +129,14 @@ def _examples(
     def fits(example: Example) -> bool:
         return all(len(t.prompt.tokens) + len(t.response) <= actor.max_tokens for t in example)
 
-    kept = [list(filter(fits, (to_trajectories(own, tokenizer, tools) for own in file))) for file in files]
+    made = [[(own.origin, to_trajectories(own, tokenizer, tools)) for own in file] for file in files]
+    kept = [[example for _, example in file if fits(example)] for file in made]
     found, left = sum(map(len, files)), [t for file in kept for example in file for t in example]
     limit = f"over the {actor.max_tokens} tokens that actor.max_tokens_per_microbatch and the model allow"
     if found and not left:
         raise InputError(f"every conversation of {key} is {limit}")
-    if dropped := found - sum(map(len, kept)):
-        notice(f"Dropped {dropped} of {found} rows of {key}: {limit}")
+    if dropped := [origin for file in made for origin, example in file if not fits(example)]:
+        notice(dropped_notice(key, len(dropped), found - len(dropped), limit, dropped))
     check_vocabulary(actor.architecture, (part for t in left for part in (t.prompt.tokens, t.response)))
     return kept
 

@@ -21,7 +21,8 @@ _WARNING_S = 150  # launch/slurm_submit.sh asks for its signal 90 s ahead, and S
 class Stop:
     """A request to stop, which cancels whatever is awaited inside `scope`."""
 
-    def __init__(self) -> None:
+    def __init__(self, started: float | None = None) -> None:
+        self._started = started or psutil.Process().create_time()
         self.reason: str | None = None
         self._deadline = math.inf  # by time.time
         self._reserve_s = 0.0
@@ -33,8 +34,8 @@ class Stop:
         self._notify()
 
     def limit_time(self, limit_s: float | None) -> None:
-        """Counted from the start of this process. Slurm's end of the job applies too."""
-        start, slurm_end = psutil.Process().create_time(), os.environ.get("SLURM_JOB_END_TIME", "")
+        """Counted from `started`, or the start of this process. Slurm's end of the job applies too."""
+        start, slurm_end = self._started, os.environ.get("SLURM_JOB_END_TIME", "")
         end = min(start + (limit_s or math.inf), int(slurm_end) if slurm_end.isdigit() and int(slurm_end) else math.inf)
         self._deadline = end - min((end - start) / 20, _MAX_MARGIN_S)
 

@@ -10,6 +10,7 @@ import torch
 
 from megarl.config.schema import Recipe
 from megarl.errors import DamagedError, InputError, RunError, Stopped, WorkerLostError
+from megarl.report.page import REPORT
 from megarl.trainer.changes import changes, check_resumable
 from megarl.trainer.checkpoint_files import Checkpoint
 from megarl.trainer.checkpoints import Checkpoints
@@ -81,7 +82,7 @@ class Supervisor:
             await course.devices.reclaim("weights")
             with self.folder.new_model(self.experiment.steps) as path:
                 await export_actor(course.trained[0], self.recipe.cluster, path)
-        self.progress.notice(f"Done. The trained model is in {self.folder.model}")
+        self.progress.notice(f"Done. The trained model is in {self.folder.model}, and {REPORT} is beside it")
 
     async def _resume(self, checkpoints: Checkpoints, candidates: Iterator[Checkpoint]) -> RunState:
         self.progress.phase("loading the checkpoint")

@@ -7,8 +7,9 @@ from megarl.config.schema import OptimizerConfig
 
 def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float:
     """The rate for every update of `step`, which counts from 1."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    progress = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
+    warmup = config.warmup_steps or int(config.warmup_share * total_steps)
+    if step <= warmup:
+        return config.lr * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.min_lr + (config.lr - config.min_lr) * remaining[config.decay]

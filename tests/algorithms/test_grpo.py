@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from megarl.algorithms.advantages import overlong_penalty
 from megarl.algorithms.algorithm import MIN_TRAINED, Algorithm
 from megarl.config.schema import AlgorithmConfig
 from megarl.trajectory import Turn
@@ -82,3 +83,7 @@ def test_a_turns_reward_lies_on_its_last_token_whatever_is_read_after_it(observe
     config = AlgorithmConfig(advantage="returns", gamma=0.5)
     (found,) = Algorithm(config, 1000).with_advantages([episode])
     assert found.advantages.tolist() == [0.25 + 0.75 / 8, 0.5 + 0.75 / 4, 0.75 / 2, 0.75]
+
+
+def test_the_overlong_penalty_rises_over_the_tokens_that_it_is_given():
+    assert [overlong_penalty(length, 100, 40) for length in (59, 60, 70, 100)] == [0, 0, 0.25, 1]

@@ -79,10 +79,8 @@ def test_ppo_on_ray_outlives_a_killed_rank_a_frozen_rank_a_killed_driver_and_sig
 
 
 @pytest.mark.sglang
-@pytest.mark.parametrize(
-    "layout",
-    [pytest.param([], id="one-device"), pytest.param([*TWO_RANKS, "rollout.tp=2"], id="ray", marks=pytest.mark.full)],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [[], [*TWO_RANKS, "rollout.tp=2"]], ids=["one-device", "ray"])
 def test_grpo_outlives_a_killed_sglang_process_and_ctrl_c(tmp_path, tiny_run, layout):
     args = [*tiny_run, "run={steps: 12, save_every: 2}", "data.val=null", "rollout.engine=sglang", *layout]
     expected = unbroken(tmp_path, args)

@@ -1,11 +1,11 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
-import yaml
 
 from megarl.config import yaml_text
-from megarl.config.loading import RECIPES, load_recipe, recipe_keys
+from megarl.config.loading import RECIPES, load_recipe
 from megarl.config.presets import PRESETS
 from megarl.errors import InputError
 
@@ -177,17 +177,35 @@ def test_a_bad_file_gets_one_clear_message(load, text, message):
         load(text=text)
 
 
-def inline(value):
-    return yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
-
-
 def test_the_manual_lists_every_key_as_the_schema_declares_it():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    rows = []
-    keys = dict(recipe_keys())
-    for key, field in keys.items():
-        if key.startswith(("critic.", "reference.", "reward.")) and f"actor.{key.partition('.')[2]}" in keys:
-            continue
-        default = "required" if field.is_required() else f"`{inline(field.default)}`"
-        rows.append(f"| `{key}` | {default} | {field.description} |")
-    assert manual.partition("| Key | Default | Meaning |\n|---|---|---|\n")[2].splitlines() == rows
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "write_key_table.py"))
+    assert tool["MANUAL"].read_text() == tool["rewritten"](), "run docs/write_key_table.py"
+    assert "| `run.seed` | `0` | Fixes the order" in tool["MANUAL"].read_text()
+
+
+def test_a_recipe_with_crlf_and_tabs_in_values_is_the_clean_one(tmp_path):
+    clean = "model: {path: a/b}\ndata:\n  train: a.csv\nactor:\n  optimizer:\n    lr: 0.000003\n"
+    typed = clean.replace(": a.csv", ":\ta.csv\t# here").replace(" 0.000003", "\t3e-6\t").replace("\n", "\r\n")
+    for name, text in (("clean.yaml", clean), ("typed.yaml", "\ufeff" + typed)):
+        (tmp_path / name).write_bytes(text.encode())
+    assert load_recipe(str(tmp_path / "typed.yaml")) == load_recipe(str(tmp_path / "clean.yaml"))
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * (1 << 20) + "\n", "over the limit of 1 MiB"),
+        ("a: " + "[" * 40 + "]" * 40, "line 1: it nests over 32 deep"),
+        ("a: " + "[" * 500_000, "line 1: .*nest"),
+        (LAUGHS, "over 100000 values"),
+        ("a: &a [*a]", "over 100000 values"),
+    ],
+    ids=["large", "deep", "endless", "aliases", "cycle"],
+)
+def test_a_recipe_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(str(tmp_path / "recipe.yaml"))

@@ -63,12 +63,18 @@ def test_jsonl_as_people_save_it_means_the_same(tmp_path, content):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"question": "a"}', "there is no `prompt` column; the row has question"),
+        (b'{"text": "a"}', "there is no `prompt`; the row has text. Name it with data.prompt_column"),
+        (b'{"question": "a", "Problem": "b"}', "'question' and 'Problem' could each be the prompt"),
+        (b'{"prompt": "a", "solution": 1, "target": 2}', "name one with data.answer_column"),
+        (b'{"prompt": "a", "Prompt ": "b"}', "have the same name"),
+        (b'{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        (b'{"prompt": "a"} {"prompt": "b"}', "Extra data"),
+        (b'{"prompt": "[{\\"role\\": \\"user\\""}', "cannot be read as JSON"),
         (b'{"prompt": "a"', "at column 15"),
         (b'["a"]', "this is a list"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": " "}', "`prompt` is empty"),
-        (b'{"prompt": 3}', "text or a list of messages"),
+        (b'{"prompt": true}', "text or a list of messages"),
         (b'{"prompt": ["a"]}', "message 1 of `prompt` must be an object"),
         (b'{"prompt": [{"role": "user"}]}', "needs text"),
         (b'{"prompt": "a", "reward_model": "3"}', "`reward_model` must be an object"),
@@ -93,7 +99,7 @@ def test_a_bad_parquet_row_is_named_by_its_index_across_row_groups(tmp_path):
         ("absent.jsonl", None, "does not exist"),
         ("empty.jsonl", "\n", "has no rows"),
         ("fake.parquet", JSONL, "as parquet"),
-        ("rows.xlsx", JSONL, "must end in .parquet or .jsonl"),
+        ("rows.xlsx", JSONL, "must end in .parquet, .jsonl"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
@@ -150,3 +156,18 @@ def test_each_epoch_visits_every_prompt_once_in_an_order_that_the_seed_fixes():
     assert order(0, [21]) == drawn
     assert order(0, [12], drawn=9) == drawn[9:]
     assert order(0, [9], shuffle=False) == "abcdefgab"
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_prompts_that_share_an_opening_get_the_tokens_that_each_gets_alone(tmp_path, strips):
+    import transformers
+
+    tiny.save_tokenizer(tmp_path, "<s>be brief </s>{{ messages[0].content }}</s>a:")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    saved.add_special_tokens({"eos_token": transformers.AddedToken("</s>", lstrip=strips, special=True)})
+    saved.backend_tokenizer.enable_truncation(5)
+    saved.save_pretrained(tmp_path)
+    rows = read_rows([write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in ("ab", "a </s>", "ac<s")])])
+    expected = [saved.apply_chat_template([{"role": "user", "content": row.prompt}])["input_ids"] for row in rows]
+    assert (3 in expected[0][9:]) != strips  # the space
+    assert [prompt.tokens.tolist() for prompt in Tokenizer(tmp_path, {}).prompts(rows)] == expected

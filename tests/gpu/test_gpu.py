@@ -216,3 +216,9 @@ async def test_a_checkpoint_restores_the_gpus_adam(model_folder, tmp_path, dtype
             await actor.train(batches[2:], LikelihoodObjective(), 1e-2)
             ends += await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
     assert max(abs(ends[0][name] - ends[1][name]).mean() for name in ends[0]) < 1e-4
+
+
+@pytest.mark.gpu
+def test_doctor_finds_the_gpus_and_a_working_nccl():
+    done = subprocess.run([sys.executable, "-m", "megarl", "doctor"], capture_output=True, text=True)
+    assert "an all-reduce over this node's GPUs works" in done.stdout, done.stdout

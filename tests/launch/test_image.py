@@ -62,6 +62,7 @@ def test_every_install_is_pinned_and_every_file_that_it_names_is_sent_to_the_bui
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_entry_point_trains_as_in_a_container_and_stops_on_sigterm(tmp_path, tiny_run, model_folder):
     if (
         not shutil.which("bwrap")

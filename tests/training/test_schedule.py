@@ -9,6 +9,7 @@ from megarl.training.schedule import learning_rate
     [
         ({}, [8] * 6),
         ({"warmup_steps": 4}, [2, 4, 6, 8, 8, 8]),
+        ({"warmup_share": 0.8}, [2, 4, 6, 8, 8, 8]),
         ({"warmup_steps": 8}, [1, 2, 3, 4, 5, 6]),
         ({"warmup_steps": 2, "decay": "linear"}, [4, 8, 8, 6, 4, 2]),
         ({"warmup_steps": 3, "decay": "cosine", "min_lr": 4}, [8 / 3, 16 / 3, 8, 8, 7, 5]),

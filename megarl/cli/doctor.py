@@ -1,0 +1,186 @@
+"""`megarl doctor`: what is installed, what is missing, what conflicts, and the fix for each."""
+
+import importlib.util
+import json
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any, Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from megarl.cluster.devices import usable_cores
+from megarl.cluster.memory import free_host_bytes
+from megarl.config.agent import SandboxConfig
+from megarl.errors import InputError
+from megarl.planner.hardware import GIB, local_gpu
+from megarl.planner.phases import gib
+from megarl.rewards.sandbox import sandbox_obstacle
+
+_NAMED = ("torch", "megatron-core", "ray", "transformers")
+_PROBE_TIMEOUT_S = 180
+# Each line adds to what is known, so that a crash or a hang shows how far it came.
+_PROBE = """
+import json, torch, torch.distributed
+def say(**facts): print(json.dumps(facts), flush=True)
+count = torch.cuda.device_count()
+say(cuda=torch.version.cuda, gpus=count)
+if count:
+    import torch.cuda.nccl
+    say(devices=[[torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i)[0]] for i in range(count)])
+    tensors = [torch.ones(1 << 20, device=i) for i in range(count)]
+    torch.cuda.nccl.all_reduce(tensors)
+    assert all(own.eq(count).all() for own in tensors), "the sum is wrong"
+    say(nccl=".".join(map(str, torch.cuda.nccl.version())))
+"""
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.level:<8}{self.subject:<20}{self.text}" + (f"\n{'':<28}Fix: {self.fix}" if self.fix else "")
+
+
+def examine() -> Iterator[Finding]:
+    yield Finding("ok", "megarl", f"{_version('megarl')}, on Python {platform.python_version()} in {sys.prefix}")
+    yield from _requirements()
+    facts, failure = _probe()
+    yield from _devices(facts, failure)
+    yield from _optional_packages(on_gpu := bool(facts.get("gpus")))
+    yield from _machine(on_gpu)
+    yield from _environment()
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _unmet(package: str, extra: str = "") -> Iterator[tuple[Requirement, str | None]]:
+    for wanted in map(Requirement, metadata.requires(package) or []):
+        applies, found = not wanted.marker or wanted.marker.evaluate({"extra": extra}), _version(wanted.name)
+        if applies and (found is None or not wanted.specifier.contains(found, prereleases=True)):
+            yield wanted, found
+
+
+def _conflict(package: str, wanted: Requirement, found: str | None) -> Finding:
+    spelt, state = f"{wanted.name}{wanted.specifier}", f"{found} is installed" if found else "not installed"
+    return Finding("problem", wanted.name, f"{state}, and {package} needs {spelt}", f"pip install '{spelt}'")
+
+
+def _requirements() -> Iterator[Finding]:
+    unmet = {wanted.name: _conflict("megarl", wanted, found) for wanted, found in _unmet("megarl")}
+    yield from (Finding("ok", name, str(_version(name))) for name in _NAMED if name not in unmet)
+    yield from unmet.values()
+
+
+def _probe() -> tuple[dict[str, Any], str]:
+    """In another process, since a broken driver can crash or hang the one that touches it."""
+    with subprocess.Popen([sys.executable, "-c", _PROBE], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            output, errors = process.communicate(timeout=_PROBE_TIMEOUT_S)
+            failure = (errors.decode(errors="replace").strip() or f"exit status {process.returncode}").splitlines()[-1]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            output, failure = process.communicate()[0], f"no answer in {_PROBE_TIMEOUT_S} s"
+    lines = (json.loads(line) for line in output.splitlines() if line.startswith(b'{"'))
+    return {name: fact for line in lines for name, fact in line.items()}, failure if process.returncode else ""
+
+
+def _devices(facts: dict[str, Any], failure: str) -> Iterator[Finding]:
+    if not facts:
+        yield Finding("problem", "torch", f"cannot be imported: {failure}", "make install, in a new .venv")
+    elif not facts["gpus"] and (gpu := local_gpu()):
+        fix = (
+            "unset CUDA_VISIBLE_DEVICES if it hides them, or update the driver"
+            if facts["cuda"]
+            else "make install, in a new .venv"
+        )
+        built = f"for CUDA {facts['cuda']}" if facts["cuda"] else "without CUDA"
+        yield Finding("problem", "GPUs", f"there is a {gpu.name}, and torch, built {built}, sees none", fix)
+    elif not facts["gpus"]:
+        yield Finding(
+            "ok", "devices", f"no GPU, so runs use the {usable_cores()} CPU core(s), and gloo in place of NCCL"
+        )
+    else:
+        names = sorted({name for name, _ in facts.get("devices", [])})
+        yield Finding("ok", "GPUs", f"{facts['gpus']} x {' or '.join(names)}, with CUDA {facts['cuda']}")
+        if any(major < 8 for _, major in facts.get("devices", [])):
+            yield Finding("problem", "GPUs", "they lack bf16 and flash attention", "use an A100 or a later GPU")
+        if "nccl" in facts:
+            yield Finding("ok", "NCCL", f"{facts['nccl']}; an all-reduce over this node's GPUs works")
+        else:
+            fix = "run again with NCCL_DEBUG=INFO. After a hang, try NCCL_P2P_DISABLE=1"
+            yield Finding("problem", "NCCL", f"an all-reduce over this node's GPUs failed: {failure}", fix)
+
+
+def _optional_packages(on_gpu: bool) -> Iterator[Finding]:
+    if (sglang := _version("sglang")) is None:
+        yield Finding(
+            "problem" if on_gpu else "note", "sglang", "not installed; rollout.engine=sglang needs it", "make install"
+        )
+    else:
+        ours = [("megarl", *own) for own in _unmet("megarl", "sglang") if own[0].name == "sglang"]
+        conflicts = ours + [("sglang", *own) for own in _unmet("sglang") if on_gpu]  # a CPU needs few of its packages
+        yield from [_conflict(*own) for own in conflicts] or [Finding("ok", "sglang", sglang)]
+    if (apex := _version("apex")) and importlib.util.find_spec("amp_C") is None:
+        text = f"{apex} lacks NVIDIA's kernels; `apex` on PyPI is an unrelated package"
+        yield Finding("problem", "apex", text, "pip uninstall apex")
+    if engine := _version("transformer-engine"):
+        yield Finding("ok", "transformer-engine", engine)
+    elif on_gpu:
+        yield Finding("note", "transformer-engine", "not installed, so Megatron's slower layers are used", "make image")
+    for name in filter(_version, ("megatron", "megatron-lm", "mindspeed")):
+        yield Finding("problem", name, "it replaces or patches megatron-core's modules", f"pip uninstall {name}")
+
+
+def _machine(on_gpu: bool) -> Iterator[Finding]:
+    yield Finding("ok", "host memory", f"{gib(free_host_bytes())} free")
+    shared, needed = (
+        shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
+        8 * GIB if on_gpu else GIB // 2,
+    )
+    if shared < needed:
+        text = f"{gib(shared)} free in /dev/shm, where Ray, SGLang and NCCL want {gib(needed)}"
+        yield Finding(
+            "problem" if on_gpu else "note", "shared memory", text, "give Docker --shm-size=32g, or enlarge /dev/shm"
+        )
+    else:
+        yield Finding("ok", "shared memory", f"{gib(shared)} free in /dev/shm")
+    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) in range(4096):
+        yield Finding("note", "open files", f"{files} at most, which a large run may pass", "ulimit -n 65536")
+    if on_gpu and (locked := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) in range(GIB):
+        yield Finding(
+            "note", "locked memory", f"{gib(locked)} at most, too little for InfiniBand", "ulimit -l unlimited"
+        )
+    try:
+        sandbox_obstacle(SandboxConfig())
+        yield Finding("ok", "sandbox", "bubblewrap works")
+    except InputError as error:
+        yield Finding("note", "sandbox", *str(error).rsplit(". ", 1))
+
+
+def _environment() -> Iterator[Finding]:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "expandable_segments:true" in os.environ.get(name, "").replace(" ", "").lower():
+            yield Finding(
+                "note", "environment", f"{name} has expandable_segments, which runs with SGLang remove", f"unset {name}"
+            )
+    effects = {
+        "RAY_ADDRESS": "runs join that Ray cluster",
+        "PYTHONDONTWRITEBYTECODE": "each worker may compile its imports anew, and Ray can time out",
+        "CUDA_LAUNCH_BLOCKING": "every kernel is waited for",
+    }
+    for name in (name for name in effects if os.environ.get(name, "0") not in ("", "0")):
+        yield Finding("note", "environment", f"{name} is set, so {effects[name]}", f"unset {name}")

@@ -1,0 +1,1 @@
+"""A verl command line as a recipe. `keys.yaml` says what becomes of each key."""

@@ -1,0 +1,145 @@
+"""Hydra's command line and config files, as far as verl's users use them."""
+
+import datetime
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.config import yaml_text
+from megarl.errors import InputError
+
+_OPTIONS = {
+    "--config-name": "name",
+    "-cn": "name",
+    "--config-path": "path",
+    "-cp": "path",
+    "--config-dir": "path",
+    "-cd": "path",
+}
+_BUILT_IN: dict[str, dict[str, Any]] = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
+_OWN = "megarl."
+_PLAIN = re.compile(r"[\w.+-]*")
+_TIGHT_COLON = re.compile(r"""("[^"]*"|'[^']*')|([{,]\s*[\w.]+):(?![\s/])""")
+_REFERENCE = re.compile(r"\$\{([^${}]*)\}")
+_MOST_REFERENCES = 16  # that a value may pass through
+
+
+@dataclass
+class Arguments:
+    values: dict[str, Any] = field(default_factory=dict)  # by dotted key. A later one has replaced an earlier
+    overrides: list[str] = field(default_factory=list)  # of the recipe, given as `megarl.KEY=VALUE`
+
+    def assign(self, key: str, value: Any) -> None:
+        if value and isinstance(value, dict):
+            for name, item in value.items():
+                self.assign(f"{key}.{name}".lstrip("."), item)
+        elif key and value != {}:
+            self.values.pop(key, None)
+            self.values[key] = value
+
+
+def read_arguments(words: Sequence[str]) -> Arguments:
+    """Raises InputError."""
+    options, settings, found = dict[str, str](), list[str](), Arguments()
+    for word in (queue := (own.strip() for own in words if own.strip())):
+        option, equals, value = word.partition("=")
+        if option in _OPTIONS:
+            options[_OPTIONS[option]] = value if equals else next(queue, "")
+        elif word.startswith("-") or not (equals or word.startswith("~")):
+            raise InputError(f"`{word}` is not key=value, --config-name or --config-path; give what follows main_ppo")
+        else:
+            settings.append(word)
+    _add_config(found, options.get("name", "ppo_trainer"), Path(options.get("path", ".")).expanduser(), ())
+    for setting in settings:
+        key, _, text = (part.strip() for part in setting.lstrip("+~").partition("="))
+        if key.startswith(_OWN):
+            found.overrides.append(f"{key.removeprefix(_OWN)}={text}")
+        elif setting.startswith("~"):
+            found.values = {own: x for own, x in found.values.items() if not f"{own}.".startswith(f"{key}.")}
+        else:
+            found.assign(key, _value(setting, text))
+    return found
+
+
+def resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int = 0) -> Any:
+    """With OmegaConf's `${...}` filled in. `look_up` raises KeyError."""
+    if isinstance(value, list):
+        return [resolved(key, item, look_up, depth) for item in value]
+    while isinstance(value, str) and (match := _REFERENCE.search(value)):
+        if (depth := depth + 1) > _MOST_REFERENCES or len(value) > yaml_text.MAX_BYTES:
+            raise InputError(f"{key} refers to itself, or through over {_MOST_REFERENCES} other values")
+        name, found = _referred(key, match[1].strip(), look_up)
+        found = resolved(name, found, look_up, depth)
+        value = found if match[0] == value else f"{value[: match.start()]}{found}{value[match.end() :]}"
+    return value
+
+
+def close_key(key: str, known: Sequence[str]) -> str:
+    return "".join(f"; did you mean {own}?" for own in difflib.get_close_matches(key, known, n=1, cutoff=0.85))
+
+
+def _referred(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[str, Any]:
+    resolver, _, rest = reference.partition(":")
+    if resolver == "now":
+        return key, datetime.datetime.now().strftime(rest)
+    name, has_default, default = (rest if resolver in ("oc.env", "oc.select") else reference).partition(",")
+    if dots := len(name) - len(name.lstrip(".")):
+        name = ".".join([*key.split(".")[:-dots], name[dots:]])
+    try:
+        return name, os.environ[name] if resolver == "oc.env" else look_up(name)
+    except KeyError:
+        if has_default:
+            return name, _value(key, default.strip())
+        raise InputError(f"{key} refers to ${{{reference}}}, which has no value here") from None
+
+
+def _value(setting: str, text: str) -> Any:
+    if text[:1] not in ("[", "{", "'", '"') and not _PLAIN.fullmatch(text):
+        return text
+    try:
+        spaced = _TIGHT_COLON.sub(lambda own: own[1] or f"{own[2]}: ", text) if text.startswith("{") else text
+        if text.startswith("["):  # YAML would take a reference's braces for its own
+            spaced = re.sub(r"(?<=[\[,])\s*([^\[\],'\"]*\$\{[^\[\],'\"]*)", r"'\1'", spaced)
+        value = None if text == "None" else yaml_text.parse(spaced) if text != "-" else text
+    except ValueError as error:
+        raise InputError(f"cannot read the value in `{setting}`: {error}") from None
+    return _value(setting, value) if isinstance(value, str) and value != text and value.startswith("[") else value
+
+
+def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ...]) -> None:
+    name = name.removesuffix(".yaml")
+    if not (file := folder / f"{name}.yaml").is_file() or (name in _BUILT_IN and _is_verls_own(file, above)):
+        if name not in _BUILT_IN:
+            raise InputError(f"there is no config {file}; verl's own are {' and '.join(_BUILT_IN)}. See --config-path")
+        found.assign("", _BUILT_IN[name])
+        return
+    if file in above or len(above) > _MOST_REFERENCES:
+        raise InputError(f"the `defaults` of {file} lead back to it")
+    try:
+        tree = yaml_text.read(file) or {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{file} must hold sections such as `data:` and `trainer:`")
+    for entry in _defaults(file, tree.pop("defaults", None)):
+        if isinstance(entry, dict):
+            found.assign("", {str(key).removeprefix("override ").lstrip("/"): own for key, own in entry.items()})
+        elif entry == "_self_":
+            found.assign("", tree)
+        else:
+            _add_config(found, entry.lstrip("/"), folder, (*above, file))
+
+
+def _is_verls_own(file: Path, above: tuple[Path, ...]) -> bool:
+    """A user's file may have the name of the config that it builds on, and a script may point into verl's checkout."""
+    return file in above or file.resolve().parent.parts[-3:] == ("verl", "trainer", "config")
+
+
+def _defaults(file: Path, given: Any) -> Iterator[str | dict[str, Any]]:
+    if not isinstance(given := given or [], list) or not all(isinstance(own, str | dict) for own in given):
+        raise InputError(f"the `defaults` of {file} must be a list of configs")
+    yield from given if "_self_" in given else [*given, "_self_"]

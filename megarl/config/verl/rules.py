@@ -1,0 +1,108 @@
+"""The few translations that need arithmetic. Each takes a key's value, the key, and a way to read the others.
+
+It returns the recipe key's value, or None to set nothing. An entry with no `to` gets a mapping of recipe keys.
+It raises ValueError, with the reason, to refuse.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megarl.config.agent import SINGLE_TURN, TOOL_LOOP
+from megarl.config.verl.tool_files import read_interactions, read_tools
+
+Read = Callable[[str], Any]
+_UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
+
+
+class Mismatch(ValueError):
+    """Sizes that do not suit each other. They stop a run, and not the printing of its recipe."""
+
+
+def at_most_one(clip: float, _key: str, _read: Read) -> float:
+    """No ratio is below 0, so more clips no more."""
+    return min(clip, 1.0)
+
+
+def updates(mini_batch: int, _key: str, read: Read) -> int:
+    """Both sizes count prompts."""
+    if (batch := read("data.train_batch_size")) % mini_batch:
+        raise Mismatch(f"it must divide data.train_batch_size={batch}")
+    return int(batch // mini_batch)
+
+
+def sampling_rounds(batches: int, _key: str, read: Read) -> int:
+    size = read("data.train_batch_size")
+    return math.ceil(batches * (read("data.gen_batch_size") or size) / size) if batches > 0 else _UNLIMITED_ROUNDS
+
+
+def truncated_weights(threshold: Any, _key: str, _read: Read) -> dict[str, Any]:
+    if "_" in str(threshold):
+        raise ValueError("a band of weights is not offered; see algorithm.correction=mask")
+    return {"algorithm.correction": "truncate", "algorithm.correction_limit": threshold}
+
+
+def overlong_penalty(buffer: int, _key: str, read: Read) -> dict[str, Any]:
+    """The same line, from where it starts to the limit that answers really have."""
+    limit = read("data.max_response_length")
+    if (tokens := limit - (read("reward.reward_kwargs.max_resp_len") or limit) + buffer) <= 0:
+        return {}
+    factor = read("reward.reward_kwargs.overlong_buffer_cfg.penalty_factor") * tokens / buffer
+    return {"algorithm.overlong_penalty": factor, "algorithm.overlong_tokens": tokens} if factor else {}
+
+
+def replica_size(tp: int, _key: str, read: Read) -> int:
+    return 1 if read("ROLLOUT.name") == "hf" else tp * int(read("ROLLOUT.data_parallel_size") or 1)
+
+
+def if_pipelined(value: int, _key: str, read: Read) -> int | None:
+    return value if read("ACTOR.megatron.pipeline_model_parallel_size") > 1 else None
+
+
+def token_cap(per_device: int, _key: str, read: Read) -> int:
+    """It counts over the ranks that share a sequence, and holds the longest sample under any layout."""
+    sharing = max(read(f"ACTOR.{key}_parallel_size") or 1 for key in ("ulysses_sequence", "megatron.context"))
+    longest = read("data.max_prompt_length") + read("data.max_response_length")
+    return int(max(per_device * sharing, -(-longest // 384) * 384))
+
+
+def recomputation(enabled: bool, _key: str, read: Read) -> str | None:
+    """verl's Megatron has another key for it."""
+    return "full" if enabled and "megatron" not in (read("model_engine"), read("ACTOR.strategy")) else None
+
+
+def share_of_lr(share: float, key: str, read: Read) -> float | None:
+    return share * float(read(key.replace("min_lr_ratio", "lr"))) or None
+
+
+def critic_warmup(first_step: int, _key: str, _read: Read) -> int:
+    """verl's number is the first step, counted from 1, in which the actor learns."""
+    return max(first_step - 1, 0)
+
+
+def reward_function(path: str, _key: str, read: Read) -> str:
+    return f"{str(path).removeprefix('file://')}:{read('reward.custom_reward_function.name')}"
+
+
+def tools(path: str, _key: str, _read: Read) -> list[dict[str, Any]]:
+    return read_tools(Path(path).expanduser())
+
+
+def interactions(path: str, _key: str, _read: Read) -> list[dict[str, Any]]:
+    return read_interactions(Path(path).expanduser())
+
+
+def episodes(loop: str, _key: str, read: Read) -> dict[str, Any]:
+    """verl adds no turn's reward to the score. It hands them to the reward function."""
+    assistant, user = (
+        read(f"ROLLOUT.multi_turn.max_{role}_turns") or _UNLIMITED_TURNS for role in ("assistant", "user")
+    )
+    loop = loop if loop != "unset" else TOOL_LOOP if read("ROLLOUT.multi_turn.enable") else SINGLE_TURN
+    return {"agent.loop": loop, "agent.max_turns": min(assistant, user + 1), "reward.turn_weight": 0.0}
+
+
+def loggers(names: Any, _key: str, read: Read) -> dict[str, str] | None:
+    if "wandb" not in ([names] if isinstance(names, str) else names):
+        return None
+    return {"project": str(read("trainer.project_name")), "name": str(read("trainer.experiment_name"))}

@@ -1,0 +1,184 @@
+"""Applying the table to a command line. Every key in it is translated, listed as having no effect, or refused."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from megarl.config import yaml_text
+from megarl.config.loading import apply_override, assign
+from megarl.config.verl import rules
+from megarl.config.verl.arguments import close_key, read_arguments, resolved
+from megarl.errors import InputError
+
+_SAVING_LOGGERS = {"console", "tensorboard", "wandb", "file"}
+
+
+@dataclass(frozen=True)
+class Translation:
+    recipe: dict[str, Any]  # unchecked
+    no_effect: dict[str, list[str]]  # the keys as they were given, by reason
+    mismatches: list[str]
+    only_validates: bool
+    resumes: bool
+
+
+@functools.cache
+def table() -> dict[str, Any]:
+    loaded: dict[str, Any] = yaml_text.read(Path(__file__).with_name("keys.yaml"))
+    return loaded
+
+
+def short_name(key: str) -> str:
+    for section in ("short_names", "spellings"):
+        for old, new in table()[section].items():
+            if f"{key}.".startswith(old):
+                key = (new + f"{key}.".removeprefix(old)).removesuffix(".")
+    return key
+
+
+def long_name(key: str) -> str:
+    for long, short in reversed(table()["short_names"].items()):
+        key = key.replace(short, long)
+    return key
+
+
+def translate(words: Sequence[str]) -> Translation:
+    """Raises InputError, which names every key that is refused."""
+    arguments = read_arguments(words)
+    work = _Work(arguments.values)
+    work.run()
+    if work.refusals:
+        raise InputError("\n  ".join([f"{len(work.refusals)} of verl's settings cannot be honoured:", *work.refusals]))
+    if "function" in work.recipe.get("reward", {}):
+        assign(work.recipe, "reward.episode_info", True)
+    for override in arguments.overrides:
+        apply_override(work.recipe, override)
+    resumes = work.read("trainer.resume_mode") != "disable"
+    return Translation(work.recipe, dict(work.no_effect), work.mismatches, bool(work.read("trainer.val_only")), resumes)
+
+
+class _Work:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._given: dict[str, Any] = {}
+        self._spelt: dict[str, list[str]] = defaultdict(list)
+        for key, value in values.items():
+            self._spelt[name := short_name(key)].append(key)
+            self._given[name] = self._given.get(name) if value is None else value
+        self.recipe: dict[str, Any] = {}
+        self.no_effect: dict[str, list[str]] = defaultdict(list)
+        self.refusals: list[str] = []
+        self.mismatches: list[str] = []
+
+    def read(self, key: str) -> Any:
+        """The value that verl would use."""
+        if key == "episodes":
+            return any(self.read(f"ROLLOUT.multi_turn.{kind}_config_path") for kind in ("tool", "interaction"))
+        known = key in self._given or key in table()["translated"]
+        return resolved(long_name(key), self._look_up(key), self._look_up) if known else None
+
+    def run(self) -> None:
+        left = dict.fromkeys(self._given)
+        for pattern, entry in table()["translated"].items():
+            for key in [own for own in left if fnmatchcase(own, pattern)] if "*" in pattern else [pattern]:
+                left.pop(key, None)
+                self._translate(key, entry, key[len(pattern) - 1 :])
+        for key in left:
+            self._classify(key)
+        for first, second, *reason in table()["exclusive"]:
+            if self.read(first) and self.read(second):
+                self._refuse(first, f"with {long_name(second)}, {', '.join(reason)}")
+        names = self.read("trainer.logger") or []
+        for name in sorted(set(map(str, names if isinstance(names, list) else [names])) - _SAVING_LOGGERS):
+            self.no_effect["metrics go to the run folder, TensorBoard and wandb"].append(f"trainer.logger={name}")
+
+    def _look_up(self, key: str) -> Any:
+        if (value := self._given.get(key := short_name(key))) is not None:
+            return value
+        return (
+            None
+            if key in self._given and key not in table()["translated"]
+            else table()["translated"][key].get("default")
+        )
+
+    def _translate(self, key: str, entry: dict[str, Any], rest: str) -> None:
+        if unmet := next(self._unmet(entry.get("when", {})), None):
+            self._ignore(key, unmet)
+            return
+        if (value := self.read(key)) is None:
+            return
+        try:
+            value = _chosen(value, entry["values"]) if "values" in entry else value
+            value = getattr(rules, entry["rule"])(value, key, self.read) if "rule" in entry else value
+        except (TypeError, ArithmeticError, AttributeError):
+            self._refuse(key, "it, or a value that is used with it, is not of the kind that verl takes")
+        except ValueError as error:
+            (self.mismatches if isinstance(error, rules.Mismatch) else self.refusals).append(self._faulted(key, error))
+        else:
+            settings = {entry["to"].replace("*", rest): value} if "to" in entry else value if "rule" in entry else {}
+            for target in (target for target in settings if settings[target] is not None):
+                assign(self.recipe, target, settings[target])
+
+    def _unmet(self, conditions: dict[str, Any]) -> Iterator[str]:
+        for key, wanted in conditions.items():
+            value = self.read(key)
+            if not (value in wanted if isinstance(wanted, list) else (bool(value) and value != -1) == wanted):
+                yield (
+                    "there are no tools or interactions"
+                    if key == "episodes"
+                    else f"{long_name(key)} is {_shown(value)}"
+                )
+
+    def _classify(self, key: str) -> None:
+        if other := table()["same_as"].get(key):
+            if (value := self.read(key)) not in (None, self.read(other)) and self._applies(key):
+                self._refuse(key, f"it must equal {long_name(other)}, which is {_shown(self.read(other))}")
+            elif value is None or not self._applies(key):
+                self._ignore(key, "it is not used")
+            return
+        for reason, patterns in table()["refused"].items():
+            for allowed in (patterns[own] for own in patterns if fnmatchcase(key, own)):
+                value = self.read(key) if self._applies(key) else None
+                if value in allowed or value is None or (value is False and allowed != [True]):
+                    self._ignore(key, "megarl does as this value says" if self._applies(key) else "it is not used")
+                else:
+                    self._refuse(key, reason)
+                return
+        reasons = (why for why, patterns in table()["no_effect"].items() if any(fnmatchcase(key, p) for p in patterns))
+        if found := next(reasons, None) or (self._given[key] is None and "it has no value"):
+            self._ignore(key, found)
+        else:
+            known = [long_name(own) for section in ("translated", "same_as") for own in table()[section]]
+            self.refusals.append(
+                f"{self._spelt[key][-1]}: megarl does not know this key{close_key(long_name(key), known)}"
+            )
+
+    def _applies(self, key: str) -> bool:
+        return not key.startswith("critic.") or self.read("algorithm.adv_estimator") == "gae"
+
+    def _ignore(self, key: str, reason: str) -> None:
+        if key in self._given:
+            self.no_effect[reason] += self._spelt[key]
+
+    def _refuse(self, key: str, reason: str) -> None:
+        self.refusals.append(self._faulted(key, reason))
+
+    def _faulted(self, key: str, reason: object) -> str:
+        spelt = self._spelt[key][-1] if key in self._given else f"by default, {long_name(key)}"
+        return f"{spelt}={_shown(self.read(key))}: {reason}"
+
+
+def _chosen(value: Any, choices: dict[Any, Any]) -> Any:
+    if not isinstance(value, list | dict) and value in choices:
+        return value if choices[value] == "*" else choices[value]
+    if "*" not in choices:
+        raise ValueError(f"megarl offers {', '.join(_shown(own) for own in choices if own not in ('unset', '???'))}")
+    return value
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

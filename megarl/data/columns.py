@@ -1,0 +1,88 @@
+"""Which of a file's columns holds what. Case, stray spaces and the usual other names make no difference."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.errors import InputError
+
+Record = dict[str, Any]
+# For each meaning: the name that wins, and then others of which a file may have one.
+_PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
+_ANSWER = ("answer", "ground_truth", "final_answer", "solution", "target", "label")
+_RESPONSE = ("response", "completion", "output", "solution", "answer")
+_OTHERS = ("messages", "tools", "data_source", "agent_name", "reward_model", "extra_info", "images", "videos")
+
+
+def plain_name(name: str) -> str:
+    head, dot, rest = name.replace("\ufeff", "").strip().partition(".")
+    return re.sub(r"[\s-]+", "_", head.casefold()) + dot + rest
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the recipe gives, if any. In supervised data, `answer` names the response."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    supervised: bool = False
+
+    def knows(self, name: str) -> bool:
+        given = [plain_name(own) for own in (self.prompt, self.answer) if own]
+        return plain_name(name) in given or plain_name(name).partition(".")[0] in (
+            *_PROMPT,
+            *_ANSWER,
+            *_RESPONSE,
+            *_OTHERS,
+        )
+
+    def renamed(self, record: Record) -> Record:
+        """Only what has a meaning, under its usual name. `extra_info.level` goes inside `extra_info`."""
+        found: Record = {}
+        for name, (outer, inner) in self.meanings(tuple(record)).items():
+            if (value := record[name]) is not None:
+                if inner:
+                    found.setdefault(outer, {})[inner] = value
+                else:
+                    found[outer] = value
+        return found
+
+    @functools.lru_cache(64)  # noqa: B019  (it has no state, and few instances)
+    def meanings(self, names: tuple[str, ...]) -> dict[str, tuple[str, str]]:
+        """Raises InputError."""
+        plain: dict[str, str] = {}
+        for name in filter(self.knows, names):
+            if (first := plain.setdefault(plain_name(name), name)) != name:
+                raise InputError(f"the columns {first!r} and {name!r} have the same name")
+        found = {}
+        for own, name in plain.items():
+            outer, _, inner = own.partition(".")
+            if outer in _OTHERS:
+                if inner and outer in plain:
+                    raise InputError(f"the column {name!r} stands beside {plain[outer]!r}; keep one")
+                found[name] = (outer, inner)
+        if self.prompt and self.supervised and "messages" in plain:
+            del found[plain["messages"]]
+        chats, has_truth = self.supervised and "messages" in plain, any(own.startswith("reward_model") for own in plain)
+        answers = _RESPONSE if self.supervised else _ANSWER
+        for key, given, usual, spare in (
+            ("prompt", self.prompt, _PROMPT, chats),
+            ("answer", self.answer, answers, chats or has_truth),
+        ):
+            if chosen := _choose(f"data.{key}_column", given, usual[:1] if spare else usual, plain, names):
+                found[chosen] = ("ground_truth" if key == "answer" and given and not self.supervised else usual[0], "")
+        return found
+
+
+def _choose(
+    key: str, given: str | None, usual: tuple[str, ...], plain: dict[str, str], names: tuple[str, ...]
+) -> str | None:
+    if given:
+        if plain_name(given) not in plain:
+            raise InputError(f"there is no column {given!r}, which {key} names; the row has {', '.join(names)}")
+        return plain[plain_name(given)]
+    found = [plain[name] for name in usual if name in plain]
+    if len(found) > 1 and usual[0] not in plain:
+        raise InputError(f"{found[0]!r} and {found[1]!r} could each be the {usual[0]}; name one with {key}")
+    return found[0] if found else None

@@ -1,0 +1,141 @@
+"""Tokenised prompts in one Arrow file, which is mapped and not read. A large one is kept for later runs."""
+
+import bisect
+import contextlib
+import hashlib
+import itertools
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from megarl.trajectory import Prompt
+
+_SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
+_UNUSED_FOR_S = 30 * 86400
+_SHOWN = 3
+Block = Sequence[tuple[str, Prompt]]  # each with its origin
+
+
+@dataclass
+class Part:
+    """What became of the rows of one entry of `data.train` or `data.val`."""
+
+    kept: int = 0
+    dropped: int = 0
+    first_dropped: list[str] = field(default_factory=list)
+    shortest_dropped: int = 0
+
+
+class PromptTable(Sequence[Prompt]):
+    def __init__(self, source: pa.NativeFile) -> None:
+        """Raises ArrowException if the file is not whole."""
+        reader = pa.ipc.open_file(source)
+        *self._batches, last = (reader.get_batch(index) for index in range(reader.num_record_batches))
+        self._starts = [0, *itertools.accumulate(map(len, self._batches))]
+        parts, self._landmarks, self.digest = pickle.loads(last["fields"][0].as_py())
+        self.parts = [Part(**own) for own in parts]
+
+    @property
+    def landmarks(self) -> list[Prompt]:
+        """For checks: the first of each data source, the shortest, the longest, and one with the highest token."""
+        return [self[index] for index in self._landmarks]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+        if isinstance(index, slice):
+            return [self[own] for own in range(len(self))[index]]
+        index = range(len(self))[index]
+        number = bisect.bisect(self._starts, index) - 1
+        tokens, fields = (own[index - self._starts[number]].as_py() for own in self._batches[number].columns)
+        return Prompt(np.frombuffer(tokens, np.int32).copy(), *pickle.loads(fields))
+
+
+def write_table(sink: pa.NativeFile, parts: Iterable[Iterable[Block]], limit: int) -> None:
+    """Prompts of over `limit` tokens are left out. The last batch is the summary."""
+    summary = _Summary()
+    with pa.ipc.new_file(sink, _SCHEMA) as writer:
+        for blocks in parts:
+            summary.parts.append(Part())
+            for block in blocks:
+                kept = summary.add(block, limit)
+                fields = [pickle.dumps((p.data_source, p.ground_truth, p.extra_info, p.messages, p.loop)) for p in kept]
+                if kept:
+                    writer.write(pa.record_batch([[prompt.tokens.tobytes() for prompt in kept], fields], _SCHEMA))
+        writer.write(pa.record_batch([[b""], [pickle.dumps(summary.stored())]], _SCHEMA))
+
+
+def in_memory(write: Callable[[pa.NativeFile], None]) -> PromptTable:
+    write(sink := pa.BufferOutputStream())
+    return PromptTable(pa.BufferReader(sink.getvalue()))
+
+
+def cached(key: str, write: Callable[[pa.NativeFile], None]) -> PromptTable:
+    """Raises OSError if the cache cannot be written."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl" / "prompts"
+    file = folder / f"{key}.arrow"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid():  # its files hold pickles
+        raise PermissionError(f"{folder} is another user's")
+    with contextlib.suppress(OSError, pa.ArrowException):
+        table = PromptTable(pa.memory_map(str(file)))
+        file.touch()
+        return table
+    for old in folder.iterdir():
+        with contextlib.suppress(OSError):  # another run may be clearing too
+            if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
+                old.unlink()
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".partial", delete=False) as partial:
+        try:
+            write(pa.PythonFile(partial.file, "w"))
+            partial.flush()
+            os.fsync(partial.fileno())
+            os.replace(partial.name, file)
+        finally:
+            Path(partial.name).unlink(missing_ok=True)
+    return PromptTable(pa.memory_map(str(file)))
+
+
+class _Summary:
+    def __init__(self) -> None:
+        self.parts, self._count, self._digest = list[Part](), 0, hashlib.sha256()
+        self._firsts: dict[str, int] = {}
+        self._extremes: list[tuple[int, int]] = []  # each a measure, and minus the row that has it
+
+    def add(self, block: Block, limit: int) -> list[Prompt]:
+        part, kept = self.parts[-1], list[Prompt]()
+        for origin, prompt in block:
+            if (size := len(prompt.tokens)) > limit:
+                part.dropped, part.shortest_dropped = part.dropped + 1, min(part.shortest_dropped or size, size)
+                part.first_dropped += [origin] * (len(part.first_dropped) < _SHOWN)
+                continue
+            self._firsts.setdefault(prompt.data_source, self._count + len(kept))
+            content = (
+                prompt.tokens.tobytes() + repr((prompt.data_source, prompt.ground_truth, prompt.extra_info)).encode()
+            )
+            self._digest.update(len(content).to_bytes(8) + content)  # checkpoints hold it, so it cannot change
+            kept.append(prompt)
+        if kept:
+            sizes = np.array([len(prompt.tokens) for prompt in kept])
+            highest = np.maximum.reduceat(np.concatenate([p.tokens for p in kept]), np.cumsum(sizes) - sizes)
+            found = [(int(own.max()), -self._count - int(own.argmax())) for own in (sizes, -sizes, highest)]
+            self._extremes = list(map(max, found, self._extremes or found))
+        part.kept, self._count = part.kept + len(kept), self._count + len(kept)
+        return kept
+
+    def stored(self) -> tuple[list[dict[str, Any]], list[int], str]:
+        landmarks = sorted({*self._firsts.values(), *(-row for _, row in self._extremes)})
+        return list(map(asdict, self.parts)), landmarks, self._digest.hexdigest()[:32]

@@ -1,0 +1,95 @@
+"""Writing the page. All of a run's text reaches it as JSON, which the script shows as text and never as markup."""
+
+import base64
+import hashlib
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from megarl.errors import InputError
+from megarl.report.files import json_lines, metric_lines, sample_files
+from megarl.report.trouble import Series, Trouble, find_trouble
+from megarl.weights.durable import replace_text
+
+REPORT = "report.html"
+MAX_STEPS, MAX_SAMPLE_BYTES, MAX_TEXT_CHARS = 40, 16 << 20, 20_000  # the first is for each split
+_ASSETS = Path(__file__).parent
+_SHOWN = re.compile(
+    r"(critic/score|response_length|timing_s|val-core|train|val)/.*|.*/(entropy|kl|grad_norm|vf_loss)|.*diff.*"
+)
+
+
+def write_report(folder: Path) -> tuple[Path, list[Trouble]]:
+    """Raises InputError or OSError."""
+    series = _series(folder)
+    if not series:
+        raise InputError(f"{folder} has no metrics.jsonl with a step in it, so there is no run to report on")
+    trouble, config = find_trouble(series), folder / "config.yaml"
+    data = {
+        "name": folder.resolve().name,
+        "series": {name: list(own.items()) for name, own in series.items() if _SHOWN.fullmatch(name)},
+        "trouble": [own._asdict() for own in trouble],
+        "samples": _samples(folder),
+        "recipe": config.read_text("utf-8", errors="replace") if config.is_file() else "",
+    }
+    script, style, page = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("js", "css", "html"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    embedded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    replace_text(folder / REPORT, Template(page).substitute(script=script, style=style, digest=digest, data=embedded))
+    return folder / REPORT, trouble
+
+
+def _series(folder: Path) -> Series:
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for step, row in sorted({row.pop("step"): row for row, _ in metric_lines(folder) if row}.items()):
+        for name, value in row.items():
+            if _number(value) is not None:
+                series[name][step] = value
+    return dict(series)
+
+
+def _samples(folder: Path) -> list[dict[str, Any]]:
+    """Of evenly spaced steps, with the first and the last."""
+    files, chosen = sample_files(folder), []
+    for own in ([file for file in files if file[0] == split] for split in ("train", "val")):
+        places = {round(index * (len(own) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)} if own else ()
+        chosen += [own[place] for place in sorted(places)]
+    found = []
+    for split, step, file in chosen:
+        rows, room = [_sample(row) for row, _ in json_lines(file) if row], MAX_SAMPLE_BYTES // len(chosen)
+        fitting = max(len(rows) * room // max(len(json.dumps(rows)), room), 1)
+        found.append({"split": split, "step": step, "count": len(rows), "rows": rows[:fitting]})
+    return found
+
+
+def _sample(row: dict[str, Any]) -> dict[str, Any]:
+    given = row.get("messages")
+    messages = [own for own in given if isinstance(own, dict)] if isinstance(given, list) else []
+    plain = [{"role": "prompt", "content": row.get("prompt")}, {"role": "assistant", "content": row.get("response")}]
+    labels = {name: _text(row.get(name)) for name in ("finish", "data_source", "group", "failure")}
+    return labels | {"reward": _number(row.get("reward")), "turns": list(map(_turn, messages or plain))}
+
+
+def _turn(message: dict[str, Any]) -> dict[str, Any]:
+    given = message.get("tool_calls")
+    calls = (
+        [own.get("function", own) if isinstance(own, dict) else own for own in given] if isinstance(given, list) else []
+    )
+    named = [own if isinstance(own, dict) else {"arguments": own} for own in calls]
+    texts = {name: _text(message.get(name)) for name in ("role", "content", "reasoning_content")}
+    return texts | {"calls": [f"{_text(own.get('name'))}({_text(own.get('arguments'))})" for own in named]}
+
+
+def _text(value: Any) -> str:
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if (excess := len(text) - MAX_TEXT_CHARS) > 0:
+        return f"{text[: MAX_TEXT_CHARS // 2]}\n[{excess} characters left out]\n{text[-MAX_TEXT_CHARS // 2 :]}"
+    return text
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value) else None

@@ -1,0 +1,61 @@
+"""Weights & Biases. The run folder has the same metrics, so a failure here is a warning and training goes on."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Recipe
+
+_LOGIN_TIMEOUT_S = 30
+
+
+class WandbLog:
+    """It does nothing without `run.wandb`."""
+
+    def __init__(self, recipe: Recipe, notice: Callable[[str], None]) -> None:
+        self._recipe, self._notice = recipe, notice
+        self._run: Any = None
+
+    def open(self) -> None:
+        """A run that is resumed goes on under the id that its folder holds."""
+        config, folder = self._recipe.run.wandb, Path(self._recipe.run.dir)
+        if config is None or self._run is not None:
+            return
+        with self._warning():
+            import wandb
+
+            if not (file := folder / "wandb" / "id").exists():
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(secrets.token_hex(8))
+            self._run = wandb.init(
+                project=config.project,
+                name=config.name or folder.name,
+                entity=config.entity,
+                id=file.read_text().strip(),
+                resume="allow",
+                dir=folder,
+                config=self._recipe.model_dump(mode="json", exclude={"agent", "reward"}),  # they may hold secrets
+                settings=wandb.Settings(console="off", silent=True, login_timeout=_LOGIN_TIMEOUT_S),
+            )
+            self._run.define_metric("*", step_metric="step")  # its own counter would refuse steps that are done again
+            self._notice(f"Weights & Biases: {self._run.url or f'offline, in {file.parent}'}")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._run is not None:
+            with self._warning():
+                self._run.log({**metrics, "step": step})
+
+    def close(self, failed: bool) -> None:
+        if self._run is not None:
+            with self._warning():
+                self._run.finish(int(failed))
+
+    @contextlib.contextmanager
+    def _warning(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # its own, and those of its service and the network
+            self._run, hint = None, "; run `pip install wandb`" if isinstance(error, ImportError) else ""
+            self._notice(f"Warning: going on without Weights & Biases: {error}{hint}")

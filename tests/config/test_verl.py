@@ -1,0 +1,248 @@
+"""verl's command lines. The expected recipes are written from what verl 0.8 and 0.9 do with each key."""
+
+import csv
+import os
+import shlex
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from megarl.cli.app import app
+from megarl.cli.verl import recipe_to_run
+from megarl.config.loading import load_recipe, recipe_keys
+from megarl.config.verl import rules
+from megarl.config.verl.translation import table, translate
+from megarl.errors import InputError
+from megarl.planner.hardware import GPUS
+from megarl.planner.models import _known_sizes
+from megarl.planner.report import make_plan
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+GRPO = f"algorithm.adv_estimator=grpo {ROLLOUT}.n=5"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def printed(line):
+    return CliRunner().invoke(app, ["verl", "--print", *shlex.split(line)], catch_exceptions=False).stdout
+
+
+def recipe(line):
+    return load_recipe(yaml.safe_load(printed(line)), command="plan")
+
+
+def value(line, key):
+    found = recipe(line)
+    for name in key.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def test_verls_defaults_apply_and_its_batch_sizes_count_prompts():
+    found = recipe(f"{ROLLOUT}.name=sglang")
+    assert (found.algorithm.name, found.algorithm.kl_coef, found.algorithm.dual_clip) == ("ppo", 0, 3)
+    assert (found.run.prompts_per_step, found.run.updates_per_step, found.rollout.samples_per_prompt) == (1024, 4, 1)
+    assert (found.run.epochs, found.run.save_every, found.run.eval_every, found.cluster.devices) == (30, 0, 0, 8)
+    assert (found.rollout.tp, found.rollout.memory_fraction, found.data.max_prompt_tokens) == (2, 0.5, 512)
+    assert (found.actor.optimizer.lr, found.critic.optimizer.lr, found.actor.recompute) == (1e-6, 1e-5, "full")
+    assert found.run.dir.endswith("checkpoints/verl_examples/gsm8k") and found.run.wandb.project == "verl_examples"
+    run = recipe(f"{GRPO} data.train_batch_size=96 {ACTOR}.ppo_mini_batch_size=32 {ACTOR}.ppo_epochs=2").run
+    assert (run.prompts_per_step, run.updates_per_step, run.passes_per_step) == (96, 3, 2)
+
+
+OVERLONG = "reward_manager=dapo data.max_response_length=100 +{0}enable=True +{0}len=40 +{0}penalty_factor=2"
+OVERLONG_08 = "reward_model." + OVERLONG.format("reward_model.reward_kwargs.overlong_buffer_cfg.")
+OVERLONG_09 = "reward." + OVERLONG.format("reward.reward_kwargs.overlong_buffer_cfg.").replace("=dapo", ".name=dapo")
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "expected"),
+    [
+        ("data.train_files=[a.parquet,b.parquet]", "data.train", ["a.parquet", "b.parquet"]),
+        ("\"data.train_files=['a b.parquet', 'c.parquet']\"", "data.train", ["a b.parquet", "c.parquet"]),
+        ("'data.train_files=\"[a.parquet, b.parquet]\"'", "data.train", ["a.parquet", "b.parquet"]),
+        ("'data.train_files=[${data.val_files},b]' data.val_files=a", "data.train", ["a", "b"]),
+        (
+            "'+data.apply_chat_template_kwargs={enable_thinking:False,a:b}'",
+            "data.chat_template_args",
+            {"enable_thinking": False, "a": "b"},
+        ),
+        (f"{ACTOR}.optim.lr=1 ++{ACTOR}.optim.lr=3e-6", "actor.optimizer.lr", 3e-6),
+        (f"{ACTOR}.optim.lr=1 ~{ACTOR}.optim", "actor.optimizer.lr", 1e-6),
+        ("'trainer.experiment_name=lr: 1e-6 #2'", "run.wandb.name", "lr: 1e-6 #2"),
+        ("'trainer.experiment_name=${oc.env:NOT_SET,x}-${data.train_batch_size}'", "run.wandb.name", "x-1024"),
+        ("trainer.logger=console", "run.wandb", None),
+        ("trainer.total_training_steps=7 trainer.total_epochs=2", "run.steps", 7),
+        ("trainer.critic_warmup=3", "critic.warmup_steps", 2),
+        (f"{GRPO} {ACTOR}.use_kl_loss=True", "algorithm.kl_coef", 0.001),
+        (f"{ACTOR}.use_kl_loss=True", "algorithm.kl_in", "loss"),
+        (f"{GRPO} {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.0 {ACTOR}.kl_loss_type=mse", "algorithm.kl_coef", 0),
+        (f"{GRPO} {ACTOR}.kl_loss_coef=0.5 algorithm.kl_ctrl.kl_coef=0.5", "algorithm.kl_coef", 0),
+        (f"{GRPO} algorithm.use_kl_in_reward=True", "algorithm.estimator", "k1"),
+        ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "algorithm.kl_target", 0.1),
+        (f"{GRPO} algorithm.lam=0.9 critic.optim.lr=1 critic.ppo_epochs=9 trainer.critic_warmup=0", "critic", None),
+        (f"{GRPO} {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "algorithm.loss_aggregation", "constant"),
+        (f"{ACTOR}.policy_loss.loss_mode=cispo {ACTOR}.clip_ratio_low=10", "algorithm.clip_low", 1),
+        ("algorithm.rollout_correction.rollout_is=token", "algorithm.correction", "truncate"),
+        (
+            f"{GRPO} +algorithm.filter_groups={{enable:True,max_num_gen_batches:4}} data.gen_batch_size=3072",
+            "algorithm.max_sampling_rounds",
+            12,
+        ),
+        (OVERLONG_08, "algorithm.overlong_tokens", 40),
+        (
+            f"{OVERLONG_09} +reward.reward_kwargs.max_resp_len=120",
+            "algorithm.overlong_penalty",
+            1,
+        ),  # 2 * (100 - 80) / 40
+        (OVERLONG_08.replace("dapo", "naive"), "algorithm.overlong_penalty", 0),
+        ("custom_reward_function.path=r.py custom_reward_function.name=f", "reward.function", "r.py:f"),
+        ("reward.custom_reward_function.path=r.py", "reward.function", "r.py:compute_score"),
+        (
+            "custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.a.b=1",
+            "reward.kwargs",
+            {"a": {"b": 1}},
+        ),
+        ("reward_model.enable=True reward_model.model.path=a/b", "reward.model", "a/b"),
+        ("reward.reward_model.enable=False reward.reward_model.model_path=a/b", "reward.model", None),
+        ("--config-name=ppo_megatron_trainer.yaml --config-path config", "actor.recompute", "none"),
+        ("model_engine=megatron", "actor.recompute", "none"),
+        (f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2", "actor.parallel.vpp", 1),
+        (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=4", "actor.max_tokens_per_microbatch", 4 * 16384),
+        (f"{ACTOR}.ppo_max_token_len_per_gpu=10 data.max_response_length=640", "actor.max_tokens_per_microbatch", 1152),
+        (f"{ROLLOUT}.tensor_model_parallel_size=4 {ROLLOUT}.data_parallel_size=2", "rollout.parallel", (8, 1, 2)),
+        (f"{ACTOR}.optim.lr_warmup_steps_ratio=0.1", "actor.optimizer.warmup_share", 0.1),
+        (f"{ACTOR}.optim.lr_scheduler_type=cosine {ACTOR}.optim.min_lr_ratio=0.5", "actor.optimizer.min_lr", 5e-7),
+        (f"{ROLLOUT}.val_kwargs.n=4 {ROLLOUT}.val_kwargs.top_p=0.7", "rollout.val.samples_per_prompt", 1),
+        ("megarl.run.max_restarts=0", "run.max_restarts", 0),
+    ],
+)
+def test_a_line_means_what_it_does_in_verl(line, key, expected):
+    assert value(line, key) == expected
+
+
+def test_a_users_yaml_builds_on_verls_and_on_another(tmp_path):
+    (tmp_path / "base.yaml").write_text(
+        "defaults: [ppo_trainer, {override model_engine: megatron}]\ndata: {train_batch_size: 512, seed: 1}"
+    )
+    (tmp_path / "mine.yaml").write_text(
+        "hydra: {searchpath: [file://verl/trainer/config]}\ndefaults: [base, _self_]\n"
+        "data:\n  seed: 2\n  max_prompt_length: 64\n  max_response_length: ${.max_prompt_length}\n"
+    )
+    found = recipe(f"--config-path={tmp_path} -cn mine data.max_prompt_length=99")
+    assert (found.run.prompts_per_step, found.run.seed, found.rollout.max_response_tokens) == (512, 2, 99)
+    assert found.actor.recompute == "none"
+    (tmp_path / "base.yaml").write_text("defaults: [mine]")
+    with pytest.raises(InputError, match="lead back to it"):
+        recipe("-cn mine")
+
+
+def test_a_key_with_no_effect_is_listed_as_it_was_spelt_and_stays_a_comment():
+    keys = [
+        f"{ACTOR}.fsdp_config.param_offload",
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+        "reward_model.model.path",
+        "algorithm.lam",
+    ]
+    text = printed(
+        " ".join(f"{key}=1" for key in keys) + f" {GRPO} 'trainer.logger=[mlflow]' '+ray_kwargs.a\nrun: x\x1b=1'"
+    )
+    comments = " ".join(line for line in text.splitlines() if line.startswith("#")).split()
+    assert {*keys, "trainer.logger=mlflow"} <= set(comments) and "\x1b" not in text
+    assert yaml.safe_load(text)["run"]["prompts_per_step"] == 1024
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            f"{ROLLOUT}.top_p=0.9 actor_rollout_ref.model.lora_rank=8",
+            r"2 of .*\n.*top_p=0.9: sampling is .*\n.*lora_rank=8: LoRA",
+        ),
+        (f"{ROLLOUT}.do_sample=False", "sampling is from the full"),
+        (f"{ROLLOUT}.val_kwargs={{temperature:1,top_p:0.7}}", "top_p=0.7: megarl offers 1"),
+        ("algorithm.adv_estimator=opo", "megarl offers gae, grpo"),
+        (f"{ACTOR}.use_kl_loss=True algorithm.use_kl_in_reward=True", "not both"),
+        ("data.max_prompt_length=many", "not of the kind"),
+        ("critic.ppo_epochs=2", "must equal actor_rollout_ref.actor.ppo_epochs, which is 1"),
+        ("critic.enable=False", "critic.enable=false"),
+        ("data.train_batchsize=8", "does not know this key; did you mean data.train_batch_size"),
+        (f"{ROLLOUT}.multi_turn.tool_config_path=none.yaml", "none.yaml: it cannot be read"),
+        ("'data.seed=${data.seed}'", "refers to itself"),
+        ("'data.seed=${nothing}'", "has no value here"),
+        ("data.train_files=[a", "cannot read the value"),
+        ("python3 -m verl.trainer.main_ppo", "give what follows main_ppo"),
+        ("--config-name=other", "there is no config"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_with_the_reason(line, message):
+    with pytest.raises(InputError, match=message):
+        printed(line)
+
+
+def test_sizes_that_do_not_suit_each_other_are_printed_and_not_run():
+    assert "# Left out, and refused in a run: by default, " in printed(
+        "data.train_batch_size=100 trainer.n_gpus_per_node=3"
+    )
+    with pytest.raises(InputError, match=r"ppo_mini_batch_size=256: it must divide data.train_batch_size=100"):
+        recipe_to_run(["data.train_batch_size=100"])
+
+
+def test_the_table_names_only_recipe_keys_and_rules_that_exist():
+    keys = {key for key, _ in recipe_keys()} | {"run.wandb"}
+    for name, entry in table()["translated"].items():
+        assert entry.keys() <= {"to", "default", "values", "when", "rule"}, name
+        assert "to" not in entry or entry["to"] in keys or entry["to"].rpartition(".")[0] in keys, name
+        assert callable(getattr(rules, entry.get("rule", "updates"))), name
+        assert entry.get("when", {}).keys() <= {*table()["translated"], "episodes"}, name
+
+
+def test_every_key_of_verls_example_scripts_is_classified():
+    if not (path := os.environ.get("MEGARL_VERL_KEYS")):
+        pytest.skip("set MEGARL_VERL_KEYS to a TSV file whose first column lists verl's keys")
+    with open(path) as file:
+        keys = [row[0] for row in csv.reader(file, delimiter="\t")][1:]
+    unknown = []
+    for key in keys:
+        try:
+            translate([f"{key}=1"])
+        except InputError as error:
+            unknown += [key] * ("does not know" in str(error))
+    assert len(keys) > 400 and unknown == []
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """On GPUs, with the sizes that are shipped for `megarl plan`."""
+    monkeypatch.setattr("megarl.planner.models.find_architecture", _known_sizes)
+    return f"{GRPO} megarl.cluster.device=cuda actor_rollout_ref.model.path="
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (f"Qwen/Qwen2.5-7B-Instruct {ROLLOUT}.tensor_model_parallel_size=8", "does not divide the model's 28"),
+        (f"Qwen/Qwen3-8B {ACTOR}.ulysses_sequence_parallel_size=3", "does not divide the 8 device"),
+        (
+            f"Qwen/Qwen3-32B trainer.nnodes=2 {ROLLOUT}.tensor_model_parallel_size=4",
+            "by estimate the actor phase needs",
+        ),
+    ],
+)
+def test_a_layout_that_would_not_work_here_is_replaced(large, capsys, line, reason):
+    found, _ = recipe_to_run(shlex.split(large + line))
+    assert reason in capsys.readouterr().out and make_plan(found, GPUS["h100"])["fits"]
+
+
+def test_a_folder_that_verl_would_treat_otherwise_is_refused(tmp_path):
+    for held, line, message in (
+        ("global_step_5", "", "verl would resume"),
+        ("checkpoints/step_5", "trainer.resume_mode=disable", "megarl would resume"),
+    ):
+        (tmp_path / held).mkdir(parents=True)
+        with pytest.raises(InputError, match=message):
+            recipe_to_run(["trainer.default_local_dir=.", line])

@@ -1,0 +1,69 @@
+"""A run from Python, with Weights & Biases and the profiler."""
+
+import gzip
+import json
+import signal
+import sys
+import threading
+
+import pytest
+
+import megarl
+
+from rigs import Notices, saved_steps, train
+
+pytestmark = pytest.mark.slow
+
+
+async def test_train_runs_inside_an_event_loop_saves_on_ctrl_c_and_resumes(recipe, tmp_path):
+    class Interrupting(Notices):
+        def step(self, step, total, metrics):
+            if step == 1:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    tree = recipe().model_dump() | {"run": {"dir": tmp_path / "run", "prompts_per_step": 4}}
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # in place of the test's event loop's
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            megarl.train(tree, "run.steps=500", progress=Interrupting())
+    finally:
+        signal.signal(signal.SIGINT, before)
+    (saved,) = saved_steps(tmp_path / "run")
+    assert saved < 5 and (tmp_path / "run/report.html").exists()
+
+    result = megarl.train(tmp_path / "recipe.yaml", "run.steps=5", progress=(notices := Notices()))
+    assert any(own.startswith(f"Resuming after step {saved}") for own in notices)
+    assert [row["step"] for row in result.metrics] == [1, 2, 3, 4, 5] and (result.model / "config.json").exists()
+    with pytest.raises(megarl.InputError, match=r"unknown key run\.step"):
+        megarl.train(recipe(), "run.step=1")
+
+
+async def test_wandb_gets_each_step_under_one_id_and_its_absence_is_only_a_warning(recipe, tmp_path, monkeypatch):
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    import wandb
+
+    try:
+        for steps in (1, 2):
+            assert "Weights & Biases: offline" in await train(recipe("run.wandb.project=sums", f"run.steps={steps}"))
+    finally:
+        wandb.teardown()
+    logs = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{(tmp_path / 'run/wandb/id').read_text()}.wandb"}
+    written = b"".join(log.read_bytes() for log in logs)
+    rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert b"sums" in written and all(repr(row["actor/grad_norm"]).encode() in written for row in rows)
+
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    notices = await train(recipe("run.wandb.project=sums", "run.steps=3"))
+    assert "pip install wandb" in notices and "Done." in notices
+
+
+async def test_the_chosen_steps_and_ranks_are_traced(recipe, tmp_path, on_the_shared_ray):
+    await train(recipe("cluster.devices_per_node=2", "run={profile_steps: 2, profile_ranks: 1}"))
+    (file,) = (tmp_path / "run/profiles").rglob("*.gz")
+    assert file == tmp_path / "run/profiles/step_2/actor_rank_1.json.gz"
+    names = {event["name"] for event in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]}
+    assert all(any(word in name for name in names) for word in ("aten::mm", "Backward", "AdamW", "gloo"))
