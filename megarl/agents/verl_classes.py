@@ -8,17 +8,23 @@ from typing import Any
 from megarl.agents.python_tools import PythonTool
 from megarl.agents.records import Reply
 from megarl.config.agent import ToolConfig
+from megarl.config.verl.arguments import resolved
 from megarl.errors import InputError
 from megarl.rewards.worker import finite_numbers
 from megarl.trajectory import Messages
 from megarl.verl import OpenAIFunctionToolSchema
 
 
+def _settings(entry: ToolConfig) -> Any:
+    """`${oc.env:NAME}` is filled in only here, so that no secret reaches the run folder."""
+    return resolved("config", entry.config, {f"config.{key}": value for key, value in entry.config.items()}.__getitem__)
+
+
 class VerlTool(PythonTool):
     def __init__(self, key: str, kind: Callable[..., Any], entry: ToolConfig) -> None:
         try:
             given = OpenAIFunctionToolSchema.model_validate(entry.tool_schema) if entry.tool_schema else None
-            self._tool = kind(config=dict(entry.config), tool_schema=given)
+            self._tool = kind(config=_settings(entry), tool_schema=given)
             self._schema = self._tool.tool_schema.function.model_dump(exclude_unset=True, exclude_none=True)
         except Exception as error:
             raise InputError(f"{key} cannot be built: {type(error).__name__}: {error}") from None
@@ -48,7 +54,7 @@ class VerlTool(PythonTool):
 
 def verl_interaction(key: str, kind: Callable[..., Any], entry: ToolConfig) -> PythonTool:
     try:
-        shared = kind(config=dict(entry.config))
+        shared = kind(config=_settings(entry))
     except Exception as error:
         raise InputError(f"{key} cannot be built: {type(error).__name__}: {error}") from None
 

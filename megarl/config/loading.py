@@ -48,7 +48,7 @@ _TEXT_KEYS = (
     *_OUTPUT_KEYS,
     *FUNCTION_KEYS,
 )
-_ALTERNATIVES = {"run.steps": "run.epochs", "run.epochs": "run.steps"}
+_ALTERNATIVES = {"run.steps": ("run.epochs", "run.max_epochs"), "run.epochs": ("run.steps", "run.max_epochs")}
 
 
 def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
@@ -137,7 +137,8 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
             raise InputError(f"cannot read the value in `{override}`: {error}") from None
     assign(tree, key, value)
     if key in _ALTERNATIVES and value is not None:
-        assign(tree, _ALTERNATIVES[key], None)
+        for other in _ALTERNATIVES[key]:
+            assign(tree, other, None)
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -160,7 +161,7 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
     """A relative path is looked for in the working folder and then, if the file gave it, beside the recipe."""
 
     def locate(key: str, text: str) -> str:
-        path, given = Path(text).expanduser(), any(f"{key}.".startswith(f"{own}.") for own in overridden)
+        path, given = Path(os.path.expanduser(text)), any(f"{key}.".startswith(f"{own}.") for own in overridden)
         candidates = [path] if given else [path, beside / path]
         pattern = key.startswith("data.") and glob.has_magic(text) and not text.startswith("hf://")
         there = (own for own in candidates if os.path.exists(own) or (pattern and glob.glob(str(own), recursive=True)))

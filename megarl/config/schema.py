@@ -205,6 +205,9 @@ class RunConfig(Section):
     dir: Text = Field("runs/example", description="The run folder.")
     steps: Count | None = Field(None, description="Steps to train; 100 if `epochs` is not given either.")
     epochs: Positive | None = Field(None, description="Passes over `data.train`, rounded up to a whole step.")
+    max_epochs: Count | None = Field(
+        None, description="With `steps`: stop sooner, after so many passes in whole steps."
+    )
     prompts_per_step: Count = Field(256, description="Prompts in a step, over all devices.")
     updates_per_step: Count = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
     passes_per_step: Count = Field(1, description="How often those updates go over the step's samples (PPO's epochs).")
@@ -247,6 +250,8 @@ class RunConfig(Section):
     def _consistent(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("steps and epochs are both set; keep one")
+        if self.max_epochs and self.steps is None:
+            raise ValueError("max_epochs has no effect without steps")
         if self.best_metric is not None and not self.keep_best:
             raise ValueError("best_metric has no effect at keep_best=0")
         if self.prometheus_targets and not self.prometheus:
@@ -262,6 +267,8 @@ class RunConfig(Section):
         return self
 
     def total_steps(self, rows: int) -> int:
+        if self.steps and self.max_epochs:
+            return min(self.steps, self.max_epochs * max(rows // self.prompts_per_step, 1))
         return math.ceil(self.epochs * rows / self.prompts_per_step) if self.epochs else self.steps or 100
 
     def validates_at(self, step: int, total_steps: int) -> bool:

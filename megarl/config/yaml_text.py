@@ -44,15 +44,22 @@ for _tag, _pattern in {
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
-def read(path: Path) -> Any:
+class _HydraLoader(_Loader):
+    """To OmegaConf, `no` and `off` are false."""
+
+
+_HydraLoader.add_implicit_resolver(_TAG + "bool", re.compile(r"(?i)(yes|no|on|off)$"), None)
+
+
+def read(path: Path, for_hydra: bool = False) -> Any:
     """Raises OSError or ValueError."""
     with path.open("rb") as file:
         if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    return parse(content)
+    return parse(content, for_hydra)
 
 
-def parse(text: str | bytes) -> Any:
+def parse(text: str | bytes, for_hydra: bool = False) -> Any:
     """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
     if isinstance(text, bytes):
         try:
@@ -63,7 +70,7 @@ def parse(text: str | bytes) -> Any:
     text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
     try:
         _check_size(text)
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _HydraLoader if for_hydra else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = " (indent with spaces, not tabs)" if re.search(r"(?m)^ *\t", text) else ""

@@ -8,11 +8,13 @@ from typing import Any
 from megarl.errors import InputError
 
 Record = dict[str, Any]
+VISUAL = ("images", "videos", "image", "video")
 # For each meaning: the name that wins, and then others of which a file may have one.
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
 _ANSWER = ("answer", "ground_truth", "final_answer", "solution", "target", "label")
 _RESPONSE = ("response", "completion", "output", "solution", "answer")
-_OTHERS = ("messages", "tools", "data_source", "agent_name", "reward_model", "extra_info", "images", "videos")
+_OTHERS = ("messages", "system", "tools", "data_source", "agent_name", "reward_model", "extra_info", *VISUAL)
+_KNOWN = {*_PROMPT, *_ANSWER, *_RESPONSE, *_OTHERS}
 
 
 def plain_name(name: str) -> str:
@@ -30,12 +32,7 @@ class Columns:
 
     def knows(self, name: str) -> bool:
         given = [plain_name(own) for own in (self.prompt, self.answer) if own]
-        return plain_name(name) in given or plain_name(name).partition(".")[0] in (
-            *_PROMPT,
-            *_ANSWER,
-            *_RESPONSE,
-            *_OTHERS,
-        )
+        return plain_name(name) in given or plain_name(name).partition(".")[0] in _KNOWN
 
     def renamed(self, record: Record) -> Record:
         """Only what has a meaning, under its usual name. `extra_info.level` goes inside `extra_info`."""
@@ -64,25 +61,33 @@ class Columns:
                 found[name] = (outer, inner)
         if self.prompt and self.supervised and "messages" in plain:
             del found[plain["messages"]]
-        chats, has_truth = self.supervised and "messages" in plain, any(own.startswith("reward_model") for own in plain)
-        answers = _RESPONSE if self.supervised else _ANSWER
-        for key, given, usual, spare in (
-            ("prompt", self.prompt, _PROMPT, chats),
-            ("answer", self.answer, answers, chats or has_truth),
-        ):
-            if chosen := _choose(f"data.{key}_column", given, usual[:1] if spare else usual, plain, names):
-                found[chosen] = ("ground_truth" if key == "answer" and given and not self.supervised else usual[0], "")
-        return found
+        if self.supervised:
+            most = 1 if "messages" in plain else None  # beside messages, other names mean nothing
+            chosen = {"prompt": _choose("prompt", self.prompt, _PROMPT[:most], plain, names)}
+            chosen["response"] = _choose("answer", self.answer, _RESPONSE[:most], plain, names)
+        else:
+            chosen = {"prompt": _choose("prompt", self.prompt, _PROMPT, plain, names)} | self._answer(plain, names)
+        return found | {name: (meaning, "") for meaning, name in chosen.items() if name}
+
+    def _answer(self, plain: dict[str, str], names: tuple[str, ...]) -> dict[str, str | None]:
+        """A row's `ground_truth` wins over `reward_model.ground_truth`, and that over its `answer`."""
+        if self.answer and not self.answer.startswith("reward_model."):
+            return {"ground_truth": _choose("answer", self.answer, (), plain, names)}
+        if any(own.startswith("reward_model") for own in plain):
+            return {"answer": next((plain[own] for own in _ANSWER if own in plain), None)}
+        usual = ("", *_ANSWER[:2]) if plain.keys() >= set(_ANSWER[:2]) else _ANSWER  # of those two, neither wins
+        return {"answer": _choose("answer", None, usual, plain, names)}
 
 
 def _choose(
-    key: str, given: str | None, usual: tuple[str, ...], plain: dict[str, str], names: tuple[str, ...]
+    what: str, given: str | None, usual: tuple[str, ...], plain: dict[str, str], names: tuple[str, ...]
 ) -> str | None:
+    key = f"data.{what}_column"
     if given:
         if plain_name(given) not in plain:
             raise InputError(f"there is no column {given!r}, which {key} names; the row has {', '.join(names)}")
         return plain[plain_name(given)]
     found = [plain[name] for name in usual if name in plain]
     if len(found) > 1 and usual[0] not in plain:
-        raise InputError(f"{found[0]!r} and {found[1]!r} could each be the {usual[0]}; name one with {key}")
+        raise InputError(f"{found[0]!r} and {found[1]!r} could each be the {what}; name one with {key}")
     return found[0] if found else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from megarl.data.columns import Columns
-from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed
+from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed, with_system
 from megarl.data.sources import Split, find_files
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
@@ -51,7 +51,7 @@ def _conversation(origin: str, given: dict[str, Any], columns: Columns) -> Conve
     record = renamed(origin, given, columns)
     tools = _tools(origin, record)
     if record.get("messages") is not None:
-        messages = as_messages(as_prompt(origin, record["messages"], "messages"))
+        messages = as_messages(with_system(record, as_prompt(origin, record["messages"], "messages")))
         if messages[0]["role"] == "assistant" or all(message["role"] != "assistant" for message in messages):
             raise InputError(f"{origin}: `messages` needs an assistant message, after at least one other")
         return Conversation(origin, messages, 0, tools)
@@ -59,7 +59,7 @@ def _conversation(origin: str, given: dict[str, Any], columns: Columns) -> Conve
         raise InputError(f"{origin}: a row needs `messages`, or `prompt` and `response`; this one has {filled(given)}")
     if not isinstance(record["response"], str | int | float):
         raise InputError(f"{origin}: `response` must be text")
-    prompt = as_messages(as_prompt(origin, record["prompt"]))
+    prompt = as_messages(with_system(record, as_prompt(origin, record["prompt"])))
     return Conversation(
         origin, [*prompt, {"role": "assistant", "content": as_text(record["response"])}], len(prompt), tools
     )

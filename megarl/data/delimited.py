@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megarl.data.columns import Columns, Record
+from megarl.data.columns import Columns, Record, plain_name
 from megarl.data.text_files import MAX_ROW_CHARS, TOO_LARGE, lines_of
 from megarl.errors import InputError
 
@@ -28,7 +28,10 @@ def read_delimited(path: Path, columns: Columns, usual: str) -> Iterator[tuple[s
     if twice := next((name for name in known if known.count(name) > 1), None):
         raise InputError(f"{origin}: two columns are called {twice!r}")
     for origin, cells in rows:
-        if cells != header:  # joined files repeat it
+        again = columns.knows(cells[min(names)][:100]) if len(cells) == len(header) else False  # joined files repeat it
+        if again and sorted(map(plain_name, cells)) == sorted(map(plain_name, header)):
+            names = {index: name.strip() for index, name in enumerate(cells) if name.strip()}
+        elif cells != header:
             if len(cells) <= max(names) or any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
                     f"{origin}: the row has {len(cells)} cell(s), and the header {len(header)}; text that holds "
@@ -41,14 +44,15 @@ def read_delimited(path: Path, columns: Columns, usual: str) -> Iterator[tuple[s
 
 
 def _find_header(path: Path, top: list[str], columns: Columns, usual: str) -> tuple[int, str]:
-    """The first of the lines with the most known names, and the delimiter that gives them."""
+    """The first line with a known name among several or, if none has, with one alone; and its delimiter."""
     options = [(index, delimiter) for index in range(len(top)) for delimiter in dict.fromkeys(usual + ",;\t|")]
 
-    def known(option: tuple[int, str]) -> int:
+    def merit(option: tuple[int, str]) -> tuple[bool, bool, int, int]:
         cells = next(csv.reader([top[option[0]][:10_000].rstrip()], delimiter=option[1], skipinitialspace=True), [])
-        return len(set(filter(columns.knows, cells)))
+        known = len(set(filter(columns.knows, cells)))
+        return known > 0, sum(bool(cell.strip()) for cell in cells) > 1, -option[0], known
 
-    if not known(best := max(options, key=known)):
+    if not merit(best := max(options, key=merit))[0]:
         first = next(line.strip() for line in top if line.strip())
         raise InputError(
             f"{path}: none of the first {_HEADER_WITHIN} lines is a header with a column such as `prompt`; the first "

@@ -40,14 +40,27 @@ def _read_parquet(path: Path, columns: Columns) -> Records:
             # In small batches within one row group: Arrow cannot join nested columns of over 2 GB.
             groups, index = range(file.num_row_groups), 0
             for batch in (own for group in groups for own in file.iter_batches(1024, row_groups=[group])):
+                unused = {name: "" for name in batch.schema.names if not columns.knows(name)}
+                batch = _plain_types(batch.select([i for i, own in enumerate(batch.schema.names) if own not in unused]))
                 for row in range(len(batch)) if batch.nbytes > MAX_ROW_CHARS else ():
                     if batch.slice(row, 1).nbytes > MAX_ROW_CHARS:
                         raise InputError(f"{path}, row {index + row}: {TOO_LARGE}")
                 for record in batch.to_pylist():
                     origin, index = f"{path}, row {index}", index + 1
-                    yield origin, {name: _without_nulls(origin, value, 2) for name, value in record.items()}
-    except pa.ArrowException as error:
+                    yield origin, {name: _without_nulls(origin, value, 2) for name, value in record.items()} | unused
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         raise InputError(f"cannot read {path} as parquet: {error}") from None
+
+
+def _plain_types(batch: Any) -> Any:
+    """Bytes as text, and 0.1 in 32 bits as 0.1."""
+    import pyarrow as pa
+
+    for index, field in enumerate(batch.schema):
+        if field.type in (pa.binary(), pa.float32()) and not field.name.startswith(("image", "video")):
+            text = batch[index].cast(pa.string())
+            batch = batch.set_column(index, field.name, text if field.type == pa.binary() else text.cast(pa.float64()))
+    return batch
 
 
 def _without_nulls(origin: str, value: Any, depth: int) -> Any:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.data.columns import Columns, Record
+from megarl.data.columns import VISUAL, Columns, Record
 from megarl.data.readers import Records, read_records
 from megarl.data.sources import Split, find_files
 from megarl.data.text_files import decode_json
 from megarl.errors import InputError
 
 DEFAULT_SOURCE = "default"
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["']content["']\s*:|[^{}]{0,200}["']role["']\s*:)""")
 _LONGEST_LITERAL = 1 << 20
 _USUAL = Columns()
 
@@ -63,11 +63,11 @@ def to_row(origin: str, given: Record, columns: Columns = _USUAL) -> Row:
     if "prompt" not in record:
         advice = "" if has_prompt_column(given, columns) else ". Name it with data.prompt_column"
         raise InputError(f"{origin}: there is no `prompt`; the row has {filled(given)}{advice}")
-    if any(record.get(column) not in (None, [], "", "[]") for column in ("images", "videos")):
+    if any(record.get(column) not in (None, [], "", "[]") for column in VISUAL):
         raise InputError(f"{origin}: the row has images or videos, and vision models are not offered yet")
-    prompt = as_prompt(origin, record["prompt"])
+    prompt = with_system(record, as_prompt(origin, record["prompt"]))
     reward_model, extra_info = (_as_object(origin, record, column) for column in ("reward_model", "extra_info"))
-    truth = record.get("ground_truth") if columns.answer else reward_model.get("ground_truth", record.get("answer"))
+    truth = record.get("ground_truth", reward_model.get("ground_truth", record.get("answer")))
     source = as_text(record.get("data_source", "")).strip() or DEFAULT_SOURCE
     return Row(origin, prompt, source, _whole(truth), extra_info, as_text(record.get("agent_name", "")).strip() or None)
 
@@ -98,6 +98,14 @@ def as_prompt(origin: str, prompt: Any, column: str = "prompt") -> str | list[di
             raise InputError(f"{origin}: message {number} of `{column}` must be an object with `role` and `content`")
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
             raise InputError(f"{origin}: message {number} of `{column}` needs text as its `content`")
+    return prompt
+
+
+def with_system(record: Record, prompt: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A `system` column opens a prompt that has no system message of its own."""
+    system, messages = record.get("system"), as_messages(prompt)
+    if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
     return prompt
 
 

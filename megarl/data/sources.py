@@ -1,6 +1,7 @@
 """From what a recipe names (a file, a folder, a pattern, or a data set on the hub) to data files."""
 
 import glob
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,19 +12,20 @@ from megarl.errors import InputError
 
 Split = Literal["train", "val"]
 _HUB = re.compile(r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.*))?")
-_SPLIT_WORDS: dict[Split, list[set[str]]] = {
-    "train": [{"train"}],
-    "val": [{"val", "valid", "validation", "dev"}, {"test"}],
+_SPLIT_WORDS: dict[Split, list[set[str]]] = {  # the later set serves if no file has a word of the earlier
+    "train": [{"train", "training"}],
+    "val": [{"val", "valid", "validation", "dev"}, {"test", "testing", "eval", "evaluation"}],
 }
+_WORD = re.compile(r"([a-z]+?)(?:set|data)?(?![a-z])")
 _ANY_SPLIT = set().union(*_SPLIT_WORDS["train"], *_SPLIT_WORDS["val"])
 
 
 def find_files(source: str | Path, split: Split = "train") -> list[Path]:
     """In the order of their names. Raises InputError."""
-    path = _download(str(source), split) if str(source).startswith("hf://") else Path(source).expanduser()
-    if path.is_file():
+    path = _download(str(source), split) if str(source).startswith("hf://") else Path(os.path.expanduser(source))
+    if os.path.isfile(path):
         return [path]
-    if path.is_dir():
+    if os.path.isdir(path):
         return _of_split(source, path, _data_files(path.iterdir()) or _data_files(path.rglob("*"), path), split)
     if not glob.has_magic(str(path)):
         hint = (
@@ -31,7 +33,7 @@ def find_files(source: str | Path, split: Split = "train") -> list[Path]:
         )
         raise InputError(f"the data file {source} does not exist{hint}")
     if not (files := _data_files(map(Path, glob.iglob(str(path), recursive=True)))):
-        raise InputError(f"no data file matches {source}")
+        raise InputError(f"the data file {source} does not exist, and no data file matches it as a pattern")
     return _distinct(source, files)
 
 
@@ -53,8 +55,11 @@ def _of_split(source: str | Path, folder: Path, files: list[Path], split: Split)
     """Where names say which split a file is of, they are heeded, so that no test row is trained on."""
     if not files:
         raise InputError(f"{source} holds no {split} file that ends in {', '.join(FORMATS)}, with or without .gz")
-    words = {file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower())) for file in files}
-    if any(own & _ANY_SPLIT for own in words.values()):
+    names = {file: str(file.relative_to(folder)) for file in files}
+    words = {file: set(_WORD.findall(name.lower())) & _ANY_SPLIT for file, name in names.items()}
+    if any(words.values()):
+        if unmarked := next((file for file in files if not words[file]), None):
+            raise InputError(f"{source} has files that are named by split, and {names[unmarked]}; list those to read")
         chosen = ([file for file in files if words[file] & wanted] for wanted in _SPLIT_WORDS[split])
         if not (files := next(filter(None, chosen), [])):
             raise InputError(f"{source} has files of other splits only, such as {min(words).name}; name the file")

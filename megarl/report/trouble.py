@@ -22,7 +22,7 @@ def _in_recent_steps(series: Series) -> Iterator[Trouble]:
     def recent(name: str) -> float:
         return fmean(list(series[name].values())[-_RECENT_STEPS:]) if series.get(name) else 0.0
 
-    if (share := recent("reward/uniform_group_ratio")) > 0.6:
+    if (share := recent("reward/uniform_group_ratio")) > 0.6 and "critic/vf_loss" not in series:
         yield Trouble(
             "Most groups teach nothing",
             f"In the last steps, {share:.0%} of the groups gave all their answers one reward.",

@@ -6,6 +6,7 @@ from typing import Any
 
 # A minus counts as a sign only where it cannot be a subtraction. Commas count only between groups of three digits.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]\d{1,3}", re.ASCII)  # as spreadsheets write large and small ones
 _LATEX_SPACING = {"{,}": ",", "\\,": ",", "\\!": "", "\\$": "$", "\N{MINUS SIGN}": "-"}
 
 
@@ -20,7 +21,7 @@ def as_number(value: Any) -> Decimal | None:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return Decimal(str(value))
     text = str(value).strip().removeprefix("$")
-    return _value(text) if _NUMBER.fullmatch(text) else None
+    return _value(text) if _NUMBER.fullmatch(text) or _EXPONENT.fullmatch(text) else None
 
 
 def last_boxed(text: str) -> str | None:

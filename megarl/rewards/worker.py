@@ -97,6 +97,7 @@ def _episode_info(trajectory: Trajectory | None) -> dict[str, Any]:
     rewards = list(zip(calls, (turn.reward for turn in turns), strict=False))
     return {
         "num_turns": 2 * max(len(turns), 1) + bool(said and said[-1]["role"] != "assistant"),
+        "rollout_reward_scores": {},
         "tool_rewards": [reward for called, reward in rewards if called],
         "turn_scores": [reward for called, reward in rewards if not called],
     }

@@ -23,7 +23,7 @@ from megarl.weights.loading import loader
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
-    rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.epochs
+    rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
     agent.workers agent.max_episodes reward.max_failure_rate

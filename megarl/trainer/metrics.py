@@ -25,11 +25,12 @@ def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
     rewards = _rewards(batch)
     scores = rewards.pop("", [])
     groups = by_group(batch)
+    uniform = fmean(len({member.reward for member in group} - {None}) < 2 for group in groups)
     return {
         **(_summary("critic/score", scores) if scores else {}),
         **{f"reward/{name}/mean": fmean(values) for name, values in rewards.items()},
         "reward/failed": len(batch) - len(scores),
-        "reward/uniform_group_ratio": fmean(len({member.reward for member in group} - {None}) < 2 for group in groups),
+        **({"reward/uniform_group_ratio": uniform} if len(groups) < len(batch) else {}),
         **_summary("prompt_length", [len(trajectory.prompt.tokens) for trajectory in batch]),
         **_summary("response_length", [len(trajectory.response) for trajectory in batch]),
         "response_length/clip_ratio": fmean(trajectory.finish == "length" for trajectory in batch),

@@ -35,7 +35,7 @@ def test_help_and_recipe_mistakes_import_no_torch(args):
         ),
         (["quickstart", "rollout.temprature=1"], "unknown key rollout.temprature; did you mean rollout.temperature?"),
         (["quickstart", "data.train=\x1b[2J.jsonl"], "the data file \\x1b[2J.jsonl does not exist"),
-        (["quickstart", "data.val=rows.jsonl"], "line 1: there is no `prompt` column; the row has text"),
+        (["quickstart", "data.val=rows.jsonl"], "line 1: there is no `prompt`; the row has text"),
         (["quickstart", "model.path=gpt"], "the architecture `gpt2` is not supported"),
         (["quickstart", "model.path=llama", "cluster.nodes=4"], "cluster.nodes=4 asks for more than the 1 node"),
         (

@@ -1,6 +1,7 @@
 """verl's command lines. The expected recipes are written from what verl 0.8 and 0.9 do with each key."""
 
 import csv
+import json
 import os
 import shlex
 
@@ -19,6 +20,7 @@ from megarl.planner.models import _known_sizes
 from megarl.planner.report import make_plan
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+LAYERS = f"+{ACTOR}.megatron.override_transformer_config"
 GRPO = f"algorithm.adv_estimator=grpo {ROLLOUT}.n=5"
 
 
@@ -118,11 +120,40 @@ OVERLONG_09 = "reward." + OVERLONG.format("reward.reward_kwargs.overlong_buffer_
         (f"{ACTOR}.optim.lr_warmup_steps_ratio=0.1", "actor.optimizer.warmup_share", 0.1),
         (f"{ACTOR}.optim.lr_scheduler_type=cosine {ACTOR}.optim.min_lr_ratio=0.5", "actor.optimizer.min_lr", 5e-7),
         (f"{ROLLOUT}.val_kwargs.n=4 {ROLLOUT}.val_kwargs.top_p=0.7", "rollout.val.samples_per_prompt", 1),
+        (f"{LAYERS}.moe_aux_loss_coeff=0.01", "actor.aux_loss_coef", 0),
+        (
+            f"{LAYERS}.moe_aux_loss_coeff=0.01 {LAYERS}.moe_router_load_balancing_type=aux_loss",
+            "actor.aux_loss_coef",
+            0.01,
+        ),
+        (
+            f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0 algorithm.use_kl_in_reward=True",
+            "algorithm.kl_in",
+            "reward",
+        ),
+        ("trainer.save_freq=5 trainer.max_actor_ckpt_to_keep=0", "run.keep_checkpoints", 1000000),
+        (f"trainer.val_only=True {ROLLOUT}.temperature=0 trainer.experiment_name=0107", "run.wandb.name", "0107"),
+        ("custom_reward_function.path=pkg://json.decoder", "reward.function", f"{json.decoder.__file__}:compute_score"),
         ("megarl.run.max_restarts=0", "run.max_restarts", 0),
     ],
 )
 def test_a_line_means_what_it_does_in_verl(line, key, expected):
     assert value(line, key) == expected
+
+
+def test_a_run_ends_at_the_earlier_of_its_steps_and_epochs():
+    run = recipe("trainer.total_training_steps=20 trainer.total_epochs=2").run
+    assert (run.total_steps(7473), run.total_steps(70_000)) == (14, 20)
+
+
+def test_a_users_yaml_may_have_groups_helper_keys_and_omegaconfs_booleans(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/short.yaml").write_text(
+        "max_prompt_length: ${size}\napply_chat_template_kwargs: {a: off, b: 'off'}"
+    )
+    (tmp_path / "mine.yaml").write_text("defaults: [ppo_trainer, {data: short}]\nsize: 77")
+    data = recipe("-cn mine").data
+    assert (data.max_prompt_tokens, data.chat_template_args) == (77, {"a": False, "b": "off"})
 
 
 def test_a_users_yaml_builds_on_verls_and_on_another(tmp_path):
@@ -164,11 +195,19 @@ def test_a_key_with_no_effect_is_listed_as_it_was_spelt_and_stays_a_comment():
             r"2 of .*\n.*top_p=0.9: sampling is .*\n.*lora_rank=8: LoRA",
         ),
         (f"{ROLLOUT}.do_sample=False", "sampling is from the full"),
-        (f"{ROLLOUT}.val_kwargs={{temperature:1,top_p:0.7}}", "top_p=0.7: megarl offers 1"),
-        ("algorithm.adv_estimator=opo", "megarl offers gae, grpo"),
+        (
+            f"{ROLLOUT}.val_kwargs={{temperature:1,top_p:0.7}}",
+            "top_p=0.7: sampling is from the full distribution; use 1",
+        ),
+        ("algorithm.adv_estimator=opo", "use gae or grpo"),
         (f"{ACTOR}.use_kl_loss=True algorithm.use_kl_in_reward=True", "not both"),
         ("data.max_prompt_length=many", "not of the kind"),
         ("critic.ppo_epochs=2", "must equal actor_rollout_ref.actor.ppo_epochs, which is 1"),
+        (f"{ACTOR}.optim.override_optimizer_config.weight_decay=0.5", "the optimizer is AdamW"),
+        (f"{LAYERS}.attention_dropout=0.1", "models are read from their folder"),
+        (f"{LAYERS}.window_size=4", "does not know this key"),
+        (f"{GRPO} trainer.critic_warmup=5", "there is no critic"),
+        (f"'data.seed=${{{ACTOR}.entropy_coeff}}'", "has no value here"),
         ("critic.enable=False", "critic.enable=false"),
         ("data.train_batchsize=8", "does not know this key; did you mean data.train_batch_size"),
         (f"{ROLLOUT}.multi_turn.tool_config_path=none.yaml", "none.yaml: it cannot be read"),
@@ -185,6 +224,7 @@ def test_what_would_change_the_result_is_refused_with_the_reason(line, message):
 
 
 def test_sizes_that_do_not_suit_each_other_are_printed_and_not_run():
+    assert all("# Left out" in printed(line) for line in (f"{ROLLOUT}.max_model_len=600", "data.gen_batch_size=8"))
     assert "# Left out, and refused in a run: by default, " in printed(
         "data.train_batch_size=100 trainer.n_gpus_per_node=3"
     )
@@ -195,7 +235,7 @@ def test_sizes_that_do_not_suit_each_other_are_printed_and_not_run():
 def test_the_table_names_only_recipe_keys_and_rules_that_exist():
     keys = {key for key, _ in recipe_keys()} | {"run.wandb"}
     for name, entry in table()["translated"].items():
-        assert entry.keys() <= {"to", "default", "values", "when", "rule"}, name
+        assert entry.keys() <= {"to", "default", "values", "when", "why", "rule"}, name
         assert "to" not in entry or entry["to"] in keys or entry["to"].rpartition(".")[0] in keys, name
         assert callable(getattr(rules, entry.get("rule", "updates"))), name
         assert entry.get("when", {}).keys() <= {*table()["translated"], "episodes"}, name

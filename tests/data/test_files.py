@@ -80,6 +80,15 @@ FORMS = {
     "hint for Excel.csv": "sep=;\n" + table(delimiter=";"),
     "index column.csv": table(["", "prompt", "answer", ""], [(i, *pair, "") for i, pair in enumerate(PAIRS)]),
     "all quoted.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined, in another order.csv": table(rows=PAIRS[:1])
+    + table(["Answer", "Prompt"], [own[::-1] for own in PAIRS[1:]]),
+    "odd types.parquet": parquet(
+        {
+            "prompt": [prompt.encode() for prompt, _ in PAIRS],
+            "answer": pa.array([13, 3.5, -2], pa.float32()),
+            "written": pa.array([1, 2, 2**62], pa.timestamp("ns")),
+        }
+    ),
     "joined.csv": table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:]),
 }
 
@@ -97,6 +106,23 @@ def test_a_cell_may_hold_messages_or_an_object_and_dotted_columns_nest(tmp_path,
     )
     assert (row.prompt, row.ground_truth, row.extra_info) == (MESSAGES, 2, {"Level": "easy"})
     assert pairs(save(tmp_path / "b.csv", table(rows=[("[1, 2] sorted?", "yes")]))) == [("[1, 2] sorted?", "yes")]
+
+
+def test_a_system_column_opens_the_prompt_and_a_row_may_spell_known_names(tmp_path):
+    (row,) = read_rows([save(tmp_path / "a.csv", table(["system", "query"], [[own["content"] for own in MESSAGES]]))])
+    assert row.prompt == MESSAGES
+    rows = [*PAIRS, ("question", "answer")]
+    assert pairs(save(tmp_path / "b.csv", table(["text", "answer"], rows)), Columns("text")) == rows
+
+
+def test_numbers_score_as_they_were_typed(tmp_path):
+    save(tmp_path / "a.parquet", parquet({"prompt": ["0.1"], "answer": pa.array([0.1], pa.float32())}))
+    save(tmp_path / "b.csv", table(rows=[("1000000000000000", "1E+15")]))
+    rows = read_rows([tmp_path])
+    assert [score(data_source="default", solution_str=row.prompt, ground_truth=row.ground_truth) for row in rows] == [
+        1,
+        1,
+    ]
 
 
 def test_keys_name_the_columns(tmp_path):
@@ -140,6 +166,8 @@ REFUSALS = {
     "unquoted.csv": ("title\nprompt,answer\nwell, what,1\n", "line 3: the row has 3 cell"),
     "footer.csv": (table() + "Exported today\n", "line 6: the row has 1 cell"),
     "total.csv": (table() + "Total,14.5\n", "line 6: this looks like a spreadsheet's total"),
+    "two truths.csv": ("prompt,answer,ground_truth\na,1,2\n", "could each be the answer"),
+    "picture.csv": ("prompt,image\na,cat.png\n", "line 2: .*vision models"),
     "open quote.tsv": ('prompt\tanswer\na\t1\n"b\t2\nc\t3\n', "line 3: a cell that begins with a double quote"),
     "thousands.csv": ("prompt;answer\na;1,234\n", "line 2: .* could mean 1234 or 1.234"),
     "no prompt.csv": ("prompt,answer\n,1\n", "line 2: there is no `prompt`; the row has answer$"),
@@ -200,6 +228,12 @@ def test_folders_patterns_and_the_home_folder(tmp_path, monkeypatch):
         ["data/train-0.csv", "data/train-1.csv"],
         ["data/test-0.csv"],
     )
+    assert names_in(lay_out(tmp_path / "sets", "TrainSet.csv", "testset.csv", "training_2.csv")) == [
+        "TrainSet.csv",
+        "training_2.csv",
+    ]
+    with pytest.raises(InputError, match="does not exist"):
+        names_in("~nobody-at-all/" + "x" * 300)
     save(tmp_path / "recipe.yaml", "model: {path: a/b}\ndata: {train: shards/p*.csv}")
     assert load_recipe("~/recipe.yaml").data.train == [f"{tmp_path}/shards/p*.csv"]
 
@@ -210,6 +244,7 @@ def test_folders_patterns_and_the_home_folder(tmp_path, monkeypatch):
         (["notes.txt"], "", "holds no train file"),
         (["a.csv"], "*.jsonl", "no data file matches"),
         (["test.csv"], "", "other splits only"),
+        (["gsm8k.csv", "eval.csv"], "", "named by split, and gsm8k.csv"),
         (["a.csv", "a.tsv.gz"], "", "may hold the same rows"),
         (["main/train.csv", "socratic/train.csv"], "", "has data in main, socratic; name one"),
     ],

@@ -142,6 +142,7 @@ async def test_the_browser_filters_by_reward_text_and_step_and_shows_turns(page)
     [
         ({}, None),
         ({"reward/uniform_group_ratio": 0.9}, "Most groups teach nothing"),
+        ({"reward/uniform_group_ratio": 0.9, "critic/vf_loss": 1}, None),
         ({"response_length/clip_ratio": 0.5}, "Answers are cut off"),
         ({"actor/entropy": 0.05}, "Entropy has collapsed"),
         ({"training/rollout_log_probs_diff_mean": 0.2}, "Engine and trainer disagree"),

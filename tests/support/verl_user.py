@@ -49,7 +49,7 @@ class CustomerInteraction(BaseInteraction):
     "config/tools.yaml": """
 tools:
   - class_name: "shop.classes.PriceTool"
-    config: {type: native, currency: EUR}
+    config: {type: native, currency: "${oc.env:SHOP_CURRENCY,EUR}"}
     tool_schema:
       type: function
       function:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+import subprocess
 import sys
 import threading
 
@@ -67,3 +68,14 @@ async def test_the_chosen_steps_and_ranks_are_traced(recipe, tmp_path, on_the_sh
     assert file == tmp_path / "run/profiles/step_2/actor_rank_1.json.gz"
     names = {event["name"] for event in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]}
     assert all(any(word in name for name in names) for word in ("aten::mm", "Backward", "AdamW", "gloo"))
+
+
+@pytest.mark.full
+@pytest.mark.sglang
+def test_a_script_with_no_main_guard_trains_on_sglang(recipe, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import megarl\nprint('begun')\n"
+        "print(len(megarl.train('recipe.yaml', 'rollout.engine=sglang').metrics), 'steps')"
+    )
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.endswith("2 steps\n") and done.stdout.count("begun") == 1, done.stderr

@@ -22,7 +22,7 @@ _OPTIONS = {
 }
 _BUILT_IN: dict[str, dict[str, Any]] = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
 _OWN = "megarl."
-_PLAIN = re.compile(r"[\w.+-]*")
+_PLAIN = re.compile(r"(?!0\d+$)[\w.+-]*")  # may be a number or a constant, which 0107 is not
 _TIGHT_COLON = re.compile(r"""("[^"]*"|'[^']*')|([{,]\s*[\w.]+):(?![\s/])""")
 _REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 _MOST_REFERENCES = 16  # that a value may pass through
@@ -67,6 +67,8 @@ def read_arguments(words: Sequence[str]) -> Arguments:
 
 def resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int = 0) -> Any:
     """With OmegaConf's `${...}` filled in. `look_up` raises KeyError."""
+    if isinstance(value, dict):
+        return {name: resolved(key, item, look_up, depth) for name, item in value.items()}
     if isinstance(value, list):
         return [resolved(key, item, look_up, depth) for item in value]
     while isinstance(value, str) and (match := _REFERENCE.search(value)):
@@ -110,7 +112,7 @@ def _value(setting: str, text: str) -> Any:
     return _value(setting, value) if isinstance(value, str) and value != text and value.startswith("[") else value
 
 
-def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ...]) -> None:
+def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ...], section: str = "") -> None:
     name = name.removesuffix(".yaml")
     if not (file := folder / f"{name}.yaml").is_file() or (name in _BUILT_IN and _is_verls_own(file, above)):
         if name not in _BUILT_IN:
@@ -120,18 +122,22 @@ def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ..
     if file in above or len(above) > _MOST_REFERENCES:
         raise InputError(f"the `defaults` of {file} lead back to it")
     try:
-        tree = yaml_text.read(file) or {}
+        tree = yaml_text.read(file, for_hydra=True) or {}
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{file} must hold sections such as `data:` and `trainer:`")
     for entry in _defaults(file, tree.pop("defaults", None)):
         if isinstance(entry, dict):
-            found.assign("", {str(key).removeprefix("override ").lstrip("/"): own for key, own in entry.items()})
+            for group, choice in ((str(key).removeprefix("override ").lstrip("/"), own) for key, own in entry.items()):
+                if (folder / group / f"{choice}.yaml").is_file():
+                    _add_config(found, str(choice), folder / group, (*above, file), group.replace("/", "."))
+                else:
+                    found.assign(group, choice)
         elif entry == "_self_":
-            found.assign("", tree)
+            found.assign(section, tree)
         else:
-            _add_config(found, entry.lstrip("/"), folder, (*above, file))
+            _add_config(found, entry.lstrip("/"), folder, (*above, file), section)
 
 
 def _is_verls_own(file: Path, above: tuple[Path, ...]) -> bool:

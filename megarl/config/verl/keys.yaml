@@ -31,6 +31,7 @@ spellings:
 # to:      the recipe key. With none, another entry's `rule` or `when` reads the key.
 # default: verl's, where that is not null.
 # values:  what each value becomes. Any other is refused, unless there is a `*`, which keeps it. null sets nothing.
+# why:     the reason for such a refusal.
 # when:    the key has no effect unless each of these is true, false, or one of a list.
 # rule:    a function of rules.py, which gives the value.
 translated:
@@ -83,7 +84,7 @@ translated:
   algorithm.filter_groups.enable: {}
   algorithm.filter_groups.max_num_gen_batches:
     {to: algorithm.max_sampling_rounds, default: 0, rule: sampling_rounds, when: &filtering {algorithm.filter_groups.enable: true}}
-  data.gen_batch_size: {when: *filtering}
+  data.gen_batch_size: {rule: drawn_at_once}
   algorithm.filter_groups.metric: {values: {acc: null, score: null, reward: null, seq_reward: null}, when: *filtering}
   ACTOR.router_replay.mode: {to: algorithm.routing_replay, values: {disabled: null, R3: true}}
 
@@ -91,15 +92,16 @@ translated:
   ROLLOUT.tensor_model_parallel_size: {to: rollout.tp, default: 2, rule: replica_size}
   ROLLOUT.data_parallel_size: {to: rollout.dp}
   ROLLOUT.expert_parallel_size: {to: rollout.ep}
-  ROLLOUT.n: {to: rollout.samples_per_prompt, default: 1}
+  ROLLOUT.n: {to: rollout.samples_per_prompt, default: 1, when: &trains {trainer.val_only: false}}
   data.max_response_length: {to: rollout.max_response_tokens, default: 512}
-  ROLLOUT.temperature: {to: rollout.temperature}
+  ROLLOUT.temperature: {to: rollout.temperature, default: 1.0, when: *trains}
+  ROLLOUT.max_model_len: {rule: holds_every_sample}
   ROLLOUT.ignore_eos: {to: rollout.ignore_eos}
-  ROLLOUT.gpu_memory_utilization: {to: rollout.memory_fraction, default: 0.5}
+  ROLLOUT.gpu_memory_utilization: {to: rollout.memory_fraction, default: 0.5, values: {1: 0.95, "*": "*"}}
   ROLLOUT.val_kwargs.temperature: {to: rollout.val.temperature}
   ROLLOUT.val_kwargs.n: {to: rollout.val.samples_per_prompt, when: &sampled {ROLLOUT.val_kwargs.temperature: true}}
-  ROLLOUT.val_kwargs.top_p: {values: {1: null}, when: *sampled}
-  ROLLOUT.val_kwargs.top_k: {values: {-1: null, 0: null}, when: *sampled}
+  ROLLOUT.val_kwargs.top_p: {values: {1: null}, when: *sampled, why: &whole sampling is from the full distribution}
+  ROLLOUT.val_kwargs.top_k: {values: {-1: null, 0: null}, when: *sampled, why: *whole}
   ROLLOUT.engine_kwargs.sglang.attention_backend: {to: rollout.engine_args.attention_backend, when: {ROLLOUT.name: [sglang]}}
 
   model_engine: {default: dp}
@@ -116,7 +118,8 @@ translated:
   MODEL.enable_gradient_checkpointing: {to: actor.recompute, default: true, rule: recomputation}
   LAYERS.recompute_granularity: {to: actor.recompute}
   ACTOR.optim.override_optimizer_config.optimizer_cpu_offload: {to: actor.adam_on_host}
-  LAYERS.moe_aux_loss_coeff: {to: actor.aux_loss_coef}
+  LAYERS.moe_aux_loss_coeff: {to: actor.aux_loss_coef, when: {LAYERS.moe_router_load_balancing_type: [aux_loss]}}
+  LAYERS.moe_router_load_balancing_type: {values: {none: null, aux_loss: null}, why: the balancing loss is over micro-batches}
   ACTOR.optim.lr: {to: actor.optimizer.lr, default: 1.0e-6}
   ACTOR.optim.weight_decay: {to: actor.optimizer.weight_decay}
   ACTOR.optim.betas: {to: actor.optimizer.betas}
@@ -127,10 +130,10 @@ translated:
   ACTOR.optim.min_lr: {to: actor.optimizer.min_lr, when: &decaying {ACTOR.optim.lr_scheduler_type: [linear, cosine]}}
   ACTOR.optim.min_lr_ratio: {to: actor.optimizer.min_lr, rule: share_of_lr, when: *decaying}
 
-  critic.enable: {values: {true: null}, when: *ppo}
+  critic.enable: {values: {true: null}, when: *ppo, why: GAE needs a critic}
   critic.model.path: {to: critic.path, when: *ppo}
   critic.cliprange_value: {to: critic.value_clip, when: *ppo}
-  trainer.critic_warmup: {to: critic.warmup_steps, rule: critic_warmup, when: *ppo}
+  trainer.critic_warmup: {to: critic.warmup_steps, rule: critic_warmup}
   critic.optim.lr: {to: critic.optimizer.lr, default: 1.0e-5, when: *ppo}
   critic.optim.weight_decay: {to: critic.optimizer.weight_decay, when: *ppo}
   critic.optim.betas: {to: critic.optimizer.betas, when: *ppo}
@@ -171,15 +174,15 @@ translated:
 
   trainer.default_local_dir: {to: run.dir, default: "checkpoints/${trainer.project_name}/${trainer.experiment_name}"}
   trainer.total_training_steps: {to: run.steps}
-  trainer.total_epochs: {to: run.epochs, default: 30, when: {trainer.total_training_steps: false}}
+  trainer.total_epochs: {default: 30, rule: epochs}
   data.train_batch_size: {to: run.prompts_per_step, default: 1024}
   ACTOR.ppo_mini_batch_size: {to: run.updates_per_step, default: 256, rule: updates}
   ACTOR.ppo_epochs: {to: run.passes_per_step, default: 1}
   data.seed: {to: run.seed}
-  trainer.test_freq: {to: run.eval_every, default: -1, values: &never {-1: 0, "*": "*"}}
-  trainer.save_freq: {to: run.save_every, default: -1, values: *never}
-  trainer.max_actor_ckpt_to_keep: {to: run.keep_checkpoints, default: 1000000, when: {trainer.save_freq: true}}
-  trainer.resume_mode: {values: {auto: null, disable: null}}
+  trainer.test_freq: {to: run.eval_every, default: -1, rule: interval}
+  trainer.save_freq: {to: run.save_every, default: -1, rule: interval}
+  trainer.max_actor_ckpt_to_keep: {to: run.keep_checkpoints, default: 0, values: {0: 1000000, -1: 1000000, "*": "*"}, when: {trainer.save_freq: true}}
+  trainer.resume_mode: {values: {auto: null, disable: null}, why: a run resumes from its own folder}
   trainer.val_only: {}
   trainer.project_name: {default: verl_examples}
   trainer.experiment_name: {default: gsm8k}
@@ -202,10 +205,11 @@ same_as:
   ACTOR.optim.lr_decay_steps: trainer.total_training_steps
   critic.optim.lr_decay_steps: trainer.total_training_steps
 
-# Each pair cannot both be on.
+# By reason: keys that cannot all be on.
 exclusive:
-  - [ACTOR.use_kl_loss, algorithm.use_kl_in_reward, the KL enters the loss or the reward, and not both]
-  - [reward.reward_model.enable, reward.custom_reward_function.path, a function cannot call the reward model; see reward.judge]
+  the KL enters the loss or the reward, and not both:
+    [ACTOR.use_kl_loss, algorithm.use_kl_in_reward, ACTOR.kl_loss_coef, algorithm.kl_ctrl.kl_coef]
+  a function cannot call the reward model; see reward.judge: [reward.reward_model.enable, reward.custom_reward_function.path]
 
 # By reason: keys that would change the result, each with the values that would not. Null and false never do.
 refused:
@@ -224,13 +228,16 @@ refused:
      "*.optim.lr_min": [0], "*.optim.lr_decay_ratio": [1], "*.optim.decay_type": [constant], "*.optim.min_lr_factor": [0],
      "*.optim.optimizer_impl": [torch.optim], "*.optim.lr_warmup_init": [0],
      "*.optim.num_cycles": [0.5], "*.optim.weight_decay_incr_style": [constant], "*.optim.total_training_steps": [-1],
-     "*.optim.override_optimizer_config.*eps": [1.0e-8], "*.optim.override_optimizer_config.adam_beta*": []}
+     "*.optim.override_optimizer_config.*eps": [1.0e-8], "*.optim.override_optimizer_config.*beta*": [],
+     "*.optim.override_optimizer_config.*decay*": [], "*.optim.override_optimizer_config.*grad": [], "*.optim.override_optimizer_config.*lr": []}
   this loss or correction is not offered; see algorithm.loss and algorithm.correction:
     {algorithm.use_pf_ppo: [], algorithm.rollout_correction.rollout_rs: [], algorithm.rollout_correction.bypass_mode: [],
      algorithm.rollout_correction.rollout_is_batch_normalize: [], LAYERS.moe_z_loss_coeff: [0], LAYERS.moe_router_bias_update_rate: [0],
-     LAYERS.moe_router_load_balancing_type: [none, aux_loss], LAYERS.dsa_indexer_loss_coeff: [0], ACTOR.shuffle: [], critic.shuffle: []}
+     LAYERS.dsa_indexer_loss_coeff: [0], ACTOR.shuffle: [], critic.shuffle: []}
   models are read from their folder as they are; edit its config.json or chat template:
-    {"*.override_config.*max_position_embeddings": [], "*.override_config.rope*": [], "*.override_config.*dropout": [0],
+    {"*.override_config.*max_position_embeddings": [], "*.override_config.rope*": [], "*dropout": [0], "*.override_mcore_model_config.*": [],
+     LAYERS.rotary_*: [], "*.moe_router_topk*": [], "*.moe_expert_capacity_factor": [], "*.hf_overrides*": [], "*.json_model_override_args*": [],
+     "*.override_generation_config*": [], "*.preferred_sampling_params*": [],
      "*.custom_chat_template": [], "*.external_lib": [], "*.load_weight": [true], critic.model.hf_config_path: [], LAYERS.num_layers: []}
   a Megatron checkpoint must be given as the model's path, with its config.json and tokenizer beside it:
     {"*.megatron.use_dist_checkpointing": []}
@@ -274,13 +281,17 @@ no_effect:
      ROLLOUT.checkpoint_engine.*, ROLLOUT.update_weights_bucket_megabytes, actor_rollout_ref.hybrid_engine, MODEL.torch_dtype]
   it only chooses how the work is split, or with which kernels:
     ["*_micro_batch_size*", "*use_dynamic_bsz", "*_max_token_len_per_gpu", "*.fsdp_config.*", "*.fsdp.*", "*.veomni.*", "*.torchtitan.*", "*.megatron.*",
-     "*.mindspeed.*", ACTOR.engine.*, ACTOR.model_engine, LAYERS.*, "*.strategy", "*.ulysses_sequence_parallel_size", "*.use_remove_padding",
+     "*.mindspeed.*", ACTOR.engine.*, ACTOR.model_engine, "*.strategy", "*.ulysses_sequence_parallel_size", "*.use_remove_padding",
      "*.use_torch_compile", "*.use_fused_kernels", "*.fused_kernel_options.*", "*.use_liger", "*.tiled_mlp.*", "*.entropy_from_logits_*",
      "*.entropy_checkpointing", "*.enable_gradient_checkpointing", "*.pad_to_length", ACTOR.use_prefix_grouper, "*.override_config.*attn_implementation",
-     "*.optim.override_optimizer_config*", "*.optim.*_dtype", "*.optim.use_*_optimizer", "*.optim.zero_indexed_step", trainer.balance_batch,
+     LAYERS.*fusion, LAYERS.*fused*, LAYERS.recompute_*, LAYERS.*overlap*, LAYERS.*backend*, LAYERS.*parallel*, LAYERS.*pipeline*, LAYERS.*_dtype,
+     LAYERS.moe_token_dispatcher_type, LAYERS.moe_enable_deepep, LAYERS.moe_grouped_gemm, LAYERS.moe_router_enable_expert_bias, LAYERS.use_*,
+     LAYERS.persist_layer_norm, LAYERS.cp_*, LAYERS.tp_*, LAYERS.cuda_graph*, LAYERS.max_seqlen_*, LAYERS.sequence_packing_*, LAYERS.normalization,
+     LAYERS.swiglu, LAYERS.dsa_indexer_use_sparse_loss, "*.override_optimizer_config.overlap_*", "*.override_optimizer_config.use_*",
+     "*.override_optimizer_config.*fused*", "*.override_optimizer_config.foreach", "*.optim.*_dtype", "*.optim.use_*_optimizer", "*.optim.zero_indexed_step", trainer.balance_batch,
      reward.reward_model.*, critic.model.tokenizer_path, data.val_batch_size, data.*_workers, data.return_*]
   megarl sets its engine up; see rollout.engine_args:
-    [ROLLOUT.engine_kwargs.*, ROLLOUT.mode, ROLLOUT.enforce_eager, ROLLOUT.cudagraph_*, ROLLOUT.enable_*, ROLLOUT.max_num_*, ROLLOUT.max_model_len,
+    [ROLLOUT.engine_kwargs.*, ROLLOUT.mode, ROLLOUT.enforce_eager, ROLLOUT.cudagraph_*, ROLLOUT.enable_*, ROLLOUT.max_num_*,
      ROLLOUT.*_parallel_size, ROLLOUT.scheduling_policy, ROLLOUT.skip_tokenizer_init, ROLLOUT.nnodes, ROLLOUT.n_gpus_per_node, ROLLOUT.disaggregation.*,
      ROLLOUT.router_config_path, ROLLOUT.agent.num_workers, ROLLOUT.multi_turn.use_inference_chat_template]
   it belongs to verl's own machinery:

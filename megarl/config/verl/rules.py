@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config.agent import SINGLE_TURN, TOOL_LOOP
-from megarl.config.verl.tool_files import read_interactions, read_tools
+from megarl.config.verl.tool_files import find_reference, read_interactions, read_tools
 
 Read = Callable[[str], Any]
 _UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
@@ -34,7 +34,30 @@ def updates(mini_batch: int, _key: str, read: Read) -> int:
 
 def sampling_rounds(batches: int, _key: str, read: Read) -> int:
     size = read("data.train_batch_size")
-    return math.ceil(batches * (read("data.gen_batch_size") or size) / size) if batches > 0 else _UNLIMITED_ROUNDS
+    return (
+        max(math.ceil(batches * (read("data.gen_batch_size") or size) / size), 2) if batches > 0 else _UNLIMITED_ROUNDS
+    )
+
+
+def drawn_at_once(prompts: int, _key: str, read: Read) -> dict[str, Any]:
+    if prompts != read("data.train_batch_size") and not read("algorithm.filter_groups.enable"):
+        raise Mismatch("without algorithm.filter_groups, it must equal data.train_batch_size")
+    return {}
+
+
+def holds_every_sample(tokens: int, _key: str, read: Read) -> dict[str, Any]:
+    if tokens < (longest := read("data.max_prompt_length") + read("data.max_response_length")):
+        raise Mismatch(f"it would cut answers to long prompts; remove it, or make it {longest}")
+    return {}
+
+
+def epochs(count: int, _key: str, read: Read) -> dict[str, Any]:
+    """Given both, verl stops at the earlier."""
+    return {"run.max_epochs" if read("trainer.total_training_steps") else "run.epochs": count}
+
+
+def interval(steps: int, _key: str, _read: Read) -> int:
+    return max(steps, 0)
 
 
 def truncated_weights(threshold: Any, _key: str, _read: Read) -> dict[str, Any]:
@@ -57,7 +80,7 @@ def replica_size(tp: int, _key: str, read: Read) -> int:
 
 
 def if_pipelined(value: int, _key: str, read: Read) -> int | None:
-    return value if read("ACTOR.megatron.pipeline_model_parallel_size") > 1 else None
+    return value if value and read("ACTOR.megatron.pipeline_model_parallel_size") > 1 else None
 
 
 def token_cap(per_device: int, _key: str, read: Read) -> int:
@@ -76,13 +99,18 @@ def share_of_lr(share: float, key: str, read: Read) -> float | None:
     return share * float(read(key.replace("min_lr_ratio", "lr"))) or None
 
 
-def critic_warmup(first_step: int, _key: str, _read: Read) -> int:
+def critic_warmup(first_step: int, _key: str, read: Read) -> int | None:
     """verl's number is the first step, counted from 1, in which the actor learns."""
-    return max(first_step - 1, 0)
+    if first_step > 1 and read("algorithm.adv_estimator") != "gae":
+        raise ValueError("there is no critic, so those steps would train nothing")
+    return first_step - 1 if first_step > 1 else None
 
 
 def reward_function(path: str, _key: str, read: Read) -> str:
-    return f"{str(path).removeprefix('file://')}:{read('reward.custom_reward_function.name')}"
+    name = read("reward.custom_reward_function.name")
+    if path.startswith("pkg://"):
+        return find_reference(f"{path.removeprefix('pkg://').replace('/', '.')}.{name}", Path())
+    return f"{path.removeprefix('file://')}:{name}"
 
 
 def tools(path: str, _key: str, _read: Read) -> list[dict[str, Any]]:

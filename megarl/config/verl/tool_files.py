@@ -16,7 +16,7 @@ def read_tools(file: Path) -> list[Entry]:
         if given["config"].get("type", "native") != "native":
             raise ValueError(f"{given['class_name']} is not a native tool; give an MCP server under agent.tools")
         described = {"tool_schema": given["tool_schema"]} if given.get("tool_schema") else {}
-        entries.append({"use": _reference(given["class_name"], file), "config": given["config"], **described})
+        entries.append({"use": find_reference(given["class_name"], file), "config": given["config"], **described})
     return entries
 
 
@@ -27,12 +27,14 @@ def read_interactions(file: Path) -> list[Entry]:
         return given.get("name") or given["class_name"].rpartition(".")[2].removesuffix("Interaction").lower()
 
     listed = _listed(file, "interaction")
-    return [{"use": _reference(own["class_name"], file), "name": name(own), "config": own["config"]} for own in listed]
+    return [
+        {"use": find_reference(own["class_name"], file), "name": name(own), "config": own["config"]} for own in listed
+    ]
 
 
 def _listed(file: Path, key: str) -> list[Entry]:
     try:
-        tree = yaml_text.read(file)
+        tree = yaml_text.read(file, for_hydra=True)
     except OSError as error:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
     listed = tree.get(key) if isinstance(tree, dict) else None
@@ -45,7 +47,7 @@ def _listed(file: Path, key: str) -> list[Entry]:
     return [own | {"class_name": str(own["class_name"]), "config": own.get("config") or {}} for own in listed]
 
 
-def _reference(class_name: str, beside: Path) -> str:
+def find_reference(class_name: str, beside: Path) -> str:
     """The module is looked for as Python would, and then beside the YAML file. Nothing is imported."""
     *module, name = class_name.split(".")
     for root in (Path(), *map(Path, sys.path), beside.parent) if all(module) and module else ():

@@ -78,7 +78,7 @@ class _Work:
         """The value that verl would use."""
         if key == "episodes":
             return any(self.read(f"ROLLOUT.multi_turn.{kind}_config_path") for kind in ("tool", "interaction"))
-        known = key in self._given or key in table()["translated"]
+        known = key in self._given or "default" in table()["translated"].get(key, {})
         return resolved(long_name(key), self._look_up(key), self._look_up) if known else None
 
     def run(self) -> None:
@@ -89,21 +89,20 @@ class _Work:
                 self._translate(key, entry, key[len(pattern) - 1 :])
         for key in left:
             self._classify(key)
-        for first, second, *reason in table()["exclusive"]:
-            if self.read(first) and self.read(second):
-                self._refuse(first, f"with {long_name(second)}, {', '.join(reason)}")
+        for reason, keys in table()["exclusive"].items():
+            if all(map(self.read, keys)):
+                self._refuse(keys[0], f"with {long_name(keys[1])}, {reason}")
         names = self.read("trainer.logger") or []
         for name in sorted(set(map(str, names if isinstance(names, list) else [names])) - _SAVING_LOGGERS):
             self.no_effect["metrics go to the run folder, TensorBoard and wandb"].append(f"trainer.logger={name}")
 
     def _look_up(self, key: str) -> Any:
-        if (value := self._given.get(key := short_name(key))) is not None:
-            return value
-        return (
-            None
-            if key in self._given and key not in table()["translated"]
-            else table()["translated"][key].get("default")
-        )
+        """Raises KeyError for a key that was not given, and whose default is not in the table."""
+        key = short_name(key)
+        default = table()["translated"].get(key, {}).get("default")
+        if key not in self._given and default is None:
+            raise KeyError(key)
+        return default if self._given.get(key) is None else self._given[key]
 
     def _translate(self, key: str, entry: dict[str, Any], rest: str) -> None:
         if unmet := next(self._unmet(entry.get("when", {})), None):
@@ -112,7 +111,7 @@ class _Work:
         if (value := self.read(key)) is None:
             return
         try:
-            value = _chosen(value, entry["values"]) if "values" in entry else value
+            value = _chosen(value, entry["values"], entry.get("why")) if "values" in entry else value
             value = getattr(rules, entry["rule"])(value, key, self.read) if "rule" in entry else value
         except (TypeError, ArithmeticError, AttributeError):
             self._refuse(key, "it, or a value that is used with it, is not of the kind that verl takes")
@@ -149,7 +148,9 @@ class _Work:
                     self._refuse(key, reason)
                 return
         reasons = (why for why, patterns in table()["no_effect"].items() if any(fnmatchcase(key, p) for p in patterns))
-        if found := next(reasons, None) or (self._given[key] is None and "it has no value"):
+        helps = "." not in key and any(f"${{{key}}}" in str(value) for value in self._given.values())
+        idle = "only other keys use it" if helps else "it has no value" if self._given[key] is None else None
+        if found := next(reasons, idle):
             self._ignore(key, found)
         else:
             known = [long_name(own) for section in ("translated", "same_as") for own in table()[section]]
@@ -172,11 +173,12 @@ class _Work:
         return f"{spelt}={_shown(self.read(key))}: {reason}"
 
 
-def _chosen(value: Any, choices: dict[Any, Any]) -> Any:
+def _chosen(value: Any, choices: dict[Any, Any], why: str | None) -> Any:
     if not isinstance(value, list | dict) and value in choices:
         return value if choices[value] == "*" else choices[value]
     if "*" not in choices:
-        raise ValueError(f"megarl offers {', '.join(_shown(own) for own in choices if own not in ('unset', '???'))}")
+        offered = " or ".join(_shown(own) for own in choices if own not in ("unset", "???"))
+        raise ValueError(f"{why or 'that is not offered'}; use {offered}")
     return value
 
 

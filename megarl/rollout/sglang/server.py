@@ -7,9 +7,11 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Awaitable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import psutil
@@ -84,7 +86,12 @@ def _launch(arguments: dict[str, Any]) -> Any:
     # A crashing child sends SIGQUIT here. `signal.signal` works on the main thread only, and a Ray actor is not on it.
     ctypes.CDLL(None).signal(signal.SIGQUIT, ctypes.c_void_p(signal.SIG_IGN))
     logging.getLogger(Engine.__module__).addFilter(lambda record: "SIGQUIT handler" not in record.getMessage())
-    return OwnedEngine(**arguments, custom_sigquit_handler=signal.SIG_IGN)
+    # Its children are spawned, and would each run the main script again, which may be one that calls `megarl.train`.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        return OwnedEngine(**arguments, custom_sigquit_handler=signal.SIG_IGN)
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _start_reply_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> None:
