@@ -82,6 +82,7 @@ def test_the_quick_start_learns_sums(tmp_path, figure):
 
 @pytest.mark.slow
 @pytest.mark.sglang
+@pytest.mark.full
 def test_a_bf16_run_with_offload_on_ray_and_sglang_leaves_nothing_behind(tmp_path, tiny_run):
     shared_memory = set(os.listdir("/dev/shm"))
     layout = ["cluster.devices_per_node=2", "actor.parallel.pp=2", "rollout.engine=sglang", "rollout.tp=2"]

@@ -49,6 +49,18 @@ def unbroken(folder, args):
     return outcome(folder / "unbroken")
 
 
+def test_a_run_on_ray_outlives_a_killed_rank_and_saves_on_sigterm(tmp_path, tiny_run):
+    watched = Watched(tmp_path, [*tiny_run, *STEPS, *TWO_RANKS, "run.steps=1000", "data.val=null"]).wait_for("Saved")
+    watched.signal("ray::_RayHost", signal.SIGKILL)
+    watched.wait_for(r"Lost a worker: the process of device \d died").wait_for("Resuming after step").wait_for("^step")
+    for member in descendants(tmp_path):
+        member.terminate()
+    assert watched.end(75).count("Lost a worker") == 1
+    steps = [row["step"] for row in read_jsonl(tmp_path / "a run/metrics.jsonl")]
+    assert steps == list(range(1, saved_steps(tmp_path / "a run")[-1] + 1))
+
+
+@pytest.mark.full
 def test_ppo_on_ray_outlives_a_killed_rank_a_frozen_rank_a_killed_driver_and_sigterm(tmp_path, tiny_run):
     args = [*tiny_run, *STEPS, *TWO_RANKS, "algorithm.name=ppo", "actor.offload=true"]
     expected = unbroken(tmp_path, args)

@@ -75,6 +75,25 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
     return replies
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
+        case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
+        case("sglang", "mixtral", 1, {"ep": 2}, 2, 2, pytest.mark.full),
+        case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
+        case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
+        case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2), pytest.mark.full),
+        case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
+        case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
+    ],
+)
+async def test_other_architectures_agree_before_and_after_an_update(ray_cluster, model_folder, figure, layout):
+    """It stands before the tests of `rig`, which holds the same processes until the end of this file."""
+    async with published(ray_cluster, model_folder, *layout) as parts:
+        await assert_agreement(parts, figure, 2, replace(SAMPLING, max_tokens=8))
+
+
 async def test_the_loaded_model_is_served_and_generation_config_truncates_nothing(rig):
     model = reference.load(rig.actor.spec.model.path).requires_grad_(False)
     ranks = []
@@ -206,21 +225,3 @@ async def test_a_killed_engine_process_is_reported(rig):
         expected = r"engine replica 0 failed in generate: SGLang's process \d+ died"
     with pytest.raises(RunError, match=expected):
         await generate(rig)
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
-        case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
-        case("sglang", "mixtral", 1, {"ep": 2}, 2, 2),
-        case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
-        case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2)),
-        case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2), pytest.mark.full),
-        case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),
-        case("sglang", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
-    ],
-)
-async def test_other_architectures_agree_before_and_after_an_update(ray_cluster, model_folder, figure, layout):
-    async with published(ray_cluster, model_folder, *layout) as parts:
-        await assert_agreement(parts, figure, 2, replace(SAMPLING, max_tokens=8))

@@ -85,6 +85,7 @@ def test_more_than_the_cluster_has_is_refused(cluster, tmp_path, tiny_run, overr
     assert message in output and output.count("\n") == 1
 
 
+@pytest.mark.full
 def test_one_host_trains_while_the_other_generates_and_ray_is_left_running(cluster, tmp_path, tiny_run):
     layout = ("cluster={nodes: 2, placement: split}", "run={steps: 5, max_staleness: 1}")
     assert "on 2 nodes: Megatron on 0-0" in megarl(cluster, tmp_path, *tiny_run, *layout)

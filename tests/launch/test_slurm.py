@@ -117,6 +117,16 @@ def assert_nothing_is_left(hosts):
 
 
 @pytest.mark.slow
+def test_a_job_on_two_nodes_trains_and_leaves_nothing_behind(slurm, tmp_path, tiny_run):
+    job = Job(slurm, tmp_path, "-N2", "--", *tiny_run[1:], "data.val=null", "actor.parallel.tp=2")
+    assert job.end() == ("COMPLETED", 0), job.log()
+    assert "2 x cpu on 2 nodes" in job.log() and column(tmp_path / "a run", "step") == [1, 2, 3]
+    assert max(column(tmp_path / "a run", "training/rollout_log_probs_diff_max")) < 1e-4
+    assert_nothing_is_left(slurm)
+
+
+@pytest.mark.full
+@pytest.mark.slow
 def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_another(slurm, tmp_path, tiny_run):
     recipe = [*tiny_run[1:], "run={steps: 30, save_every: 0}", "data.val=null"]
     job = Job(slurm, tmp_path, "-N2", "--gres=gpu:2", "--", *recipe, f"run.dir={AWKWARD}", "actor.parallel.tp=2")

@@ -92,6 +92,7 @@ async def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.full
 async def test_a_tiny_model_learns_to_use_the_calculator_and_scores_higher_with_it(folder, figure):
     await train(recipe_of(folder, run={"dir": str(folder / "rl")}))
     calls, rewards = (column(folder / "rl", name) for name in ("agent/tool_calls/mean", "critic/score/mean"))
@@ -111,6 +112,7 @@ async def test_a_tiny_model_learns_to_use_the_calculator_and_scores_higher_with_
 
 
 @pytest.mark.sglang
+@pytest.mark.full
 async def test_tool_episodes_run_on_sglang_from_workers_and_each_token_is_trained_once(
     folder, tmp_path, on_the_shared_ray, figure
 ):

@@ -62,7 +62,7 @@ def cluster(request, devices):
     ("engine", "devices", "judge_tp"),
     [
         ("transformers", 2, 1),
-        pytest.param("sglang", 2, 2, marks=pytest.mark.sglang),
+        pytest.param("sglang", 2, 2, marks=[pytest.mark.sglang, pytest.mark.full]),
         pytest.param("sglang", 1, 1, marks=[pytest.mark.sglang, pytest.mark.full]),
     ],
 )

@@ -27,7 +27,7 @@ def largest_difference(first, second):
 
 
 @pytest.mark.parametrize(
-    "engine", ["rollout.engine=transformers", pytest.param("rollout={engine: sglang, tp: 2}", marks=pytest.mark.sglang)]
+    "engine", ["rollout.engine=transformers", pytest.param("rollout={engine: sglang, tp: 2}", marks=[pytest.mark.sglang, pytest.mark.full])]
 )
 async def test_split_placement_gives_the_colocated_runs_weights(recipe, tmp_path, model_folder, figure, engine):
     shared = (

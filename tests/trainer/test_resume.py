@@ -64,7 +64,7 @@ async def stopped(recipe, phase, count=1):
     [
         pytest.param(DYNAMIC, id="grpo"),
         pytest.param(ADAPTIVE, id="mixture-sampler-generator"),
-        pytest.param((*PPO, "run.updates_per_step=2"), id="ppo"),
+        pytest.param((*PPO, "run.updates_per_step=2"), id="ppo", marks=pytest.mark.full),
         pytest.param((*PPO, "model.dtype=bfloat16", "actor.offload=true"), id="ppo-bf16-offload"),
     ],
 )

@@ -94,7 +94,7 @@ async def test_smollm2s_loss_equals_transformers(recipe, tmp_path, figure):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "a", "answer": "b"}, "needs `messages`, or `prompt` and `response`; this one has prompt, answer"),
+        ({"prompt": "a", "reply": "b"}, "needs `messages`, or `prompt` and `response`; this one has prompt, reply"),
         ({"messages": chat("a")}, "needs an assistant message"),
         ({"messages": [{"role": "user"}]}, "message 1 of `messages` needs text"),
         ({"prompt": "a", "response": ["b"]}, "`response` must be text"),

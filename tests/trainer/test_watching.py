@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 async def test_train_runs_inside_an_event_loop_saves_on_ctrl_c_and_resumes(recipe, tmp_path):
     class Interrupting(Notices):
         def step(self, step, total, metrics):
-            if step == 1:
+            if step == 1 and metrics:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     tree = recipe().model_dump() | {"run": {"dir": tmp_path / "run", "prompts_per_step": 4}}
