@@ -21,7 +21,9 @@ import tiny
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.full])])
+@pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.full])]
+)
 async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and_experts(
     ray_cluster, model_folder, tmp_path, figure, engine
 ):

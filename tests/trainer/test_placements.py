@@ -27,7 +27,11 @@ def largest_difference(first, second):
 
 
 @pytest.mark.parametrize(
-    "engine", ["rollout.engine=transformers", pytest.param("rollout={engine: sglang, tp: 2}", marks=[pytest.mark.sglang, pytest.mark.full])]
+    "engine",
+    [
+        "rollout.engine=transformers",
+        pytest.param("rollout={engine: sglang, tp: 2}", marks=[pytest.mark.sglang, pytest.mark.full]),
+    ],
 )
 async def test_split_placement_gives_the_colocated_runs_weights(recipe, tmp_path, model_folder, figure, engine):
     shared = (
@@ -48,6 +52,7 @@ async def test_split_placement_gives_the_colocated_runs_weights(recipe, tmp_path
     assert max(column(tmp_path / "run", "training/rollout_log_probs_diff_max")) < 1e-4
 
 
+@pytest.mark.full
 async def test_models_on_devices_and_layouts_of_their_own_train_as_on_one(recipe, tmp_path, figure):
     reward = tiny.save_model("qwen2", tmp_path / "reward", classifier=True)
     adam = "optimizer: {lr: 1e-3, eps: 1e-4}"

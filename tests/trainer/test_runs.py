@@ -197,7 +197,10 @@ def test_prompts_are_measured_as_the_engine_gets_them(recipe):
     first = "; ".join(f"{job.recipe.data.train[0]}, line {number}" for number in (5, 6, 7))
     assert notices == [f"Dropped 3 of 7 rows of data.train: over data.max_prompt_tokens=14. The first: {first}"]
     with pytest.raises(InputError, match=r"line 5: this and 2 more prompt\(s\) are over"):
-        prepare(recipe("data={max_prompt_tokens: 14, overlong_prompts: refuse}", "data.chat_template_args.think=true"), print)
+        prepare(
+            recipe("data={max_prompt_tokens: 14, overlong_prompts: refuse}", "data.chat_template_args.think=true"),
+            print,
+        )
 
 
 @pytest.mark.parametrize(
