@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from megarl.cluster.devices import usable_cores
+from megarl.cluster.devices import usable_cores, without_expandable_segments
 from megarl.cluster.memory import free_host_bytes
 from megarl.config.agent import SandboxConfig
 from megarl.errors import InputError
@@ -172,11 +172,9 @@ def _machine(on_gpu: bool) -> Iterator[Finding]:
 
 
 def _environment() -> Iterator[Finding]:
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-        if "expandable_segments:true" in os.environ.get(name, "").replace(" ", "").lower():
-            yield Finding(
-                "note", "environment", f"{name} has expandable_segments, which runs with SGLang remove", f"unset {name}"
-            )
+    for name in without_expandable_segments():
+        text = f"{name} has expandable_segments, which runs with SGLang remove"
+        yield Finding("note", "environment", text, f"unset {name}")
     effects = {
         "RAY_ADDRESS": "runs join that Ray cluster",
         "PYTHONDONTWRITEBYTECODE": "each worker may compile its imports anew, and Ray can time out",

@@ -55,16 +55,21 @@ def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> d
     return environment
 
 
-def disable_expandable_segments() -> list[str]:
-    """CUDA IPC and SGLang's memory saver both fail with it. Returns the variables changed; call before CUDA starts."""
-    changed = []
+def without_expandable_segments() -> dict[str, str]:
+    """The variables that ask for it, each with the value that it would otherwise have."""
+    found = {}
     for variable in _ALLOCATOR_VARIABLES:
         options = os.environ.get(variable, "").split(",")
         kept = [option for option in options if option.replace(" ", "").lower() != "expandable_segments:true"]
         if kept != options:
-            os.environ[variable] = ",".join(kept)
-            changed.append(variable)
-    return changed
+            found[variable] = ",".join(kept)
+    return found
+
+
+def disable_expandable_segments() -> list[str]:
+    """CUDA IPC and SGLang's memory saver both fail with it. Returns the variables changed; call before CUDA starts."""
+    os.environ.update(changed := without_expandable_segments())
+    return list(changed)
 
 
 def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:

@@ -31,8 +31,8 @@ class Columns:
     supervised: bool = False
 
     def knows(self, name: str) -> bool:
-        given = [plain_name(own) for own in (self.prompt, self.answer) if own]
-        return plain_name(name) in given or plain_name(name).partition(".")[0] in _KNOWN
+        plain, given = plain_name(name), (plain_name(own) for own in (self.prompt, self.answer) if own)
+        return plain.partition(".")[0] in _KNOWN or plain in given
 
     def renamed(self, record: Record) -> Record:
         """Only what has a meaning, under its usual name. `extra_info.level` goes inside `extra_info`."""

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from megarl.data.readers import FORMATS, format_of
 from megarl.errors import InputError
+from megarl.weights.hub import download
 
 Split = Literal["train", "val"]
 _HUB = re.compile(r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.*))?")
@@ -77,19 +78,11 @@ def _distinct(source: str | Path, files: list[Path]) -> list[Path]:
 
 
 def _download(source: str, split: Split) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     if not (match := _HUB.fullmatch(source.rstrip("/"))):
         raise InputError(f"{source} must have the form hf://OWNER/NAME, which may go on with a folder, file or pattern")
     inside, words = match["inside"] or "", set().union(*_SPLIT_WORDS[split])
     named = glob.has_magic(inside) or format_of(Path(inside)) in FORMATS
     patterns = [inside, inside.replace("**/", "")] if named else [f"{inside}/*".lstrip("/")]
     others = [] if named else [f"{start}{word}[-./]*" for word in _ANY_SPLIT - words for start in ("", "*/")]
-    options: dict[str, Any] = {"revision": match["revision"], "allow_patterns": patterns, "ignore_patterns": others}
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(match["name"], repo_type="dataset", **options), inside)
-    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's errors
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise InputError(f"the hub did not serve {source}: {reason}") from None
+    options = {"revision": match["revision"], "allow_patterns": patterns, "ignore_patterns": others}
+    return download(match["name"], f"the hub did not serve {source}", repo_type="dataset", **options) / inside

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
 from megarl.weights.families import fp8_block, read_architecture
+from megarl.weights.hub import download
 from megarl.weights.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
 
 INDEX = "model.safetensors.index.json"
@@ -157,13 +158,5 @@ def _fetch(model: str, key: str, patterns: list[str]) -> Path:
         return Path(model)
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InputError(f"{key}={model} is not a folder")
-
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():  # they would draw over the run's own, even when all files are cached
-            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's errors
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise InputError(f"{key}={model} is not a folder, and the hub did not serve it: {reason}") from None
+    failure = f"{key}={model} is not a folder, and the hub did not serve it"
+    return download(model, failure, allow_patterns=patterns, ignore_patterns=["*/*"])
