@@ -2,7 +2,9 @@
 
 The rows are generated word problems of about 220 characters, and the tokenizer is SmolLM2's.
 
-    python benchmarks/loading.py [FORMAT [ROWS ...]]     jsonl, at 250,000 and 1,000,000 rows by default
+    python benchmarks/loading.py [FORMAT [LIMIT [ROWS ...]]]
+
+By default: jsonl, a `data.max_prompt_tokens` of 1024, and 250,000 and 1,000,000 rows.
 """
 
 import json
@@ -38,21 +40,21 @@ def write(file: Path, rows: int) -> None:
         (pyarrow.parquet.write_table if file.suffix == ".parquet" else pyarrow.csv.write_csv)(table, file)
 
 
-def load(file: Path) -> tuple[float, float]:
+def load(file: Path, limit: int) -> tuple[float, float]:
     from huggingface_hub import snapshot_download
 
     from megarl.config.loading import load_recipe
     from megarl.data.tokenizer import Tokenizer
     from megarl.trainer.prompts import PromptMaker, checked_files
 
-    recipe = load_recipe("quickstart", [f"data.train={file}", "data.max_prompt_tokens=256"])
+    recipe = load_recipe("quickstart", [f"data.train={file}", f"data.max_prompt_tokens={limit}"])
     tokenizer = Tokenizer(Path(snapshot_download(recipe.model.path, allow_patterns=["*.json", "*.txt"])), {})
     started = time.perf_counter()
-    PromptMaker(recipe, tokenizer, (), print).of_files("data.train", checked_files(recipe, "train", 2000))
+    PromptMaker(recipe, tokenizer, (), print, limit).of_files("data.train", checked_files(recipe, "train", 2000))
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def main(kind: str = "jsonl", *sizes: str) -> None:
+def main(kind: str = "jsonl", limit: str = "1024", *sizes: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault(
             "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
@@ -62,7 +64,7 @@ def main(kind: str = "jsonl", *sizes: str) -> None:
             for rows in map(int, sizes or (250_000, 1_000_000)):
                 fresh.submit(write, file := Path(folder, f"{rows}.{kind}"), rows).result()
                 for attempt in ("at first", "cached"):
-                    seconds, peak_gb = fresh.submit(load, file).result()
+                    seconds, peak_gb = fresh.submit(load, file, int(limit)).result()
                     print(f"{rows:>9,} rows {attempt:<9} {seconds:6.1f} s  {peak_gb:.2f} GB", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Tokenised prompts in one Arrow file, which is mapped and not read. A large one is kept for later runs."""
+"""Prompts in one Arrow file, which is mapped and not read. A large one is kept for later runs."""
 
 import bisect
 import contextlib
@@ -8,20 +8,30 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 
-from megarl.trajectory import Prompt
+from megarl.trajectory import Messages, Prompt
 
 _SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
 _UNUSED_FOR_S = 30 * 86400
 _SHOWN = 3
-Block = Sequence[tuple[str, Prompt]]  # each with its origin
+Encode = Callable[[Prompt], Prompt]  # gives it its tokens
+
+
+class Entry(NamedTuple):
+    origin: str
+    prompt: Prompt  # it has no tokens if that is left until it is drawn
+    size: int  # its tokens, or else the most that it can have
+    late: bool  # its tokens might have been left, so the digest holds its messages
+
+
+Block = Sequence[Entry]
 
 
 @dataclass
@@ -35,18 +45,22 @@ class Part:
 
 
 class PromptTable(Sequence[Prompt]):
-    def __init__(self, source: pa.NativeFile) -> None:
+    def __init__(self, source: pa.NativeFile, encode: Encode) -> None:
         """Raises ArrowException if the file is not whole."""
-        reader = pa.ipc.open_file(source)
+        reader, self._encode = pa.ipc.open_file(source), encode
         *self._batches, last = (reader.get_batch(index) for index in range(reader.num_record_batches))
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
-        parts, self._landmarks, self.digest = pickle.loads(last["fields"][0].as_py())
+        self.longest: int  # no prompt has more tokens
+        parts, self._landmarks, self.longest, self.digest = pickle.loads(last["fields"][0].as_py())
         self.parts = [Part(**own) for own in parts]
 
     @property
     def landmarks(self) -> list[Prompt]:
-        """For checks: the first of each data source, the shortest, the longest, and one with the highest token."""
+        """For checks: the first of each data source and, of those tokenised, the shortest and the highest token's."""
         return [self[index] for index in self._landmarks]
+
+    def conversations(self) -> Iterator[Messages]:
+        return (pickle.loads(fields)[3] for batch in self._batches for fields in batch["fields"].to_pylist())
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -61,7 +75,8 @@ class PromptTable(Sequence[Prompt]):
         index = range(len(self))[index]
         number = bisect.bisect(self._starts, index) - 1
         tokens, fields = (own[index - self._starts[number]].as_py() for own in self._batches[number].columns)
-        return Prompt(np.frombuffer(tokens, np.int32).copy(), *pickle.loads(fields))
+        prompt = Prompt(np.frombuffer(tokens, np.int32).copy(), *pickle.loads(fields))
+        return prompt if tokens else self._encode(prompt)
 
 
 def write_table(sink: pa.NativeFile, parts: Iterable[Iterable[Block]], limit: int) -> None:
@@ -71,19 +86,19 @@ def write_table(sink: pa.NativeFile, parts: Iterable[Iterable[Block]], limit: in
         for blocks in parts:
             summary.parts.append(Part())
             for block in blocks:
-                kept = summary.add(block, limit)
+                kept = [entry.prompt for entry in summary.add(block, limit)]
                 fields = [pickle.dumps((p.data_source, p.ground_truth, p.extra_info, p.messages, p.loop)) for p in kept]
                 if kept:
                     writer.write(pa.record_batch([[prompt.tokens.tobytes() for prompt in kept], fields], _SCHEMA))
         writer.write(pa.record_batch([[b""], [pickle.dumps(summary.stored())]], _SCHEMA))
 
 
-def in_memory(write: Callable[[pa.NativeFile], None]) -> PromptTable:
+def in_memory(write: Callable[[pa.NativeFile], None], encode: Encode) -> PromptTable:
     write(sink := pa.BufferOutputStream())
-    return PromptTable(pa.BufferReader(sink.getvalue()))
+    return PromptTable(pa.BufferReader(sink.getvalue()), encode)
 
 
-def cached(key: str, write: Callable[[pa.NativeFile], None]) -> PromptTable:
+def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> PromptTable:
     """Raises OSError if the cache cannot be written."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl" / "prompts"
     file = folder / f"{key}.arrow"
@@ -91,7 +106,7 @@ def cached(key: str, write: Callable[[pa.NativeFile], None]) -> PromptTable:
     if folder.stat().st_uid != os.geteuid():  # its files hold pickles
         raise PermissionError(f"{folder} is another user's")
     with contextlib.suppress(OSError, pa.ArrowException):
-        table = PromptTable(pa.memory_map(str(file)))
+        table = PromptTable(pa.memory_map(str(file)), encode)
         file.touch()
         return table
     for old in folder.iterdir():
@@ -106,36 +121,36 @@ def cached(key: str, write: Callable[[pa.NativeFile], None]) -> PromptTable:
             os.replace(partial.name, file)
         finally:
             Path(partial.name).unlink(missing_ok=True)
-    return PromptTable(pa.memory_map(str(file)))
+    return PromptTable(pa.memory_map(str(file)), encode)
 
 
 class _Summary:
     def __init__(self) -> None:
-        self.parts, self._count, self._digest = list[Part](), 0, hashlib.sha256()
+        self.parts, self._count, self._longest, self._digest = list[Part](), 0, 0, hashlib.sha256()
         self._firsts: dict[str, int] = {}
         self._extremes: list[tuple[int, int]] = []  # each a measure, and minus the row that has it
 
-    def add(self, block: Block, limit: int) -> list[Prompt]:
-        part, kept = self.parts[-1], list[Prompt]()
-        for origin, prompt in block:
-            if (size := len(prompt.tokens)) > limit:
+    def add(self, block: Block, limit: int) -> list[Entry]:
+        part, kept = self.parts[-1], list[Entry]()
+        for entry in block:
+            origin, prompt, size, late = entry
+            if size > limit:
                 part.dropped, part.shortest_dropped = part.dropped + 1, min(part.shortest_dropped or size, size)
                 part.first_dropped += [origin] * (len(part.first_dropped) < _SHOWN)
                 continue
             self._firsts.setdefault(prompt.data_source, self._count + len(kept))
-            content = (
-                prompt.tokens.tobytes() + repr((prompt.data_source, prompt.ground_truth, prompt.extra_info)).encode()
-            )
+            content = repr(prompt.messages).encode() if late else prompt.tokens.tobytes()
+            content += repr((prompt.data_source, prompt.ground_truth, prompt.extra_info)).encode()
             self._digest.update(len(content).to_bytes(8) + content)  # checkpoints hold it, so it cannot change
-            kept.append(prompt)
-        if kept:
-            sizes = np.array([len(prompt.tokens) for prompt in kept])
-            highest = np.maximum.reduceat(np.concatenate([p.tokens for p in kept]), np.cumsum(sizes) - sizes)
-            found = [(int(own.max()), -self._count - int(own.argmax())) for own in (sizes, -sizes, highest)]
-            self._extremes = list(map(max, found, self._extremes or found))
+            kept.append(entry)
+        for row, (_, prompt, size, _) in enumerate(kept, self._count):
+            self._longest = max(self._longest, size)
+            if len(prompt.tokens):
+                found = [(-size, -row), (int(prompt.tokens.max()), -row)]
+                self._extremes = list(map(max, found, self._extremes or found))
         part.kept, self._count = part.kept + len(kept), self._count + len(kept)
         return kept
 
-    def stored(self) -> tuple[list[dict[str, Any]], list[int], str]:
+    def stored(self) -> tuple[list[dict[str, Any]], list[int], int, str]:
         landmarks = sorted({*self._firsts.values(), *(-row for _, row in self._extremes)})
-        return list(map(asdict, self.parts)), landmarks, self._digest.hexdigest()[:32]
+        return list(map(asdict, self.parts)), landmarks, self._longest, self._digest.hexdigest()[:32]

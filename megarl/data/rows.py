@@ -12,6 +12,7 @@ from megarl.data.readers import Records, read_records
 from megarl.data.sources import Split, find_files
 from megarl.data.text_files import decode_json
 from megarl.errors import InputError
+from megarl.trajectory import Ints, Prompt
 
 DEFAULT_SOURCE = "default"
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["']content["']\s*:|[^{}]{0,200}["']role["']\s*:)""")
@@ -27,6 +28,9 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     loop: str | None = None  # its `agent_name`
+
+    def as_prompt(self, tokens: Ints) -> Prompt:
+        return Prompt(tokens, self.data_source, self.ground_truth, self.extra_info, as_messages(self.prompt), self.loop)
 
 
 def read_rows(sources: Sequence[str | Path], columns: Columns = _USUAL, split: Split = "train") -> list[Row]:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import secrets
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from megarl.trajectory import Ints, Messages, Prompt
 Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
 _HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
+_ADDED_TOKENS = 4  # that a tokenizer may put around a text: its start and end marks, and a leading space
+_AWKWARD_TEXT = 'a "b" <c> & \\ \N{EURO SIGN}\n\td'
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_FILES = ("token", "vocab", "merges", "tekken", "special_tokens", "added_tokens", "config.json")
 
@@ -37,7 +40,8 @@ class Tokenizer:
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._folder, self._template_args = folder, template_args
-        self._size = len(self._tokenizer)
+        self.size = len(self._tokenizer)
+        self._frames: dict[tuple[Any, ...], int | None] = {}
         self._takes_tools = takes_tools(self.template)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
@@ -82,9 +86,33 @@ class Tokenizer:
         for row, ids in zip(rows, self._encode_many(texts), strict=True):
             if not ids:
                 raise InputError(f"{row.origin}: the prompt comes to no tokens")
-            fields = row.data_source, row.ground_truth, row.extra_info, as_messages(row.prompt), row.loop
-            prompts.append(Prompt(np.array(ids, np.int32), *fields))
+            prompts.append(row.as_prompt(np.array(ids, np.int32)))
         return prompts
+
+    def most_tokens(self, row: Row, tools: Tools = ()) -> int | None:
+        """A bound that costs no rendering or tokenising, if there is one: each token takes a byte or more."""
+        messages = as_messages(row.prompt)
+        if any(len(message) > 2 or "content" not in message for message in messages):
+            return None
+        key = row.loop is not None, *(message["role"] for message in messages)
+        if key not in self._frames:
+            self._frames[key] = self._frame(row.origin, key[1:], tools if row.loop else ())
+        text, frame = "".join(message["content"] for message in messages), self._frames[key]
+        if frame is None or not text.strip() or (not text.isascii() and _SURROGATE.search(text)):
+            return None
+        forms = () if text.isascii() else (text, unicodedata.normalize("NFKC", text))
+        return frame + max((len(form.encode()) for form in forms), default=len(text))
+
+    def _frame(self, origin: str, roles: Sequence[str], tools: Tools) -> int | None:
+        """The bytes that the template puts around such messages, unless it repeats or escapes their text."""
+        sizes = []
+        for content in ("a", _AWKWARD_TEXT):
+            try:
+                text = self.render(origin, [{"role": role, "content": content} for role in roles], True, tools)
+            except InputError:
+                return None
+            sizes.append(len(text.encode()) - len(roles) * len(content.encode()))
+        return sizes[0] + _ADDED_TOKENS if sizes[0] == sizes[1] else None
 
     def fingerprint(self) -> bytes:
         """It changes with anything that changes a prompt's tokens. Some templates write the date."""
@@ -135,7 +163,7 @@ class Tokenizer:
 
     def decode(self, tokens: Ints, special: bool = False) -> str:
         """Some models have more logits than tokens. Such ids can be sampled, and decode to nothing."""
-        text: str = self._tokenizer.decode(tokens[tokens < self._size].tolist(), skip_special_tokens=not special)
+        text: str = self._tokenizer.decode(tokens[tokens < self.size].tolist(), skip_special_tokens=not special)
         return text
 
     def render(self, origin: str, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:

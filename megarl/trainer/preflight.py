@@ -28,7 +28,7 @@ from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.job import Job
 from megarl.trainer.prompts import Files, PromptMaker, checked_files
 from megarl.trainer.roles import end_tokens, with_other_roles
-from megarl.trainer.sizes import check_tokens
+from megarl.trainer.sizes import check_tokens, harmless_tokens
 from megarl.trajectory import Prompt, Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
@@ -76,10 +76,10 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         notice(text)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
     tools = describe_tools(recipe.agent, recipe.sandbox)
-    maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice)
+    maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice, harmless_tokens(recipe, models, tokenizer))
     train, val = maker.of_files("data.train", train_files), maker.of_files("data.val", val_files)
-    longest = check_tokens(recipe, architecture, landmarks := train.landmarks + val.landmarks)
-    _check_sandbox(recipe, landmarks, notice)
+    longest = check_tokens(recipe, architecture, train, val)
+    _check_sandbox(recipe, train.landmarks + val.landmarks, notice)
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
     new_stream = partial(AdaptiveStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)

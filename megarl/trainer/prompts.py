@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import megarl.data
 from megarl.agents.toolbox import interaction_of
 from megarl.config.agent import SINGLE_TURN
 from megarl.config.schema import Recipe
 from megarl.data.columns import Columns
-from megarl.data.prompt_table import Block, Part, PromptTable, cached, in_memory, write_table
+from megarl.data.prompt_table import Block, Entry, Part, PromptTable, cached, in_memory, write_table
 from megarl.data.rows import Row, rows_of, to_row
 from megarl.data.sources import Split, find_files
 from megarl.data.tokenizer import Tokenizer, Tools
@@ -24,6 +26,10 @@ from megarl.trajectory import Prompt
 Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
 _BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
 _CACHED_FROM_BYTES = 2 << 20
+_TOKENISED_ROWS = (
+    16_384  # of each entry, whatever their length. The digest holds their tokens, and later rows' messages
+)
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> Files:
@@ -40,6 +46,7 @@ class PromptMaker:
     tokenizer: Tokenizer
     tools: Tools
     notice: Callable[[str], None]
+    harmless_tokens: int = 0  # a late row that cannot have more is tokenised only when it is drawn
 
     def of_files(self, key: str, files: Files) -> PromptTable:
         """A prompt is measured as its loop will send it, with the tools' schemas."""
@@ -64,28 +71,43 @@ class PromptMaker:
 
         if sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
             try:
-                return cached(self._cache_key(files), write)
+                return cached(self._cache_key(files), write, self._tokenised)
             except OSError as error:
                 self.notice(f"Warning: the prompts cannot be cached, and are kept in memory: {error}")
-        return in_memory(write)
+        return in_memory(write, self._tokenised)
 
     def _blocks(self, files: list[Path]) -> Iterator[Block]:
         """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
         with ThreadPoolExecutor(1) as thread:
-            waiting = []
+            waiting, early = [], _TOKENISED_ROWS
             for rows in _in_blocks(_rows(files, self.recipe)):
-                texts = self.tokenizer.rendered(rows, self.tools)
-                waiting.append((rows, thread.submit(self.tokenizer.encoded, rows, texts)))
+                bounds = [None if index < early else self._harmless_bound(row) for index, row in enumerate(rows)]
+                now = [row for row, bound in zip(rows, bounds, strict=True) if bound is None]
+                made = thread.submit(self.tokenizer.encoded, now, self.tokenizer.rendered(now, self.tools))
+                waiting.append(_entries(rows, bounds, early, made))
+                early -= len(rows)
                 if len(waiting) > 1:
-                    yield _with_origins(*waiting.pop(0))
-            yield from itertools.starmap(_with_origins, waiting)
+                    yield list(waiting.pop(0))
+            yield from map(list, waiting)
+
+    def _harmless_bound(self, row: Row) -> int | None:
+        bound = self.tokenizer.most_tokens(row, self.tools)
+        return bound if bound is not None and bound <= self.harmless_tokens else None
+
+    def _tokenised(self, prompt: Prompt) -> Prompt:
+        origin = f"the prompt {prompt.messages[-1]['content'][:200]!r}"
+        row = Row(origin, prompt.messages, prompt.data_source, prompt.ground_truth, prompt.extra_info, prompt.loop)
+        (made,) = self.tokenizer.prompts([row], self.tools)
+        if len(made.tokens) > (self._harmless_bound(row) or 0):
+            raise InputError(f"{origin}: the chat template makes more tokens of it than it has bytes; remove that row")
+        return made
 
     def _cache_key(self, files: Files) -> str:
         """Of all that decides the table, the code that makes it included."""
         data, agent, digest = self.recipe.data, self.recipe.agent, hashlib.sha256(self.tokenizer.fingerprint())
         settings = data.max_prompt_tokens, data.prompt_column, data.answer_column, self.recipe.reward.uses_built_in
         loops = agent.default_loop, agent.loop_names, agent.multi_turn, agent.interactions
-        digest.update(repr((settings, loops, self.tools, files)).encode())
+        digest.update(repr((settings, loops, self.tools, self.harmless_tokens, files)).encode())
         for file in (Path(__file__), *sorted(Path(megarl.data.__file__).parent.glob("*.py")), *itertools.chain(*files)):
             with file.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
@@ -127,8 +149,12 @@ def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
     yield from filter(None, [block])
 
 
-def _with_origins(rows: list[Row], prompts: Future[list[Prompt]]) -> Block:
-    return list(zip((row.origin for row in rows), prompts.result(), strict=True))
+def _entries(rows: list[Row], bounds: list[int | None], early: int, made: Future[list[Prompt]]) -> Iterator[Entry]:
+    """`made` has the prompts of the rows that have no bound."""
+    prompts = iter(made.result())
+    for index, (row, bound) in enumerate(zip(rows, bounds, strict=True)):
+        prompt = next(prompts) if bound is None else row.as_prompt(_NO_TOKENS)
+        yield Entry(row.origin, prompt, bound or len(prompt.tokens), late=index >= early)
 
 
 def _checked(row: Row, recipe: Recipe) -> Row:

@@ -15,7 +15,7 @@ from megarl.planner.layouts import engine_obstacle
 from megarl.planner.models import Models
 from megarl.trainer.job import Job, ServedJudgeSpec
 from megarl.trainer.sizes import check_tokens
-from megarl.trajectory import Prompt, Sampling
+from megarl.trajectory import Sampling
 from megarl.weights.architecture import Architecture
 from megarl.weights.folder import ModelFolder, find_architecture, open_folder
 
@@ -28,7 +28,7 @@ _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whethe
 def with_other_roles(job: Job, models: Models) -> Job:
     """Raises InputError."""
     reward = job.recipe.reward
-    job = replace(job, others=tuple(_learning_roles(job, job.landmarks)))
+    job = replace(job, others=tuple(_learning_roles(job)))
     if reward.judge is not None and reward.judge.url is None:
         job = _with_served_judge(job, reward.judge, models["judge"])
     return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"])
@@ -39,7 +39,7 @@ def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> t
     return tuple(sorted(token for token in ends if token is not None))
 
 
-def _learning_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
+def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
     from megarl.training.megatron import check_spec
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
@@ -51,7 +51,7 @@ def _learning_roles(job: Job, prompts: list[Prompt]) -> Iterator["LearnerSpec"]:
         raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
     if critic.path is not None:
         architecture = find_architecture(critic.path, "critic.path")
-        if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, prompts):
+        if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, job.train, job.val):
             raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
         folder = open_folder(critic.path, architecture, "critic.path")
         if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
@@ -97,8 +97,8 @@ def _with_reward_model(job: Job, path: str, architecture: Architecture) -> Job:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
     spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
-    for prompt in itertools.chain(job.train, job.val):  # its template must take every conversation
-        tokenizer.render("reward.model", [*prompt.messages, {"role": "assistant", "content": ""}], for_generation=False)
+    for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
+        tokenizer.render("reward.model", [*messages, {"role": "assistant", "content": ""}], for_generation=False)
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
 
 

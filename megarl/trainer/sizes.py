@@ -3,15 +3,26 @@
 from collections.abc import Iterable
 
 from megarl.config.schema import Recipe
+from megarl.data.prompt_table import PromptTable
+from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trajectory import Ints, Prompt
+from megarl.planner.models import Models
+from megarl.trajectory import Ints
 from megarl.weights.architecture import Architecture
 
 
-def check_tokens(recipe: Recipe, model: Architecture, prompts: list[Prompt]) -> int:
-    """Returns the longest sequence that the run can produce."""
-    check_vocabulary(model, (prompt.tokens for prompt in prompts))
-    prompt, response = max(len(prompt.tokens) for prompt in prompts), recipe.rollout.max_response_tokens
+def harmless_tokens(recipe: Recipe, models: Models, tokenizer: Tokenizer) -> int:
+    """A prompt of at most this length is kept, and passes `check_tokens` whatever its tokens are."""
+    readers = [model for role, model in models.items() if role in ("actor", "critic")]
+    if tokenizer.size > min(model.vocab for model in readers):
+        return 0
+    return min(recipe.data.max_prompt_tokens, *(own.context - recipe.rollout.max_response_tokens for own in readers))
+
+
+def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> int:
+    """Returns a length that no sequence of the run passes."""
+    check_vocabulary(model, (prompt.tokens for table in tables for prompt in table.landmarks))
+    prompt, response = max(table.longest for table in tables), recipe.rollout.max_response_tokens
     for name, limit in (("max_position_embeddings", model.max_positions), ("sliding_window", model.sliding_window)):
         if limit is not None and prompt + response > limit:
             raise InputError(
