@@ -76,7 +76,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
     from torch.nn.attention.varlen import varlen_attn
 
     lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
-    output = varlen_attn(query.contiguous(), key, value, *lengths, scale=scale, window_size=(-1, 0), enable_gqa=True)
+    grouped: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}  # 2.11 groups heads unasked
+    output = varlen_attn(query.contiguous(), key, value, *lengths, scale=scale, window_size=(-1, 0), **grouped)
     assert isinstance(output, Tensor)
     return output
 

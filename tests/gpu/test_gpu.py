@@ -93,6 +93,24 @@ async def test_gradient_over_nccl_equals_transformers(model_folder, name, device
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3", "llama-biased", "qwen2-yarn"])
+async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own(model_folder, figure, name):
+    found, batch = {}, tiny.awkward_batch()
+    for dtype in (torch.float32, torch.bfloat16):
+        model = reference.load(model_folder(name)).to(dtype)
+        reference.grpo_loss(model, batch, rigs.TEMPERATURE, AlgorithmConfig(), rigs.SAMPLING.max_tokens).backward()
+        found[dtype] = reference.gradients(model)
+    exact, rounded = found.values()
+    theirs = max(float((rounded[key] - exact[key]).abs().max() / exact[key].abs().max()) for key in exact)
+    spec = rigs.learner_spec(model_folder(name), dtype="bfloat16", device="cuda", optimizer={"max_grad_norm": None})
+    async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
+        await update(actor, batch)
+        ours, _ = await rigs.gradient_error(actor, exact)
+    figure("error over transformers' error", ours / theirs)
+    assert ours < 1.5 * theirs
+
+
+@pytest.mark.gpu
 async def test_offload_returns_memory_to_the_device(tmp_path):
     folder = tiny.save_model("qwen2", tmp_path, hidden_size=1024, intermediate_size=4096)
     spec = rigs.learner_spec(folder, dtype="bfloat16", device="cuda")
