@@ -36,7 +36,7 @@ def generate(folder: Path, size_bytes: float) -> None:
     from safetensors.torch import save_file
 
     from megarl.weights.families import read_architecture
-    from megarl.weights.hf_files import plan_files
+    from megarl.weights.hf_files import plan_files, write_file_index
 
     model = read_architecture(_CONFIG)
     while 2 * sum(map(math.prod, model.tensors().values())) < size_bytes:
@@ -44,7 +44,9 @@ def generate(folder: Path, size_bytes: float) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(_CONFIG | {"num_hidden_layers": model.layers}))
     shapes = model.tensors()
-    for file, names in plan_files(folder, {name: 2 * math.prod(s) for name, s in shapes.items()}, 2 << 30).items():
+    sizes = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
+    write_file_index(folder, files := plan_files(model, sizes, 2 << 30), sum(sizes.values()))
+    for file, names in files.items():
         save_file({name: torch.empty(shapes[name], dtype=torch.bfloat16).uniform_() for name in names}, folder / file)
 
 

@@ -39,7 +39,7 @@ def written_once(rounds: list[Round], target: Layout) -> bool:
 
 def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     recipe = load_recipe(name, overrides)
-    started, sizes = time.perf_counter(), (recipe.actor.parallel, recipe.rollout.parallel)
+    started, sizes = time.perf_counter(), (recipe.actor, recipe.rollout.parallel)
     wiring = Wiring(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, sglang_layout)
     transfer = wiring.transfer(recipe.cluster.bucket_mib)
     transfer.rounds(len(wiring.members) - 1)

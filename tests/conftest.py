@@ -22,10 +22,11 @@ def pytest_runtest_setup(item):
         needed = item.get_closest_marker("gpu").kwargs.get("count", 1)
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
-        if item.get_closest_marker("sglang") and importlib.util.find_spec("sglang") is None:
-            pytest.skip("SGLang is not installed")
-    if item.get_closest_marker("sglang") and not item.get_closest_marker("gpu") and platform.machine() != "x86_64":
-        pytest.skip("SGLang has been run on x86-64 CPUs only")
+    for engine in filter(item.get_closest_marker, ("sglang", "vllm")):
+        if item.get_closest_marker("gpu") and importlib.util.find_spec(engine) is None:
+            pytest.skip(f"{engine} is not installed")
+        if not item.get_closest_marker("gpu") and platform.machine() != "x86_64":
+            pytest.skip(f"{engine} has been run on x86-64 CPUs only")
 
 
 @pytest.fixture(scope="session")

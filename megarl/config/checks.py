@@ -12,6 +12,7 @@ Command = Literal["train", "eval", "sft", "plan"]  # a plan checks the layout it
 
 
 def check_recipe(recipe: Recipe, command: Command) -> None:
+    _check_back_ends(recipe)
     if command == "sft":
         place_actor(recipe)
     else:
@@ -40,7 +41,7 @@ def check_layout(recipe: Recipe, with_engines: bool = True) -> None:
     _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "actor").row_multiple)
     if recipe.critic is not None:
         _check_token_cap(recipe, "critic", recipe.critic, parallel_of(recipe, "critic").row_multiple)
-    if recipe.algorithm.kl_coef:
+    if recipe.loads_reference:
         _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "reference").row_multiple)
 
 
@@ -52,6 +53,23 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
             raise InputError(
                 f"{section}.{key} is unknown to {library}" + (f"; did you mean {close[0]}?" if close else "")
             )
+
+
+def _check_back_ends(recipe: Recipe) -> None:
+    for role, config in (("actor", recipe.actor), ("critic", recipe.critic)):
+        if config is not None and config.backend == "fsdp":
+            needing_megatron = {
+                f"{role}.megatron_args": config.megatron_args,
+                f"{role}.aux_loss_coef": config.aux_loss_coef,
+                f"{role}.recompute=selective": config.recompute == "selective",
+                "algorithm.routing_replay": role == "actor" and recipe.algorithm.routing_replay,
+            }
+            for key in (key for key, used in needing_megatron.items() if used):
+                raise InputError(f"{key} is not offered with {role}.backend=fsdp; drop it, or use megatron")
+        elif config is not None and config.fsdp_size:
+            raise InputError(f"{role}.fsdp_size has no effect unless {role}.backend=fsdp")
+    if (critic := recipe.critic) and critic.backend == "fsdp" and not critic.devices and critic.parallel.copy_size > 1:
+        raise InputError("critic.backend=fsdp cannot follow actor.parallel; set critic.devices, or use megatron")
 
 
 def _check_episodes(recipe: Recipe) -> None:
@@ -115,8 +133,9 @@ def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, multiple:
 def _check_roles(recipe: Recipe) -> None:
     if recipe.rollout.devices and recipe.cluster.placement != "split":
         raise InputError("rollout.devices has no effect unless cluster.placement=split")
-    if recipe.reference != ReferenceConfig() and not recipe.algorithm.kl_coef:
-        raise InputError("the reference's keys have no effect at algorithm.kl_coef=0, which loads none")
+    if recipe.reference != ReferenceConfig() and not recipe.loads_reference:
+        cause = "with actor.lora" if recipe.algorithm.kl_coef else "at algorithm.kl_coef=0"
+        raise InputError(f"the reference's keys have no effect {cause}, which loads none")
     for role in ("critic", "reference", "reward"):
         if (own := getattr(recipe, role)) and not own.devices and parallel_of(recipe, role) != recipe.actor.parallel:
             raise InputError(

@@ -82,7 +82,7 @@ def learner_config(recipe: Recipe, role: str) -> LearnerConfig:
         return config
     own = {"offload": True} if role == "judge" else {key: getattr(getattr(recipe, role), key) for key in _OWN_KEYS}
     given = {key: value for key, value in own.items() if value is not None}
-    return recipe.actor.model_copy(update={"aux_loss_coef": 0.0, "adam_on_host": False, **given})
+    return recipe.actor.model_copy(update={"aux_loss_coef": 0.0, "adam_on_host": False, "lora": None, **given})
 
 
 def _check(recipe: Recipe, placement: Placement, roles: list[str]) -> None:
@@ -90,6 +90,7 @@ def _check(recipe: Recipe, placement: Placement, roles: list[str]) -> None:
     for role in roles:
         parallel, pool = parallel_of(recipe, role), placement.of(role)
         key = f"rollout.tp={parallel.tp}" if role == "rollout" else f"{role}.parallel.tp={parallel.tp}"
+        _check_fsdp(recipe, role, parallel, len(pool))
         others = "".join(f" x {name}={size}" for name in ("cp", "pp") if (size := getattr(parallel, name)) > 1)
         devices = f"the {len(pool)} device(s) {_origin(recipe, role, placement)}"
         if len(pool) % parallel.copy_size:
@@ -107,6 +108,16 @@ def _check(recipe: Recipe, placement: Placement, roles: list[str]) -> None:
                     recipe,
                     role,
                 )
+
+
+def _check_fsdp(recipe: Recipe, role: str, parallel: ParallelConfig, devices: int) -> None:
+    if role != "rollout" and (config := learner_config(recipe, role)).backend == "fsdp":
+        owner = role if role == "critic" else "actor"
+        if cut := [name for name in ("tp", "pp", "cp", "ep") if getattr(parallel, name) > 1]:
+            advice = f"set {role}.parallel.{cut[0]}=1, or {owner}.backend=megatron"
+            raise InputError(f"{owner}.backend=fsdp is data parallel only; {advice}")
+        if role == owner and devices % (config.fsdp_size or 1):
+            raise InputError(f"{role}.fsdp_size={config.fsdp_size} does not divide the {role}'s {devices} device(s)")
 
 
 def _origin(recipe: Recipe, role: str, placement: Placement) -> str:

@@ -1,6 +1,7 @@
 """The recipe's sections, with each key's type, default and meaning."""
 
 import math
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -28,7 +29,7 @@ from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.reward import RewardConfig
 
 CRITIC_LR = 1e-5
-_MERGED = ("parallel", "optimizer")  # the critic's sections that it may give in part
+_MERGED = ("parallel", "optimizer", "lora")  # the critic's sections that it may give in part
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
 
 
@@ -83,8 +84,8 @@ class ValidationSampling(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["auto", "sglang", "transformers"] = Field(
-        "auto", description="`auto` is sglang on CUDA and transformers on a CPU."
+    engine: Literal["auto", "sglang", "vllm", "transformers"] = Field(
+        "auto", description="`auto` is sglang on CUDA, or vllm if only that is installed, and transformers on a CPU."
     )
     tp: Count = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
     ep: Count = Field(1, description="Groups of a replica's devices that divide the experts. It must divide `tp`.")
@@ -96,14 +97,16 @@ class RolloutConfig(Section):
     top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
     ignore_eos: bool = Field(False, description="Always generate `max_response_tokens`.")
     memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(
-        0.7, description="The share of each GPU that SGLang takes while it is awake."
+        0.7, description="The share of each GPU that SGLang or vLLM takes while it is awake."
     )
     devices: Count | None = Field(
         None, description="In split placement, how many generate. null: half of those that no other model has taken."
     )
     val: ValidationSampling = ValidationSampling()
     engine_args: dict[str, Any] = Field(
-        {}, description="Passed to `sglang.Engine`. The transformers engine takes `max_running_requests` (64)."
+        {},
+        description="Passed to `sglang.Engine` or vLLM's `AsyncEngineArgs`. The transformers engine takes "
+        "`max_running_requests` (64).",
     )
 
     @property
@@ -111,7 +114,9 @@ class RolloutConfig(Section):
         return EngineParallel(self.tp, self.ep, self.dp)
 
     def engine_on(self, device: str) -> str:
-        return self.engine if self.engine != "auto" else "sglang" if device == "cuda" else "transformers"
+        if self.engine != "auto" or device != "cuda":
+            return "transformers" if self.engine == "auto" else self.engine
+        return "vllm" if find_spec("vllm") and not find_spec("sglang") else "sglang"
 
 
 class OptimizerConfig(Section):
@@ -136,9 +141,20 @@ class OptimizerConfig(Section):
         return self
 
 
+class LoraConfig(Section):
+    rank: Count = Field(description="Train a [low-rank adapter](backends.md#lora) of this rank, and freeze the model.")
+    alpha: Positive = Field(32.0, description="The adapter's output is scaled by `alpha / rank`.")
+    targets: Files | None = Field(None, description="Linear layers by name, such as `q_proj`. null: all but the head.")
+    export: Literal["merged", "adapter"] = Field(
+        "merged", description="What `hf/` is: the merged model, with the PEFT adapter in `adapter/`, or that alone."
+    )
+
+
 class LearnerConfig(Section):
-    backend: Literal["megatron"] = Field("megatron", description="What trains the model.")
+    backend: Literal["megatron", "fsdp"] = Field("megatron", description="[What trains the model](backends.md).")
     parallel: ParallelConfig = ParallelConfig()
+    fsdp_size: Count | None = Field(None, description="With `fsdp`, the devices that divide one copy. null: all.")
+    lora: LoraConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     max_tokens_per_microbatch: Count = Field(8192, description="A hard cap. It changes memory, never the gradient.")
     recompute: Literal["none", "selective", "full"] = Field(
@@ -290,6 +306,11 @@ class Recipe(Section):
     run: RunConfig = RunConfig()
 
     @property
+    def loads_reference(self) -> bool:
+        """Under LoRA the actor's own weights, without the adapter, are the reference."""
+        return bool(self.algorithm.kl_coef) and self.actor.lora is None
+
+    @property
     def episode_workers(self) -> int:
         by_default = self.cluster.nodes if self.cluster.nodes > 1 and self.agent.multi_turn else 0
         return by_default if self.agent.workers is None else self.agent.workers
@@ -326,5 +347,7 @@ class Recipe(Section):
                 raise ValueError(f"the {algorithm.advantage} advantage has no critic; remove these keys, or use PPO's")
             return None
         inherited = actor.model_dump(exclude={"optimizer", "aux_loss_coef"}) | {"optimizer": {"lr": CRITIC_LR}}
-        merged = {key: inherited[key] | own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
-        return inherited | given | merged
+        if given.get("backend", actor.backend) != actor.backend:
+            inherited |= {"fsdp_size": None, "megatron_args": {}}
+        parts = {key: own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
+        return inherited | given | {key: (inherited[key] or {}) | own for key, own in parts.items()}

@@ -50,6 +50,13 @@ def split_batch(
     return [[part.trajectories for part in share] + [[] for _ in range(count - len(share))] for share in shares]
 
 
+def one_by_one(trajectories: Sequence[Trajectory], ranks: int) -> list[list[MicroBatch]]:
+    """For a model that cannot be packed. Ranks move in step, so those that run together have similar lengths."""
+    alone = sorted(([segment] for own in trajectories for segment in own.segments()), key=count_rows, reverse=True)
+    alone += [[] for _ in range(-len(alone) % ranks if alone else ranks)]
+    return [alone[rank::ranks] for rank in range(ranks)]
+
+
 @dataclass
 class _Bin:
     rows: int

@@ -94,9 +94,9 @@ class Tokenizer:
         messages = as_messages(row.prompt)
         if any(len(message) > 2 or "content" not in message for message in messages):
             return None
-        key = row.loop is not None, *(message["role"] for message in messages)
+        key = row.loop is not None, tuple(message["role"] for message in messages)
         if key not in self._frames:
-            self._frames[key] = self._frame(row.origin, key[1:], tools if row.loop else ())
+            self._frames[key] = self._frame(row.origin, key[1], tools if row.loop else ())
         text, frame = "".join(message["content"] for message in messages), self._frames[key]
         if frame is None or not text.strip() or (not text.isascii() and _SURROGATE.search(text)):
             return None

@@ -7,6 +7,7 @@ import torch
 
 from megarl.training.learner import Learner
 from megarl.training.world import World
+from megarl.weights.buckets import reader
 from megarl.weights.exchange import Exchange
 from megarl.weights.receiver import Link
 from megarl.weights.wiring import Wiring
@@ -17,6 +18,7 @@ class Duty:
     wiring: Wiring
     member: int  # this device's place in it
     bucket_mib: float
+    folder: Path  # the model's
     dtype: str
     shared: bool  # the engine rank on this device is another process
     bridge: str | None  # in split placement: the rendezvous of both pools
@@ -28,11 +30,11 @@ class Sender:
     def __init__(self, learner: Learner | None, world: World, duty: Duty) -> None:
         wiring, self._learner = duty.wiring, learner
         group = world.bridge(duty.member, len(wiring.members), duty.bridge) if duty.bridge else world.exchange_group
-        parameters, like = learner.parameters() if learner else {}, torch.empty(0, dtype=getattr(torch, duty.dtype))
-        rounds, target = wiring.transfer(duty.bucket_mib).rounds(duty.member), wiring.targets[duty.member]
-        self._exchange = Exchange(parameters, rounds, group, duty.shared, like.to(world.device))
-        inbox = self._exchange.inbox.handle(duty.shared)
-        self._link = Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds])
+        like = torch.empty(0, dtype=getattr(torch, duty.dtype), device=world.device)
+        rounds, target = wiring.rounds(duty.bucket_mib, duty.member), wiring.targets[duty.member]
+        self._exchange = Exchange(learner.reader() if learner else reader({}), rounds, group, like, duty.shared)
+        inbox, staged = self._exchange.inbox.handle(duty.shared), (duty.folder, wiring.model) if wiring.staged else None
+        self._link = Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds], staged)
 
     def leave_link(self, file: Path) -> int:
         """For the engine rank on this device, if there is one. Returns the number of rounds."""

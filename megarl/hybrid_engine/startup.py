@@ -82,7 +82,7 @@ class _Supply:
 
     def __init__(self, cluster: Cluster, placement: Placement, learner: LearnerSpec, rollout: Rollout) -> None:
         self._cluster, self._placement, self._learner, self._rollout = cluster, placement, learner, rollout
-        itemsize, sizes = getattr(torch, learner.dtype).itemsize, (learner.config.parallel, rollout.spec.parallel)
+        itemsize, sizes = getattr(torch, learner.dtype).itemsize, (learner.config, rollout.spec.parallel)
         self._wiring = Wiring(learner.architecture, itemsize, placement, *sizes, rollout.backend.layout)
 
     async def start_engines(self) -> WorkerGroup[Engine]:
@@ -100,10 +100,8 @@ class _Supply:
         if split:
             worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
-        args = [
-            (*own, Duty(wiring, member, self._rollout.bucket_mib, self._learner.dtype, not backend.embedded, url))
-            for member, own in enumerate([*source.residents(), *receivers])
-        ]
+        shared = self._rollout.bucket_mib, self._learner.model.path, self._learner.dtype, not backend.embedded, url
+        args = [(*own, Duty(wiring, member, *shared)) for member, own in enumerate([*source.residents(), *receivers])]
         senders = await WorkerGroup.create("sync rank", processes, Sender, args)
         links = [new_path(process, "link") for process in processes]
         (rounds,) = set(await senders.scatter(Sender.leave_link, [(link,) for link in links]))

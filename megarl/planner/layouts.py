@@ -10,10 +10,11 @@ from pydantic import BaseModel
 
 from megarl.config.checks import check_layout
 from megarl.config.parallel import EngineParallel, ParallelConfig
-from megarl.config.placement import LayoutError, parallel_of, pool_sizes
+from megarl.config.placement import LayoutError, learner_config, parallel_of, pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.planner.models import Models, recipe_models
+from megarl.weights.adapters import adapted_tensors
 from megarl.weights.architecture import Architecture
 from megarl.weights.holders import heads_obstacle, mlp_obstacle
 from megarl.weights.megatron_layout import megatron_tp_obstacle
@@ -30,12 +31,36 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
     for role, model in models.items():
         if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.experts:
             raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
+        if lora := getattr(recipe, role).lora if role in ("actor", "critic") else None:
+            adapted_tensors(model, lora, f"{role}.lora")
+        if learner_config(recipe, role).backend == "fsdp":
+            continue
         owner = role if role != "judge" and getattr(getattr(recipe, role), "devices", None) else "actor"
         parallel = parallel_of(recipe, owner)
         if obstacle := learner_obstacle(f"{owner}.parallel", parallel, model, guest=role != "actor"):
             raise LayoutError(obstacle if role == owner else f"for the {role} model, {obstacle}", recipe, owner)
+    if with_engines and recipe.rollout.engine != "auto":
+        check_engine(recipe, recipe.rollout.engine)
     if with_engines and (obstacle := engine_obstacle("rollout", recipe.rollout.parallel, models["actor"])):
         raise LayoutError(obstacle, recipe, "rollout")
+
+
+def check_engine(recipe: Recipe, engine: str) -> None:
+    """What SGLang offers, and another engine does not. Raises InputError."""
+    tp, ep, dp = recipe.rollout.parallel
+    if engine == "transformers" and tp > 1:
+        raise InputError(
+            f"rollout.tp={tp} needs rollout.engine=sglang or vllm; the transformers engine is not parallel"
+        )
+    lacking = {
+        f"rollout.dp={dp}": dp > 1,
+        f"rollout.ep={ep}, which is neither 1 nor rollout.tp,": ep not in (1, tp),
+        f"rollout.tp={tp}, which is more than a node has,": tp > recipe.cluster.devices_per_node
+        and recipe.cluster.nodes > 1,
+        "algorithm.routing_replay": recipe.algorithm.routing_replay,
+    }
+    for what in (what for what, asked in lacking.items() if asked and engine == "vllm"):
+        raise InputError(f"{what} is not offered with rollout.engine=vllm; use sglang")
 
 
 def learner_obstacle(key: str, parallel: ParallelConfig, model: Architecture, guest: bool = False) -> str | None:
@@ -66,7 +91,7 @@ def engine_obstacle(key: str, parallel: EngineParallel, model: Architecture) -> 
             return f"{experts.count} experts"
         if experts and experts.width % max(tp // ep, 1):
             return f"experts' width of {experts.width}"
-        return heads_obstacle(model, max(tp // dp, 1)) or mlp_obstacle(model, tp)
+        return heads_obstacle(model, max(tp // dp, 1)) or (None if model.listed else mlp_obstacle(model, tp))
 
     return _experts_obstacle(f"{key}.ep", ep, model) or _uncut(
         f"{key}.tp", tp, model.heads * dp, obstacle, math.lcm(ep, dp)

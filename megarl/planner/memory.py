@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megarl.config.parallel import EngineParallel, ParallelConfig
+from megarl.config.schema import LearnerConfig, LoraConfig
+from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
 from megarl.weights.engine_layouts import ENGINE_LAYOUTS
 from megarl.weights.holders import round_up
 from megarl.weights.layout import Layout
 from megarl.weights.megatron_layout import CONSTANT, EXPERT, Coordinates, add_layer, megatron_vocab, stage_chunks
+from megarl.weights.trainer_layouts import fsdp_layout, fsdp_shards
 
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
 _HEAD_CHUNK = 1 << 25  # the most logits that exist at once
@@ -31,12 +34,20 @@ class Rank:
     devices: int
     stage: int
     itemsize: int
+    lora: LoraConfig | None = None
 
     @functools.cached_property
     def chunks(self) -> list[range]:
         return stage_chunks(self.model, self.parallel, self.stage)
 
     def state(self, trained: bool) -> State:
+        if not (trained and self.lora):
+            return self._state(trained)
+        layers = sum(map(len, self.chunks)) / self.model.layers
+        adapter = 4 * int(adapter_of(self.model, self.lora).parameter_count() * layers)
+        return State(self._state(trained=False).weights + adapter, adapter, 2 * adapter)
+
+    def _state(self, trained: bool) -> State:
         """Exact, with the padding of Megatron's buffers."""
         alignment = _PARAMETER_ALIGNMENT if trained else 1
         model, copies = self.model, self.devices // self.parallel.pp
@@ -82,7 +93,7 @@ class Rank:
         if not work.trained:
             return int(max(rows * (busiest.kept / 2 + between), head))
         stored = rows * self._in_flight(work.micro_batches) * sum(map(kept, self.chunks)) / len(self.chunks)
-        gradient = max((size for chunk in self.chunks for size in self._tables(chunk)), default=0)
+        gradient = max((size for chunk in self.chunks for size in self._tables(chunk)), default=0) * (not self.lora)
         layer = rows * (busiest.passing + busiest.kept * (work.recompute == "full"))
         return int(stored + max(layer, head + gradient * self.itemsize))
 
@@ -99,6 +110,29 @@ class Rank:
         table = megatron_vocab(model, tp) // tp * model.hidden
         has_head = chunk.stop == model.layers and not (model.tied and self.parallel.pp == 1)
         return [table] * (chunk.start == 0) + [model.hidden if model.scalar_head else table] * has_head
+
+
+@dataclass(frozen=True)
+class ShardedRank(Rank):
+    """Under FSDP."""
+
+    shards: int = 1
+
+    def _state(self, trained: bool) -> State:
+        own = sum(map(math.prod, fsdp_layout(self.model, 0, self.shards).shapes.values()))
+        return State(4 * own, 4 * own, 8 * own) if trained else State(self.itemsize * own, 0, 0)
+
+    def activations(self, work: "Work") -> int:
+        """With what is gathered: the tables, and two layers. Their gradients are whole too, until they are divided."""
+        tables = sum(self._tables(self.chunks[0]))
+        layer = (self.model.parameter_count() - tables) // self.model.layers
+        gradients = (self.itemsize + 4) * max(layer, tables) if work.trained and not self.lora else 0
+        return super().activations(work) + self.itemsize * (tables + 2 * layer) + gradients
+
+
+def rank_of(model: Architecture, config: LearnerConfig, devices: int, stage: int, itemsize: int) -> Rank:
+    common = model, config.parallel, devices, stage, itemsize, config.lora
+    return ShardedRank(*common, fsdp_shards(config, devices)) if config.backend == "fsdp" else Rank(*common)
 
 
 @dataclass(frozen=True)
@@ -153,7 +187,8 @@ def _layer_elements(model: Architecture, tp: int, ep: int, layer: int, alignment
 def engine_weights(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:
     shapes = ENGINE_LAYOUTS[engine](model.in_words(itemsize), parallel, 0).shapes
     twice = "kv_b_proj" if engine == "sglang" else "\0"  # SGLang derives a transposed copy
-    return itemsize * sum(math.prod(shape) * (1 + (twice in name)) for name, shape in shapes.items())
+    elements = sum(math.prod(shape) * (1 + (twice in name)) for name, shape in shapes.items())
+    return itemsize * elements // (parallel.tp if model.listed else 1)  # its own loader cuts those
 
 
 def cache_per_token(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megarl.config.loading import RECIPES
 from megarl.config.schema import Recipe
+from megarl.errors import InputError
 from megarl.weights.architecture import Architecture
 from megarl.weights.families import read_architecture
 from megarl.weights.folder import find_architecture, read_json
@@ -13,19 +14,22 @@ Models = dict[str, Architecture]  # by role
 
 def recipe_models(recipe: Recipe, offline: bool = True) -> Models:
     """Raises InputError. A run is not `offline`: it reads each model's own `config.json`."""
-    sizes = _known_sizes if offline else find_architecture
-    models = {"actor": sizes(recipe.model.path, "model.path")}
-    if recipe.algorithm.kl_coef:
+    sizes, backend = _known_sizes if offline else find_architecture, recipe.actor.backend
+    models = {"actor": sizes(recipe.model.path, "model.path", backend)}
+    if recipe.loads_reference:
         models["reference"] = models["actor"]
     if critic := recipe.critic:
-        models["critic"] = (sizes(critic.path, "critic.path") if critic.path else models["actor"]).with_scalar_head()
+        path, key = (critic.path, "critic.path") if critic.path else (recipe.model.path, "model.path")
+        if not critic.path and models["actor"].listed and critic.backend != backend:
+            raise InputError(f"Megatron cannot train a critic from {key}={path}; set critic.backend=fsdp")
+        models["critic"] = (sizes(path, key, critic.backend) if critic.path else models["actor"]).with_scalar_head()
     if recipe.reward.model:
-        models["reward"] = sizes(recipe.reward.model, "reward.model")
+        models["reward"] = sizes(recipe.reward.model, "reward.model", backend)
     if (judge := recipe.reward.judge) and judge.url is None:
-        models["judge"] = sizes(judge.model, "reward.judge.model")
+        models["judge"] = sizes(judge.model, "reward.judge.model", backend)
     return models
 
 
-def _known_sizes(path: str, key: str) -> Architecture:
+def _known_sizes(path: str, key: str, backend: str) -> Architecture:
     shipped = None if Path(path).exists() else read_json(RECIPES / "models.json").get(path)
-    return read_architecture(shipped) if shipped else find_architecture(path, key)
+    return read_architecture(shipped) if shipped else find_architecture(path, key, backend)

@@ -9,14 +9,14 @@ from megarl.config.parallel import EngineParallel
 from megarl.config.placement import learner_config, place
 from megarl.config.schema import Recipe
 from megarl.planner.hardware import GIB, Device
-from megarl.planner.memory import Rank, State, Work, cache_per_token, engine_weights
+from megarl.planner.memory import Rank, State, Work, cache_per_token, engine_weights, rank_of
 from megarl.planner.models import Models
 from megarl.weights.holders import round_up
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets", "reserve")
 _TRAINED = ("actor", "critic")
 _PROCESS_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # for libraries, communication buffers and fragmentation
-_ENGINE_WORKSPACE = 3 * GIB  # SGLang's activations and CUDA graphs, which lie outside its share
+_ENGINE_WORKSPACE = 3 * GIB  # an engine's activations and CUDA graphs, which lie outside its share
 _CPU_REQUESTS = 64
 _BYTES_PER_TOKEN = 25  # of a trajectory on the driver
 
@@ -46,8 +46,8 @@ class Budget:
         return len(self.placement.of(role)) // learner_config(self.recipe, role).parallel.copy_size
 
     def rank(self, role: str, stage: int) -> Rank:
-        parallel = learner_config(self.recipe, role).parallel
-        return Rank(self.models[role], parallel, len(self.placement.of(role)), stage, self.itemsize)
+        config = learner_config(self.recipe, role)
+        return rank_of(self.models[role], config, len(self.placement.of(role)), stage, self.itemsize)
 
     def work(self, role: str) -> Work:
         """If every sample is as long as it may be."""
@@ -60,19 +60,19 @@ class Budget:
         return Work(min(cap, rows), self.longest, micro_batches, config.recompute, role in _TRAINED, fused)
 
     def engine_parts(self, role: str = "actor") -> Counter[str]:
-        """While it is awake. On a GPU, SGLang's cache takes what the weights leave of its share."""
+        """While it is awake. On a GPU, a served engine's cache takes what the weights leave of its share."""
         judge = self.recipe.reward.judge if role == "judge" else None
         fraction = (judge or self.recipe.rollout).memory_fraction
         sizes = self.models[role], self.engine, EngineParallel(judge.tp) if judge else self.recipe.rollout.parallel
         weights, sequence = engine_weights(*sizes, self.itemsize), cache_per_token(*sizes, self.itemsize) * self.longest
-        if self.engine == "sglang" and self.device.kind == "cuda":
+        if self.engine != "transformers" and self.device.kind == "cuda":
             cache = max(int(fraction * self.device.memory) - weights, 0)
             return Counter(weights=weights, kv_cache=cache, activations=_ENGINE_WORKSPACE)
         return Counter(weights=weights, kv_cache=sequence * min(self.samples, _CPU_REQUESTS))
 
     def largest_fraction(self) -> float:
         """For `rollout.memory_fraction`, in hundredths, if the trainer leaves nothing on the device."""
-        if (self.engine, self.device.kind) != ("sglang", "cuda"):
+        if self.engine == "transformers" or self.device.kind != "cuda":
             return self.recipe.rollout.memory_fraction
         beside = self._fixed("rollout" if self.placement.split else "actor").total() + _ENGINE_WORKSPACE
         return max(100 * (self.device.memory - beside) // self.device.memory, 0) / 100
@@ -129,7 +129,7 @@ class Budget:
     def _fixed(self, pool: str) -> Counter[str]:
         """What a device holds in every phase."""
         generates, judges = self.placement.of("rollout") == self.placement.of(pool), "judge" in self._roles(pool)
-        processes = 1 + (generates + judges) * (self.engine == "sglang")
+        processes = 1 + (generates + judges) * (self.engine != "transformers")
         bucket = min(int(self.recipe.cluster.bucket_mib * 2**20), self.engine_parts()["weights"])
         buckets = (generates + (pool == "actor") + 2 * judges) * (pool in ("actor", "rollout"))
         return Counter(reserve=processes * _PROCESS_BYTES[self.device.kind], buckets=buckets * bucket)

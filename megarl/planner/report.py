@@ -8,7 +8,7 @@ from megarl.config.placement import parallel_of
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.planner.hardware import Device
-from megarl.planner.layouts import as_overrides, changed, check_models
+from megarl.planner.layouts import as_overrides, changed, check_engine, check_models
 from megarl.planner.models import Models, recipe_models
 from megarl.planner.phases import PARTS, Budget
 from megarl.planner.search import remedies, search
@@ -30,13 +30,12 @@ def make_plan(
     check_layout(recipe)
     check_models(recipe, models)
     budget = Budget(recipe, models, device)
-    if budget.engine != "sglang" and (tp := recipe.rollout.tp) > 1:
-        raise InputError(f"rollout.tp={tp} needs rollout.engine=sglang; the {budget.engine} engine is not parallel")
+    check_engine(recipe, budget.engine)
     problems = budget.problems(host_memory)
     advice = remedies(recipe, models, device, host_memory) if problems and not searching else []
     if problems and not advice and not searching:
         advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory), 1)]
-    sizes = recipe.actor.parallel, recipe.rollout.parallel, ENGINE_LAYOUTS[budget.engine]
+    sizes = recipe.actor, recipe.rollout.parallel, ENGINE_LAYOUTS[budget.engine]
     plan = {
         "model": recipe.model.path,
         "family": models["actor"].family,

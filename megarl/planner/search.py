@@ -21,7 +21,7 @@ from megarl.planner.layouts import (
     learner_obstacle,
     parallel_changes,
 )
-from megarl.planner.memory import Rank
+from megarl.planner.memory import State, rank_of
 from megarl.planner.models import Models
 from megarl.planner.phases import Budget
 from megarl.weights.holders import round_up
@@ -74,8 +74,10 @@ def _search(
 ) -> Iterator[Candidate]:
     base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device)
     candidates = []
-    for parallel in learner_layouts(len(base.placement.of("actor")), _CHUNKS):
-        if parallel.cp <= 16 and not learner_obstacle("", parallel, models["actor"]) and _has_room(base, parallel):
+    layouts = learner_layouts(len(base.placement.of("actor")), _CHUNKS)
+    usable = (own for own in layouts if own.cp <= 16 and not learner_obstacle("", own, models["actor"]))
+    for parallel in usable if recipe.actor.backend == "megatron" else [ParallelConfig()]:
+        if _has_room(base, parallel):
             caps = dict.fromkeys([recipe.actor.max_tokens_per_microbatch, _least_cap(recipe, parallel)])
             for settings in itertools.product(caps, ("none", "full"), (False, True)):
                 candidates.append(_costed(base, parallel, *settings))
@@ -89,8 +91,12 @@ def _search(
 
 def _has_room(base: Budget, parallel: ParallelConfig) -> bool:
     """For a middle stage's weights and gradients alone, which rules out most layouts at little cost."""
-    rank = Rank(base.models["actor"], parallel, len(base.placement.of("actor")), parallel.pp // 2, base.itemsize)
-    return sum(rank.state(trained=True)[:2]) < base.device.memory
+    return sum(_middle_state(base, parallel)[:2]) < base.device.memory
+
+
+def _middle_state(base: Budget, parallel: ParallelConfig) -> State:
+    config, devices = base.recipe.actor.model_copy(update={"parallel": parallel}), len(base.placement.of("actor"))
+    return rank_of(base.models["actor"], config, devices, parallel.pp // 2, base.itemsize).state(trained=True)
 
 
 def _plain_layout() -> Changes:
@@ -131,7 +137,7 @@ def _fits(recipe: Recipe, models: Models, device: Device, host_memory: int | Non
 def _engine_changes(recipe: Recipe, models: Models, device: Device) -> Changes | None:
     """The smallest replica whose cache holds enough sequences or, if none does, the one that holds the most."""
     sizes, found = pool_sizes(recipe), []
-    parallel_engine = recipe.rollout.engine_on(device.kind) == "sglang"
+    parallel_engine = recipe.rollout.engine_on(device.kind) != "transformers"
     options = engine_layouts(sizes.get("rollout", sizes["actor"]) if parallel_engine else 1)
     valid = [own for own in options if not engine_obstacle("", own, models["actor"])]
     for tp, same_size in itertools.groupby(valid, lambda own: own.tp):
@@ -166,7 +172,7 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     passes, layers, rows = 3 if recompute == "full" else 2, model.layers / pp, tokens / cp
     keys = 2 * max(model.kv_heads / tp, 1) * model.head_dim
     chosen = model.experts.chosen * len(model.expert_layers) / model.layers if model.experts else 0
-    state = Rank(model, parallel, devices, pp // 2, size).state(trained=True)
+    state = _middle_state(base, parallel)
     own = state.optimizer / (8 if size == 4 else 12)
     communication = (
         seconds(4 * passes * layers * rows * model.hidden * size, tp, tp)

@@ -7,7 +7,9 @@ from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.sglang import settings as sglang_settings
 from megarl.rollout.sglang.engine import SGLangEngine, start_server
 from megarl.rollout.transformers import engine as transformers_engine
-from megarl.weights.engine_layouts import EngineLayout, sglang_layout, transformers_layout
+from megarl.rollout.vllm import settings as vllm_settings
+from megarl.rollout.vllm.engine import VLLMEngine
+from megarl.weights.engine_layouts import EngineLayout, sglang_layout, transformers_layout, vllm_layout
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class EngineBackend:
 
 ENGINES = {
     "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False, follow=start_server),
+    "vllm": EngineBackend(vllm_settings.check, VLLMEngine, vllm_layout, embedded=False),
     "transformers": EngineBackend(
         transformers_engine.check, transformers_engine.TransformersEngine, transformers_layout, embedded=True
     ),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
@@ -23,6 +24,7 @@ from megarl.weights.loading import loader
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
+    *.backend *.fsdp_size *.lora.export
     rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
@@ -63,6 +65,10 @@ def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
         obstacle = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
     elif "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
         obstacle = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
+    elif role := next(
+        (own for own in saved.updates if now.recipe[own] and _adapter(before, own) != _adapter(now, own)), None
+    ):
+        obstacle = f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
     elif saved.state.step > now.steps:
         obstacle, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
     else:
@@ -89,6 +95,12 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
             f"run.steps was {before.steps} and is now {now.steps}, which moves the learning rate's decay"
         )
     return found
+
+
+def _adapter(experiment: Experiment, role: str) -> tuple[int, list[str]] | None:
+    """What decides the shapes of a checkpoint's tensors."""
+    lora = (experiment.recipe[role] or {}).get("lora")
+    return (lora["rank"], sorted(set(lora["targets"] or []))) if lora else None
 
 
 def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -119,8 +131,17 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
     """The shapes, and the start of each tensor of the last layer: the same in either format, and wherever it lies."""
     model, load = folder.architecture, loader(folder)
     yield json.dumps(sorted(model.tensors().items())).encode()
-    for name, shape in sorted(model.layer_tensors(model.layers - 1).items()):
-        name, rows = f"model.layers.{model.layers - 1}.{name}", torch.empty(min(8, shape[0]), *shape[1:]).bfloat16()
+    if model.listed and folder.files:  # their loader would read all of the model
+        for name in sorted(folder.files)[-16:]:
+            with safe_open(folder.files[name], framework="pt") as stored:
+                rows = stored.get_slice(name)[:8] if stored.get_slice(name).get_shape() else torch.empty(0)
+                yield rows.float().numpy().tobytes()
+        return
+    last = f"model.layers.{model.layers - 1}."
+    for name in (
+        sorted(model.tensors())[-16:] if model.listed else sorted(n for n in model.tensors() if n.startswith(last))
+    ):
+        rows = torch.empty(min(8, model.tensors()[name][0]), *model.tensors()[name][1:]).bfloat16()
         load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
         yield rows.view(torch.uint8).numpy().tobytes()
 

@@ -16,7 +16,7 @@ from megarl.config.schema import Recipe
 from megarl.errors import InputError, RunError, WorkerLostError
 from megarl.hybrid_engine.engine import turn
 from megarl.trainer.checkpoint_files import Checkpoint
-from megarl.trainer.export import export_actor
+from megarl.trainer.export import export_actor, write_adapter_settings
 from megarl.trainer.manifest import EXPORT, Experiment, Manifest, RunState
 from megarl.trainer.run_folder import RunFolder
 from megarl.trainer.stopping import to_the_end
@@ -45,7 +45,7 @@ class Checkpoints:
         self._notice = notice
         self._pending: asyncio.Task[None] | None = None
         self.step = 0  # of the newest that was loaded or begun
-        shapes = [shape for group, _ in roles.values() for shape in group.spec.architecture.tensors().values()]
+        shapes = [shape for group, _ in roles.values() for shape in group.spec.saved.tensors().values()]
         self.save_s = sum(map(math.prod, shapes)) * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / recipe.cluster.nodes
 
     @classmethod
@@ -140,7 +140,9 @@ class Checkpoints:
     def _commit(self, partial: Path, manifest: Manifest, chunks: Mapping[str, list[list[Chunk]]]) -> Path:
         for role, (group, _) in self._roles.items():
             spec = group.spec
-            write_index(partial / role, spec.architecture, [chunk for rank in chunks[role] for chunk in rank])
+            write_index(partial / role, spec.saved, [chunk for rank in chunks[role] for chunk in rank])
+            if spec.config.lora:
+                write_adapter_settings(spec, partial / role)
             copy_settings(spec.model, partial / role, spec.dtype, spec.architecture.scalar_head)
         self._folder.flush()
         return self._folder.checkpoints.commit(partial, manifest)

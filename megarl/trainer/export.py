@@ -11,16 +11,19 @@ from safetensors.torch import save_file
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
 from megarl.training.group import LearnerGroup
-from megarl.training.learner import Learner
+from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
-from megarl.weights.architecture import ROUTER_BIAS, Shape
-from megarl.weights.buckets import unpack
+from megarl.weights.adapters import adapter_layout, peft_settings
+from megarl.weights.architecture import Architecture, Shape
+from megarl.weights.buckets import reader, unpack
 from megarl.weights.durable import publish_folder
 from megarl.weights.exchange import Exchange
-from megarl.weights.hf_files import FILE_BYTES, copy_settings, plan_files
+from megarl.weights.folder import ADAPTER_CONFIG, ADAPTER_FILE
+from megarl.weights.hf_files import FILE_BYTES, copy_companions, copy_settings, plan_files, write_file_index, write_json
 from megarl.weights.holders import whole_layout
-from megarl.weights.megatron_layout import megatron_layouts
+from megarl.weights.layout import Layout
 from megarl.weights.plan import Round, plan_transfer
+from megarl.weights.trainer_layouts import trainer_layouts
 
 
 class FileWriter:
@@ -29,37 +32,80 @@ class FileWriter:
     def __init__(self, learner: Learner, world: World) -> None:
         self._learner, self._group = learner, world.exchange_group
 
-    def write(self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None) -> None:
-        self._learner.require("weights")
-        exchange = Exchange(self._learner.parameters(), rounds, self._group)
-        tensors = {name: torch.empty(shape, dtype=exchange.inbox.data.dtype) for name, shape in shapes.items()}
+    def write(
+        self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None, adapter: bool
+    ) -> list[str]:
+        """Returns the names in the file."""
+        learner, spec = self._learner, self._learner.spec
+        learner.require("weights")
+        read = reader(learner.trained.holding.parameters) if adapter else learner.reader()
+        like = torch.empty(0, dtype=torch.float32 if adapter else getattr(torch, spec.dtype), device=learner.device)
+        exchange = Exchange(read, rounds, self._group, like)
+        tensors = {name: torch.empty(shape, dtype=like.dtype) for name, shape in shapes.items()}
         for index, step in enumerate(rounds):
             exchange.run(index)
             unpack(exchange.inbox.data, step.unpack, tensors)
         if path is not None:
-            tensors |= {name: words.view(torch.float32) for name, words in tensors.items() if ROUTER_BIAS in name}
+            tensors = tensors if adapter else _as_stored(spec, tensors)
             save_file(tensors, path, metadata={"format": "pt"})
+        return list(tensors)
+
+
+def _as_stored(spec: LearnerSpec, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if spec.architecture.listed:
+        from megarl.weights.hf_model import storing
+
+        return {name: own.contiguous() for name, own in storing(spec.model.path, spec.architecture)(tensors).items()}
+    constants = spec.architecture.constants()
+    return {name: own.view(torch.float32) if name in constants else own for name, own in tensors.items()}
 
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """The folder appears only when it is whole."""
-    spec, devices = actor.spec, len(actor.ranks.workers)
-    itemsize = getattr(torch, spec.dtype).itemsize
-    model = spec.model.architecture.in_words(itemsize)
-    partial = folder.with_name(f".{folder.name}.partial")
+    spec, lora, itemsize = actor.spec, actor.spec.config.lora, getattr(torch, actor.spec.dtype).itemsize
+    model, partial = spec.architecture.in_words(itemsize), folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-
-    sizes = {name: math.prod(shape) * itemsize for name, shape in model.tensors().items()}
-    files = plan_files(partial, sizes, file_bytes)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
-    sources, names = megatron_layouts(model, devices, spec.config.parallel), list(files)
-    nodes = [process.node.number for process in actor.ranks.processes]
-    for first in range(0, len(names), devices):
-        wave = [*names[first : first + devices], *[""] * devices][:devices]
-        targets = [whole_layout(model, files.get(name, [])) for name in wave]
-        plan = plan_transfer(sources, targets, nodes, int(cluster.bucket_mib * 2**20) // itemsize)
-        paths = [partial / name if name else None for name in wave]
-        await writers.scatter(FileWriter.write, zip(plan, [target.shapes for target in targets], paths, strict=True))
-    copy_settings(spec.model, partial, spec.dtype)
+    sources = trainer_layouts(model, len(writers.workers), spec.config)
+    bucket = int(cluster.bucket_mib * 2**20) // itemsize
+    if lora is None or lora.export == "merged":
+        sizes = {name: math.prod(shape) * itemsize for name, shape in model.tensors().items()}
+        files = await _write(writers, model, sources, plan_files(model, sizes, file_bytes), partial, bucket)
+        write_file_index(partial, files, sum(sizes.values()))
+        copy_settings(spec.model, partial, spec.dtype)
+    if lora is not None:
+        (place := partial / ("adapter" if lora.export == "merged" else "")).mkdir(exist_ok=True)
+        held = {base: adapter_layout(spec.saved, base) for base in dict.fromkeys(sources)}
+        files = {ADAPTER_FILE: list(spec.saved.tensors())}
+        await _write(writers, spec.saved, [held[base] for base in sources], files, place, bucket)
+        write_adapter_settings(spec, place)
+        copy_companions(spec.model, partial)
     publish_folder(partial, folder)
+
+
+def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
+    assert spec.config.lora is not None
+    write_json(folder / ADAPTER_CONFIG, peft_settings(spec.architecture, spec.config.lora, spec.model.name))
+
+
+async def _write(
+    writers: WorkerGroup[FileWriter],
+    model: Architecture,
+    sources: list[Layout],
+    files: dict[str, list[str]],
+    folder: Path,
+    bucket_elements: int,
+) -> dict[str, list[str]]:
+    """A file for each rank at a time. Returns the names that each file has."""
+    nodes, names, written = [process.node.number for process in writers.processes], list(files), dict[str, list[str]]()
+    for first in range(0, len(names), len(nodes)):
+        wave = [*names[first : first + len(nodes)], *[""] * len(nodes)][: len(nodes)]
+        targets = [whole_layout(model, files.get(name, [])) for name in wave]
+        plan = plan_transfer(sources, targets, nodes, bucket_elements)
+        duties = [
+            (rounds, target.shapes, folder / name if name else None, ADAPTER_FILE in files)
+            for rounds, target, name in zip(plan, targets, wave, strict=True)
+        ]
+        written |= dict(zip(wave, await writers.scatter(FileWriter.write, duties), strict=True))
+    return {name: written[name] for name in names}

@@ -1,5 +1,6 @@
 """What happens while the learners hold the devices."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ class Learning:
     def __init__(self, recipe: Recipe, steps: int, actor: LearnerGroup, others: Mapping[str, LearnerGroup]) -> None:
         self._recipe, self._steps = recipe, steps
         self._actor, self._critic, self._reference = actor, others.get("critic"), others.get("reference")
+        if recipe.algorithm.kl_coef and self._reference is None:
+            self._reference = actor  # without its adapter
         self.algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens, recipe.actor.aux_loss_coef > 0)
         self.trained = [actor, *([self._critic] if self._critic else [])]
 
@@ -50,8 +53,8 @@ class Learning:
 
         async def compute(role: LearnerGroup, field: str, timing: str) -> None:
             started = time.perf_counter()
-            async with turn(role, "weights"):
-                found[field] = await role.outputs(batch)
+            async with contextlib.nullcontext() if role is self._actor else turn(role, "weights"):
+                found[field] = await role.outputs(batch, adapted=role is not self._actor)
             metrics[f"timing_s/{timing}"] = time.perf_counter() - started
 
         wanted = ((self._reference, "reference_log_probs", "ref"), (self._critic, "values", "values"))

@@ -20,7 +20,7 @@ from megarl.data.sources import Split
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.planner.hardware import local_gpu, named_device
-from megarl.planner.layouts import check_models, suggesting_layouts
+from megarl.planner.layouts import check_engine, check_models, suggesting_layouts
 from megarl.planner.models import Models, recipe_models
 from megarl.planner.report import memory_warning
 from megarl.rewards import code
@@ -54,7 +54,7 @@ def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]
     data, splits = recipe.data, get_args(Split)
     columns = Columns(data.prompt_column, data.answer_column, supervised=True)
     files = {f"data.{s}": [read_conversations([own], columns, s) for own in getattr(data, s) or []] for s in splits}
-    architecture = find_architecture(recipe.model.path)
+    architecture = find_architecture(recipe.model.path, backend=recipe.actor.backend)
     with suggesting_layouts(with_engines=False):
         check_models(recipe, {"actor": architecture}, with_engines=False)
     return files, architecture
@@ -65,8 +65,11 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     train_files, val_files, models = check_inputs(recipe, _ROWS_BEFORE_THE_MODEL)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
-            notice(f"Removed expandable_segments from {variable}: weight sync and SGLang's memory release fail with it")
+            notice(
+                f"Removed expandable_segments from {variable}: weight sync and the engine's memory release fail with it"
+            )
     device, architecture = find_devices(recipe.cluster), models["actor"]
+    check_engine(recipe, recipe.rollout.engine_on(device))
     hardware = named_device("cpu") if device == "cpu" else local_gpu()  # a cluster's head may have none to go by
     if hardware and (warning := memory_warning(recipe, models, hardware, free_host_bytes())):
         notice(warning)
@@ -93,9 +96,9 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
     sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
-    sglang_on_gpu = job.engine_name == "sglang" and device == "cuda"
-    if not sglang_on_gpu and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
-        notice("rollout.memory_fraction has no effect here: it applies to SGLang on a GPU")
+    takes_a_share = job.engine_name != "transformers" and device == "cuda"
+    if not takes_a_share and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
+        notice("rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU")
     _check_own_functions(recipe)
     if recipe.agent.multi_turn:
         from megarl.agents.runner import RunnerSpec
@@ -125,8 +128,8 @@ def _specs(
 ) -> tuple["LearnerSpec", str, "EngineSpec"]:
     from megarl.rollout.backends import ENGINES
     from megarl.rollout.engine import EngineSpec
+    from megarl.training.backends import check_spec
     from megarl.training.learner import LearnerSpec
-    from megarl.training.megatron import check_spec
 
     rollout = recipe.rollout
     dtype, name = recipe.model.dtype_on(device), rollout.engine_on(device)
@@ -142,7 +145,9 @@ def _specs(
         recipe.run.prometheus,
         sampling.routes,
     )
-    actor = LearnerSpec(folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split")
+    actor = LearnerSpec(
+        folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split", seed=recipe.run.seed
+    )
     ENGINES[name].check(engine)
     check_spec(actor)
     return actor, name, engine

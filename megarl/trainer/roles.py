@@ -40,17 +40,17 @@ def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> t
 
 
 def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
-    from megarl.training.megatron import check_spec
+    from megarl.training.backends import check_spec
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
-    if recipe.algorithm.kl_coef:
+    if recipe.loads_reference:
         yield _frozen(job, "reference")
     if critic is None:
         return
     if critic.warmup_steps >= job.steps:
         raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
     if critic.path is not None:
-        architecture = find_architecture(critic.path, "critic.path")
+        architecture = find_architecture(critic.path, "critic.path", critic.backend)
         if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, job.train, job.val):
             raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
         folder = open_folder(critic.path, architecture, "critic.path")
@@ -70,7 +70,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
     if obstacle := engine_obstacle("reward.judge", EngineParallel(config.tp), model):
         raise InputError(obstacle)
     if config.tp > 1 and ENGINES[job.engine_name].embedded:
-        raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang")
+        raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang or vllm")
     room = min(config.max_prompt_tokens, model.context - config.max_tokens)
     if room < 1:
         raise InputError(f"reward.judge.max_tokens={config.max_tokens} leaves the judge no room for its prompt")
@@ -88,6 +88,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
         metrics=False,
         routes=False,
     )
+    ENGINES[job.engine_name].check(replace(engine, args={}))
     sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
     return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 

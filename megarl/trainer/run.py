@@ -7,7 +7,7 @@ from dataclasses import replace
 from megarl.agents.episodes import open_episodes
 from megarl.agents.runner import RunnerSpec
 from megarl.cluster.launch import open_cluster
-from megarl.config.placement import parallel_of
+from megarl.config.placement import learner_config, parallel_of
 from megarl.hybrid_engine.startup import Parts, Rollout, start_parts
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Request
@@ -25,8 +25,10 @@ from megarl.trainer.run_folder import RunFolder, open_run_folder
 from megarl.trainer.scoring import RuleScoring, Scoring, open_rule_scoring
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
+from megarl.weights.trainer_layouts import fsdp_shards
 
 _PROBE_TOKENS = 8
+_BACK_ENDS = {"megatron": "Megatron", "fsdp": "FSDP2"}
 
 
 async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> None:
@@ -148,7 +150,12 @@ def _describe_role(job: Job, role: str) -> str:
         groups = _above_one(job.recipe.rollout, "ep", "dp")
         return f"{job.engine_name}{where} at tp={parallel.tp}{groups} with {copies} replica(s)"
     stages = f"pp={parallel.pp}{_above_one(parallel, 'vpp', 'cp', 'ep')}"
-    return f"{'Megatron' if role == 'actor' else role}{where} at tp={parallel.tp} {stages} dp={copies}"
+    config = learner_config(job.recipe, role)
+    lora, name = f" with LoRA of rank {config.lora.rank}" if config.lora else "", _BACK_ENDS[config.backend]
+    sizes = f"tp={parallel.tp} {stages} dp={copies}"
+    if config.backend == "fsdp":
+        sizes = f"dp={copies} fsdp_size={fsdp_shards(config, len(pool))}"
+    return f"{name if role == 'actor' else role}{where} at {sizes}{lora}"
 
 
 def _above_one(sizes: object, *names: str) -> str:

@@ -26,9 +26,9 @@ from megarl.trainer.run_folder import open_run_folder
 from megarl.trainer.sizes import check_vocabulary
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
+from megarl.training.backends import check_spec
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import LearnerSpec
-from megarl.training.megatron import check_spec
 from megarl.training.schedule import learning_rate
 from megarl.trajectory import Sampling, Trajectory
 from megarl.weights.folder import open_folder
@@ -51,7 +51,9 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     """Raises InputError."""
     files, architecture = check_sft_inputs(recipe)
     device, folder = find_devices(recipe.cluster), open_folder(recipe.model.path, architecture)
-    actor = LearnerSpec(folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()))
+    actor = LearnerSpec(
+        folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed
+    )
     check_spec(actor)
     for text in folder.notices():
         notice(text)

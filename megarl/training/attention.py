@@ -56,35 +56,44 @@ class PackedInputs:
         )
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float) -> Tensor:
-    """Each is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right."""
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None = None
+) -> Tensor:
+    """Each is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right.
+
+    With a `window`, a query sees that many keys, its own included.
+    """
     if (width := value.shape[-1]) != query.shape[-1]:  # the kernels that never hold all scores need equal widths
         widest = max(width, query.shape[-1])
         query, key, value = (
             x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
         )
-        return packed_attention(query, key, value, inputs, scale)[..., :width]
+        return packed_attention(query, key, value, inputs, scale, window)[..., :width]
     with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
         if query.is_cuda and query.dtype != torch.float32:  # flash attention has no fp32 kernel
-            return _flash(query, keys, values, inputs, scale)
+            return _flash(query, keys, values, inputs, scale, window)
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
-        return torch.cat([_attend(*segment, scale) for segment in segments])
+        return torch.cat([_attend(*segment, scale, window) for segment in segments])
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
     grouped: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}  # 2.11 groups heads unasked
-    output = varlen_attn(query.contiguous(), key, value, *lengths, scale=scale, window_size=(-1, 0), **grouped)
+    output = varlen_attn(
+        query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0), **grouped
+    )
     assert isinstance(output, Tensor)
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     prefix = len(key) - len(query)
-    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix) if prefix else None
+    mask, reach = None, min(window or len(key), len(key))
+    if prefix or reach < len(key):
+        mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix).triu_(prefix - reach + 1)
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)

@@ -13,19 +13,20 @@ from megarl.weights.architecture import Architecture
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch]) -> float:
+def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
     """Forward and backward, for the tokens really computed. Recomputation does not count."""
     per_pair = model.layers * model.heads * (model.head_dim + model.value_dim)
-    products, head_rows = 0, 1 if model.scalar_head else model.vocab
+    products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
     for micro_batch in micro_batches:
         attended = 0
         for family in by_prompt(micro_batch):
             prompt = len(family[0].prompt.tokens)
             attended += prompt * (prompt + 1) // 2
             attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
-        products += model.products_per_token() * count_rows(micro_batch) + per_pair * attended
+        products += model.products_per_token() * count_rows(micro_batch)
+        attention += per_pair * attended
         products += head_rows * model.hidden * sum(trajectory.sampled_count for trajectory in micro_batch)
-    return 6.0 * products
+    return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
 
 
 class DeviceRate:

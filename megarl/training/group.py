@@ -12,10 +12,10 @@ import numpy as np
 from megarl.algorithms.objectives import Objective
 from megarl.cluster.stash import Stash
 from megarl.cluster.workers import Worker, WorkerGroup
-from megarl.data.batching import MicroBatch, split_batch
+from megarl.data.batching import MicroBatch, one_by_one, split_batch
+from megarl.training.backends import build_learner
 from megarl.training.flops import DeviceRate, update_flops
 from megarl.training.learner import Learner, LearnerSpec, Totals
-from megarl.training.megatron import build_learner
 from megarl.training.world import World
 from megarl.trajectory import Floats, Prompt, Trajectory
 from megarl.weights.megatron_layout import megatron_coordinates
@@ -23,8 +23,14 @@ from megarl.weights.megatron_layout import megatron_coordinates
 
 class LearnerGroup:
     def __init__(
-        self, spec: LearnerSpec, world: WorkerGroup[World], ranks: WorkerGroup[Learner], peak_flops: float
+        self,
+        spec: LearnerSpec,
+        world: WorkerGroup[World],
+        ranks: WorkerGroup[Learner],
+        peak_flops: float,
+        packs: bool = True,
     ) -> None:
+        self._packs = packs
         self.spec, self.world, self.ranks, self.peak_flops = spec, world, ranks, peak_flops
         devices, parallel = len(ranks.workers), spec.config.parallel
         self._places = [megatron_coordinates(rank, devices, parallel) for rank in range(devices)]
@@ -39,15 +45,18 @@ class LearnerGroup:
             f"{spec.role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
         )
         rates = await WorkerGroup.create("device", world.processes, DeviceRate, [(rank,) for rank in ranks.workers])
-        return cls(spec, world, ranks, sum(await rates.call(DeviceRate.peak)))
+        return cls(
+            spec, world, ranks, sum(await rates.call(DeviceRate.peak)), all(await ranks.call(Learner.packs_sequences))
+        )
 
     def residents(self) -> list[tuple[Worker[Learner], Worker[World]]]:
         """What each process holds, as arguments for an object that joins them there."""
         return list(zip(self.ranks.workers, self.world.workers, strict=True))
 
-    async def outputs(self, batch: Sequence[Trajectory]) -> list[Floats]:
+    async def outputs(self, batch: Sequence[Trajectory], adapted: bool = True) -> list[Floats]:
         """What the current weights make of each trajectory's sampled tokens: log-probs, or a critic's values."""
-        replies = await self.ranks.scatter(Learner.outputs, [(own,) for own in self._by_rank(self._split(batch))])
+        method = Learner.outputs if adapted else Learner.base_outputs
+        replies = await self.ranks.scatter(method, [(own,) for own in self._by_rank(self._split(batch))])
         found = {key: values for rank in self._speakers for key, values in replies[rank].items()}
         return [np.concatenate([found[t.group, t.sample, i] for i in range(len(t.restarts) + 1)]) for t in batch]
 
@@ -70,7 +79,7 @@ class LearnerGroup:
         for shares in [self._split(update) for update in updates] * passes:
             replies = await self.ranks.scatter(Learner.update, [(own, objective, lr) for own in self._by_rank(shares)])
             reports.append([replies[rank] for rank in self._speakers])
-            flops += sum(update_flops(self.spec.architecture, share) for share in shares)
+            flops += sum(update_flops(self.spec.architecture, share, self.spec.trains_weights) for share in shares)
         seconds = time.perf_counter() - started
         speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
         return _metrics(role, reports) | {f"{role}/lr": lr} | speed
@@ -78,6 +87,8 @@ class LearnerGroup:
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel
         lean, wave = _for_learners(batch, self.spec.role), parallel.pp if parallel.vpp > 1 else 1
+        if not self._packs:
+            return one_by_one(lean, len(self._speakers))
         return split_batch(lean, len(self._speakers), cap, parallel.row_multiple, wave)
 
     def _by_rank(self, shares: list[list[MicroBatch]]) -> list[Any]:

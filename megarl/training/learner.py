@@ -1,10 +1,11 @@
 """One rank of a model in training. A back end supplies the passes; packing, loss and weighting are all here."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,12 +19,18 @@ from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
 from megarl.training.attention import to_device
+from megarl.training.lora import Adapter
 from megarl.training.offload import Offloader
+from megarl.training.trained import Holding, Trained
 from megarl.trajectory import Floats, Sampling
+from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
+from megarl.weights.buckets import Read, in_words
 from megarl.weights.folder import ModelFolder
-from megarl.weights.layout import Layout
+from megarl.weights.layout import Box, slices
+from megarl.weights.loading import load_weights
 
+Outputs = dict[tuple[int, int, int], Floats]
 Part = Literal["weights", "optimizer"]  # the optimizer includes the gradients
 # Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
 PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
@@ -39,11 +46,22 @@ class LearnerSpec:
     role: Literal["actor", "critic", "reference", "reward", "judge"] = "actor"
     frozen: bool = False  # it has no gradients or optimizer
     alone: bool = False  # no other model or engine needs its place on the devices
-    resuming: bool = False  # a checkpoint will fill it, so it does not read the model's weights
+    resuming: bool = False  # a checkpoint will fill what is trained, so the model's weights may go unread
+    seed: int = 0  # of a new adapter
 
     @property
     def architecture(self) -> Architecture:
         return self.model.architecture.with_scalar_head() if self.role == "critic" else self.model.architecture
+
+    @property
+    def trains_weights(self) -> bool:
+        """The model's own, and not an adapter's."""
+        return not self.frozen and self.config.lora is None
+
+    @property
+    def saved(self) -> Architecture:
+        """The tensors that a checkpoint holds."""
+        return adapter_of(self.architecture, self.config.lora) if self.config.lora else self.architecture
 
     @property
     def max_tokens(self) -> int:
@@ -68,25 +86,45 @@ class Totals:
     overall: dict[str, float] = field(default_factory=dict)  # the same on every rank
 
 
-class OptimizerShard(NamedTuple):
-    """The range of a flattened parameter that one rank updates."""
-
-    parameter: str
-    start: int
-    stop: int
-    states: dict[str, Tensor]  # live and flat: `exp_avg`, `exp_avg_sq` and, unless the weights are fp32, `param`
-
-
 class Learner(ABC):
-    layout: Layout
-    copies: set[str]  # parameters that another rank saves
-    constants: set[str]  # those that are not trained, and so have no optimizer state
+    holding: Holding  # of the model's own weights
+    trained: Trained  # unless it is frozen
+    adapter: Adapter | None = None
 
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
-        self._offloaders: dict[Part, Offloader] = {"weights": Offloader(constant=spec.frozen), "optimizer": Offloader()}
+        self._offloaders: dict[Part, Offloader] = {
+            "weights": Offloader(not spec.trains_weights),
+            "optimizer": Offloader(),
+        }
 
-    def outputs(self, micro_batches: Sequence[MicroBatch]) -> dict[tuple[int, int, int], Floats]:
+    def packs_sequences(self) -> bool:
+        """If not, a micro-batch must hold one trajectory."""
+        return True
+
+    def reader(self) -> Read:
+        """Of the weights that engines and exports get: with any adapter merged in, and constants as their bits."""
+        layout, parameters, _, constants = self.holding
+        pieces, dtype = layout.by_parameter() if self.adapter else {}, getattr(torch, self.spec.dtype)
+
+        def read(name: str, box: Box) -> Tensor:
+            weights = (in_words(parameters[name], dtype) if name in constants else parameters[name].detach())[
+                slices(box)
+            ]
+            return self.adapter.merged(weights, box, pieces[name].pieces) if self.adapter else weights
+
+        return read
+
+    def base_outputs(self, micro_batches: Sequence[MicroBatch]) -> Outputs:
+        """`outputs` without the adapter."""
+        assert self.adapter is not None
+        self.adapter.enabled = False
+        try:
+            return self.outputs(micro_batches)
+        finally:
+            self.adapter.enabled = True
+
+    def outputs(self, micro_batches: Sequence[MicroBatch]) -> Outputs:
         """Log-probs or values at sampled tokens, by group, sample and segment. Empty before the last stage."""
         self.require("weights")
         kept = []
@@ -97,7 +135,7 @@ class Learner(ABC):
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
-        found: dict[tuple[int, int, int], Floats] = {}
+        found: Outputs = {}
         for trajectories, output in kept:
             parts = output.cpu().split([trajectory.sampled_count for trajectory in trajectories])
             found |= {(t.group, t.sample, t.segment): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
@@ -116,18 +154,23 @@ class Learner(ABC):
             tally.add(terms, weights)
             return torch.sum(terms.loss * weights)
 
-        overall = self._run(self._pack(micro_batches), loss, backward=True)
-        grad_norm = self._grad_norm()
+        with self.adapter.summing_gradients() if self.adapter else contextlib.nullcontext():
+            overall = self._run(self._pack(micro_batches), loss, backward=True)
+        grad_norm = self.trained.grad_norm()
         if math.isfinite(grad_norm):
             limit = self.spec.config.optimizer.max_grad_norm or math.inf
-            self._step(lr, min(limit / (grad_norm + 1e-6), 1.0))
+            self.trained.step(lr, min(limit / (grad_norm + 1e-6), 1.0))
         return tally.totals(grad_norm, overall)
 
     def offload(self, part: Part) -> None:
         """As much of it as the recipe offloads. Gradients are dropped, since each update begins by zeroing them."""
 
         def leaving(kind: Offloaded) -> Iterable[Tensor]:
-            return self._tensors(kind) if kind in self.spec.offloaded else ()
+            if kind not in self.spec.offloaded or (self.spec.frozen and kind != "weights"):
+                return ()
+            if kind == "weights":
+                return self.holding.parameters.values()
+            return self.trained.on_device if kind == "optimizer" else self.trained.gradients()
 
         self._offloaders[part].offload(leaving(part), leaving("gradients") if part == "optimizer" else ())
         if self.device.type == "cuda":
@@ -145,37 +188,13 @@ class Learner(ABC):
     def _pack(self, micro_batches: Sequence[MicroBatch]) -> list[Pack]:
         return [pack(micro_batch, self.spec.config.parallel.row_multiple) for micro_batch in micro_batches]
 
-    @abstractmethod
-    def parameters(self) -> dict[str, Tensor]:
-        """The live parameters, under the names of this rank's layout."""
-
-    @abstractmethod
-    def optimizer_shards(self) -> Iterable[OptimizerShard]:
-        """Those of all data-parallel ranks together cover each parameter once."""
-
-    @property
-    @abstractmethod
-    def updates(self) -> int:
-        """How many Adam has made, for its bias correction."""
-
-    @updates.setter
-    @abstractmethod
-    def updates(self, count: int) -> None: ...
+    def _load(self, holding: Holding) -> None:
+        if not (self.spec.resuming and self.spec.trains_weights):
+            load_weights(self.spec.model, holding.layout, holding.parameters)
 
     @abstractmethod
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
         """With `backward`, leaves the gradient of the losses summed over all packs and ranks. Returns metrics."""
-
-    @abstractmethod
-    def _grad_norm(self) -> float: ...
-
-    @abstractmethod
-    def _step(self, lr: float, grad_scale: float) -> None:
-        """On return `parameters()` holds the new weights on every rank."""
-
-    @abstractmethod
-    def _tensors(self, kind: Offloaded) -> Iterable[Tensor]:
-        """Those that lie on the device."""
 
 
 def _token_fields(packed: Pack, names: Sequence[str]) -> Floats:

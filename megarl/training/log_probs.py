@@ -1,4 +1,4 @@
-"""Log-probabilities and entropy from hidden states, a slice of the vocabulary at a time, so full logits never exist."""
+"""The heads: values, or log-probs and entropy a slice of the vocabulary at a time, so that full logits never exist."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+
+class ValueHead(nn.Linear):
+    """[tokens, width] to [tokens, 1], in fp32. It starts at zero."""
+
+    def __init__(self, width: int, dtype: torch.dtype, device: str | None = None) -> None:
+        super().__init__(width, 1, bias=False, dtype=dtype, device=device)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self.weight.float().T
 
 
 @dataclass(frozen=True)
@@ -81,8 +92,10 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, labels, normaliser, mean = ctx.saved_tensors
         by_log_prob = torch.zeros_like(mean) if grads[0] is None else grads[0] / ctx.temperature
         by_entropy = None if grads[1] is None else grads[1] / ctx.temperature
-        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        weight_grad[ctx.shard.size :] = 0
+        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), None
+        if ctx.needs_input_grad[1]:
+            weight_grad = torch.empty_like(weight)
+            weight_grad[ctx.shard.size :] = 0
         for rows, logits in _chunks(hidden, weight, ctx.temperature, ctx.shard):
             # d log_prob / dz = onehot - p, and d entropy / dz = -p (z - mean).
             factor = -by_log_prob[:, None]
@@ -92,7 +105,8 @@ class _ChunkedHead(torch.autograd.Function):
             columns, inside = _columns(labels, rows)
             logit_grad = logit_grad.scatter_add_(1, columns, (by_log_prob * inside)[:, None]).to(hidden.dtype)
             hidden_grad += logit_grad @ weight[rows]
-            torch.mm(logit_grad.T, hidden, out=weight_grad[rows])
+            if weight_grad is not None:
+                torch.mm(logit_grad.T, hidden, out=weight_grad[rows])
         if ctx.shard.group is not None and ctx.shard.group.size() > 1:
             dist.all_reduce(hidden_grad, group=ctx.shard.group)
         return hidden_grad.to(hidden.dtype), weight_grad, None, None, None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from megarl.cluster.memory import free_host_bytes
@@ -21,7 +22,7 @@ _MASTER = f"{OPTIMIZER}param."
 class StateFiles:
     def __init__(self, learner: Learner, world: World) -> None:
         self._learner, self._file = learner, f"__{world.rank}_0.distcp"
-        self._regions = Regions(learner.layout, learner.spec.architecture)
+        self._regions = Regions(learner.trained.holding.layout, learner.spec.saved)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._written: Future[list[Chunk]] = Future()
 
@@ -39,7 +40,7 @@ class StateFiles:
         else:
             self._written = Future()
             self._written.set_result(_write(folder / self._file, regions))
-        return self._learner.updates
+        return self._learner.trained.updates
 
     async def finish_save(self) -> list[Chunk]:
         return await asyncio.wrap_future(self._written)
@@ -50,28 +51,28 @@ class StateFiles:
         reader = ChunkReader(folder)
         # Weights in fp32 are their own master copy, and a run may resume in another type than it was saved in.
         exact = _MASTER if any(key.startswith(_MASTER) for key in reader.tensors) else ""
-        prefix = exact if self._learner.spec.dtype == "float32" else ""
-        parameters = self._learner.parameters()
+        _, parameters, _, constants = self._learner.trained.holding
         regions: list[Region] = []
         for name, parameter in parameters.items():
-            regions += self._regions.of(name, parameter, prefix="" if name in self._learner.constants else prefix)
-        for shard in self._learner.optimizer_shards():
+            is_master = parameter.dtype == torch.float32 and name not in constants
+            regions += self._regions.of(name, parameter, prefix=exact if is_master else "")
+        for shard in self._learner.trained.optimizer_shards():
             for kind, flat in shard.states.items():
                 prefix = exact if kind == "param" else f"{OPTIMIZER}{kind}."
                 regions += self._flat(shard.parameter, parameters[shard.parameter], shard.start, flat, prefix)
         reader.fill(regions)
-        self._learner.updates = updates
+        self._learner.trained.resume_at(updates)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     def _own_share(self) -> Iterator[Region]:
         """Data-parallel ranks divide the weights as they divide the optimizer."""
-        parameters = self._learner.parameters()
-        for name in sorted(self._learner.constants - self._learner.copies):
+        _, parameters, copies, constants = self._learner.trained.holding
+        for name in sorted(constants - copies):
             yield from self._regions.of(name, parameters[name])
-        for name, start, stop, states in self._learner.optimizer_shards():
-            if name not in self._learner.copies:
+        for name, start, stop, states in self._learner.trained.optimizer_shards():
+            if name not in copies:
                 parameter = parameters[name].detach()
                 yield from self._flat(name, parameter, start, parameter.view(-1)[start:stop], "")
                 for kind, flat in states.items():

@@ -2,14 +2,17 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"  # a classifier's or critic's head
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"  # in fp32 whatever the weights' type, and never trained
+_CONSTANT_BYTES = {"float32": 4, "int32": 4, "int64": 8}
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,29 @@ class Latent:
     value_dim: int
 
 
+class Listed(NamedTuple):
+    """A tensor of a model that is outside the weight map, as transformers holds it in memory."""
+
+    name: str
+    shape: Shape
+    # `transposed` is a linear layer stored as [in, out]. A constant is a buffer, and keeps its type in every run.
+    kind: Literal["linear", "transposed", "table", "other", "head", "float32", "int32", "int64"] = "other"
+
+    @property
+    def constant(self) -> bool:
+        return self.kind in _CONSTANT_BYTES
+
+    @property
+    def matrix(self) -> Shape:
+        """Its shape in layouts, which join all axes but the last."""
+        return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
+
+    def in_words(self, itemsize: int) -> "Listed":
+        *rows, columns = self.matrix
+        words = (*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize) if self.constant else self.shape
+        return self._replace(shape=words)
+
+
 @dataclass(frozen=True)
 class Architecture:
     family: str
@@ -85,6 +111,7 @@ class Architecture:
     sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
     experts: Experts | None = None
     latent: Latent | None = None
+    listed: tuple[Listed, ...] = ()  # if any, they are the canonical tensors, and the sizes above serve estimates only
 
     @property
     def context(self) -> int:
@@ -124,6 +151,20 @@ class Architecture:
         """Names and shapes as in the model's safetensors files. A tied head is not a tensor of its own."""
         return _tensors(self)
 
+    def constants(self) -> dict[str, str]:
+        """The tensors that are never trained, each with its type."""
+        if self.listed:
+            return {own.name: own.kind for own in self.listed if own.constant}
+        return {name: "float32" for name in self.tensors() if name.endswith(ROUTER_BIAS)}
+
+    def blocks(self) -> list[list[str]]:
+        """The tensors, in groups that must be converted together. Only listed ones are converted, by layer."""
+        groups: dict[str, list[str]] = {}
+        for name in self.tensors():
+            layer = re.match(r".*?\.\d+\.", name) if self.listed else None
+            groups.setdefault(layer[0] if layer else name, []).append(name)
+        return list(groups.values())
+
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
@@ -132,10 +173,14 @@ class Architecture:
         return _products_per_token(self)
 
     def with_scalar_head(self) -> "Architecture":
-        return replace(self, scalar_head=True, tied=False)
+        body = [own for own in self.listed if own.kind != "head" and own.name != SCORE]
+        listed = (*body, Listed(SCORE, (1, self.hidden), "linear")) if body else ()
+        return replace(self, scalar_head=True, tied=False, listed=listed)
 
     def in_words(self, itemsize: int) -> "Architecture":
         """As it lies in buckets whose elements have this size. An fp32 value fills several, and so keeps its bits."""
+        if self.listed:
+            return replace(self, listed=tuple(own.in_words(itemsize) for own in self.listed))
         return replace(self, experts=replace(self.experts, bias_words=4 // itemsize)) if self.experts else self
 
     def _mlp(self, names: tuple[str, ...], width: int) -> dict[str, Shape]:
@@ -185,6 +230,8 @@ def mlp_tensors(module: str) -> tuple[str, ...]:
 
 @functools.lru_cache(16)
 def _tensors(model: Architecture) -> dict[str, Shape]:
+    if model.listed:
+        return {own.name: own.matrix for own in model.listed}
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab, model.hidden)}
     for layer in range(model.layers):
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in model.layer_tensors(layer).items()}
@@ -198,6 +245,8 @@ def _tensors(model: Architecture) -> dict[str, Shape]:
 
 @functools.lru_cache(16)
 def _products_per_token(model: Architecture) -> int:
+    if model.listed:  # of stacked experts, few are used, and they are left out
+        return sum(math.prod(own.shape) for own in model.listed if own.kind in ("linear", "transposed"))
     in_layers = (shape for name, shape in model.tensors().items() if name.startswith("model.layers."))
     unused = (model.experts.count - model.experts.chosen) * 3 * model.experts.width if model.experts else 0
     return sum(math.prod(s) for s in in_layers if len(s) == 2) - len(model.expert_layers) * unused * model.hidden

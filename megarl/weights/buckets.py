@@ -3,7 +3,7 @@
 import os
 import secrets
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,22 +11,32 @@ import torch
 from torch import Tensor
 
 from megarl.errors import RunError
-from megarl.weights.layout import slices
+from megarl.weights.layout import Box, slices
 from megarl.weights.plan import Slot
+
+Read = Callable[[str, Box], Tensor]  # a box of a parameter, which is cast to the type of the bucket
 
 _HEADER_BYTES = 256  # holds the stamp, and keeps the data aligned
 _made_here: weakref.WeakValueDictionary[str, "Bucket"] = weakref.WeakValueDictionary()
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    """A parameter as its layout sees it: stacked experts are one matrix."""
+    return tensor.detach().flatten(0, -2) if tensor.ndim > 2 else torch.atleast_1d(tensor.detach())
+
+
 def in_words(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A parameter as its layout sees it: stacked experts are one matrix, and its bits are the bucket's elements."""
-    words = tensor.detach().view(dtype)
-    return words.view(-1, words.shape[-1]) if words.ndim > 2 else words
+    """With its bits as a bucket's elements."""
+    return as_matrix(tensor).view(dtype)
 
 
-def pack(parameters: Mapping[str, Tensor], slots: Iterable[Slot], bucket: Tensor) -> None:
+def reader(tensors: Mapping[str, Tensor]) -> Read:
+    return lambda name, box: tensors[name][slices(box)]
+
+
+def pack(read: Read, slots: Iterable[Slot], bucket: Tensor) -> None:
     for parameter, box, offset in slots:
-        piece = in_words(parameters[parameter], bucket.dtype)[slices(box)]
+        piece = read(parameter, box)
         bucket[offset : offset + piece.numel()].view(piece.shape).copy_(piece)
 
 

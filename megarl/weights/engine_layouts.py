@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from megarl.config.parallel import EngineParallel
 from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, Architecture, Experts, mlp_tensors
-from megarl.weights.holders import add_mlp, qkv_kinds, qkv_share, round_up
+from megarl.weights.holders import add_mlp, qkv_kinds, qkv_share, round_up, whole_layout
 from megarl.weights.layout import Layout, part
 
 EngineLayout = Callable[[Architecture, EngineParallel, int], Layout]  # of one rank of a replica
@@ -18,17 +18,31 @@ _REPLICATED = (
 
 
 def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
-    """Attention and the embedding are cut among `tp / dp` neighbours, and each expert among `tp / ep`."""
+    untied = bool(model.experts and not model.latent)  # SGLang's Qwen3-MoE and Mixtral never tie
+    return _fused_layout(model, parallel, rank, "experts", untied)
+
+
+def vllm_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
+    return _fused_layout(model, parallel, rank, "experts.routed_experts", untied=False)
+
+
+def _fused_layout(model: Architecture, parallel: EngineParallel, rank: int, stack: str, untied: bool) -> Layout:
+    """Attention and the embedding are cut among `tp / dp` neighbours, and each expert among `tp / ep`.
+
+    Tensors outside the weight map reach every rank whole, for the engine's own loader.
+    """
+    if model.listed:
+        return whole_layout(model)
     layout, tp = Layout(model.tensors()), parallel.tp
     attention = rank % (tp // parallel.dp), tp // parallel.dp
     _add_vocabulary(layout, EMBEDDING, EMBEDDING, *attention)
-    if not model.tied or (model.experts and not model.latent):  # SGLang's Qwen3-MoE and Mixtral never tie
+    if untied or not model.tied:
         _add_vocabulary(layout, HEAD, EMBEDDING if model.tied else HEAD, rank, tp)
     for layer in range(model.layers):
         prefix, experts = f"model.layers.{layer}.", model.experts_in(layer)
         _add_attention(layout, model, prefix, *attention)
         if experts:
-            names = (f"{prefix}{experts.block}.experts.{name}_weight" for name in ("w13", "w2"))
+            names = (f"{prefix}{experts.block}.{stack}.{name}_weight" for name in ("w13", "w2"))
             _add_experts(layout, prefix, experts, parallel, rank, *names)
         if experts is None or experts.shared_width:
             module = prefix + ("mlp.shared_experts" if experts else "mlp")
@@ -43,6 +57,8 @@ def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> L
 
 def transformers_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
     """In memory, transformers stacks a layer's experts, and calls their module `mlp` in every family."""
+    if model.listed:
+        return whole_layout(model)
     layout = Layout(model.tensors())
     for name in layout.tensors:
         if ".experts." not in name:
@@ -54,7 +70,11 @@ def transformers_layout(model: Architecture, parallel: EngineParallel, rank: int
     return layout
 
 
-ENGINE_LAYOUTS: dict[str, EngineLayout] = {"sglang": sglang_layout, "transformers": transformers_layout}
+ENGINE_LAYOUTS: dict[str, EngineLayout] = {
+    "sglang": sglang_layout,
+    "vllm": vllm_layout,
+    "transformers": transformers_layout,
+}
 
 
 def _add_vocabulary(layout: Layout, parameter: str, tensor: str, rank: int, tp: int) -> None:

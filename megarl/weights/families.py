@@ -11,6 +11,10 @@ from megarl.weights.architecture import Architecture, Experts, Latent, Llama3Sca
 Config = Mapping[str, Any]
 
 
+class UnmappedError(InputError):
+    """The weight map has no entry for the model, or for one of its settings. transformers may still know it."""
+
+
 @dataclass(frozen=True)
 class Family:
     model_class: str
@@ -112,7 +116,7 @@ def read_architecture(config: Config, classifier_allowed: bool = False) -> Archi
     for key, allowed in (_FIXED | _FIXED_IF_LATENT if family.latent else _FIXED).items():
         value = rope.get(key, config.get(key))
         if value is not None and value not in allowed:
-            raise InputError(f"config.json sets {key}={value!r}, which megarl does not implement")
+            raise UnmappedError(f"config.json sets {key}={value!r}, which megarl does not implement on Megatron")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     kv_heads = heads if family.latent else _size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
@@ -159,7 +163,9 @@ def _family(config: Config) -> Family:
     if "vision_config" in config:
         raise InputError(f"`{kind}` is a vision model, and vision models are not offered yet")
     if kind not in FAMILIES:
-        raise InputError(f"the architecture `{kind}` is not supported; megarl trains {', '.join(FAMILIES)}")
+        raise UnmappedError(
+            f"the architecture `{kind}` is not supported on Megatron, which trains {', '.join(FAMILIES)}"
+        )
     fp8_block(config)
     return FAMILIES[kind]
 
@@ -213,7 +219,7 @@ def _rope_scaling(rope: Config, config: Config, family: Family) -> Llama3Scaling
         return _yarn(rope, config, family)
     if kind != "llama3" or family.latent:
         offered = "plain and YaRN RoPE for this family" if family.latent else "plain, llama3 and YaRN RoPE"
-        raise InputError(f"config.json asks for `{kind}` RoPE scaling; megarl implements {offered}")
+        raise UnmappedError(f"config.json asks for `{kind}` RoPE scaling; on Megatron, megarl implements {offered}")
     try:
         return Llama3Scaling(**{key: rope[key] for key in Llama3Scaling.__dataclass_fields__})
     except KeyError as error:

@@ -10,12 +10,13 @@ from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
-from megarl.weights.families import fp8_block, read_architecture
+from megarl.weights.families import UnmappedError, fp8_block, read_architecture
 from megarl.weights.hub import download
 from megarl.weights.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 SCALES = "_scale_inv"  # after the name of a matrix in FP8: what each of its blocks is multiplied with
 _HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
@@ -31,6 +32,13 @@ class ModelFolder:
     files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
     fp8_block: tuple[int, int] | None = None
     has_prediction_layers: bool = False
+
+    @property
+    def name(self) -> str:
+        """As another program would be told it: the name on the hub, if the folder is in the hub's cache."""
+        repository = self.path.parent.parent.name
+        cached = self.path.parent.name == "snapshots" and repository.startswith("models--")
+        return repository.removeprefix("models--").replace("--", "/") if cached else str(self.path.resolve())
 
     @property
     def megatron(self) -> bool:
@@ -55,14 +63,23 @@ class ModelFolder:
         return tokens
 
 
-def find_architecture(model: str, key: str = "model.path") -> Architecture:
-    """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model."""
+def find_architecture(model: str, key: str = "model.path", backend: str | None = None) -> Architecture:
+    """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model, for that back end."""
     file = _fetch(model, key, ["config.json"]) / "config.json"
     if not file.is_file():
-        raise InputError(f"{key}={model} has no config.json, so it is not a model folder")
-    config = read_json(file)
+        what = "a LoRA adapter alone; use a merged model" if file.with_name(ADAPTER_CONFIG).is_file() else None
+        raise InputError(f"{key}={model} has no config.json, so it is {what or 'not a model folder'}")
+    config, classifier_allowed = read_json(file), key != "model.path"
     try:
-        return read_architecture(config, classifier_allowed=key != "model.path")
+        try:
+            return read_architecture(config, classifier_allowed)
+        except UnmappedError as error:
+            if backend != "fsdp":
+                role = "critic" if key == "critic.path" else "actor"
+                raise InputError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
+            from megarl.weights.hf_model import list_tensors  # which imports torch
+
+            return list_tensors(file.parent, classifier_allowed)
     except InputError as error:
         raise InputError(f"{key}={model}: {error}") from None
 
@@ -70,9 +87,13 @@ def find_architecture(model: str, key: str = "model.path") -> Architecture:
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
     path = _fetch(model, key, _HUB_FILES)
+    if (path / ADAPTER_CONFIG).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
+        raise InputError(f"{key}={model} holds a LoRA adapter alone; use a merged model, such as a run's hf/")
     if (path / METADATA).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
         return ModelFolder(path, architecture, _megatron_types(path, architecture), {})
     files, shapes, codes = _read_headers(path)
+    if architecture.listed:  # only transformers knows how these are stored, and it checks them as it loads
+        return ModelFolder(path, architecture, {}, files)
     expected = dict(architecture.tensors())
     if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
         shapes.setdefault(EMBEDDING, shapes.pop(HEAD))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 from megarl.weights.architecture import Architecture
 from megarl.weights.families import FAMILIES
 from megarl.weights.folder import DTYPES, INDEX, PREDICTION_LAYERS, SINGLE_FILE, ModelFolder, read_json
+from megarl.weights.holders import in_batches
 
 FILE_BYTES = 4 << 30
 _COMPANIONS = (
@@ -35,7 +37,8 @@ class SafetensorsFiles:
         self._folder, self._shapes, self._dtypes = folder, model.tensors(), dtypes
         self._sizes = {name: math.prod(shape) * _itemsize(dtypes[name]) for name, shape in self._shapes.items()}
         self._starts: dict[str, tuple[str, int]] = {}
-        for file, names in plan_files(folder, self._sizes, file_bytes).items():
+        write_file_index(folder, files := plan_files(model, self._sizes, file_bytes), sum(self._sizes.values()))
+        for file, names in files.items():
             self._write_header(file, names)
 
     def _write_header(self, file: str, names: list[str]) -> None:
@@ -61,42 +64,53 @@ class SafetensorsFiles:
             stream.write(rows.contiguous().view(torch.uint8).numpy().data)
 
 
-def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
-    """The config, tokenizer, chat template and generation settings, for weights of this type and with this head."""
+def copy_companions(model: ModelFolder, folder: Path) -> None:
+    """The tokenizer, chat template and generation settings."""
     source = model.path
     for file in (file for pattern in _COMPANIONS for file in source.glob(pattern) if file.is_file()):
         (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(source))
+
+
+def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
+    """Those, and the config for weights of this type and with this head."""
+    source = model.path
+    copy_companions(model, folder)
     original = read_json(source / "config.json")
     # The weights are dequantised, and neither a model's own code nor its prediction layers are copied.
     config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
     config |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in original}
     config |= {PREDICTION_LAYERS: 0} if model.has_prediction_layers else {}
     if scalar_head:
-        classifier = FAMILIES[config["model_type"]].model_class.replace("CausalLM", "SequenceClassification")
+        causal = (original.get("architectures") or [""])[0] or getattr(
+            FAMILIES.get(config["model_type"]), "model_class", ""
+        )
+        classifier = re.sub(
+            "(ForCausalLM|LMHeadModel)?$",
+            "ForSequenceClassification",
+            causal.removesuffix("ForSequenceClassification"),
+            count=1,
+        )
         config |= {"architectures": [classifier], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     if config == original:
         shutil.copyfile(source / "config.json", folder / "config.json")
     else:
-        _write_json(folder / "config.json", config)
+        write_json(folder / "config.json", config)
 
 
-def plan_files(folder: Path, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
-    """Tensor names by file name, from their sizes in bytes. If there are several files, this writes their index."""
-    files: list[list[str]] = []
-    used = 0
-    for name, size in sizes.items():
-        if not files or used + size > file_bytes:
-            files.append([])
-            used = 0
-        files[-1].append(name)
-        used += size
+def plan_files(model: Architecture, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
+    """Tensor names by file name, from their sizes in bytes."""
+    files = in_batches(model, file_bytes, sizes)
     if len(files) == 1:
         return {SINGLE_FILE: files[0]}
-    planned = {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
-    weight_map = {name: file for file, names in planned.items() for name in names}
-    _write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
-    return planned
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
+
+
+def write_file_index(folder: Path, files: Mapping[str, list[str]], total_bytes: int) -> None:
+    """A single file needs none."""
+    if len(files) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
 def _itemsize(dtype: str) -> int:
@@ -104,5 +118,5 @@ def _itemsize(dtype: str) -> int:
     return size
 
 
-def _write_json(path: Path, content: object) -> None:
+def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """What the holders of weights have in common: how tensors are cut, and the layout of one that cuts nothing."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from megarl.weights.architecture import Architecture
 from megarl.weights.layout import Layout, Range, part
@@ -12,6 +13,19 @@ def whole_layout(model: Architecture, names: Iterable[str] | None = None) -> Lay
     for name in layout.tensors if names is None else names:
         layout.add_whole(name, name)
     return layout
+
+
+def in_batches(model: Architecture, most: int, sizes: Mapping[str, int] | None = None) -> list[list[str]]:
+    """The names of its tensors, in batches of whole blocks. Only one block can pass `most` elements, or `sizes`."""
+    batches, used = list[list[str]](), 0
+    for names in model.blocks():
+        size = sum(sizes[name] if sizes else math.prod(model.tensors()[name]) for name in names)
+        if not batches or used + size > most:
+            batches.append([])
+            used = 0
+        batches[-1] += names
+        used += size
+    return batches
 
 
 def add_mlp(layout: Layout, fused: str, down: str, tensors: Sequence[str], rank: int = 0, tp: int = 1) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, SCORE
+from megarl.weights.buckets import as_matrix
 from megarl.weights.folder import SCALES, ModelFolder
 from megarl.weights.layout import Box, Layout, slices
 from megarl.weights.megatron_files import ChunkReader, Regions
@@ -26,7 +27,16 @@ def loader(folder: ModelFolder) -> Loader:
     """`load_weights` for many calls, from any thread. No file stays mapped between them."""
     if folder.megatron:
         return functools.partial(_load_chunks, folder, ChunkReader(folder.path))
-    return functools.partial(_load_safetensors, folder)
+    return functools.partial(_load_pretrained if folder.architecture.listed else _load_safetensors, folder)
+
+
+def _load_pretrained(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
+    from megarl.weights.hf_model import pretrained_tensors
+
+    tensors = pretrained_tensors(folder)
+    for piece in (piece for piece in layout.pieces if piece.tensor != SCORE or folder.architecture.scalar_head):
+        stored = as_matrix(tensors[piece.tensor])[slices(piece.box)]
+        parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(stored)
 
 
 def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, parameters: Mapping[str, Tensor]) -> None:

@@ -95,7 +95,7 @@ def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> N
         for chunk, box in zip(own, boxes, strict=True):
             spans[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
     empty = _archived([None])
-    for key in _extra_state_keys(model):
+    for key in () if model.listed else _extra_state_keys(model):
         entries[key] = dcp.BytesStorageMetadata()
         spans[dcp.MetadataIndex(key)] = _StorageInfo("extra_state.distcp", 0, len(empty))
     (folder / "extra_state.distcp").write_bytes(empty)

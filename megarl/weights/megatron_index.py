@@ -2,7 +2,7 @@
 
 A key holds one parameter of the uncut Megatron model, with the layers stacked along a first axis and the experts along
 the next. Where dense layers come before those with experts, each layer has keys of its own. Chunks lie in `.distcp`
-files, and `.metadata` is their index.
+files, and `.metadata` is their index. Tensors outside the weight map, and adapters, keep their own names as keys.
 """
 
 import functools
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.weights.architecture import Architecture, Shape
+from megarl.weights.holders import whole_layout
 from megarl.weights.layout import Box, Layout
 from megarl.weights.megatron_layout import EXPERT, Coordinates, megatron_layout
 
@@ -45,12 +46,12 @@ class StoredTensor:
 
 @functools.cache
 def stored_layout(model: Architecture) -> Layout:
-    return megatron_layout(model, ParallelConfig(), Coordinates())
+    return whole_layout(model) if model.listed else megatron_layout(model, ParallelConfig(), Coordinates())
 
 
 def place(model: Architecture, parameter: str, box: Box) -> tuple[str, Box]:
     """The key and box at which a box of one of `stored_layout`'s parameters is stored."""
-    if not (match := _LAYER.fullmatch(parameter)):
+    if model.listed or not (match := _LAYER.fullmatch(parameter)):
         return parameter, box
     layer, expert, name = match.groups()
     stacked = not (model.experts and model.experts.dense_layers)

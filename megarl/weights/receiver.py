@@ -2,13 +2,16 @@
 
 import pickle
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.weights.architecture import Shape
+from megarl.weights.architecture import Architecture, Shape
 from megarl.weights.buckets import Bucket, BucketHandle, in_words, unpack
 from megarl.weights.layout import check_shapes, volume
 from megarl.weights.plan import Slot
@@ -22,6 +25,7 @@ class Link:
     shapes: dict[str, Shape]  # from its layout
     filled: dict[str, int]  # from its layout
     rounds: list[list[Slot]]
+    staged: tuple[Path, Architecture] | None = None  # the model, if its tensors go through the engine's own loader
 
     def leave(self, file: Path) -> None:
         """In the private folder of the node that both sides are on, since all links together would swamp the driver."""
@@ -59,11 +63,7 @@ class Receiver:
 
     def load(self, index: int) -> None:
         """On return the inbox may be refilled."""
-        if (found := self._inbox.stamp()) != (self._version, index):
-            raise RunError(f"the inbox holds (version, round) {found}, not {(self._version, index)}")
-        slots = self._link.rounds[index]
-        unpack(self._inbox.data, slots, self._parameters)
-        self._inbox.synchronize()
+        _empty_inbox(self._inbox, (self._version, index), slots := self._link.rounds[index], self._parameters)
         for slot in slots:
             self._written[slot.parameter] += volume(slot.box)
 
@@ -81,3 +81,51 @@ class Receiver:
     def _live(self) -> dict[str, Tensor]:
         stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._link.shapes}
         return stored | dict(self._model.named_parameters())
+
+
+class StagingReceiver:
+    """For a model outside the weight map: each layer is put together, and handed to the model's `load_weights`."""
+
+    def __init__(self, model: Any, link: Link, folder: Path, architecture: Architecture) -> None:
+        from megarl.weights.hf_model import storing
+
+        self._model, self._link, self._inbox = model, link, Bucket.open(link.inbox)
+        self._as_stored, self._blocks = storing(folder, architecture), architecture.blocks()
+        self.begin(-1)
+
+    def begin(self, version: int) -> None:
+        self._version, self._missing, self._waiting = version, dict(self._link.filled), list(self._blocks)
+        self._staged: dict[str, Tensor] = {}
+        self._loaded: set[str] = set()
+
+    def load(self, index: int) -> None:
+        for name, box, _ in (slots := self._link.rounds[index]):
+            if name not in self._staged:
+                self._staged[name] = self._inbox.data.new_empty(self._link.shapes[name])
+            self._missing[name] -= volume(box)
+        _empty_inbox(self._inbox, (self._version, index), slots, self._staged)
+        for block in [block for block in self._waiting if not any(self._missing[name] for name in block)]:
+            tensors = self._as_stored({name: self._staged.pop(name) for name in block})
+            with torch.no_grad():
+                self._loaded |= self._model.load_weights(iter(tensors.items())) or set()
+            self._waiting.remove(block)
+
+    def finish(self) -> None:
+        for name, missing in self._missing.items():
+            if missing:
+                expected = self._link.filled[name]
+                raise RunError(f"{name} received {expected - missing} of its {expected} elements")
+        # vLLM's models say what they loaded, and most of SGLang's do not.
+        if self._loaded and (left := dict(self._model.named_parameters()).keys() - self._loaded):
+            raise RunError(f"the engine's loader left out {min(left)}; use rollout.engine=transformers")
+
+
+def receiver_for(model: nn.Module, link: Link) -> Receiver | StagingReceiver:
+    return StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
+
+
+def _empty_inbox(inbox: Bucket, stamp: tuple[int, int], slots: list[Slot], tensors: Mapping[str, Tensor]) -> None:
+    if (found := inbox.stamp()) != stamp:
+        raise RunError(f"the inbox holds (version, round) {found}, not {stamp}")
+    unpack(inbox.data, slots, tensors)
+    inbox.synchronize()

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.parallel import EngineParallel, ParallelConfig
+from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
+from megarl.config.schema import LearnerConfig
 from megarl.weights.architecture import Architecture
-from megarl.weights.engine_layouts import EngineLayout
+from megarl.weights.engine_layouts import EngineLayout, transformers_layout
+from megarl.weights.holders import in_batches, whole_layout
 from megarl.weights.layout import Layout, intersect, volume
-from megarl.weights.megatron_layout import megatron_layouts
-from megarl.weights.plan import Transfer
+from megarl.weights.plan import Round, Transfer
+from megarl.weights.trainer_layouts import trainer_layouts
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Wiring:
     model: Architecture
     itemsize: int
     placement: Placement
-    trainer: ParallelConfig
+    trainer: LearnerConfig
     engine: EngineParallel
     engine_layout: EngineLayout
 
@@ -36,7 +38,7 @@ class Wiring:
     @functools.cached_property
     def sources(self) -> list[Layout]:
         trainers = len(self.placement.of("actor"))
-        layouts = megatron_layouts(self.model.in_words(self.itemsize), trainers, self.trainer)
+        layouts = trainer_layouts(self.model.in_words(self.itemsize), trainers, self.trainer)
         return layouts + [Layout({})] * (len(self.members) - trainers)
 
     @functools.cached_property
@@ -60,9 +62,24 @@ class Wiring:
     def minimum_bytes(self) -> int:
         return minimum_elements(self.sources, self.targets) * self.itemsize
 
-    def transfer(self, bucket_mib: float) -> Transfer:
+    @property
+    def staged(self) -> bool:
+        """Whether tensors are put together in the engine, for its own loader."""
+        return bool(self.model.listed) and self.engine_layout is not transformers_layout
+
+    def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]
-        return Transfer(self.sources, self.targets, nodes, int(bucket_mib * 2**20) // self.itemsize)
+        return Transfer(self.sources, targets or self.targets, nodes, int(bucket_mib * 2**20) // self.itemsize)
+
+    def rounds(self, bucket_mib: float, member: int) -> list[Round]:
+        """Staged tensors go a few layers at a time, so that an engine never holds many that are half done."""
+        if not self.staged:
+            return self.transfer(bucket_mib).rounds(member)
+        model, rounds = self.model.in_words(self.itemsize), []
+        for names in in_batches(model, int(bucket_mib * 2**20) // self.itemsize):
+            batch = whole_layout(model, names)
+            rounds += self.transfer(bucket_mib, [batch if own.shapes else own for own in self.targets]).rounds(member)
+        return rounds
 
 
 def shared_elements(source: Layout, target: Layout) -> int:

@@ -43,14 +43,15 @@ def exact_fp32(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shapes", [[(8, 64), (2, 64), (2, 64)], [(4, 192), (4, 192), (4, 128)]], ids=["GQA", "latent"])
-def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes):
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes, window):
     packed = pack(tiny.awkward_batch(), 2)
     inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cuda"))
     tensors = [torch.randn(len(packed.tokens), *shape, device="cuda").bfloat16() for shape in shapes]
     results = []
     for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
-        output = packed_attention(*leaves, inputs, leaves[0].shape[-1] ** -0.5)
+        output = packed_attention(*leaves, inputs, leaves[0].shape[-1] ** -0.5, window)
         results.append([x.float() for x in (output, *torch.autograd.grad(output.square().sum(), leaves))])
     for flash, exact in zip(*results, strict=True):
         assert (flash - exact).norm() < 0.02 * exact.norm()
@@ -93,8 +94,10 @@ async def test_gradient_over_nccl_equals_transformers(model_folder, name, device
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "llama-biased", "qwen2-yarn"])
-async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own(model_folder, figure, name):
+@pytest.mark.parametrize(
+    ("name", "backend"), [("qwen3", "megatron"), ("qwen2-yarn", "megatron"), ("qwen3", "fsdp"), ("gemma3", "fsdp")]
+)
+async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own(model_folder, figure, name, backend):
     found, batch = {}, tiny.awkward_batch()
     for dtype in (torch.float32, torch.bfloat16):
         model = reference.load(model_folder(name)).to(dtype)
@@ -102,7 +105,9 @@ async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own
         found[dtype] = reference.gradients(model)
     exact, rounded = found.values()
     theirs = max(float((rounded[key] - exact[key]).abs().max() / exact[key].abs().max()) for key in exact)
-    spec = rigs.learner_spec(model_folder(name), dtype="bfloat16", device="cuda", optimizer={"max_grad_norm": None})
+    spec = rigs.learner_spec(
+        model_folder(name), dtype="bfloat16", device="cuda", optimizer={"max_grad_norm": None}, backend=backend
+    )
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
         await update(actor, batch)
         ours, _ = await rigs.gradient_error(actor, exact)
@@ -196,6 +201,8 @@ async def test_sleeping_sglang_gives_its_memory_back():
     [
         needs(1, "rollout.engine=transformers"),
         needs(1, "rollout.engine=sglang", sglang=True),
+        pytest.param("rollout.engine=vllm", marks=[pytest.mark.gpu, pytest.mark.vllm]),
+        needs(2, "rollout.engine=transformers cluster.devices_per_node=2 actor.backend=fsdp"),
         needs(2, "rollout.engine=sglang cluster.devices_per_node=2 actor.parallel.pp=2", sglang=True),
         needs(3, "rollout.engine=sglang cluster.devices_per_node=3 rollout.tp=3", sglang=True),
         needs(2, "rollout.engine=transformers cluster.devices_per_node=2 cluster.placement=split"),

@@ -22,17 +22,25 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "engine", ["transformers", pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.full])]
+    "engine",
+    [
+        "transformers",
+        *(pytest.param(own, marks=[getattr(pytest.mark, own), pytest.mark.full]) for own in ("sglang", "vllm")),
+    ],
 )
 async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and_experts(
     ray_cluster, model_folder, tmp_path, figure, engine
 ):
-    spec, sampling = rigs.learner_spec(model_folder("qwen3-moe")), Sampling(rigs.TEMPERATURE, 110, (), routes=True)
+    spec, sampling = (
+        rigs.learner_spec(model_folder("qwen3-moe")),
+        Sampling(rigs.TEMPERATURE, 110, (), routes=engine != "vllm"),
+    )
     prompts = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64], [70, 3], [9])]
     episodes = [Episode(p, group, i, sampling, (0,)) for group, p in enumerate(prompts) for i in range(2)]
     update = with_equal_token_weights(tiny.awkward_batch())
     # With two at a time, a pause also meets requests that have not begun.
-    async with rigs.parts_on(ray_cluster, 1, spec, engine, split=1, max_running_requests=2) as rig:
+    limit = {"max_num_seqs" if engine == "vllm" else "max_running_requests": 2}
+    async with rigs.parts_on(ray_cluster, 1, spec, engine, split=1, **limit) as rig:
         hybrid, folders = rig.hybrid_engine, [model_folder("qwen3-moe")]
         await hybrid.publish()
         answers = asyncio.gather(*(single_turn(episode, rig.router) for episode in episodes))
@@ -57,7 +65,8 @@ async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and
             gaps = np.abs(reference.log_probs_and_entropy(model, t, rigs.TEMPERATURE)[0].numpy() - t.engine_log_probs)
             worst = max(worst, gaps[t.versions == version].max())  # so the cache was rebuilt under the new weights
             assert len(set(t.versions)) == 1 or gaps[t.versions != version].max() > 1e-2
-            assert_routes_are_the_models(model, t, t.versions == version)
+            if sampling.routes:
+                assert_routes_are_the_models(model, t, t.versions == version)
     figure("log-probs against their own version's", worst)
     assert worst < 1e-4
 

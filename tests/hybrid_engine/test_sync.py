@@ -1,4 +1,4 @@
-"""Weights go from real Megatron ranks into real engines, which must then agree with the trainer."""
+"""What every engine promises. Weights go from real learners into real engines, which must then agree with them."""
 
 import asyncio
 import contextlib
@@ -30,12 +30,16 @@ pytestmark = pytest.mark.slow
 PROMPTS = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64, 63, 3, 0, 51, 50], [70, 3, 64], [9])]
 
 
-def case(engine, model, tp, pp, devices, engine_tp, *marks):
-    marks = [*marks, pytest.mark.sglang] if engine == "sglang" else marks
+FSDP, LORA = {"backend": "fsdp"}, {"lora": {"rank": 4, "alpha": 128}}
+
+
+def case(engine, model, tp, pp, devices, engine_tp, *marks, **config):
+    marks = marks if engine == "transformers" else [*marks, getattr(pytest.mark, engine)]
     others = "-".join(f"{key}{size}" for key, size in pp.items()) if isinstance(pp, dict) else f"pp{pp}"
     sizes = "{}-ep{}-dp{}".format(*engine_tp) if isinstance(engine_tp, tuple) else engine_tp
+    others += "-fsdp" * ("backend" in config) + "-lora" * ("lora" in config)
     name = f"{model}-tp{tp}-{others}-on-{devices}-to-{engine}-tp{sizes}"
-    return pytest.param((engine, model, tp, pp, devices, engine_tp), id=name, marks=marks)
+    return pytest.param((engine, model, tp, pp, devices, engine_tp, config), id=name, marks=marks)
 
 
 @pytest.fixture(
@@ -43,6 +47,9 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks):
     params=[
         case("transformers", "llama-biased", 2, 1, 4, 1),
         case("sglang", "qwen3", 1, {"pp": 2, "vpp": 2}, 2, 2),
+        case("vllm", "qwen3", 1, 1, 2, 2, **FSDP, **LORA),
+        case("transformers", "gpt2", 1, 1, 2, 1, pytest.mark.full, **FSDP),
+        case("vllm", "llama-biased", 2, 2, 4, 4, pytest.mark.full),
         case("sglang", "qwen2", 4, 1, 4, 2, pytest.mark.full),
         case("sglang", "deepseek", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
         case("sglang", "llama", 1, 1, 2, 2, pytest.mark.full),
@@ -57,8 +64,8 @@ async def rig(request, ray_cluster, model_folder):
 
 
 @contextlib.asynccontextmanager
-async def published(cluster, model_folder, engine, name, tp, pp, devices, engine_tp):
-    spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True)
+async def published(cluster, model_folder, engine, name, tp, pp, devices, engine_tp, config):
+    spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True, **config)
     async with rigs.parts_on(cluster, devices, spec, engine, engine_tp) as parts:
         with pytest.raises(RunError, match="missing or half written"):
             await generate(parts)
@@ -80,6 +87,16 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
     [
         case("transformers", "deepseek", 1, {"ep": 2}, 2, 1),
         case("transformers", "mixtral", 1, {"cp": 2}, 2, 1),
+        case("transformers", "qwen2", 2, 1, 2, 1, **LORA),
+        case("transformers", "lfm2", 1, 1, 2, 1, **FSDP),
+        case("vllm", "glm-moe", 1, 1, 2, 1, pytest.mark.full, **FSDP),
+        case("vllm", "gpt2", 1, 1, 1, 1, **FSDP),
+        case("vllm", "gemma3", 1, 1, 2, 2, pytest.mark.full, **FSDP),
+        case("vllm", "qwen3-moe", 1, {"ep": 2}, 2, (2, 2, 1), pytest.mark.full),
+        case("vllm", "mixtral", 2, 1, 2, 2, pytest.mark.full),
+        case("vllm", "llama", 1, 1, 1, 1, pytest.mark.full),
+        case("vllm", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
+        case("sglang", "gpt2", 1, 1, 2, 2, pytest.mark.full, **FSDP, **LORA),
         case("sglang", "mixtral", 1, {"ep": 2}, 2, 2, pytest.mark.full),
         case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
         case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
@@ -113,7 +130,7 @@ async def assert_agreement(rig, figure, steps, sampling):
     algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
     worst, previous = 0.0, None
     for step in range(steps):
-        replaying = rig.actor.spec.architecture.experts is not None and step % 2 == 1
+        replaying = rig.actor.spec.architecture.experts is not None and step % 2 == 1 and await library(rig) != "vllm"
         # The same prompts each time, so a stale prefix cache would show.
         batch = await generate(rig, sampling=replace(sampling, routes=replaying))
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
@@ -195,6 +212,10 @@ async def test_after_a_withheld_round_or_a_refused_flush_nothing_is_served(rig):
     assert await generate(rig)
 
 
+async def library(rig):
+    return (await (await rigs.probe(rig.hybrid_engine.engines, EngineProbe)).call(EngineProbe.library))[0]
+
+
 def has_own_processes(rig):
     return rig.hybrid_engine.engines.processes[0] not in rig.actor.world.processes
 
@@ -222,6 +243,6 @@ async def test_a_killed_engine_process_is_reported(rig):
     else:
         pids = (await (await rigs.probe(engines, EngineProbe)).call(EngineProbe.child_pids))[0]
         os.kill(pids[0], signal.SIGKILL)
-        expected = r"engine replica 0 failed in generate: SGLang's process \d+ died"
+        expected = r"engine replica 0 failed in generate: (SGLang's|vLLM's) (process \d+|engine) died"
     with pytest.raises(RunError, match=expected):
         await generate(rig)

@@ -12,22 +12,45 @@ class LearnerProbe:
         self.learner = learner
 
     def weights(self):
-        return {name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.parameters().items()}
+        return {name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.holding.parameters.items()}
+
+    def trained_weights(self):
+        return {
+            name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.trained.holding.parameters.items()
+        }
+
+    def set_adapter(self, factors):
+        for name, own in self.learner.trained.holding.parameters.items():
+            own.copy_(factors[name].detach())
 
     def gradients(self):
         """Of the latest update. Each data-parallel rank holds a share of the sum, so those are gathered first."""
         import torch.distributed as dist
 
+        if not hasattr(self.learner, "_optimizer"):  # FSDP, or an adapter
+            trained = self.learner.trained
+            return {name: trained._gradient(name).cpu().numpy().copy() for name in trained._weights}
         for buffer in self.learner._optimizer.buffers:
             for bucket, group in ((bucket, buffer.data_parallel_group) for bucket in buffer.buckets):
                 shares = list(bucket.grad_data.chunk(group.size()))
                 dist.all_gather(shares, shares[group.rank()].clone(), group=group)
         return {
-            name: p.main_grad.cpu().numpy().copy() for name, p in self.learner.parameters().items() if p.requires_grad
+            name: p.main_grad.cpu().numpy().copy()
+            for name, p in self.learner.holding.parameters.items()
+            if p.requires_grad
         }
 
     def storage_bytes(self):
-        """Counted from Megatron's own objects, not from the learner's list of what it offloads."""
+        """Counted from the library's own objects, not from the learner's list of what it offloads."""
+        if not hasattr(self.learner, "_optimizer") and not self.learner.spec.frozen:  # FSDP, or an adapter
+            trained, fsdp = self.learner.trained, hasattr(self.learner, "_sharded")
+            modules = [self.learner._model] if fsdp else self.learner._chunks
+            tensors = {
+                "weights": [p.to_local() if fsdp else p for module in modules for p in module.parameters()],
+                "gradients": list(map(trained._gradient, trained._weights)),
+                "optimizer": [t for own in trained._states.values() for t in own.values()],
+            }
+            return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
         chunks = self.learner._chunks
         parameters = [p for chunk in chunks for p in chunk.parameters()]
         tensors = {"weights": parameters + [buffer for chunk in chunks for buffer in chunk.buffers()]}
@@ -60,7 +83,7 @@ class LearnerProbe:
         return {"fused_layers": any(name.endswith("layer_norm_weight") for name in names), "adam": adam}
 
     def dtypes(self):
-        parameter = next(iter(self.learner.parameters().values()))
+        parameter = next(iter(self.learner.holding.parameters.values()))
         return str(parameter.dtype), str(parameter.main_grad.dtype)
 
 
@@ -68,8 +91,19 @@ class EngineProbe:
     def __init__(self, engine):
         self.engine = engine
 
+    def library(self):
+        return type(self.engine).__module__.split(".")[2]
+
     def refuse_next_flush(self):
-        """SGLang refuses while requests are queued, which megarl never allows, so the refusal is put in its mouth."""
+        """They refuse while requests are queued, which megarl never allows, so the refusal is put in their mouths."""
+        if self.library() == "vllm":
+
+            async def refusal():
+                del self.engine._llm.reset_prefix_cache
+                return False
+
+            self.engine._llm.reset_prefix_cache = refusal
+            return
         manager = self.engine._manager
         update = manager.update_weights_from_tensor
 
@@ -95,7 +129,8 @@ class EngineProbe:
         return {name: buffer.numpy().tobytes() for name, buffer in self.engine._model.named_buffers() if "bias" in name}
 
     def child_pids(self):
-        return sorted(process.pid for process in self.engine._server._processes)
+        processes = self.engine._processes if self.library() == "vllm" else self.engine._server.processes
+        return sorted(process.pid for process in processes.all)
 
 
 class Subject:

@@ -5,6 +5,8 @@ import statistics
 import torch
 import transformers
 
+from megarl.weights.families import FAMILIES
+
 
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
@@ -12,8 +14,29 @@ def load(folder):
     )
 
 
+def with_lora(model, lora):
+    """PEFT's, with both factors random. It finds the linear layers by their type."""
+    import peft
+
+    linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    names = [name for name, own in model.named_modules() if isinstance(own, linear) and name != "lm_head"]
+    names = [name for name in names if not lora.targets or name.rpartition(".")[2] in lora.targets]
+    transposed = model.config.model_type == "gpt2"
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names, fan_in_fan_out=transposed)
+    model, generator = peft.get_peft_model(model, config).eval(), torch.Generator().manual_seed(0)
+    for factor in factors(model).values():
+        factor.data.normal_(0, 0.1, generator=generator)
+    return model
+
+
+def factors(model):
+    return {name.replace(".default.", "."): own for name, own in model.named_parameters() if ".lora_" in name}
+
+
 def as_stored(model, tensors):
     """From the names in memory, where a layer's experts are stacked, to those in the model's files."""
+    if model.config.model_type not in FAMILIES:  # whose canonical names are those in memory
+        return tensors
     found = {}
     for name, tensor in tensors.items():
         module, _, matrix = name.rpartition(".")
@@ -30,17 +53,22 @@ def as_stored(model, tensors):
 
 
 def weights(model):
+    """Of a model with LoRA, the adapter's."""
+    if factors(model):
+        return factors(model)
     biases = {name: buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")}
     return as_stored(model, dict(model.named_parameters()) | biases)
 
 
 def gradients(model):
+    if factors(model):
+        return {name: factor.grad for name, factor in factors(model).items()}
     return as_stored(model, {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
 def distributions(model, prompt, response, temperature):
     """Log-probs over the vocabulary before each response token, [response, vocab]."""
-    logits = model(torch.tensor([[*prompt, *response]]).long()).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([[*prompt, *response]]).long(), use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 
 import numpy as np
+import torch
 from safetensors import deserialize
 
 from megarl.cluster.workers import WorkerGroup, wait_for_all
@@ -17,10 +18,16 @@ from megarl.rollout.engine import EngineSpec
 from megarl.trainer.preflight import prepare
 from megarl.trainer.run import run_job
 from megarl.training.learner import LearnerSpec
+from megarl.training.state_files import StateFiles
 from megarl.trajectory import Sampling
+from megarl.weights.adapters import adapter_layout
+from megarl.weights.buckets import as_matrix
 from megarl.weights.folder import find_architecture, open_folder
+from megarl.weights.hf_files import copy_settings
+from megarl.weights.holders import whole_layout
 from megarl.weights.layout import slices
-from megarl.weights.megatron_layout import CONSTANT, megatron_layouts
+from megarl.weights.megatron_files import write_index
+from megarl.weights.trainer_layouts import trainer_layouts
 
 from probes import LearnerProbe
 from tiny import EOS
@@ -30,7 +37,7 @@ SAMPLING = Sampling(TEMPERATURE, 30, (EOS,))
 
 
 def open_model(folder):
-    return open_folder(str(folder), find_architecture(str(folder), "critic.path"))
+    return open_folder(str(folder), find_architecture(str(folder), "critic.path", "fsdp"))
 
 
 def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
@@ -85,24 +92,53 @@ async def probe(group, kind=LearnerProbe):
     return await WorkerGroup.create("probe", group.processes, kind, [(worker,) for worker in group.workers])
 
 
-def largest_errors(spec, by_rank, expected):
+def largest_errors(spec, by_rank, expected, adapter=False):
     """For each canonical tensor, the largest difference from `expected` in any rank's copy of any part of it."""
     errors = {}
-    for layout, found in zip(
-        megatron_layouts(spec.architecture, len(by_rank), spec.config.parallel), by_rank, strict=True
-    ):
-        for piece in (piece for piece in layout.pieces if piece.tensor in expected or CONSTANT not in piece.parameter):
+    layouts = trainer_layouts(spec.architecture, len(by_rank), spec.config)
+    if adapter:  # under FSDP every rank has all of it
+        whole = [whole_layout(spec.architecture)] * len(by_rank)
+        layouts = [adapter_layout(spec.saved, own) for own in (whole if spec.config.backend == "fsdp" else layouts)]
+    constants = spec.architecture.constants()
+    for layout, found in zip(layouts, by_rank, strict=True):
+        for piece in (piece for piece in layout.pieces if piece.tensor in expected or piece.tensor not in constants):
             ours = found[piece.parameter][slices(piece.locate(piece.box))]
-            error = np.nan_to_num(np.abs(ours - expected[piece.tensor].detach().numpy()[slices(piece.box)]), nan=np.inf)
+            error = np.nan_to_num(
+                np.abs(ours - as_matrix(expected[piece.tensor]).numpy()[slices(piece.box)]), nan=np.inf
+            )
             errors[piece.tensor] = max(errors.get(piece.tensor, 0.0), float(error.max()))
     assert errors.keys() == expected.keys()
     return errors
 
 
+def canonical(spec, parameters):
+    """A lone rank's, as the model's tensors."""
+    tensors = {name: torch.empty(shape) for name, shape in spec.architecture.tensors().items()}
+    for piece in trainer_layouts(spec.architecture, 1, spec.config)[0].pieces:
+        own = parameters[piece.parameter][slices(piece.locate(piece.box))]
+        tensors[piece.tensor][slices(piece.box)] = torch.tensor(own)
+    return tensors
+
+
 async def gradient_error(actor, expected):
     """The largest, relative to its tensor's largest gradient, with that tensor's name."""
-    errors = largest_errors(actor.spec, await (await probe(actor.ranks)).call(LearnerProbe.gradients), expected)
+    found = await (await probe(actor.ranks)).call(LearnerProbe.gradients)
+    errors = largest_errors(actor.spec, found, expected, adapter=actor.spec.config.lora is not None)
     return max((error / max(float(expected[name].abs().max()), 1e-12), name) for name, error in errors.items())
+
+
+async def state_files(actor):
+    return await WorkerGroup.create("rank", actor.ranks.processes, StateFiles, actor.residents())
+
+
+async def save(actor, folder, while_writing=None):
+    folder.mkdir()
+    files = await state_files(actor)
+    (updates,) = set(await files.call(StateFiles.begin_save, folder, while_writing is not None, 1))
+    result = while_writing and await while_writing
+    write_index(folder, actor.spec.saved, [c for rank in await files.call(StateFiles.finish_save) for c in rank])
+    copy_settings(actor.spec.model, folder)
+    return updates, result
 
 
 class Notices(list):

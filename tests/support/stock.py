@@ -69,7 +69,10 @@ class StockMegatron:
                 entry.key = prefix + entry.key
         self.model.load_state_dict(dist_checkpointing.load(wanted, str(folder)))
         found = {name: t for name, t in self.model.state_dict().items() if "_extra_state" not in name and t is not None}
-        return {layout_name(name, 0, self.learner.layout.shapes): t.float().numpy().copy() for name, t in found.items()}
+        return {
+            layout_name(name, 0, self.learner.holding.layout.shapes): t.float().numpy().copy()
+            for name, t in found.items()
+        }
 
     def save(self, folder):
         from megatron.core import dist_checkpointing

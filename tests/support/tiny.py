@@ -60,6 +60,27 @@ MODELS = {
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
     **WITH_EXPERTS,
 }
+UNMAPPED = {  # outside the weight map
+    "gpt2": {"model_type": "gpt2", "n_inner": 72},
+    "gemma3": {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2},
+    "gemma2": {
+        "model_type": "gemma2",
+        "sliding_window": 5,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "granite": {"model_type": "granite", "logits_scaling": 2.0, "head_dim": 6},
+    "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
+    "glm-moe": {
+        "model_type": "glm4_moe",
+        "n_routed_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+        "first_k_dense_replace": 1,
+    },
+    "lfm2": {"model_type": "lfm2", "full_attn_idxs": [0, 2], "block_auto_adjust_ff_dim": False},
+    "mamba": {"model_type": "mamba", "state_size": 4},
+}
 SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 48,
@@ -85,7 +106,7 @@ def save_model(name, folder, classifier=False, template=TEMPLATE, spread=0.15, *
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | MODELS[name] | changes)))
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | (MODELS | UNMAPPED)[name] | changes)))
     if classifier:
         config.num_labels, config.pad_token_id = 1, EOS
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM

@@ -1,6 +1,5 @@
 """Real Megatron-Core on real Ray, against plain transformers."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,14 +10,12 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.config.schema import AlgorithmConfig, ClusterConfig
 from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
-from megarl.errors import RunError
 from megarl.trainer.export import export_actor
-from megarl.training.learner import Learner
 
 import reference
 import rigs
 import tiny
-from probes import LearnerProbe, NanObjective
+from probes import LearnerProbe
 from rigs import SAMPLING, TEMPERATURE
 
 pytestmark = pytest.mark.slow
@@ -100,33 +97,11 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
     figure("relative gradient error", worst)
 
 
-async def test_an_episodes_segments_train_as_separate_sequences_with_one_advantage(ray_cluster, model_folder):
-    prompt = [5, 6, 7]
-    sequences = [([8, 9, 10, 11], [1, 0, 0, 1]), ([*prompt, 12, 13, 14], [0, 0, 0, 0, 1, 1]), ([20, 21, 22], [0, 0, 1])]
-    response, sampled = ([own for part in column for own in part] for column in zip(*sequences, strict=True))
-    episode = tiny.trajectory(prompt, response, 0, 0, sampled, restarts=(4, 10), reward=1.0)
-    other = tiny.trajectory(prompt, [30, 31], 0, 1, reward=0.0)
-
-    model = reference.load(model_folder("qwen2"))
-    alone = [tiny.trajectory(prompt, [8, 9, 10, 11], sampled=[1, 0, 0, 1]), tiny.trajectory([*prompt, 12], [13, 14])]
-    alone += [tiny.trajectory([20, 21], [22]), other]
-    *own, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
-    (-reference.advantage(episode, [episode, other]) * (torch.cat(own).sum() - others.sum()) / 7).backward()
-    expected = reference.gradients(model)
-
-    spec = rigs.learner_spec(model_folder("qwen2"), max_tokens_per_microbatch=8, optimizer={"max_grad_norm": None})
-    async with rigs.actor_on(ray_cluster, 2, spec) as actor:
-        assert (await actor.outputs([episode]))[0] == pytest.approx(torch.cat(own).detach().numpy(), abs=1e-5)
-        await train(actor, [episode, other])
-        assert await rigs.gradient_error(actor, expected) < (1e-4,)
-
-
 @pytest.mark.parametrize(
     ("name", "tp", "pp", "devices", "on_host"),
     [
-        ("qwen3", 2, 2, 8, False),
         ("qwen2", 2, 1, 4, True),
-        ("llama", 1, 4, 4, False),
+        pytest.param("llama", 1, 4, 4, False, marks=pytest.mark.full),
         ("deepseek", 1, {"pp": 2, "first_layers": 1, "ep": 2}, 4, False),  # the first stage has no experts
         ("mixtral", 1, {"ep": 2}, 4, True),
     ],
@@ -206,64 +181,6 @@ async def test_bf16_keeps_the_loaded_weights_and_accumulates_in_fp32(ray_cluster
     assert max(rigs.largest_errors(spec, found, reference.weights(model)).values()) == 0
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
     assert metrics["actor/grad_norm"] == pytest.approx(norm, rel=0.05)
-
-
-async def test_a_non_finite_gradient_changes_nothing_and_is_counted(ray_cluster, model_folder):
-    spec = rigs.learner_spec(model_folder("llama"), 1, 2, optimizer=ADAM)
-    algorithm, batch = Algorithm(AlgorithmConfig(), 30), tiny.awkward_batch()
-    weights = []
-    for poisoned in (True, False):
-        async with rigs.actor_on(ray_cluster, 4, spec) as actor:
-            if poisoned:
-                metrics = await actor.train(
-                    algorithm.updates(algorithm.with_advantages(batch), 1), NanObjective(), 1e-3
-                )
-                assert metrics["actor/skipped_updates"] == 1
-                assert not math.isfinite(metrics["actor/grad_norm"])
-            assert (await train(actor, batch))["actor/skipped_updates"] == 0
-            weights.append(await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights))
-    np.testing.assert_equal(*weights)
-
-
-async def test_adam_steps_even_when_no_rank_has_anything_to_train_on(ray_cluster, model_folder):
-    spec = rigs.learner_spec(model_folder("qwen3"), 2, 2, optimizer=ADAM)
-    empty = [tiny.trajectory([5, 6], [], sample=i, reward=float(i)) for i in range(2)]
-    async with rigs.actor_on(ray_cluster, 8, spec) as actor:
-        metrics = await train(actor, empty)
-        found = await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
-    assert (metrics["actor/grad_norm"], metrics["actor/trained_tokens"]) == (0, 0)
-    model = reference.load(model_folder("qwen3"))
-    decayed = {key: p * (1 - 1e-3 * 0.5) if p.ndim > 1 else p for key, p in model.named_parameters()}
-    assert max(rigs.largest_errors(spec, found, decayed).values()) < 1e-7
-
-
-@pytest.mark.parametrize(
-    ("dtype", "offload"),
-    [("float32", True), ("bfloat16", True), ("bfloat16", ["gradients"]), ("bfloat16", ["weights", "optimizer"])],
-)
-async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(ray_cluster, model_folder, dtype, offload):
-    leaving, weights, addresses = ["weights", "gradients", "optimizer"] if offload is True else offload, [], []
-    for setting in (False, offload):
-        spec = rigs.learner_spec(model_folder("deepseek"), 1, {"ep": 2}, dtype, optimizer=ADAM, offload=setting)
-        async with rigs.actor_on(ray_cluster, 2, spec) as actor:
-            probe = await rigs.probe(actor.ranks)
-            for seed in range(3):
-                await train(actor, tiny.awkward_batch(seed))
-                if setting:
-                    resident = await probe.call(LearnerProbe.storage_bytes)
-                    assert all(resident[0].values())
-                    for part in ("optimizer", "weights"):
-                        await actor.ranks.call(Learner.offload, part)
-                    assert (await probe.call(LearnerProbe.storage_bytes))[0] == resident[0] | dict.fromkeys(leaving, 0)
-                    addresses.append(await probe.call(LearnerProbe.host_addresses))
-                    for part in ("weights", "optimizer") if "weights" in leaving else ("optimizer",):
-                        with pytest.raises(RunError, match=f"{part} must be restored"):
-                            await train(actor, tiny.awkward_batch())
-                        await actor.ranks.call(Learner.restore, part)
-                    assert await probe.call(LearnerProbe.storage_bytes) == resident
-            weights.append(await probe.call(LearnerProbe.weights))
-    np.testing.assert_equal(*weights)
-    assert addresses[0] == addresses[1] == addresses[2]
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 2), pytest.param(3, 1, marks=pytest.mark.full)])

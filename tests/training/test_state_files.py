@@ -6,16 +6,15 @@ import pytest
 import torch
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
-from megarl.cluster.workers import WorkerGroup
 from megarl.training.state_files import StateFiles
 from megarl.weights.convert import to_hugging_face, to_megatron
 from megarl.weights.hf_files import copy_settings
-from megarl.weights.megatron_files import write_index
 
 import reference
 import rigs
 import tiny
 from probes import LearnerProbe
+from rigs import save, state_files
 from stock import StockMegatron
 
 pytestmark = pytest.mark.slow
@@ -28,20 +27,6 @@ BATCHES = [with_equal_token_weights(tiny.awkward_batch(seed)) for seed in range(
 async def update(actor, batch):
     await actor.train([batch], LikelihoodObjective(), ADAM["lr"])
     return await (await rigs.probe(actor.ranks)).call(LearnerProbe.weights)
-
-
-async def state_files(actor):
-    return await WorkerGroup.create("rank", actor.ranks.processes, StateFiles, actor.residents())
-
-
-async def save(actor, folder, while_writing=None):
-    folder.mkdir()
-    files = await state_files(actor)
-    (updates,) = set(await files.call(StateFiles.begin_save, folder, while_writing is not None, 1))
-    result = while_writing and await while_writing
-    write_index(folder, actor.spec.architecture, [c for rank in await files.call(StateFiles.finish_save) for c in rank])
-    copy_settings(actor.spec.model, folder)
-    return updates, result
 
 
 def stock_can_build(spec):

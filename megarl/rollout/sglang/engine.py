@@ -14,9 +14,9 @@ import torch
 
 from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
+from megarl.rollout.library_metrics import LibraryMetrics
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command
-from megarl.rollout.sglang.metrics import SGLangMetrics
 from megarl.rollout.sglang.server import Server
 from megarl.trajectory import Choices
 
@@ -35,7 +35,7 @@ class SGLangEngine(Engine):
     def __init__(self, spec: EngineSpec, site: Site) -> None:
         super().__init__()
         site.scratch.mkdir()
-        self._metrics = SGLangMetrics()
+        self._metrics = LibraryMetrics()
         with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
             self._server, self._ranks = start_server(spec, site), spec.parallel.tp
         self._model, turns = (

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.weights.receiver import Link, Receiver
+from megarl.weights.receiver import Link, Receiver, StagingReceiver, receiver_for
 
-_receivers: WeakKeyDictionary[nn.Module, Receiver] = WeakKeyDictionary()
+_receivers: WeakKeyDictionary[nn.Module, Receiver | StagingReceiver] = WeakKeyDictionary()
 
 
 def encode_command(name: str, argument: Path | int | None, failure_file: Path) -> str:
@@ -28,7 +28,7 @@ def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> No
     try:
         match name:
             case "connect":
-                _receivers[model] = Receiver(model, Link.collect(Path(argument)))
+                _receivers[model] = receiver_for(model, Link.collect(Path(argument)))
             case "begin":
                 _receivers[model].begin(argument)
             case "load":

@@ -1,16 +1,20 @@
 """Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megarl.rollout.engine import Request, Stretch
 from megarl.rollout.transformers.kv_cache import KVCache
 from megarl.trajectory import Choices
+
+_CACHES = ("past_key_values", "cache_params", "state")  # as transformers' models call theirs
 
 
 @dataclass
@@ -23,23 +27,19 @@ class _Row:
 
     @property
     def stopped(self) -> bool:
-        return self.tokens[-1] in self.request.sampling.stop_tokens
+        sampling = self.request.sampling
+        return self.tokens[-1] in sampling.stop_tokens or len(self.tokens) >= sampling.max_tokens
 
 
 @torch.inference_mode()
 def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
     """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
-    rows = [
-        _Row(request, torch.Generator(model.device).manual_seed(request.seed), tokens, log_probs, cast(Any, routes))
-        for request, (tokens, log_probs, _, routes) in zip(requests, stretches, strict=True)
-    ]
+    rows = _rows(model, requests, stretches)
     cache = KVCache([len(request.prompt) for request in requests], model.device)
     live, logits = rows, _prefill(model, cache, rows)
     while True:
         _sample(logits, live)
-        going = [
-            i for i, row in enumerate(live) if not row.stopped and len(row.tokens) < row.request.sampling.max_tokens
-        ]
+        going = [index for index, row in enumerate(live) if not row.stopped]
         if not going:
             return
         yield
@@ -49,6 +49,31 @@ def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) ->
         logits, routes = _next_logits(model, cache, tokens[:, None], cache.start_step()[:, None], live)
         for index, row in enumerate(live):
             row.routes += [routes[index : index + 1]] if row.request.sampling.routes else []
+
+
+@torch.inference_mode()
+def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
+    """`decode` through the model's own attention and cache. Only prompts of one length go together, unpadded."""
+    rows, takes = _rows(model, requests, stretches), inspect.signature(model.forward).parameters
+    options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+    for length in dict.fromkeys(len(request.prompt) for request in requests):
+        own, cache = [row for row in rows if len(row.request.prompt) == length], dict[str, Any]()
+        tokens = torch.from_numpy(np.stack([row.request.prompt for row in own])).to(model.device, torch.long)
+        live = list(range(len(own)))
+        while live:
+            output = model(input_ids=tokens[:, -1:] if cache else tokens, **cache, **options)
+            cache = {name: output[name] for name in _CACHES if name in takes and output.get(name) is not None}
+            _sample(output.logits[live, -1].float(), [own[index] for index in live])
+            live = [index for index in live if not own[index].stopped]
+            tokens = torch.cat([tokens, tokens.new_tensor([row.tokens[-1:] for row in own])], 1)
+            yield
+
+
+def _rows(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> list[_Row]:
+    return [
+        _Row(request, torch.Generator(model.device).manual_seed(request.seed), tokens, log_probs, cast(Any, routes))
+        for request, (tokens, log_probs, _, routes) in zip(requests, stretches, strict=True)
+    ]
 
 
 def _prefill(model: Any, cache: KVCache, rows: list[_Row]) -> Tensor:

@@ -10,17 +10,14 @@ import torch
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
-from megarl.rollout.transformers.decoding import decode
+from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
-from megarl.weights.architecture import ROUTER_BIAS
 from megarl.weights.receiver import Link, Receiver
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
 
 
 def check(spec: EngineSpec) -> None:
-    if (tp := spec.parallel.tp) > 1:
-        raise InputError(f"rollout.tp={tp} needs rollout.engine=sglang; the transformers engine is not parallel")
     check_keys("rollout.engine_args", spec.args, [_BATCH_ARGUMENT], "the transformers engine")
     for key, value in spec.args.items():
         if not isinstance(value, int) or value < 1:
@@ -32,7 +29,7 @@ class TransformersEngine(Engine):
         super().__init__()
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
-        self._model = _empty_model(spec)
+        self._model, self._decode = _empty_model(spec), decode_any if spec.architecture.listed else decode
         self._decoding = asyncio.Lock()  # one KV cache at a time
         self._waiting: dict[object, dict[Request, Stretch]] = {}  # calls, oldest first
         self._aborts = 0
@@ -55,7 +52,7 @@ class TransformersEngine(Engine):
                 while joined and self._waiting and len(joined) + len(next(iter(self._waiting.values()))) <= self._batch:
                     joined |= self._waiting.pop(next(iter(self._waiting)))
                 batches = _batches(list(joined), self._batch)
-                steps = (True for own in batches for _ in decode(self._model, own, [joined[r] for r in own]))
+                steps = (True for own in batches for _ in self._decode(self._model, own, [joined[r] for r in own]))
                 while self._aborts == aborts and next(steps, False):
                     await asyncio.sleep(0)  # this may be the driver's event loop
         finally:
@@ -91,18 +88,15 @@ class TransformersEngine(Engine):
 
 
 def _empty_model(spec: EngineSpec) -> Any:
-    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
-    from transformers.initialization import no_init_weights
+    from transformers import AttentionInterface
+
+    from megarl.weights.hf_model import give_memory, skeleton
 
     AttentionInterface.register("megarl", cached_attention)
-    config = AutoConfig.from_pretrained(spec.folder)
-    with no_init_weights(), torch.device(spec.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype), attn_implementation="megarl")
-    model.tie_weights()
-    for name, buffer in model.named_buffers():
-        if name.endswith(ROUTER_BIAS):
-            buffer.data = buffer.data.float()
-    return model.eval().requires_grad_(False)
+    dtype, options = getattr(torch, spec.dtype), {} if spec.architecture.listed else {"attn_implementation": "megarl"}
+    model = skeleton(spec.folder, dtype, None, **options).requires_grad_(False)
+    give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
+    return model.to(spec.device)
 
 
 def _batches(requests: Sequence[Request], size: int) -> list[list[Request]]:

@@ -88,21 +88,23 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "context_parallel_size": parallel.cp,
         "expert_model_parallel_size": parallel.ep if model.experts else 1,
         "expert_tensor_parallel_size": 1,
-        "transformer_impl": "transformer_engine" if uses_transformer_engine(spec.device) else "local",
+        "transformer_impl": "transformer_engine" if uses_transformer_engine(spec) else "local",
         **_pipeline_settings(spec),
         **_expert_settings(spec),
         **_latent_settings(spec),
         "variable_seq_lengths": True,
         # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
         "calculate_per_token_loss": True,
-        "finalize_model_grads_func": lambda model, _tokens=None, **options: finalize_model_grads(
-            model, None, **options
-        ),
+        "finalize_model_grads_func": _finalize if spec.trains_weights else None,
         # Weights are loaded next. Skipping initialisation instead would leave 0.16.1's shards unmarked as
         # tensor parallel, and the gradient norm too small.
         "perform_initialization": True,
         **dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), torch.nn.init.zeros_),
     }
+
+
+def _finalize(model: Any, _tokens: Any = None, **options: Any) -> None:
+    finalize_model_grads(model, None, **options)
 
 
 def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
@@ -132,7 +134,7 @@ def _expert_settings(spec: LearnerSpec) -> dict[str, Any]:
         "moe_ffn_hidden_size": experts.width,
         "moe_shared_expert_intermediate_size": experts.shared_width or None,
         "moe_layer_freq": [int(i in model.expert_layers) for i in range(model.layers)] if experts.dense_layers else 1,
-        "moe_grouped_gemm": uses_transformer_engine(spec.device),
+        "moe_grouped_gemm": uses_transformer_engine(spec),
         "sequence_parallel": spec.config.parallel.tp > 1,
     }
 

@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megarl.training.attention import PackedInputs, packed_attention
+from megarl.training.learner import LearnerSpec
 from megarl.training.megatron.router import Routing
 from megarl.weights.architecture import Architecture
 
@@ -115,13 +116,14 @@ class _Replicated(nn.Module):
         return nn.functional.linear(hidden, self.weight), None
 
 
-def uses_transformer_engine(device: str) -> bool:
-    return device == "cuda" and importlib.util.find_spec("transformer_engine") is not None
+def uses_transformer_engine(spec: LearnerSpec) -> bool:
+    """Its linear layers hide their normalised input, which an adapter needs."""
+    return spec.device == "cuda" and not spec.config.lora and importlib.util.find_spec("transformer_engine") is not None
 
 
-def block_spec(model: Architecture, device: str, layers: range) -> TransformerBlockSubmodules:
+def block_spec(model: Architecture, fused: bool, layers: range) -> TransformerBlockSubmodules:
     final_norm: type = RMSNorm
-    if fused := uses_transformer_engine(device):
+    if fused:
         from megatron.core.extensions.transformer_engine import TENorm
 
         final_norm = TENorm

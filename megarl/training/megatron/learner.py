@@ -3,26 +3,34 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from torch import Tensor
+from torch import Tensor, nn
 
-from megarl.config.fields import Offloaded
 from megarl.data.packing import Pack
-from megarl.training.learner import Learner, LearnerSpec, OptimizerShard, PackLoss
+from megarl.training.learner import Learner, LearnerSpec, PackLoss
+from megarl.training.lora import Adapter
 from megarl.training.megatron.config import transformer_config
 from megarl.training.megatron.cpu import ConstructionMode
 from megarl.training.megatron.layers import FUSED_NAMES
+from megarl.training.megatron.lora import attach
 from megarl.training.megatron.model import PackedGPT
 from megarl.training.megatron.optimizer import ShardedAdam
 from megarl.training.megatron.router import RouterTally
+from megarl.training.trained import Holding
 from megarl.training.world import World
-from megarl.weights.layout import check_shapes
-from megarl.weights.loading import load_weights
-from megarl.weights.megatron_layout import CONSTANT, EXPERT, megatron_coordinates, megatron_copies, megatron_layout
+from megarl.weights.layout import Layout, check_shapes
+from megarl.weights.megatron_layout import (
+    CONSTANT,
+    EXPERT,
+    Coordinates,
+    megatron_coordinates,
+    megatron_copies,
+    megatron_layout,
+)
 
 
 class MegatronLearner(Learner):
@@ -52,51 +60,51 @@ class MegatronLearner(Learner):
     def _build(self, world: World) -> None:
         spec, parallel = self.spec, self.spec.config.parallel
         position = spec.architecture, parallel, megatron_coordinates(world.rank, world.size, parallel)
-        self.layout, self.copies = megatron_layout(*position), megatron_copies(*position)
-        self.constants = {name for name in self.layout.shapes if name.endswith(CONSTANT)}
-        config = transformer_config(spec)
+        layout, config = megatron_layout(*position), transformer_config(spec)
         with ConstructionMode() if spec.device == "cpu" else contextlib.nullcontext():
             built = (PackedGPT(config, spec, self.device, chunk) for chunk in range(parallel.vpp))
             self._models = self._chunks = [chunk.to(self.device) for chunk in built]
-            check_shapes(self.layout.shapes, {name: own.shape for name, own in self.parameters().items()}, "Megatron")
-            if spec.frozen:
-                self._load()
-            else:
-                self._optimizer = ShardedAdam(spec, self._chunks, self.device, self._load)
+            owners = dict(self._owners(layout))
+            parameters = {name: getattr(*owner) for name, owner in owners.items()}
+            check_shapes(layout.shapes, {name: own.shape for name, own in parameters.items()}, "Megatron")
+            constants = {name for name in layout.shapes if name.endswith(CONSTANT)}
+            self.holding = Holding(layout, parameters, megatron_copies(*position), constants)
+            if spec.trains_weights:
+                self.trained = self._optimizer = ShardedAdam(spec, self._chunks, self.device, self.holding, self._load)
                 self._models = self._optimizer.models
+                return
+        self._load(self.holding)
+        if spec.config.lora:
+            self._adapt({name: module for name, (module, _) in owners.items()})
 
-    def _load(self) -> None:
-        if not self.spec.resuming:
-            load_weights(self.spec.model, self.layout, self.parameters())
+    def _owners(self, layout: Layout) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+        """The module and attribute of each parameter, by its name in the layout."""
+        earlier = 0
+        for chunk in self._chunks:
+            constants = [name for name, _ in chunk.named_buffers() if name.endswith(CONSTANT)]
+            for name in (*dict(chunk.named_parameters()), *constants):
+                module, _, attribute = name.rpartition(".")
+                yield layout_name(name, earlier, layout.shapes), (chunk.get_submodule(module), attribute)
+            earlier += len(chunk.decoder.layers)
 
-    @property
-    def updates(self) -> int:
-        return self._optimizer.updates
-
-    @updates.setter
-    def updates(self, count: int) -> None:
-        self._optimizer.updates = count
-
-    def optimizer_shards(self) -> Iterator[OptimizerShard]:
-        names = {parameter: name for name, parameter in self.parameters().items()}
-        for parameter, span, _, _, states in self._optimizer.shards:
-            own = {kind: state for kind, state in states.items() if kind != "step"}
-            yield OptimizerShard(names[parameter], span.start, span.stop, own)
+    def _adapt(self, modules: Mapping[str, nn.Module]) -> None:
+        spec, stage = self.spec, parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        at = Coordinates(pp=parallel_state.get_pipeline_model_parallel_rank())
+        uncut = megatron_layout(spec.architecture, spec.config.parallel.model_copy(update={"tp": 1}), at)
+        self.adapter = Adapter(
+            spec.architecture, self.holding.layout, uncut, spec.config, spec.seed, self.device, stage
+        )
+        self.trained = self.adapter.trained
+        for chunk in self._chunks:
+            chunk.requires_grad_(False)
+        for name, term in self.adapter.terms.items():
+            attach(modules[name], term, self._chunks[0].config.sequence_parallel)
 
     def close(self) -> None:
         for chunk in self._chunks:  # a token dispatcher keeps its last graph, in a cycle that Python cannot collect
             del chunk.decoder
         if self._owns_groups:
             parallel_state.destroy_model_parallel()
-
-    def parameters(self) -> dict[str, Tensor]:
-        parameters, earlier = dict[str, Tensor](), 0
-        for chunk in self._chunks:
-            constants = [(name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(CONSTANT)]
-            for name, parameter in (*chunk.named_parameters(), *constants):
-                parameters[layout_name(name, earlier, self.layout.shapes)] = parameter
-            earlier += len(chunk.decoder.layers)
-        return parameters
 
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
         tally = RouterTally(self.device)
@@ -110,7 +118,7 @@ class MegatronLearner(Learner):
                 None,
             )
 
-        if backward:
+        if backward and self.spec.trains_weights:
             self._optimizer.zero_grad()
         get_forward_backward_func()(
             forward_step_func=forward,
@@ -122,19 +130,6 @@ class MegatronLearner(Learner):
             forward_only=not backward,
         )
         return tally.metrics(self.spec) if backward and self.spec.architecture.experts else {}
-
-    def _grad_norm(self) -> float:
-        return self._optimizer.grad_norm()
-
-    def _step(self, lr: float, grad_scale: float) -> None:
-        self._optimizer.step(lr, grad_scale)
-
-    def _tensors(self, kind: Offloaded) -> Iterable[Tensor]:
-        if kind == "weights":
-            return self.parameters().values()
-        if self.spec.frozen:
-            return ()
-        return self._optimizer.on_device if kind == "optimizer" else [own.grad_data for own in self._optimizer.buffers]
 
 
 def layout_name(name: str, earlier_layers: int, known: Collection[str]) -> str:

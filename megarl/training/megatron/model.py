@@ -11,8 +11,8 @@ from torch import Tensor
 from megarl.data.packing import Pack, Share, context_share, routes_of
 from megarl.training.attention import PackedInputs, to_device
 from megarl.training.learner import LearnerSpec
-from megarl.training.log_probs import VocabShard, log_probs_and_entropy
-from megarl.training.megatron.layers import PackCarrier, block_spec
+from megarl.training.log_probs import ValueHead, VocabShard, log_probs_and_entropy
+from megarl.training.megatron.layers import PackCarrier, block_spec, uses_transformer_engine
 from megarl.training.megatron.router import Router, RouterTally, Routing
 from megarl.training.rotary import attention_scales, rotary_frequencies
 from megarl.training.rows import select_rows
@@ -28,7 +28,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         layers = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())[chunk]
         super().__init__(
             config,
-            block_spec(model, spec.device, layers),
+            block_spec(model, uses_transformer_engine(spec), layers),
             vocab_size=megatron_vocab(model, parallel.tp),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
@@ -40,8 +40,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         self._model, self._device, self._temperature = model, device, spec.sampling.temperature
         if model.scalar_head and self.post_process:
             # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
-            self.output_layer = torch.nn.Linear(model.hidden, 1, bias=False, dtype=config.params_dtype)
-            torch.nn.init.zeros_(self.output_layer.weight)
+            self.output_layer = ValueHead(model.hidden, config.params_dtype)
         self._routed = [number for number in layers if number in model.expert_layers]
         for number, layer in zip(layers, self.decoder.layers, strict=True):
             if experts := model.experts_in(number):
@@ -74,6 +73,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     def forward(self, carrier: PackCarrier) -> Tensor:
         """Hidden states [rows, 1, hidden] for the next stage or, on the last, those that predict a sampled token."""
         hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
+        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
         output: Tensor = self.decoder(hidden, None, rotary_pos_emb=carrier.angles, packed_seq_params=carrier)
         if not self.post_process:
             return output
@@ -85,7 +86,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     def head(self, predicting: Tensor, carrier: PackCarrier) -> tuple[Tensor, ...]:
         """Log-probs and entropy, or values; each [sampled], in fp32, for the whole pack."""
         if self._model.scalar_head:
-            outputs: tuple[Tensor, ...] = (predicting.float() @ self.output_layer.weight[0].float(),)
+            outputs: tuple[Tensor, ...] = (self.output_layer(predicting)[:, 0],)
         else:
             weight = self.shared_embedding_or_output_weight() if self._model.tied else self.output_layer.weight
             outputs = log_probs_and_entropy(predicting, weight, carrier.inputs.labels, self._temperature, self._shard)

@@ -8,9 +8,10 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from megarl.training.host_adam import HostAdam
+from megarl.training.adam import HostAdam
 from megarl.training.learner import LearnerSpec
 from megarl.training.offload import Offloader
+from megarl.training.trained import Holding, OptimizerShard, Trained
 
 _ALIGNMENT = 64
 
@@ -25,20 +26,27 @@ class Shard(NamedTuple):
     states: dict[str, Tensor]
 
 
-class ShardedAdam:
+class ShardedAdam(Trained):
     def __init__(
-        self, spec: LearnerSpec, chunks: Sequence[Any], device: torch.device, load: Callable[[], None]
+        self,
+        spec: LearnerSpec,
+        chunks: Sequence[Any],
+        device: torch.device,
+        holding: Holding,
+        load: Callable[[Holding], None],
     ) -> None:
         """`load` fills the weights, which start at zero. No more of the device is ever taken than in the end."""
+        super().__init__()
+        self.holding = holding
         for parameter in (own for chunk in chunks for own in chunk.parameters()):
             # They would otherwise live on while Megatron allocates the buffer that takes their place.
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self.models = [DistributedDataParallel(chunk.config, reduction, chunk) for chunk in chunks]
         self.buffers = [own for model in self.models for own in (*model.buffers, *model.expert_parallel_buffers)]
-        load()
+        load(holding)
         gradients = Offloader()  # they make way for the master copies, which Megatron always makes on the device
-        gradients.offload([], discard=[own.grad_data for own in self.buffers])
+        gradients.offload([], discard=self.gradients())
         self._megatron = get_megatron_optimizer(_optimizer_config(spec), self.models, use_gloo_process_groups=False)
         self._links = [link for link in self._megatron.chained_optimizers if not link.is_stub_optimizer]
         self.adams = [link.optimizer for link in self._links]
@@ -53,7 +61,7 @@ class ShardedAdam:
         kinds = ["exp_avg", "exp_avg_sq"] if spec.dtype == "float32" else ["param", "exp_avg", "exp_avg_sq"]
         states = [self._allocate(kind, torch.device("cpu") if self._host else device) for kind in kinds]
         self.on_device = [] if self._host else states
-        self.updates = 0
+        self.resume_at(0)
         gradients.restore()
 
     def _find_shards(self) -> Iterator[Shard]:
@@ -77,21 +85,25 @@ class ShardedAdam:
                     shard.master.data = view
         return block
 
-    @property
-    def updates(self) -> int:
-        return self._updates
+    def optimizer_shards(self) -> Iterator[OptimizerShard]:
+        names = {parameter: name for name, parameter in self.holding.parameters.items()}
+        for parameter, span, _, _, states in self.shards:
+            own = {kind: state for kind, state in states.items() if kind != "step"}
+            yield OptimizerShard(names[parameter], span.start, span.stop, own)
 
-    @updates.setter
-    def updates(self, count: int) -> None:
+    def gradients(self) -> list[Tensor]:
+        return [own.grad_data for own in self.buffers]
+
+    def resume_at(self, updates: int) -> None:
         """torch's AdamW counts for each parameter, and Transformer Engine's and Apex's for each group."""
-        self._updates = count
+        self.updates = updates
         for adam in self.adams:
             if isinstance(adam, torch.optim.AdamW):
                 for master, state in adam.state.items():
-                    state["step"] = torch.tensor(count, dtype=torch.float32, device=master.device)
+                    state["step"] = torch.tensor(updates, dtype=torch.float32, device=master.device)
             else:
                 for group in adam.param_groups:
-                    group["step"] = count
+                    group["step"] = updates
 
     def zero_grad(self) -> None:
         for model in self.models:
@@ -113,10 +125,10 @@ class ShardedAdam:
             for parameter, span, master, group, states in self.shards:
                 assert master.grad is not None
                 weights = parameter.detach().view(-1)[span]
-                self._host.update(weights, master.grad, states, lr, group["weight_decay"], self._updates)
+                self._host.update(weights, master.grad, states, lr, group["weight_decay"], self.updates)
             for model in self.models:
                 model.start_param_sync()
-        self._updates += 1
+        self.updates += 1
 
 
 def _optimizer_config(spec: LearnerSpec) -> OptimizerConfig:

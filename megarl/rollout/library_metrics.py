@@ -1,4 +1,4 @@
-"""SGLang's own Prometheus metrics, which only its HTTP server would serve."""
+"""An engine library's own Prometheus metrics, which only its HTTP server would serve."""
 
 import contextlib
 import os
@@ -12,15 +12,15 @@ from prometheus_client.registry import Collector
 _FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 
-class SGLangMetrics:
-    """Its schedulers write theirs to files, and its front end registers its own in this process."""
+class LibraryMetrics:
+    """Its other processes write theirs to files, and its front end registers its own in this process."""
 
     def __init__(self) -> None:
         self._collectors: list[Collector] = []
 
     @contextlib.contextmanager
     def capturing(self, folder: Path) -> Iterator[None]:
-        """Launch SGLang inside this."""
+        """Launch it inside this."""
         folder.mkdir()
         before, os.environ[_FOLDER_VARIABLE] = set(REGISTRY._collector_to_names), str(folder)
         try:

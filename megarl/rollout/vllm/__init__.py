@@ -1,0 +1,1 @@
+"""The vLLM engine, and the only package that imports it."""

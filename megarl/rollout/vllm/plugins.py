@@ -1,0 +1,21 @@
+"""vLLM's entry points. Every vLLM process loads them, and they do nothing in one that megarl did not start."""
+
+import os
+
+from megarl.cluster import child
+
+CPU_VARIABLE, PARENT_VARIABLE = "MEGARL_VLLM_ON_CPU", "MEGARL_VLLM_PARENT"
+
+
+def select_platform() -> str | None:
+    return "megarl.rollout.vllm.cpu.platform.CpuPlatform" if os.environ.get(CPU_VARIABLE) else None
+
+
+def die_with_parent() -> None:
+    """vLLM 0.35.0's engine core would outlive a killed one."""
+    if os.environ.get(PARENT_VARIABLE, str(os.getpid())) != str(os.getpid()):
+        child.die_with_parent()
+        try:
+            os.kill(int(os.environ[PARENT_VARIABLE]), 0)
+        except ProcessLookupError:  # it died while this process was importing
+            os._exit(1)

@@ -1,0 +1,107 @@
+"""The arguments and environment that a vLLM replica is started with."""
+
+import dataclasses
+import importlib.util
+import os
+from typing import Any
+
+from megarl.cluster.network import LOOPBACK
+from megarl.config.checks import check_keys
+from megarl.errors import InputError
+from megarl.rollout.engine import EngineSpec
+from megarl.rollout.vllm.plugins import CPU_VARIABLE
+
+_CPU_CACHE_BYTES = 1 << 30
+_CPU_RUNNING_REQUESTS = 64
+_BLOCK_TOKENS = 16
+# Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
+_RESERVED = {
+    "model": "set model.path",
+    "dtype": "set model.dtype",
+    "tensor_parallel_size": "set rollout.tp",
+    "enable_expert_parallel": "set rollout.ep",
+    "gpu_memory_utilization": "set rollout.memory_fraction",
+    "max_model_len": "it follows from data.max_prompt_tokens and rollout.max_response_tokens",
+    "disable_log_stats": "set run.prometheus",
+    "quantization": "FP8 and other quantised rollout are not offered yet",
+    "enable_lora": "set actor.lora; the engine gets merged weights",
+    "hf_overrides": "the trainer would not see the change; edit the model's config.json",
+    **dict.fromkeys(
+        (
+            *("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size", "nnodes", "moe_backend"),
+            *("enable_eplb", "cpu_offload_gb", "model_impl", "distributed_executor_backend", "enable_sleep_mode"),
+        ),
+        "it would cut, move or repack weights where the sync does not expect it",
+    ),
+    **dict.fromkeys(("load_format", "worker_cls", "worker_extension_cls"), "the weights come from the trainer"),
+    **dict.fromkeys(
+        (
+            "skip_tokenizer_init",
+            "logprobs_mode",
+            "generation_config",
+            "override_generation_config",
+            "speculative_config",
+        ),
+        "megarl sends tokens and sampling settings",
+    ),
+}
+
+
+def check(spec: EngineSpec) -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError("rollout.engine=vllm, but vLLM is not installed; run `make install ENGINE=vllm`")
+    model = spec.architecture
+    if model.latent:
+        raise InputError("latent attention is not offered with rollout.engine=vllm; use sglang or transformers")
+    if model.family == "mixtral" and model.heads * model.head_dim != model.hidden:
+        raise InputError("vLLM's Mixtral needs heads that fill its width; use rollout.engine=transformers")
+    for key in spec.args:
+        if key in _RESERVED:
+            raise InputError(f"rollout.engine_args.{key} cannot be set: {_RESERVED[key]}")
+    if spec.args:  # the import takes seconds
+        prepare_environment(spec.device)
+        from vllm import AsyncEngineArgs
+
+        check_keys("rollout.engine_args", spec.args, [own.name for own in dataclasses.fields(AsyncEngineArgs)], "vLLM")
+
+
+def prepare_environment(device: str) -> None:
+    """Call before vLLM is imported. By default it reports usage, and asks a public server for its own address."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP=LOOPBACK)
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # this process has threads
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if device == "cpu" else "WARNING")
+    if device == "cpu":
+        os.environ.update({CPU_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"})  # compiling would need a C++ toolchain
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    arguments = {
+        "model": str(spec.folder),
+        "load_format": "dummy",
+        "worker_extension_cls": "megarl.rollout.vllm.worker.WeightSync",
+        "hf_overrides": {"quantization_config": None},  # the weights arrive dequantised
+        "dtype": spec.dtype,
+        "tensor_parallel_size": spec.parallel.tp,
+        "enable_expert_parallel": spec.parallel.ep > 1,
+        "distributed_executor_backend": "mp" if spec.parallel.tp > 1 else "uni",
+        "max_model_len": spec.max_sequence_tokens,
+        "enable_sleep_mode": True,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out
+        "disable_log_stats": not spec.metrics,
+    }
+    on_gpu = {"gpu_memory_utilization": spec.memory_fraction, "moe_backend": "triton"}  # others repack the experts
+    return arguments | (_cpu_arguments(spec) if spec.device == "cpu" else on_gpu) | dict(spec.args)
+
+
+def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """Host memory is shared with the trainer, so the KV cache is sized by need and not as a fraction."""
+    tokens = spec.max_sequence_tokens + 2 * _BLOCK_TOKENS
+    sequence_bytes = 4 * spec.architecture.cached_elements(spec.parallel.tp) * tokens
+    return {
+        "enforce_eager": True,
+        "block_size": _BLOCK_TOKENS,
+        "max_num_seqs": _CPU_RUNNING_REQUESTS,
+        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(_CPU_RUNNING_REQUESTS * sequence_bytes, _CPU_CACHE_BYTES)),
+    }

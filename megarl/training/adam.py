@@ -1,0 +1,56 @@
+"""AdamW on flat tensors, with its state beside them or in host memory."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from megarl.config.schema import OptimizerConfig
+
+_PIECE_ELEMENTS = 1 << 24
+Moments = Mapping[str, Tensor]
+
+
+def adam_step(
+    parts: Sequence[tuple[Tensor, Tensor, Moments]], config: OptimizerConfig, lr: float, decay: float, earlier: int
+) -> None:
+    """Each part is weights, their gradient and their moments, all on one device."""
+    if not parts:
+        return
+    weights, grads, states = map(list, zip(*parts, strict=True))
+    adamw(
+        weights,
+        grads,
+        [own["exp_avg"] for own in states],
+        [own["exp_avg_sq"] for own in states],
+        [],
+        list(torch.full((len(parts),), float(earlier), device=weights[0].device)),
+        fused=True,
+        amsgrad=False,
+        beta1=config.betas[0],
+        beta2=config.betas[1],
+        lr=lr,
+        weight_decay=decay,
+        eps=config.eps,
+        maximize=False,
+    )
+
+
+class HostAdam:
+    """Gradients come to it, and weights go back, a piece at a time."""
+
+    def __init__(self, config: OptimizerConfig, device: torch.device) -> None:
+        self._config = config
+        self._staging = torch.empty(2, _PIECE_ELEMENTS, pin_memory=device.type == "cuda")
+
+    @torch.no_grad()
+    def update(self, weights: Tensor, grad: Tensor, states: Moments, lr: float, decay: float, earlier: int) -> None:
+        """Without a `param` among the states, the weights are their own master copy."""
+        for start in range(0, len(grad), self._staging.shape[1]):
+            piece = slice(start, start + self._staging.shape[1])
+            staged_grad, staged_weights = self._staging[:, : len(grad[piece])]
+            master = states["param"][piece] if "param" in states else staged_weights.copy_(weights[piece])
+            moments = {kind: state[piece] for kind, state in states.items()}
+            adam_step([(master, staged_grad.copy_(grad[piece]), moments)], self._config, lr, decay, earlier)
+            weights[piece].copy_(master)
