@@ -8,11 +8,29 @@ COPY constraints constraints
 # The default build of torch brings gigabytes of CUDA, which an index of CPU builds spares.
 ARG TORCH_INDEX_URL=""
 RUN pip install --constraint constraints/cpu.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch \
-    && pip install --constraint constraints/cpu.txt --requirement constraints/sglang-cpu.txt \
-    && pip install --constraint constraints/cpu.txt --no-deps sglang compressed-tensors xgrammar apache-tvm-ffi
+    && pip install --constraint constraints/cpu.txt --requirement constraints/engines-cpu.txt \
+    && pip install --constraint constraints/cpu.txt --no-deps sglang vllm compressed-tensors xgrammar apache-tvm-ffi
 COPY . .
 RUN pip install --constraint constraints/cpu.txt . && install tools/*.py /usr/local/bin/
 # Any user id works, with a read-only root: all caches go to /tmp, and torch finds a name without /etc/passwd.
+ENV HOME=/tmp USER=megarl
+USER 1000:1000
+WORKDIR /workspace
+ENTRYPOINT ["megarl"]
+CMD ["--help"]
+
+# It has neither Transformer Engine nor Apex, which FSDP and LoRA do not use. vLLM builds kernels as it runs.
+FROM nvidia/cuda:13.2.1-devel-ubuntu24.04 AS vllm
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends bubblewrap ibverbs-providers libnuma1 python3.12-dev python3.12-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3.12 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /opt/megarl
+COPY constraints constraints
+RUN pip install --constraint constraints/vllm.txt vllm
+COPY . .
+RUN pip install --constraint constraints/vllm.txt ".[vllm]" && install tools/*.py /opt/venv/bin/
 ENV HOME=/tmp USER=megarl
 USER 1000:1000
 WORKDIR /workspace

@@ -4,7 +4,10 @@ VENV := .venv
 LATEST := .venv-latest
 BIN := $(VENV)/bin
 DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
-PIP := $(BIN)/pip install --quiet --constraint constraints/$(DEVICE).txt
+# For CUDA, where SGLang and vLLM cannot share an environment.
+ENGINE ?= sglang
+PINS := constraints/$(if $(filter cuda-vllm,$(DEVICE)-$(ENGINE)),vllm,$(DEVICE)).txt
+PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST_ARGS ?=
 IMAGE_DEVICE ?= cuda
 BUILD_ARGS ?=
@@ -14,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-fast test-full test-gpu test-latest lint lint-image image
 
-install: $(VENV)/.dev $(VENV)/.sglang
+install: $(VENV)/.dev $(VENV)/.engines
 
 demo: $(VENV)/.core
 	$(BIN)/megarl train quickstart
@@ -23,7 +26,7 @@ test: install
 	$(BIN)/pytest -m "not full and not gpu" $(PYTEST_ARGS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow and not sglang" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not slow and not sglang and not vllm" $(PYTEST_ARGS)
 
 test-full: install
 	$(BIN)/pytest -m "not gpu" $(PYTEST_ARGS)
@@ -50,7 +53,7 @@ image:
 	docker build --target $(IMAGE_DEVICE) --tag megarl:$(IMAGE_DEVICE) $(BUILD_ARGS) .
 
 # torch goes first: a package that asked for it would take the newest build, with gigabytes of CUDA.
-$(VENV)/.core: setup.py constraints/$(DEVICE).txt
+$(VENV)/.core: setup.py $(PINS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable .
@@ -60,14 +63,14 @@ $(VENV)/.dev: $(VENV)/.core
 	$(PIP) --editable '.[test,lint]'
 	touch $@
 
-$(VENV)/.sglang: $(VENV)/.dev constraints/sglang-cpu.txt
+$(VENV)/.engines: $(VENV)/.dev constraints/engines-cpu.txt
 ifeq ($(DEVICE),cuda)
-	$(PIP) --editable '.[sglang]'
+	$(PIP) --editable '.[$(ENGINE)]'
 else ifeq ($(shell uname -sm),Linux x86_64)
-	$(PIP) --requirement constraints/sglang-cpu.txt
-	$(PIP) --no-deps sglang compressed-tensors xgrammar apache-tvm-ffi
+	$(PIP) --requirement constraints/engines-cpu.txt
+	$(PIP) --no-deps sglang vllm compressed-tensors xgrammar apache-tvm-ffi
 else
-	@echo "Leaving SGLang out: it has been run on x86-64 Linux CPUs only."
+	@echo "Leaving SGLang and vLLM out: they have been run on x86-64 Linux CPUs only."
 endif
 	touch $@
 

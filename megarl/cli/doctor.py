@@ -126,14 +126,14 @@ def _devices(facts: dict[str, Any], failure: str) -> Iterator[Finding]:
 
 
 def _optional_packages(on_gpu: bool) -> Iterator[Finding]:
-    if (sglang := _version("sglang")) is None:
-        yield Finding(
-            "problem" if on_gpu else "note", "sglang", "not installed; rollout.engine=sglang needs it", "make install"
-        )
-    else:
-        ours = [("megarl", *own) for own in _unmet("megarl", "sglang") if own[0].name == "sglang"]
-        conflicts = ours + [("sglang", *own) for own in _unmet("sglang") if on_gpu]  # a CPU needs few of its packages
-        yield from [_conflict(*own) for own in conflicts] or [Finding("ok", "sglang", sglang)]
+    engines = [name for name in ("sglang", "vllm") if _version(name)]
+    if not engines:
+        text = "not installed, nor is vllm; only rollout.engine=transformers works"
+        yield Finding("problem" if on_gpu else "note", "sglang", text, "make install")
+    for name in engines:
+        ours = [("megarl", *own) for own in _unmet("megarl", name) if own[0].name == name]
+        conflicts = ours + [(name, *own) for own in _unmet(name) if on_gpu]  # a CPU needs few of its packages
+        yield from [_conflict(*own) for own in conflicts] or [Finding("ok", name, str(_version(name)))]
     if (apex := _version("apex")) and importlib.util.find_spec("amp_C") is None:
         text = f"{apex} lacks NVIDIA's kernels; `apex` on PyPI is an unrelated package"
         yield Finding("problem", "apex", text, "pip uninstall apex")

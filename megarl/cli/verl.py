@@ -8,15 +8,25 @@ from megarl.cli.text import printable
 from megarl.config import yaml_text
 from megarl.config.checks import Command, check_layout, check_recipe
 from megarl.config.loading import load_recipe, unchecked_recipe
+from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import LayoutError
 from megarl.config.schema import Recipe
 from megarl.config.verl.translation import Translation, translate
 from megarl.errors import InputError
 from megarl.planner.hardware import likely_device
-from megarl.planner.layouts import Changes, as_overrides, changed, check_models, differing, nearest_layouts
-from megarl.planner.models import Models, recipe_models
+from megarl.planner.layouts import (
+    Changes,
+    as_overrides,
+    changed,
+    check_models,
+    differing,
+    nearest_layouts,
+    parallel_changes,
+)
+from megarl.planner.models import recipe_models
 from megarl.planner.phases import Budget
 from megarl.planner.search import remedies, search
+from megarl.weights.families import UnmappedError
 
 
 def print_recipe(words: Sequence[str]) -> None:
@@ -36,7 +46,7 @@ def recipe_to_run(words: Sequence[str]) -> tuple[Recipe, Command]:
     _check_folder(Path(recipe.run.dir), translation.resumes)
     for line in _listing(translation):
         print(printable(line), flush=True)
-    for changes, reason in _adjustments(recipe, recipe_models(recipe, offline=False)):
+    for changes, reason in _adjustments(recipe):
         print(printable(f"Using {as_overrides(changes)}, since {reason}"), flush=True)
         recipe = changed(recipe, changes)
     command: Command = "eval" if translation.only_validates else "train"
@@ -58,9 +68,16 @@ def _check_folder(folder: Path, resumes: bool) -> None:
         raise InputError(f"trainer.resume_mode=disable, and megarl would resume the run in {folder}; {advice}")
 
 
-def _adjustments(recipe: Recipe, models: Models) -> Iterator[tuple[Changes, str]]:
+def _adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
+    try:
+        models = recipe_models(recipe, offline=False)
+    except UnmappedError as error:
+        sharded = differing(recipe, {"actor.backend": "fsdp"} | parallel_changes("actor", ParallelConfig()))
+        sharded |= differing(recipe, {"actor.recompute": "full"}) if recipe.actor.recompute == "selective" else {}
+        yield sharded, str(error).partition(";")[0]
+        models = recipe_models(recipe := changed(recipe, sharded), offline=False)
     device = likely_device(recipe.cluster)
-    if recipe.rollout.engine_on(device.kind) != "sglang" and recipe.rollout.tp > 1:
+    if recipe.rollout.engine_on(device.kind) == "transformers" and recipe.rollout.tp > 1:
         yield (
             (single := differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})),
             "this engine is not parallel",

@@ -76,12 +76,12 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
         except UnmappedError as error:
             if backend != "fsdp":
                 role = "critic" if key == "critic.path" else "actor"
-                raise InputError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
+                raise UnmappedError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
             from megarl.weights.hf_model import list_tensors  # which imports torch
 
             return list_tensors(file.parent, classifier_allowed)
     except InputError as error:
-        raise InputError(f"{key}={model}: {error}") from None
+        raise type(error)(f"{key}={model}: {error}") from None
 
 
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:

@@ -191,8 +191,8 @@ def test_a_key_with_no_effect_is_listed_as_it_was_spelt_and_stays_a_comment():
     ("line", "message"),
     [
         (
-            f"{ROLLOUT}.top_p=0.9 actor_rollout_ref.model.lora_rank=8",
-            r"2 of .*\n.*top_p=0.9: sampling is .*\n.*lora_rank=8: LoRA",
+            f"{ROLLOUT}.top_p=0.9 actor_rollout_ref.model.lora_adapter_path=old",
+            r"2 of .*\n.*top_p=0.9: sampling is .*\n.*lora_adapter_path=old: an adapter starts anew",
         ),
         (f"{ROLLOUT}.do_sample=False", "sampling is from the full"),
         (
@@ -286,3 +286,28 @@ def test_a_folder_that_verl_would_treat_otherwise_is_refused(tmp_path):
         (tmp_path / held).mkdir(parents=True)
         with pytest.raises(InputError, match=message):
             recipe_to_run(["trainer.default_local_dir=.", line])
+
+
+@pytest.mark.parametrize(
+    ("words", "actor", "critic"),
+    [
+        ("M.lora_rank=8 M.target_modules=all-linear", {"rank": 8, "alpha": 16, "targets": None}, None),
+        (
+            "M.lora.rank=4 M.lora.target_modules=[linear_fc1] critic.model.lora_rank=2",
+            {"rank": 4, "alpha": 32, "targets": ["gate_proj", "up_proj"]},
+            {"rank": 2, "alpha": 16, "targets": None},
+        ),
+        ("M.lora_rank=0 M.lora_alpha=4", None, None),
+    ],
+)
+def test_lora_has_verls_defaults_and_the_critic_only_its_own(words, actor, critic):
+    recipe = load_recipe(translate(words.replace("M.", "actor_rollout_ref.model.").split()).recipe, command="plan")
+    found = [own.lora and own.lora.model_dump(exclude={"export"}) for own in (recipe.actor, recipe.critic)]
+    assert found == [actor, critic]
+
+
+def test_a_model_outside_the_weight_map_is_trained_by_fsdp(model_folder, capsys):
+    words = f"actor_rollout_ref.model.path={model_folder('gpt2')} {ACTOR}.ulysses_sequence_parallel_size=2"
+    recipe, _ = recipe_to_run([*words.split(), "data.max_response_length=8", "data.max_prompt_length=8"])
+    assert (recipe.actor.backend, recipe.critic.backend, recipe.actor.parallel.cp) == ("fsdp", "fsdp", 1)
+    assert "Using actor.backend=fsdp" in capsys.readouterr().out

@@ -34,23 +34,24 @@ def pins(name):
     return {canonicalize_name(pin.split("==")[0]): pin.split("==")[1] for pin in lines if pin}
 
 
-@pytest.mark.sglang
-def test_the_cuda_pins_satisfy_the_pinned_packages_own_requirements():
-    pinned, checked = pins("cuda"), set()
-    for package in ("megarl", "sglang", "transformers", "megatron-core"):
+@pytest.mark.parametrize(
+    ("stage", "engine"),
+    [pytest.param("cuda", "sglang", marks=pytest.mark.sglang), pytest.param("vllm", "vllm", marks=pytest.mark.vllm)],
+)
+def test_the_cuda_pins_satisfy_the_pinned_packages_own_requirements(stage, engine):
+    pinned, checked = pins(stage), set()
+    for package in ("megarl", engine, "transformers", "megatron-core"):
         assert pinned.get(package, metadata.version(package)) == metadata.version(package)
         for requirement in map(Requirement, metadata.requires(package)):
-            wanted = not requirement.marker or requirement.marker.evaluate(
-                {"python_version": "3.12", "extra": "sglang"}
-            )
+            wanted = not requirement.marker or requirement.marker.evaluate({"python_version": "3.12", "extra": engine})
             if wanted and requirement.specifier and (name := canonicalize_name(requirement.name)) in pinned:
                 assert pinned[name] in requirement.specifier, f"{package} needs {requirement}"
                 checked.add(name)
     assert checked == pinned.keys() - {"transformer-engine", "cuda-toolkit"}  # which no package here bounds
-    assert instructions("cuda")[0][1].startswith(f"nvidia/cuda:{pinned['cuda-toolkit'].rpartition('.')[0]}.")
+    assert instructions(stage)[0][1].startswith(f"nvidia/cuda:{pins('cuda')['cuda-toolkit'].rpartition('.')[0]}.")
 
 
-@pytest.mark.parametrize("stage", ["cpu", "cuda"])
+@pytest.mark.parametrize("stage", ["cpu", "cuda", "vllm"])
 def test_every_install_is_pinned_and_every_file_that_it_names_is_sent_to_the_build(stage):
     sent = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     assert all((ROOT / name).exists() for name in sent)

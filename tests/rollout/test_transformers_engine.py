@@ -34,7 +34,10 @@ async def test_log_probs_equal_a_full_forward_pass_while_rows_finish_and_the_cac
 
 @pytest.mark.parametrize("name", tiny.UNMAPPED)
 async def test_any_model_is_sampled_with_the_log_probs_of_a_full_forward_pass(model_folder, name):
-    batch, model = requests(Sampling(0.7, 12, tuple(range(0, 100, 4))), (9, 1, 9), 2), reference.load(model_folder(name))
+    batch, model = (
+        requests(Sampling(0.7, 12, tuple(range(0, 100, 4))), (9, 1, 9), 2),
+        reference.load(model_folder(name)),
+    )
     completions = await loaded(model_folder(name))._generate(batch, 0)
     assert len({len(c.tokens) for c in completions}) > 1
     for request, completion in zip(batch, completions, strict=True):

@@ -118,7 +118,8 @@ async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, 
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.02).item()
             assert 0.02 < (await train(actor, batch, config))["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
             error, tensor = await rigs.gradient_error(actor, reference.gradients(model))
-            assert (worst := max(worst, error)) < 1e-4, tensor
+            worst = max(worst, error)
+            assert error < 1e-4, tensor
             adam.step()
         assert await weight_error(actor, reference.weights(model)) < 2e-5  # 1% of the distance covered
         ours = np.concatenate(await actor.outputs(batch))

@@ -134,6 +134,17 @@ translated:
   critic.model.path: {to: critic.path, when: *ppo}
   critic.cliprange_value: {to: critic.value_clip, when: *ppo}
   trainer.critic_warmup: {to: critic.warmup_steps, rule: critic_warmup}
+  MODEL.lora_rank: {to: actor.lora.rank, values: &above_zero {0: null, "*": "*"}}
+  MODEL.lora_alpha: {to: actor.lora.alpha, default: 16, when: &lora {MODEL.lora_rank: true}}
+  MODEL.target_modules: {to: actor.lora.targets, rule: lora_targets, when: *lora}
+  MODEL.lora.rank: {to: actor.lora.rank, values: *above_zero}
+  MODEL.lora.alpha: {to: actor.lora.alpha, when: &megatron_lora {MODEL.lora.rank: true}}
+  MODEL.lora.target_modules: {to: actor.lora.targets, rule: lora_targets, when: *megatron_lora}
+  MODEL.lora.type: {values: {lora: null}, when: *megatron_lora}
+  critic.model.lora_rank: {to: critic.lora.rank, values: *above_zero, when: *ppo}
+  critic.model.lora_alpha:
+    {to: critic.lora.alpha, default: 16, when: &critic_lora {algorithm.adv_estimator: [gae], critic.model.lora_rank: true}}
+  critic.model.target_modules: {to: critic.lora.targets, rule: lora_targets, when: *critic_lora}
   critic.optim.lr: {to: critic.optimizer.lr, default: 1.0e-5, when: *ppo}
   critic.optim.weight_decay: {to: critic.optimizer.weight_decay, when: *ppo}
   critic.optim.betas: {to: critic.optimizer.betas, when: *ppo}
@@ -216,8 +227,9 @@ refused:
   sampling is from the full distribution, which is the one that the trainer scores:
     {ROLLOUT.top_p: [1], ROLLOUT.top_k: [-1, 0], ROLLOUT.do_sample: [true], ROLLOUT.logprobs_mode: [processed_logprobs],
      ROLLOUT.repetition_penalty: [1], ROLLOUT.over_sample_rate: [0], ROLLOUT.multi_turn.num_repeat_rollouts: []}
-  LoRA is not offered:
-    {"*.lora_rank": [0], "*.lora.rank": [0], "*.lora_adapter_path": [], "*.lora.adapter_path": []}
+  an adapter starts anew, with B at zero, on the linear layers that actor.lora.targets names:
+    {"*.lora_adapter_path": [], "*.lora.adapter_path": [], "*.lora.lora_B_init_method": [zero], "*.exclude_modules": [[]],
+     "*.target_parameters": [[]], critic.model.lora.rank: [0]}
   quantised training and rollout are not offered:
     {ROLLOUT.quantization: [], ROLLOUT.quantization_config_file: [], "*.qat.enable": [], LAYERS.fp8*: [], "*.kv_cache_dtype": [auto],
      "*.megatron.dtype": [bfloat16], "*.fsdp*.dtype": [bfloat16], ROLLOUT.engine_kwargs.*.quantization: []}
@@ -256,8 +268,9 @@ refused:
 
 # By reason.
 no_effect:
+  an adapter starts as PEFT's does, and engines get merged weights: ["*.lora*", "*.target_modules"]
   its switch is off, or refused:
-    ["*.lora*", "*.target_modules", "*.exclude_modules", "*.qat*", "*.mtp*", distillation.*, algorithm.pf_ppo.*, algorithm.rollout_correction.*,
+    ["*.qat*", "*.mtp*", distillation.*, algorithm.pf_ppo.*, algorithm.rollout_correction.*,
      algorithm.gdpo_*, algorithm.filter_groups.max_inflight_gen_batches, ACTOR.tau_*, ACTOR.policy_loss.*, "*.optim.muon_*", "*.optim.lr_wsd_*",
      "*.router_replay.*", ROLLOUT.enable_rollout_routing_replay, "*.dist_checkpointing_p*", data.custom_cls.name, data.sampler.*, data.datagen.name,
      reward.sandbox_fusion.*, reward.reward_manager.module.name, ROLLOUT.agent.custom_async_server.name, trainer.v1.*,

@@ -14,6 +14,12 @@ from megarl.config.verl.tool_files import find_reference, read_interactions, rea
 
 Read = Callable[[str], Any]
 _UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
 
 
 class Mismatch(ValueError):
@@ -93,6 +99,15 @@ def token_cap(per_device: int, _key: str, read: Read) -> int:
 def recomputation(enabled: bool, _key: str, read: Read) -> str | None:
     """verl's Megatron has another key for it."""
     return "full" if enabled and "megatron" not in (read("model_engine"), read("ACTOR.strategy")) else None
+
+
+def lora_targets(names: Any, _key: str, _read: Read) -> list[str] | None:
+    """Megatron's fused layers become their parts, each with an adapter of its own."""
+    if names == "all-linear" or set(names) == _MEGATRON_LAYERS.keys():
+        return None
+    return [
+        part for name in ([names] if isinstance(names, str) else names) for part in _MEGATRON_LAYERS.get(name, [name])
+    ]
 
 
 def share_of_lr(share: float, key: str, read: Read) -> float | None:

@@ -33,6 +33,8 @@ class FSDPLearner(Learner):
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
         self._shortcuts = find_shortcuts(spec.model.path) if model.listed else Shortcuts()
         self._model = skeleton(spec.model.path, getattr(torch, spec.dtype))
+        if not model.listed:  # as under Megatron, the padding token's row is trained too
+            self._model.get_input_embeddings().padding_idx = None
         width = model.hidden if model.scalar_head else None
         self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)
         self._shard(world.size // shards, shards)

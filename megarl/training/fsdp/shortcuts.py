@@ -61,7 +61,7 @@ def _has_plain_head(model: Any) -> bool:
         seen.append(hidden)
         return extremes.clone()
 
-    head.forward = in_its_place  # type: ignore[method-assign,assignment]
+    head.forward = in_its_place
     logits, hidden = (own(input_ids=tokens, use_cache=False)[0] for own in (model, model.base_model))
     return torch.equal(logits, extremes) and torch.equal(seen[0], hidden)
 

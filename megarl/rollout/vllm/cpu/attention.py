@@ -69,7 +69,7 @@ class _Attention(AttentionImpl):  # type: ignore[misc]
             seen = torch.arange(max(int(asking[0]) - window + 1, 0), length)  # earlier blocks may have been reused
             stored = kv_cache[blocks[seen // kv_cache.shape[2]], :, seen % kv_cache.shape[2]].transpose(0, 1)[None]
             distance, queries = asking[:, None] - seen, query[rows].transpose(0, 1)[None]
-            keys, values, visible = *stored.split(self.head_size, -1), (distance >= 0) & (distance < window)
+            (keys, values), visible = stored.chunk(2, -1), (distance >= 0) & (distance < window)
             found = scaled_dot_product_attention(queries, keys, values, visible, scale=self.scale, enable_gqa=True)
             output[rows] = found[0].transpose(0, 1)
         return output
