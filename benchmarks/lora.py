@@ -49,3 +49,4 @@ def measure(name: str, *keys: str) -> int:
 if __name__ == "__main__":
     full, lora = measure("full", *sys.argv[1:]), measure("LoRA", *LORA, *sys.argv[1:])
     print(f"LoRA's peak is {lora / full:.0%} of full training's")
+    sys.exit(lora > 0.6 * full)

@@ -47,7 +47,7 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
 
 def check_engine(recipe: Recipe, engine: str) -> None:
     """What SGLang offers, and another engine does not. Raises InputError."""
-    tp, ep, dp = recipe.rollout.parallel
+    (tp, ep, dp), temperatures = recipe.rollout.parallel, (recipe.rollout.temperature, recipe.rollout.val.temperature)
     if engine == "transformers" and tp > 1:
         raise InputError(
             f"rollout.tp={tp} needs rollout.engine=sglang or vllm; the transformers engine is not parallel"
@@ -57,6 +57,7 @@ def check_engine(recipe: Recipe, engine: str) -> None:
         f"rollout.ep={ep}, which is neither 1 nor rollout.tp,": ep not in (1, tp),
         f"rollout.tp={tp}, which is more than a node has,": tp > recipe.cluster.devices_per_node
         and recipe.cluster.nodes > 1,
+        "a temperature below 0.01 or above 2": any(own and not 0.01 <= own <= 2 for own in temperatures),
         "algorithm.routing_replay": recipe.algorithm.routing_replay,
     }
     for what in (what for what, asked in lacking.items() if asked and engine == "vllm"):

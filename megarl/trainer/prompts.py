@@ -92,14 +92,14 @@ class PromptMaker:
 
     def _harmless_bound(self, row: Row) -> int | None:
         bound = self.tokenizer.most_tokens(row, self.tools)
-        return bound if bound is not None and bound <= self.harmless_tokens else None
+        return self.harmless_tokens if bound is not None and bound <= self.harmless_tokens else None
 
     def _tokenised(self, prompt: Prompt) -> Prompt:
         origin = f"the prompt {prompt.messages[-1]['content'][:200]!r}"
         row = Row(origin, prompt.messages, prompt.data_source, prompt.ground_truth, prompt.extra_info, prompt.loop)
         (made,) = self.tokenizer.prompts([row], self.tools)
-        if len(made.tokens) > (self._harmless_bound(row) or 0):
-            raise InputError(f"{origin}: the chat template makes more tokens of it than it has bytes; remove that row")
+        if len(made.tokens) > self.harmless_tokens:
+            raise InputError(f"{origin}: the chat template makes {len(made.tokens)} tokens of it; remove that row")
         return made
 
     def _cache_key(self, files: Files) -> str:

@@ -13,6 +13,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from megarl.data.packing import Share
 from megarl.training.rows import repeated_but_not_kept
 
+_FLASH_WIDTHS = range(8, 257, 8)  # that flash attention has kernels for, and none in fp32
+
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the device."""
@@ -70,7 +72,7 @@ def packed_attention(
         )
         return packed_attention(query, key, value, inputs, scale, window)[..., :width]
     with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
-        if query.is_cuda and query.dtype != torch.float32:  # flash attention has no fp32 kernel
+        if query.is_cuda and query.dtype != torch.float32 and width in _FLASH_WIDTHS:
             return _flash(query, keys, values, inputs, scale, window)
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
@@ -81,9 +83,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
     from torch.nn.attention.varlen import varlen_attn
 
     lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
-    grouped: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}  # 2.11 groups heads unasked
     output = varlen_attn(
-        query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0), **grouped
+        query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0), enable_gqa=True
     )
     assert isinstance(output, Tensor)
     return output

@@ -24,6 +24,8 @@ def adapted_tensors(model: Architecture, config: LoraConfig, key: str = "actor.l
     def matches(name: str, target: str) -> bool:
         return f".{name}".endswith(f".{target}.weight") or not target
 
+    if not linear:
+        raise InputError(f"{key} finds no linear layer in the model")
     for target in targets:
         if not any(matches(name, target) for name in linear):
             known = ", ".join(sorted({name.split(".")[-2] for name in linear}))

@@ -71,12 +71,12 @@ class Listed(NamedTuple):
 
     name: str
     shape: Shape
-    # `transposed` is a linear layer stored as [in, out]. A constant is a buffer, and keeps its type in every run.
-    kind: Literal["linear", "transposed", "table", "other", "head", "float32", "int32", "int64"] = "other"
+    # `transposed` is a linear layer stored as [in, out]. Buffers are constant, and most keep a type of their own.
+    kind: Literal["linear", "transposed", "other", "head", "buffer", "float32", "int32", "int64"] = "other"
 
     @property
     def constant(self) -> bool:
-        return self.kind in _CONSTANT_BYTES
+        return self.kind == "buffer" or self.kind in _CONSTANT_BYTES
 
     @property
     def matrix(self) -> Shape:
@@ -84,9 +84,10 @@ class Listed(NamedTuple):
         return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
 
     def in_words(self, itemsize: int) -> "Listed":
+        if self.kind not in _CONSTANT_BYTES:
+            return self
         *rows, columns = self.matrix
-        words = (*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize) if self.constant else self.shape
-        return self._replace(shape=words)
+        return self._replace(shape=(*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize))
 
 
 @dataclass(frozen=True)
@@ -151,11 +152,11 @@ class Architecture:
         """Names and shapes as in the model's safetensors files. A tied head is not a tensor of its own."""
         return _tensors(self)
 
-    def constants(self) -> dict[str, str]:
-        """The tensors that are never trained, each with its type."""
+    def constants(self) -> set[str]:
+        """The tensors that are never trained."""
         if self.listed:
-            return {own.name: own.kind for own in self.listed if own.constant}
-        return {name: "float32" for name in self.tensors() if name.endswith(ROUTER_BIAS)}
+            return {own.name for own in self.listed if own.constant}
+        return {name for name in self.tensors() if name.endswith(ROUTER_BIAS)}
 
     def blocks(self) -> list[list[str]]:
         """The tensors, in groups that must be converted together. Only listed ones are converted, by layer."""

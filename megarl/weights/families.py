@@ -104,6 +104,15 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
 }
+# transformers would ignore these too or, without causality, let each position see its own label.
+_NOWHERE = (
+    "rope_interleaved",
+    "rope_is_neox_style",
+    "is_causal",
+    "dual_chunk_attention_config",
+    "scoring_func",
+    "topk_method",
+)
 _FIXED_IF_LATENT: dict[str, tuple[Any, ...]] = {"attention_bias": (False,), "rope_interleave": (True,)}
 
 
@@ -116,6 +125,8 @@ def read_architecture(config: Config, classifier_allowed: bool = False) -> Archi
     for key, allowed in (_FIXED | _FIXED_IF_LATENT if family.latent else _FIXED).items():
         value = rope.get(key, config.get(key))
         if value is not None and value not in allowed:
+            if key in _NOWHERE:
+                raise InputError(f"config.json sets {key}={value!r}, which megarl does not implement")
             raise UnmappedError(f"config.json sets {key}={value!r}, which megarl does not implement on Megatron")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     kv_heads = heads if family.latent else _size(config, "num_key_value_heads", heads)

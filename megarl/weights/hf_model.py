@@ -1,6 +1,7 @@
 """transformers' own model classes: what their tensors are, and how they are stored."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from megarl.weights.folder import ModelFolder
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
+_NOT_CALLED = re.compile(r"\.(mixer|mamba)\.(dt_proj|out_proj)\.")  # Mamba's kernels read their weights directly
 _CONSTANTS: dict[torch.dtype, Any] = {torch.int32: "int32", torch.int64: "int64"}
 
 
@@ -42,8 +44,13 @@ def skeleton(folder: Path, dtype: torch.dtype, window: int | None = None, **opti
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point():
-            buffer.data = buffer.data.float()
+            buffer.data = buffer.data.to(torch.float32 if _stays_in_fp32(model, name) else dtype)
     return model.eval()
+
+
+def _stays_in_fp32(model: Any, buffer: str) -> bool:
+    """As routers' biases must."""
+    return any(part in buffer for part in ("_bias", *(model._keep_in_fp32_modules_strict or ())))
 
 
 def give_memory(module: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
@@ -77,7 +84,7 @@ def list_tensors(folder: Path, classifier_allowed: bool) -> Architecture:
     found = Architecture(
         family=config.model_type,
         layers=size("num_hidden_layers", 1),
-        hidden=hidden,
+        hidden=getattr(model.get_output_embeddings(), "in_features", hidden),  # which a scalar head reads
         heads=heads,
         kv_heads=size("num_key_value_heads", heads),
         head_dim=size("head_dim", hidden // heads),
@@ -95,14 +102,20 @@ def _listed(model: Any) -> Iterator[Listed]:
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise InputError(f"FSDP cannot divide the model's {name}, which is a single number")
-        module, kind = model.get_submodule(name.rpartition(".")[0]), "other"
-        if name.endswith(".weight"):
-            kind = {nn.Linear: "linear", Conv1D: "transposed", nn.Embedding: "table"}.get(type(module), kind)
-        yield Listed(name, tuple(parameter.shape), kind if parameter in body else "head")  # type: ignore[arg-type]
+        kind = _kind(name, model.get_submodule(name.rpartition(".")[0])) if parameter in body else "head"
+        yield Listed(name, tuple(parameter.shape), kind)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and (buffer.is_floating_point() or buffer.dtype in _CONSTANTS):
-            yield Listed(name, tuple(buffer.shape), _CONSTANTS.get(buffer.dtype, "float32"))
+            floating = "float32" if _stays_in_fp32(model, name) else "buffer"
+            yield Listed(name, tuple(buffer.shape), _CONSTANTS.get(buffer.dtype, floating))
+
+
+def _kind(name: str, module: nn.Module) -> Any:
+    """A linear layer counts as one only if an adapter can go beside it."""
+    if not name.endswith(".weight") or "Router" in type(module).__name__ or _NOT_CALLED.search(name):
+        return "other"
+    return "linear" if isinstance(module, nn.Linear) else "transposed" if isinstance(module, Conv1D) else "other"
 
 
 def pretrained_tensors(folder: "ModelFolder") -> dict[str, Tensor]:
@@ -130,7 +143,9 @@ def storing(folder: Path, architecture: Architecture) -> Callable[[Mapping[str, 
     model, listed = skeleton(folder, torch.float32), {own.name: own for own in architecture.listed}
 
     def shaped(own: Listed, words: Tensor) -> Tensor:
-        return (words.view(getattr(torch, own.kind)) if own.constant else words).view(own.shape)
+        return (words.view(getattr(torch, own.kind)) if own.constant and own.kind != "buffer" else words).view(
+            own.shape
+        )
 
     return lambda tensors: revert_weight_conversion(model, {n: shaped(listed[n], own) for n, own in tensors.items()})
 

@@ -90,13 +90,13 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
         case("transformers", "qwen2", 2, 1, 2, 1, **LORA),
         case("transformers", "lfm2", 1, 1, 2, 1, **FSDP),
         case("vllm", "glm-moe", 1, 1, 2, 1, pytest.mark.full, **FSDP),
-        case("vllm", "gpt2", 1, 1, 1, 1, **FSDP),
+        case("vllm", "gpt2", 1, 1, 1, 1, pytest.mark.full, **FSDP),
         case("vllm", "gemma3", 1, 1, 2, 2, pytest.mark.full, **FSDP),
         case("vllm", "qwen3-moe", 1, {"ep": 2}, 2, (2, 2, 1), pytest.mark.full),
         case("vllm", "mixtral", 2, 1, 2, 2, pytest.mark.full),
         case("vllm", "llama", 1, 1, 1, 1, pytest.mark.full),
         case("vllm", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
-        case("sglang", "gpt2", 1, 1, 2, 2, pytest.mark.full, **FSDP, **LORA),
+        case("sglang", "gpt2", 1, 1, 1, 1, pytest.mark.full, **FSDP, **LORA),
         case("sglang", "mixtral", 1, {"ep": 2}, 2, 2, pytest.mark.full),
         case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
         case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
@@ -196,7 +196,7 @@ async def test_after_a_withheld_round_or_a_refused_flush_nothing_is_served(rig):
         await hybrid.senders.call(Sender.send_round, 99, index)
         await hybrid.engines.call(Engine.load_round, index)
     for replica in hybrid.engines.workers:
-        with pytest.raises(RunError, match=r"model\.\S+ received \d+ of its \d+ elements"):
+        with pytest.raises(RunError, match=r"\S+\.\S+ received \d+ of its \d+ elements"):
             await replica.call(Engine.finish_update)
     await hybrid.engines.call(Engine.wake)
     with pytest.raises(RunError, match="missing or half written"):

@@ -61,7 +61,7 @@ MODELS = {
     **WITH_EXPERTS,
 }
 UNMAPPED = {  # outside the weight map
-    "gpt2": {"model_type": "gpt2", "n_inner": 72},
+    "gpt2": {"model_type": "gpt2", "n_inner": 72, "num_key_value_heads": 8, "head_dim": 6},
     "gemma3": {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2},
     "gemma2": {
         "model_type": "gemma2",
@@ -79,6 +79,9 @@ UNMAPPED = {  # outside the weight map
         "first_k_dense_replace": 1,
     },
     "lfm2": {"model_type": "lfm2", "full_attn_idxs": [0, 2], "block_auto_adjust_ff_dim": False},
+    "rwkv": {"model_type": "rwkv", "attention_hidden_size": 48},
+    "opt": {"model_type": "opt", "ffn_dim": 72, "word_embed_proj_dim": 16},
+    "minimax": {"model_type": "minimax", "num_local_experts": 4, "block_size": 16},
     "mamba": {"model_type": "mamba", "state_size": 4},
 }
 SIZES = {

@@ -100,6 +100,25 @@ async def test_a_classifier_outside_the_weight_map_gives_transformers_rewards(re
     assert np.std([row["reward"] for row in rows]) > 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("mamba", "opt") else pytest.mark.full) for name in tiny.UNMAPPED]
+)
+async def test_any_model_runs_ppo_in_bf16_with_an_adapter_that_peft_loads(recipe, model_folder, tmp_path, name):
+    import peft
+
+    keys = [
+        FSDP,
+        "actor={lora: {rank: 2}, optimizer: {lr: 1e-4}}",
+        "algorithm={name: ppo, entropy_coef: 0.01}",
+        "run={save_every: 0, prompts_per_step: 1}",
+    ]
+    await train(recipe(f"model={{path: {model_folder(name)}, dtype: bfloat16}}", *keys))
+    assert max(column(tmp_path / "run", "training/rollout_log_probs_diff_mean")) < 0.05
+    loaded = peft.PeftModel.from_pretrained(reference.load(model_folder(name)), tmp_path / "run/hf/adapter")
+    assert all(factor.abs().max() > 0 for factor in reference.factors(loaded).values())
+
+
 @pytest.mark.parametrize(
     ("name", "packing", "chunked_head"),
     [
@@ -124,6 +143,7 @@ def test_only_the_shortcuts_that_a_model_allows_are_taken(model_folder, name, pa
         ("qwen3", ["actor.fsdp_size=1"], "no effect unless actor.backend=fsdp"),
         ("qwen3", [FSDP, "actor.recompute=selective"], "not offered with actor.backend=fsdp; drop it, or use megatron"),
         ("mixtral", [FSDP, "algorithm.routing_replay=true"], "or use megatron"),
+        ("qwen3", ["rollout={engine: vllm, temperature: 3}"], "above 2 is not offered with rollout.engine=vllm"),
         ("mixtral", ["rollout.engine=vllm", "algorithm.routing_replay=true"], "rollout.engine=vllm; use sglang"),
         pytest.param("deepseek", ["rollout.engine=vllm"], "use sglang or transformers", marks=pytest.mark.vllm),
         pytest.param(
@@ -145,6 +165,11 @@ def test_a_combination_that_cannot_work_is_refused_with_one_that_can(recipe, mod
     ("changes", "message"),
     [
         ({"model_type": "no such model"}, "has no causal model for it"),
+        (
+            {"model_type": "llama", "architectures": None, "is_causal": False},
+            "is_causal=False, which megarl does not implement$",
+        ),
+        pytest.param({"is_causal": False}, "is not causal", marks=pytest.mark.slow),
         ({"architectures": ["GPT2ForQuestionAnswering"]}, "where a GPT2LMHeadModel is needed"),
         pytest.param({"n_layer": 5}, r"lacks the tensor transformer\.h\.4", marks=pytest.mark.slow),
     ],

@@ -43,7 +43,7 @@ LEARNERS = {
 }
 VARIANTS = {
     "fsdp-hybrid-recompute": Kind("llama-biased", 4, FSDP | {"fsdp_size": 2, "recompute": "full"}),
-    "fsdp-uneven-experts": Kind("deepseek", 5, FSDP),
+    "fsdp-unused-weights": Kind("rwkv", 2, FSDP),  # a rank's dummy micro-batch does not reach them all
     "fsdp-unmapped-experts": Kind("glm-moe", 2, FSDP | {"adam_on_host": True}),
     "fsdp-unpacked": Kind("gemma2", 2, FSDP),
     "lora-pp2-vpp2-dp2-recompute": Kind("llama", 4, LORA | {"parallel": {"pp": 2, "vpp": 2}, "recompute": "full"}),
@@ -54,6 +54,7 @@ VARIANTS = {
 }
 WIDE = {
     **{f"fsdp-{name}": Kind(name, 3, FSDP) for name in tiny.MODELS | tiny.UNMAPPED},
+    "fsdp-uneven-experts": Kind("deepseek", 5, FSDP),
     "lora-whole-sequences": Kind(
         "qwen2", 2, LEARNERS["megatron-lora"].config | {"megatron_args": {"sequence_parallel": False}}
     ),

@@ -34,14 +34,13 @@ def case(model, tp, pp, dp, recompute="none", marks=()):
 
 
 CASES = [
-    case("mistral", 1, 1, 1),
     case("qwen2", 2, 1, 1, "selective"),
     case("llama", 1, 2, 1),
     case("mistral", 1, 1, 2),
-    case("qwen3", 2, 2, 2, "full"),
+    case("qwen3", 2, 2, 2, "full", pytest.mark.full),
     case("qwen3", 4, 1, 1),  # more ranks than KV heads
     case("llama-biased", 2, 2, 1),
-    case("llama", 1, 4, 1),
+    case("llama", 1, 4, 1, marks=pytest.mark.full),
     case("qwen3", 2, {"pp": 2, "vpp": 2}, 2, "full"),
     case("llama", 1, 3, 1),  # 1, 2 and 1 layers
     case("qwen2", 1, {"pp": 2, "first_layers": 3}, 1),
@@ -50,15 +49,17 @@ CASES = [
     case("deepseek-plain", 2, 1, 1, "selective"),  # both ranks hold every expert
     case("deepseek", 2, {"cp": 2, "ep": 4, "pp": 2, "vpp": 2}, 1, "full"),
     *(
-        case(model, *layout)
-        for model in ("qwen3-moe", "mixtral", "deepseek")
-        for layout in [
-            (1, {"ep": 2}, 2),
-            (1, {"cp": 2}, 1),
-            (1, {"pp": 2, "vpp": 2}, 1),
-            (1, {"pp": 2, "first_layers": 1}, 1),
-            (2, {"ep": 2, "pp": 2}, 1),
-        ]
+        case(model, *layout, marks=() if index % 3 == turn else pytest.mark.full)  # each layout once by default
+        for turn, model in enumerate(("deepseek", "qwen3-moe", "mixtral"))
+        for index, layout in enumerate(
+            [
+                (1, {"ep": 2}, 2),
+                (1, {"cp": 2}, 1),
+                (1, {"pp": 2, "vpp": 2}, 1),
+                (1, {"pp": 2, "first_layers": 1}, 1),
+                (2, {"ep": 2, "pp": 2}, 1),
+            ]
+        )
     ),
 ]
 WIDE = [

@@ -58,7 +58,7 @@ def plain_training(folder, config):
         pytest.param("llama", (2, 1, {"pp": 2, "vpp": 2}), [(3, 1, 3)], id="llama-interleaved"),
         pytest.param("qwen2", (3, 1, 1), [(4, 4, 1)], id="qwen2-dp3"),
         pytest.param("deepseek", (4, 2, {"ep": 2}), [(2, 1, 2), (3, 1, {"ep": 3})], id="deepseek-tp2-ep2"),
-        pytest.param("mixtral", (2, 1, {"cp": 2}), [(2, 2, {"ep": 2})], id="mixtral-cp2"),
+        pytest.param("mixtral", (2, 1, {"cp": 2}), [(2, 2, {"ep": 2})], id="mixtral-cp2", marks=pytest.mark.full),
         pytest.param("llama", (8, 2, 2), [(1, 1, 1), (6, 1, 2)], id="llama-tp2-pp2-dp2", marks=pytest.mark.full),
     ],
 )

@@ -43,7 +43,7 @@ def test_llama3_rope_is_read_in_the_older_spelling_too():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "`gpt2` is not supported; megarl trains llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "`gpt2` is not supported on Megatron, which trains llama, mistral, qwen2, qwen3"),
         ({"model_type": "qwen2_5_vl", "vision_config": {}}, "vision models"),
         ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

@@ -14,7 +14,7 @@ from megarl.rollout.engine import Request, Stretch
 from megarl.rollout.transformers.kv_cache import KVCache
 from megarl.trajectory import Choices
 
-_CACHES = ("past_key_values", "cache_params", "state")  # as transformers' models call theirs
+_CACHES = ("past_key_values", "cache_params")  # as transformers' models call theirs
 
 
 @dataclass

@@ -41,7 +41,7 @@ class FSDPLearner(Learner):
         self._sharded: dict[str, Any] = dict(self._model.named_parameters())
         self.outputs([[]])  # FSDP may move its shards in its first pass
 
-        layout, constants = fsdp_layout(model, world.rank % shards, shards), set(model.constants())
+        layout, constants = fsdp_layout(model, world.rank % shards, shards), model.constants()
         live = {name: own.to_local() for name, own in self._sharded.items()}
         live |= {name: self._model.get_buffer(name) for name in constants}
         parameters = {name: as_matrix(own) for name, own in live.items()}
@@ -74,6 +74,7 @@ class FSDPLearner(Learner):
             sharded = fully_shard(unit, mesh=mesh, mp_policy=policy)
             sharded.set_gradient_divide_factor(1.0)  # losses arrive weighted
             sharded.set_force_sum_reduction_for_comms(True)
+            sharded.set_reduce_scatter_unused_params(True)  # a short sequence may not reach them all
 
     def _adapt(self) -> None:
         spec, whole = self.spec, fsdp_layout(self.spec.architecture, 0, 1)

@@ -41,7 +41,8 @@ class Network(nn.Module):
         if self._values:
             return (self.model.score(self.predicting(inputs)).sum(1),)  # FSDP wants no view
         if self._shortcuts.chunked_head:
-            hidden, weight = self.predicting(inputs), self.model.get_output_embeddings().weight
+            weight = self.model.get_output_embeddings().weight
+            hidden = self.predicting(inputs).to(weight.dtype)  # some models keep theirs in fp32
             return log_probs_and_entropy(hidden, weight, inputs.labels, self._temperature, VocabShard(0, len(weight)))
         table = (self._logits(inputs).float() / self._temperature).log_softmax(-1)
         return table.gather(1, inputs.labels[:, None]).sum(1), -(table.exp() * table).sum(-1)

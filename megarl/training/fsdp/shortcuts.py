@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megarl.data.packing import context_share, pack
+from megarl.errors import InputError
 from megarl.training.attention import PackedInputs
 from megarl.training.fsdp.network import Network, Shortcuts, layers_of
 from megarl.trajectory import Prompt, Trajectory
@@ -24,11 +25,18 @@ _LENGTH_DEPENDENT = ("attention_chunk_size", "llama_4_scaling_beta", "'dynamic'"
 
 @torch.no_grad()
 def find_shortcuts(folder: Path) -> Shortcuts:
-    packing = chunked_head = False
+    """Raises InputError for a model that is not causal."""
+    packing, chunked_head, causal = False, False, True
     with contextlib.suppress(Exception):  # a model can raise anything, as when its kernels need a GPU
         model = _miniature(folder)
+        first, other = (
+            model.base_model(input_ids=torch.tensor([[1, last]]), use_cache=False)[0][0, 0] for last in (2, 3)
+        )
+        causal = not (first - other).norm() > 1e-4 * first.norm()
         chunked_head = _has_plain_head(model)
         packing = _packs(model)
+    if not causal:
+        raise InputError(f"the model in {folder} is not causal: each position would see the token that it predicts")
     return Shortcuts(packing, chunked_head)
 
 
