@@ -107,7 +107,7 @@ def _listed(model: Any) -> Iterator[Listed]:
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and (buffer.is_floating_point() or buffer.dtype in _CONSTANTS):
-            floating = "float32" if _stays_in_fp32(model, name) else "buffer"
+            floating: Any = "float32" if _stays_in_fp32(model, name) else "buffer"
             yield Listed(name, tuple(buffer.shape), _CONSTANTS.get(buffer.dtype, floating))
 
 
