@@ -102,7 +102,7 @@ def _listed(model: Any) -> Iterator[Listed]:
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise InputError(f"FSDP cannot divide the model's {name}, which is a single number")
-        kind = _kind(name, model.get_submodule(name.rpartition(".")[0])) if parameter in body else "head"
+        kind: Any = _kind(name, model.get_submodule(name.rpartition(".")[0])) if parameter in body else "head"
         yield Listed(name, tuple(parameter.shape), kind)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
