@@ -28,10 +28,14 @@ class VLLMEngine(Engine):
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        class OwnedLLM(AsyncLLM):  # type: ignore[misc]
+            def __del__(self) -> None:
+                """`close` shuts it down. A second time, as the interpreter exits, would print a traceback."""
+
         self._processes, self._metrics = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1), LibraryMetrics()
         capturing = self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext()
         with capturing, self._processes.starting():
-            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**settings.engine_arguments(spec)))
+            self._llm = OwnedLLM.from_engine_args(AsyncEngineArgs(**settings.engine_arguments(spec)))
         self._names, self._open = map(str, itertools.count()), set[str]()
         self._aborting: asyncio.Task[None] | None = None
         self._has_weights = self._has_cache = True  # their memory

@@ -1,5 +1,6 @@
 """vLLM's entry points. Every vLLM process loads them, and they do nothing in one that megarl did not start."""
 
+import logging
 import os
 
 from megarl.cluster import child
@@ -8,7 +9,11 @@ CPU_VARIABLE, PARENT_VARIABLE = "MEGARL_VLLM_ON_CPU", "MEGARL_VLLM_PARENT"
 
 
 def select_platform() -> str | None:
-    return "megarl.rollout.vllm.cpu.platform.CpuPlatform" if os.environ.get(CPU_VARIABLE) else None
+    if not os.environ.get(CPU_VARIABLE):
+        return None
+    # Each process would print a traceback for the video decoder, which a CPU installation leaves out.
+    logging.getLogger("vllm.utils.import_utils").addFilter(lambda record: "torchcodec" not in record.getMessage())
+    return "megarl.rollout.vllm.cpu.platform.CpuPlatform"
 
 
 def die_with_parent() -> None:
