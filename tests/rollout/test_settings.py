@@ -19,7 +19,6 @@ def spec(model_folder):
 @pytest.mark.parametrize(
     ("engine", "change", "message"),
     [
-        ("transformers", {"parallel": EngineParallel(2)}, "needs rollout.engine=sglang"),
         ("transformers", {"args": {"page_size": 1}}, "page_size is unknown to the transformers engine"),
         ("transformers", {"args": {"max_running_requests": 0}}, "positive whole number"),
         pytest.param("sglang", {"args": {"quantization": "fp8"}}, "FP8", marks=pytest.mark.sglang),

@@ -140,6 +140,7 @@ def test_only_the_shortcuts_that_a_model_allows_are_taken(model_folder, name, pa
         ("gpt2", [FSDP, "algorithm.name=ppo", "critic.backend=megatron"], "set critic.backend=fsdp"),
         ("qwen3", [FSDP, "actor.parallel.tp=2", "cluster.devices_per_node=2"], "tp=1, or actor.backend=megatron"),
         ("qwen3", [FSDP, "actor.fsdp_size=2"], "does not divide the actor's 1 device"),
+        ("qwen3", ["rollout.tp=2", "cluster.devices_per_node=2"], "needs rollout.engine=sglang or vllm"),
         ("qwen3", ["actor.fsdp_size=1"], "no effect unless actor.backend=fsdp"),
         ("qwen3", [FSDP, "actor.recompute=selective"], "not offered with actor.backend=fsdp; drop it, or use megatron"),
         ("mixtral", [FSDP, "algorithm.routing_replay=true"], "or use megatron"),

@@ -55,7 +55,9 @@ def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) ->
 def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
     """`decode` through the model's own attention and cache. Only prompts of one length go together, unpadded."""
     rows, takes = _rows(model, requests, stretches), inspect.signature(model.forward).parameters
-    options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+    options = {"use_cache": any(name in takes for name in _CACHES)} | (
+        {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    )
     for length in dict.fromkeys(len(request.prompt) for request in requests):
         own, cache = [row for row in rows if len(row.request.prompt) == length], dict[str, Any]()
         tokens = torch.from_numpy(np.stack([row.request.prompt for row in own])).to(model.device, torch.long)
