@@ -39,10 +39,10 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
         parallel = parallel_of(recipe, owner)
         if obstacle := learner_obstacle(f"{owner}.parallel", parallel, model, guest=role != "actor"):
             raise LayoutError(obstacle if role == owner else f"for the {role} model, {obstacle}", recipe, owner)
-    if with_engines and recipe.rollout.engine != "auto":
-        check_engine(recipe, recipe.rollout.engine)
     if with_engines and (obstacle := engine_obstacle("rollout", recipe.rollout.parallel, models["actor"])):
         raise LayoutError(obstacle, recipe, "rollout")
+    if with_engines and recipe.rollout.engine != "auto":
+        check_engine(recipe, recipe.rollout.engine)
 
 
 def check_engine(recipe: Recipe, engine: str) -> None:

@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 from megarl.config.schema import OptimizerConfig
 
 _PIECE_ELEMENTS = 1 << 24
+MOMENTS = ("exp_avg", "exp_avg_sq")
 Moments = Mapping[str, Tensor]
 
 
@@ -51,6 +52,6 @@ class HostAdam:
             piece = slice(start, start + self._staging.shape[1])
             staged_grad, staged_weights = self._staging[:, : len(grad[piece])]
             master = states["param"][piece] if "param" in states else staged_weights.copy_(weights[piece])
-            moments = {kind: state[piece] for kind, state in states.items()}
+            moments = {kind: states[kind][piece] for kind in MOMENTS}
             adam_step([(master, staged_grad.copy_(grad[piece]), moments)], self._config, lr, decay, earlier)
             weights[piece].copy_(master)

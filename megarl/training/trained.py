@@ -9,10 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megarl.config.schema import LearnerConfig
-from megarl.training.adam import HostAdam, adam_step
+from megarl.training.adam import MOMENTS, HostAdam, adam_step
 from megarl.weights.layout import Layout
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Holding(NamedTuple):
@@ -75,10 +73,10 @@ class LocalAdam(Trained):
         self._device = device
         self._host = HostAdam(config.optimizer, self._device) if config.adam_on_host else None
         sizes = [own.numel() for own in self._weights.values()]
-        blocks = [torch.zeros(sum(sizes), device="cpu" if self._host else self._device) for _ in _MOMENTS]
+        blocks = [torch.zeros(sum(sizes), device="cpu" if self._host else self._device) for _ in MOMENTS]
         moments = zip(*(block.split(sizes) for block in blocks), strict=True)
         self._states = {
-            name: dict(zip(_MOMENTS, own, strict=True)) for name, own in zip(self._weights, moments, strict=False)
+            name: dict(zip(MOMENTS, own, strict=True)) for name, own in zip(self._weights, moments, strict=False)
         }
         self.on_device = [] if self._host else blocks
 

@@ -228,10 +228,10 @@ async def test_a_time_limit_leaves_room_to_save(recipe, tmp_path, monkeypatch, s
 
 async def test_non_finite_gradients_are_skipped_and_several_in_a_row_stop_the_run(recipe, tmp_path, monkeypatch):
     await train(recipe("run.steps=1"))  # which also adapts Megatron to the CPU before its import below
-    from megarl.training.megatron.learner import MegatronLearner
+    from megarl.training.megatron.optimizer import ShardedAdam
 
-    finite, norm = iter([False, False, True, False, False, False]), MegatronLearner._grad_norm
-    monkeypatch.setattr(MegatronLearner, "_grad_norm", lambda self: norm(self) * (1 if next(finite) else float("nan")))
+    finite, norm = iter([False, False, True, False, False, False]), ShardedAdam.grad_norm
+    monkeypatch.setattr(ShardedAdam, "grad_norm", lambda self: norm(self) * (1 if next(finite) else float("nan")))
     longer = recipe("run={steps: 9, save_every: 1}")
     await stopped(longer, "training", 4)  # the count outlasts a resume
     with pytest.raises(RunError, match=r"at step 7 the actor's gradient has not been finite for 3 step"):

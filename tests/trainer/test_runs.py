@@ -187,7 +187,7 @@ async def test_a_scorer_is_tried_before_any_device_is_taken(recipe, tmp_path, mo
 def test_a_memory_fraction_that_nothing_reads_is_pointed_out(recipe):
     notices = []
     prepare(recipe("rollout.memory_fraction=0.4"), notices.append)
-    assert notices == ["rollout.memory_fraction has no effect here: it applies to SGLang on a GPU"]
+    assert notices == ["rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU"]
 
 
 def test_prompts_are_measured_as_the_engine_gets_them(recipe):
