@@ -29,7 +29,7 @@ FSDP = "actor.backend=fsdp"
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("gpt2", [FSDP, "algorithm={name: ppo, kl_coef: 0.001}"]),
+        pytest.param("gpt2", [FSDP, "algorithm={name: ppo, kl_coef: 0.001}"], marks=pytest.mark.full),
         ("qwen3", ["actor.lora.rank=8", "algorithm={name: ppo, kl_coef: 0.001}"]),
     ],
     ids=["fsdp", "lora"],
