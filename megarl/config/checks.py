@@ -1,7 +1,7 @@
 """Contradictions between the sections of a recipe. They need no model, data or device to find."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from megarl.config.placement import parallel_of, place, place_actor
@@ -53,6 +53,13 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
             raise InputError(
                 f"{section}.{key} is unknown to {library}" + (f"; did you mean {close[0]}?" if close else "")
             )
+
+
+def check_reserved(section: str, given: Iterable[str], reasons: Mapping[str, str]) -> None:
+    """For the keys of such a section that megarl must set itself."""
+    for key in given:
+        if key in reasons:
+            raise InputError(f"{section}.{key} cannot be set: {reasons[key]}")
 
 
 def _check_back_ends(recipe: Recipe) -> None:

@@ -26,9 +26,8 @@ from megarl.trajectory import Prompt
 Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
 _BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
 _CACHED_FROM_BYTES = 2 << 20
-_TOKENISED_ROWS = (
-    16_384  # of each entry, whatever their length. The digest holds their tokens, and later rows' messages
-)
+# Of each entry, whatever their length. The digest holds their tokens, and later rows' messages.
+_TOKENISED_ROWS = 16_384
 _NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -81,18 +80,25 @@ class PromptMaker:
         with ThreadPoolExecutor(1) as thread:
             waiting, early = [], _TOKENISED_ROWS
             for rows in _in_blocks(_rows(files, self.recipe)):
-                bounds = [None if index < early else self._harmless_bound(row) for index, row in enumerate(rows)]
-                now = [row for row, bound in zip(rows, bounds, strict=True) if bound is None]
+                left = [index >= early and self._is_harmless(row) for index, row in enumerate(rows)]
+                now = [row for row, is_left in zip(rows, left, strict=True) if not is_left]
                 made = thread.submit(self.tokenizer.encoded, now, self.tokenizer.rendered(now, self.tools))
-                waiting.append(_entries(rows, bounds, early, made))
+                waiting.append(self._entries(rows, left, early, made))
                 early -= len(rows)
                 if len(waiting) > 1:
                     yield list(waiting.pop(0))
             yield from map(list, waiting)
 
-    def _harmless_bound(self, row: Row) -> int | None:
+    def _is_harmless(self, row: Row) -> bool:
         bound = self.tokenizer.most_tokens(row, self.tools)
-        return self.harmless_tokens if bound is not None and bound <= self.harmless_tokens else None
+        return bound is not None and bound <= self.harmless_tokens
+
+    def _entries(self, rows: list[Row], left: list[bool], early: int, made: Future[list[Prompt]]) -> Iterator[Entry]:
+        """`made` has the prompts of the rows that are not left until they are drawn."""
+        prompts = iter(made.result())
+        for index, (row, is_left) in enumerate(zip(rows, left, strict=True)):
+            prompt = row.as_prompt(_NO_TOKENS) if is_left else next(prompts)
+            yield Entry(row.origin, prompt, self.harmless_tokens if is_left else len(prompt.tokens), index >= early)
 
     def _tokenised(self, prompt: Prompt) -> Prompt:
         origin = f"the prompt {prompt.messages[-1]['content'][:200]!r}"
@@ -147,14 +153,6 @@ def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
             yield block
             block, size = [], 0
     yield from filter(None, [block])
-
-
-def _entries(rows: list[Row], bounds: list[int | None], early: int, made: Future[list[Prompt]]) -> Iterator[Entry]:
-    """`made` has the prompts of the rows that have no bound."""
-    prompts = iter(made.result())
-    for index, (row, bound) in enumerate(zip(rows, bounds, strict=True)):
-        prompt = next(prompts) if bound is None else row.as_prompt(_NO_TOKENS)
-        yield Entry(row.origin, prompt, bound or len(prompt.tokens), late=index >= early)
 
 
 def _checked(row: Row, recipe: Recipe) -> Row:

@@ -46,10 +46,9 @@ class Adapter:
         holding = Holding(layout, live, set(live) if stage.rank() else set(), set())
         self.trained = LocalAdam(holding, lambda name: self._factors[name].grad, config, stage.size(), device)
         self.terms: dict[str, LowRank] = {}  # by parameter; a rank with no adapted row of one still takes part
-        for (name, own), whole in zip(
-            base.by_parameter().items(), map(uncut.by_parameter().get, base.shapes), strict=True
-        ):
-            if whole and (tensors := [tensor for tensor in whole.by_tensor if tensor in adapted]):
+        wholes = uncut.by_parameter()
+        for name, own in base.by_parameter().items():
+            if tensors := [tensor for tensor in wholes[name].by_tensor if tensor in adapted]:
                 self.terms[name] = LowRank(self, tensors, own.pieces, base.shapes[name])
 
     @contextlib.contextmanager

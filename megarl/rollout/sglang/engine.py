@@ -1,6 +1,5 @@
 """One tensor-parallel SGLang replica behind the engine interface."""
 
-import asyncio
 import base64
 import contextlib
 import functools
@@ -15,6 +14,7 @@ import torch
 from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.library_metrics import LibraryMetrics
+from megarl.rollout.processes import all_ended
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command
 from megarl.rollout.sglang.server import Server
@@ -67,16 +67,7 @@ class SGLangEngine(Engine):
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
         self._drained = False
-        return await self._server.guard(self._complete_all(requests, version))
-
-    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Stretch]:
-        """A failure waits for the others, so that none is running when this ends."""
-        stretches = []
-        for reply in await asyncio.gather(*(self._complete(r, version) for r in requests), return_exceptions=True):
-            if isinstance(reply, BaseException):
-                raise reply
-            stretches.append(reply)
-        return stretches
+        return await self._server.guard(all_ended(self._complete(request, version) for request in requests))
 
     async def _drain(self) -> None:
         """The scheduler holds a request for a moment after its reply, and meanwhile refuses to release or flush."""

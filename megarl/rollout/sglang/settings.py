@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from megarl.cluster.network import LOOPBACK
-from megarl.config.checks import check_keys
+from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
 from megarl.rollout.sglang.cpu import PLATFORM
@@ -53,9 +53,7 @@ def check(spec: EngineSpec) -> None:
     model = spec.architecture
     if model.family == "mixtral" and (model.rope_scaling or model.heads * model.head_dim != model.hidden):
         raise InputError("SGLang's Mixtral ignores head_dim and RoPE scaling; use rollout.engine=transformers")
-    for key in spec.args:
-        if key in _RESERVED:
-            raise InputError(f"rollout.engine_args.{key} cannot be set: {_RESERVED[key]}")
+    check_reserved("rollout.engine_args", spec.args, _RESERVED)
     if spec.args:  # the import takes seconds
         select_device(spec.device)
         from sglang.srt.server_args import ServerArgs

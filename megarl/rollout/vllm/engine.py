@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from megarl.errors import RunError, WorkerLostError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.library_metrics import LibraryMetrics
-from megarl.rollout.processes import EngineProcesses
+from megarl.rollout.processes import EngineProcesses, all_ended
 from megarl.rollout.vllm import settings
 from megarl.rollout.vllm.plugins import PARENT_VARIABLE
 
@@ -55,13 +55,7 @@ class VLLMEngine(Engine):
         await self._command("load", index)
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
-        """A failure waits for the others, so that none is running when this ends."""
-        stretches = []
-        for reply in await asyncio.gather(*(self._guard(self._complete(r)) for r in requests), return_exceptions=True):
-            if isinstance(reply, BaseException):
-                raise reply
-            stretches.append(reply)
-        return stretches
+        return await self._guard(all_ended(map(self._complete, requests)))
 
     async def _complete(self, request: Request) -> Stretch:
         from vllm import SamplingParams

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from megarl.cluster.network import LOOPBACK
-from megarl.config.checks import check_keys
+from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec
 from megarl.rollout.vllm.plugins import CPU_VARIABLE
@@ -55,9 +55,7 @@ def check(spec: EngineSpec) -> None:
         raise InputError("latent attention is not offered with rollout.engine=vllm; use sglang or transformers")
     if model.family == "mixtral" and model.heads * model.head_dim != model.hidden:
         raise InputError("vLLM's Mixtral needs heads that fill its width; use rollout.engine=transformers")
-    for key in spec.args:
-        if key in _RESERVED:
-            raise InputError(f"rollout.engine_args.{key} cannot be set: {_RESERVED[key]}")
+    check_reserved("rollout.engine_args", spec.args, _RESERVED)
     if spec.args:  # the import takes seconds
         prepare_environment(spec.device)
         from vllm import AsyncEngineArgs
