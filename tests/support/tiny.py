@@ -80,7 +80,8 @@ UNMAPPED = {  # outside the weight map
     },
     "lfm2": {"model_type": "lfm2", "full_attn_idxs": [0, 2], "block_auto_adjust_ff_dim": False},
     "rwkv": {"model_type": "rwkv", "attention_hidden_size": 48},
-    "opt": {"model_type": "opt", "ffn_dim": 72, "word_embed_proj_dim": 16},
+    # Without RoPE a key bias has a gradient of zero, against which no error is relative.
+    "opt": {"model_type": "opt", "ffn_dim": 72, "word_embed_proj_dim": 16, "enable_bias": False},
     "minimax": {"model_type": "minimax", "num_local_experts": 4, "block_size": 16},
     "mamba": {"model_type": "mamba", "state_size": 4},
 }

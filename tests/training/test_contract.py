@@ -187,6 +187,10 @@ async def test_a_non_finite_gradient_changes_nothing_and_an_empty_one_still_deca
         (Kind("deepseek", 2, {"parallel": {"ep": 2}}), "float32", True),
         (Kind("deepseek", 2, {"parallel": {"ep": 2}}), "bfloat16", ["weights", "optimizer"]),
         (LEARNERS["fsdp"], "float32", ["gradients"]),
+        *(
+            pytest.param(Kind("deepseek", 2, {"parallel": {"ep": 2}}), "bfloat16", own, marks=pytest.mark.full)
+            for own in (True, ["gradients"])
+        ),
     ],
 )
 async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(start, kind, dtype, offload):

@@ -34,6 +34,7 @@ def case(model, tp, pp, dp, recompute="none", marks=()):
 
 
 CASES = [
+    case("mistral", 1, 1, 1, marks=pytest.mark.full),
     case("qwen2", 2, 1, 1, "selective"),
     case("llama", 1, 2, 1),
     case("mistral", 1, 1, 2),
@@ -101,6 +102,7 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
 @pytest.mark.parametrize(
     ("name", "tp", "pp", "devices", "on_host"),
     [
+        pytest.param("qwen3", 2, 2, 8, False, marks=pytest.mark.full),
         ("qwen2", 2, 1, 4, True),
         pytest.param("llama", 1, 4, 4, False, marks=pytest.mark.full),
         ("deepseek", 1, {"pp": 2, "first_layers": 1, "ep": 2}, 4, False),  # the first stage has no experts
