@@ -14,7 +14,7 @@ from megarl.planner.models import recipe_models
 from megarl.weights.engine_layouts import sglang_layout
 from megarl.weights.layout import Box, Layout, intersect, volume
 from megarl.weights.plan import Round
-from megarl.weights.wiring import Wiring
+from megarl.weights.wiring import INBOXES, Wiring
 
 
 def written_once(rounds: list[Round], target: Layout) -> bool:
@@ -58,10 +58,10 @@ def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
         busiest = max(busiest, loads[-1], sum(step.inbox_used for step in rounds))
     if any(unmatched.values()) or 2 * sum(loads) != wiring.minimum_bytes():
         sys.exit("a send has no receive in its round, or more moves than must")
-    senders, least = len(wiring.placement.of("actor")), 2 * busiest / recipe.cluster.bucket_mib / 2**20
+    senders, least = len(wiring.placement.of("actor")), 2 * INBOXES * busiest / recipe.cluster.bucket_mib / 2**20
     print("all ranks: each element is written once, each send has its receive, and the minimum moves")
     print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
-    print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} buckets")
+    print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} inboxes")
     if max(loads) * senders > 1.5 * sum(loads):
         sys.exit("that sender has too much")
 

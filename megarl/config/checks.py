@@ -67,6 +67,7 @@ def _check_back_ends(recipe: Recipe) -> None:
         if config is not None and config.backend == "fsdp":
             needing_megatron = {
                 f"{role}.megatron_args": config.megatron_args,
+                f"{role}.grad_bucket_mib": config.grad_bucket_mib,
                 f"{role}.aux_loss_coef": config.aux_loss_coef,
                 f"{role}.recompute=selective": config.recompute == "selective",
                 "algorithm.routing_replay": role == "actor" and recipe.algorithm.routing_replay,

@@ -166,6 +166,9 @@ class LearnerConfig(Section):
         "`optimizer`. `auto`: all, on shared GPUs only.",
     )
     adam_on_host: bool = Field(False, description="Keep Adam's state in host memory, and make its updates there.")
+    grad_bucket_mib: Positive | None = Field(
+        None, description="Gradients that are reduced together, while the backward pass goes on. null: Megatron's size."
+    )
     aux_loss_coef: NonNegative = Field(0.0, description="Weight of the loss that balances the experts' loads.")
     megatron_args: dict[str, Any] = Field({}, description="Passed to Megatron's `TransformerConfig`.")
 
@@ -348,6 +351,6 @@ class Recipe(Section):
             return None
         inherited = actor.model_dump(exclude={"optimizer", "aux_loss_coef"}) | {"optimizer": {"lr": CRITIC_LR}}
         if given.get("backend", actor.backend) != actor.backend:
-            inherited |= {"fsdp_size": None, "megatron_args": {}}
+            inherited |= {"fsdp_size": None, "grad_bucket_mib": None, "megatron_args": {}}
         parts = {key: own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
         return inherited | given | {key: (inherited[key] or {}) | own for key, own in parts.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.workers import WorkerGroup, together
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.engine import Engine, Request, Stretch
 from megarl.training.group import LearnerGroup
@@ -124,12 +124,10 @@ class HybridEngine:
 
     async def publish(self, version: int | None = None) -> None:
         """All or nothing: if any step fails, the engines refuse to generate. By default it is the next version."""
-        start, version, moved = time.perf_counter(), self.version + 1 if version is None else version, 0
+        start, version = time.perf_counter(), self.version + 1 if version is None else version
         await _offload(self.actor, "optimizer")
         await self.engines.call(Engine.begin_update, version)
-        for index in range(self.options.rounds):
-            moved += sum(await self.senders.call(Sender.send_round, version, index))
-            await self.engines.call(Engine.load_round, index)
+        moved = await self._transfer(version)
         await self.engines.call(Engine.finish_update)
         self._probed = await self.engines.call(Engine.probe, self.probe) if self.probe else []
         await _offload(self.actor, "weights")
@@ -140,3 +138,13 @@ class HybridEngine:
             "sync/bytes_minimum": self.options.minimum_bytes,
             "timing_s/update_weights": time.perf_counter() - start,
         }
+
+    async def _transfer(self, version: int) -> int:
+        """The engines copy each round while the next one travels. Returns the bytes that crossed devices."""
+        moved, last = sum(await self.senders.call(Sender.send_round, version, 0)), self.options.rounds - 1
+        for index in range(last):
+            loading = self.engines.call(Engine.load_round, index)
+            _, sent = await together([loading, self.senders.call(Sender.send_round, version, index + 1)])
+            moved += sum(sent)
+        await self.engines.call(Engine.load_round, last)
+        return moved

@@ -10,7 +10,7 @@ from megarl.training.world import World
 from megarl.weights.buckets import reader
 from megarl.weights.exchange import Exchange
 from megarl.weights.receiver import Link
-from megarl.weights.wiring import Wiring
+from megarl.weights.wiring import INBOXES, Wiring
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Sender:
         group = world.bridge(duty.member, len(wiring.members), duty.bridge) if duty.bridge else world.exchange_group
         like = torch.empty(0, dtype=getattr(torch, duty.dtype), device=world.device)
         rounds, target = wiring.rounds(duty.bucket_mib, duty.member), wiring.targets[duty.member]
-        self._exchange = Exchange(learner.reader() if learner else reader({}), rounds, group, like, duty.shared)
-        inbox, staged = self._exchange.inbox.handle(duty.shared), (duty.folder, wiring.model) if wiring.staged else None
-        self._link = Link(inbox, target.shapes, target.filled(), [step.unpack for step in rounds], staged)
+        read = learner.reader() if learner else reader({})
+        self._exchange = Exchange(read, rounds, group, like, INBOXES, duty.shared)
+        inboxes = [inbox.handle(duty.shared) for inbox in self._exchange.inboxes]
+        staged = (duty.folder, wiring.model) if wiring.staged else None
+        self._link = Link(inboxes, target.shapes, target.filled(), [step.unpack for step in rounds], staged)
 
     def leave_link(self, file: Path) -> int:
         """For the engine rank on this device, if there is one. Returns the number of rounds."""
@@ -43,9 +45,9 @@ class Sender:
         return len(self._link.rounds)
 
     def send_round(self, version: int, index: int) -> int:
-        """Fill this device's inbox, and return the bytes sent to other devices."""
+        """Fill an inbox of this device, and return the bytes sent to other devices."""
         if self._learner is not None:
             self._learner.require("weights")
         sent = self._exchange.run(index)
-        self._exchange.inbox.seal(version, index)
+        self._exchange.inbox(index).seal(version, index)
         return sent

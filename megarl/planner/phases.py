@@ -12,6 +12,7 @@ from megarl.planner.hardware import GIB, Device
 from megarl.planner.memory import Rank, State, Work, cache_per_token, engine_weights, rank_of
 from megarl.planner.models import Models
 from megarl.weights.holders import round_up
+from megarl.weights.wiring import INBOXES
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets", "reserve")
 _TRAINED = ("actor", "critic")
@@ -130,9 +131,9 @@ class Budget:
         """What a device holds in every phase."""
         generates, judges = self.placement.of("rollout") == self.placement.of(pool), "judge" in self._roles(pool)
         processes = 1 + (generates + judges) * (self.engine != "transformers")
-        bucket = min(int(self.recipe.cluster.bucket_mib * 2**20), self.engine_parts()["weights"])
-        buckets = (generates + (pool == "actor") + 2 * judges) * (pool in ("actor", "rollout"))
-        return Counter(reserve=processes * _PROCESS_BYTES[self.device.kind], buckets=buckets * bucket)
+        part = min(int(self.recipe.cluster.bucket_mib * 2**20) // INBOXES, self.engine_parts()["weights"])
+        parts = (INBOXES * (generates + judges) + (pool == "actor") + judges) * (pool in ("actor", "rollout"))
+        return Counter(reserve=processes * _PROCESS_BYTES[self.device.kind], buckets=parts * part)
 
     def _phases(self, pool: str, stage: int) -> Iterator[tuple[str, Counter[str]]]:
         roles = self._roles(pool)

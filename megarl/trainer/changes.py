@@ -24,7 +24,7 @@ from megarl.weights.loading import loader
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
 _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
-    *.backend *.fsdp_size *.lora.export
+    *.backend *.fsdp_size *.grad_bucket_mib *.lora.export
     rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*

@@ -44,7 +44,7 @@ class FileWriter:
         tensors = {name: torch.empty(shape, dtype=like.dtype) for name, shape in shapes.items()}
         for index, step in enumerate(rounds):
             exchange.run(index)
-            unpack(exchange.inbox.data, step.unpack, tensors)
+            unpack(exchange.inbox(index).data, step.unpack, tensors)
         if path is not None:
             tensors = tensors if adapter else _as_stored(spec, tensors)
             save_file(tensors, path, metadata={"format": "pt"})

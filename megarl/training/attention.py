@@ -2,24 +2,18 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from megarl.cluster.transfers import to_device
 from megarl.data.packing import Share
 from megarl.training.rows import repeated_but_not_kept
 
 _FLASH_WIDTHS = range(8, 257, 8)  # that flash attention has kernels for, and none in fp32
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from megarl.algorithms.objectives import Objective, TokenTerms
 from megarl.cluster.devices import DeviceKind
+from megarl.cluster.transfers import to_device
 from megarl.config.fields import Offloaded
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
-from megarl.training.attention import to_device
 from megarl.training.lora import Adapter
 from megarl.training.offload import Offloader
 from megarl.training.trained import Holding, Trained
-from megarl.trajectory import Floats, Sampling
+from megarl.trajectory import Floats, Sampling, Trajectory
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
 from megarl.weights.buckets import Read, in_words
@@ -126,24 +126,23 @@ class Learner(ABC):
 
     def outputs(self, micro_batches: Sequence[MicroBatch]) -> Outputs:
         """Log-probs or values at sampled tokens, by group, sample and segment. Empty before the last stage."""
-        self.require("weights")
-        kept = []
+        self._check_present("weights")
+        order: list[Trajectory] = []
+        kept = [torch.empty(0, device=self.device)]
 
         def keep(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
-            kept.append((packed.trajectories, outputs[0]))
+            order.extend(packed.trajectories)
+            kept.append(outputs[0])
             return outputs[0].new_zeros(())
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
-        found: Outputs = {}
-        for trajectories, output in kept:
-            parts = output.cpu().split([trajectory.sampled_count for trajectory in trajectories])
-            found |= {(t.group, t.sample, t.segment): part.numpy() for t, part in zip(trajectories, parts, strict=True)}
-        return found
+        parts = np.split(torch.cat(kept).cpu().numpy(), np.cumsum([t.sampled_count for t in order], dtype=int))
+        return {(t.group, t.sample, t.segment): part for t, part in zip(order, parts, strict=False)}
 
     def update(self, micro_batches: Sequence[MicroBatch], objective: Objective, lr: float) -> Totals:
         """One optimizer update from the sum of all ranks' weighted losses."""
-        self.require("weights", "optimizer")
+        self._check_present("weights", "optimizer")
         tally = _Tally()
 
         def loss(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
@@ -172,6 +171,8 @@ class Learner(ABC):
                 return self.holding.parameters.values()
             return self.trained.on_device if kind == "optimizer" else self.trained.gradients()
 
+        if part == "weights":
+            self.require()
         self._offloaders[part].offload(leaving(part), leaving("gradients") if part == "optimizer" else ())
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the engine is another process, and cannot use this one's cache
@@ -180,6 +181,12 @@ class Learner(ABC):
         self._offloaders[part].restore()
 
     def require(self, *parts: Part) -> None:
+        """Before anything but a pass touches these parts."""
+        self._check_present(*parts)
+        if not self.spec.frozen:
+            self.trained.settle()
+
+    def _check_present(self, *parts: Part) -> None:
         """Reading freed storage would crash the process, with no message."""
         for part in parts:
             if self._offloaders[part].away:

@@ -52,7 +52,10 @@ class Trained(ABC):
 
     @abstractmethod
     def step(self, lr: float, grad_scale: float) -> None:
-        """On return every rank has the new weights."""
+        """The new weights may still be on their way from other ranks. A pass waits for them by itself."""
+
+    def settle(self) -> None:  # noqa: B027
+        """After this the weights may be read, written or freed."""
 
 
 class LocalAdam(Trained):

@@ -10,19 +10,28 @@ from megarl.weights.plan import Round
 
 
 class Exchange:
-    """One device's two buckets, and its part in every round. All ranks of `group` run each round together."""
+    """One device's buckets, and its part in every round. All ranks of `group` run each round together."""
 
     def __init__(
-        self, read: Read, rounds: Sequence[Round], group: dist.ProcessGroup | None, like: Tensor, shared: bool = False
+        self,
+        read: Read,
+        rounds: Sequence[Round],
+        group: dist.ProcessGroup | None,
+        like: Tensor,
+        inboxes: int = 1,
+        shared: bool = False,
     ) -> None:
-        """`like` has the buckets' type and device."""
+        """`like` has the buckets' type and device. Rounds take the inboxes in turn."""
         self._read, self._rounds, self._group = read, rounds, group
-        self._outbox = like.new_empty(max(step.outbox_used for step in rounds))
-        self.inbox = Bucket.allocate(max(step.inbox_used for step in rounds), like.dtype, like.device, shared)
+        self._outbox, size = like.new_empty(max(s.outbox_used for s in rounds)), max(s.inbox_used for s in rounds)
+        self.inboxes = [Bucket.allocate(size, like.dtype, like.device, shared) for _ in range(inboxes)]
+
+    def inbox(self, index: int) -> Bucket:
+        return self.inboxes[index % len(self.inboxes)]
 
     def run(self, index: int) -> int:
-        """Fill the inbox for one round, and return the bytes that this device sent."""
-        step, inbox = self._rounds[index], self.inbox.data
+        """Fill one round's inbox, and return the bytes that this device sent."""
+        step, inbox = self._rounds[index], self.inbox(index).data
         pack(self._read, step.pack, self._outbox)
         sends = [dist.P2POp(dist.isend, self._outbox[a:b], peer, self._group) for peer, a, b in step.sends]
         receives = [dist.P2POp(dist.irecv, inbox[a:b], peer, self._group) for peer, a, b in step.receives]

@@ -21,7 +21,7 @@ from megarl.weights.plan import Slot
 class Link:
     """All that one engine rank is told, once, about how its weights will arrive."""
 
-    inbox: BucketHandle
+    inboxes: list[BucketHandle]  # which the rounds take in turn
     shapes: dict[str, Shape]  # from its layout
     filled: dict[str, int]  # from its layout
     rounds: list[list[Slot]]
@@ -41,8 +41,8 @@ class Link:
 class Receiver:
     def __init__(self, model: nn.Module, link: Link) -> None:
         self._model, self._link = model, link
-        self._parameters, self._inbox = self._live(), Bucket.open(link.inbox)
-        dtype = self._inbox.data.dtype
+        self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in link.inboxes]
+        self._dtype = dtype = self._inboxes[0].data.dtype
         shapes = {name: in_words(p.new_empty(p.shape, device="meta"), dtype).shape for name, p in self._live().items()}
         check_shapes(link.shapes, shapes, "the engine")
         self._version = -1
@@ -57,13 +57,13 @@ class Receiver:
         self._version = version
         self._written.clear()
         for name, parameter in self._parameters.items():
-            words = in_words(parameter, self._inbox.data.dtype)
+            words = in_words(parameter, self._dtype)
             if self._link.filled[name] < words.numel():  # padding is never sent, and waking leaves garbage in it
                 words.view(-1)[self._link.filled[name] :].zero_()
 
     def load(self, index: int) -> None:
         """On return the inbox may be refilled."""
-        _empty_inbox(self._inbox, (self._version, index), slots := self._link.rounds[index], self._parameters)
+        _empty_inbox(self._inboxes, self._version, index, slots := self._link.rounds[index], self._parameters)
         for slot in slots:
             self._written[slot.parameter] += volume(slot.box)
 
@@ -89,7 +89,7 @@ class StagingReceiver:
     def __init__(self, model: Any, link: Link, folder: Path, architecture: Architecture) -> None:
         from megarl.weights.hf_model import storing
 
-        self._model, self._link, self._inbox = model, link, Bucket.open(link.inbox)
+        self._model, self._link, self._inboxes = model, link, [Bucket.open(handle) for handle in link.inboxes]
         self._as_stored, self._blocks = storing(folder, architecture), architecture.blocks()
         self.begin(-1)
 
@@ -101,9 +101,9 @@ class StagingReceiver:
     def load(self, index: int) -> None:
         for name, box, _ in (slots := self._link.rounds[index]):
             if name not in self._staged:
-                self._staged[name] = self._inbox.data.new_empty(self._link.shapes[name])
+                self._staged[name] = self._inboxes[0].data.new_empty(self._link.shapes[name])
             self._missing[name] -= volume(box)
-        _empty_inbox(self._inbox, (self._version, index), slots, self._staged)
+        _empty_inbox(self._inboxes, self._version, index, slots, self._staged)
         for block in [block for block in self._waiting if not any(self._missing[name] for name in block)]:
             tensors = self._as_stored({name: self._staged.pop(name) for name in block})
             with torch.no_grad():
@@ -124,7 +124,10 @@ def receiver_for(model: nn.Module, link: Link) -> Receiver | StagingReceiver:
     return StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
 
 
-def _empty_inbox(inbox: Bucket, stamp: tuple[int, int], slots: list[Slot], tensors: Mapping[str, Tensor]) -> None:
+def _empty_inbox(
+    inboxes: list[Bucket], version: int, index: int, slots: list[Slot], tensors: Mapping[str, Tensor]
+) -> None:
+    inbox, stamp = inboxes[index % len(inboxes)], (version, index)
     if (found := inbox.stamp()) != stamp:
         raise RunError(f"the inbox holds (version, round) {found}, not {stamp}")
     unpack(inbox.data, slots, tensors)

@@ -16,6 +16,8 @@ from megarl.weights.layout import Layout, intersect, volume
 from megarl.weights.plan import Round, Transfer
 from megarl.weights.trainer_layouts import trainer_layouts
 
+INBOXES = 2  # that a device's receiving bucket is cut into: the engine empties one while the other fills
+
 
 @dataclass(frozen=True)
 class Wiring:
@@ -69,7 +71,8 @@ class Wiring:
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]
-        return Transfer(self.sources, targets or self.targets, nodes, int(bucket_mib * 2**20) // self.itemsize)
+        elements = int(bucket_mib * 2**20) // self.itemsize // INBOXES
+        return Transfer(self.sources, targets or self.targets, nodes, elements)
 
     def rounds(self, bucket_mib: float, member: int) -> list[Round]:
         """Staged tensors go a few layers at a time, so that an engine never holds many that are half done."""

@@ -65,6 +65,25 @@ async def test_device_memory_changes_hands_in_one_order(rig, monkeypatch):
     ]
 
 
+async def test_each_round_is_sent_while_the_one_before_is_copied(rig, monkeypatch):
+    process, sent = rig.actor.world.processes[0], [asyncio.Event() for _ in range(rig.hybrid_engine.options.rounds)]
+    request = process.request
+
+    async def copying_late(operation, key, method, args):
+        if method == "load_round" and args[0] + 1 < len(sent):
+            await asyncio.wait_for(sent[args[0] + 1].wait(), 30)  # so its inbox must have outlasted that send
+        reply = await request(operation, key, method, args)
+        if method == "send_round":
+            sent[args[1]].set()
+        return reply
+
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "request", copying_late)
+        async with rig.hybrid_engine.training():
+            pass
+    assert len(sent) > 2 and rig.hybrid_engine.version == 1
+
+
 async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
     frozen = await LearnerGroup.start(replace(rig.actor.spec, role="reward", frozen=True), rig.actor.world)
     await park(frozen)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from megarl.cluster import transfers
 from megarl.rollout.engine import Request
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trajectory import Sampling
@@ -8,6 +9,7 @@ from megarl.trajectory import Sampling
 import reference
 import rigs
 import tiny
+from stalls import counting_stalls
 
 
 def loaded(folder, **args):
@@ -50,7 +52,45 @@ async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_fol
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
     completions = await engine._generate(requests(Sampling(1.0, 20, tuple(range(10)))), 0)
     assert sum(shape.numel() for shape in shapes) == 9 + 1 + 30 + sum(len(c.tokens) - 1 for c in completions)
-    assert len(shapes) == 3 + max(len(c.tokens) for c in completions) - 1
+    assert len(shapes) == max(len(c.tokens) for c in completions)
+
+
+@pytest.mark.parametrize("pass_tokens", [2048, 8])
+async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkeypatch, pass_tokens):
+    monkeypatch.setattr("megarl.rollout.transformers.decoding._PREFILL_TOKENS", pass_tokens)
+    opening, sampling = list(range(10, 30)), Sampling(0.7, 3, (), routes=True)
+    prompts = [np.array(opening + rest, np.int32) for rest in ([5, 6, 7], [5], [4, 4, 4, 4], [5, 6, 7])]
+    batch = [Request(prompt, sampling, seed, seed) for seed, prompt in enumerate(prompts)]
+    engine, counts = loaded(model_folder("mixtral")), []
+    alone = [(await engine._generate([request], 0))[0] for request in batch]
+    engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
+    for ours, expected in zip(await engine._generate(batch, 0), alone, strict=True):
+        assert ours.tokens == expected.tokens
+        np.testing.assert_allclose(ours.log_probs, expected.log_probs, atol=1e-5)
+        np.testing.assert_array_equal(np.concatenate(ours.routes), np.concatenate(expected.routes))
+    assert sum(counts) == 20 + 3 + 1 + 4 + 2 * len(batch)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt2"])
+async def test_seeing_tokens_late_as_on_a_gpu_changes_no_answer(model_folder, monkeypatch, name):
+    batch = requests(Sampling(1.0, 12, tuple(range(10)), routes=name == "mixtral"))
+    at_once = await loaded(model_folder(name))._generate(batch, 0)
+    monkeypatch.setitem(transfers._LAG, "cpu", transfers._LAG["cuda"])
+    assert {1, 12} <= {len(own.tokens) for own in at_once}
+    for late, expected in zip(await loaded(model_folder(name))._generate(batch, 0), at_once, strict=True):
+        assert late.tokens == expected.tokens
+        np.testing.assert_allclose(late.log_probs, expected.log_probs, atol=1e-5)
+        assert [own.tolist() for own in late.routes] == [own.tolist() for own in expected.routes]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "gpt2"])
+async def test_host_reads_do_not_grow_with_tokens_or_rows(model_folder, name):
+    engine, counts = loaded(model_folder(name)), []
+    for tokens, samples in ((3, 1), (30, 4)):
+        with counting_stalls() as stalls:
+            await engine._generate(requests(Sampling(1.0, tokens, (2, 3), routes=name == "mixtral"), samples=samples), 0)
+        counts.append(stalls)
+    assert counts[0] == counts[1] != {}
 
 
 async def test_samples_do_not_depend_on_the_batch_size(model_folder):

@@ -12,9 +12,11 @@ class LearnerProbe:
         self.learner = learner
 
     def weights(self):
+        self.learner.require()
         return {name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.holding.parameters.items()}
 
     def trained_weights(self):
+        self.learner.require()
         return {
             name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.trained.holding.parameters.items()
         }

@@ -88,6 +88,7 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
             pp,
             max_tokens_per_microbatch=cap,
             recompute=recompute,
+            grad_bucket_mib=0.02 if cap == 64 else None,
             optimizer={"max_grad_norm": None},
         )
         async with rigs.actor_on(ray_cluster, spec.config.parallel.copy_size * dp, spec) as actor:
@@ -104,6 +105,7 @@ async def test_gradient_equals_transformers_at_any_cap(ray_cluster, model_folder
     [
         pytest.param("qwen3", 2, 2, 8, False, marks=pytest.mark.full),
         ("qwen2", 2, 1, 4, True),
+        ("llama", 1, {"pp": 2, "vpp": 2}, 4, False),
         pytest.param("llama", 1, 4, 4, False, marks=pytest.mark.full),
         ("deepseek", 1, {"pp": 2, "first_layers": 1, "ep": 2}, 4, False),  # the first stage has no experts
         ("mixtral", 1, {"ep": 2}, 4, True),
@@ -113,7 +115,8 @@ async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
     ray_cluster, model_folder, tmp_path, name, tp, pp, devices, on_host
 ):
     config = AlgorithmConfig(clip_low=0.05, clip_high=0.1)
-    spec = rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM | {"max_grad_norm": 0.3}, adam_on_host=on_host)
+    options = {"adam_on_host": on_host, "grad_bucket_mib": 0.02}  # a layer has several, reduced and gathered in turn
+    spec = rigs.learner_spec(model_folder(name), tp, pp, optimizer=ADAM | {"max_grad_norm": 0.3}, **options)
     model = reference.load(model_folder(name))
     optimizer = reference.adamw(model, spec.config.optimizer)
     async with rigs.actor_on(ray_cluster, devices, spec) as actor:

@@ -15,7 +15,7 @@ def inbox():
 def receive(model, inbox, shapes=None):
     """Three rows of two arrive; the fourth is padding."""
     link = Link(
-        inbox.handle(False), shapes or {"weight": (4, 2)}, {"weight": 6}, [[Slot("weight", ((0, 3), (0, 2)), 0)]]
+        [inbox.handle(False)], shapes or {"weight": (4, 2)}, {"weight": 6}, [[Slot("weight", ((0, 3), (0, 2)), 0)]]
     )
     receiver = Receiver(model, link)
     inbox.data.copy_(torch.arange(1, 7))

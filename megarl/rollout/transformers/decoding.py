@@ -1,124 +1,119 @@
-"""Batched sampling: one prefill for each distinct prompt, then a token for each unfinished row at a time."""
+"""Batched generation: the prompts are computed together, and then a token for each unfinished row at a time."""
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megarl.cluster.transfers import to_device
 from megarl.rollout.engine import Request, Stretch
-from megarl.rollout.transformers.kv_cache import KVCache
-from megarl.trajectory import Choices
+from megarl.rollout.transformers.kv_cache import KVCache, Span
+from megarl.rollout.transformers.sampling import Row, Sampler
+from megarl.trajectory import Ints
 
 _CACHES = ("past_key_values", "cache_params")  # as transformers' models call theirs
-
-
-@dataclass
-class _Row:
-    request: Request
-    generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
-    tokens: list[int]
-    log_probs: list[float]
-    routes: list[Choices]
-
-    @property
-    def stopped(self) -> bool:
-        sampling = self.request.sampling
-        return self.tokens[-1] in sampling.stop_tokens or len(self.tokens) >= sampling.max_tokens
+_PREFILL_TOKENS = 2048  # of one pass, unless a single prompt has more
 
 
 @torch.inference_mode()
 def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
     """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
-    rows = _rows(model, requests, stretches)
-    cache = KVCache([len(request.prompt) for request in requests], model.device)
-    live, logits = rows, _prefill(model, cache, rows)
-    while True:
-        _sample(logits, live)
-        going = [index for index, row in enumerate(live) if not row.stopped]
-        if not going:
-            return
+    by_prompt = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
+    sampler = Sampler([requests[i] for i in by_prompt], [stretches[i] for i in by_prompt], model.device)
+    cache = KVCache([len(row.request.prompt) for row in sampler.rows], model.device)
+    routed = any(request.sampling.routes for request in requests)
+    tokens = sampler.draw(*_prefill(model, cache, sampler.rows, routed))
+    while going := sampler.going():
         yield
-        if len(going) < len(live):
-            live = [live[old] for old in cache.keep(going)]
-        tokens = torch.tensor([row.tokens[-1] for row in live], device=model.device)
-        logits, routes = _next_logits(model, cache, tokens[:, None], cache.start_step()[:, None], live)
-        for index, row in enumerate(live):
-            row.routes += [routes[index : index + 1]] if row.request.sampling.routes else []
+        if len(going) < len(sampler.rows):
+            order, index = cache.keep(going)
+            sampler.keep(order, index)
+            tokens = tokens[index]
+        logits, routes = _forward(model, cache, tokens, cache.start_step()[:, None], 1, routed)
+        tokens = sampler.draw(logits, routes)
 
 
 @torch.inference_mode()
 def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
     """`decode` through the model's own attention and cache. Only prompts of one length go together, unpadded."""
-    rows, takes = _rows(model, requests, stretches), inspect.signature(model.forward).parameters
+    takes = inspect.signature(model.forward).parameters
     options = {"use_cache": any(name in takes for name in _CACHES)} | (
         {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     )
     for length in dict.fromkeys(len(request.prompt) for request in requests):
-        own, cache = [row for row in rows if len(row.request.prompt) == length], dict[str, Any]()
-        tokens = torch.from_numpy(np.stack([row.request.prompt for row in own])).to(model.device, torch.long)
-        live = list(range(len(own)))
-        while live:
+        own = [index for index, request in enumerate(requests) if len(request.prompt) == length]
+        sampler = Sampler([requests[i] for i in own], [stretches[i] for i in own], model.device)
+        tokens = to_device(np.stack([requests[i].prompt for i in own]).astype(np.int64), model.device)
+        cache = dict[str, Any]()
+        while sampler.going():
             output = model(input_ids=tokens[:, -1:] if cache else tokens, **cache, **options)
             cache = {name: output[name] for name in _CACHES if name in takes and output.get(name) is not None}
-            _sample(output.logits[live, -1].float(), [own[index] for index in live])
-            live = [index for index in live if not own[index].stopped]
-            tokens = torch.cat([tokens, tokens.new_tensor([row.tokens[-1:] for row in own])], 1)
+            tokens = torch.cat([tokens, sampler.draw(output.logits[:, -1].float())], 1)
             yield
 
 
-def _rows(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> list[_Row]:
-    return [
-        _Row(request, torch.Generator(model.device).manual_seed(request.seed), tokens, log_probs, cast(Any, routes))
-        for request, (tokens, log_probs, _, routes) in zip(requests, stretches, strict=True)
-    ]
+def _prefill(model: Any, cache: KVCache, rows: list[Row], routed: bool) -> tuple[Tensor, Tensor | None]:
+    """For each row, the logits of its first token and the experts of its prompt's last. It is given the others'."""
+    prompts = [row.request.prompt for row in rows]
+    spans, logits, routes = _spans(prompts), [], []
+    for together in _passes(spans):
+        tokens = np.concatenate([prompts[span.rows.start][span.start : span.stop] for span in together])
+        positions = np.concatenate([np.arange(span.start, span.stop) for span in together])
+        ends = np.cumsum([span.stop - span.start for span in together]) - 1
+        cache.start_prefill(together)
+        inputs = [to_device(array.astype(np.int64), model.device) for array in (tokens[None], positions[None], ends)]
+        found, chosen = _forward(model, cache, inputs[0], inputs[1], inputs[2], routed)
+        logits.append(found)
+        routes += [] if chosen is None else [chosen]
+    last_span = np.empty(len(rows), np.int64)
+    for number, span in enumerate(spans):
+        last_span[span.rows] = number
+    first_logits = torch.cat(logits)[to_device(last_span, model.device)]
+    if not routed:
+        return first_logits, None
+    by_span = np.split(torch.cat(routes).short().cpu().numpy(), np.cumsum([span.stop - span.start for span in spans]))
+    for row, number in zip(rows, last_span.tolist(), strict=True):
+        own = np.concatenate([by_span[0][: spans[number].start], by_span[number]])
+        row.add_routes(own[row.request.known_routes : -1])
+    return first_logits, to_device(np.stack([by_span[number][-1] for number in last_span]), model.device)
 
 
-def _prefill(model: Any, cache: KVCache, rows: list[_Row]) -> Tensor:
-    """The logits of each row's first token, [rows, vocab]."""
-    sharing: dict[bytes, list[int]] = {}
-    for index, row in enumerate(rows):
-        sharing.setdefault(row.request.prompt.tobytes(), []).append(index)
-    logits = torch.empty(len(rows), model.config.vocab_size, device=model.device)
-    for indices in sharing.values():
-        own = [rows[index] for index in indices]
-        tokens = torch.tensor(own[0].request.prompt, dtype=torch.long, device=model.device)
-        cache.start_prefill(indices)
-        positions = torch.arange(len(tokens), device=model.device)
-        logits[indices], routes = _next_logits(model, cache, tokens[None], positions[None], own)
-        for row in own:
-            row.routes += [routes[row.request.known_routes :]] if row.request.sampling.routes else []
-    return logits
+def _spans(prompts: list[Ints]) -> list[Span]:
+    """What all of these sorted prompts begin with, such as a system prompt, and then the rest of each distinct one."""
+    shortest = min(map(len, prompts))
+    shared = int(np.append(prompts[0][: shortest - 1] != prompts[-1][: shortest - 1], True).argmax())
+    shared *= not np.array_equal(prompts[0], prompts[-1])
+    spans, first = [Span(slice(0, len(prompts)), 0, shared)] if shared else [], 0
+    for _, alike in itertools.groupby(prompts, np.ndarray.tobytes):
+        count = len(list(alike))
+        spans.append(Span(slice(first, first + count), shared, len(prompts[first])))
+        first += count
+    return spans
 
 
-def _next_logits(
-    model: Any, cache: KVCache, tokens: Tensor, positions: Tensor, rows: list[_Row]
-) -> tuple[Tensor, Choices]:
-    """With the experts that each token went to, if any of the rows wants them."""
+def _passes(spans: list[Span]) -> Iterator[list[Span]]:
+    together: list[Span] = []
+    for span in spans:
+        if together and sum(own.stop - own.start for own in (*together, span)) > _PREFILL_TOKENS:
+            yield together
+            together = []
+        together.append(span)
+    yield together
+
+
+def _forward(
+    model: Any, cache: KVCache, tokens: Tensor, positions: Tensor, wanted: int | Tensor, routed: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The `wanted` logits, [rows, vocab], and the experts that each token went to, [tokens, layers, chosen]."""
     chosen: list[Tensor] = []
     with contextlib.ExitStack() as hooks:
-        for layer in model.model.layers if any(row.request.sampling.routes for row in rows) else ():
+        for layer in model.model.layers if routed else ():
             if hasattr(layer.mlp, "experts"):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(lambda _, __, found: chosen.append(found[2])))
-        output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=1, kv_cache=cache)
-    routes = torch.stack(chosen, 1) if chosen else torch.empty(0)
-    return output.logits[:, 0].float(), routes.short().cpu().numpy()
-
-
-def _sample(logits: Tensor, rows: list[_Row]) -> None:
-    """Append one token to each row, by the Gumbel-max trick. A greedy row reports log-probs at temperature 1."""
-    temperatures = [row.request.sampling.temperature for row in rows]
-    log_probs = (logits / logits.new_tensor([t or 1.0 for t in temperatures])[:, None]).log_softmax(-1)
-    uniform = torch.full_like(log_probs, 0.5)  # equal noise leaves a greedy row's order as it is
-    for noise, row, temperature in zip(uniform, rows, temperatures, strict=True):
-        if temperature:
-            noise.uniform_(generator=row.generator)
-    tokens = (log_probs - uniform.log_().neg_().log_()).argmax(-1, keepdim=True)
-    chosen = log_probs.gather(-1, tokens)
-    for row, token, log_prob in zip(rows, tokens[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
-        row.tokens.append(token)
-        row.log_probs.append(log_prob)
+        output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted, kv_cache=cache)
+    return output.logits.flatten(0, 1).float(), torch.stack(chosen, 1) if routed else None

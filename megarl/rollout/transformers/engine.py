@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
@@ -15,6 +16,7 @@ from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.weights.receiver import Link, Receiver
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
+_FEW_ROWS = 64
 
 
 def check(spec: EngineSpec) -> None:
@@ -96,7 +98,21 @@ def _empty_model(spec: EngineSpec) -> Any:
     dtype, options = getattr(torch, spec.dtype), {} if spec.architecture.listed else {"attn_implementation": "megarl"}
     model = skeleton(spec.folder, dtype, None, **options).requires_grad_(False)
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
+    if spec.device == "cpu" and dtype == torch.float32:
+        for layer in (module for module in model.modules() if type(module) is nn.Linear):
+            layer.__class__ = _FewRowsLinear
     return model.to(spec.device)
+
+
+class _FewRowsLinear(nn.Linear):
+    """With a token for each of a few rows, MKL is up to three times as fast when the weights are the left factor."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(-1, self.in_features)
+        if not 1 < len(rows) <= _FEW_ROWS:
+            return super().forward(hidden)
+        output = (self.weight @ rows.T.contiguous()).T.contiguous().view(*hidden.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 def _batches(requests: Sequence[Request], size: int) -> list[list[Request]]:

@@ -101,6 +101,8 @@ class MegatronLearner(Learner):
             attach(modules[name], term, self._chunks[0].config.sequence_parallel)
 
     def close(self) -> None:
+        if hasattr(self, "trained"):
+            self.trained.settle()
         for chunk in self._chunks:  # a token dispatcher keeps its last graph, in a cycle that Python cannot collect
             del chunk.decoder
         if self._owns_groups:
@@ -112,11 +114,13 @@ class MegatronLearner(Learner):
         def forward(queue: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, int, None]]]:
             packed = next(queue)
             carrier = self._chunks[self._models.index(model)].carrier(packed, tally)
-            return model(carrier), lambda hidden: (
-                loss(packed, self._chunks[-1].head(hidden, carrier)),
-                0,  # a token count to divide by, which weighted losses do not need
-                None,
-            )
+
+            def finish(hidden: Tensor) -> tuple[Tensor, int, None]:
+                """Megatron wants a token count to divide by, which weighted losses do not need."""
+                self.require()
+                return loss(packed, self._chunks[-1].head(hidden, carrier)), 0, None
+
+            return model(carrier), finish
 
         if backward and self.spec.trains_weights:
             self._optimizer.zero_grad()

@@ -8,8 +8,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from megarl.cluster.transfers import to_device
 from megarl.data.packing import Pack, Share, context_share, routes_of
-from megarl.training.attention import PackedInputs, to_device
+from megarl.training.attention import PackedInputs
 from megarl.training.learner import LearnerSpec
 from megarl.training.log_probs import ValueHead, VocabShard, log_probs_and_entropy
 from megarl.training.megatron.layers import PackCarrier, block_spec, uses_transformer_engine

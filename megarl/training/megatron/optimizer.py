@@ -1,5 +1,6 @@
 """Megatron's gradient buffers and distributed optimizer, with Adam's state on the device or on the host."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from megarl.training.adam import HostAdam
 from megarl.training.learner import LearnerSpec
+from megarl.training.megatron.gathering import Gathering
 from megarl.training.offload import Offloader
 from megarl.training.trained import Holding, OptimizerShard, Trained
 
@@ -41,8 +43,10 @@ class ShardedAdam(Trained):
         for parameter in (own for chunk in chunks for own in chunk.parameters()):
             # They would otherwise live on while Megatron allocates the buffer that takes their place.
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
-        reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.models = [DistributedDataParallel(chunk.config, reduction, chunk) for chunk in chunks]
+        self.models = [DistributedDataParallel(chunk.config, _reduction_config(spec), chunk) for chunk in chunks]
+        waiting = [model.no_sync for model in self.models]  # so that only the last micro-batch's backward pass reduces
+        chunks[0].config.no_sync_func = waiting if len(waiting) > 1 else waiting[0]
+        self._gathering = Gathering(self.models)
         self.buffers = [own for model in self.models for own in (*model.buffers, *model.expert_parallel_buffers)]
         load(holding)
         gradients = Offloader()  # they make way for the master copies, which Megatron always makes on the device
@@ -126,9 +130,22 @@ class ShardedAdam(Trained):
                 assert master.grad is not None
                 weights = parameter.detach().view(-1)[span]
                 self._host.update(weights, master.grad, states, lr, group["weight_decay"], self.updates)
-            for model in self.models:
-                model.start_param_sync()
+        self._gathering.start()
         self.updates += 1
+
+    def settle(self) -> None:
+        self._gathering.finish()
+
+
+def _reduction_config(spec: LearnerSpec) -> DistributedDataParallelConfig:
+    mib = spec.config.grad_bucket_mib
+    return DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=True,
+        overlap_grad_reduce=True,
+        overlap_param_gather=True,
+        bucket_size=None if mib is None else math.ceil(mib * 2**20 / 4),
+    )
 
 
 def _optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
@@ -142,5 +159,6 @@ def _optimizer_config(spec: LearnerSpec) -> OptimizerConfig:
         adam_eps=adam.eps,
         bf16=spec.dtype == "bfloat16",
         params_dtype=getattr(torch, spec.dtype),
+        overlap_param_gather=True,
         use_distributed_optimizer=True,
     )

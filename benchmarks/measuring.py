@@ -1,0 +1,145 @@
+"""What the benchmarks share: their workload, the machine's own rates, and watching a command run."""
+
+import contextlib
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from megarl.cluster.devices import usable_cores
+from megarl.report.files import metric_lines
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARDS = Path(__file__).absolute().with_name("rewards.py")
+MEGARL = (sys.executable, "-m", "megarl")
+
+Row = dict[str, Any]
+
+
+def print_machine(*packages: str) -> None:
+    import torch
+
+    names = [line.split(": ")[1] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    hardware = [f"{usable_cores()} cores of {names[0] if names else platform.machine()}"]
+    hardware += [torch.cuda.get_device_name()] if torch.cuda.is_available() else []
+    versions = [f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "megatron-core", *packages)]
+    print(f"# {', '.join(hardware)}; Python {platform.python_version()}, {', '.join(versions)}", flush=True)
+
+
+def report(name: str, figure: str, met: bool | None = None, target: str = "") -> None:
+    verdict = "" if met is None else f"  [{'meets' if met else 'MISSES'} {target}]"
+    print(f"{name:<44} {figure}{verdict}", flush=True)
+
+
+def least_seconds(work: Callable[[], object], repeats: int) -> float:
+    import torch
+
+    def once() -> float:
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    return min(once() for _ in range(repeats))
+
+
+def matrix_rate(device: str, dtype: str) -> float:
+    """FLOP/s of the best of many square products, into memory that is already there."""
+    import torch
+
+    rates = []
+    for size in (4096, 8192) if device == "cuda" else (1024, 2048):
+        matrix, product = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
+        rates.append(2 * size**3 / least_seconds(lambda: torch.mm(matrix, matrix, out=product), 15))  # noqa: B023
+    return max(rates)
+
+
+def gsm8k_recipe(scratch: Path, prompts: int, samples: int, tokens: int, steps: int) -> str:
+    """GSM8K's first rows in order, with answers of a forced length and a reward that always varies."""
+    import pyarrow.parquet
+
+    file = Path(os.environ.get("MEGARL_GSM8K_DIR", "data/gsm8k"), "train.parquet")
+    if not file.is_file():
+        sys.exit(f"{file} is missing; run tools/prepare_gsm8k.py, or set MEGARL_GSM8K_DIR")
+    rows = pyarrow.parquet.read_table(file).slice(0, prompts * steps).to_pylist()
+    recipe = {
+        "model": {"path": SMOLLM},
+        "data": {"train": write_prompts(scratch / "gsm8k.jsonl", rows), "shuffle": False},
+        "rollout": {"samples_per_prompt": samples, "max_response_tokens": tokens, "ignore_eos": True},
+        "reward": {"function": f"{REWARDS}:varied"},
+        "run": {"steps": steps, "prompts_per_step": prompts, "save_every": 0},
+    }
+    (scratch / "recipe.yaml").write_text(json.dumps(recipe))
+    return str(scratch / "recipe.yaml")
+
+
+def write_prompts(file: Path, rows: Sequence[Row]) -> str:
+    """From verl's columns to two that TRL reads too."""
+    plain = [{"prompt": row["prompt"], "answer": row["reward_model"]["ground_truth"]} for row in rows]
+    file.write_text("".join(json.dumps(row) + "\n" for row in plain))
+    return str(file)
+
+
+def save_tiny_model(folder: Path) -> Path:
+    """Random, with SmolLM2's tokenizer."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@dataclass
+class Run:
+    steps: list[Row] = field(default_factory=list)  # from step 1 on
+    validations: list[Row] = field(default_factory=list)
+    seconds: float = 0.0  # from the command to its last step
+    peak_bytes: int = 0  # each process's most resident memory, added up
+
+
+def watch(command: Sequence[str], folder: Path, until: Callable[[Row], bool] = lambda _: False) -> Run:
+    """Runs a command that takes `run.dir`, to its end or until a step's metrics say so."""
+    run, peaks, started = Run(), dict[int, int](), time.perf_counter()
+    log = folder.with_suffix(".log")
+    with log.open("w") as output, psutil.Popen([*command, f"run.dir={folder}"], stdout=output, stderr=output) as root:
+        while True:
+            ended = root.poll() is not None
+            with contextlib.suppress(psutil.Error):
+                for process in (root, *root.children(recursive=True)):
+                    peaks[process.pid] = max(peaks.get(process.pid, 0), memory_of(process.pid, "VmHWM"))
+            rows = [row for row, _ in metric_lines(folder) if row] if (folder / "metrics.jsonl").exists() else []
+            if len(steps := [row for row in rows if row["step"]]) > len(run.steps):
+                validations = [row for row in rows if "timing_s/testing" in row]
+                run = Run(steps, validations, time.perf_counter() - started)
+            if enough := any(map(until, run.steps)):
+                root.kill()
+            if ended or enough:
+                break
+            time.sleep(0.25)
+    if root.returncode and not enough:
+        sys.exit(f"{log.read_text()[-3000:]}\n{' '.join(command)} failed")
+    run.peak_bytes = sum(peaks.values())
+    return run
+
+
+def memory_of(pid: int, kind: str) -> int:
+    """`VmRSS` is what is resident now, and `VmHWM` the most that has been. A process that has ended has none."""
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        return 1024 * int(next(line for line in lines if line.startswith(kind)).split()[1])
+    return 0

@@ -1,0 +1,122 @@
+"""Whole steps against TRL's `GRPOTrainer`, and against the arithmetic that they need.
+
+python benchmarks/peer.py [--only WORK] [--trl-micro-batch N] [key=value ...]     the keys apply to both sides
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from megarl.config.loading import load_recipe
+from megarl.trainer.job import Job
+from megarl.trainer.preflight import prepare
+from megarl.training.flops import update_flops
+from megarl.trajectory import Trajectory
+
+from measuring import MEGARL, REWARDS, Row, gsm8k_recipe, matrix_rate, print_machine, report, watch, write_prompts
+
+_TRL = (sys.executable, str(Path(__file__).with_name("trl_side.py")))
+_ON_GPU = torch.cuda.is_available()
+_WARM_UP, _TIMED = (2, 4) if _ON_GPU else (0, 2)  # steps. A CPU has no kernels to load or compile
+_SHAPES = {"gsm8k": (4, 8, 32), "long": (2, 4, 192)}  # prompts, samples and tokens
+_TARGETS = {"gsm8k": 3.0, "long": 1.6, "quickstart": 2.5}  # for a CPU
+_REWARD = 0.7
+
+
+def needed_flops(job: Job) -> float:
+    """Of a timed step's update, with each prompt once. Generating is one more forward pass, and so a third of that."""
+    rollout, prompts = job.recipe.rollout, job.recipe.run.prompts_per_step
+    answer = [np.ones(rollout.max_response_tokens, dtype) for dtype in (np.int32, bool, np.float32, np.int32)]
+    groups = [
+        [Trajectory(job.train[row], row, sample, *answer, "length") for sample in range(rollout.samples_per_prompt)]  # type: ignore[arg-type,call-arg]
+        for row in range(_WARM_UP * prompts, (_WARM_UP + _TIMED) * prompts)
+    ]
+    return update_flops(job.actor.architecture, groups) / _TIMED
+
+
+def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[str]) -> None:
+    recipe = gsm8k_recipe(scratch, *_SHAPES[work], _WARM_UP + _TIMED)
+    job = prepare(load_recipe(recipe, keys), lambda _: None)
+    prompts, rollout = job.recipe.run.prompts_per_step, job.recipe.rollout
+    name = f"GSM8K, {prompts} x {rollout.samples_per_prompt} x {rollout.max_response_tokens} tokens"
+    rate = matrix_rate(job.actor.device, job.actor.dtype)
+    ours = watch([*MEGARL, "train", recipe, *keys], scratch / "ours")
+    rate = max(rate, matrix_rate(job.actor.device, job.actor.dtype))
+    micro_batch = micro_batch or rollout.samples_per_prompt * (prompts if _ON_GPU else 1)
+    theirs = watch([*_TRL, recipe, str(micro_batch), *keys], scratch / "theirs")
+    if {row["response_length/mean"] for row in ours.steps + theirs.steps} != {rollout.max_response_tokens}:
+        sys.exit("the two sides did not generate answers of the same length")
+
+    def mean(steps: list[Row], part: str) -> float:
+        return fmean(row[f"timing_s/{part}"] for row in steps[_WARM_UP:])
+
+    step, peer, update_limit = mean(ours.steps, "step"), mean(theirs.steps, "step"), needed_flops(job) / rate
+    figure = f"{step:.2f} s a step, TRL {peer:.2f} s: {peer / step:.2f} x"
+    report(name, figure, peer / step >= _TARGETS[work], f"{_TARGETS[work]} x")
+    parts = {"generating": "gen", "update": "update_actor", "sync": "update_weights"}
+    report("  of which", ", ".join(f"{label} {mean(ours.steps, part):.2f} s" for label, part in parts.items()))
+    share, limit = update_limit / mean(ours.steps, "update_actor"), update_limit * 4 / 3
+    memory = f"{ours.peak_bytes / 2**30:.2f} GiB, TRL {theirs.peak_bytes / 2**30:.2f} GiB"
+    rows = [
+        (f"  the limit, at {rate / 1e9:.0f} GFLOP/s", f"{limit:.2f} s: {limit / step:.0%}", limit / step >= 0.8, "80%"),
+        ("  the update alone", f"{share:.0%} of that rate", share >= 0.75, "75%"),
+        ("  peak host memory", memory, ours.peak_bytes <= theirs.peak_bytes, "TRL's"),
+    ]
+    for label, figure, met, target in rows:
+        report(label, figure, met if work == "gsm8k" else None, target)
+
+
+def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]) -> None:
+    """megarl's is the command as it is, which validates first. TRL only trains."""
+
+    def learned(row: Row) -> bool:
+        return bool(row["critic/score/mean"] >= _REWARD)
+
+    recipe = load_recipe("quickstart", keys)
+    rows = [json.loads(line) for line in Path(recipe.data.train[0]).read_text().splitlines()]
+    for_trl = [f"data.train={write_prompts(scratch / 'sums.jsonl', rows)}", f"reward.function={REWARDS}:right_sum"]
+    micro_batch = micro_batch or recipe.rollout.samples_per_prompt * recipe.run.prompts_per_step
+    ours = watch([*MEGARL, "train", "quickstart", *keys], scratch / "ours", learned)
+    theirs = watch([*_TRL, "quickstart", str(micro_batch), *keys, *for_trl], scratch / "theirs", learned)
+    if not all(learned(run.steps[-1]) for run in (ours, theirs)):
+        sys.exit(f"a side did not reach a reward of {_REWARD}")
+    ratio, target = theirs.seconds / ours.seconds, _TARGETS["quickstart"]
+    sides = [f"{run.seconds:.0f} s in {len(run.steps)} steps" for run in (ours, theirs)]
+    report(
+        f"Quick start, to a reward of {_REWARD}",
+        f"{sides[0]}, TRL {sides[1]}: {ratio:.2f} x",
+        ratio >= target,
+        f"{target} x",
+    )
+    for label, run in (("megarl", ours), ("TRL", theirs)):
+        steps = sum(row["timing_s/step"] for row in run.steps)
+        validating = sum(row["timing_s/testing"] for row in run.validations)
+        report(
+            f"  {label}",
+            f"steps {steps:.0f} s, validating {validating:.0f} s, the rest {run.seconds - steps - validating:.0f} s",
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--only", choices=_TARGETS)
+    parser.add_argument("--trl-micro-batch", type=int)
+    parser.add_argument("keys", nargs="*")
+    given = parser.parse_args()
+    print_machine("trl")
+    for work in [given.only] if given.only else _TARGETS:
+        with tempfile.TemporaryDirectory() as scratch:
+            if work == "quickstart":
+                compare_quick_starts(Path(scratch), given.trl_micro_batch, given.keys)
+            else:
+                compare_steps(Path(scratch), work, given.trl_micro_batch, given.keys)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""TRL's `GRPOTrainer` on a megarl recipe: the same model, rows, type, batch, reward and optimizer.
+
+python benchmarks/trl_side.py RECIPE ANSWERS_PER_MICRO_BATCH [key=value ...]
+
+It writes `metrics.jsonl` in the recipe's run folder, under megarl's names.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "rollout.engine=vllm" not in sys.argv:  # TRL imports vLLM wherever it finds it, which would count against it
+    sys.modules["vllm"] = None  # type: ignore[assignment]
+
+import datasets
+import torch
+import transformers
+import trl
+
+from megarl.config.loading import load_recipe
+from megarl.config.plugins import load_function
+from megarl.config.schema import Recipe
+
+
+class Log(transformers.TrainerCallback):
+    def __init__(self, file: Path) -> None:
+        self._file, self._started = file, 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "reward" in logs:
+            row = {
+                "step": state.global_step,
+                "timing_s/step": time.perf_counter() - self._started,
+                "critic/score/mean": logs["reward"],
+                "response_length/mean": logs["completions/mean_length"],
+            }
+            with self._file.open("a") as file:
+                print(json.dumps(row), file=file)
+
+
+def settings(recipe: Recipe, micro_batch: int) -> Any:
+    rollout, adam, on_gpu = recipe.rollout, recipe.actor.optimizer, torch.cuda.is_available()
+    dtype = recipe.model.dtype_on("cuda" if on_gpu else "cpu")
+    return trl.GRPOConfig(
+        output_dir=recipe.run.dir,
+        max_steps=recipe.run.steps,
+        seed=recipe.run.seed,
+        shuffle_dataset=recipe.data.shuffle,
+        num_generations=rollout.samples_per_prompt,
+        max_completion_length=rollout.max_response_tokens,
+        generation_kwargs={"min_new_tokens": rollout.max_response_tokens} if rollout.ignore_eos else None,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=recipe.run.prompts_per_step * rollout.samples_per_prompt // micro_batch,
+        learning_rate=adam.lr,
+        weight_decay=adam.weight_decay,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        use_vllm=rollout.engine == "vllm",
+        beta=0.0,  # no reference model
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},  # under bf16 these are the master weights, as megarl has them too
+        bf16=dtype == "bfloat16",
+        use_cpu=not on_gpu,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def main(name: str, micro_batch: str, *overrides: str) -> None:
+    recipe = load_recipe(name, overrides)
+    assert recipe.reward.function is not None
+    score = load_function("reward.function", recipe.reward.function)
+
+    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+        pairs = zip(completions, answer, strict=True)
+        return [score(solution_str=own[0]["content"], ground_truth=truth) for own, truth in pairs]
+
+    rows = [json.loads(line) for line in Path(recipe.data.train[0]).read_text().splitlines()]
+    Path(recipe.run.dir).mkdir(parents=True)
+    trl.GRPOTrainer(
+        model=recipe.model.path,
+        reward_funcs=reward,
+        args=settings(recipe, int(micro_batch)),
+        train_dataset=datasets.Dataset.from_list(rows),
+        callbacks=[Log(Path(recipe.run.dir, "metrics.jsonl"))],
+    ).train()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

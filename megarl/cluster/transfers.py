@@ -1,0 +1,48 @@
+"""Moving small arrays to a device and back, without the device ever waiting for the host."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Label = TypeVar("Label")
+
+_LAG = {"cpu": 0, "cuda": 2}
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Mailbox(Generic[Label]):
+    """Results on their way to the host. On a GPU it reads each two posts late, when it has work queued behind it.
+
+    The lag is fixed, and not whatever has arrived, so that what the host does next does not depend on timing.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        """No post may be longer than `like`."""
+        self._lag, self._posts = _LAG[like.device.type], 0
+        self._slots = torch.empty(self._lag + 1, *like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+        self._arrays = self._slots.numpy()
+        self._travelling: deque[tuple[Label, NDArray[Any], torch.Event | None]] = deque()
+
+    def post(self, label: Label, tensor: Tensor) -> Iterator[tuple[Label, NDArray[Any]]]:
+        """Yields the result that is now due, which the next post overwrites."""
+        place = self._posts % len(self._slots), slice(len(tensor))
+        self._posts += 1
+        self._slots[place].copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+        self._travelling.append((label, self._arrays[place], copied))
+        return self.empty(keep=self._lag)
+
+    def empty(self, keep: int = 0) -> Iterator[tuple[Label, NDArray[Any]]]:
+        while len(self._travelling) > keep:
+            label, array, copied = self._travelling.popleft()
+            if copied is not None:
+                copied.synchronize()
+            yield label, array
