@@ -11,16 +11,22 @@ PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST_ARGS ?=
 IMAGE_DEVICE ?= cuda
 BUILD_ARGS ?=
+BENCHMARKS ?= peer savings sync overhead growth
+BENCH_ARGS ?=
 
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-full test-gpu test-latest lint lint-image image
+.PHONY: install demo bench test test-fast test-full test-gpu test-latest lint lint-image image
 
 install: $(VENV)/.dev $(VENV)/.engines
 
 demo: $(VENV)/.core
 	$(BIN)/megarl train quickstart
+
+bench: install $(VENV)/.bench
+	test -n "$$MEGARL_GSM8K_DIR" || test -f data/gsm8k/train.parquet || $(BIN)/python tools/prepare_gsm8k.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(BENCH_ARGS) || exit; done
 
 test: install
 	$(BIN)/pytest -m "not full and not gpu" $(PYTEST_ARGS)
@@ -62,6 +68,10 @@ $(VENV)/.core: setup.py $(PINS)
 
 $(VENV)/.dev: $(VENV)/.core
 	$(PIP) --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.core
+	$(PIP) --editable '.[bench]'
 	touch $@
 
 $(VENV)/.engines: $(VENV)/.dev constraints/engines-cpu.txt

@@ -15,9 +15,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from measuring import MEGARL, save_tiny_model, watch
+
 _EPISODE_S = 0.4
 _WARM_UP, _STEPS = 6, 30
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def slow_reward(solution_str: str, **_: Any) -> float:
@@ -26,20 +27,7 @@ def slow_reward(solution_str: str, **_: Any) -> float:
     return draw % 7 / 7
 
 
-def save_model(folder: Path) -> None:
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_TOKENIZER)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
 def seconds_per_step(scratch: Path, staleness: int) -> float:
-    folder = scratch / f"run-{staleness}"
     overrides = {
         "model.path": scratch / "model",
         "data.val": "null",
@@ -48,18 +36,16 @@ def seconds_per_step(scratch: Path, staleness: int) -> float:
         "reward.workers": 48,
         "cluster": "{placement: split, devices_per_node: 2}",
         "run": f"{{steps: {_WARM_UP + _STEPS + 2}, prompts_per_step: 4, save_every: 0, max_staleness: {staleness}}}",
-        "run.dir": folder,
     }
     arguments = [f"{key}={value}" for key, value in overrides.items()] + sys.argv[1:]
-    subprocess.run([sys.executable, "-m", "megarl", "train", "quickstart", *arguments], check=True, stdout=sys.stderr)
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows = watch([*MEGARL, "train", "quickstart", *arguments], scratch / f"run-{staleness}").steps
     # The last steps of an asynchronous run start no generation, and would flatter it.
     return float(sum(row["timing_s/step"] for row in rows[_WARM_UP : _WARM_UP + _STEPS])) / _STEPS
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        save_model(Path(scratch) / "model")
+        save_tiny_model(Path(scratch) / "model")
         times = [seconds_per_step(Path(scratch), staleness) for staleness in range(3)]
     for staleness, seconds in enumerate(times):
         print(f"run.max_staleness={staleness}  {seconds:.2f} s per step, {seconds / times[0]:.2f} x synchronous")

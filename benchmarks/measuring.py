@@ -6,16 +6,20 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
-from megarl.cluster.devices import usable_cores
+from megarl.cluster.devices import tune_this_process, usable_cores
+from megarl.config.loading import load_recipe
 from megarl.report.files import metric_lines
+
+if TYPE_CHECKING:
+    from megarl.trainer.job import Job
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARDS = Path(__file__).absolute().with_name("rewards.py")
@@ -24,7 +28,9 @@ MEGARL = (sys.executable, "-m", "megarl")
 Row = dict[str, Any]
 
 
-def print_machine(*packages: str) -> None:
+def begin(*packages: str) -> None:
+    """Sets this process up as a run's driver, and prints the hardware and versions."""
+    tune_this_process()
     import torch
 
     names = [line.split(": ")[1] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
@@ -39,28 +45,73 @@ def report(name: str, figure: str, met: bool | None = None, target: str = "") ->
     print(f"{name:<44} {figure}{verdict}", flush=True)
 
 
-def least_seconds(work: Callable[[], object], repeats: int) -> float:
+def clock() -> float:
+    """Once the device has finished its work."""
     import torch
 
-    def once() -> float:
-        started = time.perf_counter()
-        work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class PeakMemory:
+    """How far these processes' memory rises in a block. On a GPU, that is this process's device memory."""
+
+    def __init__(self, pids: Sequence[int] = ()) -> None:
+        self._pids, self.rise = [os.getpid(), *pids], 0
+
+    def __enter__(self) -> Self:
+        import torch
+
         if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter() - started
+            torch.cuda.reset_peak_memory_stats()
+        for pid in self._pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak
+        self._before = self._peak()
+        return self
 
-    return min(once() for _ in range(repeats))
+    def __exit__(self, *_: object) -> None:
+        self.rise = self._peak() - self._before
+
+    def _peak(self) -> int:
+        import torch
+
+        if torch.cuda.is_available():
+            return torch.cuda.max_memory_allocated()
+        return sum(memory_of(pid, "VmHWM") for pid in self._pids)
 
 
-def matrix_rate(device: str, dtype: str) -> float:
-    """FLOP/s of the best of many square products, into memory that is already there."""
+class Quiet:
+    """A run's `Progress`, which only notes when each step ended."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def notice(self, message: str) -> None:
+        pass
+
+    def phase(self, name: str) -> None:
+        pass
+
+    def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
+        self.ends.append(time.monotonic())
+
+
+def gsm8k_job(scratch: Path, shape: tuple[int, int, int], steps: int, keys: Sequence[str]) -> "Job":
+    """To be run in this process."""
+    from megarl.trainer.preflight import prepare
+
+    return prepare(load_recipe(gsm8k_recipe(scratch, *shape, steps), [f"run.dir={scratch}/run", *keys]), print)
+
+
+def matrix_rates(device: str, dtype: str) -> list[float]:
+    """FLOP/s of some seconds' worth of large square products."""
     import torch
 
-    rates = []
-    for size in (4096, 8192) if device == "cuda" else (1024, 2048):
-        matrix, product = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
-        rates.append(2 * size**3 / least_seconds(lambda: torch.mm(matrix, matrix, out=product), 15))  # noqa: B023
-    return max(rates)
+    from megarl.training.flops import product_rates
+
+    size, repeats = (8192, 200) if device == "cuda" else (2048, 25)
+    return product_rates(torch.device(device), getattr(torch, dtype), size, repeats)
 
 
 def gsm8k_recipe(scratch: Path, prompts: int, samples: int, tokens: int, steps: int) -> str:
@@ -110,6 +161,7 @@ class Run:
     validations: list[Row] = field(default_factory=list)
     seconds: float = 0.0  # from the command to its last step
     peak_bytes: int = 0  # each process's most resident memory, added up
+    resident: dict[int, int] = field(default_factory=dict)  # bytes in all processes, as these steps were seen to end
 
 
 def watch(command: Sequence[str], folder: Path, until: Callable[[Row], bool] = lambda _: False) -> Run:
@@ -119,13 +171,15 @@ def watch(command: Sequence[str], folder: Path, until: Callable[[Row], bool] = l
     with log.open("w") as output, psutil.Popen([*command, f"run.dir={folder}"], stdout=output, stderr=output) as root:
         while True:
             ended = root.poll() is not None
+            pids = []
             with contextlib.suppress(psutil.Error):
-                for process in (root, *root.children(recursive=True)):
-                    peaks[process.pid] = max(peaks.get(process.pid, 0), memory_of(process.pid, "VmHWM"))
+                pids = [process.pid for process in (root, *root.children(recursive=True))]
+            peaks |= {pid: max(peaks.get(pid, 0), memory_of(pid, "VmHWM")) for pid in pids}
             rows = [row for row, _ in metric_lines(folder) if row] if (folder / "metrics.jsonl").exists() else []
             if len(steps := [row for row in rows if row["step"]]) > len(run.steps):
-                validations = [row for row in rows if "timing_s/testing" in row]
-                run = Run(steps, validations, time.perf_counter() - started)
+                run.steps, run.seconds = steps, time.perf_counter() - started
+                run.validations = [row for row in rows if "timing_s/testing" in row]
+                run.resident[len(steps)] = sum(memory_of(pid, "VmRSS") for pid in pids)
             if enough := any(map(until, run.steps)):
                 root.kill()
             if ended or enough:

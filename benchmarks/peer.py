@@ -8,7 +8,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from megarl.trainer.preflight import prepare
 from megarl.training.flops import update_flops
 from megarl.trajectory import Trajectory
 
-from measuring import MEGARL, REWARDS, Row, gsm8k_recipe, matrix_rate, print_machine, report, watch, write_prompts
+from measuring import MEGARL, REWARDS, Row, gsm8k_recipe, matrix_rates, begin, report, watch, write_prompts
 
 _TRL = (sys.executable, str(Path(__file__).with_name("trl_side.py")))
 _ON_GPU = torch.cuda.is_available()
@@ -45,9 +45,9 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
     job = prepare(load_recipe(recipe, keys), lambda _: None)
     prompts, rollout = job.recipe.run.prompts_per_step, job.recipe.rollout
     name = f"GSM8K, {prompts} x {rollout.samples_per_prompt} x {rollout.max_response_tokens} tokens"
-    rate = matrix_rate(job.actor.device, job.actor.dtype)
+    rates = matrix_rates(job.actor.device, job.actor.dtype)
     ours = watch([*MEGARL, "train", recipe, *keys], scratch / "ours")
-    rate = max(rate, matrix_rate(job.actor.device, job.actor.dtype))
+    rate = median(rates := rates + matrix_rates(job.actor.device, job.actor.dtype))
     micro_batch = micro_batch or rollout.samples_per_prompt * (prompts if _ON_GPU else 1)
     theirs = watch([*_TRL, recipe, str(micro_batch), *keys], scratch / "theirs")
     if {row["response_length/mean"] for row in ours.steps + theirs.steps} != {rollout.max_response_tokens}:
@@ -65,7 +65,7 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
     memory = f"{ours.peak_bytes / 2**30:.2f} GiB, TRL {theirs.peak_bytes / 2**30:.2f} GiB"
     rows = [
         (f"  the limit, at {rate / 1e9:.0f} GFLOP/s", f"{limit:.2f} s: {limit / step:.0%}", limit / step >= 0.8, "80%"),
-        ("  the update alone", f"{share:.0%} of that rate", share >= 0.75, "75%"),
+        ("  the update alone", f"{share:.0%} of that rate, whose best product ran at {max(rates) / 1e9:.0f}", share >= 0.75, "75%"),
         ("  peak host memory", memory, ours.peak_bytes <= theirs.peak_bytes, "TRL's"),
     ]
     for label, figure, met, target in rows:
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int)
     parser.add_argument("keys", nargs="*")
     given = parser.parse_args()
-    print_machine("trl")
+    begin("trl")
     for work in [given.only] if given.only else _TARGETS:
         with tempfile.TemporaryDirectory() as scratch:
             if work == "quickstart":

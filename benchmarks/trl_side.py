@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, which megarl turns on for itself
 if "rollout.engine=vllm" not in sys.argv:  # TRL imports vLLM wherever it finds it, which would count against it
     sys.modules["vllm"] = None  # type: ignore[assignment]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cli.view import Lines
+from megarl.cluster.devices import tune_this_process
 from megarl.config.loading import load_recipe
 from megarl.config.schema import Recipe
 from megarl.planner.layouts import suggesting_layouts
@@ -31,6 +32,7 @@ def train(
     given = recipe.model_dump(mode="json") if isinstance(recipe, Recipe) else recipe
     with suggesting_layouts():
         loaded = load_recipe(given if isinstance(given, Mapping) else os.fspath(given), overrides)
+    tune_this_process()
     _run(loaded, Lines() if progress is None else progress)
     folder = Path(loaded.run.dir)
     return Result(folder, folder / "hf", [row for row, _ in metric_lines(folder) if row])
@@ -42,7 +44,6 @@ def _run(recipe: Recipe, progress: Progress) -> None:
     from megarl.trainer.run import run_job
     from megarl.trainer.stopping import Stop
 
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     stop, job = Stop(time.time()), prepare(recipe, progress.notice)
     with ThreadPoolExecutor(1) as thread:
         try:

@@ -140,8 +140,9 @@ def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> 
     import asyncio
 
     from megarl.cli.view import open_view
+    from megarl.cluster.devices import tune_this_process
 
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
+    tune_this_process()
     with open_view() as view:
         view.phase("loading the data and the model")
         work = _prepared(recipe, command, view, signals.stop)

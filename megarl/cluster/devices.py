@@ -11,7 +11,10 @@ from megarl.errors import InputError
 
 DeviceKind = Literal["cpu", "cuda"]
 
+HEAD_CHUNK = {"cuda": 1 << 25, "cpu": 1 << 21}  # the most logits that exist at once. A CPU's stay in its cache
+
 _MIN_CPU_DEVICES = 16  # so that a laptop can try real parallel layouts, though it has fewer cores
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # without them, page faults take a fifth of an update on a CPU
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -40,9 +43,16 @@ def find_local_devices(cluster: ClusterConfig) -> DeviceKind:
     return kind
 
 
+def tune_this_process() -> None:
+    """Before torch allocates anything. The user's own settings stand."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
+    os.environ.setdefault(_HUGE_PAGES, "1")
+
+
 def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> dict[str, str]:
     """For a process on this machine, which the run's other nodes reach at `address`, if it has any."""
-    environment = {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
+    environment = {_HUGE_PAGES: os.environ.get(_HUGE_PAGES, "1")}
+    environment |= {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         # gloo would take the address of the host's name, which is often a loopback one.
         if (interface := interface_with(address)) and (is_loopback(address) or os.environ.get(variable, "lo") == "lo"):

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from megarl.cluster.devices import HEAD_CHUNK
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.weights.adapters import adapter_of
@@ -16,7 +17,6 @@ from megarl.weights.megatron_layout import CONSTANT, EXPERT, Coordinates, add_la
 from megarl.weights.trainer_layouts import fsdp_layout, fsdp_shards
 
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
-_HEAD_CHUNK = 1 << 25  # the most logits that exist at once
 
 
 class State(NamedTuple):
@@ -87,8 +87,8 @@ class Rank:
         table = megatron_vocab(model, self.parallel.tp) // self.parallel.tp
         head = 0.0
         if self.stage == self.parallel.pp - 1:
-            logits = 0 if model.scalar_head else rows * table
-            head = 8 * logits if logits <= _HEAD_CHUNK else 12 * _HEAD_CHUNK  # two copies of a chunk, and the next
+            logits, most = 0 if model.scalar_head else rows * table, HEAD_CHUNK[work.device]
+            head = 8 * logits if logits <= most else 12 * most  # two copies of a chunk, and the next
             head += rows * model.hidden * (8 + 2 * self.itemsize)
         if not work.trained:
             return int(max(rows * (busiest.kept / 2 + between), head))
@@ -142,7 +142,7 @@ class Work:
     micro_batches: int  # for each data-parallel copy
     recompute: str
     trained: bool
-    fused: bool  # a GPU's kernels for norms and attention, which keep less
+    device: str
 
 
 class _LayerBytes(NamedTuple):
@@ -154,7 +154,8 @@ class _LayerBytes(NamedTuple):
 
 def _layer_bytes(rank: Rank, work: Work, layer: int) -> _LayerBytes:
     model, size, tp, cp = rank.model, rank.itemsize, rank.parallel.tp, rank.parallel.cp
-    norm = 2 * size if work.fused else 8 + size  # its input and output, and without a kernel, steps in fp32
+    lean, on_gpu = not isinstance(rank, ShardedRank), work.device == "cuda"  # Megatron has megarl's own operators
+    norm = 2 * size if on_gpu or (lean and size == 4) else 8 + size  # its input and output, and perhaps steps in fp32
     queries, keys = model.heads * model.head_dim / tp, max(model.kv_heads / tp, 1) * model.head_dim
     kept = 2 * norm * model.hidden / tp + size * (2 * queries + model.heads * model.value_dim / tp + 2 * cp * keys)
     kept += (norm - size) * (queries + keys) * model.qk_norm
@@ -162,14 +163,14 @@ def _layer_bytes(rank: Rank, work: Work, layer: int) -> _LayerBytes:
         kept += norm * ((model.latent.query_rank or 0) + model.latent.kv_rank) / tp
     if work.recompute == "selective":
         kept -= size * queries
-    elif not work.fused:
-        kept += size * work.longest * 0.75  # masks
     if experts := model.experts_in(layer):
         routed = size * (2 * model.hidden + 6 * experts.width)
         mlp = (experts.chosen * routed + 5 * size * experts.shared_width + 4 * (model.hidden + 4 * experts.count)) / tp
     else:
-        mlp = 5 * size * model.intermediate / tp
-    return _LayerBytes(kept + mlp, max(0.4 * mlp, size * (3 * queries + 4 * cp * keys)) + 2 * size * model.hidden)
+        mlp = (3 if lean else 5) * size * model.intermediate / tp
+    masks = 0 if on_gpu and size == 2 else 0.75 * size * work.longest  # which all layers share
+    passing = max((2 / 3 if lean and not experts else 0.4) * mlp, size * (3 * queries + 4 * cp * keys))
+    return _LayerBytes(kept + mlp, passing + 2 * size * model.hidden + masks)
 
 
 @functools.cache

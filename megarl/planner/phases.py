@@ -57,8 +57,7 @@ class Budget:
         cap = config.max_tokens_per_microbatch
         micro_batches = -(-rows // max(cap // self.longest * self.longest, 1))
         micro_batches = round_up(micro_batches, config.parallel.pp if config.parallel.vpp > 1 else 1)
-        fused = self.device.kind == "cuda" and self.itemsize == 2
-        return Work(min(cap, rows), self.longest, micro_batches, config.recompute, role in _TRAINED, fused)
+        return Work(min(cap, rows), self.longest, micro_batches, config.recompute, role in _TRAINED, self.device.kind)
 
     def engine_parts(self, role: str = "actor") -> Counter[str]:
         """While it is awake. On a GPU, a served engine's cache takes what the weights leave of its share."""

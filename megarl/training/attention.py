@@ -1,7 +1,7 @@
 """A pack on the device, and causal attention over its segments."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,7 @@ class PackedInputs:
     key_lengths: list[int]
     query_offsets: Tensor  # [segments + 1]
     key_offsets: Tensor  # [segments + 1]
+    masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # which all layers share
 
     @classmethod
     def of(cls, share: Share, device: torch.device) -> Self:
@@ -70,7 +71,7 @@ def packed_attention(
             return _flash(query, keys, values, inputs, scale, window)
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
-        return torch.cat([_attend(*segment, scale, window) for segment in segments])
+        return torch.cat([_attend(*segment, scale, window, inputs.masks) for segment in segments])
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None) -> Tensor:
@@ -84,11 +85,14 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, masks: dict[tuple[int, int, int], Tensor]) -> Tensor:
     prefix = len(key) - len(query)
     mask, reach = None, min(window or len(key), len(key))
     if prefix or reach < len(key):
-        mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix).triu_(prefix - reach + 1)
+        if (kind := (len(query), len(key), reach)) not in masks:
+            seen = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix).triu_(prefix - reach + 1)
+            masks[kind] = query.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+        mask = masks[kind]
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)

@@ -41,11 +41,14 @@ class DeviceRate:
             name = torch.cuda.get_device_name(self._device)
             if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
                 return known * 1e12
-        size = 8192 if on_gpu else 768
-        matrix = torch.rand(size, size, device=self._device).to(self._dtype)
-        durations = []
-        for _ in range(4):
-            start = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            durations.append(time.perf_counter() - start)
-        return 2 * size**3 / min(durations)
+        return max(product_rates(self._device, self._dtype, 8192 if on_gpu else 768, 4))
+
+
+def product_rates(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> list[float]:
+    """FLOP/s of each of these square products, into memory that is already there."""
+    (matrix, product), rates = torch.rand(2, size, size, device=device).to(dtype), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        rates.append(2 * size**3 / (time.perf_counter() - start))
+    return rates

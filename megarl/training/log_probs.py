@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from megarl.cluster.devices import HEAD_CHUNK
+
 
 class ValueHead(nn.Linear):
     """[tokens, width] to [tokens, 1], in fp32. It starts at zero."""
@@ -27,7 +29,7 @@ class VocabShard:
     start: int
     size: int
     group: dist.ProcessGroup | None = None  # the ranks that hold the other parts
-    chunk_elements: int = 1 << 25  # the most logits that exist at once
+    chunk_elements: int | None = None  # the most logits that exist at once, if not the device's `HEAD_CHUNK`
 
 
 def log_probs_and_entropy(
@@ -40,7 +42,7 @@ def log_probs_and_entropy(
 
 def _chunks(hidden: Tensor, weight: Tensor, temperature: float, shard: VocabShard) -> Iterator[tuple[slice, Tensor]]:
     """Row ranges of the head, each with its fp32 logits [tokens, rows]."""
-    width = max(shard.chunk_elements // max(len(hidden), 1), 1)
+    width = max((shard.chunk_elements or HEAD_CHUNK[hidden.device.type]) // max(len(hidden), 1), 1)
     if width > 128:
         width -= width % 128  # GPU matrix kernels are fast on aligned sizes only
     for start in range(0, shard.size, width):

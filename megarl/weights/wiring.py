@@ -100,7 +100,10 @@ def minimum_elements(sources: Sequence[Layout], targets: Sequence[Layout]) -> in
 
 def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Sequence[int]) -> list[list[int]]:
     """Each engine replica's devices, by rank: on as few nodes as can be, and with the most weights already in place."""
-    from scipy.optimize import linear_sum_assignment
+    if len(ranks) == 1:
+        return [[device] for device in range(len(nodes))]
+
+    from scipy.optimize import linear_sum_assignment  # which takes half a second
 
     by_node = defaultdict(list)
     for device, node in enumerate(nodes):

@@ -78,7 +78,7 @@ async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
         peaks = await (await rigs.probe(actor.ranks)).call(
             LearnerProbe.peak_bytes, "update", shares, LikelihoodObjective(), 0.0
         )
-    work = Work(512, 153, count, recompute, trained=True, fused=False)
+    work = Work(512, 153, count, recompute, trained=True, device="cpu")
     ratios = [rank.activations(work) / peak for rank, peak in zip(ranks_of(spec, devices), peaks, strict=True)]
     figure("estimate as % of the peak", round(100 * max(ratios, key=lambda ratio: abs(ratio - 1))))
     assert all(0.75 < ratio < 1.25 for ratio in ratios), ratios

@@ -16,6 +16,7 @@ _OPERATORS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", 
 _METHODS = {"tolist", "numpy", "cpu", "__array__"}  # which on a CPU never reach the dispatcher
 _UPLOADS = {"tensor", "as_tensor", "new_tensor"}  # from pageable memory, which waits for the stream
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (megarl, torch))
+_ADAPTER = f"{_PACKAGE}/training/megatron/cpu.py"  # Megatron's own calls pass through it, on a CPU alone
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def counting_stalls(package=_PACKAGE):
 
     def note(name):
         frame = inspect.currentframe()
-        while frame.f_code.co_filename.startswith((_TORCH, __file__)):
+        while frame.f_code.co_filename.startswith((_TORCH, _ADAPTER, __file__)):
             frame = frame.f_back
         if frame.f_code.co_filename.startswith(package):
             counts[f"{name} at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"] += 1

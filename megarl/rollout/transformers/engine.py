@@ -1,6 +1,7 @@
 """The embedded engine's model and memory."""
 
 import asyncio
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -98,20 +99,21 @@ def _empty_model(spec: EngineSpec) -> Any:
     dtype, options = getattr(torch, spec.dtype), {} if spec.architecture.listed else {"attn_implementation": "megarl"}
     model = skeleton(spec.folder, dtype, None, **options).requires_grad_(False)
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
-    if spec.device == "cpu" and dtype == torch.float32:
+    if spec.device == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
         for layer in (module for module in model.modules() if type(module) is nn.Linear):
             layer.__class__ = _FewRowsLinear
     return model.to(spec.device)
 
 
 class _FewRowsLinear(nn.Linear):
-    """With a token for each of a few rows, MKL is up to three times as fast when the weights are the left factor."""
+    """With a token for each of a few rows, oneDNN with the weights as the left factor is up to three times as fast."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.reshape(-1, self.in_features)
         if not 1 < len(rows) <= _FEW_ROWS:
             return super().forward(hidden)
-        output = (self.weight @ rows.T.contiguous()).T.contiguous().view(*hidden.shape[:-1], -1)
+        transposed: Tensor = torch.ops.mkldnn._linear_pointwise(self.weight, rows.contiguous(), None, "none", [], "")
+        output = transposed.T.contiguous().view(*hidden.shape[:-1], -1)
         return output if self.bias is None else output.add_(self.bias)
 
 

@@ -38,6 +38,7 @@ def import_megatron() -> None:
             vars(module)["torch"] = redirected
     _use_cpu_generator()
     _keep_split_sizes_on_the_host()
+    _skip_exchanges_with_oneself()
 
 
 class ConstructionMode(TorchFunctionMode):
@@ -134,6 +135,17 @@ def _keep_split_sizes_on_the_host() -> None:
     vars(importlib.import_module("megatron.core.transformer.moe.token_dispatcher"))["maybe_move_tensor_to_cpu"] = (
         to_host
     )
+
+
+def _skip_exchanges_with_oneself() -> None:
+    """A lone rank's share is its whole buffer. NCCL sees that, but gloo would copy every weight and gradient twice."""
+
+    def unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, group, **options: collective(*args, group=group, **options) if group.size() > 1 else None
+
+    names = vars(importlib.import_module("megatron.core.distributed.param_and_grad_buffer"))
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        names[name] = unless_alone(names[name])
 
 
 def _use_cpu_generator() -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.learner import LearnerSpec
+from megarl.training.megatron.operators import rms_norm, rotate, swiglu
 from megarl.training.megatron.router import Routing
 from megarl.weights.architecture import Architecture
 
@@ -30,10 +31,11 @@ _LATENT_NORM_EPS = 1e-6  # DeepSeek's model does not give these norms its `rms_n
 
 @dataclass(kw_only=True)
 class PackCarrier(PackedSeqParams):  # type: ignore[misc]
-    """Takes a pack to every layer, also on recomputation. With no `qkv_format`, RoPE stays as given."""
+    """Takes a pack to every layer, also on recomputation. With no `qkv_format`, Megatron leaves it alone."""
 
     inputs: PackedInputs
     angles: Tensor  # [rows, 1, 1, rotated]
+    rotation: tuple[Tensor, Tensor] | None  # cos and sin of half of those, unless attention is latent and rotates itself
     amplitude: float  # of what latent attention rotates
     scale: float  # of the attention scores
     routing: Routing | None
@@ -47,6 +49,8 @@ class PackedAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackCarrier, **__: Any
     ) -> Tensor:
         """[rows, 1, heads, head_dim] to [rows, 1, heads * value_dim]. Context ranks see all of each other's keys."""
+        if rotation := packed_seq_params.rotation:
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
         if (group := parallel_state.get_context_parallel_group()).size() > 1:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             key, value = (gather(own.contiguous(), group=group) for own in (key, value))
@@ -65,7 +69,7 @@ class RMSNorm(nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.eps)
 
 
 class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
@@ -90,7 +94,7 @@ class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[
 
     def forward(self, *args: Any, packed_seq_params: PackCarrier, **kwargs: Any) -> Any:
         self.rotary_pos_emb.given = packed_seq_params.angles, packed_seq_params.amplitude
-        return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs | {"rotary_pos_emb": None})
+        return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
 
     def get_query_key_value_tensors(self, hidden: Tensor, *_: Any, **__: Any) -> Any:
         return super().get_query_key_value_tensors(hidden)  # given any pack, it would take the positions from offsets
@@ -114,6 +118,12 @@ class _Replicated(nn.Module):
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         return nn.functional.linear(hidden, self.weight), None
+
+
+def use_lean_swiglu(mlp: Any) -> None:
+    """With this switch, a dense MLP hands its activation both halves. The switch is not for the experts."""
+    mlp.config, mlp.activation_func = copy.copy(mlp.config), swiglu
+    mlp.config.use_te_activation_func = True
 
 
 def uses_transformer_engine(spec: LearnerSpec) -> bool:

@@ -13,7 +13,7 @@ from megarl.data.packing import Pack, Share, context_share, routes_of
 from megarl.training.attention import PackedInputs
 from megarl.training.learner import LearnerSpec
 from megarl.training.log_probs import ValueHead, VocabShard, log_probs_and_entropy
-from megarl.training.megatron.layers import PackCarrier, block_spec, uses_transformer_engine
+from megarl.training.megatron.layers import PackCarrier, block_spec, use_lean_swiglu, uses_transformer_engine
 from megarl.training.megatron.router import Router, RouterTally, Routing
 from megarl.training.rotary import attention_scales, rotary_frequencies
 from megarl.training.rows import select_rows
@@ -35,7 +35,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
             post_process=parallel_state.is_pipeline_last_stage() and chunk == parallel.vpp - 1,
             share_embeddings_and_output_weights=model.tied,
-            position_embedding_type="none",  # `forward` gives the angles
+            position_embedding_type="none",  # the carrier has the angles
             vp_stage=chunk if parallel.vpp > 1 else None,
         )
         self._model, self._device, self._temperature = model, device, spec.sampling.temperature
@@ -49,6 +49,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
                 layer.register_forward_pre_hook(_hand_to_router, with_kwargs=True)
                 for parameter in layer.mlp.experts.parameters():
                     parameter.allreduce = False  # at ep=1 Megatron would not sum their gradients over tensor ranks
+            elif not (config.bias_activation_fusion or config.use_te_activation_func):
+                use_lean_swiglu(layer.mlp)
         self._frequencies = rotary_frequencies(model).to(device).repeat(2)  # not a buffer, so that it stays fp32
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._context_group = parallel_state.get_context_parallel_group()
@@ -60,7 +62,9 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         inputs, (amplitude, scale) = PackedInputs.of(share, self._device), attention_scales(self._model)
         angles = torch.outer(inputs.positions.float(), self._frequencies)[:, None, None]
         routing = self._routing(packed, share, tally) if self._routed else None
-        return PackCarrier(inputs=inputs, angles=angles, amplitude=amplitude, scale=scale, routing=routing)
+        half, dtype = angles.chunk(2, -1)[0], self.config.params_dtype
+        rotation = None if self._model.latent else (half.cos().to(dtype), half.sin().to(dtype))
+        return PackCarrier(inputs=inputs, angles=angles, rotation=rotation, amplitude=amplitude, scale=scale, routing=routing)
 
     def _routing(self, packed: Pack, share: Share, tally: RouterTally) -> Routing:
         rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
@@ -76,7 +80,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
-        output: Tensor = self.decoder(hidden, None, rotary_pos_emb=carrier.angles, packed_seq_params=carrier)
+        output: Tensor = self.decoder(hidden, None, packed_seq_params=carrier)
         if not self.post_process:
             return output
         if self.config.sequence_parallel:

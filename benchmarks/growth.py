@@ -1,0 +1,53 @@
+"""Time and memory at ten times the batch, and memory over a long run.
+
+python benchmarks/growth.py [key=value ...]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from measuring import MEGARL, REWARDS, Run, begin, gsm8k_recipe, report, save_tiny_model, watch
+
+_STEPS = 200
+_SLACK = 1.02  # for flat memory
+
+
+def compare_batches(scratch: Path, keys: list[str]) -> None:
+    """A batch's memory is what the run takes beyond one with almost no batch."""
+
+    def step(*shape: int) -> Run:
+        recipe = gsm8k_recipe(scratch, *shape, steps=2)  # type: ignore[misc]
+        return watch([*MEGARL, "train", recipe, *keys], scratch / f"run-{shape[0]}", until=lambda _: True)
+
+    least, small, large = step(1, 2, 2), step(2, 8, 32), step(20, 8, 32)
+    tokens, seconds = (large.steps[0][name] / small.steps[0][name] for name in ("perf/total_num_tokens", "timing_s/step"))
+    memory = (large.peak_bytes - least.peak_bytes) / (small.peak_bytes - least.peak_bytes)
+    report("GSM8K, 20 prompts against 2", f"{tokens:.1f} x the tokens")
+    report("  a step's time", f"{seconds:.1f} x", seconds <= tokens, "no faster growth")
+    report("  the batch's host memory", f"{memory:.1f} x", memory <= tokens, "no faster growth")
+
+
+def watch_long_run(scratch: Path, keys: list[str]) -> None:
+    import torch
+
+    settings = [
+        f"model.path={save_tiny_model(scratch / 'model')}",
+        f"reward.function={REWARDS}:varied",
+        f"cluster.devices_per_node={min(torch.cuda.device_count() or 2, 2)}",
+        f"run={{steps: {_STEPS + 1}, prompts_per_step: 2, save_every: 25}}",  # the last step's processes are gone too soon
+        "rollout={samples_per_prompt: 4, max_response_tokens: 8}",
+        "data.val=null",
+    ]
+    resident = watch([*MEGARL, "train", "quickstart", *settings, *keys], scratch / "long").resident
+    early, late = (fmean(size for step, size in resident.items() if last - 50 < step <= last) for last in (100, _STEPS))
+    figure = f"{early / 2**20:.0f} MiB in steps 51-100, {late / 2**20:.0f} in the last 50"
+    report(f"A tiny model for {_STEPS} steps", figure, late <= early * _SLACK, "2% growth")
+
+
+if __name__ == "__main__":
+    begin()
+    with tempfile.TemporaryDirectory() as folder:
+        compare_batches(Path(folder), sys.argv[1:])
+        watch_long_run(Path(folder), sys.argv[1:])

@@ -1,0 +1,86 @@
+"""What the driver, Ray and bookkeeping cost, and how soon the command answers.
+
+python benchmarks/overhead.py [key=value ...]
+
+Overhead is all of a step in which no trainer or engine is inside a call. It includes scoring and logging.
+"""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+from megarl.cluster.workers import WorkerGroup
+
+from measuring import MEGARL, Quiet, begin, gsm8k_job, report
+
+
+class Stopwatch:
+    """Notes when each call in its process begins and ends."""
+
+    def __init__(self, file: Path) -> None:
+        from megarl.cluster.host import Host
+
+        run = Host._run
+
+        async def timed(host: Host, function: Any, args: Any) -> Any:
+            begun = time.monotonic()
+            try:
+                return await run(host, function, args)
+            finally:
+                with file.open("a") as lines:
+                    print(begun, time.monotonic(), file=lines)
+
+        Host._run = timed  # type: ignore[method-assign,assignment]
+
+
+def idle_seconds(calls: list[list[float]], start: float, stop: float) -> float:
+    idle, busy_until = 0.0, start
+    for begun, ended in sorted([*(call for call in calls if call[0] < stop), [stop, stop]]):
+        idle, busy_until = idle + max(begun - busy_until, 0), max(busy_until, ended)
+    return idle
+
+
+def measure_steps(scratch: Path, keys: list[str]) -> None:
+    import torch
+
+    from megarl.hybrid_engine.startup import start_parts
+    from megarl.trainer.run import run_job
+
+    async def with_stopwatches(cluster: Any, *args: Any) -> Any:
+        await WorkerGroup.create("stopwatch", cluster.processes, Stopwatch, [(file,)] * len(cluster.processes))
+        return await start_parts(cluster, *args)
+
+    devices, file, progress = min(torch.cuda.device_count() or 2, 2), scratch / "calls", Quiet()
+    job = gsm8k_job(scratch, (4, 8, 32), 2, [f"cluster.devices_per_node={devices}", *keys])
+    with patch("megarl.trainer.run.start_parts", with_stopwatches):
+        asyncio.run(run_job(job, progress))
+    calls = [list(map(float, line.split())) for line in file.read_text().splitlines()]
+    start, *_, stop = progress.ends
+    idle, step = idle_seconds(calls, start, stop) / job.steps, (stop - start) / job.steps
+    figure = f"{idle:.3f} s of {step:.2f} s: {idle / step:.1%}"
+    report(f"Driver, Ray and bookkeeping, {job.recipe.cluster.devices} device(s)", figure, idle < 0.03 * step, "3%")
+
+
+def measure_command(arguments: str, status: int, target_s: float) -> None:
+    def once() -> float:
+        begun = time.perf_counter()
+        if (ended := subprocess.run([*MEGARL, *arguments.split()], capture_output=True)).returncode != status:
+            sys.exit(ended.stderr.decode())
+        return time.perf_counter() - begun
+
+    seconds = median(once() for _ in range(5))
+    report(f"megarl {arguments}", f"{seconds:.2f} s", seconds < target_s, f"{target_s} s")
+
+
+if __name__ == "__main__":
+    begin("ray")
+    measure_command("--help", 0, 0.5)
+    measure_command("train quickstart run.stepz=1", 2, 1.0)
+    with tempfile.TemporaryDirectory() as folder:
+        measure_steps(Path(folder), sys.argv[1:])

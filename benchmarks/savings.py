@@ -1,0 +1,109 @@
+"""What each way of avoiding work gains: the same update, with one of them turned off at a time.
+
+python benchmarks/savings.py [key=value ...]
+
+A run has no switch for them, since none changes the gradient. This script checks that too.
+"""
+
+import asyncio
+import contextlib
+import math
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest.mock import patch
+
+from megarl.data.batching import split_batch
+from megarl.trajectory import Trajectory
+
+from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
+
+if TYPE_CHECKING:
+    from megarl.trainer.job import Job
+
+_SHAPE = 2, 8, 32  # prompts, samples and tokens
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: int
+    grad_norm: float
+
+
+def _whole_head(model: Any, hidden: Any, carrier: Any) -> tuple[Any, Any]:
+    """Logits for every row of the pack, all at once. The temperature is 1, and the table is tied."""
+    logits = (hidden @ model.shared_embedding_or_output_weight().T).float()
+    log_probs = logits.log_softmax(-1)[carrier.inputs.predictors]
+    entropy = -(log_probs.detach().exp() * log_probs.detach()).sum(-1)
+    return log_probs.gather(1, carrier.inputs.labels[:, None])[:, 0], entropy
+
+
+def _with_filler(real: bool) -> dict[str, Any]:
+    """As on a rank that is one micro-batch short: it runs a dummy, or a real trajectory again with no weight."""
+
+    def split(batch: Sequence[Trajectory], *sizes: Any) -> Any:
+        filler = [batch[0].with_fields(token_weight=0.0)] if real else []
+        return [[*share, filler] for share in split_batch(batch, *sizes)]
+
+    return {"training.group.split_batch": split}
+
+
+_UNSHARED = dict.fromkeys(("data.batching.by_prompt", "data.packing.by_prompt"), lambda batch: [[t] for t in batch])
+_FULL_LOGITS = {
+    "training.megatron.model.select_rows": lambda rows, _: rows,
+    "training.megatron.model.PackedGPT.head": _whole_head,
+}
+_KEEP_ALL = {"algorithms.algorithm.Algorithm._worth_computing": lambda _, update: update}
+
+
+@contextlib.contextmanager
+def _replaced(names: Mapping[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, replacement in names.items():
+            stack.enter_context(patch(f"megarl.{name}", replacement))
+        yield
+
+
+async def compare(job: "Job") -> None:
+    from megarl.algorithms.algorithm import Algorithm
+    from megarl.trainer.run import started
+
+    algorithm = Algorithm(job.recipe.algorithm, job.recipe.rollout.max_response_tokens)
+    async with started(job, Quiet(), "") as (_, parts, experience):
+
+        async def update(batch: list[Trajectory], off: Mapping[str, Any], old_first: bool = False) -> Cost:
+            with _replaced(off), PeakMemory() as memory:
+                begun = clock()
+                batch = await parts.actor.with_old_log_probs(batch) if old_first else batch
+                updates = algorithm.updates(algorithm.with_advantages(batch), 1)
+                metrics = await parts.actor.train(updates, algorithm.objective, lr=0.0)
+                seconds = clock() - begun
+            return Cost(seconds, memory.rise, metrics["actor/grad_norm"])
+
+        await parts.hybrid_engine.publish()
+        async with contextlib.aclosing(experience.batches()) as batches:
+            batch = (await anext(batches)).trajectories
+        half_idle = [t.with_fields(reward=0.0) if t.group % 2 else t for t in batch]
+        async with parts.hybrid_engine.training():
+            await update(batch, {})  # to warm up
+            usual = await update(batch, {})
+            pairs = {
+                "A prompt once for its group": (usual, await update(batch, _UNSHARED)),
+                "Logits in chunks, where sampled": (usual, await update(batch, _FULL_LOGITS)),
+                "Old log-probs from the training pass": (usual, await update(batch, {}, old_first=True)),
+                "No pass for zero advantages (half of them)": [await update(half_idle, off) for off in ({}, _KEEP_ALL)],
+                "A dummy as the filler": [await update(batch, _with_filler(real)) for real in (False, True)],
+            }
+    for name, (on, off) in pairs.items():
+        memory = f"{on.memory / 2**30:.2f} GiB, off {off.memory / 2**30:.2f} GiB"
+        report(name, f"{on.seconds:.2f} s, off {off.seconds:.2f} s: {off.seconds / on.seconds:.2f} x; {memory}")
+        if not math.isclose(on.grad_norm, off.grad_norm, rel_tol=1e-4 if job.actor.dtype == "float32" else 0.05):
+            sys.exit(f"turning that off changed the gradient's norm from {on.grad_norm} to {off.grad_norm}")
+
+
+if __name__ == "__main__":
+    begin()
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(compare(gsm8k_job(Path(scratch), _SHAPE, 1, sys.argv[1:])))

@@ -1,0 +1,140 @@
+"""Publishing weights into SGLang, against a memory copy, and against SGLang's own `update_weights_from_tensor`.
+
+python benchmarks/sync.py [key=value ...]
+
+It uses one device. That is the best case for gathering, since no full tensor has to cross to another rank.
+"""
+
+import asyncio
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from megarl.cluster.workers import WorkerGroup
+
+from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
+
+if TYPE_CHECKING:
+    from megarl.trainer.job import Job
+
+_REPEATS = 7
+_FORMATS = {"tensors, as verl sends them": None, "flattened, as slime does": "flattened_bucket"}
+
+
+class Gatherer:
+    """Lives beside the learner and the engine."""
+
+    def __init__(self, learner: Any, engine: Any, sender: Any, bucket_mib: float) -> None:
+        self._learner, self._engine, self._exchange, self._limit = learner, engine, sender._exchange, bucket_mib * 2**20
+
+    def bucket_bytes(self) -> int:
+        return int(self._exchange._outbox.nbytes + sum(inbox.data.nbytes for inbox in self._exchange.inboxes))
+
+    def change_weights(self) -> None:
+        for parameter in self._learner.holding.parameters.values():
+            parameter.detach().mul_(1.01)
+
+    async def send(self, load_format: str | None) -> None:
+        from sglang.srt.utils.serialization import MultiprocessingSerializer
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+        engine, manager, messages = self._engine, self._engine._manager, self._engine._messages
+        await engine._expect(manager.begin_weight_update(messages.BeginWeightUpdateReqInput()))
+        for named in self._buckets():
+            payload: Any = named
+            if load_format:
+                flat = FlattenedTensorBucket(named_tensors=named)
+                payload = {"flattened_tensor": flat.get_flattened_tensor(), "metadata": flat.get_metadata()}
+            message = messages.UpdateWeightsFromTensorReqInput(
+                serialized_named_tensors=[MultiprocessingSerializer.serialize(payload)],
+                load_format=load_format,
+                flush_cache=False,
+            )
+            await engine._expect(manager.update_weights_from_tensor(message))
+        await engine._expect(manager.end_weight_update(messages.EndWeightUpdateReqInput()))
+        await manager.flush_cache(timeout_s=60)
+
+    def _buckets(self) -> Iterator[list[tuple[str, Any]]]:
+        """Full tensors under transformers' names."""
+        from megarl.weights.buckets import as_matrix
+        from megarl.weights.layout import slices
+
+        read, pieces = self._learner.reader(), dict[str, list[Any]]()
+        for piece in self._learner.holding.layout.pieces:
+            pieces.setdefault(piece.tensor, []).append(piece)
+        bucket: list[tuple[str, Any]] = []
+        for name, shape in self._learner.spec.architecture.tensors().items():
+            parts = [read(piece.parameter, piece.locate(piece.box)) for piece in pieces[name]]
+            full = parts[0].new_empty(shape)
+            for piece, part in zip(pieces[name], parts, strict=True):
+                as_matrix(full)[slices(piece.box)] = part
+            if bucket and full.nbytes + sum(tensor.nbytes for _, tensor in bucket) > self._limit:
+                yield bucket
+                bucket = []
+            bucket.append((name, full))
+        yield bucket
+
+
+async def _median_seconds(work: Callable[..., Awaitable[object]], *args: Any) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        begun = clock()
+        await work(*args)
+        times.append(clock() - begun)
+    return median(times)
+
+
+async def compare(job: "Job") -> None:
+    import torch
+
+    from megarl.rollout.engine import Engine, Request
+    from megarl.trainer.run import started
+
+    bucket_mib, request = job.recipe.cluster.bucket_mib, Request(job.train[0].tokens, job.actor.sampling, 0, 0)
+    async with started(job, Quiet(), "") as (_, parts, _):
+        hybrid = parts.hybrid_engine
+        residents = (*parts.actor.ranks.workers, *hybrid.engines.workers, *hybrid.senders.workers, bucket_mib)
+        gatherer = await WorkerGroup.create("gatherer", parts.actor.ranks.processes, Gatherer, [residents])
+
+        async def answer() -> list[float]:
+            (stretch,) = await hybrid.engines.call(Engine.probe, request)
+            return stretch.log_probs
+
+        await hybrid.publish()
+        with PeakMemory([child.pid for child in psutil.Process().children(recursive=True)]) as memory:
+            ours = await _median_seconds(hybrid.publish)
+        extra, gathering = memory.rise + sum(await gatherer.call(Gatherer.bucket_bytes)), {}
+        for name, load_format in _FORMATS.items():
+            before = await answer()
+            await gatherer.call(Gatherer.change_weights)
+            gathering[name] = await _median_seconds(gatherer.call, Gatherer.send, load_format)
+            gathered = await answer()
+            await hybrid.publish()
+            if not before != gathered == await answer():
+                sys.exit("the two ways did not leave the engine with the same new weights")
+
+    size = job.actor.architecture.parameter_count()
+    source, target = torch.ones(2, size, dtype=getattr(torch, job.actor.dtype), device=job.actor.device)
+
+    async def copy() -> None:
+        target.copy_(source)
+
+    copying = await _median_seconds(copy)
+    report(f"Sync of {source.nbytes / 2**20:.0f} MiB into SGLang", f"{ours:.3f} s")
+    report("  a memory copy", f"{copying:.3f} s: ours takes {ours / copying:.1f} x", ours <= 4 * copying, "4 x")
+    for name, seconds in gathering.items():
+        report(f"  gathered {name}", f"{seconds:.3f} s: {seconds / ours:.1f} x ours", seconds >= 3 * ours, "3 x")
+    buckets = extra / 2**20 / bucket_mib
+    report("  extra memory", f"{extra / 2**20:.0f} MiB: {buckets:.2f} buckets", buckets <= 2, "2")
+
+
+if __name__ == "__main__":
+    begin("sglang")
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = ["rollout.engine=sglang", "actor.offload=[]", *sys.argv[1:]]
+        asyncio.run(compare(gsm8k_job(Path(scratch), (1, 2, 2), 1, keys)))
