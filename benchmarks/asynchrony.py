@@ -6,8 +6,6 @@ A small random model generates on SGLang, in split placement. An episode's time 
 suite or a remote judge, so that the figure shows the scheduling and not how many cores there are.
 """
 
-import json
-import subprocess
 import sys
 import tempfile
 import time

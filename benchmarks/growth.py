@@ -22,7 +22,9 @@ def compare_batches(scratch: Path, keys: list[str]) -> None:
         return watch([*MEGARL, "train", recipe, *keys], scratch / f"run-{shape[0]}", until=lambda _: True)
 
     least, small, large = step(1, 2, 2), step(2, 8, 32), step(20, 8, 32)
-    tokens, seconds = (large.steps[0][name] / small.steps[0][name] for name in ("perf/total_num_tokens", "timing_s/step"))
+    tokens, seconds = (
+        large.steps[0][name] / small.steps[0][name] for name in ("perf/total_num_tokens", "timing_s/step")
+    )
     memory = (large.peak_bytes - least.peak_bytes) / (small.peak_bytes - least.peak_bytes)
     report("GSM8K, 20 prompts against 2", f"{tokens:.1f} x the tokens")
     report("  a step's time", f"{seconds:.1f} x", seconds <= tokens, "no faster growth")
@@ -36,7 +38,8 @@ def watch_long_run(scratch: Path, keys: list[str]) -> None:
         f"model.path={save_tiny_model(scratch / 'model')}",
         f"reward.function={REWARDS}:varied",
         f"cluster.devices_per_node={min(torch.cuda.device_count() or 2, 2)}",
-        f"run={{steps: {_STEPS + 1}, prompts_per_step: 2, save_every: 25}}",  # the last step's processes are gone too soon
+        # One more, since the last step's processes end before they are measured.
+        f"run={{steps: {_STEPS + 1}, prompts_per_step: 2, save_every: 25}}",
         "rollout={samples_per_prompt: 4, max_response_tokens: 8}",
         "data.val=null",
     ]

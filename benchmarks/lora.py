@@ -3,12 +3,8 @@
 python benchmarks/lora.py [key=value ...]     the keys apply to both runs
 """
 
-import contextlib
-import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean
 

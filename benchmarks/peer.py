@@ -19,7 +19,7 @@ from megarl.trainer.preflight import prepare
 from megarl.training.flops import update_flops
 from megarl.trajectory import Trajectory
 
-from measuring import MEGARL, REWARDS, Row, gsm8k_recipe, matrix_rates, begin, report, watch, write_prompts
+from measuring import MEGARL, REWARDS, Row, begin, gsm8k_recipe, matrix_rates, report, watch, write_prompts
 
 _TRL = (sys.executable, str(Path(__file__).with_name("trl_side.py")))
 _ON_GPU = torch.cuda.is_available()
@@ -65,7 +65,12 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
     memory = f"{ours.peak_bytes / 2**30:.2f} GiB, TRL {theirs.peak_bytes / 2**30:.2f} GiB"
     rows = [
         (f"  the limit, at {rate / 1e9:.0f} GFLOP/s", f"{limit:.2f} s: {limit / step:.0%}", limit / step >= 0.8, "80%"),
-        ("  the update alone", f"{share:.0%} of that rate, whose best product ran at {max(rates) / 1e9:.0f}", share >= 0.75, "75%"),
+        (
+            "  the update alone",
+            f"{share:.0%} of that rate, whose best product ran at {max(rates) / 1e9:.0f}",
+            share >= 0.75,
+            "75%",
+        ),
         ("  peak host memory", memory, ours.peak_bytes <= theirs.peak_bytes, "TRL's"),
     ]
     for label, figure, met, target in rows:

@@ -1,6 +1,5 @@
 """The `megarl` command. Heavy imports wait until the recipe has passed, so help and mistakes are quick."""
 
-import os
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -11,8 +11,6 @@ from megarl.errors import InputError
 
 DeviceKind = Literal["cpu", "cuda"]
 
-HEAD_CHUNK = {"cuda": 1 << 25, "cpu": 1 << 21}  # the most logits that exist at once. A CPU's stay in its cache
-
 _MIN_CPU_DEVICES = 16  # so that a laptop can try real parallel layouts, though it has fewer cores
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # without them, page faults take a fifth of an update on a CPU
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

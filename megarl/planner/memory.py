@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megarl.cluster.devices import HEAD_CHUNK
+from megarl.data.packing import HEAD_CHUNK
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.weights.adapters import adapter_of

@@ -85,7 +85,14 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, masks: dict[tuple[int, int, int], Tensor]) -> Tensor:
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    masks: dict[tuple[int, int, int], Tensor],
+) -> Tensor:
     prefix = len(key) - len(query)
     mask, reach = None, min(window or len(key), len(key))
     if prefix or reach < len(key):

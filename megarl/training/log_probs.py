@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megarl.cluster.devices import HEAD_CHUNK
+from megarl.data.packing import HEAD_CHUNK
 
 
 class ValueHead(nn.Linear):

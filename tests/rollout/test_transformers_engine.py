@@ -88,7 +88,9 @@ async def test_host_reads_do_not_grow_with_tokens_or_rows(model_folder, name):
     engine, counts = loaded(model_folder(name)), []
     for tokens, samples in ((3, 1), (30, 4)):
         with counting_stalls() as stalls:
-            await engine._generate(requests(Sampling(1.0, tokens, (2, 3), routes=name == "mixtral"), samples=samples), 0)
+            await engine._generate(
+                requests(Sampling(1.0, tokens, (2, 3), routes=name == "mixtral"), samples=samples), 0
+            )
         counts.append(stalls)
     assert counts[0] == counts[1] != {}
 

@@ -1,4 +1,8 @@
+from dataclasses import replace
+
+import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -35,3 +39,25 @@ def test_a_repeated_rows_gradient_is_added_up_in_fp32():
     tensor = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
     select_rows(tensor, torch.zeros(1024, dtype=torch.long)).sum().backward()
     assert tensor.grad.tolist() == [[1024, 1024]]  # in bf16, 256 + 1 is 256
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_on_a_gpu_a_whole_pack_is_one_flash_attention_call():
+    """Tensors that only have a shape can be on a GPU that is not there."""
+    packed = pack([trajectory(range(group, 20), range(5), group, i) for group in range(3) for i in range(4)], 1)
+    inputs, called = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.append(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with FakeTensorMode():
+        fields = {name: own for name, own in vars(inputs).items() if torch.is_tensor(own)}
+        moved = {name: torch.empty(own.shape, dtype=own.dtype, device="cuda") for name, own in fields.items()}
+        tensors = [
+            torch.empty(len(packed.tokens), heads, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2, 2)
+        ]
+        with Calls():
+            packed_attention(*tensors, replace(inputs, **moved), 0.2)
+    assert [name for name in called if "att" in name] == ["_varlen_attn"]

@@ -10,7 +10,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -38,7 +38,7 @@ def import_megatron() -> None:
             vars(module)["torch"] = redirected
     _use_cpu_generator()
     _keep_split_sizes_on_the_host()
-    _skip_exchanges_with_oneself()
+    _exchange_without_coalescing()
 
 
 class ConstructionMode(TorchFunctionMode):
@@ -137,15 +137,36 @@ def _keep_split_sizes_on_the_host() -> None:
     )
 
 
-def _skip_exchanges_with_oneself() -> None:
-    """A lone rank's share is its whole buffer. NCCL sees that, but gloo would copy every weight and gradient twice."""
+class _Exchanges:
+    """Takes the place of torch's coalescing manager for weights and gradients, and starts each collective by itself.
 
-    def unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, group, **options: collective(*args, group=group, **options) if group.size() > 1 else None
+    In torch 2.13, two coalesced all-gathers under way in one gloo group corrupt the heap.
+    """
 
+    _started: ClassVar[list[Any]] = []
+
+    def __init__(self) -> None:
+        self._works = _Exchanges._started = []
+
+    def wait(self) -> None:
+        while self._works:
+            self._works.pop().wait()
+
+    @classmethod
+    def noting(cls, collective: Callable[..., Any]) -> Callable[..., None]:
+        def start(*args: Any, group: Any, **options: Any) -> None:
+            # A lone rank's share is its whole buffer. NCCL sees that, but gloo would copy it all twice.
+            if group.size() > 1 and (work := collective(*args, group=group, **options)) is not None:
+                cls._started.append(work)
+
+        return start
+
+
+def _exchange_without_coalescing() -> None:
     names = vars(importlib.import_module("megatron.core.distributed.param_and_grad_buffer"))
+    names["_coalescing_manager"] = lambda *_, **__: contextlib.nullcontext(_Exchanges())
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
-        names[name] = unless_alone(names[name])
+        names[name] = _Exchanges.noting(names[name])
 
 
 def _use_cpu_generator() -> None:

@@ -35,7 +35,7 @@ class PackCarrier(PackedSeqParams):  # type: ignore[misc]
 
     inputs: PackedInputs
     angles: Tensor  # [rows, 1, 1, rotated]
-    rotation: tuple[Tensor, Tensor] | None  # cos and sin of half of those, unless attention is latent and rotates itself
+    rotation: tuple[Tensor, Tensor] | None  # cos and sin of half of those. Latent attention makes its own
     amplitude: float  # of what latent attention rotates
     scale: float  # of the attention scores
     routing: Routing | None

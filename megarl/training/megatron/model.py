@@ -64,7 +64,9 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         routing = self._routing(packed, share, tally) if self._routed else None
         half, dtype = angles.chunk(2, -1)[0], self.config.params_dtype
         rotation = None if self._model.latent else (half.cos().to(dtype), half.sin().to(dtype))
-        return PackCarrier(inputs=inputs, angles=angles, rotation=rotation, amplitude=amplitude, scale=scale, routing=routing)
+        return PackCarrier(
+            inputs=inputs, angles=angles, rotation=rotation, amplitude=amplitude, scale=scale, routing=routing
+        )
 
     def _routing(self, packed: Pack, share: Share, tally: RouterTally) -> Routing:
         rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
