@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megarl.data.packing import HEAD_CHUNK
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
+from megarl.data.packing import HEAD_CHUNK
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
 from megarl.weights.engine_layouts import ENGINE_LAYOUTS
