@@ -125,7 +125,6 @@ class SGLangEngine(Engine):
         await self._command("begin", version)
 
     async def _finish_update(self, version: int) -> None:
-        await self._command("rebuild")
         await self._command("finish", flush_cache=True, weight_version=str(version))
         self._in_session = False
         await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))

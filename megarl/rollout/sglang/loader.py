@@ -33,11 +33,10 @@ def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> No
                 _receivers[model].begin(argument)
             case "load":
                 _receivers[model].load(argument)
-            case "rebuild":  # SGLang skips this step after a custom loader
+            case "finish":
                 from sglang.srt.model_loader.loader import post_load_weights
 
-                post_load_weights(model)
-            case "finish":
+                post_load_weights(model)  # which SGLang skips after a custom loader
                 _receivers[model].finish()
             case _:
                 raise RunError(f"unknown command {name}")
