@@ -21,14 +21,15 @@ def compare_batches(scratch: Path, keys: list[str]) -> None:
         recipe = gsm8k_recipe(scratch, *shape, steps=2)  # type: ignore[misc]
         return watch([*MEGARL, "train", recipe, *keys], scratch / f"run-{shape[0]}", until=lambda _: True)
 
-    least, small, large = step(1, 2, 2), step(2, 8, 32), step(20, 8, 32)
+    least, small, large = step(1, 2, 2), step(4, 8, 32), step(40, 8, 32)
     tokens, seconds = (
         large.steps[0][name] / small.steps[0][name] for name in ("perf/total_num_tokens", "timing_s/step")
     )
-    memory = (large.peak_bytes - least.peak_bytes) / (small.peak_bytes - least.peak_bytes)
-    report("GSM8K, 20 prompts against 2", f"{tokens:.1f} x the tokens")
+    memory = (large.peak_bytes - least.peak_bytes) / max(small.peak_bytes - least.peak_bytes, 1)
+    peaks = ", ".join(f"{run.peak_bytes / 2**30:.2f}" for run in (least, small, large))
+    report("GSM8K, 40 prompts against 4", f"{tokens:.1f} x the tokens")
     report("  a step's time", f"{seconds:.1f} x", seconds <= tokens, "no faster growth")
-    report("  the batch's host memory", f"{memory:.1f} x", memory <= tokens, "no faster growth")
+    report("  the batch's host memory", f"{memory:.1f} x (peaks of {peaks} GiB)", memory <= tokens, "no faster growth")
 
 
 def watch_long_run(scratch: Path, keys: list[str]) -> None:

@@ -1,6 +1,7 @@
 """What the benchmarks share: their workload, the machine's own rates, and watching a command run."""
 
 import contextlib
+import ctypes
 import json
 import os
 import platform
@@ -65,6 +66,7 @@ class PeakMemory:
 
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
+        ctypes.CDLL(None).malloc_trim(0)  # or the block could live on what was freed before it
         for pid in self._pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak
         self._before = self._peak()

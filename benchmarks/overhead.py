@@ -6,6 +6,7 @@ Overhead is all of a step in which no trainer or engine is inside a call. It inc
 """
 
 import asyncio
+import gc
 import subprocess
 import sys
 import tempfile
@@ -26,17 +27,19 @@ class Stopwatch:
     def __init__(self, file: Path) -> None:
         from megarl.cluster.host import Host
 
-        run = Host._run
+        # On the object itself, since Ray's subclass has its own copy of each method.
+        (host,) = (found for found in gc.get_objects() if Host in type(found).__mro__)
+        run = host._run
 
-        async def timed(host: Host, function: Any, args: Any) -> Any:
+        async def timed(function: Any, args: Any, **_: Any) -> Any:
             begun = time.monotonic()
             try:
-                return await run(host, function, args)
+                return await run(function, args)
             finally:
                 with file.open("a") as lines:
                     print(begun, time.monotonic(), file=lines)
 
-        Host._run = timed  # type: ignore[method-assign,assignment]
+        host._run = timed
 
 
 def idle_seconds(calls: list[list[float]], start: float, stop: float) -> float:

@@ -1,10 +1,13 @@
 """Whole steps against TRL's `GRPOTrainer`, and against the arithmetic that they need.
 
-python benchmarks/peer.py [--only WORK] [--trl-micro-batch N] [key=value ...]     the keys apply to both sides
+python benchmarks/peer.py [--only WORK] [--trl-micro-batch N] [key=value ...]
+
+Both sides run on one device. `trl_side.py` shows which keys reach TRL too.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -23,21 +26,26 @@ from measuring import MEGARL, REWARDS, Row, begin, gsm8k_recipe, matrix_rates, r
 
 _TRL = (sys.executable, str(Path(__file__).with_name("trl_side.py")))
 _ON_GPU = torch.cuda.is_available()
-_WARM_UP, _TIMED = (2, 4) if _ON_GPU else (0, 2)  # steps. A CPU has no kernels to load or compile
+_WARM_UP, _TIMED = (2, 4) if _ON_GPU else (1, 2)  # steps
 _SHAPES = {"gsm8k": (4, 8, 32), "long": (2, 4, 192)}  # prompts, samples and tokens
 _TARGETS = {"gsm8k": 3.0, "long": 1.6, "quickstart": 2.5}  # for a CPU
 _REWARD = 0.7
 
 
 def needed_flops(job: Job) -> float:
-    """Of a timed step's update, with each prompt once. Generating is one more forward pass, and so a third of that."""
+    """Of a timed step's update. Generating is one more forward pass, and so a third of that.
+
+    Each prompt counts once, and so does the beginning that all of them have in common.
+    """
     rollout, prompts = job.recipe.rollout, job.recipe.run.prompts_per_step
     answer = [np.ones(rollout.max_response_tokens, dtype) for dtype in (np.int32, bool, np.float32, np.int32)]
     groups = [
         [Trajectory(job.train[row], row, sample, *answer, "length") for sample in range(rollout.samples_per_prompt)]  # type: ignore[arg-type,call-arg]
         for row in range(_WARM_UP * prompts, (_WARM_UP + _TIMED) * prompts)
     ]
-    return update_flops(job.actor.architecture, groups) / _TIMED
+    common = len(os.path.commonprefix([list(group[0].prompt.tokens) for group in groups]))
+    repeated = 6 * job.actor.architecture.products_per_token() * common * (prompts - 1)
+    return update_flops(job.actor.architecture, groups) / _TIMED - repeated
 
 
 def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[str]) -> None:
@@ -58,7 +66,7 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
 
     step, peer, update_limit = mean(ours.steps, "step"), mean(theirs.steps, "step"), needed_flops(job) / rate
     figure = f"{step:.2f} s a step, TRL {peer:.2f} s: {peer / step:.2f} x"
-    report(name, figure, peer / step >= _TARGETS[work], f"{_TARGETS[work]} x")
+    report(name, figure, None if _ON_GPU else peer / step >= _TARGETS[work], f"{_TARGETS[work]} x")
     parts = {"generating": "gen", "update": "update_actor", "sync": "update_weights"}
     report("  of which", ", ".join(f"{label} {mean(ours.steps, part):.2f} s" for label, part in parts.items()))
     share, limit = update_limit / mean(ours.steps, "update_actor"), update_limit * 4 / 3
@@ -74,7 +82,7 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
         ("  peak host memory", memory, ours.peak_bytes <= theirs.peak_bytes, "TRL's"),
     ]
     for label, figure, met, target in rows:
-        report(label, figure, met if work == "gsm8k" else None, target)
+        report(label, figure, met if work == "gsm8k" and not _ON_GPU else None, target)
 
 
 def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]) -> None:
@@ -96,7 +104,7 @@ def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]
     report(
         f"Quick start, to a reward of {_REWARD}",
         f"{sides[0]}, TRL {sides[1]}: {ratio:.2f} x",
-        ratio >= target,
+        None if _ON_GPU else ratio >= target,
         f"{target} x",
     )
     for label, run in (("megarl", ours), ("TRL", theirs)):
@@ -114,6 +122,7 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int)
     parser.add_argument("keys", nargs="*")
     given = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     begin("trl")
     for work in [given.only] if given.only else _TARGETS:
         with tempfile.TemporaryDirectory() as scratch:

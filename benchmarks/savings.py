@@ -3,6 +3,7 @@
 python benchmarks/savings.py [key=value ...]
 
 A run has no switch for them, since none changes the gradient. This script checks that too.
+The cases take turns, and each one's fastest run counts.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from megarl.trainer.job import Job
 
 _SHAPE = 2, 8, 32  # prompts, samples and tokens
+_REPEATS = 3
 
 
 class Cost(NamedTuple):
@@ -70,6 +72,8 @@ async def compare(job: "Job") -> None:
     from megarl.algorithms.algorithm import Algorithm
     from megarl.trainer.run import started
 
+    if job.recipe.cluster.devices > 1:
+        sys.exit("the savings can be turned off only in this process; use one device")
     algorithm = Algorithm(job.recipe.algorithm, job.recipe.rollout.max_response_tokens)
     async with started(job, Quiet(), "") as (_, parts, experience):
 
@@ -86,16 +90,26 @@ async def compare(job: "Job") -> None:
         async with contextlib.aclosing(experience.batches()) as batches:
             batch = (await anext(batches)).trajectories
         half_idle = [t.with_fields(reward=0.0) if t.group % 2 else t for t in batch]
+        cases: dict[str, tuple[Any, ...]] = {
+            "usual": (batch, {}),
+            "unshared": (batch, _UNSHARED),
+            "full logits": (batch, _FULL_LOGITS),
+            "old first": (batch, {}, True),
+            "half idle": (half_idle, {}),
+            "keep all": (half_idle, _KEEP_ALL),
+            "dummy": (batch, _with_filler(real=False)),
+            "real filler": (batch, _with_filler(real=True)),
+        }
         async with parts.hybrid_engine.training():
-            await update(batch, {})  # to warm up
-            usual = await update(batch, {})
-            pairs = {
-                "A prompt once for its group": (usual, await update(batch, _UNSHARED)),
-                "Logits in chunks, where sampled": (usual, await update(batch, _FULL_LOGITS)),
-                "Old log-probs from the training pass": (usual, await update(batch, {}, old_first=True)),
-                "No pass for zero advantages (half of them)": [await update(half_idle, off) for off in ({}, _KEEP_ALL)],
-                "A dummy as the filler": [await update(batch, _with_filler(real)) for real in (False, True)],
-            }
+            rounds = [{name: await update(*case) for name, case in cases.items()} for _ in range(_REPEATS)]
+    best = {name: min(costs[name] for costs in rounds) for name in cases}
+    pairs = {
+        "A prompt once for its group": (best["usual"], best["unshared"]),
+        "Logits in chunks, where sampled": (best["usual"], best["full logits"]),
+        "Old log-probs from the training pass": (best["usual"], best["old first"]),
+        "No pass for zero advantages (half of them)": (best["half idle"], best["keep all"]),
+        "A dummy as the filler": (best["dummy"], best["real filler"]),
+    }
     for name, (on, off) in pairs.items():
         memory = f"{on.memory / 2**30:.2f} GiB, off {off.memory / 2**30:.2f} GiB"
         report(name, f"{on.seconds:.2f} s, off {off.seconds:.2f} s: {off.seconds / on.seconds:.2f} x; {memory}")

@@ -70,9 +70,12 @@ class Gatherer:
         bucket: list[tuple[str, Any]] = []
         for name, shape in self._learner.spec.architecture.tensors().items():
             parts = [read(piece.parameter, piece.locate(piece.box)) for piece in pieces[name]]
-            full = parts[0].new_empty(shape)
-            for piece, part in zip(pieces[name], parts, strict=True):
-                as_matrix(full)[slices(piece.box)] = part
+            if len(parts) == 1 and parts[0].is_contiguous():
+                full = parts[0].view(shape)
+            else:
+                full = parts[0].new_empty(shape)
+                for piece, part in zip(pieces[name], parts, strict=True):
+                    as_matrix(full)[slices(piece.box)] = part
             if bucket and full.nbytes + sum(tensor.nbytes for _, tensor in bucket) > self._limit:
                 yield bucket
                 bucket = []

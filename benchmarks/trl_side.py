@@ -59,7 +59,12 @@ def settings(recipe: Recipe, micro_batch: int) -> Any:
         generation_kwargs={"min_new_tokens": rollout.max_response_tokens} if rollout.ignore_eos else None,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=recipe.run.prompts_per_step * rollout.samples_per_prompt // micro_batch,
+        temperature=rollout.temperature,
         learning_rate=adam.lr,
+        adam_beta1=adam.betas[0],
+        adam_beta2=adam.betas[1],
+        adam_epsilon=adam.eps,
+        max_grad_norm=adam.max_grad_norm or 0,
         weight_decay=adam.weight_decay,
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
@@ -78,6 +83,8 @@ def settings(recipe: Recipe, micro_batch: int) -> Any:
 
 def main(name: str, micro_batch: str, *overrides: str) -> None:
     recipe = load_recipe(name, overrides)
+    if recipe.run.updates_per_step > 1 or recipe.algorithm.kl_coef or recipe.cluster.devices > 1:
+        sys.exit("TRL's side runs on one device, with one update a step and no KL term")
     assert recipe.reward.function is not None
     score = load_function("reward.function", recipe.reward.function)
 

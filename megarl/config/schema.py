@@ -205,7 +205,7 @@ class ClusterConfig(Section):
     placement: Literal["colocated", "split"] = Field(
         "colocated", description="Whether the actor and the engines take turns on the same devices, or have their own."
     )
-    bucket_mib: Positive = Field(256.0, description="Size of each of a device's two weight-sync buffers.")
+    bucket_mib: Positive = Field(256.0, description="A device's weight sync has three buffers of half this size.")
     join_timeout_s: Positive = Field(180.0, description="The longest wait for nodes to join, or to become free.")
     timeout_s: Positive = Field(3600.0, description="The longest wait for one call to another process.")
 

@@ -112,14 +112,17 @@ def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
     if parallel.pp == 1:
         return {}
     chunks = [["decoder"] * size for size in parallel.chunks(spec.architecture.layers)]
-    settings = {"pipeline_model_parallel_layout": [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]]}
+    settings = {
+        "pipeline_model_parallel_layout": [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]],
+        "batch_p2p_sync": False,  # a wait for the whole device after each transfer, which only an old torch needs
+    }
     # With two stages both neighbours are one rank, and batched sends to it get crossed.
     interleaved = {
         "virtual_pipeline_model_parallel_size": parallel.vpp,
         "overlap_p2p_comm": True,
         "batch_p2p_comm": False,
     }
-    return settings | interleaved if parallel.vpp > 1 else dict(settings)
+    return settings | interleaved if parallel.vpp > 1 else settings
 
 
 def _expert_settings(spec: LearnerSpec) -> dict[str, Any]:
