@@ -43,7 +43,7 @@ def needed_flops(job: Job) -> float:
         [Trajectory(job.train[row], row, sample, *answer, "length") for sample in range(rollout.samples_per_prompt)]  # type: ignore[arg-type,call-arg]
         for row in range(_WARM_UP * prompts, (_WARM_UP + _TIMED) * prompts)
     ]
-    common = len(os.path.commonprefix([list(group[0].prompt.tokens) for group in groups]))
+    common = len(os.path.commonprefix([list(group[0].prompt.tokens) for group in groups]))  # noqa: RUF071 - not paths
     repeated = 6 * job.actor.architecture.products_per_token() * common * (prompts - 1)
     return update_flops(job.actor.architecture, groups) / _TIMED - repeated
 
