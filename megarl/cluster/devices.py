@@ -1,5 +1,6 @@
 """What this machine has, and the environment that each device's process gets."""
 
+import ctypes
 import ipaddress
 import os
 from collections.abc import Sequence
@@ -45,6 +46,16 @@ def tune_this_process() -> None:
     """Before torch allocates anything. The user's own settings stand."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
     os.environ.setdefault(_HUGE_PAGES, "1")
+
+
+def give_back_free_memory(kind: str) -> None:
+    """From this process's allocator to the system. The trainer and an engine could reuse little of each other's."""
+    if kind == "cuda":
+        import torch
+
+        torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.objectives import Objective, TokenTerms
-from megarl.cluster.devices import DeviceKind
+from megarl.cluster.devices import DeviceKind, give_back_free_memory
 from megarl.cluster.transfers import to_device
 from megarl.config.fields import Offloaded
 from megarl.config.schema import LearnerConfig
@@ -174,8 +174,7 @@ class Learner(ABC):
         if part == "weights":
             self.require()
         self._offloaders[part].offload(leaving(part), leaving("gradients") if part == "optimizer" else ())
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # the engine is another process, and cannot use this one's cache
+        give_back_free_memory(self.device.type)
 
     def restore(self, part: Part) -> None:
         self._offloaders[part].restore()

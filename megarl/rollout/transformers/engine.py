@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
@@ -77,8 +78,7 @@ class TransformersEngine(Engine):
         await self._release_cache_memory()
 
     async def _release_cache_memory(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        give_back_free_memory(self._device.type)
 
     async def _claim_weight_memory(self) -> None:
         for parameter in self._model.parameters():
