@@ -41,6 +41,7 @@ class StockMegatron:
                 attention = layer.self_attention.submodules
                 attention.q_layernorm = attention.kv_layernorm = RMSNorm
         config = copy.copy(chunk.config)
+        config.no_sync_func = None  # it is bound to the learner, which Megatron would copy with the config
         if model.latent:
             config.qk_layernorm = config.moe_router_enable_expert_bias = True
         with cpu.ConstructionMode():
