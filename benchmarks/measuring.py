@@ -1,7 +1,6 @@
 """What the benchmarks share: their workload, the machine's own rates, and watching a command run."""
 
 import contextlib
-import ctypes
 import json
 import os
 import platform
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
-from megarl.cluster.devices import tune_this_process, usable_cores
+from megarl.cluster.devices import give_back_free_memory, tune_this_process, usable_cores
 from megarl.config.loading import load_recipe
 from megarl.report.files import metric_lines
 
@@ -66,7 +65,7 @@ class PeakMemory:
 
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        ctypes.CDLL(None).malloc_trim(0)  # or the block could live on what was freed before it
+        give_back_free_memory("cpu")  # or the block could live on what was freed before it
         for pid in self._pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak
         self._before = self._peak()

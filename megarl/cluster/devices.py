@@ -49,7 +49,7 @@ def tune_this_process() -> None:
 
 
 def give_back_free_memory(kind: str) -> None:
-    """From this process's allocator to the system. The trainer and an engine could reuse little of each other's."""
+    """From this process's allocator to the system. No other process can use a cache, and a heap fragments."""
     if kind == "cuda":
         import torch
 
