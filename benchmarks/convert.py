@@ -36,7 +36,7 @@ def generate(folder: Path, size_bytes: float) -> None:
     from safetensors.torch import save_file
 
     from megarl.weights.families import read_architecture
-    from megarl.weights.hf_files import plan_files, write_file_index
+    from megarl.weights.files.hugging_face import plan_files, write_file_index
 
     model = read_architecture(_CONFIG)
     while 2 * sum(map(math.prod, model.tensors().values())) < size_bytes:
@@ -55,8 +55,8 @@ def measure(side: str, source: Path, output: Path) -> None:
     import torch.distributed.checkpoint  # noqa: F401
 
     from megarl.cli import convert
-    from megarl.weights import convert as _  # noqa: F401
-    from megarl.weights.durable import flush_folder
+    from megarl.weights.files import convert as _  # noqa: F401
+    from megarl.weights.files.durable import flush_folder
 
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     if side == "copy":

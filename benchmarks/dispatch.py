@@ -23,7 +23,7 @@ from megarl.config.schema import ClusterConfig
 from megarl.data.batching import MicroBatch, count_rows
 from megarl.planner.models import recipe_models
 from megarl.trajectory import Choices, Prompt, Routes, Sampling, Trajectory
-from megarl.weights.folder import ModelFolder
+from megarl.weights.files.folder import ModelFolder
 
 RANKS, TOKENS, GROUP, SIZES = 64, 4096, 16, (4096, 8192, 16384)
 

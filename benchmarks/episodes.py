@@ -62,8 +62,8 @@ async def measure(scratch: Path) -> tuple[float, float]:
     from megarl.cli.view import open_view
     from megarl.config.loading import load_recipe
     from megarl.rollout.engine import Request
-    from megarl.trainer.preflight import prepare
-    from megarl.trainer.run import started
+    from megarl.trainer.courses.rl import started
+    from megarl.trainer.preflight.prepare import prepare
 
     rows = (json.dumps({"prompt": f"{number:03}", "answer": 5}) + "\n" for number in range(_PROMPTS))
     (scratch / "rows.jsonl").write_text("".join(rows))

@@ -45,7 +45,7 @@ def load(file: Path, limit: int) -> tuple[float, float]:
 
     from megarl.config.loading import load_recipe
     from megarl.data.tokenizer import Tokenizer
-    from megarl.trainer.prompts import PromptMaker, checked_files
+    from megarl.trainer.preflight.prompts import PromptMaker, checked_files
 
     recipe = load_recipe("quickstart", [f"data.train={file}", f"data.max_prompt_tokens={limit}"])
     tokenizer = Tokenizer(Path(snapshot_download(recipe.model.path, allow_patterns=["*.json", "*.txt"])), {})

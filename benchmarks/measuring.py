@@ -19,7 +19,7 @@ from megarl.config.loading import load_recipe
 from megarl.report.files import metric_lines
 
 if TYPE_CHECKING:
-    from megarl.trainer.job import Job
+    from megarl.trainer.preflight.job import Job
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARDS = Path(__file__).absolute().with_name("rewards.py")
@@ -100,7 +100,7 @@ class Quiet:
 
 def gsm8k_job(scratch: Path, shape: tuple[int, int, int], steps: int, keys: Sequence[str]) -> "Job":
     """To be run in this process."""
-    from megarl.trainer.preflight import prepare
+    from megarl.trainer.preflight.prepare import prepare
 
     return prepare(load_recipe(gsm8k_recipe(scratch, *shape, steps), [f"run.dir={scratch}/run", *keys]), print)
 

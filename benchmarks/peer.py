@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from megarl.config.loading import load_recipe
-from megarl.trainer.job import Job
-from megarl.trainer.preflight import prepare
+from megarl.trainer.preflight.job import Job
+from megarl.trainer.preflight.prepare import prepare
 from megarl.training.flops import update_flops
 from megarl.trajectory import Trajectory
 

@@ -22,7 +22,7 @@ from megarl.trajectory import Trajectory
 from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
 
 if TYPE_CHECKING:
-    from megarl.trainer.job import Job
+    from megarl.trainer.preflight.job import Job
 
 _SHAPE = 2, 8, 32  # prompts, samples and tokens
 _REPEATS = 3
@@ -70,7 +70,7 @@ def _replaced(names: Mapping[str, Any]) -> Iterator[None]:
 
 async def compare(job: "Job") -> None:
     from megarl.algorithms.algorithm import Algorithm
-    from megarl.trainer.run import started
+    from megarl.trainer.courses.rl import started
 
     if job.recipe.cluster.devices > 1:
         sys.exit("the savings can be turned off only in this process; use one device")

@@ -20,7 +20,7 @@ from megarl.cluster.workers import WorkerGroup
 from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
 
 if TYPE_CHECKING:
-    from megarl.trainer.job import Job
+    from megarl.trainer.preflight.job import Job
 
 _REPEATS = 7
 _FORMATS = {"tensors, as verl sends them": None, "flattened, as slime does": "flattened_bucket"}
@@ -61,8 +61,8 @@ class Gatherer:
 
     def _buckets(self) -> Iterator[list[tuple[str, Any]]]:
         """Full tensors under transformers' names."""
-        from megarl.weights.buckets import as_matrix
         from megarl.weights.layout import slices
+        from megarl.weights.sync.buckets import as_matrix
 
         read, pieces = self._learner.reader(), dict[str, list[Any]]()
         for piece in self._learner.holding.layout.pieces:
@@ -96,7 +96,7 @@ async def compare(job: "Job") -> None:
     import torch
 
     from megarl.rollout.engine import Engine, Request
-    from megarl.trainer.run import started
+    from megarl.trainer.courses.rl import started
 
     bucket_mib, request = job.recipe.cluster.bucket_mib, Request(job.train[0].tokens, job.actor.sampling, 0, 0)
     async with started(job, Quiet(), "") as (_, parts, _):

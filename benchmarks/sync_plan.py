@@ -11,10 +11,10 @@ from collections import Counter, defaultdict
 from megarl.config.loading import load_recipe
 from megarl.config.placement import place
 from megarl.planner.models import recipe_models
-from megarl.weights.engine_layouts import sglang_layout
 from megarl.weights.layout import Box, Layout, intersect, volume
-from megarl.weights.plan import Round
-from megarl.weights.wiring import INBOXES, Wiring
+from megarl.weights.layouts.engines import sglang_layout
+from megarl.weights.sync.plan import Round
+from megarl.weights.sync.wiring import INBOXES, Wiring
 
 
 def written_once(rounds: list[Round], target: Layout) -> bool:

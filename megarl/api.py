@@ -40,8 +40,8 @@ def train(
 
 def _run(recipe: Recipe, progress: Progress) -> None:
     """On a thread of its own, since a notebook's already has an event loop."""
-    from megarl.trainer.preflight import prepare
-    from megarl.trainer.run import run_job
+    from megarl.trainer.courses.rl import run_job
+    from megarl.trainer.preflight.prepare import prepare
     from megarl.trainer.stopping import Stop
 
     stop, job = Stop(time.time()), prepare(recipe, progress.notice)

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megarl.cli.text import printable
-from megarl.data.readers import read_records
+from megarl.cli.terminal import printable
+from megarl.data.files.readers import read_records
 from megarl.errors import InputError
 from megarl.rewards.numbers import as_number
 

@@ -14,11 +14,11 @@ from megarl.agents.endpoint import Address, Endpoint
 from megarl.agents.history import Exchange, History, join
 from megarl.agents.records import Call, LimitReached, Message, Reply
 from megarl.agents.single_turn import Episode
-from megarl.agents.toolbox import ToolSession
+from megarl.agents.tools.toolbox import ToolSession
 from megarl.cluster.workers import together
 from megarl.config.agent import AgentConfig
 from megarl.data.tokenizer import Tools
-from megarl.rewards.worker import finite
+from megarl.rewards.terms import finite
 from megarl.rollout.engine import Completion, Request
 from megarl.rollout.router import Router
 from megarl.trajectory import Finish, Ints, Messages, Trajectory

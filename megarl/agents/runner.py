@@ -11,11 +11,11 @@ from megarl.agents.chat import Chat, Stage
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.loops import load_loops
-from megarl.agents.programs import path_with_own_python
 from megarl.agents.records import Call, EpisodeError, LimitReached, Message, ProgramError
 from megarl.agents.single_turn import Episode
-from megarl.agents.tool_host import ToolInfo
-from megarl.agents.toolbox import Toolbox, ToolSession, schemas_of
+from megarl.agents.tools.host import ToolInfo
+from megarl.agents.tools.programs import path_with_own_python
+from megarl.agents.tools.toolbox import Toolbox, ToolSession, schemas_of
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError

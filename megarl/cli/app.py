@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megarl.cli.exits import exit_statuses
+from megarl.cli.terminal import exit_statuses
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ def plan(
     import json
 
     from megarl.cli.plan import plan_lines
-    from megarl.cli.text import printable
+    from megarl.cli.terminal import printable
     from megarl.planner.hardware import likely_device, memory_size, named_device
     from megarl.planner.layouts import suggesting_layouts
-    from megarl.planner.report import make_plan
+    from megarl.planner.plan import make_plan
 
     loaded = load(recipe, overrides or [], "plan")
     hardware = likely_device(loaded.cluster) if device is None else named_device(device)
@@ -92,7 +92,7 @@ def verl(
 @app.command()
 def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, which may still be going.")]) -> None:
     """Write report.html in a run folder."""
-    from megarl.cli.text import printable
+    from megarl.cli.terminal import printable
     from megarl.report.page import write_report
 
     try:
@@ -106,7 +106,7 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, wh
 def doctor() -> None:
     """Check this machine and installation, and say how to fix what is wrong."""
     from megarl.cli.doctor import examine
-    from megarl.cli.text import printable
+    from megarl.cli.terminal import printable
 
     problems = 0
     for finding in examine():
@@ -151,16 +151,16 @@ def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> 
 
 def _prepared(recipe: "Recipe", command: "Command", view: "Progress", stop: "Stop") -> Coroutine[None, None, None]:
     if command == "sft":
-        from megarl.trainer.sft import prepare_sft, run_sft
+        from megarl.trainer.courses.sft import prepare_sft, run_sft
 
         return run_sft(prepare_sft(recipe, view.notice), view, stop)
 
-    from megarl.trainer.preflight import prepare
+    from megarl.trainer.preflight.prepare import prepare
 
     job = prepare(recipe, view.notice)
 
-    from megarl.trainer.evaluation import evaluate_job
-    from megarl.trainer.run import run_job
+    from megarl.trainer.courses.evaluation import evaluate_job
+    from megarl.trainer.courses.rl import run_job
 
     return run_job(job, view, stop) if command == "train" else evaluate_job(job, view, stop)
 

@@ -12,10 +12,9 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from megarl.cli.exits import exit_statuses
-from megarl.cli.text import printable
+from megarl.cli.terminal import exit_statuses, printable
 from megarl.errors import InputError
-from megarl.weights.folder import ModelFolder, find_architecture, open_folder
+from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
 
 Output = Annotated[Path, typer.Option(help="A new or empty folder.")]
 Verify = Annotated[bool, typer.Option("--verify", help="Read the result back, and compare every bit with the source.")]
@@ -31,7 +30,7 @@ def hf_to_mcore(
     if source.megatron:
         raise InputError(f"--hf-path={hf_path} is a Megatron folder already; convert_mcore_to_hf.py goes the other way")
 
-    from megarl.weights.convert import to_megatron
+    from megarl.weights.files.convert import to_megatron
 
     with _meter() as meter:
         to_megatron(source, output.expanduser(), meter, verify)
@@ -45,13 +44,13 @@ def mcore_to_hf(
     shard_gib: Annotated[float, typer.Option(min=0, help="The size at which a new safetensors file begins.")] = 4,
 ) -> None:
     """Convert a Megatron folder or a training checkpoint to a Hugging Face model."""
-    from megarl.trainer.checkpoint_files import find_model
+    from megarl.trainer.checkpoints.folder import find_model
 
     source = _open(str(find_model(mcore_path.expanduser().absolute())), "--mcore-path")
     if not source.megatron:
         raise InputError(f"--mcore-path={mcore_path} is a Hugging Face folder already")
 
-    from megarl.weights.convert import to_hugging_face
+    from megarl.weights.files.convert import to_hugging_face
 
     with _meter() as meter:
         to_hugging_face(source, output.expanduser(), meter, verify, int(shard_gib * 2**30))

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 import typer
 
 from megarl.cli.app import Overrides, RecipeName, load, run_recipe
-from megarl.cli.exits import exit_statuses
 from megarl.cli.signals import StopSignals
+from megarl.cli.terminal import exit_statuses
 from megarl.cluster.network import join_address
-from megarl.cluster.ray_node import ray_node, wait_for_end, wait_for_head, wait_for_nodes
+from megarl.cluster.ray.node import ray_node, wait_for_end, wait_for_head, wait_for_nodes
 from megarl.cluster.signals import STOP_SIGNALS
 from megarl.config.loading import load_recipe
 from megarl.errors import InputError
@@ -47,7 +47,7 @@ def check(
     if loaded.cluster.address is not None:
         raise InputError("cluster.address cannot be set: the job starts a Ray of its own")
     if files:
-        from megarl.trainer.preflight import check_inputs, check_sft_inputs
+        from megarl.trainer.preflight.prepare import check_inputs, check_sft_inputs
 
         (check_inputs if command == "train" else check_sft_inputs)(loaded)
     print(nodes or loaded.cluster.nodes)

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megarl.cli.text import printable
+from megarl.cli.terminal import printable
 from megarl.config import yaml_text
 from megarl.config.checks import Command, check_layout, check_recipe
 from megarl.config.loading import load_recipe, unchecked_recipe

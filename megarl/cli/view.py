@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from rich import progress
 from rich.console import Console
 
-from megarl.cli.text import printable, step_line
+from megarl.cli.terminal import printable, step_line
 from megarl.trainer.progress import Progress
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from megarl.cluster.devices import DeviceKind, find_local_devices, usable_cores, worker_environment
 from megarl.cluster.host import Host
 from megarl.cluster.network import LOOPBACK
-from megarl.cluster.ray_runtime import joined_ray, private_ray
+from megarl.cluster.ray.runtime import joined_ray, private_ray
 from megarl.cluster.workers import Cluster, Node, Process
 from megarl.config.schema import ClusterConfig
 
@@ -26,7 +26,7 @@ def find_devices(config: ClusterConfig) -> DeviceKind:
     if (address := ray_address(config)) is None:
         return find_local_devices(config)
     with joined_ray(address):
-        from megarl.cluster.ray_inventory import check_inventory
+        from megarl.cluster.ray.inventory import check_inventory
 
         return check_inventory(config)
 
@@ -44,7 +44,7 @@ async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator
                 await host.clear()
         return
     with joined_ray(address) if address else private_ray(usable_cores(), config.devices * (kind == "cuda")):
-        from megarl.cluster.ray_cluster import open_ray_cluster
+        from megarl.cluster.ray.actors import open_ray_cluster
 
         async with open_ray_cluster(config, kind) as cluster:
             yield cluster

@@ -5,7 +5,21 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from megarl.config.fields import AboveOne, Count, NonNegative, Positive, Section, Text, UpToOne
-from megarl.config.presets import PRESETS
+
+# Each algorithm as the parts in which it differs from the defaults below, which are GRPO's.
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"scale_by_std": False, "loss_aggregation": "constant"},
+    "dapo": {"clip_high": 0.28, "max_sampling_rounds": 8, "overlong_penalty": 1.0},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "loss_aggregation": "sequence"},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "rloo": {"advantage": "rloo", "kl_in": "reward"},
+    "remax": {"advantage": "remax", "kl_in": "reward"},
+    "reinforce_pp": {"advantage": "returns", "whiten_advantages": True, "kl_in": "reward"},
+    "reinforce_pp_baseline": {"scale_by_std": False, "whiten_advantages": True, "kl_in": "reward"},
+    "ppo": {"advantage": "gae", "whiten_advantages": True, "kl_in": "reward"},
+}
+
 
 BUILT_IN = {"advantage": ("grpo", "rloo", "remax", "returns", "gae"), "loss": ("ppo", "gspo", "cispo")}
 

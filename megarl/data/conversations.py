@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from megarl.data.columns import Columns
+from megarl.data.files.columns import Columns
+from megarl.data.files.sources import Split, find_files
 from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed, with_system
-from megarl.data.sources import Split, find_files
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.trajectory import Prompt, Trajectory

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.data.columns import VISUAL, Columns, Record
-from megarl.data.readers import Records, read_records
-from megarl.data.sources import Split, find_files
-from megarl.data.text_files import decode_json
+from megarl.data.files.columns import VISUAL, Columns, Record
+from megarl.data.files.readers import Records, read_records
+from megarl.data.files.sources import Split, find_files
+from megarl.data.files.text import decode_json
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Prompt
 

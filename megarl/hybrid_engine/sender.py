@@ -7,10 +7,10 @@ import torch
 
 from megarl.training.learner import Learner
 from megarl.training.world import World
-from megarl.weights.buckets import reader
-from megarl.weights.exchange import Exchange
-from megarl.weights.receiver import Link
-from megarl.weights.wiring import INBOXES, Wiring
+from megarl.weights.sync.buckets import reader
+from megarl.weights.sync.exchange import Exchange
+from megarl.weights.sync.receiver import Link
+from megarl.weights.sync.wiring import INBOXES, Wiring
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from megarl.rollout.router import Router
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import LearnerSpec
 from megarl.training.world import World
-from megarl.weights.wiring import Wiring
+from megarl.weights.sync.wiring import Wiring
 
 
 @dataclass(frozen=True)

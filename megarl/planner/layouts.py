@@ -16,8 +16,8 @@ from megarl.errors import InputError
 from megarl.planner.models import Models, recipe_models
 from megarl.weights.adapters import adapted_tensors
 from megarl.weights.architecture import Architecture
-from megarl.weights.holders import heads_obstacle, mlp_obstacle
-from megarl.weights.megatron_layout import megatron_tp_obstacle
+from megarl.weights.layouts.cuts import heads_obstacle, mlp_obstacle
+from megarl.weights.layouts.megatron import megatron_tp_obstacle
 
 Changes = dict[str, Any]  # values by dotted key
 M = TypeVar("M", bound=BaseModel)

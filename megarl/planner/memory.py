@@ -10,11 +10,11 @@ from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.data.packing import HEAD_CHUNK
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
-from megarl.weights.engine_layouts import ENGINE_LAYOUTS
-from megarl.weights.holders import round_up
 from megarl.weights.layout import Layout
-from megarl.weights.megatron_layout import CONSTANT, EXPERT, Coordinates, add_layer, megatron_vocab, stage_chunks
-from megarl.weights.trainer_layouts import fsdp_layout, fsdp_shards
+from megarl.weights.layouts.cuts import round_up
+from megarl.weights.layouts.engines import ENGINE_LAYOUTS
+from megarl.weights.layouts.megatron import CONSTANT, EXPERT, Coordinates, add_layer, megatron_vocab, stage_chunks
+from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
 

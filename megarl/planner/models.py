@@ -7,7 +7,7 @@ from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.weights.architecture import Architecture
 from megarl.weights.families import read_architecture
-from megarl.weights.folder import find_architecture, read_json
+from megarl.weights.files.folder import find_architecture, read_json
 
 Models = dict[str, Architecture]  # by role
 

@@ -11,8 +11,8 @@ from megarl.config.schema import Recipe
 from megarl.planner.hardware import GIB, Device
 from megarl.planner.memory import Rank, State, Work, cache_per_token, engine_weights, rank_of
 from megarl.planner.models import Models
-from megarl.weights.holders import round_up
-from megarl.weights.wiring import INBOXES
+from megarl.weights.layouts.cuts import round_up
+from megarl.weights.sync.wiring import INBOXES
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets", "reserve")
 _TRAINED = ("actor", "critic")

@@ -24,7 +24,7 @@ from megarl.planner.layouts import (
 from megarl.planner.memory import State, rank_of
 from megarl.planner.models import Models
 from megarl.planner.phases import Budget
-from megarl.weights.holders import round_up
+from megarl.weights.layouts.cuts import round_up
 
 _EFFICIENCY = 0.5  # of the data sheet's rate, in matrix products
 _HOST_ADAM_RATE = 1e9  # elements in a second, with their copies

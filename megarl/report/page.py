@@ -13,7 +13,7 @@ from typing import Any
 from megarl.errors import InputError
 from megarl.report.files import json_lines, metric_lines, sample_files
 from megarl.report.trouble import Series, Trouble, find_trouble
-from megarl.weights.durable import replace_text
+from megarl.weights.files.durable import replace_text
 
 REPORT = "report.html"
 MAX_STEPS, MAX_SAMPLE_BYTES, MAX_TEXT_CHARS = 40, 16 << 20, 20_000  # the first is for each split

@@ -12,7 +12,7 @@ from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.rewards.worker import Score, finite
+from megarl.rewards.terms import Score, finite
 from megarl.trajectory import Messages, Sampling, Trajectory
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 from megarl.data.tokenizer import Tokenizer
 from megarl.training.group import LearnerGroup
 from megarl.trajectory import Prompt, Trajectory
-from megarl.weights.folder import read_json
+from megarl.weights.files.folder import read_json
 
 _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this token: the text's last
 

@@ -8,7 +8,7 @@ from megarl.cluster.child import Child, ChildLostError
 from megarl.config.agent import SandboxConfig
 from megarl.config.reward import RewardConfig
 from megarl.errors import InputError, RunError
-from megarl.rewards.worker import Score, Scorers
+from megarl.rewards.terms import Score, Scorers
 from megarl.trajectory import Prompt, Trajectory
 
 

@@ -9,7 +9,7 @@ from megarl.rollout.sglang.engine import SGLangEngine, start_server
 from megarl.rollout.transformers import engine as transformers_engine
 from megarl.rollout.vllm import settings as vllm_settings
 from megarl.rollout.vllm.engine import VLLMEngine
-from megarl.weights.engine_layouts import EngineLayout, sglang_layout, transformers_layout, vllm_layout
+from megarl.weights.layouts.engines import EngineLayout, sglang_layout, transformers_layout, vllm_layout
 
 
 @dataclass(frozen=True)

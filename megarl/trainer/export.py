@@ -15,15 +15,22 @@ from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
 from megarl.weights.adapters import adapter_layout, peft_settings
 from megarl.weights.architecture import Architecture, Shape
-from megarl.weights.buckets import reader, unpack
-from megarl.weights.durable import publish_folder
-from megarl.weights.exchange import Exchange
-from megarl.weights.folder import ADAPTER_CONFIG, ADAPTER_FILE
-from megarl.weights.hf_files import FILE_BYTES, copy_companions, copy_settings, plan_files, write_file_index, write_json
-from megarl.weights.holders import whole_layout
+from megarl.weights.files.durable import publish_folder
+from megarl.weights.files.folder import ADAPTER_CONFIG, ADAPTER_FILE
+from megarl.weights.files.hugging_face import (
+    FILE_BYTES,
+    copy_companions,
+    copy_settings,
+    plan_files,
+    write_file_index,
+    write_json,
+)
 from megarl.weights.layout import Layout
-from megarl.weights.plan import Round, plan_transfer
-from megarl.weights.trainer_layouts import trainer_layouts
+from megarl.weights.layouts.cuts import whole_layout
+from megarl.weights.layouts.trainers import trainer_layouts
+from megarl.weights.sync.buckets import reader, unpack
+from megarl.weights.sync.exchange import Exchange
+from megarl.weights.sync.plan import Round, plan_transfer
 
 
 class FileWriter:

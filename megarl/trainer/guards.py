@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from megarl.config.schema import RunConfig
-from megarl.trainer.metrics import Metrics
+from megarl.trainer.logs.metrics import Metrics
 
 
 def skipped_in_a_row(before: Mapping[str, int], metrics: Metrics) -> dict[str, int]:

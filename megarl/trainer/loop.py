@@ -5,14 +5,14 @@ import time
 
 from megarl.config.schema import Recipe
 from megarl.errors import RunError, Stopped
-from megarl.trainer.checkpoints import Checkpoints
-from megarl.trainer.course import Batch, Course
+from megarl.trainer.checkpoints.manifest import RunState
+from megarl.trainer.checkpoints.saving import Checkpoints
+from megarl.trainer.courses.interface import Batch, Course
 from megarl.trainer.guards import reason_to_halt, skipped_in_a_row
-from megarl.trainer.manifest import RunState
-from megarl.trainer.metrics import Metrics, as_stored, from_stored
-from megarl.trainer.profiling import traced
+from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
+from megarl.trainer.logs.profiling import traced
+from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.progress import Progress
-from megarl.trainer.run_folder import RunFolder
 from megarl.trainer.stopping import Stop, to_the_end
 
 _VALIDATION_TIME = "timing_s/testing"

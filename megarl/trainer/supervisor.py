@@ -11,16 +11,16 @@ import torch
 from megarl.config.schema import Recipe
 from megarl.errors import DamagedError, InputError, RunError, Stopped, WorkerLostError
 from megarl.report.page import REPORT
-from megarl.trainer.changes import changes, check_resumable
-from megarl.trainer.checkpoint_files import Checkpoint
-from megarl.trainer.checkpoints import Checkpoints
-from megarl.trainer.course import Course
+from megarl.trainer.checkpoints.changes import changes, check_resumable
+from megarl.trainer.checkpoints.folder import Checkpoint
+from megarl.trainer.checkpoints.manifest import Experiment, RunState
+from megarl.trainer.checkpoints.saving import Checkpoints
+from megarl.trainer.courses.interface import Course
 from megarl.trainer.export import export_actor
+from megarl.trainer.logs.prometheus import Monitor
+from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.loop import Trainer
-from megarl.trainer.manifest import Experiment, RunState
-from megarl.trainer.monitor import Monitor
 from megarl.trainer.progress import Progress
-from megarl.trainer.run_folder import RunFolder
 from megarl.trainer.stopping import Stop
 
 # Starts the workers. Its argument says that a checkpoint will fill the trained models, so they need not read theirs.

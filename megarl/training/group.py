@@ -18,7 +18,7 @@ from megarl.training.flops import DeviceRate, update_flops
 from megarl.training.learner import Learner, LearnerSpec, Totals
 from megarl.training.world import World
 from megarl.trajectory import Floats, Prompt, Trajectory
-from megarl.weights.megatron_layout import megatron_coordinates
+from megarl.weights.layouts.megatron import megatron_coordinates
 
 
 class LearnerGroup:

@@ -25,10 +25,10 @@ from megarl.training.trained import Holding, Trained
 from megarl.trajectory import Floats, Sampling, Trajectory
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
-from megarl.weights.buckets import Read, in_words
-from megarl.weights.folder import ModelFolder
+from megarl.weights.files.folder import ModelFolder
+from megarl.weights.files.loading import load_weights
 from megarl.weights.layout import Box, slices
-from megarl.weights.loading import load_weights
+from megarl.weights.sync.buckets import Read, in_words
 
 Outputs = dict[tuple[int, int, int], Floats]
 Part = Literal["weights", "optimizer"]  # the optimizer includes the gradients

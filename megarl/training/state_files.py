@@ -12,9 +12,9 @@ from megarl.cluster.memory import free_host_bytes
 from megarl.errors import RunError
 from megarl.training.learner import Learner
 from megarl.training.world import World
+from megarl.weights.files.megatron import ChunkReader, Region, Regions, on_host, split_region, write_chunks
+from megarl.weights.files.megatron_index import OPTIMIZER, Chunk
 from megarl.weights.layout import extent, flat_boxes, volume
-from megarl.weights.megatron_files import ChunkReader, Region, Regions, on_host, split_region, write_chunks
-from megarl.weights.megatron_index import OPTIMIZER, Chunk
 
 _MASTER = f"{OPTIMIZER}param."
 

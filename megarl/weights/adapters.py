@@ -7,8 +7,8 @@ from typing import Any
 from megarl.config.schema import LoraConfig
 from megarl.errors import InputError
 from megarl.weights.architecture import SCORE, Architecture, Listed
-from megarl.weights.holders import whole_layout
 from megarl.weights.layout import Layout
+from megarl.weights.layouts.cuts import whole_layout
 
 
 def factor_names(tensor: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from megarl.errors import InputError
 from megarl.weights.architecture import SCORE, Architecture, Listed
 
 if TYPE_CHECKING:
-    from megarl.weights.folder import ModelFolder
+    from megarl.weights.files.folder import ModelFolder
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
 _NOT_CALLED = re.compile(r"\.(mixer|mamba)\.(dt_proj|out_proj)\.")  # Mamba's kernels read their weights directly

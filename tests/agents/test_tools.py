@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from megarl.agents.built_in_tools import calculator
-from megarl.agents.toolbox import describe_tools
+from megarl.agents.tools.built_in import calculator
+from megarl.agents.tools.toolbox import describe_tools
 from megarl.cluster.network import answers
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.errors import InputError

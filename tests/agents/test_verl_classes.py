@@ -1,6 +1,6 @@
 import pytest
 
-from megarl.agents.toolbox import describe_tools
+from megarl.agents.tools.toolbox import describe_tools
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.config.reward import RewardConfig
 from megarl.config.verl.translation import translate

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.kl import estimate_kl, next_kl_coef
 from megarl.algorithms.objectives import PolicyObjective, ValueObjective
-from megarl.config.algorithm import AlgorithmConfig
-from megarl.config.presets import PRESETS
-from megarl.trainer.metrics import majority_reward, pass_at
+from megarl.config.algorithm import PRESETS, AlgorithmConfig
+from megarl.trainer.logs.metrics import majority_reward, pass_at
 
 from tiny import trajectory
 

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from megarl.cli.text import printable, step_line
+from megarl.cli.terminal import printable, step_line
 
 from commands import MEGARL, assert_nothing_is_left, descendants, run, start
 from rigs import read_jsonl, write_jsonl

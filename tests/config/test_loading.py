@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megarl.config import yaml_text
+from megarl.config.algorithm import PRESETS
 from megarl.config.loading import RECIPES, load_recipe
-from megarl.config.presets import PRESETS
 from megarl.errors import InputError
 
 CLEAN = "model:\n  path: some/model\ndata:\n  train: rows.jsonl\nactor:\n  optimizer: {lr: 1.0e-6}\nrun:\n  steps: 10\n"

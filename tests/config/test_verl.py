@@ -17,7 +17,7 @@ from megarl.config.verl.translation import table, translate
 from megarl.errors import InputError
 from megarl.planner.hardware import GPUS
 from megarl.planner.models import _known_sizes
-from megarl.planner.report import make_plan
+from megarl.planner.plan import make_plan
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 LAYERS = f"+{ACTOR}.megatron.override_transformer_config"

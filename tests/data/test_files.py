@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from megarl.config.loading import load_recipe
-from megarl.data.columns import Columns
 from megarl.data.conversations import read_conversations
+from megarl.data.files.columns import Columns
 from megarl.data.rows import read_rows
 from megarl.errors import InputError
 from megarl.rewards.scorers import score

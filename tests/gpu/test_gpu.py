@@ -21,8 +21,8 @@ from megarl.data.packing import context_share, pack
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.learner import Learner
 from megarl.training.state_files import StateFiles
-from megarl.weights.buckets import Bucket
-from megarl.weights.megatron_files import write_index
+from megarl.weights.files.megatron import write_index
+from megarl.weights.sync.buckets import Bucket
 
 import reference
 import rigs
@@ -174,7 +174,7 @@ def test_another_process_maps_the_same_bucket(device):
     bucket.seal(7, 2)
     script = """
 import json, sys
-from megarl.weights.buckets import Bucket, BucketHandle
+from megarl.weights.sync.buckets import Bucket, BucketHandle
 bucket = Bucket.open(BucketHandle(**json.load(sys.stdin)))
 assert bucket.stamp() == (7, 2)
 bucket.data.mul_(2)

@@ -16,7 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from megarl.weights.convert import to_megatron
+from megarl.weights.files.convert import to_megatron
 
 import rigs
 

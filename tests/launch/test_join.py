@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 HEAD = "10.99.0.2", 6390  # on the second host, so that the head is not the first node by address
 NODE = f"""
 import sys, time
-from megarl.cluster.ray_node import ray_node, wait_for_head
+from megarl.cluster.ray.node import ray_node, wait_for_head
 is_head = sys.argv[1] == "n2"
 assert is_head or wait_for_head({HEAD}, 100)
 with ray_node({HEAD}, is_head, sys.argv[1], 2, None):

@@ -7,7 +7,7 @@ import pytest
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
 from megarl.planner.memory import Rank, Work
-from megarl.weights.megatron_layout import megatron_coordinates
+from megarl.weights.layouts.megatron import megatron_coordinates
 
 import rigs
 import tiny

@@ -9,7 +9,7 @@ import numpy as np
 from megarl.agents.episodes import open_episodes
 from megarl.agents.runner import RunnerSpec
 from megarl.agents.single_turn import Episode
-from megarl.agents.toolbox import describe_tools, schemas_of
+from megarl.agents.tools.toolbox import describe_tools, schemas_of
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer

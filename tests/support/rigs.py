@@ -15,19 +15,19 @@ from megarl.config.schema import LearnerConfig
 from megarl.hybrid_engine.startup import Rollout, start_learners, start_parts
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import EngineSpec
-from megarl.trainer.preflight import prepare
-from megarl.trainer.run import run_job
+from megarl.trainer.courses.rl import run_job
+from megarl.trainer.preflight.prepare import prepare
 from megarl.training.learner import LearnerSpec
 from megarl.training.state_files import StateFiles
 from megarl.trajectory import Sampling
 from megarl.weights.adapters import adapter_layout
-from megarl.weights.buckets import as_matrix
-from megarl.weights.folder import find_architecture, open_folder
-from megarl.weights.hf_files import copy_settings
-from megarl.weights.holders import whole_layout
+from megarl.weights.files.folder import find_architecture, open_folder
+from megarl.weights.files.hugging_face import copy_settings
+from megarl.weights.files.megatron import write_index
 from megarl.weights.layout import slices
-from megarl.weights.megatron_files import write_index
-from megarl.weights.trainer_layouts import trainer_layouts
+from megarl.weights.layouts.cuts import whole_layout
+from megarl.weights.layouts.trainers import trainer_layouts
+from megarl.weights.sync.buckets import as_matrix
 
 from probes import LearnerProbe
 from tiny import EOS

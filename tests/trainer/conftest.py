@@ -44,7 +44,7 @@ def on_the_shared_ray(ray_cluster, monkeypatch):
             finally:
                 processes += ray_cluster._beside[known:]
 
-    monkeypatch.setattr("megarl.trainer.run.open_cluster", shared)
+    monkeypatch.setattr("megarl.trainer.courses.rl.open_cluster", shared)
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import transformers
 from megarl.config.loading import build_recipe
 from megarl.data.batching import count_rows
 from megarl.errors import InputError
-from megarl.trainer.evaluation import evaluate_job
-from megarl.trainer.preflight import prepare
-from megarl.trainer.rollout_files import load_rollouts
-from megarl.trainer.sft import prepare_sft, run_sft
+from megarl.trainer.courses.evaluation import evaluate_job
+from megarl.trainer.courses.sft import prepare_sft, run_sft
+from megarl.trainer.logs.rollouts import load_rollouts
+from megarl.trainer.preflight.prepare import prepare
 from megarl.trajectory import by_group
 
 import chats

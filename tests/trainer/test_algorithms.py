@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.config.presets import PRESETS
+from megarl.config.algorithm import PRESETS
 from megarl.errors import InputError, RunError
-from megarl.trainer.evaluation import evaluate_job
-from megarl.trainer.preflight import prepare
+from megarl.trainer.courses.evaluation import evaluate_job
+from megarl.trainer.preflight.prepare import prepare
 from megarl.training.learner import Learner
 
 import tiny

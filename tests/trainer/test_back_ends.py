@@ -11,11 +11,11 @@ import transformers
 
 from megarl.errors import InputError
 from megarl.planner.hardware import named_device
-from megarl.planner.report import make_plan
-from megarl.trainer.preflight import prepare
+from megarl.planner.plan import make_plan
+from megarl.trainer.preflight.prepare import prepare
 from megarl.training.fsdp.network import Shortcuts
 from megarl.training.fsdp.shortcuts import find_shortcuts
-from megarl.weights.megatron_index import read_index
+from megarl.weights.files.megatron_index import read_index
 
 import reference
 import tiny

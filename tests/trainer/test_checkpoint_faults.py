@@ -12,9 +12,10 @@ import pytest
 
 from megarl.cluster.memory import free_host_bytes
 from megarl.errors import InputError, RunError
-from megarl.trainer import checkpoint_files, checkpoints
+from megarl.trainer.checkpoints import folder as checkpoint_folder
+from megarl.trainer.checkpoints import saving
 from megarl.training import state_files
-from megarl.weights import durable
+from megarl.weights.files import durable
 
 from rigs import Notices, column, outcome, saved_steps, train
 
@@ -22,14 +23,14 @@ pytestmark = pytest.mark.slow
 
 EACH_STEP = "run={steps: 3, save_every: 1, keep_checkpoints: 1, save_hf: true}"
 STAGES = [
-    (checkpoint_files.CheckpointFolder, "begin"),
+    (checkpoint_folder.CheckpointFolder, "begin"),
     (state_files, "write_chunks"),
-    (checkpoints, "export_actor"),
-    (checkpoints, "write_index"),
-    (checkpoints, "copy_settings"),
-    (checkpoint_files, "write_manifest"),
+    (saving, "export_actor"),
+    (saving, "write_index"),
+    (saving, "copy_settings"),
+    (checkpoint_folder, "write_manifest"),
     (durable, "flush_folder"),
-    (checkpoint_files, "publish_folder"),
+    (checkpoint_folder, "publish_folder"),
 ]
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from megarl.errors import InputError
-from megarl.trainer.preflight import prepare
+from megarl.trainer.preflight.prepare import prepare
 
 import reference
 from rigs import column, outcome, train
@@ -65,6 +65,6 @@ def test_keys_for_experts_are_refused_for_a_dense_model(recipe, key):
 def test_a_run_that_would_not_fit_is_warned_of(recipe, monkeypatch):
     prepare(recipe(), (notices := []).append)
     assert not notices
-    monkeypatch.setattr("megarl.trainer.preflight.free_host_bytes", lambda: 1 << 20)
+    monkeypatch.setattr("megarl.trainer.preflight.prepare.free_host_bytes", lambda: 1 << 20)
     prepare(recipe(), notices.append)
     assert notices[0].startswith("Warning: by estimate this run does not fit: a node's 1 CPU device(s) need")

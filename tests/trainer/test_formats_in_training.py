@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from megarl.rollout.transformers.engine import TransformersEngine
-from megarl.trainer.rollout_files import load_rollouts
+from megarl.trainer.logs.rollouts import load_rollouts
 
 import chats
 import tiny

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from megarl.errors import RunError, Stopped
-from megarl.trainer import run
-from megarl.trainer.manifest import read_manifest
-from megarl.trainer.rollout_files import find_rollouts, load_rollouts
+from megarl.trainer.checkpoints.manifest import read_manifest
+from megarl.trainer.courses import rl
+from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.stopping import Stop
 
 import tiny
@@ -98,14 +98,14 @@ async def test_a_tiny_model_learns_from_stale_samples_and_the_bound_holds(recipe
 
 
 async def test_a_replica_with_wrong_weights_stops_an_asynchronous_run(recipe, monkeypatch):
-    start_parts = run.start_parts
+    start_parts = rl.start_parts
 
     async def with_a_faulty_replica(*args):
         parts = await start_parts(*args)
         await (await probe(parts.hybrid_engine.engines, EngineProbe)).workers[1].call(EngineProbe.corrupt_version, 2)
         return parts
 
-    monkeypatch.setattr(run, "start_parts", with_a_faulty_replica)
+    monkeypatch.setattr(rl, "start_parts", with_a_faulty_replica)
     with pytest.raises(RunError, match=r"at step 3 .* not serving the policy"):
         await train(
             recipe(SPLIT, "cluster.devices_per_node=3", "rollout.devices=2", "run={steps: 6, max_staleness: 2}")

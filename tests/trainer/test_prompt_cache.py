@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from megarl.data.rows import Row, read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trainer.preflight import prepare
-from megarl.trainer.prompts import PromptMaker, checked_files
+from megarl.trainer.preflight.prepare import prepare
+from megarl.trainer.preflight.prompts import PromptMaker, checked_files
 
 import tiny
 from rigs import write_jsonl
@@ -21,8 +21,8 @@ from rigs import write_jsonl
 def load(recipe, tmp_path, monkeypatch):
     """Gives the table, and how many rows were tokenised for it."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("megarl.trainer.prompts._CACHED_FROM_BYTES", 0)
-    monkeypatch.setattr("megarl.trainer.prompts._BLOCK_ROWS", 2)
+    monkeypatch.setattr("megarl.trainer.preflight.prompts._CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr("megarl.trainer.preflight.prompts._BLOCK_ROWS", 2)
     tiny.save_tokenizer(tmp_path / "tokenizer")
 
     def run(*overrides, notice=print, harmless=0):
@@ -61,7 +61,7 @@ def test_the_landmarks_have_every_source_and_extreme(load, tmp_path):
 
 
 def test_late_rows_that_must_fit_are_tokenised_when_drawn_and_nothing_else_changes(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("megarl.trainer.prompts._TOKENISED_ROWS", 3)
+    monkeypatch.setattr("megarl.trainer.preflight.prompts._TOKENISED_ROWS", 3)
     texts = ["a", "b", "c", "d" * 40, "e", "f" * 20, "g" * 5, "é" * 10, "i"]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in texts])
     (eager, all_rows), (lazy, few_rows) = load(), load(harmless=28)
@@ -74,7 +74,7 @@ def test_late_rows_that_must_fit_are_tokenised_when_drawn_and_nothing_else_chang
 
 
 def test_a_late_row_that_the_model_cannot_read_is_refused_before_the_run(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("megarl.trainer.prompts._TOKENISED_ROWS", 1)
+    monkeypatch.setattr("megarl.trainer.preflight.prompts._TOKENISED_ROWS", 1)
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a" * size} for size in (1, 230, 245)])
     with pytest.raises(InputError, match=r"the longest prompt \(251 tokens\)"):
         prepare(recipe("data.max_prompt_tokens=300"), print)

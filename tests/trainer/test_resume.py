@@ -14,11 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megarl.config.loading import build_recipe
 from megarl.errors import InputError, RunError, Stopped
-from megarl.trainer.checkpoint_files import find_model
-from megarl.trainer.manifest import read_manifest
-from megarl.trainer.sft import prepare_sft, run_sft
+from megarl.trainer.checkpoints.folder import find_model
+from megarl.trainer.checkpoints.manifest import read_manifest
+from megarl.trainer.courses.sft import prepare_sft, run_sft
 from megarl.trainer.stopping import Stop
-from megarl.weights.convert import to_hugging_face, to_megatron
+from megarl.weights.files.convert import to_hugging_face, to_megatron
 
 import reference
 import rigs

@@ -9,8 +9,8 @@ import torch
 from megarl.data.conversations import read_conversations, to_trajectories
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trainer.sft import prepare_sft, run_sft
-from megarl.weights.folder import find_architecture, open_folder
+from megarl.trainer.courses.sft import prepare_sft, run_sft
+from megarl.weights.files.folder import find_architecture, open_folder
 
 import reference
 import tiny

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from megarl.config.loading import build_recipe
-from megarl.trainer.learning import Learning
-from megarl.trainer.manifest import RunState
+from megarl.trainer.checkpoints.manifest import RunState
+from megarl.trainer.courses.learning import Learning
 
 import reference
 import rigs

@@ -7,8 +7,8 @@ import torch
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
 from megarl.training.state_files import StateFiles
-from megarl.weights.convert import to_hugging_face, to_megatron
-from megarl.weights.hf_files import copy_settings
+from megarl.weights.files.convert import to_hugging_face, to_megatron
+from megarl.weights.files.hugging_face import copy_settings
 
 import reference
 import rigs

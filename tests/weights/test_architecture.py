@@ -5,7 +5,7 @@ import transformers
 from megarl.errors import InputError
 from megarl.weights.architecture import Llama3Scaling
 from megarl.weights.families import FAMILIES, read_architecture
-from megarl.weights.megatron_layout import megatron_tp_obstacle
+from megarl.weights.layouts.megatron import megatron_tp_obstacle
 
 import reference
 import tiny

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from megarl.errors import DamagedError, InputError, RunError
-from megarl.weights import convert
-from megarl.weights.convert import to_hugging_face, to_megatron
+from megarl.weights.files import convert
+from megarl.weights.files.convert import to_hugging_face, to_megatron
 from megarl.weights.layout import flat_boxes, slices
 
 import reference

@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
-from megarl.weights import loading
 from megarl.weights.architecture import EMBEDDING, HEAD
-from megarl.weights.folder import find_architecture, open_folder
-from megarl.weights.holders import whole_layout
+from megarl.weights.files import loading
+from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.layout import slices
-from megarl.weights.megatron_layout import Coordinates, megatron_layout
+from megarl.weights.layouts.cuts import whole_layout
+from megarl.weights.layouts.megatron import Coordinates, megatron_layout
 
 import tiny
 

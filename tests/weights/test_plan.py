@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.errors import RunError
 from megarl.weights.architecture import Architecture
-from megarl.weights.engine_layouts import sglang_layout
 from megarl.weights.families import read_architecture
-from megarl.weights.holders import whole_layout
 from megarl.weights.layout import slices
-from megarl.weights.megatron_layout import megatron_layouts
-from megarl.weights.plan import MAX_PEERS, Message, Round, plan_transfer
-from megarl.weights.wiring import minimum_elements, place_replicas
+from megarl.weights.layouts.cuts import whole_layout
+from megarl.weights.layouts.engines import sglang_layout
+from megarl.weights.layouts.megatron import megatron_layouts
+from megarl.weights.sync.plan import MAX_PEERS, Message, Round, plan_transfer
+from megarl.weights.sync.wiring import minimum_elements, place_replicas
 
 import tiny
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from megarl.errors import RunError
-from megarl.weights.buckets import Bucket
-from megarl.weights.plan import Slot
-from megarl.weights.receiver import Link, Receiver
+from megarl.weights.sync.buckets import Bucket
+from megarl.weights.sync.plan import Slot
+from megarl.weights.sync.receiver import Link, Receiver
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 
 from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
-from megarl.rollout.library_metrics import LibraryMetrics
+from megarl.rollout.metrics import LibraryMetrics
 from megarl.rollout.processes import all_ended
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.loader import encode_command

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.weights.receiver import Link, Receiver, StagingReceiver, receiver_for
+from megarl.weights.sync.receiver import Link, Receiver, StagingReceiver, receiver_for
 
 _receivers: WeakKeyDictionary[nn.Module, Receiver | StagingReceiver] = WeakKeyDictionary()
 

@@ -15,7 +15,7 @@ from megarl.errors import InputError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
 from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
-from megarl.weights.receiver import Link, Receiver
+from megarl.weights.sync.receiver import Link, Receiver
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
 _FEW_ROWS = 64

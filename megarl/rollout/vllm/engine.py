@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from megarl.errors import RunError, WorkerLostError
 from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
-from megarl.rollout.library_metrics import LibraryMetrics
+from megarl.rollout.metrics import LibraryMetrics
 from megarl.rollout.processes import EngineProcesses, all_ended
 from megarl.rollout.vllm import settings
 from megarl.rollout.vllm.plugins import PARENT_VARIABLE

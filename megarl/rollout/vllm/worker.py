@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import RunError
-from megarl.weights.receiver import Link, receiver_for
+from megarl.weights.sync.receiver import Link, receiver_for
 
 
 class WeightSync:

@@ -19,10 +19,10 @@ from megarl.training.learner import Learner, LearnerSpec, PackLoss
 from megarl.training.lora import Adapter, LowRank
 from megarl.training.trained import Holding, LocalAdam
 from megarl.training.world import World
-from megarl.weights.buckets import as_matrix
 from megarl.weights.hf_model import give_memory, skeleton
 from megarl.weights.layout import check_shapes
-from megarl.weights.trainer_layouts import fsdp_layout, fsdp_shards
+from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
+from megarl.weights.sync.buckets import as_matrix
 
 
 class FSDPLearner(Learner):

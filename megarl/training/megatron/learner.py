@@ -23,7 +23,7 @@ from megarl.training.megatron.router import RouterTally
 from megarl.training.trained import Holding
 from megarl.training.world import World
 from megarl.weights.layout import Layout, check_shapes
-from megarl.weights.megatron_layout import (
+from megarl.weights.layouts.megatron import (
     CONSTANT,
     EXPERT,
     Coordinates,

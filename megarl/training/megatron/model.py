@@ -18,7 +18,7 @@ from megarl.training.megatron.router import Router, RouterTally, Routing
 from megarl.training.rotary import attention_scales, rotary_frequencies
 from megarl.training.rows import select_rows
 from megarl.weights.layout import part
-from megarl.weights.megatron_layout import megatron_vocab, stage_chunks
+from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Tools, interactions and programs, and the processes that run them."""

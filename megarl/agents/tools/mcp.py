@@ -1,0 +1,98 @@
+"""An MCP server's tools, through the official SDK. All episodes of a process share one connection."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from mcp import Client, ConnectionClosedError, StdioServerParameters
+
+from megarl.agents.records import Reply
+from megarl.agents.tools.programs import path_with_own_python
+from megarl.config.agent import ToolConfig
+from megarl.errors import InputError
+
+_CONNECT_TIMEOUT_S = 120
+_ANSWER_TIMEOUT_S = 3
+
+
+class McpServer:
+    """It is started or reached on first use, and again after it has died or stopped answering."""
+
+    def __init__(self, config: ToolConfig) -> None:
+        self._config, self._where = config, config.mcp if isinstance(config.mcp, str) else " ".join(config.mcp or [])
+        self._connection: asyncio.Future[Client] | None = None
+        self._holder: asyncio.Task[None]
+        self._check: asyncio.Task[None] | None = None
+
+    async def describe(self) -> list[dict[str, Any]]:
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                client = await self._client()
+                tools = list((page := await client.list_tools()).tools)
+                while page.next_cursor:
+                    tools += (page := await client.list_tools(cursor=page.next_cursor)).tools
+        except Exception as error:
+            raise InputError(f"agent.tools: the MCP server `{self._where}` did not answer: {_cause(error)!r}") from None
+        names = [tool.name for tool in tools]
+        if missing := set(self._config.only or []) - set(names):
+            raise InputError(f"agent.tools: `{self._where}` has no tool {min(missing)}; it has {', '.join(names)}")
+        wanted = [tool for tool in tools if tool.name in (self._config.only or names)]
+        return [
+            {"name": own.name, "description": own.description or "", "parameters": own.input_schema} for own in wanted
+        ]
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Reply:
+        if self._check is not None:
+            await asyncio.wait([self._check])
+        connecting = self._client()
+        holder = self._holder
+        try:
+            result = await (await connecting).call_tool(name, arguments)
+        except ConnectionClosedError:
+            self._drop(holder)
+            raise
+        except asyncio.CancelledError:  # at its deadline
+            if self._check is None or self._check.done():
+                self._check = asyncio.create_task(self._drop_if_stuck(holder))
+            raise
+        text = "\n".join(getattr(block, "text", None) or f"[{block.type}]" for block in result.content)
+        return Reply(text or str(result.structured_content or ""), error=bool(result.is_error))
+
+    async def _drop_if_stuck(self, holder: asyncio.Task[None]) -> None:
+        try:
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                await (await self._client()).list_tools(cache_mode="bypass")
+        except Exception:
+            self._drop(holder)
+
+    def _drop(self, holder: asyncio.Task[None]) -> None:
+        """The SDK ends a server that it has started."""
+        if holder is self._holder and self._connection is not None and self._connection.done():
+            holder.cancel()
+            self._connection = None
+
+    def _client(self) -> asyncio.Future[Client]:
+        if self._connection is None or self._holder.done():
+            self._connection = asyncio.get_running_loop().create_future()
+            self._holder = asyncio.create_task(self._hold(self._connection))
+        return asyncio.shield(self._connection)
+
+    async def _hold(self, connection: asyncio.Future[Client]) -> None:
+        """The SDK's client must be entered and left by one task."""
+        server = self._config.mcp
+        if isinstance(server, list):
+            environment = {"PATH": path_with_own_python()} | {key: str(own) for key, own in self._config.config.items()}
+            target: Any = StdioServerParameters(command=server[0], args=server[1:], env=environment)
+        else:
+            target = server
+        try:
+            async with Client(target) as client:
+                connection.set_result(client)
+                await asyncio.Event().wait()
+        except Exception as error:
+            with contextlib.suppress(asyncio.InvalidStateError):
+                connection.set_exception(error)
+
+
+def _cause(error: BaseException) -> BaseException:
+    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,76 @@
+"""verl's tool and interaction classes, called as its agent loop calls them. They are known by their methods."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from megarl.agents.records import Reply
+from megarl.agents.tools.functions import PythonTool
+from megarl.config.agent import ToolConfig
+from megarl.config.verl.arguments import resolved
+from megarl.errors import InputError
+from megarl.rewards.terms import finite_numbers
+from megarl.trajectory import Messages
+from megarl.verl import OpenAIFunctionToolSchema
+
+
+def _settings(entry: ToolConfig) -> Any:
+    """`${oc.env:NAME}` is filled in only here, so that no secret reaches the run folder."""
+    return resolved("config", entry.config, {f"config.{key}": value for key, value in entry.config.items()}.__getitem__)
+
+
+class VerlTool(PythonTool):
+    def __init__(self, key: str, kind: Callable[..., Any], entry: ToolConfig) -> None:
+        try:
+            given = OpenAIFunctionToolSchema.model_validate(entry.tool_schema) if entry.tool_schema else None
+            self._tool = kind(config=_settings(entry), tool_schema=given)
+            self._schema = self._tool.tool_schema.function.model_dump(exclude_unset=True, exclude_none=True)
+        except Exception as error:
+            raise InputError(f"{key} cannot be built: {type(error).__name__}: {error}") from None
+        self._name = entry.name or self._schema["name"]
+        super().__init__(key, self._call, {})
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """Its name is its schema's, and not its class's."""
+        return {**self._schema, "name": self._name}
+
+    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"arguments": dict(arguments)}
+
+    async def _call(self, arguments: dict[str, Any], extra_info: Mapping[str, Any]) -> Reply:
+        given = extra_info.get("tools_kwargs") or {}
+        created = await self._tool.create(create_kwargs=(given.get(self._name) or {}).get("create_kwargs") or {})
+        instance = created[0] if isinstance(created, tuple) else created
+        try:
+            episode = SimpleNamespace(tools_kwargs=given, extra_fields={})
+            response, reward, metrics = await self._tool.execute(instance, arguments, agent_data=episode)
+        finally:
+            await self._tool.release(instance)
+        if getattr(response, "image", None) or getattr(response, "video", None):
+            raise TypeError("the tool gave an image or a video, and vision models are not offered")
+        return Reply(getattr(response, "text", response) or "", reward or 0.0, metrics=finite_numbers(metrics or {}))
+
+
+def verl_interaction(key: str, kind: Callable[..., Any], entry: ToolConfig) -> PythonTool:
+    try:
+        shared = kind(config=_settings(entry))
+    except Exception as error:
+        raise InputError(f"{key} cannot be built: {type(error).__name__}: {error}") from None
+
+    class Episode:
+        def __init__(self, extra_info: Mapping[str, Any], **_: Any) -> None:
+            self._id, self._kwargs = uuid.uuid4().hex, extra_info.get("interaction_kwargs") or {}
+
+        async def start(self) -> None:
+            await shared.start_interaction(self._id, **self._kwargs)
+
+        async def __call__(self, messages: Messages) -> Reply:
+            done, text, score, metrics = await shared.generate_response(self._id, messages, **self._kwargs)
+            return Reply(text or "", score or 0.0, done, finite_numbers(metrics or {}))
+
+        async def close(self) -> None:
+            await shared.finalize_interaction(self._id)
+
+    Episode.__name__ = kind.__name__
+    return PythonTool(key, Episode, {})

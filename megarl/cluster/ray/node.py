@@ -1,0 +1,72 @@
+"""One node of a Ray cluster that belongs to a single job."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from megarl.cluster.devices import usable_cores
+from megarl.cluster.network import answers, is_loopback, join_address, own_address
+from megarl.cluster.ray.runtime import import_ray, joined_ray, object_store_bytes, own_ray_processes
+from megarl.errors import RunError
+
+_POLL_S = 1
+
+
+@contextlib.contextmanager
+def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: int | None) -> Iterator[None]:
+    """Every port but the head's is the system's choice, so jobs can share a machine. The token is RAY_AUTH_TOKEN."""
+    import_ray(is_loopback(head[0]))
+    from ray._private import services
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    address = head[0] if is_head else own_address(head[0])
+    # Even when it is given the address, Ray 2.61 would look up the route to a public DNS server.
+    vars(services)["node_ip_address_from_perspective"] = lambda _=None: address
+    with own_ray_processes() as (folder, starting):
+        settings = RayParams(
+            node_ip_address=address,
+            node_name=name,
+            gcs_server_port=head[1] if is_head else None,
+            gcs_address=None if is_head else join_address(*head),
+            num_cpus=min(cores or usable_cores(), usable_cores()),
+            num_gpus=gpus,
+            object_store_memory=object_store_bytes(),
+            dashboard_agent_listen_port=0,
+            include_dashboard=False,
+            no_monitor=True,
+            temp_dir=folder,
+        )
+        with starting:
+            _node = Node(settings, head=is_head, shutdown_at_exit=False)
+        yield
+
+
+def wait_for_head(head: tuple[str, int], timeout_s: float) -> bool:
+    """A node that gives up is named by the head, if there is one."""
+    deadline = time.monotonic() + timeout_s
+    while not (found := answers(*head)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    return found
+
+
+def wait_for_end(head: tuple[str, int]) -> None:
+    """Until the head has failed to answer three times in a row."""
+    missed = 0
+    while missed < 3:
+        missed = 0 if answers(*head, timeout_s=20) else missed + 1
+        time.sleep(_POLL_S)
+
+
+def wait_for_nodes(head: tuple[str, int], names: Sequence[str], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    with joined_ray(join_address(*head)):
+        from megarl.cluster.ray.inventory import list_nodes
+
+        while missing := sorted(set(names) - {node.name for node in list_nodes() if node.alive}):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"{', '.join(missing)} did not join the Ray head at {join_address(*head)} within "
+                    f"cluster.join_timeout_s={timeout_s:g}; {len(names) - len(missing)} of {len(names)} nodes did"
+                )
+            time.sleep(_POLL_S)

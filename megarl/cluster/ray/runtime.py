@@ -1,0 +1,131 @@
+"""Connecting to Ray: a private one that is confined to this machine, or a cluster that already runs."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import psutil
+
+from megarl.cluster.network import answers, is_loopback, join_address, own_address, split_address
+from megarl.cluster.ray.reaper import Reaper
+from megarl.cluster.signals import deaf_children
+from megarl.errors import InputError, RunError
+
+# Ray 2.61 honours this on Linux too: the node's address is then 127.0.0.1, found without a route look-up.
+_CONFINED = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_MIN_OBJECT_STORE_BYTES = 256 << 20
+
+
+def import_ray(loopback: bool) -> ModuleType:
+    """Ray reads its settings on import, so nothing else in megarl may import it first."""
+    if loopback:
+        if "ray" in sys.modules and os.environ.get(_CONFINED) != "0":
+            raise RunError(f"Ray was imported before megarl could confine it to this machine; run with {_CONFINED}=0")
+        os.environ[_CONFINED] = "0"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's default is 15
+
+    import ray
+
+    return ray
+
+
+@contextlib.contextmanager
+def private_ray(cores: int, gpus: int) -> Iterator[None]:
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray = import_ray(loopback=True)
+    with own_ray_processes() as (folder, starting), contextlib.ExitStack() as connection:
+        with starting:
+            sizes = {"num_cpus": cores, "num_gpus": gpus, "object_store_memory": object_store_bytes()}
+            connection.enter_context(_connected(ray, "local", **sizes, include_dashboard=False, _temp_dir=folder))
+        yield
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """`address` is `HOST:PORT`, or `auto` for the cluster that this machine belongs to."""
+    options, loopback = {}, False
+    if address != "auto":
+        try:
+            host, port = split_address(address)
+        except (ValueError, OSError):
+            raise InputError(
+                f"the Ray address {address} is not the HOST:PORT of a head node, or its host is unknown; "
+                "megarl runs on a node of the cluster, as under `ray job submit`"
+            ) from None
+        if not answers(host, port):  # Ray would go on trying for minutes
+            raise InputError(f"no Ray answers at {address}; start it, or unset cluster.address and RAY_ADDRESS")
+        address, loopback = join_address(host, port), is_loopback(host)
+        options["_node_ip_address"] = own_address(host)  # or Ray looks up the route to a public DNS server
+    ray = import_ray(loopback and "ray" not in sys.modules)
+    with contextlib.ExitStack() as connection:
+        try:
+            with deaf_children():
+                connection.enter_context(_connected(ray, address, **options))
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+
+
+@contextlib.contextmanager
+def own_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager[None]]]:
+    """A folder for Ray, and a block to start it in. What starts there ends with the outer block, or this process."""
+
+    @contextlib.contextmanager
+    def starting() -> Iterator[None]:
+        before = psutil.Process().children()
+        try:
+            with _without_api_server(), deaf_children():
+                yield
+        finally:
+            reaper.watch(child.pid for child in psutil.Process().children() if child not in before)
+
+    # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would not leave room for.
+    folder = tempfile.mkdtemp(prefix="ray", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+    with deaf_children():
+        reaper = Reaper([folder])
+    try:
+        yield folder, starting()
+    finally:
+        reaper.reap()
+
+
+def object_store_bytes() -> int:
+    """Only token batches and experts' routes pass through the store, and Ray would claim 30% of the machine."""
+    memory = psutil.virtual_memory().total
+    shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+    return max(_MIN_OBJECT_STORE_BYTES, min(memory // 10, shared.f_bavail * shared.f_frsize // 2 if shared else memory))
+
+
+@contextlib.contextmanager
+def _connected(ray: ModuleType, address: str, **options: Any) -> Iterator[None]:
+    if ray.is_initialized():
+        raise RunError("this process is already connected to a Ray; megarl makes its own connection")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, **options)
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit without saving
+            signal.signal(signal.SIGTERM, on_sigterm)
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Ray 2.61 starts it even with the dashboard off, and it probes cloud metadata services. No setting stops that."""
+    from ray._private.node import Node
+
+    original = Node.start_api_server
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Node.start_api_server = original  # type: ignore[method-assign]

@@ -1,0 +1,111 @@
+"""A plan as plain values, which `megarl plan` prints and `megarl train` warns from."""
+
+import itertools
+from typing import Any
+
+from megarl.config.checks import check_layout
+from megarl.config.placement import parallel_of
+from megarl.config.schema import Recipe
+from megarl.errors import InputError
+from megarl.planner.hardware import Device
+from megarl.planner.layouts import as_overrides, changed, check_engine, check_models
+from megarl.planner.models import Models, recipe_models
+from megarl.planner.phases import PARTS, Budget
+from megarl.planner.search import remedies, search
+from megarl.weights.layouts.engines import ENGINE_LAYOUTS
+from megarl.weights.sync.wiring import Wiring
+
+_RANKED = 5
+
+
+def make_plan(
+    recipe: Recipe, device: Device, host_memory: int | None = None, searching: bool = False
+) -> dict[str, Any]:
+    """With `searching`, it is the plan of the best layout that fits, if one does. Raises InputError."""
+    models = recipe_models(recipe)
+    if (response := recipe.rollout.max_response_tokens) >= (context := models["actor"].context):
+        raise InputError(f"rollout.max_response_tokens={response} leaves no room for a prompt in the model's {context}")
+    ranked = list(itertools.islice(search(recipe, models, device, host_memory), _RANKED)) if searching else []
+    recipe = changed(recipe, ranked[0].changes) if ranked else recipe
+    check_layout(recipe)
+    check_models(recipe, models)
+    budget = Budget(recipe, models, device)
+    check_engine(recipe, budget.engine)
+    problems = budget.problems(host_memory)
+    advice = remedies(recipe, models, device, host_memory) if problems and not searching else []
+    if problems and not advice and not searching:
+        advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory), 1)]
+    sizes = recipe.actor, recipe.rollout.parallel, ENGINE_LAYOUTS[budget.engine]
+    plan = {
+        "model": recipe.model.path,
+        "family": models["actor"].family,
+        "dtype": budget.dtype,
+        "parameters": models["actor"].parameter_count(),
+        "devices": recipe.cluster.devices,
+        "nodes": recipe.cluster.nodes,
+        "device": device.name,
+        "device_bytes": device.memory,
+        "fits": not problems,
+        "problems": problems,
+        "advice": [as_overrides(changes) for changes in advice],
+        "batch": _batch(budget),
+        "placement": _placement(budget),
+        "phases": [
+            {"phase": own.name, "pool": own.pool, **{part: own.parts[part] for part in PARTS}, "total": own.total}
+            for own in budget.phases
+        ],
+        "sequences_in_cache": budget.sequences_in_cache(),
+        "host_bytes": budget.host_bytes(),
+        "sync_bytes": Wiring(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
+    }
+    layouts = [
+        {
+            "overrides": as_overrides(own.changes),
+            "communication": own.communication,
+            "bubble": own.bubble,
+            "extra": own.extra,
+        }
+        for own in ranked
+    ]
+    return plan | ({"layouts": layouts} if searching else {})
+
+
+def memory_warning(recipe: Recipe, models: Models, device: Device, host_memory: int | None) -> str | None:
+    if not (problems := Budget(recipe, models, device).problems(host_memory)):
+        return None
+    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device, host_memory)[:1]] or [
+        "see `megarl plan --search`"
+    ]
+    return f"Warning: by estimate this run does not fit: {'; '.join([*problems, *advice])}"
+
+
+def _batch(budget: Budget) -> dict[str, int]:
+    run, work = budget.recipe.run, budget.work("actor")
+    return {
+        "prompts": run.prompts_per_step,
+        "samples_per_prompt": budget.recipe.rollout.samples_per_prompt,
+        "samples": budget.samples,
+        "updates": run.updates_per_step * run.passes_per_step,
+        "samples_per_update": budget.samples // run.updates_per_step,
+        "longest_tokens": budget.longest,
+        "micro_batches": work.micro_batches,
+        "micro_batch_tokens": work.tokens,
+    }
+
+
+def _placement(budget: Budget) -> dict[str, dict[str, Any]]:
+    recipe, found = budget.recipe, {}
+    for role in (role for role in (*budget.models, "rollout") if role != "judge"):
+        pool = budget.placement.of(role)
+        if role == "rollout":
+            sizes = {
+                "engine": budget.engine,
+                **recipe.rollout.parallel._asdict(),
+                "replicas": len(pool) // recipe.rollout.tp,
+            }
+        else:
+            parallel = parallel_of(recipe, role)
+            sizes = parallel.model_dump(exclude={"first_layers", "last_layers"}) | {"dp": budget.copies(role)}
+            sizes["layers"] = parallel.chunks(budget.models[role].layers)
+        found[role] = {"first_device": pool[0], "devices": len(pool), **sizes}
+    return found

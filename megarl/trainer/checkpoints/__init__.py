@@ -1,0 +1,1 @@
+"""Saving a run's state, finding it again, and judging whether a run may go on from it."""

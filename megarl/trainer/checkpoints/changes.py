@@ -1,0 +1,153 @@
+"""Whether a run that resumes is still the experiment that was saved."""
+
+import fnmatch
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from megarl.config.loading import FUNCTION_KEYS, places_of
+from megarl.config.schema import Recipe
+from megarl.errors import InputError
+from megarl.trainer.checkpoints.manifest import Experiment, Manifest
+from megarl.training.learner import LearnerSpec
+from megarl.trajectory import Ints
+from megarl.weights.files.folder import ModelFolder
+from megarl.weights.files.loading import loader
+from megarl.weights.layouts.cuts import whole_layout
+
+# Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
+_HARMLESS = """
+    cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
+    *.backend *.fsdp_size *.grad_bucket_mib *.lora.export
+    rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
+    run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
+    run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
+    agent.workers agent.max_episodes reward.max_failure_rate
+    reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
+    reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
+"""
+_MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
+
+
+def describe_experiment(
+    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], data_digest: str
+) -> Experiment:
+    """`models` begins with the actor."""
+    model, tree = models[0].architecture, recipe.model_dump(mode="json")
+    settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
+    digests = {
+        **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
+        "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
+        "data.train": data_digest,
+        **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
+    }
+    return Experiment(command=command, steps=steps, recipe=tree, digests=digests)
+
+
+def tokens_digest(texts: Iterable[Ints]) -> str:
+    return _digest(tokens.tobytes() + b"('', None, {})" for tokens in texts)  # as prompts with no row are hashed
+
+
+def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
+    """Raises InputError where going on would make no sense."""
+    before, advice = saved.experiment, "choose another run.dir"
+    if before.command != now.command:
+        obstacle = f"`megarl {before.command}`"
+    elif before.digests["model.path"] != now.digests["model.path"]:
+        obstacle = f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
+    elif "critic.path" in now.digests and "critic" not in saved.updates:
+        obstacle = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
+    elif "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
+        obstacle = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
+    elif role := next(
+        (own for own in saved.updates if now.recipe[own] and _adapter(before, own) != _adapter(now, own)), None
+    ):
+        obstacle = f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
+    elif saved.state.step > now.steps:
+        obstacle, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
+    else:
+        return
+    raise InputError(f"run.dir={folder} holds a run of {obstacle}; {advice}")
+
+
+def changes(before: Experiment, now: Experiment) -> dict[str, str]:
+    """What would alter the experiment, in words, by key."""
+    old, new = (dict(_flattened(_without_functions(own.recipe))) for own in (before, now))
+    found = {
+        key: f"{key} was {json.dumps(old[key])} and is now {json.dumps(value)}"
+        for key, value in new.items()
+        if old.get(key, value) != value and not any(fnmatch.fnmatch(key, pattern) for pattern in _HARMLESS.split())
+    }
+    for key, digest in now.digests.items():
+        if before.digests.get(key, digest) != digest:
+            found[key] = f"there is a change in {key}"
+    decays = any(key.endswith(".optimizer.decay") and value != "constant" for key, value in new.items())
+    if (
+        decays or any(key.endswith(".warmup_share") and value for key, value in new.items())
+    ) and before.steps != now.steps:
+        found["run.steps"] = (
+            f"run.steps was {before.steps} and is now {now.steps}, which moves the learning rate's decay"
+        )
+    return found
+
+
+def _adapter(experiment: Experiment, role: str) -> tuple[int, list[str]] | None:
+    """What decides the shapes of a checkpoint's tensors."""
+    lora = (experiment.recipe[role] or {}).get("lora")
+    return (lora["rank"], sorted(set(lora["targets"] or []))) if lora else None
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and not name.endswith("args"):  # `*args` are passed on whole, and have no defaults
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _functions(tree: Mapping[str, Any], key: str) -> Iterator[bytes]:
+    """The name and the file's text of each `FILE.py:NAME`, or built-in function, that a key gives."""
+    for reference in [holder[index] for holder, index in places_of(tree, key)] or [""]:
+        file, _, name = reference.rpartition(":")
+        yield from (name.encode(), Path(file).read_bytes() if Path(file).is_file() else b"")
+
+
+def _without_functions(recipe: Mapping[str, Any]) -> Any:
+    """Their digests stand for them, so that a file may move."""
+    tree = json.loads(json.dumps(recipe))
+    for key in FUNCTION_KEYS:
+        for holder, index in places_of(tree, key):
+            holder[index] = None
+    return tree
+
+
+def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
+    """The shapes, and the start of each tensor of the last layer: the same in either format, and wherever it lies."""
+    model, load = folder.architecture, loader(folder)
+    yield json.dumps(sorted(model.tensors().items())).encode()
+    if model.listed and folder.files:  # their loader would read all of the model
+        for name in sorted(folder.files)[-16:]:
+            with safe_open(folder.files[name], framework="pt") as stored:
+                rows = stored.get_slice(name)[:8] if stored.get_slice(name).get_shape() else torch.empty(0)
+                yield rows.float().numpy().tobytes()
+        return
+    last = f"model.layers.{model.layers - 1}."
+    for name in (
+        sorted(model.tensors())[-16:] if model.listed else sorted(n for n in model.tensors() if n.startswith(last))
+    ):
+        rows = torch.empty(min(8, model.tensors()[name][0]), *model.tensors()[name][1:]).bfloat16()
+        load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
+        yield rows.view(torch.uint8).numpy().tobytes()
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8) + part)
+    return digest.hexdigest()[:32]

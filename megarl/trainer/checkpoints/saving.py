@@ -1,0 +1,172 @@
+"""The driver's part in saving and restoring the trained models."""
+
+import asyncio
+import contextlib
+import difflib
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+from megarl.cluster.workers import WorkerGroup
+from megarl.config.schema import Recipe
+from megarl.errors import InputError, RunError, WorkerLostError
+from megarl.hybrid_engine.engine import turn
+from megarl.trainer.checkpoints.folder import Checkpoint
+from megarl.trainer.checkpoints.manifest import EXPORT, Experiment, Manifest, RunState
+from megarl.trainer.export import export_actor, write_adapter_settings
+from megarl.trainer.logs.run_folder import RunFolder
+from megarl.trainer.stopping import to_the_end
+from megarl.training.group import LearnerGroup
+from megarl.training.state_files import StateFiles
+from megarl.weights.files.hugging_face import copy_settings
+from megarl.weights.files.megatron import write_index
+from megarl.weights.files.megatron_index import Chunk
+
+_ASSUMED_BYTES_PER_S = 100e6  # from each node, until a save has been timed
+_BYTES_PER_PARAMETER = 14
+
+
+class Checkpoints:
+    """`load` and `save` need the actor's weights and optimizer on the devices. One save is under way at most."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        experiment: Experiment,
+        folder: RunFolder,
+        roles: Mapping[str, tuple[LearnerGroup, WorkerGroup[StateFiles]]],
+        notice: Callable[[str], None],
+    ) -> None:
+        self._recipe, self._experiment, self._folder, self._roles = recipe, experiment, folder, roles
+        self._notice = notice
+        self._pending: asyncio.Task[None] | None = None
+        self.step = 0  # of the newest that was loaded or begun
+        shapes = [shape for group, _ in roles.values() for shape in group.spec.saved.tensors().values()]
+        self.save_s = sum(map(math.prod, shapes)) * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / recipe.cluster.nodes
+
+    @classmethod
+    async def start(
+        cls,
+        recipe: Recipe,
+        experiment: Experiment,
+        folder: RunFolder,
+        groups: list[LearnerGroup],
+        notice: Callable[[str], None],
+    ) -> Self:
+        roles = {}
+        for group in groups:
+            ranks = await WorkerGroup.create(
+                f"{group.spec.role} rank", group.ranks.processes, StateFiles, group.residents()
+            )
+            seen = zip(ranks.processes, await ranks.call(StateFiles.sees, folder.path), strict=True)
+            if blind := sorted({process.node.address for process, sees in seen if not sees}):
+                raise InputError(f"run.dir={folder.path} must be on a shared disk; {', '.join(blind)} cannot see it")
+            roles[str(group.spec.role)] = group, ranks
+        return cls(recipe, experiment, folder, roles, notice)
+
+    async def load(self, checkpoint: Checkpoint) -> None:
+        for role, (group, ranks) in self._roles.items():
+            async with _on_devices(group):
+                await ranks.call(StateFiles.load, checkpoint.path / role, checkpoint.manifest.updates[role])
+        self.step = checkpoint.manifest.state.step
+
+    def is_due(self, step: int) -> bool:
+        """Once there is any checkpoint, the last step needs one, or a finished run would look like a stopped one."""
+        every = self._recipe.run.save_every
+        return bool(every or self.step) if step == self._experiment.steps else bool(every and step % every == 0)
+
+    async def save(self, state: RunState, in_background: bool) -> None:
+        """Returns once the models may change again. `finish` waits for the rest."""
+        await self.finish()
+        started, run, cluster = time.perf_counter(), self._recipe.run, self._recipe.cluster
+        with self._explained(state.step):
+            partial = self._folder.checkpoints.begin(state.step)
+        with self._explained(state.step, partial):
+            updates = {}
+            for role, (group, ranks) in self._roles.items():
+                (partial / role).mkdir()
+                async with _on_devices(group):
+                    options = in_background and run.save_in_background, cluster.devices_per_node
+                    updates[role] = max(await ranks.call(StateFiles.begin_save, partial / role, *options))
+            if run.save_hf:
+                await export_actor(self._roles["actor"][0], cluster, partial / EXPORT)
+        manifest = Manifest(state=state, updates=updates, experiment=self._experiment)
+        self.step, self._pending = state.step, asyncio.create_task(self._complete(partial, manifest, started))
+
+    def raise_failure(self) -> None:
+        """Of the save under way, if it has failed by now."""
+        if self._pending is not None and self._pending.done():
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    async def finish(self) -> None:
+        if self._pending is not None:
+            await asyncio.wait([self._pending])
+        self.raise_failure()
+
+    async def salvage(self) -> None:
+        """After a failure elsewhere, give the save under way its chance. A rank may be stuck, so not for ever."""
+        if self._pending is not None:
+            try:
+                await asyncio.wait_for(self._pending, 2 * self.save_s + 30)
+            except (RunError, TimeoutError) as error:
+                self._notice(str(error) or f"Gave up on the checkpoint of step {self.step}")
+
+    def prune(self) -> None:
+        run, rows = self._recipe.run, self._folder.read_metrics()
+        scores = {step: score for step, row in rows.items() if (score := _score(row, run.best_metric)) is not None}
+        if run.keep_best and not scores and rows.keys() - {0}:  # a misspelt name must not cost the best checkpoint
+            close = difflib.get_close_matches(run.best_metric or "", {name for row in rows.values() for name in row}, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            self._notice(f"Pruning nothing: no step has run.best_metric={run.best_metric}{hint}")
+            return
+        try:
+            self._folder.checkpoints.prune(run.keep_checkpoints, run.keep_best, scores)
+        except OSError as error:
+            self._notice(f"Could not remove an old checkpoint: {error}")
+
+    async def _complete(self, partial: Path, manifest: Manifest, started: float) -> None:
+        with self._explained(manifest.state.step, partial):
+            chunks = {role: await ranks.call(StateFiles.finish_save) for role, (_, ranks) in self._roles.items()}
+            final = await to_the_end(asyncio.to_thread(self._commit, partial, manifest, chunks))
+        self.save_s = time.perf_counter() - started
+        self._notice(f"Saved {final}")
+        await to_the_end(asyncio.to_thread(self.prune))
+
+    def _commit(self, partial: Path, manifest: Manifest, chunks: Mapping[str, list[list[Chunk]]]) -> Path:
+        for role, (group, _) in self._roles.items():
+            spec = group.spec
+            write_index(partial / role, spec.saved, [chunk for rank in chunks[role] for chunk in rank])
+            if spec.config.lora:
+                write_adapter_settings(spec, partial / role)
+            copy_settings(spec.model, partial / role, spec.dtype, spec.architecture.scalar_head)
+        self._folder.flush()
+        return self._folder.checkpoints.commit(partial, manifest)
+
+    @contextlib.contextmanager
+    def _explained(self, step: int, partial: Path | None = None) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RunError) as error:
+            if partial is not None:
+                shutil.rmtree(partial, ignore_errors=True)
+            kind = WorkerLostError if isinstance(error, WorkerLostError) else RunError
+            raise kind(f"the checkpoint of step {step} was not saved, and earlier ones are whole: {error}") from error
+
+
+def _on_devices(group: LearnerGroup) -> contextlib.AbstractAsyncContextManager[None]:
+    return contextlib.nullcontext() if group.spec.role == "actor" else turn(group, "weights", "optimizer")
+
+
+def _score(row: Mapping[str, float], metric: str | None) -> float | None:
+    """Higher is better. By default it is the validation reward, averaged over the sources, or minus the loss."""
+    rewards = [value for name, value in row.items() if name.startswith("val-core/") and "/reward/mean@" in name]
+    if metric is None and rewards:
+        return fmean(rewards)
+    name = metric or "-val/loss"
+    value = row.get(name.removeprefix("-"), math.nan)
+    return None if math.isnan(value) else -value if name.startswith("-") else value

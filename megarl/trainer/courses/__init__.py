@@ -1,0 +1,1 @@
+"""What the loop trains on, and how: RL, a replay or supervised fine-tuning."""

@@ -1,0 +1,89 @@
+"""Prometheus: the driver's metrics, and the service-discovery file that lists it and the engines."""
+
+import contextlib
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from megarl.cluster.exporter import Exporter
+from megarl.cluster.network import own_address
+from megarl.cluster.workers import WorkerGroup
+from megarl.config.schema import RunConfig
+from megarl.errors import InputError
+from megarl.rollout.metrics import export_engine
+from megarl.trainer.courses.interface import Course
+from megarl.trainer.progress import Progress
+from megarl.weights.files.durable import replace_text
+
+
+class Monitor:
+    """A `Progress` that keeps each metric's latest value as it passes them on."""
+
+    def __init__(self, run: RunConfig, progress: Progress) -> None:
+        self._run, self._progress = run, progress
+        self._file = Path(run.prometheus_targets or Path(run.dir) / "prometheus.json")
+        self._latest: dict[str, float] = {}
+        self._starts = 0
+        if run.prometheus:
+            self._list([])
+
+    def notice(self, message: str) -> None:
+        self._progress.notice(message)
+
+    def phase(self, name: str) -> None:
+        self._progress.phase(name)
+
+    def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
+        own = {"step": step, "steps": total, "last_step_timestamp_seconds": time.time()}
+        named = {re.sub(r"[\W_]+", "_", name.replace("@", "_at_"), flags=re.ASCII): x for name, x in metrics.items()}
+        self._latest = self._latest | named | own  # a new dict, since another thread reads it
+        self._progress.step(step, total, metrics)
+
+    @contextlib.asynccontextmanager
+    async def following(self, course: Course) -> AsyncIterator[None]:
+        """For the life of one set of workers."""
+        if not self._run.prometheus:
+            yield
+            return
+        self._starts += 1
+        host = own_address(course.trained[0].ranks.processes[0].node.address)
+        with contextlib.closing(Exporter(host, self._collect)) as driver:
+            targets = [(driver.address(), {"role": "driver"})]
+            for role, engines in course.engines.items():
+                args = [(engine, engine.process.node.address) for engine in engines.workers]
+                exporters = await WorkerGroup.create("metrics of engine", engines.processes, export_engine, args)
+                addresses = await exporters.call(Exporter.address)
+                targets += [(address, {"role": role, "replica": str(i)}) for i, address in enumerate(addresses)]
+            self._list(targets)
+            try:
+                yield
+            finally:
+                self._list([])
+
+    def _collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("megarl_worker_restarts", "How often lost workers were replaced.", self._starts - 1)
+        for name, value in self._latest.items():
+            yield GaugeMetricFamily(f"megarl_{name}", "Of the latest step that had it.", value)
+
+    def _list(self, targets: list[tuple[str, dict[str, str]]]) -> None:
+        run = {"run": Path(self._run.dir).name}
+        try:
+            if self._file.exists() and not _lists_only_megarl(self._file):
+                raise InputError(f"{self._file} holds something else; choose another run.prometheus_targets")
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(self._file, json.dumps([{"targets": [at], "labels": run | own} for at, own in targets]) + "\n")
+        except OSError as error:
+            self.notice(f"Warning: cannot write Prometheus's targets to {self._file}: {error}")
+
+
+def _lists_only_megarl(file: Path) -> bool:
+    try:
+        groups = json.loads(file.read_bytes() or b"[]")
+        return isinstance(groups, list) and all({"run", "role"} <= group["labels"].keys() for group in groups)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False

@@ -1,0 +1,153 @@
+"""All that can be checked before a worker starts, cheapest first, ending in a `Job` that is ready to run."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, get_args
+
+from megarl.agents.tools.toolbox import describe_tools, schemas_of
+from megarl.cluster.devices import DeviceKind, disable_expandable_segments
+from megarl.cluster.launch import find_devices
+from megarl.cluster.memory import free_host_bytes
+from megarl.config.algorithm import BUILT_IN
+from megarl.config.plugins import load_function
+from megarl.config.schema import Recipe, RolloutConfig
+from megarl.data.adaptive import AdaptiveStream
+from megarl.data.conversations import Conversation, read_conversations
+from megarl.data.files.columns import Columns
+from megarl.data.files.sources import Split
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError
+from megarl.planner.hardware import local_gpu, named_device
+from megarl.planner.layouts import check_engine, check_models, suggesting_layouts
+from megarl.planner.models import Models, recipe_models
+from megarl.planner.plan import memory_warning
+from megarl.rewards import code
+from megarl.rewards.sandbox import sandbox_obstacle
+from megarl.trainer.preflight.job import Job
+from megarl.trainer.preflight.prompts import Files, PromptMaker, checked_files
+from megarl.trainer.preflight.roles import end_tokens, with_other_roles
+from megarl.trainer.preflight.sizes import check_tokens, harmless_tokens
+from megarl.trajectory import Prompt, Sampling
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
+
+if TYPE_CHECKING:
+    from megarl.rollout.engine import EngineSpec
+    from megarl.training.learner import LearnerSpec
+
+
+_ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
+
+
+def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files, Models]:
+    """The data files, and the models' sizes. It needs no torch, device or weights, so it suits a login node."""
+    train_files, val_files = checked_files(recipe, "train", rows), checked_files(recipe, "val", rows)
+    models = recipe_models(recipe, offline=False)
+    with suggesting_layouts():
+        check_models(recipe, models)
+    return train_files, val_files, models
+
+
+def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]], Architecture]:
+    data, splits = recipe.data, get_args(Split)
+    columns = Columns(data.prompt_column, data.answer_column, supervised=True)
+    files = {f"data.{s}": [read_conversations([own], columns, s) for own in getattr(data, s) or []] for s in splits}
+    architecture = find_architecture(recipe.model.path, backend=recipe.actor.backend)
+    with suggesting_layouts(with_engines=False):
+        check_models(recipe, {"actor": architecture}, with_engines=False)
+    return files, architecture
+
+
+def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
+    """Raises InputError."""
+    train_files, val_files, models = check_inputs(recipe, _ROWS_BEFORE_THE_MODEL)
+    if recipe.rollout.engine != "transformers":
+        for variable in disable_expandable_segments():
+            notice(
+                f"Removed expandable_segments from {variable}: weight sync and the engine's memory release fail with it"
+            )
+    device, architecture = find_devices(recipe.cluster), models["actor"]
+    check_engine(recipe, recipe.rollout.engine_on(device))
+    hardware = named_device("cpu") if device == "cpu" else local_gpu()  # a cluster's head may have none to go by
+    if hardware and (warning := memory_warning(recipe, models, hardware, free_host_bytes())):
+        notice(warning)
+
+    folder = open_folder(recipe.model.path, architecture)
+    for text in folder.notices():
+        notice(text)
+    tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
+    tools = describe_tools(recipe.agent, recipe.sandbox)
+    maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice, harmless_tokens(recipe, models, tokenizer))
+    train, val = maker.of_files("data.train", train_files), maker.of_files("data.val", val_files)
+    longest = check_tokens(recipe, architecture, train, val)
+    _check_sandbox(recipe, train.landmarks + val.landmarks, notice)
+
+    make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
+    new_stream = partial(AdaptiveStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
+    if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
+        (trial := new_stream()).draw(recipe.run.prompts_per_step)
+        trial.state()
+    if recipe.agent.max_turns == 1 and (recipe.agent.command or recipe.agent.own_loops):
+        notice("agent.max_turns=1: your agent will be refused a second turn")
+    ends = end_tokens(folder, tokenizer, recipe.agent.multi_turn)
+    rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
+    stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
+    sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
+    job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
+    takes_a_share = job.engine_name != "transformers" and device == "cuda"
+    if not takes_a_share and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
+        notice("rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU")
+    _check_own_functions(recipe)
+    if recipe.agent.multi_turn:
+        from megarl.agents.runner import RunnerSpec
+
+        job = replace(job, agents=RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest).checked())
+    return with_other_roles(job, models)
+
+
+def _check_sandbox(recipe: Recipe, prompts: list[Prompt], notice: Callable[[str], None]) -> None:
+    scores_code = recipe.reward.uses_built_in and any(prompt.data_source in code.SOURCES for prompt in prompts)
+    runs_code = scores_code or any(entry.use == "python" for entry in recipe.agent.tools or [])
+    if runs_code and (obstacle := sandbox_obstacle(recipe.sandbox)):
+        notice(f"Warning: the model's code will run unsandboxed, with this user's rights, since {obstacle}")
+
+
+def _check_own_functions(recipe: Recipe) -> None:
+    for part, built_in in BUILT_IN.items():
+        if (reference := getattr(recipe.algorithm, part)) not in built_in:
+            try:
+                inspect.signature(load_function(f"algorithm.{part}", reference)).bind(None, None)
+            except TypeError as error:
+                raise InputError(f"algorithm.{part}={reference} must take two arguments: {error}") from None
+
+
+def _specs(
+    recipe: Recipe, folder: ModelFolder, device: DeviceKind, sampling: Sampling, longest: int
+) -> tuple["LearnerSpec", str, "EngineSpec"]:
+    from megarl.rollout.backends import ENGINES
+    from megarl.rollout.engine import EngineSpec
+    from megarl.training.backends import check_spec
+    from megarl.training.learner import LearnerSpec
+
+    rollout = recipe.rollout
+    dtype, name = recipe.model.dtype_on(device), rollout.engine_on(device)
+    engine = EngineSpec(
+        folder.path,
+        folder.architecture,
+        dtype,
+        device,
+        rollout.parallel,
+        longest,
+        rollout.memory_fraction,
+        rollout.engine_args,
+        recipe.run.prometheus,
+        sampling.routes,
+    )
+    actor = LearnerSpec(
+        folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split", seed=recipe.run.seed
+    )
+    ENGINES[name].check(engine)
+    check_spec(actor)
+    return actor, name, engine

@@ -1,0 +1,178 @@
+"""From rows, a file's or a generator's, to prompts that the recipe's loops and scorers can take."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import megarl.data
+from megarl.agents.tools.toolbox import interaction_of
+from megarl.config.agent import SINGLE_TURN
+from megarl.config.schema import Recipe
+from megarl.data.files.columns import Columns
+from megarl.data.files.sources import Split, find_files
+from megarl.data.prompt_table import Block, Entry, Part, PromptTable, cached, in_memory, write_table
+from megarl.data.rows import Row, rows_of, to_row
+from megarl.data.tokenizer import Tokenizer, Tools
+from megarl.errors import InputError
+from megarl.rewards.scorers import evaluate
+from megarl.trajectory import Prompt
+
+Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
+_BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
+_CACHED_FROM_BYTES = 2 << 20
+# Of each entry, whatever their length. The digest holds their tokens, and later rows' messages.
+_TOKENISED_ROWS = 16_384
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> Files:
+    """Reads the first `most` rows of each entry, or all. Raises InputError."""
+    files = [find_files(source, split) for source in getattr(recipe.data, split) or []]
+    for _ in (row for own in files for row in itertools.islice(_rows(own, recipe), most)):
+        pass
+    return files
+
+
+@dataclass(frozen=True)
+class PromptMaker:
+    recipe: Recipe
+    tokenizer: Tokenizer
+    tools: Tools
+    notice: Callable[[str], None]
+    harmless_tokens: int = 0  # a late row that cannot have more is tokenised only when it is drawn
+
+    def of_files(self, key: str, files: Files) -> PromptTable:
+        """A prompt is measured as its loop will send it, with the tools' schemas."""
+        table, limit = self._table(files), self.recipe.data.max_prompt_tokens
+        weighted = key == "data.train" and self.recipe.data.weights is not None
+        for name, part in zip(self.recipe.data.train, table.parts, strict=True) if weighted else ():
+            _check_some_are_left(name, [part], limit)
+        _check_some_are_left(key, table.parts, limit)
+        if dropped := sum(part.dropped for part in table.parts):
+            first = [origin for part in table.parts for origin in part.first_dropped]
+            if self.recipe.data.overlong_prompts == "refuse":
+                raise InputError(
+                    f"{first[0]}: this and {dropped - 1} more prompt(s) are over data.max_prompt_tokens={limit}; raise "
+                    "that, or set data.overlong_prompts=drop (in verl's keys, data.filter_overlong_prompts=True)"
+                )
+            self.notice(dropped_notice(key, dropped, len(table), f"over data.max_prompt_tokens={limit}", first))
+        return table
+
+    def _table(self, files: Files) -> PromptTable:
+        def write(sink: Any) -> None:
+            write_table(sink, map(self._blocks, files), self.recipe.data.max_prompt_tokens)
+
+        if sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
+            try:
+                return cached(self._cache_key(files), write, self._tokenised)
+            except OSError as error:
+                self.notice(f"Warning: the prompts cannot be cached, and are kept in memory: {error}")
+        return in_memory(write, self._tokenised)
+
+    def _blocks(self, files: list[Path]) -> Iterator[Block]:
+        """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
+        with ThreadPoolExecutor(1) as thread:
+            waiting, early = [], _TOKENISED_ROWS
+            for rows in _in_blocks(_rows(files, self.recipe)):
+                left = [index >= early and self._is_harmless(row) for index, row in enumerate(rows)]
+                now = [row for row, is_left in zip(rows, left, strict=True) if not is_left]
+                made = thread.submit(self.tokenizer.encoded, now, self.tokenizer.rendered(now, self.tools))
+                waiting.append(self._entries(rows, left, early, made))
+                early -= len(rows)
+                if len(waiting) > 1:
+                    yield list(waiting.pop(0))
+            yield from map(list, waiting)
+
+    def _is_harmless(self, row: Row) -> bool:
+        bound = self.tokenizer.most_tokens(row, self.tools)
+        return bound is not None and bound <= self.harmless_tokens
+
+    def _entries(self, rows: list[Row], left: list[bool], early: int, made: Future[list[Prompt]]) -> Iterator[Entry]:
+        """`made` has the prompts of the rows that are not left until they are drawn."""
+        prompts = iter(made.result())
+        for index, (row, is_left) in enumerate(zip(rows, left, strict=True)):
+            prompt = row.as_prompt(_NO_TOKENS) if is_left else next(prompts)
+            yield Entry(row.origin, prompt, self.harmless_tokens if is_left else len(prompt.tokens), index >= early)
+
+    def _tokenised(self, prompt: Prompt) -> Prompt:
+        origin = f"the prompt {prompt.messages[-1]['content'][:200]!r}"
+        row = Row(origin, prompt.messages, prompt.data_source, prompt.ground_truth, prompt.extra_info, prompt.loop)
+        (made,) = self.tokenizer.prompts([row], self.tools)
+        if len(made.tokens) > self.harmless_tokens:
+            raise InputError(f"{origin}: the chat template makes {len(made.tokens)} tokens of it; remove that row")
+        return made
+
+    def _cache_key(self, files: Files) -> str:
+        """Of all that decides the table, the code that makes it included."""
+        data, agent, digest = self.recipe.data, self.recipe.agent, hashlib.sha256(self.tokenizer.fingerprint())
+        settings = data.max_prompt_tokens, data.prompt_column, data.answer_column, self.recipe.reward.uses_built_in
+        loops = agent.default_loop, agent.loop_names, agent.multi_turn, agent.interactions
+        digest.update(repr((settings, loops, self.tools, self.harmless_tokens, files)).encode())
+        for file in (
+            Path(__file__),
+            *sorted(Path(megarl.data.__file__).parent.rglob("*.py")),
+            *itertools.chain(*files),
+        ):
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+    def of_record(self, record: dict[str, Any], limit: int) -> Prompt | None:
+        (prompt,) = self.tokenizer.prompts(
+            [_checked(to_row("a row of data.generator", record), self.recipe)], self.tools
+        )
+        if len(prompt.tokens) > limit:
+            self.notice(f"Dropped a row of data.generator: it has {len(prompt.tokens)} tokens, and {limit} fit")
+            return None
+        return prompt
+
+
+def dropped_notice(key: str, dropped: int, kept: int, reason: str, first: Sequence[str]) -> str:
+    return f"Dropped {dropped} of {dropped + kept} rows of {key}: {reason}. The first: {'; '.join(first[:3])}"
+
+
+def _check_some_are_left(name: str, parts: list[Part], limit: int) -> None:
+    if parts and not any(part.kept for part in parts):
+        shortest = min(part.shortest_dropped for part in parts)
+        raise InputError(f"every prompt of {name} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
+
+
+def _rows(files: list[Path], recipe: Recipe) -> Iterator[Row]:
+    columns = Columns(recipe.data.prompt_column, recipe.data.answer_column)
+    return (_checked(row, recipe) for row in rows_of(files, columns))
+
+
+def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    block, size = list[Row](), 0
+    for row in rows:
+        block.append(row)
+        size += len(row.prompt) if isinstance(row.prompt, str) else sum(len(m.get("content") or "") for m in row.prompt)
+        if len(block) == _BLOCK_ROWS or size > _BLOCK_CHARS:
+            yield block
+            block, size = [], 0
+    yield from filter(None, [block])
+
+
+def _checked(row: Row, recipe: Recipe) -> Row:
+    """With its loop decided: None for a single turn."""
+    agent = recipe.agent
+    try:
+        if row.loop is not None and row.loop not in agent.loop_names:
+            raise InputError(
+                f"`agent_name` is {row.loop!r}; use one of {', '.join(agent.loop_names)}, or add it to agent.loops"
+            )
+        loop = row.loop or agent.default_loop
+        if loop != SINGLE_TURN and agent.multi_turn:
+            interaction_of(agent, row.extra_info)
+        if recipe.reward.uses_built_in:
+            evaluate(data_source=row.data_source, solution_str="", ground_truth=row.ground_truth)
+    except InputError as error:
+        raise InputError(f"{row.origin}: {error}") from None
+    decided = loop if loop != SINGLE_TURN and agent.multi_turn else None  # with no tools, the tool loop is one turn
+    return row if decided == row.loop else replace(row, loop=decided)

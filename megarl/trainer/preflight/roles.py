@@ -1,0 +1,108 @@
+"""The models beside the actor: reference, critic, judge and reward model, each checked against the job."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from megarl.config.parallel import EngineParallel
+from megarl.config.placement import learner_config
+from megarl.config.plugins import load_function
+from megarl.config.reward import JudgeConfig
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import InputError
+from megarl.planner.layouts import engine_obstacle
+from megarl.planner.models import Models
+from megarl.trainer.preflight.job import Job, ServedJudgeSpec
+from megarl.trainer.preflight.sizes import check_tokens
+from megarl.trajectory import Sampling
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
+
+if TYPE_CHECKING:
+    from megarl.training.learner import LearnerSpec
+
+_CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a model's settings say so
+
+
+def with_other_roles(job: Job, models: Models) -> Job:
+    """Raises InputError."""
+    reward = job.recipe.reward
+    job = replace(job, others=tuple(_learning_roles(job)))
+    if reward.judge is not None and reward.judge.url is None:
+        job = _with_served_judge(job, reward.judge, models["judge"])
+    return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"])
+
+
+def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
+    ends = {*folder.stop_tokens(), tokenizer.eos_token, *map(tokenizer.token, _CALL_ENDS if multi_turn else ())}
+    return tuple(sorted(token for token in ends if token is not None))
+
+
+def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
+    from megarl.training.backends import check_spec
+
+    recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
+    if recipe.loads_reference:
+        yield _frozen(job, "reference")
+    if critic is None:
+        return
+    if critic.warmup_steps >= job.steps:
+        raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
+    if critic.path is not None:
+        architecture = find_architecture(critic.path, "critic.path", critic.backend)
+        if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, job.train, job.val):
+            raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
+        folder = open_folder(critic.path, architecture, "critic.path")
+        if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
+            raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
+    spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
+    check_spec(spec)
+    yield spec
+
+
+def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Job:
+    from megarl.rollout.backends import ENGINES
+
+    key = "reward.judge.model"
+    if model.scalar_head:
+        raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
+    if obstacle := engine_obstacle("reward.judge", EngineParallel(config.tp), model):
+        raise InputError(obstacle)
+    if config.tp > 1 and ENGINES[job.engine_name].embedded:
+        raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang or vllm")
+    room = min(config.max_prompt_tokens, model.context - config.max_tokens)
+    if room < 1:
+        raise InputError(f"reward.judge.max_tokens={config.max_tokens} leaves the judge no room for its prompt")
+    if config.parse:
+        load_function("reward.judge.parse", config.parse)
+    folder = open_folder(config.model, model, key)
+    tokenizer, learner = Tokenizer(folder.path, {}), replace(_frozen(job, "judge"), model=folder)
+    engine = replace(
+        job.engine,
+        folder=folder.path,
+        architecture=model,
+        parallel=EngineParallel(config.tp),
+        max_sequence_tokens=room + config.max_tokens,
+        memory_fraction=config.memory_fraction,
+        metrics=False,
+        routes=False,
+    )
+    ENGINES[job.engine_name].check(replace(engine, args={}))
+    sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
+    return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
+
+
+def _with_reward_model(job: Job, path: str, architecture: Architecture) -> Job:
+    if not architecture.scalar_head:
+        raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
+    spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
+    tokenizer = Tokenizer(spec.model.path, {})
+    for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
+        tokenizer.render("reward.model", [*messages, {"role": "assistant", "content": ""}], for_generation=False)
+    return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
+
+
+def _frozen(job: Job, role: Literal["reference", "reward", "judge"]) -> "LearnerSpec":
+    config = learner_config(job.recipe, role)
+    return replace(job.actor, role=role, config=config, frozen=True, alone=role in job.placement.pools)

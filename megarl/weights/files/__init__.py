@@ -1,0 +1,1 @@
+"""Weights on a disk, in Hugging Face's format and Megatron's."""

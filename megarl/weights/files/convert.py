@@ -1,0 +1,189 @@
+"""Converting between Hugging Face and Megatron folders, a chunk at a time on a few threads."""
+
+import contextlib
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from megarl.errors import InputError, RunError
+from megarl.weights.files.durable import flush, flush_folder
+from megarl.weights.files.folder import ModelFolder, open_folder
+from megarl.weights.files.hugging_face import FILE_BYTES, SafetensorsFiles, copy_settings
+from megarl.weights.files.loading import Loader, loader
+from megarl.weights.files.megatron import CHUNK_BYTES, Region, write_chunks, write_index
+from megarl.weights.files.megatron_index import place, stored_layout
+from megarl.weights.layout import Box, Layout, extent, row_blocks, slices, volume
+from megarl.weights.layouts.cuts import whole_layout
+
+R = TypeVar("R")
+_THREADS = 4
+_PARTIAL = ".megarl.partial"
+
+
+class Meter(Protocol):
+    def begin(self, phase: str, total_bytes: int) -> None: ...
+
+    def advance(self, size_bytes: int) -> None:
+        """Called from any thread."""
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some rows of one parameter."""
+
+    parameter: str
+    box: Box
+    layout: Layout
+    dtype: torch.dtype
+
+    @property
+    def size_bytes(self) -> int:
+        return volume(self.box) * self.dtype.itemsize
+
+
+class _Reader:
+    """For one thread. Its one buffer is reused, because malloc keeps a gigabyte of freed ones of this size."""
+
+    def __init__(self, load: Loader) -> None:
+        self._load, self._buffer = load, bytearray()
+
+    def read(self, block: _Block) -> Tensor:
+        if len(self._buffer) < block.size_bytes:
+            self._buffer = bytearray(block.size_bytes)
+        rows = torch.frombuffer(self._buffer, dtype=block.dtype, count=volume(block.box)).view(extent(block.box))
+        self._load(block.layout, {block.parameter: rows})
+        return rows
+
+
+def to_megatron(source: ModelFolder, output: Path, meter: Meter, verify: bool = False) -> None:
+    model, load = source.architecture, loader(source)
+    _check_types(source)
+
+    def regions(blocks: Iterable[_Block]) -> Iterator[Region]:
+        reader = _Reader(load)
+        for block in blocks:
+            key, box = place(model, block.parameter, block.box)
+            yield Region(key, box, reader.read(block).view(extent(box)))
+
+    with _new_folder(output) as folder:
+        files = _in_threads(
+            "converting",
+            _blocks(stored_layout(model), source),
+            meter,
+            lambda number, blocks: write_chunks(folder / f"__0_{number}.distcp", regions(blocks)),
+        )
+        write_index(folder, model, [chunk for chunks in files for chunk in chunks])
+        copy_settings(source, folder)
+        if verify:
+            compare(source, open_folder(str(folder), model), meter)
+
+
+def to_hugging_face(
+    source: ModelFolder, output: Path, meter: Meter, verify: bool = False, file_bytes: int = FILE_BYTES
+) -> None:
+    model, load = source.architecture, loader(source)
+
+    def write(_: int, blocks: Iterable[_Block]) -> None:
+        reader = _Reader(load)
+        for block in blocks:
+            rows = reader.read(block)
+            for piece in block.layout.pieces:
+                files.write(piece.tensor, piece.box[0][0], rows[slices(piece.locate(piece.box))])
+
+    with _new_folder(output) as folder:
+        files = SafetensorsFiles(folder, model, source.dtypes, file_bytes)
+        _in_threads("converting", _blocks(stored_layout(model), source), meter, write)
+        copy_settings(source, folder)
+        if verify:
+            compare(source, open_folder(str(folder), model), meter)
+
+
+def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
+    """Bit for bit, by Hugging Face tensor, which is not how the conversion went through them."""
+    loaders = loader(source), loader(copy)
+
+    def check(_: int, blocks: Iterable[_Block]) -> None:
+        readers = [_Reader(load) for load in loaders]
+        for block in blocks:
+            ours, theirs = (reader.read(block).view(torch.uint8) for reader in readers)
+            if source.dtypes[block.parameter] != copy.dtypes[block.parameter] or not torch.equal(ours, theirs):
+                raise RunError(f"verification failed: {block.parameter} differs from {source.path}'s")
+
+    _in_threads("verifying", _blocks(whole_layout(source.architecture), source), meter, check)
+
+
+def _check_types(source: ModelFolder) -> None:
+    first: dict[str, str] = {}
+    for piece in stored_layout(source.architecture).pieces:
+        other = first.setdefault(place(source.architecture, piece.parameter, ())[0], piece.tensor)
+        if source.dtypes[other] != source.dtypes[piece.tensor]:
+            raise InputError(
+                f"{source.path} stores {other} as {source.dtypes[other]} and {piece.tensor} as "
+                f"{source.dtypes[piece.tensor]}, and Megatron keeps them in one tensor; save the model in one type"
+            )
+
+
+def _blocks(layout: Layout, source: ModelFolder) -> list[_Block]:
+    blocks = []
+    for parameter, own in layout.by_parameter().items():
+        dtype = getattr(torch, source.dtypes[own.pieces[0].tensor])
+        for box in row_blocks(tuple((0, size) for size in layout.shapes[parameter]), CHUNK_BYTES // dtype.itemsize):
+            blocks.append(_Block(parameter, box, own.cropped(parameter, box), dtype))
+    return blocks
+
+
+def _in_threads(phase: str, blocks: list[_Block], meter: Meter, work: Callable[[int, Iterable[_Block]], R]) -> list[R]:
+    """Each thread gets its number and its share. A failure or an interrupt ends them all after their current block."""
+    meter.begin(phase, sum(block.size_bytes for block in blocks))
+    ended = threading.Event()
+
+    def share(number: int) -> Iterator[_Block]:
+        for block in blocks[number::_THREADS]:
+            if not ended.is_set():
+                yield block
+                meter.advance(block.size_bytes)
+
+    def run(number: int) -> R:
+        try:
+            return work(number, share(number))
+        except BaseException:
+            ended.set()
+            raise
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            return list(pool.map(run, range(_THREADS)))
+        finally:
+            ended.set()
+
+
+@contextlib.contextmanager
+def _new_folder(output: Path) -> Iterator[Path]:
+    """The work is done inside `output`, which may be a mount point. It is no model until `config.json` arrives."""
+    existed, partial = output.exists(), output / _PARTIAL
+    if existed and (not output.is_dir() or any(path != partial for path in output.iterdir())):
+        raise InputError(f"{output} already exists and is not an empty folder; choose another --output")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {output}: {error}") from None
+    try:
+        yield partial
+        flush_folder(partial)
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(output / path.name)
+        flush(output)
+    except OSError as error:
+        raise RunError(f"cannot write to {output}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if not existed and not any(output.iterdir()):
+            output.rmdir()

@@ -1,0 +1,122 @@
+"""Writing a Hugging Face folder: its safetensors files, their index, and the settings that go with the weights."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megarl.weights.architecture import Architecture
+from megarl.weights.families import FAMILIES
+from megarl.weights.files.folder import DTYPES, INDEX, PREDICTION_LAYERS, SINGLE_FILE, ModelFolder, read_json
+from megarl.weights.layouts.cuts import in_batches
+
+FILE_BYTES = 4 << 30
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tekken.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "LICENSE*",
+)
+
+
+class SafetensorsFiles:
+    """Files that are laid out first and then filled by rows, in any order: the library writes only whole ones."""
+
+    def __init__(self, folder: Path, model: Architecture, dtypes: Mapping[str, str], file_bytes: int) -> None:
+        self._folder, self._shapes, self._dtypes = folder, model.tensors(), dtypes
+        self._sizes = {name: math.prod(shape) * _itemsize(dtypes[name]) for name, shape in self._shapes.items()}
+        self._starts: dict[str, tuple[str, int]] = {}
+        write_file_index(folder, files := plan_files(model, self._sizes, file_bytes), sum(self._sizes.values()))
+        for file, names in files.items():
+            self._write_header(file, names)
+
+    def _write_header(self, file: str, names: list[str]) -> None:
+        codes = {dtype: code for code, dtype in DTYPES.items()}
+        entries, spans, used = {}, {}, 0
+        for name in sorted(names, key=lambda name: -_itemsize(self._dtypes[name])):  # which keeps each aligned
+            spans[name] = used, (used := used + self._sizes[name])
+            entries[name] = {
+                "dtype": codes[self._dtypes[name]],
+                "shape": self._shapes[name],
+                "data_offsets": spans[name],
+            }
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+        header += b" " * (-len(header) % 8)
+        (self._folder / file).write_bytes(len(header).to_bytes(8, "little") + header)
+        self._starts |= {name: (file, 8 + len(header) + start) for name, (start, _) in spans.items()}
+
+    def write(self, name: str, first_row: int, rows: Tensor) -> None:
+        """From any thread."""
+        file, start = self._starts[name]
+        with (self._folder / file).open("r+b") as stream:
+            stream.seek(start + first_row * rows[0].nbytes)
+            stream.write(rows.contiguous().view(torch.uint8).numpy().data)
+
+
+def copy_companions(model: ModelFolder, folder: Path) -> None:
+    """The tokenizer, chat template and generation settings."""
+    source = model.path
+    for file in (file for pattern in _COMPANIONS for file in source.glob(pattern) if file.is_file()):
+        (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / file.relative_to(source))
+
+
+def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
+    """Those, and the config for weights of this type and with this head."""
+    source = model.path
+    copy_companions(model, folder)
+    original = read_json(source / "config.json")
+    # The weights are dequantised, and neither a model's own code nor its prediction layers are copied.
+    config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in original}
+    config |= {PREDICTION_LAYERS: 0} if model.has_prediction_layers else {}
+    if scalar_head:
+        causal = (original.get("architectures") or [""])[0] or getattr(
+            FAMILIES.get(config["model_type"]), "model_class", ""
+        )
+        classifier = re.sub(
+            "(ForCausalLM|LMHeadModel)?$",
+            "ForSequenceClassification",
+            causal.removesuffix("ForSequenceClassification"),
+            count=1,
+        )
+        config |= {"architectures": [classifier], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    if config == original:
+        shutil.copyfile(source / "config.json", folder / "config.json")
+    else:
+        write_json(folder / "config.json", config)
+
+
+def plan_files(model: Architecture, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
+    """Tensor names by file name, from their sizes in bytes."""
+    files = in_batches(model, file_bytes, sizes)
+    if len(files) == 1:
+        return {SINGLE_FILE: files[0]}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
+
+
+def write_file_index(folder: Path, files: Mapping[str, list[str]], total_bytes: int) -> None:
+    """A single file needs none."""
+    if len(files) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def _itemsize(dtype: str) -> int:
+    size: int = getattr(torch, dtype).itemsize
+    return size
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

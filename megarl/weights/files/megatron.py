@@ -1,0 +1,232 @@
+"""Reading and writing Megatron's distributed format a chunk at a time, with no process group.
+
+Megatron's own `save` wants every tensor at once, and gathers the optimizer over the data-parallel ranks before it can
+be resharded. Here each holder moves only the boxes that it has.
+"""
+
+import io
+import json
+import os
+import pickle
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megarl.errors import DamagedError, RunError
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
+from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
+
+CHUNK_BYTES = 16 << 20
+# Megatron's `load` fails unless each linear layer, and each of these, has an `_extra_state`. It is empty without FP8.
+_STATEFUL = (
+    *(f"self_attention.{name}" for name in ("core_attention", "q_layernorm", "k_layernorm", "kv_layernorm")),
+    *("input_layernorm", "pre_mlp_layernorm"),
+)
+
+
+class Region(NamedTuple):
+    """A view of a holder's memory, and the stored box that it corresponds to."""
+
+    key: str
+    box: Box
+    view: Tensor
+
+
+class Regions:
+    """Finds where a holder's parameters are stored."""
+
+    def __init__(self, layout: Layout, stored: Architecture) -> None:
+        self._model, self._overlaps = stored, overlaps(layout, stored_layout(stored))
+
+    def of(self, parameter: str, view: Tensor, held: Box | None = None, prefix: str = "") -> Iterator[Region]:
+        """`view` is the box `held` of the parameter, or all of it. Padding is left out."""
+        held = held or tuple((0, size) for size in view.shape)
+        for overlap in self._overlaps.get(parameter, ()):
+            if part := intersect(overlap.box, held):
+                key, box = place(self._model, overlap.other, shifted(part, overlap.box, overlap.other_box))
+                yield Region(prefix + key, box, view.detach()[slices(part, held)].view(extent(box)))
+
+
+def split_region(region: Region) -> Iterator[Region]:
+    """Into chunks, which bound the memory that a reader or writer needs."""
+    for box in row_blocks(region.box, CHUNK_BYTES // region.view.itemsize):
+        yield Region(region.key, box, region.view[slices(box, region.box)])
+
+
+def write_chunks(file: Path, regions: Iterable[Region]) -> list[Chunk]:
+    """On return the file is on the disk."""
+    chunks = []
+    with file.open("wb") as stream:
+        for key, box, view in regions:
+            start = stream.tell()
+            _archive(on_host(view), stream)
+            dtype = str(view.dtype).removeprefix("torch.")
+            chunks.append(Chunk(key, box, dtype, file.name, start, stream.tell() - start))
+        stream.flush()
+        os.fsync(stream.fileno())
+    return chunks
+
+
+def on_host(view: Tensor, copy: bool = False) -> Tensor:
+    """With a storage of its own size, since `torch.save` writes all of a view's."""
+    alone = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
+    return view.to("cpu", copy=copy or not alone, memory_format=torch.contiguous_format)
+
+
+def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> None:
+    """Make the folder a checkpoint. The chunks must fill each of their tensors."""
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    spans = {}
+    for key, (shape, own) in _by_key(model, chunks).items():
+        boxes = [dcp.ChunkStorageMetadata(torch.Size(a for a, _ in c.box), torch.Size(extent(c.box))) for c in own]
+        entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(getattr(torch, own[0].dtype)), shape, boxes)
+        for chunk, box in zip(own, boxes, strict=True):
+            spans[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
+    empty = _archived([None])
+    for key in () if model.listed else _extra_state_keys(model):
+        entries[key] = dcp.BytesStorageMetadata()
+        spans[dcp.MetadataIndex(key)] = _StorageInfo("extra_state.distcp", 0, len(empty))
+    (folder / "extra_state.distcp").write_bytes(empty)
+    (folder / "common.pt").write_bytes(_archived({}))
+    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    (folder / METADATA).write_bytes(pickle.dumps(dcp.Metadata(entries, planner_data={}, storage_data=spans)))
+
+
+class ChunkReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.tensors = folder, read_index(folder)
+        self._bounds: dict[str, NDArray[np.int64]] = {}  # of each key's chunks, [chunks, axes, 2]
+
+    def fill(self, regions: Iterable[Region]) -> None:
+        """Each chunk that is needed is read once, and its checksum is checked."""
+        wanted: dict[Chunk, list[tuple[Region, Box]]] = defaultdict(list)
+        for region in regions:
+            parts = [(chunk, box) for chunk in self._meeting(region) if (box := intersect(region.box, chunk.box))]
+            if sum(volume(box) for _, box in parts) != volume(region.box):
+                raise DamagedError(f"{self._folder} does not hold all of {region.key}")
+            for chunk, box in parts:
+                wanted[chunk].append((region, box))
+        for chunk, own in wanted.items():
+            stored = self._read(chunk)
+            for region, box in own:
+                region.view[slices(box, region.box)].copy_(stored[slices(box, chunk.box)])
+
+    def _meeting(self, region: Region) -> list[Chunk]:
+        """A key of stacked experts has tens of thousands of chunks."""
+        chunks = self.tensors[region.key].chunks if region.key in self.tensors else []
+        if not chunks:
+            return []
+        if region.key not in self._bounds:
+            self._bounds[region.key] = np.array([chunk.box for chunk in chunks])
+        bounds, (starts, stops) = self._bounds[region.key], np.array(region.box).T
+        return [chunks[i] for i in np.flatnonzero(((bounds[..., 0] < stops) & (bounds[..., 1] > starts)).all(1))]
+
+    def _read(self, chunk: Chunk) -> Tensor:
+        file = self._folder / chunk.file
+        span = _Span(file, chunk.offset, chunk.length)
+        try:
+            checksum = _data_checksum(stream := cast(IO[bytes], span))
+            stream.seek(0)
+            tensor: Tensor = torch.load(stream, map_location="cpu", weights_only=True)
+            memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            if checksum not in (0, zlib.crc32(memory.numpy().data)):  # torch writes 0 if told to skip checksums
+                raise ValueError("its checksum is wrong")
+            return tensor.view(extent(chunk.box))
+        except Exception as error:  # a broken archive can raise anything
+            # A passing fault of the file system, or a lack of memory, must not condemn a good checkpoint.
+            if span.failure or isinstance(error, MemoryError) or "allocate" in str(error):
+                raise RunError(f"cannot read {file}: {span.failure or error}") from None
+            raise DamagedError(f"{file} is damaged where it holds {chunk.key}: {error}") from None
+        finally:
+            span.close()
+
+
+def _data_checksum(stream: IO[bytes]) -> int:
+    """The CRC-32 that the archive gives for its tensor. torch checks none, so the small records are checked here."""
+    with zipfile.ZipFile(stream) as archive:
+        (data,) = (record for record in archive.infolist() if record.filename.endswith("/data/0"))
+        for record in archive.infolist():
+            if record is not data and record.CRC:
+                archive.read(record)
+    return data.CRC
+
+
+class _Span(io.RawIOBase):
+    """Part of a file, as a file. It keeps a failure to read, which its readers would turn into errors of their own."""
+
+    def __init__(self, path: Path, offset: int, length: int) -> None:
+        self._path, self._offset, self._length, self._position = path, offset, length, 0
+        self._descriptor: int | None = None
+        self.failure: OSError | None = None
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(position + (0, self._position, self._length)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: max(self._length - self._position, 0)]
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY) if self._descriptor is None else self._descriptor
+            count = os.preadv(self._descriptor, [room], self._offset + self._position)
+        except OSError as error:
+            self.failure = error
+            raise
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if self._descriptor is not None and not self.closed:
+            os.close(self._descriptor)
+        super().close()
+
+
+def _archive(content: object, stream: IO[bytes]) -> None:
+    try:
+        torch.save(content, stream)
+    except (
+        RuntimeError
+    ) as error:  # closing its archive after a failed write, torch hides the cause behind its own error
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _archived(content: object) -> bytes:
+    _archive(content, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _by_key(model: Architecture, chunks: Iterable[Chunk]) -> Mapping[str, tuple[torch.Size, list[Chunk]]]:
+    shapes, found = stored_shapes(model), defaultdict(list)
+    for chunk in chunks:
+        found[chunk.key].append(chunk)
+    tensors = {}
+    for key in shapes | found:
+        shape = torch.Size(shapes[key.split(".", 3)[3] if key.startswith("optimizer.") else key])
+        if (written := sum(volume(chunk.box) for chunk in found[key])) != shape.numel():
+            raise ValueError(f"{written} of the {shape.numel()} elements of {key} were written")
+        tensors[key] = shape, found[key]
+    return tensors
+
+
+def _extra_state_keys(model: Architecture) -> Iterator[str]:
+    modules = [name.rpartition(".")[0] for name in stored_layout(model).shapes if ".linear_" in name]
+    modules += [f"decoder.layers.{layer}.{module}" for layer in range(model.layers) for module in _STATEFUL]
+    placed = [place(model, f"{module}._extra_state", ()) for module in ["decoder.final_layernorm", *modules]]
+    last = dict(placed)
+    for key, box in dict.fromkeys(placed):
+        offsets, counts = (".".join(str(own[end]) for own in at or [(0, 1)]) for end, at in enumerate((box, last[key])))
+        yield f"{key}/shard_{offsets}_{counts}"

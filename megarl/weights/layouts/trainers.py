@@ -1,0 +1,46 @@
+"""The layouts of a learner's ranks on either back end."""
+
+import functools
+import math
+
+from megarl.config.parallel import EngineParallel
+from megarl.config.schema import LearnerConfig
+from megarl.weights.architecture import Architecture
+from megarl.weights.layout import Layout
+from megarl.weights.layouts.engines import transformers_layout
+from megarl.weights.layouts.megatron import megatron_layouts
+
+
+def trainer_layouts(model: Architecture, devices: int, config: LearnerConfig) -> list[Layout]:
+    """One for each rank. Ranks that hold the same share the object."""
+    if config.backend == "megatron":
+        return megatron_layouts(model, devices, config.parallel)
+    shards = fsdp_shards(config, devices)
+    return [fsdp_layout(model, index, shards) for index in range(shards)] * (devices // shards)
+
+
+def fsdp_shards(config: LearnerConfig, devices: int) -> int:
+    """The neighbouring ranks that divide one copy. A frozen model may have other devices than its config's owner."""
+    return math.gcd(config.fsdp_size or devices, devices)
+
+
+def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
+    """transformers' parameters, cut along their first axis as `torch.chunk` does. Constants are not cut."""
+    layout, constants = Layout(model.tensors()), model.constants()
+    for name, (whole, length) in _uncut(model).items():
+        rows, *others = whole.shapes[name]
+        step = -(-length // shards) * (rows // length)
+        own = (0, rows) if name in constants else (min(index * step, rows), min((index + 1) * step, rows))
+        cut = whole.cropped(name, (own, *((0, size) for size in others)))
+        layout.shapes |= cut.shapes
+        layout.pieces += cut.pieces
+    return layout
+
+
+@functools.lru_cache(4)
+def _uncut(model: Architecture) -> dict[str, tuple[Layout, int]]:
+    """Each parameter's layout, and the length of its first axis, which a layout may have joined with the next."""
+    layouts = transformers_layout(model, EngineParallel(), 0).by_parameter()
+    lengths = {own.name: own.shape[0] for own in model.listed if own.shape}
+    lengths |= {name: model.experts.count for name in layouts if model.experts and ".experts." in name}
+    return {name: (own, lengths.get(name, own.shapes[name][0])) for name, own in layouts.items()}

@@ -1,0 +1,42 @@
+"""The sending side of a plan: trainer ranks swap pieces until each inbox holds what its device needs."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.weights.sync.buckets import Bucket, Read, pack
+from megarl.weights.sync.plan import Round
+
+
+class Exchange:
+    """One device's buckets, and its part in every round. All ranks of `group` run each round together."""
+
+    def __init__(
+        self,
+        read: Read,
+        rounds: Sequence[Round],
+        group: dist.ProcessGroup | None,
+        like: Tensor,
+        inboxes: int = 1,
+        shared: bool = False,
+    ) -> None:
+        """`like` has the buckets' type and device. Rounds take the inboxes in turn."""
+        self._read, self._rounds, self._group = read, rounds, group
+        self._outbox, size = like.new_empty(max(s.outbox_used for s in rounds)), max(s.inbox_used for s in rounds)
+        self.inboxes = [Bucket.allocate(size, like.dtype, like.device, shared) for _ in range(inboxes)]
+
+    def inbox(self, index: int) -> Bucket:
+        return self.inboxes[index % len(self.inboxes)]
+
+    def run(self, index: int) -> int:
+        """Fill one round's inbox, and return the bytes that this device sent."""
+        step, inbox = self._rounds[index], self.inbox(index).data
+        pack(self._read, step.pack, self._outbox)
+        sends = [dist.P2POp(dist.isend, self._outbox[a:b], peer, self._group) for peer, a, b in step.sends]
+        receives = [dist.P2POp(dist.irecv, inbox[a:b], peer, self._group) for peer, a, b in step.receives]
+        pending = dist.batch_isend_irecv(sends + receives) if sends or receives else []
+        pack(self._read, step.keep, inbox)
+        for work in pending:
+            work.wait()
+        return sum(send.tensor.nbytes for send in sends)

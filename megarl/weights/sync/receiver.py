@@ -1,0 +1,134 @@
+"""The receiving side of a plan: an engine rank copies its inbox into its live parameters."""
+
+import pickle
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megarl.errors import RunError
+from megarl.weights.architecture import Architecture, Shape
+from megarl.weights.layout import check_shapes, volume
+from megarl.weights.sync.buckets import Bucket, BucketHandle, in_words, unpack
+from megarl.weights.sync.plan import Slot
+
+
+@dataclass(frozen=True)
+class Link:
+    """All that one engine rank is told, once, about how its weights will arrive."""
+
+    inboxes: list[BucketHandle]  # which the rounds take in turn
+    shapes: dict[str, Shape]  # from its layout
+    filled: dict[str, int]  # from its layout
+    rounds: list[list[Slot]]
+    staged: tuple[Path, Architecture] | None = None  # the model, if its tensors go through the engine's own loader
+
+    def leave(self, file: Path) -> None:
+        """In the private folder of the node that both sides are on, since all links together would swamp the driver."""
+        file.write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def collect(file: Path) -> "Link":
+        link: Link = pickle.loads(file.read_bytes())
+        file.unlink()
+        return link
+
+
+class Receiver:
+    def __init__(self, model: nn.Module, link: Link) -> None:
+        self._model, self._link = model, link
+        self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in link.inboxes]
+        self._dtype = dtype = self._inboxes[0].data.dtype
+        shapes = {name: in_words(p.new_empty(p.shape, device="meta"), dtype).shape for name, p in self._live().items()}
+        check_shapes(link.shapes, shapes, "the engine")
+        self._version = -1
+        self._written: Counter[str] = Counter()
+        self.note_addresses()
+
+    def note_addresses(self) -> None:
+        """From now on the parameters must stay where they are: CUDA graphs have captured their addresses."""
+        self._addresses = self._live_addresses()
+
+    def begin(self, version: int) -> None:
+        self._version = version
+        self._written.clear()
+        for name, parameter in self._parameters.items():
+            words = in_words(parameter, self._dtype)
+            if self._link.filled[name] < words.numel():  # padding is never sent, and waking leaves garbage in it
+                words.view(-1)[self._link.filled[name] :].zero_()
+
+    def load(self, index: int) -> None:
+        """On return the inbox may be refilled."""
+        _empty_inbox(self._inboxes, self._version, index, slots := self._link.rounds[index], self._parameters)
+        for slot in slots:
+            self._written[slot.parameter] += volume(slot.box)
+
+    def finish(self) -> None:
+        addresses = self._live_addresses()
+        for name, expected in self._link.filled.items():
+            if self._written[name] != expected:
+                raise RunError(f"{name} received {self._written[name]} of its {expected} elements")
+            if addresses.get(name) != self._addresses[name]:
+                raise RunError(f"the engine moved {name}, so it no longer serves the memory that was written")
+
+    def _live_addresses(self) -> dict[str, int]:
+        return {name: parameter.data_ptr() for name, parameter in self._live().items()}
+
+    def _live(self) -> dict[str, Tensor]:
+        stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._link.shapes}
+        return stored | dict(self._model.named_parameters())
+
+
+class StagingReceiver:
+    """For a model outside the weight map: each layer is put together, and handed to the model's `load_weights`."""
+
+    def __init__(self, model: Any, link: Link, folder: Path, architecture: Architecture) -> None:
+        from megarl.weights.hf_model import storing
+
+        self._model, self._link, self._inboxes = model, link, [Bucket.open(handle) for handle in link.inboxes]
+        self._as_stored, self._blocks = storing(folder, architecture), architecture.blocks()
+        self.begin(-1)
+
+    def begin(self, version: int) -> None:
+        self._version, self._missing, self._waiting = version, dict(self._link.filled), list(self._blocks)
+        self._staged: dict[str, Tensor] = {}
+        self._loaded: set[str] = set()
+
+    def load(self, index: int) -> None:
+        for name, box, _ in (slots := self._link.rounds[index]):
+            if name not in self._staged:
+                self._staged[name] = self._inboxes[0].data.new_empty(self._link.shapes[name])
+            self._missing[name] -= volume(box)
+        _empty_inbox(self._inboxes, self._version, index, slots, self._staged)
+        for block in [block for block in self._waiting if not any(self._missing[name] for name in block)]:
+            tensors = self._as_stored({name: self._staged.pop(name) for name in block})
+            with torch.no_grad():
+                self._loaded |= self._model.load_weights(iter(tensors.items())) or set()
+            self._waiting.remove(block)
+
+    def finish(self) -> None:
+        for name, missing in self._missing.items():
+            if missing:
+                expected = self._link.filled[name]
+                raise RunError(f"{name} received {expected - missing} of its {expected} elements")
+        # vLLM's models say what they loaded, and most of SGLang's do not.
+        if self._loaded and (left := dict(self._model.named_parameters()).keys() - self._loaded):
+            raise RunError(f"the engine's loader left out {min(left)}; use rollout.engine=transformers")
+
+
+def receiver_for(model: nn.Module, link: Link) -> Receiver | StagingReceiver:
+    return StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
+
+
+def _empty_inbox(
+    inboxes: list[Bucket], version: int, index: int, slots: list[Slot], tensors: Mapping[str, Tensor]
+) -> None:
+    inbox, stamp = inboxes[index % len(inboxes)], (version, index)
+    if (found := inbox.stamp()) != stamp:
+        raise RunError(f"the inbox holds (version, round) {found}, not {stamp}")
+    unpack(inbox.data, slots, tensors)
+    inbox.synchronize()
