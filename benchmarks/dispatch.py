@@ -63,7 +63,7 @@ async def main() -> None:
     objective: Any = SimpleNamespace(fields=algorithm.objective.fields)  # the real one would import torch 64 times
     async with open_cluster(ClusterConfig(devices_per_node=RANKS), "cpu") as cluster:
         ranks: Any = await WorkerGroup.create("rank", cluster.processes, Rank, [()] * RANKS)
-        actor = LearnerGroup(spec, ranks, ranks, peak_flops=1.0)
+        actor = LearnerGroup(spec, ranks, ranks, peak_flops=1.0, packs=True)
         await actor.train(algorithm.updates(algorithm.with_advantages(scored_batch(SIZES[-1])), 1), objective, 0.0)
         print("trajectories  routes  seconds  us a trajectory  heaviest rank / lightest")
         for size, replaying in ((size, replaying) for replaying in (False, True) for size in SIZES):

@@ -61,7 +61,7 @@ def save_model(folder: Path) -> None:
 async def measure(scratch: Path) -> tuple[float, float]:
     from megarl.cli.view import open_view
     from megarl.config.loading import load_recipe
-    from megarl.rollout.engine import Request
+    from megarl.rollout.requests import Request
     from megarl.trainer.courses.rl import started
     from megarl.trainer.preflight.prepare import prepare
 
@@ -78,7 +78,7 @@ async def measure(scratch: Path) -> tuple[float, float]:
         job = prepare(
             load_recipe("quickstart", [*(f"{k}={v}" for k, v in overrides.items()), *sys.argv[1:]]), view.notice
         )
-        async with started(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine_name}") as (_, parts, experience):
+        async with started(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine.name}") as (_, parts, experience):
             await parts.hybrid_engine.publish()
             batch = [batch async for batch in experience.batches()][-1]  # the first has started the scorers
             if any(

@@ -95,7 +95,8 @@ async def _median_seconds(work: Callable[..., Awaitable[object]], *args: Any) ->
 async def compare(job: "Job") -> None:
     import torch
 
-    from megarl.rollout.engine import Engine, Request
+    from megarl.rollout.engine import Engine
+    from megarl.rollout.requests import Request
     from megarl.trainer.courses.rl import started
 
     bucket_mib, request = job.recipe.cluster.bucket_mib, Request(job.train[0].tokens, job.actor.sampling, 0, 0)

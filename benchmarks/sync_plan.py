@@ -12,7 +12,6 @@ from megarl.config.loading import load_recipe
 from megarl.config.placement import place
 from megarl.planner.models import recipe_models
 from megarl.weights.layout import Box, Layout, intersect, volume
-from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.sync.plan import Round
 from megarl.weights.sync.wiring import INBOXES, Wiring
 
@@ -40,7 +39,7 @@ def written_once(rounds: list[Round], target: Layout) -> bool:
 def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     recipe = load_recipe(name, overrides)
     started, sizes = time.perf_counter(), (recipe.actor, recipe.rollout.parallel)
-    wiring = Wiring(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, sglang_layout)
+    wiring = Wiring(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, "sglang")
     transfer = wiring.transfer(recipe.cluster.bucket_mib)
     transfer.rounds(len(wiring.members) - 1)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

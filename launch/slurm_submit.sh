@@ -23,7 +23,7 @@ fail() {
 }
 
 # In the job: one task on each node. The first is Ray's head and the driver, and the others are Ray nodes.
-run_job() {
+run_rl() {
     local hosts end step='' requested='' early status
     local -x PATH=$PATH:/usr/sbin:/sbin
     early=$((128 + $(kill -l USR1))) # the status of a task that is signalled before Python has a handler
@@ -165,4 +165,4 @@ submit() {
     fi
 }
 
-if [[ ${1:-} == --in-job ]]; then run_job "${@:2}"; else submit "$@"; fi
+if [[ ${1:-} == --in-job ]]; then run_rl "${@:2}"; else submit "$@"; fi

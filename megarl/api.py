@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cli.view import Lines
-from megarl.cluster.devices import tune_this_process
-from megarl.config.loading import load_recipe
-from megarl.config.schema import Recipe
-from megarl.planner.layouts import suggesting_layouts
 from megarl.report.files import metric_lines
+from megarl.trainer.commands import load, prepared
 from megarl.trainer.progress import Progress
+from megarl.trainer.stopping import Stop
 
 
 @dataclass(frozen=True)
@@ -26,28 +24,17 @@ class Result:
 
 
 def train(
-    recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe, *overrides: str, progress: Progress | None = None
+    recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, progress: Progress | None = None
 ) -> Result:
-    """As `megarl train`. Raises InputError or RunError. Ctrl-C saves the last finished step, and is raised."""
-    given = recipe.model_dump(mode="json") if isinstance(recipe, Recipe) else recipe
-    with suggesting_layouts():
-        loaded = load_recipe(given if isinstance(given, Mapping) else os.fspath(given), overrides)
-    tune_this_process()
-    _run(loaded, Lines() if progress is None else progress)
-    folder = Path(loaded.run.dir)
-    return Result(folder, folder / "hf", [row for row, _ in metric_lines(folder) if row])
-
-
-def _run(recipe: Recipe, progress: Progress) -> None:
-    """On a thread of its own, since a notebook's already has an event loop."""
-    from megarl.trainer.courses.rl import run_job
-    from megarl.trainer.preflight.prepare import prepare
-    from megarl.trainer.stopping import Stop
-
-    stop, job = Stop(time.time()), prepare(recipe, progress.notice)
-    with ThreadPoolExecutor(1) as thread:
+    """As `megarl train`. Raises InputError, RunError or Stopped. Ctrl-C saves the last finished step, and is raised."""
+    loaded = load(recipe if isinstance(recipe, Mapping) else os.fspath(recipe), overrides, "train")
+    stop = Stop(time.time())
+    work = prepared(loaded, "train", Lines() if progress is None else progress, stop)
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own already has an event loop
         try:
-            thread.submit(asyncio.run, run_job(job, progress, stop)).result()
+            thread.submit(asyncio.run, work).result()
         except KeyboardInterrupt:
             stop.request("SIGINT")
             raise
+    folder = Path(loaded.run.dir)
+    return Result(folder, folder / "hf", [row for row, _ in metric_lines(folder) if row])

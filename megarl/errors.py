@@ -1,5 +1,8 @@
 """The failures that megarl explains in its own words."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class InputError(Exception):
     """A recipe, file or model that cannot be used. The message says what, where, and what to do. Exit status 2."""
@@ -22,3 +25,8 @@ class Stopped(BaseException):
 
     Like KeyboardInterrupt it may be raised anywhere, so no `except Exception` must catch it.
     """
+
+
+def did_you_mean(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of a message, or nothing if no name is that similar."""
+    return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(given, list(known), 1, cutoff))

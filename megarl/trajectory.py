@@ -154,6 +154,15 @@ class Trajectory:
         return segments
 
 
+def as_if_sampled(
+    prompt: Prompt, response: Ints, sampled: NDArray[np.bool_] | None = None, group: int = 0, sample: int = 0
+) -> Trajectory:
+    """Given tokens, for a learner or a scorer to read. Without a mask, all of them count."""
+    sampled = np.ones(len(response), bool) if sampled is None else sampled
+    blank = np.zeros(sampled.sum(), np.float32), np.zeros(sampled.sum(), np.int32)
+    return Trajectory(prompt, group, sample, response, sampled, *blank, "stop")
+
+
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     groups = defaultdict(list)
     for trajectory in trajectories:

@@ -19,7 +19,7 @@ from megarl.cluster.workers import together
 from megarl.config.agent import AgentConfig
 from megarl.data.tokenizer import Tools
 from megarl.rewards.terms import finite
-from megarl.rollout.engine import Completion, Request
+from megarl.rollout.requests import Completion, Request
 from megarl.rollout.router import Router
 from megarl.trajectory import Finish, Ints, Messages, Trajectory
 

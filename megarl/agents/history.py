@@ -9,7 +9,7 @@ import numpy as np
 from megarl.agents.records import Message
 from megarl.agents.single_turn import Episode
 from megarl.data.tokenizer import Tools
-from megarl.rollout.engine import Completion
+from megarl.rollout.requests import Completion
 from megarl.trajectory import Finish, Ints, Messages, Routes, Trajectory, Turn
 
 

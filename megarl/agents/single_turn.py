@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.rollout.engine import Request
+from megarl.rollout.requests import Request
 from megarl.rollout.router import Router
 from megarl.trajectory import Prompt, Sampling, Trajectory
 

@@ -1,20 +1,17 @@
 """The `megarl` command. Heavy imports wait until the recipe has passed, so help and mistakes are quick."""
 
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megarl.cli.terminal import exit_statuses
+from megarl.cli.terminal import exit_statuses, printable
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
     from megarl.cli.signals import StopSignals
     from megarl.config.checks import Command
     from megarl.config.schema import Recipe
-    from megarl.trainer.progress import Progress
-    from megarl.trainer.stopping import Stop
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -61,10 +58,10 @@ def plan(
     import json
 
     from megarl.cli.plan import plan_lines
-    from megarl.cli.terminal import printable
     from megarl.planner.hardware import likely_device, memory_size, named_device
     from megarl.planner.layouts import suggesting_layouts
     from megarl.planner.plan import make_plan
+    from megarl.trainer.commands import load
 
     loaded = load(recipe, overrides or [], "plan")
     hardware = likely_device(loaded.cluster) if device is None else named_device(device)
@@ -92,7 +89,6 @@ def verl(
 @app.command()
 def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, which may still be going.")]) -> None:
     """Write report.html in a run folder."""
-    from megarl.cli.terminal import printable
     from megarl.report.page import write_report
 
     try:
@@ -106,7 +102,6 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, wh
 def doctor() -> None:
     """Check this machine and installation, and say how to fix what is wrong."""
     from megarl.cli.doctor import examine
-    from megarl.cli.terminal import printable
 
     problems = 0
     for finding in examine():
@@ -116,15 +111,9 @@ def doctor() -> None:
     raise typer.Exit(min(problems, 1))
 
 
-def load(name: str, overrides: list[str], command: "Command") -> "Recipe":
-    from megarl.config.loading import load_recipe
-    from megarl.planner.layouts import suggesting_layouts
-
-    with suggesting_layouts(with_engines=command != "sft"):
-        return load_recipe(name, overrides, command)
-
-
 def _run(name: str, overrides: list[str], command: "Command") -> None:
+    from megarl.trainer.commands import load
+
     _start(load(name, overrides, command), command)
 
 
@@ -139,30 +128,13 @@ def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> 
     import asyncio
 
     from megarl.cli.view import open_view
-    from megarl.cluster.devices import tune_this_process
+    from megarl.trainer.commands import prepared
 
-    tune_this_process()
     with open_view() as view:
         view.phase("loading the data and the model")
-        work = _prepared(recipe, command, view, signals.stop)
+        work = prepared(recipe, command, view, signals.stop)
         signals.working = True
         asyncio.run(work)
-
-
-def _prepared(recipe: "Recipe", command: "Command", view: "Progress", stop: "Stop") -> Coroutine[None, None, None]:
-    if command == "sft":
-        from megarl.trainer.courses.sft import prepare_sft, run_sft
-
-        return run_sft(prepare_sft(recipe, view.notice), view, stop)
-
-    from megarl.trainer.preflight.prepare import prepare
-
-    job = prepare(recipe, view.notice)
-
-    from megarl.trainer.courses.evaluation import evaluate_job
-    from megarl.trainer.courses.rl import run_job
-
-    return run_job(job, view, stop) if command == "train" else evaluate_job(job, view, stop)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from megarl.cli.app import Overrides, RecipeName, load, run_recipe
+from megarl.cli.app import Overrides, RecipeName, run_recipe
 from megarl.cli.signals import StopSignals
 from megarl.cli.terminal import exit_statuses
 from megarl.cluster.network import join_address
@@ -15,6 +15,7 @@ from megarl.cluster.ray.node import ray_node, wait_for_end, wait_for_head, wait_
 from megarl.cluster.signals import STOP_SIGNALS
 from megarl.config.loading import load_recipe
 from megarl.errors import InputError
+from megarl.trainer.commands import load
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 Command = Annotated[Literal["train", "sft"], typer.Option()]

@@ -1,12 +1,11 @@
 """Contradictions between the sections of a recipe. They need no model, data or device to find."""
 
-import difflib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from megarl.config.placement import parallel_of, place, place_actor
 from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig
-from megarl.errors import InputError
+from megarl.errors import InputError, did_you_mean
 
 Command = Literal["train", "eval", "sft", "plan"]  # a plan checks the layout itself, since it may look for another
 
@@ -49,10 +48,7 @@ def check_keys(section: str, given: Iterable[str], known: Collection[str], libra
     """For a section that is passed on to a library as it is."""
     for key in given:
         if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            raise InputError(
-                f"{section}.{key} is unknown to {library}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+            raise InputError(f"{section}.{key} is unknown to {library}{did_you_mean(key, known)}")
 
 
 def check_reserved(section: str, given: Iterable[str], reasons: Mapping[str, str]) -> None:

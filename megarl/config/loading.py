@@ -1,6 +1,5 @@
 """From a YAML file and `key=value` overrides to a checked recipe."""
 
-import difflib
 import glob
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from pydantic_core import ErrorDetails
 from megarl.config import yaml_text
 from megarl.config.checks import Command, check_recipe
 from megarl.config.schema import Recipe
-from megarl.errors import InputError
+from megarl.errors import InputError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
@@ -211,5 +210,4 @@ def _suggestion(unknown: str, keys: list[str]) -> str:
     if unknown in keys:
         return "; in a YAML file, nest the sections instead of joining them with dots"
     same_name = [key for key in keys if key.rpartition(".")[2] == unknown.rpartition(".")[2]]
-    close = difflib.get_close_matches(unknown, same_name or keys, n=1, cutoff=0 if same_name else 0.6)
-    return f"; did you mean {close[0]}?" if close else "; docs/configuration.md lists the keys"
+    return did_you_mean(unknown, same_name or keys, 0 if same_name else 0.6) or "; docs/configuration.md lists the keys"

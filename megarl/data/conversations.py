@@ -12,7 +12,7 @@ from megarl.data.files.sources import Split, find_files
 from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed, with_system
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, Trajectory, as_if_sampled
 
 _Span = tuple[int, int]  # of characters
 _USUAL = Columns(supervised=True)
@@ -94,6 +94,5 @@ def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer
     trained[0] = False  # nothing predicts it
     if not trained.any():
         raise InputError(f"{origin}: the assistant's text comes to no tokens")
-    first, count = int(trained.argmax()), int(trained.sum())
-    blank = np.zeros(count, np.float32), np.zeros(count, np.int32)  # no engine sampled them
-    return Trajectory(Prompt(tokens[:first]), 0, 0, tokens[first:], trained[first:], *blank, "stop")
+    first = int(trained.argmax())
+    return as_if_sampled(Prompt(tokens[:first]), tokens[first:], trained[first:])

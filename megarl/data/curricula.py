@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from megarl.trajectory import Prompt
 
 
-class Result(NamedTuple):
+class Outcome(NamedTuple):
     """How one drawn prompt fared."""
 
     row: int | None  # its position among the training prompts; None for a generated one
@@ -26,7 +26,7 @@ class Sampler(Protocol):
     def choose(self, rows: range, count: int, random: np.random.Generator) -> ArrayLike:
         """So many of these rows."""
 
-    def observe(self, results: Sequence[Result]) -> None:
+    def observe(self, results: Sequence[Outcome]) -> None:
         """Called once for each step."""
 
 
@@ -38,7 +38,7 @@ class Generator(Protocol):
     def generate(self, count: int, random: np.random.Generator) -> Sequence[dict[str, Any]]:
         """Up to so many rows, in a data file's columns. The files supply the rest."""
 
-    def observe(self, results: Sequence[Result]) -> None: ...
+    def observe(self, results: Sequence[Outcome]) -> None: ...
 
 
 class PassRate:
@@ -61,7 +61,7 @@ class PassRate:
         weights = self._floor + 4 * rates * (1 - rates)
         return rows.start + random.choice(len(rows), count, replace=count > len(rows), p=weights / weights.sum())
 
-    def observe(self, results: Sequence[Result]) -> None:
+    def observe(self, results: Sequence[Outcome]) -> None:
         for row, _, rewards in results:
             if row is not None:
                 rate = fmean(reward >= self._threshold for reward in rewards)
@@ -89,7 +89,7 @@ class HarderSums:
             for a, b in pairs.tolist()
         ]
 
-    def observe(self, results: Sequence[Result]) -> None:
+    def observe(self, results: Sequence[Outcome]) -> None:
         current = [own.rewards for own in results if own.row is None and own.prompt.extra_info == self.state]
         if current and fmean(map(fmean, current)) >= self._target:
             self.state = {"largest": min(2 * self.state["largest"], 10**18)}

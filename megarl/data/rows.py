@@ -9,7 +9,6 @@ from typing import Any
 
 from megarl.data.files.columns import VISUAL, Columns, Record
 from megarl.data.files.readers import Records, read_records
-from megarl.data.files.sources import Split, find_files
 from megarl.data.files.text import decode_json
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Prompt
@@ -31,10 +30,6 @@ class Row:
 
     def as_prompt(self, tokens: Ints) -> Prompt:
         return Prompt(tokens, self.data_source, self.ground_truth, self.extra_info, as_messages(self.prompt), self.loop)
-
-
-def read_rows(sources: Sequence[str | Path], columns: Columns = _USUAL, split: Split = "train") -> list[Row]:
-    return [row for source in sources for row in rows_of(find_files(source, split), columns)]
 
 
 def rows_of(files: Sequence[Path], columns: Columns) -> Iterator[Row]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from megarl.cluster.workers import WorkerGroup, together
 from megarl.hybrid_engine.sender import Sender
-from megarl.rollout.engine import Engine, Request, Stretch
+from megarl.rollout.engine import Engine
+from megarl.rollout.requests import Request, Stretch
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner, Part
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, as_if_sampled
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,11 @@ class HybridEngine:
     async def probe_gap(self) -> float:
         """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
         assert self.probe is not None
-        prompt, answers = Prompt(self.probe.prompt), []
-        for replica, (tokens, log_probs, *_) in enumerate(self._probed):
-            sampled = (
-                np.ones(len(tokens), bool),
-                np.array(log_probs, np.float32),
-                np.full(len(tokens), self.version, np.int32),
-            )
-            answers.append(Trajectory(prompt, 0, replica, np.array(tokens, np.int32), *sampled, "length"))
-        found = await self.actor.outputs(answers)
-        return float(np.max([np.abs(t.engine_log_probs - own).mean() for t, own in zip(answers, found, strict=True)]))
+        prompt, tokens = Prompt(self.probe.prompt), [np.array(stretch.tokens, np.int32) for stretch in self._probed]
+        found = await self.actor.outputs([as_if_sampled(prompt, own, sample=i) for i, own in enumerate(tokens)])
+        return float(
+            np.max([np.abs(own - said.log_probs).mean() for own, said in zip(found, self._probed, strict=True)])
+        )
 
     async def reclaim(self, *parts: Part) -> None:
         """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices."""

@@ -11,7 +11,7 @@ from megarl.cluster.workers import Cluster, Process, WorkerGroup, new_path, toge
 from megarl.config.placement import Placement
 from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, park
 from megarl.hybrid_engine.sender import Duty, Sender
-from megarl.rollout.backends import EngineBackend
+from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.router import Router
 from megarl.training.group import LearnerGroup
@@ -27,13 +27,6 @@ class Parts:
     router: Router
     hybrid_engine: HybridEngine
     judge: "Parts | None" = None  # a served judge: its frozen learner, which only holds its weights, and its engines
-
-
-@dataclass(frozen=True)
-class Rollout:
-    backend: EngineBackend
-    spec: EngineSpec
-    bucket_mib: float
 
 
 async def start_learners(
@@ -57,15 +50,17 @@ async def start_parts(
     cluster: Cluster,
     placement: Placement,
     learner: LearnerSpec,
-    rollout: Rollout,
+    engine: EngineSpec,
+    bucket_mib: float,
     others: Sequence[LearnerSpec] = (),
-    judge: Rollout | None = None,
+    judge: EngineSpec | None = None,
 ) -> Parts:
     """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`."""
-    supply = _Supply(cluster, placement, learner, rollout)
+    supply = _Supply(cluster, placement, learner, engine, bucket_mib)
     if judge is not None:
         beside_actor = replace(placement, pools={"actor": placement.of("actor")})
-        judging = _Supply(cluster, beside_actor, next(spec for spec in others if spec.role == "judge"), judge)
+        holder = next(spec for spec in others if spec.role == "judge")
+        judging = _Supply(cluster, beside_actor, holder, judge, bucket_mib)
         judges = await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
@@ -77,30 +72,39 @@ async def start_parts(
     return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"], judges))
 
 
+@dataclass
 class _Supply:
     """One model's engines, and how its learner feeds them."""
 
-    def __init__(self, cluster: Cluster, placement: Placement, learner: LearnerSpec, rollout: Rollout) -> None:
-        self._cluster, self._placement, self._learner, self._rollout = cluster, placement, learner, rollout
-        itemsize, sizes = getattr(torch, learner.dtype).itemsize, (learner.config, rollout.spec.parallel)
-        self._wiring = Wiring(learner.architecture, itemsize, placement, *sizes, rollout.backend.layout)
+    _cluster: Cluster
+    _placement: Placement
+    _learner: LearnerSpec
+    _engine: EngineSpec
+    _bucket_mib: float
+
+    def __post_init__(self) -> None:
+        learner, engine = self._learner, self._engine
+        itemsize = getattr(torch, learner.dtype).itemsize
+        self._wiring = Wiring(
+            learner.architecture, itemsize, self._placement, learner.config, engine.parallel, engine.name
+        )
 
     async def start_engines(self) -> WorkerGroup[Engine]:
         """Those that share devices are left asleep."""
         devices = [[self._wiring.members[member] for member in own] for own in self._wiring.replicas]
-        engines = await _start_engines(self._cluster, self._rollout, devices)
+        engines = await _start_engines(self._cluster, self._engine, devices)
         if not self._placement.split:
             await engines.call(Engine.sleep)
         return engines
 
     async def connect(self, source: LearnerGroup, engines: WorkerGroup[Engine]) -> Parts:
-        split, backend, wiring = self._placement.split, self._rollout.backend, self._wiring
+        split, backend, wiring = self._placement.split, ENGINES[self._engine.name], self._wiring
         processes = [self._cluster.processes[device] for device in wiring.members]
         receivers, url = [], None
         if split:
             worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
-        shared = self._rollout.bucket_mib, self._learner.model.path, self._learner.dtype, not backend.embedded, url
+        shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not backend.embedded, url
         args = [(*own, Duty(wiring, member, *shared)) for member, own in enumerate([*source.residents(), *receivers])]
         senders = await WorkerGroup.create("sync rank", processes, Sender, args)
         links = [new_path(process, "link") for process in processes]
@@ -117,19 +121,19 @@ async def _start_world(cluster: Cluster, pool: range, device: str) -> WorkerGrou
     return await WorkerGroup.create("rank", processes, World, args)
 
 
-async def _start_engines(cluster: Cluster, rollout: Rollout, replicas: list[list[int]]) -> WorkerGroup[Engine]:
+async def _start_engines(cluster: Cluster, spec: EngineSpec, replicas: list[list[int]]) -> WorkerGroup[Engine]:
     """A replica has a process on each of its nodes. The first is its engine, and the others only run their ranks."""
-    backend = rollout.backend
+    backend = ENGINES[spec.name]
     leaders: list[tuple[Process, tuple[EngineSpec, Site]]] = []
     followers: list[tuple[Process, tuple[EngineSpec, Site]]] = []
     for devices in replicas:
         shares = [list(own) for _, own in itertools.groupby(devices, lambda device: cluster.processes[device].node)]
         url = await new_rendezvous([cluster.processes[device] for device in devices])
-        ports = await new_ports(cluster.processes[devices[0]]) if rollout.spec.parallel.dp > 1 else None
+        ports = await new_ports(cluster.processes[devices[0]]) if spec.parallel.dp > 1 else None
         for index, share in enumerate(shares):
             process = cluster.processes[share[0]] if backend.embedded else cluster.process_on(share)
             site = Site(new_path(process, "engine"), url, process.node.address, len(shares), index, ports)
-            (followers if index else leaders).append((process, (rollout.spec, site)))
+            (followers if index else leaders).append((process, (spec, site)))
     groups = [("engine replica", leaders, backend.build), ("further engine node", followers, backend.follow)]
     started: list[WorkerGroup[Engine]] = await together(
         WorkerGroup.create(role, [process for process, _ in members], factory, [args for _, args in members])

@@ -7,12 +7,12 @@ from megarl.config.checks import check_layout
 from megarl.config.placement import parallel_of
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
+from megarl.planner.changes import as_overrides, changed
 from megarl.planner.hardware import Device
-from megarl.planner.layouts import as_overrides, changed, check_engine, check_models
 from megarl.planner.models import Models, recipe_models
+from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.phases import PARTS, Budget
 from megarl.planner.search import remedies, search
-from megarl.weights.layouts.engines import ENGINE_LAYOUTS
 from megarl.weights.sync.wiring import Wiring
 
 _RANKED = 5
@@ -35,7 +35,7 @@ def make_plan(
     advice = remedies(recipe, models, device, host_memory) if problems and not searching else []
     if problems and not advice and not searching:
         advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory), 1)]
-    sizes = recipe.actor, recipe.rollout.parallel, ENGINE_LAYOUTS[budget.engine]
+    sizes = recipe.actor, recipe.rollout.parallel, budget.engine
     plan = {
         "model": recipe.model.path,
         "family": models["actor"].family,

@@ -9,20 +9,12 @@ from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
+from megarl.planner.changes import Changes, changed, differing, parallel_changes
 from megarl.planner.hardware import Device
-from megarl.planner.layouts import (
-    Changes,
-    changed,
-    check_models,
-    differing,
-    engine_layouts,
-    engine_obstacle,
-    learner_layouts,
-    learner_obstacle,
-    parallel_changes,
-)
+from megarl.planner.layouts import engine_layouts, learner_layouts
 from megarl.planner.memory import State, rank_of
 from megarl.planner.models import Models
+from megarl.planner.obstacles import check_models, engine_obstacle, learner_obstacle
 from megarl.planner.phases import Budget
 from megarl.weights.layouts.cuts import round_up
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from megarl.data.tokenizer import Tokenizer
 from megarl.training.group import LearnerGroup
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, Trajectory, as_if_sampled
 from megarl.weights.files.folder import read_json
 
 _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this token: the text's last
@@ -30,5 +30,4 @@ class RewardModel:
         tokens, _ = self._tokenizer.encode_with_offsets("reward.model", text)
         # transformers scores the last token that is not padding, and an end token often doubles as that.
         tokens = tokens[: int(np.flatnonzero(tokens != self._padding).max(initial=0)) + 1]
-        one = np.ones(1, bool), np.zeros(1, np.float32), np.zeros(1, np.int32)
-        return Trajectory(Prompt(tokens), trajectory.group, trajectory.sample, _NEXT, *one, "stop")
+        return as_if_sampled(Prompt(tokens), _NEXT, group=trajectory.group, sample=trajectory.sample)

@@ -9,22 +9,18 @@ from megarl.rollout.sglang.engine import SGLangEngine, start_server
 from megarl.rollout.transformers import engine as transformers_engine
 from megarl.rollout.vllm import settings as vllm_settings
 from megarl.rollout.vllm.engine import VLLMEngine
-from megarl.weights.layouts.engines import EngineLayout, sglang_layout, transformers_layout, vllm_layout
 
 
 @dataclass(frozen=True)
 class EngineBackend:
     check: Callable[[EngineSpec], None]  # raises InputError, and starts nothing
     build: Callable[[EngineSpec, Site], Engine]
-    layout: EngineLayout
     embedded: bool  # it lives in its device's trainer process, and batches what one call gives it
     follow: Callable[[EngineSpec, Site], object] | None = None  # runs a replica's ranks on a further node
 
 
 ENGINES = {
-    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, sglang_layout, embedded=False, follow=start_server),
-    "vllm": EngineBackend(vllm_settings.check, VLLMEngine, vllm_layout, embedded=False),
-    "transformers": EngineBackend(
-        transformers_engine.check, transformers_engine.TransformersEngine, transformers_layout, embedded=True
-    ),
+    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, embedded=False, follow=start_server),
+    "vllm": EngineBackend(vllm_settings.check, VLLMEngine, embedded=False),
+    "transformers": EngineBackend(transformers_engine.check, transformers_engine.TransformersEngine, embedded=True),
 }

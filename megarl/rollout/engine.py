@@ -2,27 +2,25 @@
 
 import asyncio
 import contextlib
-import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
-
-from megarl.cluster.stash import Stash
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
-from megarl.trajectory import Choices, Finish, Floats, Ints, Routes, Sampling
+from megarl.rollout.requests import Answer, Completion, Request, Stretch, completions_of
 from megarl.weights.architecture import Architecture
 
+Memory = Literal["weights", "cache"]
 _ABORT_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
 class EngineSpec:
+    name: str  # of the library, as in `rollout.engine`
     folder: Path  # for config.json; the weights come from the trainer
     architecture: Architecture
     dtype: str
@@ -47,93 +45,6 @@ class Site:
     ports: str | None = None  # the first of a few free ones on the replica's first node, if it needs any
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    prompt: Ints
-    sampling: Sampling
-    seed: int
-    group: int  # a group stays on one replica, which then computes its prompt once
-    known_routes: int = 0  # the prompt's first rows, whose routes the caller has from an earlier request
-
-
-@dataclass(frozen=True, eq=False)
-class Completion:
-    tokens: Ints  # [new], with the stop token if one ended it
-    log_probs: Floats  # [new], at the sampling temperature
-    versions: Ints  # [new]: the weights that chose each token
-    finish: Finish
-    routes: Routes = field(default_factory=Routes)  # if asked for: from the first row not known to the last input
-
-    def first(self, count: int) -> "Completion":
-        """As if it had stopped there."""
-        routes = self.routes.without_last(len(self.tokens) - count)
-        return Completion(self.tokens[:count], self.log_probs[:count], self.versions[:count], "stop", routes)
-
-
-class Stretch(NamedTuple):
-    """What a request produced under one version of the weights."""
-
-    tokens: list[int]
-    log_probs: list[float]
-    finish: Finish | None  # None: it was aborted
-    routes: Sequence[Choices] = ()  # in parts
-
-
-@dataclass
-class _Answer:
-    request: Request
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routes: list[Choices] = field(default_factory=list)
-    finish: Finish | None = None
-
-    def rest(self) -> Request:
-        """With a new seed: an engine that starts its generator afresh would repeat the first tokens' noise."""
-        if not self.tokens:
-            return self.request
-        request, done = self.request, len(self.tokens)
-        seed = int(np.random.SeedSequence([request.seed, done]).generate_state(1, np.uint64)[0]) >> 1
-        sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - done)
-        prompt = np.append(request.prompt, np.array(self.tokens, np.int32))
-        return Request(prompt, sampling, seed, request.group, known_routes=len(prompt) - 1)
-
-    def add(self, stretch: Stretch, version: int) -> None:
-        self.tokens += stretch.tokens
-        self.log_probs += stretch.log_probs
-        self.versions += [version] * len(stretch.tokens)
-        self.routes += stretch.routes if stretch.tokens else ()
-        sampling = self.request.sampling  # an abort can meet a request at its last token
-        stopped = bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
-        self.finish = stretch.finish or (
-            "stop" if stopped else "length" if len(self.tokens) >= sampling.max_tokens else None
-        )
-
-    def completion(self) -> Completion:
-        assert self.finish is not None
-        tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
-        return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
-
-
-def _completions(answers: Sequence[_Answer]) -> list[Completion]:
-    """The routes of all of them are stashed together."""
-    completions, start = [answer.completion() for answer in answers], 0
-    if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
-        return completions
-    joined: Choices = np.concatenate([part for answer in answers for part in answer.routes])
-    joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
-    stash = Stash(joined)
-    for index, answer in enumerate(answers):
-        prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
-        if answer.request.sampling.routes and answer.tokens:
-            if rows != prompt + len(answer.tokens) - 1:
-                raise RunError(f"the engine gave {rows} rows of routes for {prompt + len(answer.tokens) - 1} inputs")
-            digest = hashlib.sha256(np.sort(joined[start : start + prompt]).astype(np.int16).tobytes()).digest()
-            completions[index] = replace(completions[index], routes=Routes(((stash, start, start + rows),), digest))
-        start += rows
-    return completions
-
-
 @dataclass
 class Counts:
     received: int = 0  # requests
@@ -152,6 +63,7 @@ class Engine(ABC):
         self._version: int | None = None  # of complete weights
         self._incoming: int | None = None
         self._awake = False
+        self._held: set[Memory] = {"weights", "cache"}
         self._running = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -168,7 +80,7 @@ class Engine(ABC):
         return ()
 
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        answers, ticket = [_Answer(request) for request in requests], next(self._tickets)
+        answers, ticket = [Answer(request) for request in requests], next(self._tickets)
         self.counts.received += len(requests)
         self.counts.prompt_tokens += sum(len(request.prompt) for request in requests)
         try:
@@ -178,9 +90,9 @@ class Engine(ABC):
                 await self._advance(unfinished)
         finally:
             self.counts.ended += len(requests)
-        return _completions(answers)
+        return completions_of(answers)
 
-    async def _advance(self, answers: list[_Answer]) -> None:
+    async def _advance(self, answers: list[Answer]) -> None:
         if (version := self._version) is None:
             raise RunError("the engine's weights are missing or half written; publish them first")
         if not self._awake:
@@ -203,19 +115,19 @@ class Engine(ABC):
         """Abandon running requests, which then fail. Free the KV cache and the weights, which are discarded."""
         self._unpause()
         await self._quiesce()
-        await self._release_memory()
+        await self._give_up("cache", "weights")
 
     async def doze(self) -> None:
         """Let running requests end, then free the KV cache alone. `wake` undoes it."""
         self._awake = False
         await self._idle.wait()
-        await self._release_cache_memory()
+        await self._give_up("cache")
 
     async def begin_update(self, version: int) -> None:
         if self._awake:
             self._paused = {}
         await self._quiesce()
-        await self._claim_weight_memory()
+        await self._take("weights")
         await self._begin_update(version)
         self._incoming = version
 
@@ -233,9 +145,19 @@ class Engine(ABC):
         return (await self._generate([request], self._version))[0]
 
     async def wake(self) -> None:
-        await self._claim_cache_memory()
+        await self._take("cache")
         self._awake = True
         self._unpause()
+
+    async def _give_up(self, *parts: Memory) -> None:
+        if held := [part for part in parts if part in self._held]:
+            await self._release(held)
+            self._held.difference_update(held)
+
+    async def _take(self, part: Memory) -> None:
+        if part not in self._held:
+            await self._claim(part)
+            self._held.add(part)
 
     def _unpause(self) -> None:
         """The oldest calls go first, since the trainer is waiting for them."""
@@ -272,13 +194,8 @@ class Engine(ABC):
     async def _finish_update(self, version: int) -> None: ...
 
     @abstractmethod
-    async def _release_memory(self) -> None: ...
+    async def _release(self, parts: Sequence[Memory]) -> None:
+        """Give these back to the device. Their contents are lost."""
 
     @abstractmethod
-    async def _release_cache_memory(self) -> None: ...
-
-    @abstractmethod
-    async def _claim_weight_memory(self) -> None: ...
-
-    @abstractmethod
-    async def _claim_cache_memory(self) -> None: ...
+    async def _claim(self, part: Memory) -> None: ...

@@ -5,7 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
@@ -15,16 +15,6 @@ from megarl.cluster.signals import deaf_children
 from megarl.errors import WorkerLostError
 
 R = TypeVar("R")
-
-
-async def all_ended(calls: Iterable[Awaitable[R]]) -> list[R]:
-    """A failure waits for the others, so that none is running in the library when this ends."""
-    results = []
-    for reply in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(reply, BaseException):
-            raise reply
-        results.append(reply)
-    return results
 
 
 class EngineProcesses:

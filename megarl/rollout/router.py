@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from megarl.cluster.workers import WorkerGroup
-from megarl.rollout.engine import Completion, Engine, Request
+from megarl.rollout.engine import Engine
+from megarl.rollout.requests import Completion, Request
 
 _Waiting = tuple[Request, asyncio.Future[Completion]]
 

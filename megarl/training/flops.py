@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import torch
 
 from megarl.data.batching import MicroBatch, by_prompt, count_rows, response_rows
-from megarl.training.learner import Learner
 from megarl.weights.architecture import Architecture
 
 # Dense bf16 rates from NVIDIA's data sheets. The first name found in the device's own applies.
@@ -29,19 +28,14 @@ def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weigh
     return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
 
 
-class DeviceRate:
-    """FLOP/s of a learner's device: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
-
-    def __init__(self, learner: Learner) -> None:
-        self._device, self._dtype = learner.device, getattr(torch, learner.spec.dtype)
-
-    def peak(self) -> float:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and self._dtype == torch.bfloat16:
-            name = torch.cuda.get_device_name(self._device)
-            if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
-                return known * 1e12
-        return max(product_rates(self._device, self._dtype, 8192 if on_gpu else 768, 4))
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """In a second: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and dtype == torch.bfloat16:
+        name = torch.cuda.get_device_name(device)
+        if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
+            return known * 1e12
+    return max(product_rates(device, dtype, 8192 if on_gpu else 768, 4))
 
 
 def product_rates(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> list[float]:

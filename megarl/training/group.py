@@ -1,8 +1,6 @@
 """The driver's view of a model in training: it splits a batch over ranks, and merges their replies."""
 
-import math
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,8 +12,9 @@ from megarl.cluster.stash import Stash
 from megarl.cluster.workers import Worker, WorkerGroup
 from megarl.data.batching import MicroBatch, one_by_one, split_batch
 from megarl.training.backends import build_learner
-from megarl.training.flops import DeviceRate, update_flops
-from megarl.training.learner import Learner, LearnerSpec, Totals
+from megarl.training.flops import update_flops
+from megarl.training.learner import Learner, LearnerSpec
+from megarl.training.tally import merged_metrics
 from megarl.training.world import World
 from megarl.trajectory import Floats, Prompt, Trajectory
 from megarl.weights.layouts.megatron import megatron_coordinates
@@ -23,12 +22,7 @@ from megarl.weights.layouts.megatron import megatron_coordinates
 
 class LearnerGroup:
     def __init__(
-        self,
-        spec: LearnerSpec,
-        world: WorkerGroup[World],
-        ranks: WorkerGroup[Learner],
-        peak_flops: float,
-        packs: bool = True,
+        self, spec: LearnerSpec, world: WorkerGroup[World], ranks: WorkerGroup[Learner], peak_flops: float, packs: bool
     ) -> None:
         self._packs = packs
         self.spec, self.world, self.ranks, self.peak_flops = spec, world, ranks, peak_flops
@@ -44,10 +38,8 @@ class LearnerGroup:
         ranks = await WorkerGroup.create(
             f"{spec.role} rank", world.processes, build_learner, [(spec, w) for w in world.workers]
         )
-        rates = await WorkerGroup.create("device", world.processes, DeviceRate, [(rank,) for rank in ranks.workers])
-        return cls(
-            spec, world, ranks, sum(await rates.call(DeviceRate.peak)), all(await ranks.call(Learner.packs_sequences))
-        )
+        peak, packs = await ranks.call(Learner.peak_flops), await ranks.call(Learner.packs_sequences)
+        return cls(spec, world, ranks, sum(peak), all(packs))
 
     def residents(self) -> list[tuple[Worker[Learner], Worker[World]]]:
         """What each process holds, as arguments for an object that joins them there."""
@@ -82,7 +74,7 @@ class LearnerGroup:
             flops += sum(update_flops(self.spec.architecture, share, self.spec.trains_weights) for share in shares)
         seconds = time.perf_counter() - started
         speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
-        return _metrics(role, reports) | {f"{role}/lr": lr} | speed
+        return merged_metrics(role, reports) | {f"{role}/lr": lr} | speed
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel
@@ -104,24 +96,3 @@ def _for_learners(batch: Sequence[Trajectory], role: str) -> list[Trajectory]:
     unused: dict[str, Any] = {"messages": [], "answer": None, "versions": np.empty(0, np.int32)}
     unused |= {} if role == "actor" else {"routes": ()}
     return [t.with_fields(prompt=bare[id(t.prompt)], **unused) for t in batch]
-
-
-def _metrics(role: str, updates: list[list[Totals]]) -> dict[str, float]:
-    reports = [report for update in updates for report in update]
-    tokens = sum(report.tokens for report in reports)
-    means: Counter[str] = Counter()
-    maxima: dict[str, float] = {}
-    for report in reports:
-        means.update({name: value / len(updates) for name, value in report.weighted.items()})
-        means.update({name: value / tokens for name, value in report.sums.items()})
-        maxima |= {name: max(value, maxima.get(name, value)) for name, value in report.maxima.items()}
-    for update in updates:
-        means.update({name: value / len(updates) for name, value in update[0].overall.items()})
-    norms = [update[0].grad_norm for update in updates]
-    return {
-        **means,
-        **maxima,
-        f"{role}/grad_norm": sum(norms) / len(norms),
-        f"{role}/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-        f"{role}/trained_tokens": tokens,
-    }

@@ -4,14 +4,14 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megarl.algorithms.objectives import Objective, TokenTerms
+from megarl.algorithms.objectives import Objective
 from megarl.cluster.devices import DeviceKind, give_back_free_memory
 from megarl.cluster.transfers import to_device
 from megarl.config.fields import Offloaded
@@ -19,14 +19,16 @@ from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
+from megarl.training.flops import peak_flops
 from megarl.training.lora import Adapter
 from megarl.training.offload import Offloader
+from megarl.training.tally import Tally, Totals
 from megarl.training.trained import Holding, Trained
 from megarl.trajectory import Floats, Sampling, Trajectory
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
 from megarl.weights.files.folder import ModelFolder
-from megarl.weights.files.loading import load_weights
+from megarl.weights.files.loading import loader
 from megarl.weights.layout import Box, slices
 from megarl.weights.sync.buckets import Read, in_words
 
@@ -74,18 +76,6 @@ class LearnerSpec:
         return self.config.offloaded(self.device, self.alone)
 
 
-@dataclass
-class Totals:
-    """What one rank saw of one update, in forms that add up over ranks and updates."""
-
-    tokens: int = 0
-    weighted: dict[str, float] = field(default_factory=dict)
-    sums: dict[str, float] = field(default_factory=dict)
-    maxima: dict[str, float] = field(default_factory=dict)
-    grad_norm: float = 0.0  # of the whole model, before clipping; the update was skipped if it is not finite
-    overall: dict[str, float] = field(default_factory=dict)  # the same on every rank
-
-
 class Learner(ABC):
     holding: Holding  # of the model's own weights
     trained: Trained  # unless it is frozen
@@ -101,6 +91,9 @@ class Learner(ABC):
     def packs_sequences(self) -> bool:
         """If not, a micro-batch must hold one trajectory."""
         return True
+
+    def peak_flops(self) -> float:
+        return peak_flops(self.device, getattr(torch, self.spec.dtype))
 
     def reader(self) -> Read:
         """Of the weights that engines and exports get: with any adapter merged in, and constants as their bits."""
@@ -143,7 +136,7 @@ class Learner(ABC):
     def update(self, micro_batches: Sequence[MicroBatch], objective: Objective, lr: float) -> Totals:
         """One optimizer update from the sum of all ranks' weighted losses."""
         self._check_present("weights", "optimizer")
-        tally = _Tally()
+        tally = Tally()
 
         def loss(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
             weights, *columns = to_device(_token_fields(packed, ["token_weight", *objective.fields]), self.device)
@@ -196,7 +189,7 @@ class Learner(ABC):
 
     def _load(self, holding: Holding) -> None:
         if not (self.spec.resuming and self.spec.trains_weights):
-            load_weights(self.spec.model, holding.layout, holding.parameters)
+            loader(self.spec.model)(holding.layout, holding.parameters)
 
     @abstractmethod
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
@@ -212,32 +205,3 @@ def _token_fields(packed: Pack, names: Sequence[str]) -> Floats:
             row[:] = np.nan if (value := getattr(trajectory, name)) is None else value
         start += trajectory.sampled_count
     return fields
-
-
-class _Tally:
-    """Collects metrics on the device, and reads them once at the end."""
-
-    def __init__(self) -> None:
-        self._tokens = 0
-        self._weighted: dict[str, Tensor] = {}
-        self._sums: dict[str, Tensor] = {}
-        self._maxima: dict[str, Tensor] = {}
-
-    @torch.no_grad()
-    def add(self, terms: TokenTerms, weights: Tensor) -> None:
-        if not len(weights):
-            return
-        self._tokens += len(weights)
-        for name, values in terms.parts.items():
-            self._weighted[name] = self._weighted.get(name, 0) + (values * weights).sum()
-        for name, values in terms.means.items():
-            self._sums[name] = self._sums.get(name, 0) + values.sum()
-        for name, values in terms.maxima.items():
-            self._maxima[name] = torch.maximum(self._maxima.get(name, values[0]), values.max())
-
-    def totals(self, grad_norm: float, overall: dict[str, float]) -> Totals:
-        weighted, sums, maxima = (
-            {name: float(value) for name, value in table.items()}
-            for table in (self._weighted, self._sums, self._maxima)
-        )
-        return Totals(self._tokens, weighted, sums, maxima, grad_norm, overall)

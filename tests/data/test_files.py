@@ -12,9 +12,10 @@ import pytest
 from megarl.config.loading import load_recipe
 from megarl.data.conversations import read_conversations
 from megarl.data.files.columns import Columns
-from megarl.data.rows import read_rows
 from megarl.errors import InputError
 from megarl.rewards.scorers import score
+
+from rows import read_rows
 
 PAIRS = [("What is 4 + 9?", "13"), ('Halve 7; say "é",\nthen\tstop', "3.5"), ("12", "-2")]
 RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]

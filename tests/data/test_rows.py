@@ -7,13 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from megarl.data.rows import read_rows
+from megarl.config.schema import DataConfig
 from megarl.data.stream import PromptStream
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 
 import tiny
 from rigs import write_jsonl
+from rows import read_rows
 
 RECORDS = [
     {
@@ -146,7 +147,7 @@ def test_an_id_beyond_the_tokenizer_decodes_to_nothing(model_folder):
 
 def test_each_epoch_visits_every_prompt_once_in_an_order_that_the_seed_fixes():
     def order(seed, sizes, drawn=0, shuffle=True):
-        stream = PromptStream(list("abcdefg"), seed, shuffle)
+        stream = PromptStream(list("abcdefg"), [7], DataConfig(train="a", shuffle=shuffle), seed)
         stream.resume(drawn, (), {})
         return "".join(prompt for size in sizes for prompt in stream.draw(size).values())
 

@@ -10,7 +10,7 @@ from megarl.cluster.launch import open_cluster
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.engine import park
-from megarl.rollout.engine import Request, Stretch
+from megarl.rollout.requests import Request, Stretch
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner
 

@@ -5,7 +5,7 @@ import numpy as np
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
-from megarl.rollout.engine import Request, Stretch, _Answer
+from megarl.rollout.requests import Answer, Request, Stretch
 from megarl.rollout.router import Router
 from megarl.trajectory import Sampling
 
@@ -43,7 +43,7 @@ async def test_a_new_group_goes_to_the_least_loaded_and_a_conversation_stays_whe
 
 
 def test_an_answer_that_goes_on_has_a_new_seed_and_what_is_left_of_its_limit():
-    answer = _Answer(Request(np.array([5], np.int32), Sampling(1.0, 4, (2,)), seed=7, group=0))
+    answer = Answer(Request(np.array([5], np.int32), Sampling(1.0, 4, (2,)), seed=7, group=0))
     answer.add(Stretch([8, 9], [-1.0, -2.0], None), version=3)
     rest = answer.rest()
     assert (rest.prompt.tolist(), rest.sampling.max_tokens, rest.seed != 7) == ([5, 8, 9], 2, True)

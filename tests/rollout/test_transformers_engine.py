@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from megarl.cluster import transfers
-from megarl.rollout.engine import Request
+from megarl.rollout.requests import Request
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trajectory import Sampling
 

@@ -13,7 +13,7 @@ from megarl.agents.tools.toolbox import describe_tools, schemas_of
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
-from megarl.rollout.engine import Completion
+from megarl.rollout.requests import Completion
 from megarl.trajectory import Sampling
 
 _CHATML = """\

@@ -12,11 +12,10 @@ from megarl.cluster.workers import WorkerGroup, wait_for_all
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import LearnerConfig
-from megarl.hybrid_engine.startup import Rollout, start_learners, start_parts
-from megarl.rollout.backends import ENGINES
+from megarl.hybrid_engine.startup import start_learners, start_parts
 from megarl.rollout.engine import EngineSpec
-from megarl.trainer.courses.rl import run_job
-from megarl.trainer.preflight.prepare import prepare
+from megarl.trainer.commands import prepared
+from megarl.trainer.stopping import Stop
 from megarl.training.learner import LearnerSpec
 from megarl.training.state_files import StateFiles
 from megarl.trajectory import Sampling
@@ -46,12 +45,12 @@ def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
     return LearnerSpec(open_model(folder), LearnerConfig(parallel=parallel, **config), dtype, device, SAMPLING)
 
 
-def engine_spec(learner, tp=1, **args):
+def engine_spec(learner, tp=1, engine="transformers", **args):
     """`tp` is a size, or all three."""
     model, parallel = learner.model, EngineParallel(*tp) if isinstance(tp, tuple) else EngineParallel(tp)
     routes = model.architecture.experts is not None
     return EngineSpec(
-        model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, routes=routes
+        engine, model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, routes=routes
     )
 
 
@@ -82,8 +81,10 @@ async def parts_on(cluster, devices, spec, engine, tp=1, split=0, **engine_args)
     pools = {"actor": range(devices)} | ({"rollout": range(devices, devices + split)} if split else {})
     processes = list(cluster.processes[: devices + split])
     async with cleared(processes):
-        rollout = Rollout(ENGINES[engine], engine_spec(spec, tp, **engine_args), bucket_mib=0.05)
-        parts = await start_parts(cluster, Placement(devices + split, pools), spec, rollout)
+        placement = Placement(devices + split, pools)
+        parts = await start_parts(
+            cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05
+        )
         processes += parts.hybrid_engine.engines.processes
         yield parts
 
@@ -153,9 +154,9 @@ class Notices(list):
         pass
 
 
-async def train(recipe, notices=None, stop=None):
+async def train(recipe, notices=None, stop=None, command="train"):
     notices = Notices() if notices is None else notices
-    await run_job(prepare(recipe, notices.notice), notices, stop)
+    await prepared(recipe, command, notices, stop or Stop())
     return "\n".join(notices)
 
 

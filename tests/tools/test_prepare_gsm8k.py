@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megarl.data.conversations import read_conversations
-from megarl.data.rows import read_rows
 
 from rigs import write_jsonl
+from rows import read_rows
 
 TOOL = Path(__file__).parents[2] / "tools" / "prepare_gsm8k.py"
 ORIGINAL = [{"question": "How many ants?", "answer": "Ten hills of 120.\n#### 1,200"}]

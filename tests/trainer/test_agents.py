@@ -11,10 +11,12 @@ import transformers
 from megarl.config.loading import build_recipe
 from megarl.data.batching import count_rows
 from megarl.errors import InputError
-from megarl.trainer.courses.evaluation import evaluate_job
-from megarl.trainer.courses.sft import prepare_sft, run_sft
+from megarl.trainer.courses.evaluation import run_evaluation
+from megarl.trainer.courses.sft import run_sft
 from megarl.trainer.logs.rollouts import load_rollouts
 from megarl.trainer.preflight.prepare import prepare
+from megarl.trainer.preflight.supervised import prepare_sft
+from megarl.trainer.stopping import Stop
 from megarl.trajectory import by_group
 
 import chats
@@ -88,7 +90,7 @@ async def folder(tmp_path_factory):
         actor={"optimizer": {"lr": 3e-3, "warmup_steps": 10, "decay": "cosine"}},
         run={"dir": str(folder / "sft"), "steps": 400, "prompts_per_step": 16},
     )
-    await run_sft(prepare_sft(sft, print), Notices())
+    await run_sft(prepare_sft(sft, print), Notices(), Stop())
     return folder
 
 
@@ -99,7 +101,9 @@ async def test_a_tiny_model_learns_to_use_the_calculator_and_scores_higher_with_
     before, after = column(folder / "rl", "val-core/default/reward/mean@1")
 
     unarmed = {"model": {"path": str(folder / "rl/hf")}, "agent": {"tools": None, "max_turns": 1}}
-    await evaluate_job(prepare(recipe_of(folder, "eval", **unarmed, run={"dir": str(folder)}), print), Notices())
+    await run_evaluation(
+        prepare(recipe_of(folder, "eval", **unarmed, run={"dir": str(folder)}), print), Notices(), Stop()
+    )
     (without,) = column(folder / "eval", "val-core/default/reward/mean@1")
     shown = {"calls at first": calls[0], "calls at last": calls[-1], "held out before RL": before, "after": after}
     for name, value in (shown | {"without the tool": without}).items():

@@ -12,8 +12,9 @@ import transformers
 from megarl.algorithms.algorithm import Algorithm
 from megarl.config.algorithm import PRESETS
 from megarl.errors import InputError, RunError
-from megarl.trainer.courses.evaluation import evaluate_job
+from megarl.trainer.courses.evaluation import run_evaluation
 from megarl.trainer.preflight.prepare import prepare
+from megarl.trainer.stopping import Stop
 from megarl.training.learner import Learner
 
 import tiny
@@ -222,7 +223,7 @@ async def test_eval_reports_mean_pass_and_majority_for_each_source_and_leaves_th
         recipe(f"model.path={tmp_path}/run/hf", f"reward.function={tmp_path}/rewards.py:coin", *keys, command="eval"),
         print,
     )
-    await evaluate_job(job, Notices())
+    await run_evaluation(job, Notices(), Stop())
     [metrics] = read_jsonl(tmp_path / "run/eval/metrics.jsonl")
     samples = read_jsonl(tmp_path / "run/eval/samples/val_0.jsonl")
     groups = [[s["reward"] for s in samples if s["group"] == row] for row in (1, 3, 5)]

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.data.rows import Row, read_rows
+from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.trainer.preflight.prepare import prepare
@@ -15,6 +15,7 @@ from megarl.trainer.preflight.prompts import PromptMaker, checked_files
 
 import tiny
 from rigs import write_jsonl
+from rows import read_rows
 
 
 @pytest.fixture

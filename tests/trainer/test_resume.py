@@ -16,7 +16,8 @@ from megarl.config.loading import build_recipe
 from megarl.errors import InputError, RunError, Stopped
 from megarl.trainer.checkpoints.folder import find_model
 from megarl.trainer.checkpoints.manifest import read_manifest
-from megarl.trainer.courses.sft import prepare_sft, run_sft
+from megarl.trainer.courses.sft import run_sft
+from megarl.trainer.preflight.supervised import prepare_sft
 from megarl.trainer.stopping import Stop
 from megarl.weights.files.convert import to_hugging_face, to_megatron
 

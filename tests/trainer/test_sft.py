@@ -9,7 +9,9 @@ import torch
 from megarl.data.conversations import read_conversations, to_trajectories
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trainer.courses.sft import prepare_sft, run_sft
+from megarl.trainer.courses.sft import run_sft
+from megarl.trainer.preflight.supervised import prepare_sft
+from megarl.trainer.stopping import Stop
 from megarl.weights.files.folder import find_architecture, open_folder
 
 import reference
@@ -79,7 +81,7 @@ async def test_smollm2s_loss_equals_transformers(recipe, tmp_path, figure):
     messages = chat("What is 2 + 2?", "It is 4.")
     data = f"data.train={write_jsonl(tmp_path / 'chats.jsonl', [{'messages': messages}])}"
     keys = (f"model.path={tiny.SMOLLM}", data, "run={steps: 1, prompts_per_step: 1}")
-    await run_sft(prepare_sft(recipe(*keys, command="sft"), print), Notices())
+    await run_sft(prepare_sft(recipe(*keys, command="sft"), print), Notices(), Stop())
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM)
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     answer = tokenizer.encode("It is 4.<|im_end|>")
@@ -131,7 +133,7 @@ async def test_the_loss_equals_transformers_and_the_result_is_a_model_for_rl(rec
     )
     notices = Notices()
     await run_sft(
-        prepare_sft(recipe(*keys, "actor.max_tokens_per_microbatch=48", command="sft"), notices.notice), notices
+        prepare_sft(recipe(*keys, "actor.max_tokens_per_microbatch=48", command="sft"), notices.notice), notices, Stop()
     )
     assert notices[0].startswith("Dropped 1 of 4 rows of data.train: over the 48 tokens")
     assert notices[2] == "Supervised training does not use rollout, reward, data.max_prompt_tokens"

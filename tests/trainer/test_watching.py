@@ -36,7 +36,7 @@ async def test_train_runs_inside_an_event_loop_saves_on_ctrl_c_and_resumes(recip
     assert any(own.startswith(f"Resuming after step {saved}") for own in notices)
     assert [row["step"] for row in result.metrics] == [1, 2, 3, 4, 5] and (result.model / "config.json").exists()
     with pytest.raises(megarl.InputError, match=r"unknown key run\.step"):
-        megarl.train(recipe(), "run.step=1")
+        megarl.train(tree, "run.step=1")
 
 
 async def test_wandb_gets_each_step_under_one_id_and_its_absence_is_only_a_warning(recipe, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def load(folder, layout=None):
     model = open_folder(str(folder), find_architecture(str(folder)))
     layout = layout or whole_layout(model.architecture)
     parameters = {name: torch.zeros(shape) for name, shape in layout.shapes.items()}
-    loading.load_weights(model, layout, parameters)
+    loading.loader(model)(layout, parameters)
     return parameters
 
 

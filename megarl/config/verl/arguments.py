@@ -1,7 +1,6 @@
 """Hydra's command line and config files, as far as verl's users use them."""
 
 import datetime
-import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -78,10 +77,6 @@ def resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int = 0
         found = resolved(name, found, look_up, depth)
         value = found if match[0] == value else f"{value[: match.start()]}{found}{value[match.end() :]}"
     return value
-
-
-def close_key(key: str, known: Sequence[str]) -> str:
-    return "".join(f"; did you mean {own}?" for own in difflib.get_close_matches(key, known, n=1, cutoff=0.85))
 
 
 def _referred(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[str, Any]:

@@ -12,8 +12,8 @@ from typing import Any
 from megarl.config import yaml_text
 from megarl.config.loading import apply_override, assign
 from megarl.config.verl import rules
-from megarl.config.verl.arguments import close_key, read_arguments, resolved
-from megarl.errors import InputError
+from megarl.config.verl.arguments import read_arguments, resolved
+from megarl.errors import InputError, did_you_mean
 
 _SAVING_LOGGERS = {"console", "tensorboard", "wandb", "file"}
 
@@ -158,7 +158,7 @@ class _Work:
         else:
             known = [long_name(own) for section in ("translated", "same_as") for own in table()[section]]
             self.refusals.append(
-                f"{self._spelt[key][-1]}: megarl does not know this key{close_key(long_name(key), known)}"
+                f"{self._spelt[key][-1]}: megarl does not know this key{did_you_mean(long_name(key), known, 0.85)}"
             )
 
     def _applies(self, key: str) -> bool:

@@ -1,26 +1,24 @@
 """One tensor-parallel SGLang replica behind the engine interface."""
 
 import base64
-import contextlib
 import functools
 import itertools
-from collections.abc import Awaitable, Iterable, Sequence
-from pathlib import Path
+import json
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from megarl.errors import RunError
-from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
-from megarl.rollout.metrics import LibraryMetrics
-from megarl.rollout.processes import all_ended
+from megarl.rollout.engine import EngineSpec, Memory, Site
+from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
-from megarl.rollout.sglang.loader import encode_command
 from megarl.rollout.sglang.server import Server
 from megarl.trajectory import Choices
 
-_WEIGHT_MEMORY, _CACHE_MEMORY = ["weights"], ["kv_cache", "cuda_graph"]
+_TAGS = {"weights": ["weights"], "cache": ["kv_cache", "cuda_graph"]}
 _DRAIN_TIMEOUT_S = 60
 
 
@@ -31,23 +29,13 @@ def start_server(spec: EngineSpec, site: Site) -> Server:
     return Server(settings.engine_arguments(spec, site))
 
 
-class SGLangEngine(Engine):
-    def __init__(self, spec: EngineSpec, site: Site) -> None:
-        super().__init__()
-        site.scratch.mkdir()
-        self._metrics = LibraryMetrics()
-        with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
-            self._server, self._ranks = start_server(spec, site), spec.parallel.tp
-        self._model, turns = (
-            spec.architecture,
-            itertools.cycle(range(spec.parallel.dp) if spec.parallel.dp > 1 else [None]),
-        )
+class SGLangEngine(ServedEngine):
+    def _launch(self, spec: EngineSpec, site: Site) -> None:
+        self._server, self._ranks, self._model = start_server(spec, site), spec.parallel.tp, spec.architecture
+        turns = itertools.cycle(range(spec.parallel.dp) if spec.parallel.dp > 1 else [None])
         self._attention_rank = functools.lru_cache(1 << 16)(lambda _group: next(turns))  # each has a cache of its own
-        self._manager = self._server.manager
-        self._failure_file = site.scratch / "failure"
-        self._released: set[str] = set()
+        self._manager, self._failure_file = self._server.manager, site.scratch / "failure"
         self._in_session, self._drained = False, True
-        self._unsent_links: Sequence[Path] = ()
 
         from sglang.srt.managers import io_struct
 
@@ -56,20 +44,11 @@ class SGLangEngine(Engine):
     def close(self) -> None:
         self._server.close()
 
-    def own_metrics(self) -> Iterable[Any]:
-        return self._metrics.collect()
-
-    async def connect(self, links: Sequence[Path]) -> None:
-        self._unsent_links = links  # the loader runs only in an update, when the weights' memory has been granted
-
-    async def load_round(self, index: int) -> None:
-        await self._command("load", index)
-
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
         self._drained = False
-        return await self._server.guard(all_ended(self._complete(request, version) for request in requests))
+        return await self._server.guard(self._complete_all(requests, version))
 
-    async def _drain(self) -> None:
+    async def _settle(self) -> None:
         """The scheduler holds a request for a moment after its reply, and meanwhile refuses to release or flush."""
         if not self._drained:
             reply = await self._server.guard(self._manager.flush_cache(timeout_s=_DRAIN_TIMEOUT_S))
@@ -117,66 +96,31 @@ class SGLangEngine(Engine):
         routes = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(shape)
         return routes[:, self._model.expert_layers.start :].astype(np.int16)
 
-    async def _begin_update(self, version: int) -> None:
-        await self._drain()
-        if self._unsent_links:
-            await self._command("connect", self._unsent_links)
-            self._unsent_links = ()
-        await self._command("begin", version)
-
     async def _finish_update(self, version: int) -> None:
         await self._command("finish", flush_cache=True, weight_version=str(version))
         self._in_session = False
         await self._expect(self._manager.end_weight_update(self._messages.EndWeightUpdateReqInput()))
 
-    async def _release_memory(self) -> None:
-        await self._release(_CACHE_MEMORY + _WEIGHT_MEMORY)
+    async def _release(self, parts: Sequence[Memory]) -> None:
+        await self._settle()
+        message = self._messages.ReleaseMemoryOccupationReqInput(tags=[tag for part in parts for tag in _TAGS[part]])
+        await self._server.guard(self._manager.release_memory_occupation(message))
 
-    async def _release_cache_memory(self) -> None:
-        await self._release(_CACHE_MEMORY)
+    async def _claim(self, part: Memory) -> None:
+        message = self._messages.ResumeMemoryOccupationReqInput(tags=_TAGS[part])
+        await self._server.guard(self._manager.resume_memory_occupation(message))
 
-    async def _release(self, tags: list[str]) -> None:
-        if tags := [tag for tag in tags if tag not in self._released]:
-            await self._drain()
-            message = self._messages.ReleaseMemoryOccupationReqInput(tags=tags)
-            await self._server.guard(self._manager.release_memory_occupation(message))
-            self._released.update(tags)
-
-    async def _claim_weight_memory(self) -> None:
-        await self._claim(_WEIGHT_MEMORY)
-
-    async def _claim_cache_memory(self) -> None:
-        await self._claim(_CACHE_MEMORY)
-
-    async def _claim(self, tags: list[str]) -> None:
-        if tags := [tag for tag in tags if tag in self._released]:
-            message = self._messages.ResumeMemoryOccupationReqInput(tags=tags)
-            await self._server.guard(self._manager.resume_memory_occupation(message))
-            self._released.difference_update(tags)
-
-    async def _command(
-        self,
-        name: str,
-        argument: Sequence[Path] | int | None = None,
-        flush_cache: bool = False,
-        weight_version: str | None = None,
-    ) -> None:
-        """Run a command of the loader on every rank. SGLang calls a loader only inside an update session."""
+    async def _command(self, name: Command, argument: Argument = None, **options: Any) -> None:
+        """SGLang calls a loader only inside an update session."""
         from sglang.srt.utils.serialization import MultiprocessingSerializer
 
         if not self._in_session:
             await self._expect(self._manager.begin_weight_update(self._messages.BeginWeightUpdateReqInput()))
             self._in_session = True
-        arguments = argument if isinstance(argument, Sequence) else [argument] * self._ranks
-        payloads = [
-            MultiprocessingSerializer.serialize([(encode_command(name, own, self._failure_file), torch.empty(0))])
-            for own in arguments
-        ]
+        command = json.dumps([name, argument, str(self._failure_file)])
+        payloads = [MultiprocessingSerializer.serialize([(command, torch.empty(0))]) for _ in range(self._ranks)]
         message = self._messages.UpdateWeightsFromTensorReqInput(
-            serialized_named_tensors=payloads,
-            load_format=settings.LOADER,
-            flush_cache=flush_cache,
-            weight_version=weight_version,
+            serialized_named_tensors=payloads, load_format=settings.LOADER, **{"flush_cache": False} | options
         )
         await self._expect(self._manager.update_weights_from_tensor(message))
         if self._failure_file.exists():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megarl.cluster.transfers import to_device
-from megarl.rollout.engine import Request, Stretch
+from megarl.rollout.requests import Request, Stretch
 from megarl.rollout.transformers.kv_cache import KVCache, Span
 from megarl.rollout.transformers.sampling import Row, Sampler
 from megarl.trajectory import Ints

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
-from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
+from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
+from megarl.rollout.requests import Request, Stretch
 from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.weights.sync.receiver import Link, Receiver
@@ -72,22 +73,17 @@ class TransformersEngine(Engine):
     async def _finish_update(self, version: int) -> None:
         self._receiver.finish()
 
-    async def _release_memory(self) -> None:
-        for parameter in self._model.parameters():
-            parameter.untyped_storage().resize_(0)
-        await self._release_cache_memory()
-
-    async def _release_cache_memory(self) -> None:
+    async def _release(self, parts: Sequence[Memory]) -> None:
+        if "weights" in parts:
+            for parameter in self._model.parameters():
+                parameter.untyped_storage().resize_(0)
         give_back_free_memory(self._device.type)
 
-    async def _claim_weight_memory(self) -> None:
-        for parameter in self._model.parameters():
-            if not parameter.untyped_storage().nbytes():
+    async def _claim(self, part: Memory) -> None:
+        if part == "weights":  # each batch allocates its own KV cache, and none outlives it
+            for parameter in self._model.parameters():
                 parameter.untyped_storage().resize_(parameter.nbytes)
-        self._receiver.note_addresses()
-
-    async def _claim_cache_memory(self) -> None:
-        """Each batch allocates its own KV cache, and none outlives it."""
+            self._receiver.note_addresses()
 
 
 def _empty_model(spec: EngineSpec) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.cluster.transfers import Mailbox, to_device
-from megarl.rollout.engine import Request, Stretch
+from megarl.rollout.requests import Request, Stretch
 from megarl.trajectory import Choices
 
 

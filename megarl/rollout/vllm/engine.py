@@ -1,17 +1,16 @@
 """One tensor-parallel vLLM replica behind the engine interface."""
 
 import asyncio
-import contextlib
 import itertools
 import os
-from collections.abc import Awaitable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 from megarl.errors import RunError, WorkerLostError
-from megarl.rollout.engine import Engine, EngineSpec, Request, Site, Stretch
-from megarl.rollout.metrics import LibraryMetrics
-from megarl.rollout.processes import EngineProcesses, all_ended
+from megarl.rollout.engine import EngineSpec, Memory, Site
+from megarl.rollout.processes import EngineProcesses
+from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.vllm import settings
 from megarl.rollout.vllm.plugins import PARENT_VARIABLE
 
@@ -19,10 +18,8 @@ R = TypeVar("R")
 _DISCARD_WEIGHTS = 2  # vLLM's level of sleep
 
 
-class VLLMEngine(Engine):
-    def __init__(self, spec: EngineSpec, site: Site) -> None:
-        super().__init__()
-        site.scratch.mkdir()
+class VLLMEngine(ServedEngine):
+    def _launch(self, spec: EngineSpec, site: Site) -> None:
         settings.prepare_environment(spec.device)
         os.environ[PARENT_VARIABLE] = str(os.getpid())
         from vllm import AsyncEngineArgs
@@ -32,32 +29,20 @@ class VLLMEngine(Engine):
             def __del__(self) -> None:
                 """`close` shuts it down. A second time, as the interpreter exits, would print a traceback."""
 
-        self._processes, self._metrics = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1), LibraryMetrics()
-        capturing = self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext()
-        with capturing, self._processes.starting():
+        self._processes = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1)
+        with self._processes.starting():
             self._llm = OwnedLLM.from_engine_args(AsyncEngineArgs(**settings.engine_arguments(spec)))
         self._names, self._open = map(str, itertools.count()), set[str]()
         self._aborting: asyncio.Task[None] | None = None
-        self._has_weights = self._has_cache = True  # their memory
-        self._unsent_links: Sequence[Path] = ()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=0)
         self._processes.close()
 
-    def own_metrics(self) -> Iterable[Any]:
-        return self._metrics.collect()
-
-    async def connect(self, links: Sequence[Path]) -> None:
-        self._unsent_links = links  # its weights may have no memory now
-
-    async def load_round(self, index: int) -> None:
-        await self._command("load", index)
-
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
-        return await self._guard(all_ended(map(self._complete, requests)))
+        return await self._guard(self._complete_all(requests, version))
 
-    async def _complete(self, request: Request) -> Stretch:
+    async def _complete(self, request: Request, version: int) -> Stretch:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
@@ -88,50 +73,32 @@ class VLLMEngine(Engine):
     def _abort(self) -> None:
         self._aborting = asyncio.ensure_future(self._llm.abort(list(self._open)))
 
-    async def _begin_update(self, version: int) -> None:
-        await self._pause()
-        if self._unsent_links:
-            await self._command("connect", list(map(str, self._unsent_links)))
-            self._unsent_links = ()
-        await self._command("begin", version)
-
     async def _finish_update(self, version: int) -> None:
         await self._command("finish")
         if not await self._guard(self._llm.reset_prefix_cache()):
             raise RunError("vLLM refused the weight update: the cache was not flushed")
-        if self._has_cache:
+        if "cache" in self._held:
             await self._guard(self._llm.resume_generation())
 
-    async def _pause(self) -> None:
+    async def _settle(self) -> None:
         """The scheduler learns of an abort a little later than its request does. Without its cache it is paused."""
-        if self._has_cache:
+        if "cache" in self._held:
             await self._guard(self._llm.pause_generation(mode="abort", clear_cache=False))
 
-    async def _release_memory(self) -> None:
-        if self._has_weights:
+    async def _release(self, parts: Sequence[Memory]) -> None:
+        if "weights" in parts:
             await self._guard(self._llm.sleep(_DISCARD_WEIGHTS))
-            self._has_weights = self._has_cache = False
-
-    async def _release_cache_memory(self) -> None:
-        if self._has_cache:
-            await self._pause()
+        else:
+            await self._settle()
             await self._guard(self._llm.release_kv_cache_memory())
-            self._has_cache = False
 
-    async def _claim_weight_memory(self) -> None:
-        if not self._has_weights:
-            await self._guard(self._llm.wake_up(["weights"]))
-            self._has_weights = True
+    async def _claim(self, part: Memory) -> None:
+        await self._guard(self._llm.wake_up(["weights"] if part == "weights" else None))
 
-    async def _claim_cache_memory(self) -> None:
-        if not self._has_cache:
-            await self._guard(self._llm.wake_up())
-            self._has_weights = self._has_cache = True
-
-    async def _command(self, name: str, argument: Any = None) -> None:
+    async def _command(self, name: Command, argument: Argument = None) -> None:
         failures = await self._guard(self._llm.collective_rpc("megarl_sync", args=(name, argument)))
         if any(failures):
-            raise RunError("; ".join(filter(None, failures)))
+            raise RunError("; ".join(f"vLLM {text}" for text in failures if text))
 
     async def _guard(self, call: Awaitable[R]) -> R:
         """vLLM may notice a death first."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import difflib
 import math
 import shutil
 import time
@@ -13,7 +12,7 @@ from typing import Self
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import Recipe
-from megarl.errors import InputError, RunError, WorkerLostError
+from megarl.errors import InputError, RunError, WorkerLostError, did_you_mean
 from megarl.hybrid_engine.engine import turn
 from megarl.trainer.checkpoints.folder import Checkpoint
 from megarl.trainer.checkpoints.manifest import EXPORT, Experiment, Manifest, RunState
@@ -120,8 +119,7 @@ class Checkpoints:
         run, rows = self._recipe.run, self._folder.read_metrics()
         scores = {step: score for step, row in rows.items() if (score := _score(row, run.best_metric)) is not None}
         if run.keep_best and not scores and rows.keys() - {0}:  # a misspelt name must not cost the best checkpoint
-            close = difflib.get_close_matches(run.best_metric or "", {name for row in rows.values() for name in row}, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(run.best_metric or "", {name for row in rows.values() for name in row})
             self._notice(f"Pruning nothing: no step has run.best_metric={run.best_metric}{hint}")
             return
         try:

@@ -11,7 +11,7 @@ from megarl.trainer.progress import Progress
 from megarl.trainer.stopping import Stop
 
 
-async def evaluate_job(job: Job, progress: Progress, stop: Stop | None = None) -> None:
+async def run_evaluation(job: Job, progress: Progress, stop: Stop) -> None:
     """Results go to `eval/` in the run folder, beside any training run's."""
     run = job.recipe.run.model_copy(update={"dir": str(Path(job.recipe.run.dir) / "eval")})
     job = replace(
@@ -23,7 +23,7 @@ async def evaluate_job(job: Job, progress: Progress, stop: Stop | None = None) -
     samples = job.recipe.rollout.val.samples_per_prompt
     heading = f"Scoring {len(job.val)} prompts x {samples} with {job.recipe.model.path}"
     try:
-        async with (stop or Stop()).scope(), started(job, progress, heading) as (folder, parts, experience):
+        async with stop.scope(), started(job, progress, heading) as (folder, parts, experience):
             await parts.hybrid_engine.publish()
             progress.phase("validating")
             trajectories = await experience.validation()

@@ -6,15 +6,13 @@ from dataclasses import replace
 
 from megarl.agents.episodes import open_episodes
 from megarl.cluster.launch import open_cluster
-from megarl.hybrid_engine.startup import Parts, Rollout, start_parts
-from megarl.rollout.backends import ENGINES
-from megarl.rollout.engine import Request
+from megarl.hybrid_engine.startup import Parts, start_parts
+from megarl.rollout.requests import Request
 from megarl.trainer.checkpoints.changes import describe_experiment
 from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.courses.experience import Experience
 from megarl.trainer.courses.interface import Batch, Course, Devices
 from megarl.trainer.courses.learning import Learning
-from megarl.trainer.courses.replay import run_replay
 from megarl.trainer.courses.scoring import RuleScoring, Scoring, open_rule_scoring
 from megarl.trainer.logs.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
 from megarl.trainer.logs.rollouts import save_rollouts
@@ -28,11 +26,8 @@ from megarl.trainer.supervisor import Supervisor
 _PROBE_TOKENS = 8
 
 
-async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> None:
+async def run_rl(job: Job, progress: Progress, stop: Stop) -> None:
     """Starts or resumes the run in `run.dir`. Raises Stopped, with a checkpoint saved, if `stop` is requested."""
-    if job.recipe.run.replay is not None:
-        await run_replay(job, progress, stop or Stop())
-        return
     recipe = job.recipe
 
     @contextlib.asynccontextmanager
@@ -44,7 +39,7 @@ async def run_job(job: Job, progress: Progress, stop: Stop | None = None) -> Non
         experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train.digest)
         with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(describe(job))
-            await Supervisor(recipe, experiment, start, folder, progress, stop or Stop()).run()
+            await Supervisor(recipe, experiment, start, folder, progress, stop).run()
 
 
 class _Reinforcement:
@@ -104,9 +99,8 @@ async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[t
 async def _workers(job: Job, rewards: RuleScoring, progress: Progress) -> AsyncIterator[tuple[Parts, Experience]]:
     config = job.recipe.cluster
     async with open_cluster(config, job.actor.device) as cluster:
-        rollout = Rollout(ENGINES[job.engine_name], job.engine, config.bucket_mib)
-        judge = replace(rollout, spec=job.judge.engine) if job.judge else None
-        parts = await start_parts(cluster, job.placement, job.actor, rollout, job.others, judge)
+        judge = job.judge.engine if job.judge else None
+        parts = await start_parts(cluster, job.placement, job.actor, job.engine, config.bucket_mib, job.others, judge)
         hosts = [
             cluster.process_beside(index % config.nodes * config.devices_per_node, f"episode worker {index}")
             for index in range(job.recipe.episode_workers)

@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from megarl.agents.reasoning import split_reasoning, with_opening_tag
 from megarl.agents.records import Message
 from megarl.cluster.workers import together
@@ -19,7 +17,7 @@ from megarl.rewards.pool import RewardPool
 from megarl.rewards.terms import Score
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.stopping import to_the_end
-from megarl.trajectory import Prompt, Trajectory, Turn
+from megarl.trajectory import Prompt, Trajectory, Turn, as_if_sampled
 
 _TRIAL_SOURCES = 8
 _MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a run should outlive that
@@ -56,8 +54,7 @@ class RuleScoring:
     def _trial_answer(self, prompt: Prompt) -> Trajectory:
         text = f"{prompt.ground_truth}"[:200].strip() if prompt.ground_truth is not None else ""
         tokens = self.job.tokenizer.encode(text or "0")
-        sampled = np.ones(len(tokens), bool), np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int32)
-        return Trajectory(prompt, 0, 0, tokens, *sampled, "stop", (Turn(len(tokens), 0.0),) if prompt.loop else ())
+        return replace(as_if_sampled(prompt, tokens), turns=(Turn(len(tokens), 0.0),) if prompt.loop else ())
 
 
 @contextlib.asynccontextmanager

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from megarl.config.placement import Placement, place
 from megarl.config.schema import Recipe
-from megarl.data.adaptive import AdaptiveStream
 from megarl.data.prompt_table import PromptTable
+from megarl.data.stream import PromptStream
 from megarl.data.tokenizer import Tokenizer
 from megarl.trajectory import Prompt, Sampling
 
@@ -33,9 +33,8 @@ class Job:
     train: PromptTable
     val: PromptTable
     actor: "LearnerSpec"
-    engine_name: str
     engine: "EngineSpec"
-    new_stream: Callable[[], AdaptiveStream[Prompt]]  # of `train`, from its start
+    new_stream: Callable[[], PromptStream[Prompt]]  # of `train`, from its start
     agents: "RunnerSpec | None" = None  # None: every episode is a single turn
     others: tuple["LearnerSpec", ...] = ()  # the reference, critic, reward model and judge, where they are needed
     reward_tokenizer: Tokenizer | None = None

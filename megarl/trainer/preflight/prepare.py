@@ -13,15 +13,16 @@ from megarl.cluster.memory import free_host_bytes
 from megarl.config.algorithm import BUILT_IN
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
-from megarl.data.adaptive import AdaptiveStream
 from megarl.data.conversations import Conversation, read_conversations
 from megarl.data.files.columns import Columns
 from megarl.data.files.sources import Split
+from megarl.data.stream import PromptStream
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.planner.hardware import local_gpu, named_device
-from megarl.planner.layouts import check_engine, check_models, suggesting_layouts
+from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.models import Models, recipe_models
+from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.plan import memory_warning
 from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
@@ -85,7 +86,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     _check_sandbox(recipe, train.landmarks + val.landmarks, notice)
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
-    new_stream = partial(AdaptiveStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
+    new_stream = partial(PromptStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
     if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
         (trial := new_stream()).draw(recipe.run.prompts_per_step)
         trial.state()
@@ -96,7 +97,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
     sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
-    takes_a_share = job.engine_name != "transformers" and device == "cuda"
+    takes_a_share = job.engine.name != "transformers" and device == "cuda"
     if not takes_a_share and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU")
     _check_own_functions(recipe)
@@ -125,7 +126,7 @@ def _check_own_functions(recipe: Recipe) -> None:
 
 def _specs(
     recipe: Recipe, folder: ModelFolder, device: DeviceKind, sampling: Sampling, longest: int
-) -> tuple["LearnerSpec", str, "EngineSpec"]:
+) -> tuple["LearnerSpec", "EngineSpec"]:
     from megarl.rollout.backends import ENGINES
     from megarl.rollout.engine import EngineSpec
     from megarl.training.backends import check_spec
@@ -134,6 +135,7 @@ def _specs(
     rollout = recipe.rollout
     dtype, name = recipe.model.dtype_on(device), rollout.engine_on(device)
     engine = EngineSpec(
+        name,
         folder.path,
         folder.architecture,
         dtype,
@@ -150,4 +152,4 @@ def _specs(
     )
     ENGINES[name].check(engine)
     check_spec(actor)
-    return actor, name, engine
+    return actor, engine

@@ -11,8 +11,8 @@ from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.planner.layouts import engine_obstacle
 from megarl.planner.models import Models
+from megarl.planner.obstacles import engine_obstacle
 from megarl.trainer.preflight.job import Job, ServedJudgeSpec
 from megarl.trainer.preflight.sizes import check_tokens
 from megarl.trajectory import Sampling
@@ -69,7 +69,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
         raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
     if obstacle := engine_obstacle("reward.judge", EngineParallel(config.tp), model):
         raise InputError(obstacle)
-    if config.tp > 1 and ENGINES[job.engine_name].embedded:
+    if config.tp > 1 and ENGINES[job.engine.name].embedded:
         raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang or vllm")
     room = min(config.max_prompt_tokens, model.context - config.max_tokens)
     if room < 1:
@@ -88,7 +88,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
         metrics=False,
         routes=False,
     )
-    ENGINES[job.engine_name].check(replace(engine, args={}))
+    ENGINES[job.engine.name].check(replace(engine, args={}))
     sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))
     return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 

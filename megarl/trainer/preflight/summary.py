@@ -38,7 +38,7 @@ def _describe_role(job: Job, role: str) -> str:
     where = f" on {pool[0]}-{pool[-1]}" if len(job.placement.pools) > 1 else ""
     if role == "rollout":
         groups = _above_one(job.recipe.rollout, "ep", "dp")
-        return f"{job.engine_name}{where} at tp={parallel.tp}{groups} with {copies} replica(s)"
+        return f"{job.engine.name}{where} at tp={parallel.tp}{groups} with {copies} replica(s)"
     stages = f"pp={parallel.pp}{_above_one(parallel, 'vpp', 'cp', 'ep')}"
     config = learner_config(job.recipe, role)
     lora, name = f" with LoRA of rank {config.lora.rank}" if config.lora else "", _BACK_ENDS[config.backend]

@@ -15,7 +15,7 @@ from megarl.data.packing import context_share, pack
 from megarl.errors import InputError
 from megarl.training.attention import PackedInputs
 from megarl.training.fsdp.network import Network, Shortcuts, layers_of
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, as_if_sampled
 from megarl.weights.hf_model import give_memory, skeleton
 
 _WINDOW = 4  # shorter than the sequences, so that a window which only a mask applies is missed, and shows
@@ -79,7 +79,7 @@ def _packs(model: Any) -> bool:
     if any(mark in settings for mark in _LENGTH_DEPENDENT):
         return False
     prompts = Prompt(np.arange(1, 4, dtype=np.int32)), Prompt(np.arange(9, 3, -1, dtype=np.int32))
-    answers = [_answer(prompts[index > 0], np.arange(index + 2, index + 9, dtype=np.int32)) for index in range(3)]
+    answers = [as_if_sampled(prompts[index > 0], np.arange(index + 2, index + 9, dtype=np.int32)) for index in range(3)]
     alone = []
     for answer in answers:
         tokens = torch.from_numpy(np.concatenate([answer.prompt.tokens, answer.response[:-1]])).long()
@@ -87,8 +87,3 @@ def _packs(model: Any) -> bool:
     network = Network(model, Shortcuts(), 1.0)
     packed = network.predicting(PackedInputs.of(context_share(pack(answers, 1), 0, 1), torch.device("cpu")))
     return bool((packed - torch.cat(alone)).norm() < 1e-5 * packed.norm())
-
-
-def _answer(prompt: Prompt, tokens: Any) -> Trajectory:
-    sampled = np.ones(len(tokens), bool), np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int32)
-    return Trajectory(prompt, 0, 0, tokens, *sampled, "length")

@@ -18,13 +18,8 @@ from megarl.weights.sync.buckets import as_matrix
 Loader = Callable[[Layout, Mapping[str, Tensor]], None]
 
 
-def load_weights(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
-    """A critic that is made from a causal model keeps its new head."""
-    loader(folder)(layout, parameters)
-
-
 def loader(folder: ModelFolder) -> Loader:
-    """`load_weights` for many calls, from any thread. No file stays mapped between them."""
+    """For many calls, from any thread; no file stays mapped between them. A critic of a causal model keeps its head."""
     if folder.megatron:
         return functools.partial(_load_chunks, folder, ChunkReader(folder.path))
     return functools.partial(_load_pretrained if folder.architecture.listed else _load_safetensors, folder)

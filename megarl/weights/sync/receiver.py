@@ -120,10 +120,6 @@ class StagingReceiver:
             raise RunError(f"the engine's loader left out {min(left)}; use rollout.engine=transformers")
 
 
-def receiver_for(model: nn.Module, link: Link) -> Receiver | StagingReceiver:
-    return StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
-
-
 def _empty_inbox(
     inboxes: list[Bucket], version: int, index: int, slots: list[Slot], tensors: Mapping[str, Tensor]
 ) -> None:

@@ -12,7 +12,7 @@ from megarl.config.schema import LearnerConfig
 from megarl.weights.architecture import Architecture
 from megarl.weights.layout import Layout, intersect, volume
 from megarl.weights.layouts.cuts import in_batches, whole_layout
-from megarl.weights.layouts.engines import EngineLayout, transformers_layout
+from megarl.weights.layouts.engines import ENGINE_LAYOUTS
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.plan import Round, Transfer
 
@@ -28,7 +28,7 @@ class Wiring:
     placement: Placement
     trainer: LearnerConfig
     engine: EngineParallel
-    engine_layout: EngineLayout
+    engine_name: str
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("sources", "ranks", "targets")}
@@ -46,7 +46,7 @@ class Wiring:
     @functools.cached_property
     def ranks(self) -> list[Layout]:
         model = self.model.in_words(self.itemsize)
-        return [self.engine_layout(model, self.engine, rank) for rank in range(self.engine.tp)]
+        return [ENGINE_LAYOUTS[self.engine_name](model, self.engine, rank) for rank in range(self.engine.tp)]
 
     @functools.cached_property
     def replicas(self) -> list[list[int]]:
@@ -67,7 +67,7 @@ class Wiring:
     @property
     def staged(self) -> bool:
         """Whether tensors are put together in the engine, for its own loader."""
-        return bool(self.model.listed) and self.engine_layout is not transformers_layout
+        return bool(self.model.listed) and self.engine_name != "transformers"
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]

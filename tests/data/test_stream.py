@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.schema import DataConfig
-from megarl.data.adaptive import AdaptiveStream
 from megarl.data.stream import PromptStream
 from megarl.errors import InputError, RunError
 from megarl.trajectory import Prompt
@@ -38,7 +37,7 @@ def stream(**config):
     def make(record):
         return Prompt(np.array([0]), "made", record["answer"], record["extra_info"])
 
-    return AdaptiveStream(PROMPTS, [3, 17], DataConfig(train=["a", "b"], **config), 0, make)
+    return PromptStream(PROMPTS, [3, 17], DataConfig(train=["a", "b"], **config), 0, make)
 
 
 def finish(own, drawn, reward):
@@ -46,9 +45,11 @@ def finish(own, drawn, reward):
     own.use_up(drawn)
 
 
-def test_with_no_key_set_it_is_the_plain_stream():
-    plain, own = PromptStream(PROMPTS, 0, True), stream()
-    assert [own.draw(7) for _ in range(9)] == [plain.draw(7) for _ in range(9)] and own.state() == {}
+def test_with_no_key_set_the_draw_numbers_are_the_whole_state():
+    unbroken, resumed = stream(), stream()
+    drawn = unbroken.draw(30)
+    resumed.resume(25, [3, 24], unbroken.state())
+    assert resumed.draw(7) == {number: drawn[number] for number in (3, *range(24, 30))} and unbroken.state() == {}
 
 
 def test_each_step_has_the_mixtures_shares_and_each_file_its_own_epochs():

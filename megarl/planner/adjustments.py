@@ -1,0 +1,46 @@
+"""Making a layout work that was meant for another trainer, as verl's are. No change here alters the result."""
+
+from collections.abc import Iterator
+
+from megarl.config.checks import check_layout
+from megarl.config.parallel import ParallelConfig
+from megarl.config.placement import LayoutError
+from megarl.config.schema import Recipe
+from megarl.planner.changes import Changes, changed, differing, parallel_changes
+from megarl.planner.hardware import likely_device
+from megarl.planner.layouts import nearest_layouts
+from megarl.planner.models import recipe_models
+from megarl.planner.obstacles import check_models
+from megarl.planner.phases import Budget
+from megarl.planner.search import remedies, search
+from megarl.weights.families import UnmappedError
+
+
+def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
+    try:
+        models = recipe_models(recipe, offline=False)
+    except UnmappedError as error:
+        sharded = differing(recipe, {"actor.backend": "fsdp"} | parallel_changes("actor", ParallelConfig()))
+        sharded |= differing(recipe, {"actor.recompute": "full"}) if recipe.actor.recompute == "selective" else {}
+        yield sharded, str(error).partition(";")[0]
+        models = recipe_models(recipe := changed(recipe, sharded), offline=False)
+    device = likely_device(recipe.cluster)
+    if recipe.rollout.engine_on(device.kind) == "transformers" and recipe.rollout.tp > 1:
+        yield (
+            (single := differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})),
+            "this engine is not parallel",
+        )
+        recipe = changed(recipe, single)
+    for _ in ("actor", "rollout"):
+        try:
+            check_layout(recipe)
+            check_models(recipe, models)
+        except LayoutError as error:
+            if not (nearest := nearest_layouts(recipe, models, error.role)):
+                raise
+            yield nearest[0], str(error).partition(";")[0]
+            recipe = changed(recipe, nearest[0])
+    if device.kind == "cuda" and (problems := Budget(recipe, models, device).problems()):
+        best = next((own.changes for own in search(recipe, models, device)), None)
+        if found := best or next(iter(remedies(recipe, models, device)), None):
+            yield found, f"by estimate {problems[0]}"

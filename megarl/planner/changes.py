@@ -1,0 +1,46 @@
+"""Changes to a recipe, as the planner proposes them."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from megarl.config.parallel import ParallelConfig
+from megarl.config.schema import Recipe
+
+Changes = dict[str, Any]  # values by dotted key
+M = TypeVar("M", bound=BaseModel)
+
+
+def parallel_changes(role: str, parallel: ParallelConfig) -> Changes:
+    return {f"{role}.parallel.{key}": size for key, size in parallel.model_dump().items()}
+
+
+def differing(recipe: Recipe, changes: Changes) -> Changes:
+    """Those that alter the recipe, with what they mean for the models that take turns on the actor's devices."""
+    tree, found = recipe.model_dump(), {}
+    for key, value in changes.items():
+        section, *path = key.split(".")
+        guests = [own for own in ("critic", "reference", "reward") if tree[own] and not tree[own]["devices"]]
+        for role in (section, *(guests if section == "actor" else ())):
+            holder = tree[role] if len(path) == 1 else tree[role].get(path[0])
+            if holder and holder.get(path[-1], value) != value and (len(path) > 1 or role in (section, "critic")):
+                found[".".join([role, *path])] = value
+    return found
+
+
+def changed(recipe: Recipe, changes: Changes) -> Recipe:
+    """Unchecked."""
+    for key, value in differing(recipe, changes).items():
+        recipe = _with(recipe, key.split("."), value)
+    return recipe
+
+
+def _with(section: M, path: list[str], value: Any) -> M:
+    name, *rest = path
+    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
+
+
+def as_overrides(changes: Mapping[str, Any]) -> str:
+    spelt = {None: "null", True: "true", False: "false"}
+    return " ".join(f"{key}={spelt[v] if isinstance(v, bool | None) else v}" for key, v in changes.items())

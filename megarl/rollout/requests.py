@@ -1,0 +1,99 @@
+"""What an engine is asked, and its answer, which may come in stretches under several versions of the weights."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from megarl.cluster.stash import Stash
+from megarl.errors import RunError
+from megarl.trajectory import Choices, Finish, Floats, Ints, Routes, Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Ints
+    sampling: Sampling
+    seed: int
+    group: int  # a group stays on one replica, which then computes its prompt once
+    known_routes: int = 0  # the prompt's first rows, whose routes the caller has from an earlier request
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    tokens: Ints  # [new], with the stop token if one ended it
+    log_probs: Floats  # [new], at the sampling temperature
+    versions: Ints  # [new]: the weights that chose each token
+    finish: Finish
+    routes: Routes = field(default_factory=Routes)  # if asked for: from the first row not known to the last input
+
+    def first(self, count: int) -> "Completion":
+        """As if it had stopped there."""
+        routes = self.routes.without_last(len(self.tokens) - count)
+        return Completion(self.tokens[:count], self.log_probs[:count], self.versions[:count], "stop", routes)
+
+
+class Stretch(NamedTuple):
+    """What a request produced under one version of the weights."""
+
+    tokens: list[int]
+    log_probs: list[float]
+    finish: Finish | None  # None: it was aborted
+    routes: Sequence[Choices] = ()  # in parts
+
+
+@dataclass
+class Answer:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    routes: list[Choices] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def rest(self) -> Request:
+        """With a new seed: an engine that starts its generator afresh would repeat the first tokens' noise."""
+        if not self.tokens:
+            return self.request
+        request, done = self.request, len(self.tokens)
+        seed = int(np.random.SeedSequence([request.seed, done]).generate_state(1, np.uint64)[0]) >> 1
+        sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - done)
+        prompt = np.append(request.prompt, np.array(self.tokens, np.int32))
+        return Request(prompt, sampling, seed, request.group, known_routes=len(prompt) - 1)
+
+    def add(self, stretch: Stretch, version: int) -> None:
+        self.tokens += stretch.tokens
+        self.log_probs += stretch.log_probs
+        self.versions += [version] * len(stretch.tokens)
+        self.routes += stretch.routes if stretch.tokens else ()
+        sampling = self.request.sampling  # an abort can meet a request at its last token
+        stopped = bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
+        self.finish = stretch.finish or (
+            "stop" if stopped else "length" if len(self.tokens) >= sampling.max_tokens else None
+        )
+
+    def completion(self) -> Completion:
+        assert self.finish is not None
+        tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
+        return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
+
+
+def completions_of(answers: Sequence[Answer]) -> list[Completion]:
+    """The routes of all of them are stashed together."""
+    completions, start = [answer.completion() for answer in answers], 0
+    if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
+        return completions
+    joined: Choices = np.concatenate([part for answer in answers for part in answer.routes])
+    joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
+    stash = Stash(joined)
+    for index, answer in enumerate(answers):
+        prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
+        if answer.request.sampling.routes and answer.tokens:
+            if rows != prompt + len(answer.tokens) - 1:
+                raise RunError(f"the engine gave {rows} rows of routes for {prompt + len(answer.tokens) - 1} inputs")
+            digest = hashlib.sha256(np.sort(joined[start : start + prompt]).astype(np.int16).tobytes()).digest()
+            completions[index] = replace(completions[index], routes=Routes(((stash, start, start + rows),), digest))
+        start += rows
+    return completions

@@ -1,0 +1,106 @@
+"""What SGLang and vLLM have in common: ranks in processes of their own, whose receivers take commands."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import sys
+import traceback
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from megarl.errors import RunError
+from megarl.rollout.engine import Engine, EngineSpec, Site
+from megarl.rollout.metrics import LibraryMetrics
+from megarl.rollout.requests import Request, Stretch
+from megarl.weights.sync.receiver import Link, Receiver, StagingReceiver
+
+Command = Literal["connect", "begin", "load", "finish"]
+Argument = list[str] | int | None  # every rank's link, a version, a round, or nothing
+_receivers: dict[nn.Module, Receiver | StagingReceiver] = {}  # in a rank's process
+
+
+class ServedEngine(Engine):
+    def __init__(self, spec: EngineSpec, site: Site) -> None:
+        super().__init__()
+        site.scratch.mkdir()
+        self._metrics, self._unsent_links = LibraryMetrics(), list[str]()
+        with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
+            self._launch(spec, site)
+
+    def own_metrics(self) -> Iterable[Any]:
+        return self._metrics.collect()
+
+    async def connect(self, links: Sequence[Path]) -> None:
+        self._unsent_links = list(map(str, links))  # until an update, the weights may have no memory
+
+    async def load_round(self, index: int) -> None:
+        await self._command("load", index)
+
+    async def _begin_update(self, version: int) -> None:
+        await self._settle()
+        if self._unsent_links:
+            await self._command("connect", self._unsent_links)
+            self._unsent_links = []
+        await self._command("begin", version)
+
+    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+        """A failure waits for the other requests, so that none is running in the library when this ends."""
+        stretches = []
+        for reply in await asyncio.gather(*(self._complete(own, version) for own in requests), return_exceptions=True):
+            if isinstance(reply, BaseException):
+                raise reply
+            stretches.append(reply)
+        return stretches
+
+    @abstractmethod
+    def _launch(self, spec: EngineSpec, site: Site) -> None: ...
+
+    @abstractmethod
+    async def _complete(self, request: Request, version: int) -> Stretch: ...
+
+    @abstractmethod
+    async def _settle(self) -> None:
+        """Wait until the library's scheduler, too, has let go of the requests that have ended."""
+
+    @abstractmethod
+    async def _command(self, name: Command, argument: Argument = None) -> None:
+        """Have every rank `obey`. Raises RunError with their failures."""
+
+
+def obey(model: nn.Module, rank: int, name: Command, argument: Any, rebuild: Callable[[], object]) -> str | None:
+    """Runs in a rank. `rebuild` renews what the library derives from the weights.
+
+    A failure is returned as text: SGLang would die of an exception, and vLLM would not wait for the other ranks.
+    """
+    try:
+        match name:
+            case "connect":
+                link = Link.collect(Path(argument[rank]))
+                _receivers[model] = StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
+            case "begin":
+                _receivers[model].begin(argument)
+            case "load":
+                _receivers[model].load(argument)
+            case "finish":
+                rebuild()
+                _receivers[model].finish()
+    except Exception as error:
+        return f"rank {rank}: {error if isinstance(error, RunError) else traceback.format_exc()}"
+    return None
+
+
+def expose_cuda_tools() -> None:
+    """What pip installed, for the library's processes, whether or not the environment was activated.
+
+    They build kernels with a bare `ninja`, and SGLang preloads a memory saver that needs libcudart before torch has it.
+    """
+    nvidia = importlib.util.find_spec("nvidia")
+    libraries = [f"{root}/cu13/lib" for root in (nvidia and nvidia.submodule_search_locations) or ()]
+    for variable, folders in (("PATH", [os.path.dirname(sys.executable)]), ("LD_LIBRARY_PATH", libraries)):
+        if listed := dict.fromkeys(filter(None, [*os.environ.get(variable, "").split(os.pathsep), *folders])):
+            os.environ[variable] = os.pathsep.join(listed)

@@ -1,0 +1,35 @@
+"""From a command and its recipe to the run. Heavy imports wait until the recipe has passed, so mistakes are quick."""
+
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any
+
+from megarl.cluster.devices import tune_this_process
+from megarl.config.checks import Command
+from megarl.config.loading import load_recipe
+from megarl.config.schema import Recipe
+from megarl.planner.layouts import suggesting_layouts
+from megarl.trainer.progress import Progress
+from megarl.trainer.stopping import Stop
+
+
+def load(source: str | Mapping[str, Any], overrides: Sequence[str], command: Command) -> Recipe:
+    """`load_recipe`, whose refusal of a layout also names some that work."""
+    with suggesting_layouts(with_engines=command != "sft"):
+        return load_recipe(source, overrides, command)
+
+
+def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -> Coroutine[None, None, None]:
+    """Reads and checks the data and the models, and raises InputError. Awaiting the result starts the workers."""
+    tune_this_process()
+    if command == "sft":
+        from megarl.trainer.courses.sft import run_sft
+        from megarl.trainer.preflight.supervised import prepare_sft
+
+        return run_sft(prepare_sft(recipe, progress.notice), progress, stop)
+    from megarl.trainer.preflight.prepare import prepare
+
+    job = prepare(recipe, progress.notice)
+    from megarl.trainer.courses import evaluation, replay, rl
+
+    run = evaluation.run_evaluation if command == "eval" else replay.run_replay if recipe.run.replay else rl.run_rl
+    return run(job, progress, stop)
