@@ -57,7 +57,7 @@ RUN CPATH="$CUDNN_PATH/include" pip install --constraint constraints/cuda.txt --
     "transformer-engine[core_cu13,pytorch]"
 RUN git clone --filter=blob:none https://github.com/NVIDIA/apex.git /tmp/apex \
     && git -C /tmp/apex checkout "$APEX_COMMIT" \
-    && APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-deps --no-build-isolation /tmp/apex \
+    && pip install --no-deps --no-build-isolation --config-settings "--build-option=--cpp_ext --cuda_ext" /tmp/apex \
     && rm -rf /tmp/apex \
     && python -c "import importlib.util as u; assert u.find_spec('fused_weight_gradient_mlp_cuda')"
 

@@ -164,6 +164,10 @@ def _machine(on_gpu: bool) -> Iterator[Finding]:
         yield Finding(
             "note", "locked memory", f"{gib(locked)} at most, too little for InfiniBand", "ulimit -l unlimited"
         )
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    if on_gpu and not (shutil.which("nvcc") or shutil.which(f"{toolkit}/bin/nvcc")):
+        text = "not found, and SGLang and vLLM build FlashInfer's kernels with it"
+        yield Finding("problem", "nvcc", text, "load a CUDA 13 toolkit, or set CUDA_HOME")
     try:
         sandbox_obstacle(SandboxConfig())
         yield Finding("ok", "sandbox", "bubblewrap works")

@@ -33,11 +33,9 @@ def check(
 ) -> None:
     """Check a recipe against the allocation that is to be asked for, and print its number of nodes."""
     overrides = overrides or []
-    if gpus and not nodes:
-        raise InputError("--gpus leaves the nodes to Slurm; give --nodes too, or use --gpus-per-node")
-    if gpus % (nodes or 1):
-        raise InputError(f"--gpus={gpus} does not divide over --nodes={nodes}; every node needs equally many")
-    gpus_per_node = gpus_per_node or gpus // (nodes or 1)
+    if gpus and nodes != 1:
+        raise InputError("Slurm may spread --gpus unevenly over nodes; use --gpus-per-node, or give --nodes=1")
+    gpus_per_node = gpus_per_node or gpus
     loaded = load(recipe, [*_allocation(nodes, gpus_per_node), *overrides], command)
     for key, wanted, allocated in (
         ("nodes", loaded.cluster.nodes, nodes),

@@ -71,6 +71,8 @@ def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> d
     else:
         # torch 2.15's new NCCL back end takes GPU memory for every group at once, and many of Megatron's stay idle.
         environment["TORCH_DIST_USE_NCCL2"] = os.environ.get("TORCH_DIST_USE_NCCL2", "0")
+        # Transformer Engine would compute float32 products in TF32, which torch does not.
+        environment["NVIDIA_TF32_OVERRIDE"] = os.environ.get("NVIDIA_TF32_OVERRIDE", "0")
     return environment
 
 

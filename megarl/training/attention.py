@@ -30,7 +30,7 @@ class PackedInputs:
     query_lengths: list[int]
     key_lengths: list[int]
     query_offsets: Tensor  # [segments + 1]
-    key_offsets: Tensor  # [segments + 1]
+    key_offsets: Tensor  # never the same tensor, or torch 2.15 may take cuDNN's mask, which aligns top-left
     masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # which all layers share
 
     @classmethod

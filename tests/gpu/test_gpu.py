@@ -36,11 +36,6 @@ def needs(count, *values, sglang=False):
     return pytest.param(*values, marks=[pytest.mark.gpu(count=count), *[pytest.mark.sglang] * sglang])
 
 
-@pytest.fixture(autouse=True)
-def exact_fp32(monkeypatch):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine would use TF32 for fp32 products
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("shapes", [[(8, 64), (2, 64), (2, 64)], [(4, 192), (4, 192), (4, 128)]], ids=["GQA", "latent"])
 @pytest.mark.parametrize("window", [None, 5])

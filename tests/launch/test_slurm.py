@@ -58,7 +58,8 @@ def test_a_container_wraps_each_task(tmp_path, option, expected):
     [
         ("-N2 -- run.stpes=1", "did you mean run.steps"),
         ("-N2 --gpus-per-node 3 -- actor.parallel.pp=4", "does not divide the 6 device"),
-        ("--nodes=2 --gpus=6 -- actor.parallel.tp=3", "does not divide the model's 2 key-value heads"),
+        ("--nodes=2 --gpus=6 --", "may spread --gpus unevenly"),
+        ("--nodes=1 --gpus=6 -- actor.parallel.tp=3", "does not divide the model's 2 key-value heads"),
         ("--nodes 2 -- cluster.nodes=4", "cluster.nodes=4 asks for more than the 2"),
         ("--gres gpu:2 -- cluster.devices_per_node=8", "cluster.devices_per_node=8 asks for more than the 2"),
         ("--gres=gpu:a100 -- cluster.devices_per_node=2", "asks for more than the 1"),

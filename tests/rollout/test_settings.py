@@ -1,3 +1,6 @@
+import os
+import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -6,7 +9,7 @@ from megarl.config.parallel import EngineParallel
 from megarl.errors import InputError
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Site
-from megarl.rollout.sglang.settings import engine_arguments
+from megarl.rollout.sglang.settings import engine_arguments, select_device
 
 import rigs
 
@@ -23,6 +26,8 @@ def spec(model_folder):
         ("transformers", {"args": {"max_running_requests": 0}}, "positive whole number"),
         pytest.param("sglang", {"args": {"quantization": "fp8"}}, "FP8", marks=pytest.mark.sglang),
         pytest.param("sglang", {"args": {"tp_size": 2}}, "set rollout.tp", marks=pytest.mark.sglang),
+        pytest.param("sglang", {"args": {"speculative_algorithm": "EAGLE"}}, "draft", marks=pytest.mark.sglang),
+        pytest.param("sglang", {"device": "cuda"}, "needs model.dtype=bfloat16", marks=pytest.mark.sglang),
     ],
 )
 def test_settings_that_an_engine_would_ignore_or_be_broken_by_are_refused(spec, engine, change, message):
@@ -38,3 +43,15 @@ def test_sglang_gets_the_recipe_and_on_a_gpu_the_memory_saver(spec):
     expected = {"tp_size": 4, "mem_fraction_static": 0.55, "enable_memory_saver": True, "sleep_on_idle": False}
     assert arguments.items() >= expected.items()
     assert "attention_backend" not in arguments
+
+
+def test_on_a_gpu_the_engines_processes_find_what_pip_installed(tmp_path, monkeypatch):
+    (tmp_path / "nvidia").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.setattr(os, "environ", {"PATH": "/nowhere", "LD_LIBRARY_PATH": "/mine"})
+    for _ in range(2):
+        select_device("cuda")
+    libraries = os.environ["LD_LIBRARY_PATH"].split(":")
+    assert libraries[0] == "/mine" and libraries.count(f"{tmp_path}/nvidia/cu13/lib") == 1
+    assert shutil.which(os.path.basename(sys.executable), path=os.environ["PATH"]) == sys.executable

@@ -221,6 +221,7 @@ def test_prompts_are_measured_as_the_engine_gets_them(recipe):
         ("actor.megatron_args.recompute_num_layer=1", "did you mean recompute_num_layers"),
         ("actor.megatron_args.hidden_size=8", "hidden_size cannot be set"),
         ("actor.megatron_args.rotary_interleaved=true", "would change what the model computes"),
+        ("actor.megatron_args.use_te_activation_func=true", "only code that megarl replaces"),
         ("actor.megatron_args.num_moe_experts=4", "routing follows from the model"),
         ("actor.megatron_args.recompute_granularity=often", "Megatron refuses"),
     ],

@@ -10,6 +10,7 @@ from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
+from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
@@ -28,6 +29,8 @@ _RESERVED = {
     "quantization": "FP8 and other quantised rollout are not offered yet",
     "ep_size": "set rollout.ep",
     **dict.fromkeys(("attn_dp_size", "dp_size", "enable_dp_attention"), "set rollout.dp"),
+    "enable_memory_saver": "without it, a sleeping engine would keep its memory",
+    "speculative_algorithm": "a draft model would get no weights",
     "pp_size": "replicas have no pipeline",
     "enable_return_routed_experts": "set algorithm.routing_replay",
     "json_model_override_args": "the trainer would not see the change; edit the model's config.json",
@@ -53,6 +56,8 @@ def check(spec: EngineSpec) -> None:
     model = spec.architecture
     if model.family == "mixtral" and (model.rope_scaling or model.heads * model.head_dim != model.hidden):
         raise InputError("SGLang's Mixtral ignores head_dim and RoPE scaling; use rollout.engine=transformers")
+    if spec.device == "cuda" and spec.dtype == "float32" and "attention_backend" not in spec.args:
+        raise InputError("SGLang's GPU attention needs model.dtype=bfloat16; use that, or rollout.engine=transformers")
     check_reserved("rollout.engine_args", spec.args, _RESERVED)
     if spec.args:  # the import takes seconds
         select_device(spec.device)
@@ -70,6 +75,7 @@ def select_device(device: str) -> None:
         filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
     else:
+        expose_cuda_tools()
         os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
         os.environ["SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"] = "0"  # it would reorder the rows of the experts' weights
 
@@ -105,7 +111,9 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "host": LOOPBACK,
         "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }
-    arguments |= _cpu_arguments(spec) if spec.device == "cpu" else {"enable_memory_saver": True}
+    # Sleep discards all but buffers, and some models outside the weight map have constants that no update writes.
+    on_gpu = {"enable_memory_saver": True, "enable_weights_cpu_backup": bool(spec.architecture.listed)}
+    arguments |= _cpu_arguments(spec) if spec.device == "cpu" else on_gpu
     return arguments | (_expert_arguments(spec) if spec.architecture.experts else {}) | dict(spec.args)
 
 

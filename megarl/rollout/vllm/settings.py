@@ -9,6 +9,7 @@ from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec
+from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.vllm.plugins import CPU_VARIABLE
 
 _CPU_CACHE_BYTES = 1 << 30
@@ -70,6 +71,8 @@ def prepare_environment(device: str) -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if device == "cpu" else "WARNING")
     if device == "cpu":
         os.environ.update({CPU_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"})  # compiling would need a C++ toolchain
+    else:
+        expose_cuda_tools()
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:

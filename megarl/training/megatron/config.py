@@ -19,12 +19,12 @@ _REFUSED = {
     "it would change what the model computes": """
         rotary_* no_rope_freq mrope_section window_* softmax_* qk_* attention_output_gate multi_latent_attention
         experimental_attention_variant layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
-        glu_linear_offset activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
+        glu_linear_offset *glu_interleave* activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
     """,
     "routing follows from the model, with aux_loss_coef and algorithm.routing_replay": """
         num_moe_experts moe_router_* moe_aux_* moe_z_* moe_input_jitter_eps moe_enable_routing_replay *capacity*
         moe_token_drop* moe_apply_probs_on_input moe_latent_size moe_shared_expert_gate moe_layer_recompute
-        overlap_moe_* moe_extended_tp moe_use_legacy_grouped_gemm
+        overlap_moe_* overlap_dispatch_* moe_extended_tp moe_use_legacy_grouped_gemm
     """,
     "megarl divides the context itself, by `parallel.cp`": "*context_parallel* cp_comm_type",
     "the pipeline follows from `parallel`, with its vpp, first_layers and last_layers": """
@@ -33,7 +33,7 @@ _REFUSED = {
     "megarl trains in float32 or bfloat16": "fp16 fp8* fp4* *autocast* quant_recipe",
     "it reaches only code that megarl replaces": """
         attention_backend attention_softmax_in_fp32 masked_softmax_fusion apply_query_key_layer_scaling
-        cross_entropy_* defer_embedding_wgrad_compute *init_method_std
+        cross_entropy_* defer_embedding_wgrad_compute *init_method_std use_te_activation_func
     """,
     "micro-batches vary in length": "*cuda_graph* tp_comm_*",
 }

@@ -49,7 +49,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
                 layer.register_forward_pre_hook(_hand_to_router, with_kwargs=True)
                 for parameter in layer.mlp.experts.parameters():
                     parameter.allreduce = False  # at ep=1 Megatron would not sum their gradients over tensor ranks
-            elif not (config.bias_activation_fusion or config.use_te_activation_func):
+            elif not config.bias_activation_fusion:
                 use_lean_swiglu(layer.mlp)
         self._frequencies = rotary_frequencies(model).to(device).repeat(2)  # not a buffer, so that it stays fp32
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
