@@ -1,6 +1,8 @@
 """A loop of your own: sample a group, and imitate its best answer.
 
 python examples/best_of_n.py quickstart run.dir=runs/best_of_n
+
+It drives megarl's internal parts, which may change in any release. Pin the version that you build on.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""Training from Python. Import these names from `megarl`."""
 
 import asyncio
 import os

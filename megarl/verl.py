@@ -5,6 +5,16 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+__all__ = [
+    "BaseInteraction",
+    "BaseTool",
+    "OpenAIFunctionParametersSchema",
+    "OpenAIFunctionPropertySchema",
+    "OpenAIFunctionSchema",
+    "OpenAIFunctionToolSchema",
+    "ToolResponse",
+    "rollout_trace_op",
+]
 F = TypeVar("F")
 
 

@@ -21,7 +21,7 @@ from megarl.data.tokenizer import Tools
 from megarl.rewards.terms import finite
 from megarl.rollout.requests import Completion, Request
 from megarl.rollout.router import Router
-from megarl.trajectory import Finish, Ints, Messages, Trajectory
+from megarl.trajectory import Finish, Ints, Messages, Prompt, Trajectory
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,14 @@ class Stage:
 
 
 class Chat:
+    prompt: Prompt
+    done: bool  # a tool or an interaction has ended the episode
+    metrics: Counter[str]
+
     def __init__(self, episode: Episode, stage: Stage, tools: ToolSession) -> None:
-        self.prompt, self.tools = episode.prompt, tools
-        self.done = False  # a tool or an interaction has ended the episode
+        self.prompt, self.done, self.metrics, self.tools = episode.prompt, False, Counter(), tools
         self.limit: LimitReached | None = None  # what has refused the latest turn
         self.engine_error: Exception | None = None  # the run's to handle, even if a loop has caught it
-        self.metrics: Counter[str] = Counter()
         self._episode, self._stage, self._config = episode, stage, stage.config
         self._histories = [History(list(self.prompt.messages), tools.schemas)]
         self._current = self._histories[0]
@@ -98,6 +100,8 @@ class Chat:
         """A URL and key for an OpenAI client, whose requests become this episode's turns."""
         async with self._stage.endpoint.serving(self) as address:
             yield address
+
+    # The rest is internal, for the endpoint and the runner.
 
     @property
     def histories(self) -> Sequence[History]:

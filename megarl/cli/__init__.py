@@ -1,1 +1,1 @@
-"""Argument parsing and terminal output."""
+"""Argument parsing and terminal output. Internal."""

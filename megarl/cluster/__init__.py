@@ -1,1 +1,1 @@
-"""Worker processes, and typed calls to the objects that live in them."""
+"""Worker processes, and typed calls to the objects that live in them. Internal."""

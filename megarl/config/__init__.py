@@ -1,1 +1,1 @@
-"""The recipe: its typed schema, and how it is read from YAML and the command line."""
+"""The recipe: its typed schema, and how it is read from YAML and the command line. Internal."""

@@ -1,1 +1,1 @@
-"""Publishing the trainer's weights to the engines, and deciding who holds device memory when."""
+"""Publishing the trainer's weights to the engines, and deciding who holds device memory when. Internal."""

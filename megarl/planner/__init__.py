@@ -1,1 +1,1 @@
-"""Memory and layout estimates, from metadata alone. Nothing here imports torch."""
+"""Memory and layout estimates, from metadata alone. Nothing here imports torch. Internal."""

@@ -1,1 +1,1 @@
-"""A run folder as one self-contained page."""
+"""A run folder as one self-contained page. Internal."""

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: the only package that knows every part."""
+"""The training loop and what surrounds it: the only package that knows every part. Internal."""

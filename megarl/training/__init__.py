@@ -1,1 +1,1 @@
-"""The learner: its interface, what every back end shares, and the back ends."""
+"""The learner: its interface, what every back end shares, and the back ends. Internal."""

@@ -1,1 +1,1 @@
-"""One map of where every weight lives. Loading, export and sync all intersect two layouts and copy."""
+"""One map of where every weight lives. Loading, export and sync all intersect two layouts and copy. Internal."""

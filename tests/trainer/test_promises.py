@@ -1,0 +1,48 @@
+"""The metric names and files that later releases keep, from runs that between them have every one."""
+
+import re
+
+import pyarrow.parquet as pq
+import pytest
+
+import chats
+import tiny
+from promises import assert_as_promised
+from rigs import read_jsonl, train, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+EVERYTHING = (
+    "algorithm={name: ppo, kl_coef: 0.01, routing_replay: true}",
+    "actor.aux_loss_coef=0.01",
+    "critic.aux_loss_coef=0.01",
+    "agent={interactions: user.py:user, max_turns: 2, max_turn_tokens: 4}",
+    "reward.function=user.py:reward",
+    "rollout={max_response_tokens: 64, val: {temperature: 1, samples_per_prompt: 2}}",
+    "cluster={devices_per_node: 2, placement: split}",
+    "run={steps: 1, max_staleness: 1, save_rollouts: true, save_hf: true, profile_steps: 1, prometheus: true}",
+)
+USER = """
+def user(messages): return "more"
+def reward(solution_str, **_): return {"score": len(solution_str), "pred": "x", "NAME": 1}
+"""
+
+
+async def test_a_runs_metrics_and_files_have_the_promised_names(recipe, tmp_path, on_the_shared_ray):
+    tiny.save_model("qwen3-moe", tmp_path / "model", vocab_size=260, eos_token_id=0, max_position_embeddings=2048)
+    chats.save_tokenizer("plain", tmp_path / "model")
+    (tmp_path / "user.py").write_text(USER)
+    rows = write_jsonl(tmp_path / "both.jsonl", [{"prompt": "1+1", "response": "2", "data_source": "SOURCE"}])
+    shared = [f"model.path={tmp_path}/model", f"data={{train: {rows}, val: {rows}, max_prompt_tokens: 128}}"]
+    await train(recipe(*shared, *(key.replace("user.py", f"{tmp_path}/user.py") for key in EVERYTHING)))
+    await train(recipe(*shared, f"run={{steps: 1, dir: {tmp_path}/sft}}", command="sft"), command="sft")
+
+    names = {name for run in ("run", "sft") for row in read_jsonl(tmp_path / run / "metrics.jsonl") for name in row}
+    assert_as_promised("metrics", names)
+
+    folder = tmp_path / "run"
+    paths = (str(path.relative_to(folder)) for path in folder.rglob("*"))
+    found = [path for path in paths if not re.search(r"(^|/)\.|^tensorboard/|^checkpoints/.*/.*/", path)]
+    found += [f"samples: {field}" for field in read_jsonl(folder / "samples/train_1.jsonl")[0]]
+    found += [f"rollouts: {column}" for column in pq.read_schema(folder / "rollouts/step_1.parquet").names]
+    assert_as_promised("run_folder", found)
