@@ -9,6 +9,8 @@ ENGINE ?= sglang
 PINS := constraints/$(if $(filter cuda-vllm,$(DEVICE)-$(ENGINE)),vllm,$(DEVICE)).txt
 PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST_ARGS ?=
+# For test-gpu: the interpreter of an environment to test as it is, such as a container's.
+GPU_PYTHON ?=
 IMAGE_DEVICE ?= cuda
 BUILD_ARGS ?=
 BENCHMARKS ?= peer savings sync overhead growth
@@ -17,7 +19,7 @@ BENCH_ARGS ?=
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo bench test test-fast test-full test-gpu test-latest lint lint-image image
+.PHONY: install demo bench test test-fast test-full test-gpu test-wheel test-latest lint lint-image image
 
 install: $(VENV)/.dev $(VENV)/.engines
 
@@ -37,8 +39,14 @@ test-fast: $(VENV)/.dev
 test-full: install
 	$(BIN)/pytest -m "not gpu" $(PYTEST_ARGS)
 
-test-gpu: install
-	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+# An engine that cannot be installed, or an environment without Ray, only skips the tests that need it.
+test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	test -n "$(GPU_PYTHON)" || $(MAKE) install || echo "Going on without $(ENGINE)."
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu -m gpu $(PYTEST_ARGS)
+
+test-wheel:
+	PYTHON="$(PYTHON)" tests/wheel.sh $(PINS)
 
 test-latest: $(LATEST)/.ready
 	$(LATEST)/bin/python -c "from importlib.metadata import version; print('megatron-core', version('megatron-core'))"
@@ -51,7 +59,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck .ci/run launch/*.sh
+	$(BIN)/shellcheck .ci/run launch/*.sh tests/*.sh
 
 lint-image:
 	npx --yes dockerfile-utils@0.16.3 lint Dockerfile

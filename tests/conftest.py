@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import json
 import os
 import platform
 import shutil
@@ -22,6 +23,8 @@ def pytest_runtest_setup(item):
         needed = item.get_closest_marker("gpu").kwargs.get("count", 1)
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
+        if needed > 1 and importlib.util.find_spec("ray") is None:
+            pytest.skip("several devices need Ray, which is not installed")
     for engine in filter(item.get_closest_marker, ("sglang", "vllm")):
         if item.get_closest_marker("gpu") and importlib.util.find_spec(engine) is None:
             pytest.skip(f"{engine} is not installed")
@@ -55,6 +58,27 @@ def model_folder(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture
+def recipe(model_folder, tmp_path):
+    from megarl.config.loading import load_recipe
+
+    from rigs import write_jsonl
+
+    shutil.copy(Path(__file__).parent / "support/user_rewards.py", tmp_path / "rewards.py")
+    rows = [{"prompt": f"{i} + {i * i}", "data_source": "ab"[i % 2], "extra_info": {"row": i}} for i in range(7)]
+    base = {
+        "model": {"path": str(model_folder("qwen3"))},
+        "data": {"train": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "max_prompt_tokens": 32},
+        "rollout": {"engine": "transformers", "samples_per_prompt": 4, "max_response_tokens": 6},
+        "actor": {"optimizer": {"lr": 1e-2}},
+        "reward": {"function": "rewards.py:digits", "workers": 1},
+        "cluster": {"device": "cpu"},
+        "run": {"dir": str(tmp_path / "run"), "steps": 2, "prompts_per_step": 4},
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(base))
+    return lambda *overrides, command="train": load_recipe(str(tmp_path / "recipe.yaml"), overrides, command)
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def _version(name: str) -> str | None:
 
 
 def _unmet(package: str, extra: str = "") -> Iterator[tuple[Requirement, str | None]]:
-    for wanted in map(Requirement, metadata.requires(package) or []):
+    for wanted in map(Requirement, (_version(package) and metadata.requires(package)) or []):
         applies, found = not wanted.marker or wanted.marker.evaluate({"extra": extra}), _version(wanted.name)
         if applies and (found is None or not wanted.specifier.contains(found, prereleases=True)):
             yield wanted, found

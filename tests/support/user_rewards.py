@@ -1,0 +1,31 @@
+"""A user's scorers. The `recipe` fixture saves them as rewards.py."""
+
+
+def digits(solution_str, extra_info, **_):
+    return {"score": sum(c.isdigit() for c in solution_str) / 6, "row": extra_info["row"]}
+
+
+def coin(solution_str, extra_info, **_):
+    side = sum(map(ord, solution_str)) % 2 if extra_info["row"] % 2 else 1
+    return {"score": side, "pred": side}
+
+
+def length(solution_str, **_):
+    return 1 + sum(map(ord, solution_str)) / 100
+
+
+def flaky(solution_str, extra_info, **_):
+    return len(solution_str) / extra_info["row"] if solution_str != "0" else 0  # which is the trial's answer
+
+
+def fragile(solution_str, **_):
+    return {"0": 0}[solution_str]
+
+
+def sleepy(solution_str, **_):
+    __import__("time").sleep(60 * (solution_str == "0"))
+    return len(solution_str)
+
+
+def broken(**_):
+    raise KeyError("a bug in the scorer")
