@@ -15,6 +15,8 @@ from megarl.errors import InputError
 
 from chats import Theatre, call, outputs
 
+pytestmark = pytest.mark.slow
+
 END = "<|im_end|>"
 TOOLS = '''
 import asyncio, os, sqlite3, sys, time
@@ -192,7 +194,6 @@ async def test_whatever_a_call_does_becomes_a_bounded_error_and_the_episode_goes
         assert trajectory.episode_metrics == {"tool_calls": 1, "tool_errors": 1, "timed_out": 0}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "expected"), [("crash", "process died"), ("hold", "still running")])
 async def test_a_call_that_takes_its_process_down_harms_no_other(stage, kind, expected):
     found = await one_call_each(stage, *(call("trouble", {"kind": own}) for own in ("nap", kind, "nap")))
@@ -266,7 +267,6 @@ async def test_an_interaction_answers_scores_and_ends(folder):
     assert "the interaction Guess failed" in broken.failure and "ValueError" in broken.failure
 
 
-@pytest.mark.slow
 async def test_a_real_mcp_server_is_a_tool_and_comes_back_after_a_crash_or_a_hang(folder):
     server = {"mcp": ["python", f"{folder}/server.py"], "only": ["divide", "crash", "freeze"], "config": {"UNIT": "kg"}}
     divide = [call("divide", {"a": 12, "b": b}) + END for b in (4, 0, 6)]
@@ -280,7 +280,6 @@ async def test_a_real_mcp_server_is_a_tool_and_comes_back_after_a_crash_or_a_han
     assert not [p for p in psutil.process_iter(["cmdline"]) if f"{folder}/server.py" in str(p.info["cmdline"])]
 
 
-@pytest.mark.slow
 async def test_an_mcp_server_is_reached_by_url(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,7 +1,11 @@
 import os
 import subprocess
 
+import pytest
+
 from commands import MEGARL
+
+pytestmark = pytest.mark.slow
 
 
 def doctor(**variables):

@@ -13,6 +13,8 @@ import pytest
 from hosts import require, start_slurm, two_hosts, wait_until
 from rigs import column, read_jsonl, saved_steps
 
+pytestmark = pytest.mark.slow
+
 SUBMIT = Path(__file__).parents[2] / "launch/slurm_submit.sh"
 AWKWARD = 'it\'s a "run" $HOME `id`'
 
@@ -117,7 +119,6 @@ def assert_nothing_is_left(hosts):
     wait_until(lambda: not left(), left, 30)
 
 
-@pytest.mark.slow
 def test_a_job_on_two_nodes_trains_and_leaves_nothing_behind(slurm, tmp_path, tiny_run):
     job = Job(slurm, tmp_path, "-N2", "--", *tiny_run[1:], "data.val=null", "actor.parallel.tp=2")
     assert job.end() == ("COMPLETED", 0), job.log()
@@ -127,7 +128,6 @@ def test_a_job_on_two_nodes_trains_and_leaves_nothing_behind(slurm, tmp_path, ti
 
 
 @pytest.mark.full
-@pytest.mark.slow
 def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_another(slurm, tmp_path, tiny_run):
     recipe = [*tiny_run[1:], "run={steps: 30, save_every: 0}", "data.val=null"]
     job = Job(slurm, tmp_path, "-N2", "--gres=gpu:2", "--", *recipe, f"run.dir={AWKWARD}", "actor.parallel.tp=2")
@@ -159,7 +159,6 @@ def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_a
 
 
 @pytest.mark.full
-@pytest.mark.slow
 @pytest.mark.sglang
 def test_an_sglang_replica_spans_the_nodes_and_the_job_outlives_pre_emption(slurm, tmp_path, tiny_run):
     layout = ["rollout.engine=sglang", "rollout.tp=2", "actor.parallel.pp=2", "data.val=null", "run.steps=12"]
@@ -175,7 +174,6 @@ def test_an_sglang_replica_spans_the_nodes_and_the_job_outlives_pre_emption(slur
     assert_nothing_is_left(slurm)
 
 
-@pytest.mark.slow
 def test_a_limit_too_short_for_a_step_fails_the_job_and_does_not_requeue_it(slurm, tmp_path, tiny_run):
     job = Job(slurm, tmp_path, "--time=2", "--", *tiny_run[1:])
     wait_until(lambda: any("slurm task" in line and "srun" in line for line in slurm.commands()), job.log)
@@ -183,7 +181,6 @@ def test_a_limit_too_short_for_a_step_fails_the_job_and_does_not_requeue_it(slur
     assert job.end() == ("FAILED", 0) and "the time limit came before" in job.log(), job.log()
 
 
-@pytest.mark.slow
 def test_a_node_that_never_joins_is_named(slurm, tmp_path, tiny_run):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\n[ "$SLURMD_NODENAME" != n2 ] && exec {sys.executable} "$@"\n')

@@ -12,6 +12,8 @@ from megarl.errors import InputError
 
 from commands import MEGARL
 
+pytestmark = pytest.mark.slow
+
 GIB = 1 << 30
 
 

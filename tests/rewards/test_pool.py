@@ -11,6 +11,8 @@ from megarl.trajectory import Prompt
 
 import tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = Prompt(np.zeros(1, np.int32), "sums", "6", {"index": 3})
 SOURCE = """
 import os, signal, subprocess

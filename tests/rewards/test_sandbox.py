@@ -9,6 +9,8 @@ from megarl.errors import InputError
 from megarl.rewards.code import unit_tests
 from megarl.rewards.sandbox import run_python, sandbox_obstacle
 
+pytestmark = pytest.mark.slow
+
 CONFIG = SandboxConfig(timeout_s=3, memory_mib=256)
 ADD = "def add(a, b):\n    return a + b\n"
 STREAMS = json.dumps({"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10"]})

@@ -205,3 +205,19 @@ def test_a_jobs_memory_limit_counts_and_its_page_cache_does_not(tmp_path, line, 
         (group / limit).write_text(size + "\n")
         (group / "memory.stat").write_text(counts)
     assert free_host_bytes(tmp_path, tmp_path / "membership") == 600
+
+
+async def test_a_checkpoint_gets_its_name_only_once_its_files_and_the_metrics_are_on_the_disk(
+    recipe, tmp_path, monkeypatch
+):
+    flushed, fsync, run = [], os.fsync, tmp_path / "run"
+
+    def noting(descriptor):
+        flushed.append((os.fstat(descriptor).st_ino, (run / "checkpoints/step_2").exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    await train(recipe("run.save_in_background=false"))
+    for file in (*(run / "checkpoints/step_2").rglob("*"), run / "metrics.jsonl", run / "config.yaml"):
+        assert (file.stat().st_ino, False) in flushed, file
+    assert ((run / "checkpoints").stat().st_ino, True) in flushed

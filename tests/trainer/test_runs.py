@@ -12,6 +12,7 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.courses.scoring import open_rule_scoring
+from megarl.trainer.logs.rollouts import load_rollouts
 from megarl.trainer.logs.run_folder import open_run_folder
 from megarl.trainer.preflight.prepare import prepare
 
@@ -259,3 +260,20 @@ async def test_a_run_outlives_a_lost_tool_process_but_not_one_that_is_always_los
     with pytest.raises(RunError, match=r"3 batches in a row.*state died"):
         await train(recipe(f"agent.interactions={tmp_path}/user.py:crash", "run.steps=5"))
     assert column(tmp_path / "run", "reward/failed") == [16, 16]
+
+
+async def test_validation_does_not_sample_with_trainings_noise(recipe, tmp_path):
+    same = "rollout.val={temperature: 1, samples_per_prompt: 4}", "data.shuffle=false", "run.prompts_per_step=7"
+    await train(recipe(*same, f"data.val={tmp_path}/rows.jsonl", "run={steps: 1, save_every: 0}"))
+    validated, trained = (read_jsonl(tmp_path / f"run/samples/{name}.jsonl") for name in ("val_0", "train_1"))
+    assert [s["prompt"] for s in validated] == [s["prompt"] for s in trained]
+    assert sum(ours["response"] == theirs["response"] for ours, theirs in zip(validated, trained, strict=True)) < 7
+
+
+async def test_the_turn_weight_applies_to_each_turn_as_to_the_total(recipe, tmp_path):
+    (tmp_path / "user.py").write_text("from megarl.agents import Reply\ndef pay(messages):\n    return Reply('1', 3)\n")
+    agent = f"agent={{interactions: '{tmp_path}/user.py:pay', max_turns: 2, max_turn_tokens: 2}}"
+    reward = "reward={function: null, rule_weight: 0, turn_weight: 0.5}"
+    await train(recipe(agent, reward, "rollout.max_response_tokens=32", "run={steps: 1, save_rollouts: true}"))
+    episodes = load_rollouts(tmp_path / "run/rollouts/step_1.parquet")
+    assert {(t.reward, *(turn.reward for turn in t.turns)) for t in episodes} == {(3, 1.5, 1.5)}
