@@ -40,7 +40,7 @@ def test_the_python_names_are_the_promised_ones():
         owner, _, member = name.rpartition(".")
         if owner in public and (hasattr(public[owner], member) or member in inspect.get_annotations(public[owner])):
             found.append(described(name, getattr(public[owner], member, None)))
-        assert owner.startswith("megarl.verl.") or re.search(rf"`[^`\n]*\b{member}\b", MANUAL), f"{name} has no entry"
+        assert name.startswith("megarl.verl.") or re.search(rf"`[^`\n]*\b{member}\b", MANUAL), f"{name} has no entry"
     assert_as_promised("python", found)
 
 

@@ -142,7 +142,7 @@ class OptimizerConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Count = Field(description="Train a [low-rank adapter](backends.md#lora) of this rank, and freeze the model.")
+    rank: Count = Field(description="Train a [low-rank adapter](models.md#lora) of this rank, and freeze the model.")
     alpha: Positive = Field(32.0, description="The adapter's output is scaled by `alpha / rank`.")
     targets: Files | None = Field(None, description="Linear layers by name, such as `q_proj`. null: all but the head.")
     export: Literal["merged", "adapter"] = Field(
@@ -151,7 +151,7 @@ class LoraConfig(Section):
 
 
 class LearnerConfig(Section):
-    backend: Literal["megatron", "fsdp"] = Field("megatron", description="[What trains the model](backends.md).")
+    backend: Literal["megatron", "fsdp"] = Field("megatron", description="[What trains the model](models.md).")
     parallel: ParallelConfig = ParallelConfig()
     fsdp_size: Count | None = Field(None, description="With `fsdp`, the devices that divide one copy. null: all.")
     lora: LoraConfig | None = None

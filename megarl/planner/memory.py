@@ -1,4 +1,4 @@
-"""The bytes that one rank needs. docs/planning.md gives these formulas in words."""
+"""The bytes that one rank needs. docs/scale.md gives these formulas in words."""
 
 import functools
 import math

@@ -20,6 +20,7 @@ from megarl.config.schema import AlgorithmConfig, ClusterConfig
 from megarl.data.packing import context_share, pack
 from megarl.training.attention import PackedInputs, packed_attention
 from megarl.training.learner import Learner
+from megarl.training.offload import Offloader
 from megarl.training.state_files import StateFiles
 from megarl.weights.files.megatron import write_index
 from megarl.weights.sync.buckets import Bucket
@@ -125,6 +126,12 @@ async def test_offload_returns_memory_to_the_device(tmp_path):
         assert torch.cuda.mem_get_info()[0] - free > 0.9 * sum(held.values())
         await actor.ranks.call(Learner.restore, "weights")
         torch.testing.assert_close((await probe.call(LearnerProbe.weights))[0], before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_offload_buffers_are_pinned():
+    (offloader := Offloader()).offload([torch.ones(100_001, device="cuda")])
+    assert {host.is_pinned() for buffers in offloader._host.values() for host in buffers} == {True}
 
 
 @pytest.mark.gpu
