@@ -87,3 +87,9 @@ def test_a_turns_reward_lies_on_its_last_token_whatever_is_read_after_it(observe
 
 def test_the_overlong_penalty_rises_over_the_tokens_that_it_is_given():
     assert [overlong_penalty(length, 100, 40) for length in (59, 60, 70, 100)] == [0, 0, 0.25, 1]
+
+
+def test_an_episode_is_as_overlong_as_its_longest_history():
+    sampled = [1] * 7 + [0] + [1] * 9  # the second history's prompt is one token
+    episode = trajectory([1], [3] * len(sampled), sampled=sampled, restarts=(7,), reward=1.0)
+    assert advantages([episode], advantage="returns", overlong_penalty=1, overlong_tokens=4) == [0.25]

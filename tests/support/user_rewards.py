@@ -10,6 +10,16 @@ def coin(solution_str, extra_info, **_):
     return {"score": side, "pred": side}
 
 
+def coin_with_a_failure(solution_str, extra_info, trajectory, **_):
+    assert trajectory.sample != 1
+    return coin(solution_str, extra_info)
+
+
+def greedy_fails_on_odd_rows(extra_info, trajectory, **_):
+    assert trajectory.sample < 100 or extra_info["row"] % 2 == 0
+    return 1
+
+
 def length(solution_str, **_):
     return 1 + sum(map(ord, solution_str)) / 100
 

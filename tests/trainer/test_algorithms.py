@@ -91,15 +91,17 @@ async def test_ppo_in_bf16_takes_turns_on_the_device_and_warms_its_critic_up(rec
 
 
 @pytest.mark.parametrize(("rounds", "uniform"), [(8, 0), (2, 1)])
-async def test_dynamic_sampling_replaces_equal_groups_until_its_bound(recipe, tmp_path, rounds, uniform):
+async def test_dynamic_sampling_replaces_groups_that_are_equal_but_for_failures_until_its_bound(
+    recipe, tmp_path, rounds, uniform
+):
     keys = (
         "algorithm.name=dapo",
         f"algorithm.max_sampling_rounds={rounds}",
-        f"reward.function={tmp_path}/rewards.py:coin",
+        f"reward.function={tmp_path}/rewards.py:coin_with_a_failure",
     )
     await train(recipe(*keys, "data.shuffle=false", "rollout.samples_per_prompt=12", "run.steps=1"))
     samples = read_jsonl(tmp_path / "run/samples/train_1.jsonl")
-    groups = {s["group"]: {t["reward"] for t in samples if t["group"] == s["group"]} for s in samples}
+    groups = {s["group"]: {t["reward"] for t in samples if t["group"] == s["group"]} - {None} for s in samples}
     # Only rows 1, 3 and 5 of the 7 give unequal rewards, so the fourth useful group is draw 8.
     assert (len(groups), sum(len(rewards) == 1 for rewards in groups.values())) == (4, uniform)
     assert column(tmp_path / "run", "training/prompts_drawn") == [8 if uniform else 11]
@@ -122,6 +124,13 @@ async def test_remax_subtracts_a_greedy_answers_reward(recipe, tmp_path, monkeyp
         [t.reward - own for t, own in zip(seen, greedy, strict=True)]
     )
     assert all(greedy)
+
+
+async def test_remax_fails_an_answer_whose_baseline_failed(recipe, tmp_path):
+    keys = ("rollout.samples_per_prompt=1", "data.shuffle=false", "run.steps=1", "reward.max_failure_rate=0.5")
+    scorer = f"reward.function={tmp_path}/rewards.py:greedy_fails_on_odd_rows"
+    await train(recipe("algorithm.name=remax", scorer, *keys))
+    assert [s["reward"] for s in read_jsonl(tmp_path / "run/samples/train_1.jsonl")] == [1, None, 1, None]
 
 
 async def test_the_manuals_own_advantage_and_loss_train(recipe, tmp_path):
