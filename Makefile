@@ -43,7 +43,7 @@ test-full: install
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	test -n "$(GPU_PYTHON)" || $(MAKE) install || echo "Going on without $(ENGINE)."
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu -m gpu $(PYTEST_ARGS)
+	NVIDIA_TF32_OVERRIDE=0 PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu -m gpu $(PYTEST_ARGS)
 
 test-wheel:
 	PYTHON="$(PYTHON)" tests/wheel.sh $(PINS)

@@ -128,6 +128,12 @@ class Trajectory:
         """The transcript's last turn, without its reasoning and tool calls."""
         return next(str(own["content"]) for own in reversed(self.messages) if own["role"] == "assistant")
 
+    @property
+    def verl_turns(self) -> int:
+        """verl's `num_turns`, which counts the prompt and each observation as turns too."""
+        said = self.messages[len(self.prompt.messages) :]
+        return 2 * max(len(self.turns), 1) + bool(said and said[-1]["role"] != "assistant")
+
     def with_fields(self, **changes: Any) -> "Trajectory":
         """`dataclasses.replace` at a tenth of the cost, for passes over a whole step."""
         assert changes.keys() <= vars(self).keys()

@@ -37,5 +37,5 @@ def test_every_metric_is_explained():
 
     texts = re.findall(r"`([^`\s]+)`", "".join(page.read_text() for page in PAGES))
     explained = {own for text in texts for own in spelt_out(text)}
-    by_pattern = ("val-core/SOURCE/", "val-aux/SOURCE/", "reward/turns/")
+    by_pattern = ("val-core/SOURCE/", "val-aux/SOURCE/", "reward/turn_reward/", "reward/rule/")
     assert [name for name in promised("metrics") if name not in explained and not name.startswith(by_pattern)] == []

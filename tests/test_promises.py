@@ -56,8 +56,9 @@ def test_the_commands_and_their_options_are_the_promised_ones():
     for name, command in commands.items():
         options = re.findall(r"^ +(--(?!help)[a-z-]+)", output(*command, "--help"), re.MULTILINE)
         found += [f"{name} {option}" for option in options]
-    found += [f"megarl train {recipe.stem}" for recipe in RECIPES.glob("*.yaml")]
-    found += [f"megarl plan --json: {key}" for key in json.loads(output(*MEGARL, "plan", "qwen2_5_7b", "--json"))]
+    found += [f"recipe {recipe.stem}" for recipe in RECIPES.glob("*.yaml")]
+    plan = json.loads(output(*MEGARL, "plan", "qwen2_5_7b", "--json", "--search"))
+    found += [f"megarl plan --json: {key}" for key in plan]
     assert_as_promised("commands", found)
 
 

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 OWN_DEVICES = "Devices of its own, on which `{}.parallel` applies. null: it takes turns on the actor's."
 
-OWN_OFFLOAD = "As `actor.offload`, for its weights. null: the actor's."
+OWN_OFFLOAD = "Whether its weights leave the device between turns, or `auto`. null: as the actor's do."
 
 
 class Section(BaseModel):
@@ -41,5 +41,6 @@ Text = Annotated[str, Field(min_length=1)]
 Files = Annotated[list[Text], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 UpToOne = Annotated[float, Field(ge=0, le=1), _Number]
 Offloaded = Literal["weights", "gradients", "optimizer"]
-Offload = bool | Literal["auto"] | list[Offloaded]
+FrozenOffload = bool | Literal["auto"]
+Offload = FrozenOffload | list[Offloaded]
 AboveOne = Annotated[float, Field(gt=1), _Number]

@@ -202,7 +202,10 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} has no value; give it one, or remove it to get the default"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if key.endswith(".offload"):  # pydantic would name only the first member of the union
-        reason = "must be true, false, auto, or a list of weights, gradients and optimizer"
+        trained = key.startswith(("actor.", "critic."))
+        reason = "must be true, false" + (
+            ", auto, or a list of weights, gradients and optimizer" if trained else " or auto"
+        )
     return f"{key}={error['input']!r}: {reason}" if key in keys else f"{key}: {reason}"
 
 

@@ -10,14 +10,14 @@ from megarl.config.fields import (
     Count,
     CountOrZero,
     Fraction,
-    Offload,
+    FrozenOffload,
     Positive,
     Section,
     Text,
 )
 from megarl.config.parallel import ParallelConfig
 
-PARTS = ("rule", "model", "judge", "turns")  # of a reward, as its metrics name them
+PARTS = ("rule", "model", "judge", "turn_reward")  # of a reward, as its metrics name them
 
 
 class JudgeConfig(Section):
@@ -71,7 +71,7 @@ class RewardConfig(Section):
     model_weight: float = Field(1.0, description="What its score is multiplied by.")
     devices: Count | None = Field(None, description=OWN_DEVICES.format("reward"))
     parallel: ParallelConfig | None = None  # None: the actor's
-    offload: Offload | None = Field(None, description=OWN_OFFLOAD)
+    offload: FrozenOffload | None = Field(None, description=OWN_OFFLOAD)
     judge: JudgeConfig | None = None
     timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
     workers: Count = Field(4, description="Processes that score.")

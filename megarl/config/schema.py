@@ -15,6 +15,7 @@ from megarl.config.fields import (
     CountOrZero,
     Files,
     Fraction,
+    FrozenOffload,
     Listed,
     NonNegative,
     Offload,
@@ -192,7 +193,7 @@ class CriticConfig(LearnerConfig):
 class ReferenceConfig(Section):
     devices: Count | None = Field(None, description=OWN_DEVICES.format("reference"))
     parallel: ParallelConfig | None = None  # None: the actor's
-    offload: Offload | None = Field(None, description=OWN_OFFLOAD)
+    offload: FrozenOffload | None = Field(None, description=OWN_OFFLOAD)
 
 
 class ClusterConfig(Section):
@@ -353,4 +354,6 @@ class Recipe(Section):
         if given.get("backend", actor.backend) != actor.backend:
             inherited |= {"fsdp_size": None, "grad_bucket_mib": None, "megatron_args": {}}
         parts = {key: own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
+        if parts.get("lora", {}).get("export", export := actor.lora.export if actor.lora else "merged") != export:
+            raise ValueError("lora.export has no effect, since only the actor is exported")
         return inherited | given | {key: (inherited[key] or {}) | own for key, own in parts.items()}

@@ -13,9 +13,7 @@ from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.planner.changes import Changes, as_overrides, changed, differing, parallel_changes
 from megarl.planner.models import Models, recipe_models
-from megarl.planner.obstacles import (
-    check_models,
-)
+from megarl.planner.obstacles import check_models
 
 _SUGGESTIONS = 3
 

@@ -91,12 +91,11 @@ def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) ->
 
 
 def _episode_info(trajectory: Trajectory | None) -> dict[str, Any]:
-    """verl counts the prompt as a turn, and each observation too."""
     turns, said = (trajectory.turns, trajectory.messages[len(trajectory.prompt.messages) :]) if trajectory else ((), [])
     calls = [bool(message.get("tool_calls")) for message in said if message["role"] == "assistant"]
     rewards = list(zip(calls, (turn.reward for turn in turns), strict=False))
     return {
-        "num_turns": 2 * max(len(turns), 1) + bool(said and said[-1]["role"] != "assistant"),
+        "num_turns": trajectory.verl_turns if trajectory else 2,
         "rollout_reward_scores": {},
         "tool_rewards": [reward for called, reward in rewards if called],
         "turn_scores": [reward for called, reward in rewards if not called],

@@ -131,6 +131,7 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("actor.max_tokens_per_microbatch=1000", "raise it to 1536"),
         ("actor.parallel.pp=2", "does not divide the 1 device(s)"),
         ("rollout.tp=2", "rollout.tp=2 does not divide the 1 device"),
+        ("reference.offload=[optimizer]", "must be true, false or auto"),
         ("reward.kwargs.x=1", "no effect without function"),
         ("algorithm.name=dpo", "there is no preset `dpo`; use one of grpo, dr_grpo"),
         ("algorithm.loss=mine", "must be one of ppo, gspo, cispo, or FILE.py:NAME"),
@@ -189,6 +190,13 @@ def test_a_recipe_with_crlf_and_tabs_in_values_is_the_clean_one(tmp_path):
     for name, text in (("clean.yaml", clean), ("typed.yaml", "\ufeff" + typed)):
         (tmp_path / name).write_bytes(text.encode())
     assert load_recipe(str(tmp_path / "typed.yaml")) == load_recipe(str(tmp_path / "clean.yaml"))
+
+
+def test_the_critic_inherits_the_adapters_export_and_cannot_have_its_own(load):
+    ppo = "algorithm.name=ppo", "actor.lora={rank: 2, export: adapter}"
+    assert load(*ppo, "critic.lora={rank: 4, export: adapter}").critic.lora.rank == 4  # as in a run's config.yaml
+    with pytest.raises(InputError, match="only the actor is exported"):
+        load(*ppo, "critic.lora.export=merged")
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))

@@ -166,7 +166,7 @@ def test_sglang_on_gpus_follows_a_model_with_experts(tmp_path, tiny_run, name, d
     settings = [f"model.path={folder}", f"rollout={{engine: sglang, {engine}}}", "algorithm.routing_replay=true"]
     subprocess.run([sys.executable, "-m", "megarl", *tiny_run, *layout, *settings], cwd=tmp_path, check=True)
     assert max(rigs.column(tmp_path / "a run", "training/rollout_log_probs_diff_mean")) < 0.05
-    assert max(rigs.column(tmp_path / "a run", "actor/overruled_routes")) < 0.1
+    assert max(rigs.column(tmp_path / "a run", "actor/overruled_route_ratio")) < 0.1
 
 
 @pytest.mark.parametrize("device", ["cpu", needs(1, "cuda")])

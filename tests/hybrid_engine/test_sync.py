@@ -141,7 +141,7 @@ async def assert_agreement(rig, figure, steps, sampling):
             scored = algorithm.with_advantages([replace(t, reward=float(t.sample)) for t in batch])
             metrics = await rig.actor.train(algorithm.updates(scored, 1), algorithm.objective, 3e-3)
         assert metrics["training/rollout_log_probs_diff_max"] < 1e-4
-        assert metrics.get("actor/overruled_routes") == (0 if replaying else None)  # in fp32 both choose alike
+        assert metrics.get("actor/overruled_route_ratio") == (0 if replaying else None)  # in fp32 both choose alike
         assert hybrid.metrics["sync/bytes_moved"] == hybrid.metrics["sync/bytes_minimum"]
         previous = batch
     assert worst < 1e-4

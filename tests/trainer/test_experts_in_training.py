@@ -52,7 +52,7 @@ async def test_routes_follow_an_episode_through_turns_cuts_and_restarts(
     keys += [f"rollout={{engine: {engine}, max_response_tokens: 40}}", "actor.parallel={cp: 2, ep: 2}"]
     await train(recipe(*keys, "cluster.devices_per_node=2", f"data.val={tmp_path}/rows.jsonl"))
     assert column(tmp_path / "run", "agent/segments/mean") == [2, 2]
-    assert column(tmp_path / "run", "actor/overruled_routes") == [0, 0]  # in fp32 both choose alike
+    assert column(tmp_path / "run", "actor/overruled_route_ratio") == [0, 0]  # in fp32 both choose alike
     assert max(column(tmp_path / "run", "training/rollout_log_probs_diff_max")) < 1e-4
 
 

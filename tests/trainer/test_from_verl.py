@@ -64,7 +64,7 @@ async def test_grpo(shared, tmp_path):
     await train(recipe_to_run([*shared, *GRPO, *REWARD, *more, "--config-name", "ppo_megatron_trainer"])[0])
     folder = tmp_path / "checkpoints/p/e"
     assert column(folder, "critic/score/max") == [3, 3] and column(folder, "reward/num_turns/mean") == [2, 2]
-    assert len(read_jsonl(folder / "samples/train_2.jsonl")) == 12 and column(folder, "actor/kl")[1] > 0
+    assert len(read_jsonl(folder / "samples/train_2.jsonl")) == 12 and column(folder, "actor/kl_loss")[1] > 0
 
 
 async def test_multi_turn(shared, tmp_path):
@@ -73,5 +73,6 @@ async def test_multi_turn(shared, tmp_path):
     folder = tmp_path / "checkpoints/p/e"
     samples = read_jsonl(folder / "samples/train_2.jsonl")
     assert all("price" in own["prompt"] for own in samples)
-    assert column(folder, "num_turns/max") == [2, 2] and column(folder, "reward/turn_scores/mean")[0] < -0.5
+    assert column(folder, "agent/turns/max") == [2, 2] and column(folder, "reward/turn_scores/mean")[0] < -0.5
+    assert column(folder, "num_turns/max") == [4, 4]  # the prompt, an answer, the user's reply and an answer
     assert {own["reward"] for own in samples} == {0, 1}  # verl adds no turn's score to it

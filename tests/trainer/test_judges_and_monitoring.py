@@ -17,6 +17,7 @@ from aiohttp.test_utils import TestServer as Server
 from megarl.errors import InputError, RunError
 
 import reference
+from promises import promised
 from rigs import Notices, column, read_jsonl, train
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,7 @@ async def test_a_served_judge_scores_as_its_model_would_and_prometheus_sees_it_a
                 seen["version"] = prometheus("megarl_engine_weight_version == 2", devices)
                 seen["awake"] = prometheus("megarl_engine_awake", devices + devices // judge_tp)
                 seen["tokens"] = prometheus('megarl_engine_generated_tokens_total{role="engine"}', devices)
+                seen["missing"] = [name for name in promised("prometheus") if not prometheus(name)]
                 if engine == "sglang":
                     seen["sglang"] = prometheus("sglang:max_total_num_tokens", devices)
 
@@ -102,7 +104,7 @@ async def test_a_served_judge_scores_as_its_model_would_and_prometheus_sees_it_a
     assert seen["awake"] == dict.fromkeys(engines, 1) | {("judge", str(i)): 0 for i in range(devices // judge_tp)}
     assert sum(seen["tokens"].values()) == 16 * sum(column(tmp_path / "run", "response_length/mean"))
     assert sorted(seen["version"]) == sorted(seen.get("sglang", engines)) == engines
-    assert json.loads((tmp_path / "targets/run.json").read_text()) == []
+    assert seen["missing"] == [] and json.loads((tmp_path / "targets/run.json").read_text()) == []
 
 
 async def test_a_remote_judge_is_tried_first_and_then_adds_to_the_reward(recipe, tmp_path):
@@ -120,6 +122,7 @@ async def test_a_remote_judge_is_tried_first_and_then_adds_to_the_reward(recipe,
         await train(recipe(judge))
     totals, rules = (column(tmp_path / "run", name) for name in ("critic/score/mean", "reward/rule/mean"))
     assert totals == pytest.approx([rule + 0.2 for rule in rules]) and len(totals) == 2
+    assert column(tmp_path / "run", "reward/judge/mean") == pytest.approx([0.4, 0.4])
 
 
 async def test_a_users_file_is_not_replaced_by_the_targets(recipe, tmp_path):

@@ -67,6 +67,6 @@ async def test_the_manuals_loop_and_program_train(example, tmp_path):
         "agent={command: [python, agent.py], loops: {own: loop.py:draft_and_revise}, tools: null, interactions: null}"
     )
     await train(example("agents.md", agent, "data.train=rows.jsonl", "run.steps=1", "rollout.samples_per_prompt=2"))
-    names = "reward/failed", "num_turns/mean", "agent/segments/mean"
+    names = "reward/failed", "agent/turns/mean", "agent/segments/mean"
     assert [column(tmp_path / "runs/shop", name) for name in names] == [[0], [2], [1.5]]
     assert max(column(tmp_path / "runs/shop", "training/rollout_log_probs_diff_max")) < 1e-4

@@ -114,7 +114,7 @@ async def test_replayed_routes_are_used_in_every_pass(ray_cluster, model_folder,
     assert np.concatenate(free) == pytest.approx(
         torch.cat([log_probs(model, t) for t in batch]).detach().numpy(), abs=1e-4
     )
-    assert metrics["actor/overruled_routes"] == pytest.approx(1 - 3 / 12, abs=0.03)
+    assert metrics["actor/overruled_route_ratio"] == pytest.approx(1 - 3 / 12, abs=0.03)
 
 
 async def test_under_bf16_the_router_bias_keeps_every_bit_in_the_engine_and_the_export(

@@ -21,6 +21,10 @@ from megarl.training.schedule import learning_rate
 from megarl.trajectory import Floats, Trajectory
 
 R = TypeVar("R")
+_VERL_NAMES = {  # for its dashboards. They depend on where the KL enters
+    "loss": {"actor/kl": "actor/kl_loss"},
+    "reward": {"actor/kl": "actor/reward_kl_penalty", "actor/kl_coef": "actor/reward_kl_penalty_coeff"},
+}
 
 
 class Learning:
@@ -43,6 +47,8 @@ class Learning:
             metrics |= learned
         if self._reference is not None:
             metrics["actor/kl_coef"] = self.algorithm.kl_coef
+            verl_names = _VERL_NAMES[self._recipe.algorithm.kl_in]
+            metrics |= {theirs: metrics[ours] for ours, theirs in verl_names.items() if ours in metrics}
             if "actor/kl" in metrics:
                 self.algorithm.adapt_kl_coef(metrics["actor/kl"], len(scored))
         return metrics, state.model_copy(update={"kl_coef": self.algorithm.kl_coef})

@@ -127,7 +127,7 @@ class Scoring:
         return replace(
             trajectory,
             reward=trajectory.reward + weight * earned,
-            reward_metrics=trajectory.reward_metrics | {"turns": earned},
+            reward_metrics=trajectory.reward_metrics | {"turn_reward": earned},
             turns=tuple(Turn(turn.end, weight * turn.reward) for turn in trajectory.turns),
         )
 

@@ -47,7 +47,8 @@ def _episode_metrics(batch: Sequence[Trajectory]) -> Metrics:
     names = sorted({name for trajectory in batch for name in trajectory.episode_metrics})
     return {
         **{f"agent/{name}/mean": fmean(t.episode_metrics.get(name, 0.0) for t in batch) for name in names},
-        **_summary("num_turns", [len(trajectory.turns) for trajectory in batch]),
+        **_summary("num_turns", [trajectory.verl_turns for trajectory in batch]),
+        **_summary("agent/turns", [len(trajectory.turns) for trajectory in batch]),
         "agent/segments/mean": fmean(len(trajectory.restarts) + 1 for trajectory in batch),
         "agent/observation_tokens/mean": fmean(len(t.response) - t.sampled_count for t in batch),
         "agent/turn_limit_ratio": fmean(trajectory.finish == "turns" for trajectory in batch),

@@ -28,7 +28,7 @@ class RouterTally:
         dist.all_reduce(self._sums)
         balance, choices, overruled = self._sums.tolist()
         metrics = {f"{spec.role}/aux_loss": balance} if spec.config.aux_loss_coef else {}
-        return metrics | ({f"{spec.role}/overruled_routes": overruled / choices} if choices else {})
+        return metrics | ({f"{spec.role}/overruled_route_ratio": overruled / choices} if choices else {})
 
 
 @dataclass(frozen=True)
