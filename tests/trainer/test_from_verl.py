@@ -74,5 +74,6 @@ async def test_multi_turn(shared, tmp_path):
     samples = read_jsonl(folder / "samples/train_2.jsonl")
     assert all("price" in own["prompt"] for own in samples)
     assert column(folder, "agent/turns/max") == [2, 2] and column(folder, "reward/turn_scores/mean")[0] < -0.5
-    assert column(folder, "num_turns/max") == [4, 4]  # the prompt, an answer, the user's reply and an answer
+    roles = [message["role"] for message in max((own["messages"] for own in samples), key=len)]
+    assert roles == ["user", "assistant", "user", "assistant", "user"] and column(folder, "num_turns/max") == [5, 5]
     assert {own["reward"] for own in samples} == {0, 1}  # verl adds no turn's score to it

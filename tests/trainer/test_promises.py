@@ -36,7 +36,13 @@ async def test_a_runs_metrics_and_files_have_the_promised_names(recipe, tmp_path
     shared = [f"model.path={tmp_path}/model", f"data={{train: {rows}, val: {rows}, max_prompt_tokens: 128}}"]
     await train(recipe(*shared, *(key.replace("user.py", f"{tmp_path}/user.py") for key in EVERYTHING)))
     await train(recipe(*shared, f"run={{steps: 1, dir: {tmp_path}/sft}}", command="sft"), command="sft")
-    await train(recipe(f"run={{steps: 1, dir: {tmp_path}/kl}}", "algorithm.kl_coef=0.01"))
+    await train(
+        recipe(
+            f"run={{steps: 1, dir: {tmp_path}/kl}}",
+            "algorithm.kl_coef=0.01",
+            f"reward.function={tmp_path}/user.py:reward",
+        )
+    )
 
     names = {
         name for run in ("run", "sft", "kl") for row in read_jsonl(tmp_path / run / "metrics.jsonl") for name in row
