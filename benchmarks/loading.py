@@ -41,14 +41,13 @@ def write(file: Path, rows: int) -> None:
 
 
 def load(file: Path, limit: int) -> tuple[float, float]:
-    from huggingface_hub import snapshot_download
-
     from megarl.config.loading import load_recipe
     from megarl.data.tokenizer import Tokenizer
     from megarl.trainer.preflight.prompts import PromptMaker, checked_files
+    from megarl.weights.files.hub import download
 
     recipe = load_recipe("quickstart", [f"data.train={file}", f"data.max_prompt_tokens={limit}"])
-    tokenizer = Tokenizer(Path(snapshot_download(recipe.model.path, allow_patterns=["*.json", "*.txt"])), {})
+    tokenizer = Tokenizer(download(recipe.model.path, "no tokenizer", allow_patterns=["*.json", "*.txt"]), {})
     started = time.perf_counter()
     PromptMaker(recipe, tokenizer, (), print, limit).of_files("data.train", checked_files(recipe, "train", 2000))
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

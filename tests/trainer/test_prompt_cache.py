@@ -1,9 +1,7 @@
 import functools
 import shutil
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +10,7 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files
+from megarl.weights.files.hub import download
 
 import tiny
 from rigs import write_jsonl
@@ -96,7 +95,7 @@ def test_a_template_that_repeats_or_escapes_text_gives_no_bound(tmp_path, conten
 
 @functools.cache
 def real_tokenizer():
-    return Tokenizer(Path(snapshot_download(tiny.SMOLLM, allow_patterns=["*.json", "*.txt"])), {})
+    return Tokenizer(download(tiny.SMOLLM, "no tokenizer", allow_patterns=["*.json", "*.txt"]), {})
 
 
 def test_whatever_would_change_the_prompts_is_noticed(load, tmp_path):
