@@ -26,7 +26,7 @@ setup(
         "triton; python_version >= '3.12' and sys_platform == 'linux'",  # megatron-core 0.21 imports it undeclared
         "aiohttp",
         "docstring-parser",
-        "huggingface_hub",
+        "huggingface_hub<2",  # 2 returns a half-filled cache folder, without a word, when a listing fails
         "jinja2",
         "math-verify",
         "mcp>=2",

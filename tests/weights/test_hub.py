@@ -10,8 +10,9 @@ import pytest
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "onnx/config.json": b"[]"}
 FETCH = """
+import sys
 from megarl.weights.files.hub import download
-print(download("a/b", "not served", allow_patterns=["*.json"], ignore_patterns=["*/*"]))
+print(download("a/b", "not served", allow_patterns=sys.argv[1:], ignore_patterns=["*/*"]))
 """
 
 
@@ -38,9 +39,9 @@ def fetch(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path)}
 
-        def fetch(refusal, offline="0"):
+        def fetch(refusal, offline="0", pattern="*.json"):
             server.refusal, variables = refusal, os.environ | hub | {"HF_HUB_OFFLINE": offline}
-            return subprocess.run([sys.executable, "-c", FETCH], env=variables, capture_output=True, text=True)
+            return subprocess.run([sys.executable, "-c", FETCH, pattern], env=variables, capture_output=True, text=True)
 
         yield fetch
         server.shutdown()
@@ -50,6 +51,11 @@ def test_a_mirror_that_lists_no_trees_serves_the_wanted_files_and_they_are_then_
     folder = tmp_path / "models--a--b/snapshots" / COMMIT
     assert fetch(404).stdout == fetch(404, offline="1").stdout == f"{folder}\n"
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {"config.json": b"{}"}
+
+
+def test_the_weights_follow_into_a_folder_that_holds_only_the_config(fetch, tmp_path):
+    assert fetch(404).stdout == fetch(404, pattern="*.safetensors").stdout
+    assert (tmp_path / "models--a--b/snapshots" / COMMIT / "model.safetensors").read_bytes() == b"weights"
 
 
 def test_a_listing_that_is_forbidden_is_an_error(fetch, tmp_path):
