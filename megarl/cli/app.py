@@ -107,7 +107,7 @@ def doctor() -> None:
     for finding in examine():
         print(printable(str(finding)), flush=True)
         problems += finding.level == "problem"
-    print(f"\n{problems or 'No'} problem(s) found.")
+    print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     raise typer.Exit(min(problems, 1))
 
 

@@ -40,7 +40,7 @@ def _in_recent_steps(series: Series) -> Iterator[Trouble]:
     if window and (last := fmean(entropy[-window:])) < min((first := fmean(entropy[:window])) / 4, 0.2):
         yield Trouble(
             "Entropy has collapsed",
-            f"It fell from {first:.2f} to {last:.2f}, so the model hardly explores any more.",
+            f"Entropy fell from {first:.2f} to {last:.2f}, so the model hardly explores any more.",
             "Lower actor.optimizer.lr, or raise algorithm.entropy_coef, kl_coef or clip_high.",
         )
     if (gap := recent("sync/log_prob_gap") or recent("training/rollout_log_probs_diff_mean")) > 0.05:

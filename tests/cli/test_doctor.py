@@ -15,7 +15,7 @@ def doctor(**variables):
 
 def test_a_sound_installation_has_no_problem():
     status, text = doctor()
-    assert status == 0 and text.endswith("No problem(s) found.")
+    assert status == 0 and text.endswith("No problems found.")
     assert all(subject in text for subject in ("ok megatron-core 0.", "ok ray 2.61", "NCCL", "shared memory"))
 
 
