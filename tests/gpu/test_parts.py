@@ -42,10 +42,10 @@ def needs(count, *values, sglang=False):
 @pytest.mark.parametrize("window", [None, 5])
 def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes, window):
     packed = pack(tiny.awkward_batch(), 2)
-    inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cuda"))
     tensors = [torch.randn(len(packed.tokens), *shape, device="cuda").bfloat16() for shape in shapes]
     results = []
     for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
+        inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cuda"))
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in tensors]
         output = packed_attention(*leaves, inputs, leaves[0].shape[-1] ** -0.5, window)
         results.append([x.float() for x in (output, *torch.autograd.grad(output.square().sum(), leaves))])
@@ -53,9 +53,9 @@ def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes, win
         assert (flash - exact).norm() < 0.02 * exact.norm()
 
 
-async def update(actor, batch):
+async def update(actor, batch, lr=1e-3):
     algorithm = Algorithm(AlgorithmConfig(), rigs.SAMPLING.max_tokens)
-    return await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, 1e-3)
+    return await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, lr)
 
 
 LAYOUTS = [(1, 1, {}), (2, 2, {}), (2, 1, {"pp": 2}), (2, 1, {"pp": 2, "vpp": 2}), (2, 1, {"cp": 2}), (2, 1, {})]
@@ -84,7 +84,7 @@ async def test_gradient_over_nccl_equals_transformers(model_folder, name, device
         probe = await rigs.probe(actor.ranks)
         found, libraries = await probe.call(LearnerProbe.gradients), await probe.call(LearnerProbe.libraries)
     for key, error in rigs.largest_errors(spec, found, expected).items():
-        assert error < 1e-4 * expected[key].abs().max(), key
+        assert error <= 1e-4 * expected[key].abs().max(), key  # both are zero for an expert that no token chose
     installed = [library for library in ("transformer_engine", "apex") if importlib.util.find_spec(library)]
     assert libraries[0] == {"fused_layers": "transformer_engine" in installed, "adam": [*installed, "torch"][0]}
 
@@ -94,19 +94,21 @@ async def test_gradient_over_nccl_equals_transformers(model_folder, name, device
     ("name", "backend"), [("qwen3", "megatron"), ("qwen2-yarn", "megatron"), ("qwen3", "fsdp"), ("gemma3", "fsdp")]
 )
 async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own(model_folder, figure, name, backend):
-    found, batch = {}, tiny.awkward_batch()
-    for dtype in (torch.float32, torch.bfloat16):
+    def gradients(batch, dtype):
         model = reference.load(model_folder(name)).to(dtype)
         reference.grpo_loss(model, batch, rigs.TEMPERATURE, AlgorithmConfig(), rigs.SAMPLING.max_tokens).backward()
-        found[dtype] = reference.gradients(model)
-    exact, rounded = found.values()
-    theirs = max(float((rounded[key] - exact[key]).abs().max() / exact[key].abs().max()) for key in exact)
+        return reference.gradients(model)
+
     spec = rigs.learner_spec(
         model_folder(name), dtype="bfloat16", device="cuda", optimizer={"max_grad_norm": None}, backend=backend
     )
+    ours = theirs = 0.0
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
-        await update(actor, batch)
-        ours, _ = await rigs.gradient_error(actor, exact)
+        for batch in map(tiny.awkward_batch, range(5)):  # by rounding alone, one batch's ratio varies from 0.5 to 1.5
+            exact, rounded = gradients(batch, torch.float32), gradients(batch, torch.bfloat16)
+            theirs += max(float((rounded[key] - exact[key]).abs().max() / exact[key].abs().max()) for key in exact)
+            await update(actor, batch, lr=0.0)
+            ours += (await rigs.gradient_error(actor, exact))[0]
     figure("error over transformers' error", ours / theirs)
     assert ours < 1.5 * theirs
 

@@ -20,7 +20,7 @@ ON_A_GPU = ("cluster.device=cuda", "rollout.samples_per_prompt=8", "run.save_eve
         ("qwen2", ["actor={recompute: full, adam_on_host: true}"]),
         ("qwen3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.001}"]),
         ("gemma3", ["actor={backend: fsdp, recompute: full}"]),
-        ("gpt2", ["actor={backend: fsdp, lora: {rank: 8}}", "algorithm.kl_coef=0.001"]),
+        ("gemma3", ["actor={backend: fsdp, lora: {rank: 8}}", "algorithm.kl_coef=0.001"]),
         ("qwen2", ["actor={recompute: full, lora: {rank: 8}}", "algorithm.kl_coef=0.001"]),
         ("qwen3-moe", ["algorithm.routing_replay=true"]),
         ("deepseek-fp8", ["algorithm.routing_replay=true", "actor.aux_loss_coef=0.001"]),
