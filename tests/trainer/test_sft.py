@@ -85,9 +85,9 @@ async def test_smollm2s_loss_equals_transformers(recipe, tmp_path, figure):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM)
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     answer = tokenizer.encode("It is 4.<|im_end|>")
-    loss = reference.load(tiny.SMOLLM)(
-        torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
-    ).loss
+    logits = reference.load(tiny.SMOLLM)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    # In fp32, as transformers computes it, a softmax over this vocabulary is itself off by 1e-5.
+    loss = torch.nn.functional.cross_entropy(logits.double(), torch.tensor(answer))
     [ours] = column(tmp_path / "run", "train/loss")
     figure("relative SFT loss error", abs(ours / loss.item() - 1))
     assert ours == pytest.approx(loss.item(), rel=1e-5)
