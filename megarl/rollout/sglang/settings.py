@@ -74,7 +74,6 @@ def select_device(device: str) -> None:
             warnings.filterwarnings("ignore", notice)
         filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # SGLang imports vLLM, which misses its kernels too
     else:
         expose_cuda_tools()
         os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
