@@ -117,7 +117,7 @@ def save_model(name, folder, classifier=False, template=TEMPLATE, spread=0.15, *
     model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(int(classifier))
     for key, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in key else 0.0, spread, generator=generator)
+        parameter.data.normal_(1.0 if "norm" in key and not key.endswith("bias") else 0.0, spread, generator=generator)
         parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
     for key, buffer in model.named_buffers():
         if key.endswith("correction_bias"):  # its common part changes no choice, and would swamp the rest in bf16
