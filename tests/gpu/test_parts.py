@@ -81,10 +81,9 @@ async def test_gradient_over_nccl_equals_transformers(model_folder, name, device
         rigs.actor_on(cluster, devices, spec) as actor,
     ):
         await update(actor, batch)
-        probe = await rigs.probe(actor.ranks)
-        found, libraries = await probe.call(LearnerProbe.gradients), await probe.call(LearnerProbe.libraries)
-    for key, error in rigs.largest_errors(spec, found, expected).items():
-        assert error <= 1e-4 * expected[key].abs().max(), key  # both are zero for an expert that no token chose
+        error, tensor = await rigs.gradient_error(actor, expected)
+        libraries = await (await rigs.probe(actor.ranks)).call(LearnerProbe.libraries)
+    assert error < 1e-4, tensor
     installed = [library for library in ("transformer_engine", "apex") if importlib.util.find_spec(library)]
     assert libraries[0] == {"fused_layers": "transformer_engine" in installed, "adam": [*installed, "torch"][0]}
 
