@@ -15,7 +15,9 @@ rollout:
   dp: 4
   samples_per_prompt: 16
   max_response_tokens: 3072
-  memory_fraction: 0.8
+  # SGLang's CUDA graphs grow with the requests that it may run. At its default they would leave the cache 1 GiB.
+  engine_args: {max_running_requests: 512}
+  memory_fraction: 0.65
 actor:
   parallel: {tp: 2, pp: 16, ep: 32}
   max_tokens_per_microbatch: 4096

@@ -10,7 +10,7 @@ data:
 rollout:
   tp: 4
   max_response_tokens: 4096
-  memory_fraction: 0.85
+  memory_fraction: 0.75
 actor:
   parallel: {tp: 8}
   recompute: full

@@ -63,7 +63,7 @@ class Child:
                     self.stop()
                     raise
 
-    async def call(self, method: str, *args: Any, timeout_s: float) -> Any:
+    async def call(self, method: str, *args: Any, timeout_s: float | None) -> Any:
         """Raises ChildLostError, an InputError of the method's, or RunError with the traceback of any other."""
         await self.start()
         return await self._ask(method, args, timeout_s)
@@ -82,12 +82,14 @@ class Child:
             if not reply.done():
                 reply.set_exception(ChildLostError(reason))
 
-    async def _ask(self, target: Any, args: tuple[Any, ...], timeout_s: float) -> Any:
+    async def _ask(self, target: Any, args: tuple[Any, ...], timeout_s: float | None) -> Any:
         number, loop = next(self._numbers), asyncio.get_running_loop()
         self._writer.write(_frame((number, target, args)))
         reply = self._pending[number] = loop.create_future()
         try:
             await asyncio.wait([reply], timeout=timeout_s)
+            if timeout_s is None:
+                return reply.result()
             if not reply.done():  # this loop may itself have been held up, with the reply there to be read
                 await asyncio.wait([reply], timeout=min(timeout_s / 10, 1))
             if not reply.done():

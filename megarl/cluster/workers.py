@@ -14,8 +14,20 @@ from megarl.errors import RunError, WorkerLostError
 T = TypeVar("T")
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _keys = itertools.count()
+_queueing_methods: set[Callable[..., Any]] = set()
+_PROGRESS_CHECKS = 10  # in each `cluster.timeout_s`
+
+
+def queueing(method: Method) -> Method:
+    """Marks a worker's method whose calls may wait their turn for any length of time.
+
+    Such a call is late only when the value of the object's `progress()` has not changed for `cluster.timeout_s`.
+    """
+    _queueing_methods.add(method)
+    return method
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,27 @@ async def _call_each(
         worker.name: worker.process.request("call", worker.key, method.__name__, _portable(own))
         for worker, own in zip(workers, args, strict=True)
     }
+    if method in _queueing_methods:
+        return await together(_while_progressing(worker, method.__name__, requests[worker.name]) for worker in workers)
     return await wait_for_all(method.__name__, requests, workers[0].process.timeout_s)
+
+
+async def _while_progressing(worker: Worker[T], phase: str, request: Awaitable[R]) -> R:
+    process, reply = worker.process, asyncio.ensure_future(_named(worker.name, phase, request))
+    latest, unchanged = None, 0
+    try:
+        while unchanged < _PROGRESS_CHECKS:
+            await asyncio.wait([reply], timeout=process.timeout_s / _PROGRESS_CHECKS)
+            if reply.done():
+                return reply.result()
+            asking = {worker.name: process.request("call", worker.key, "progress", [])}
+            (progress,) = await wait_for_all(phase, asking, process.timeout_s)
+            latest, unchanged = progress, unchanged + 1 if progress == latest else 0
+        if reply.done():
+            return reply.result()
+        raise WorkerLostError(f"{worker.name} made no progress in {phase} for cluster.timeout_s={process.timeout_s:g}")
+    finally:
+        await cancel_all([reply])
 
 
 async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout_s: float) -> list[R]:

@@ -60,7 +60,9 @@ class AgentConfig(Section):
     max_parallel_calls: Count = Field(8, description="Tool calls that are run in one turn. Further ones get an error.")
     max_tool_output_chars: Count = Field(2000, description="The middle of a longer output is left out.")
     tool_timeout_s: Positive = Field(30.0, description="A tool still running then gives an error observation.")
-    timeout_s: Positive = Field(1800.0, description="An episode ends then, and is scored as it stands.")
+    timeout_s: Positive = Field(
+        1800.0, description="An episode ends then, and is scored as it stands. Time in an engine does not count."
+    )
     max_episodes: Count | None = Field(
         None, description=f"Multi-turn episodes under way at once. null: all, or {_PROGRAMS_AT_ONCE} programs a worker."
     )

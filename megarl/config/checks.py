@@ -44,6 +44,18 @@ def check_layout(recipe: Recipe, with_engines: bool = True) -> None:
         _check_token_cap(recipe, "actor", recipe.actor, parallel_of(recipe, "reference").row_multiple)
 
 
+def keys_for_rl(recipe: Recipe) -> list[str]:
+    """The sections and keys that differ from their defaults, and that supervised training does not read."""
+    given = recipe.model_dump(exclude_defaults=True)
+    sections = [name for name in ("algorithm", "rollout", "critic", "reference", "reward") if given.get(name)]
+    keys = {
+        "data": ["max_prompt_tokens", "sampler", "generator"],
+        "cluster": ["placement"],
+        "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
+    }
+    return sections + [f"{name}.{key}" for name in keys for key in keys[name] if key in given.get(name, {})]
+
+
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
     """For a section that is passed on to a library as it is."""
     for key in given:

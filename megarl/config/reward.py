@@ -11,6 +11,7 @@ from megarl.config.fields import (
     CountOrZero,
     Fraction,
     FrozenOffload,
+    NonNegative,
     Positive,
     Section,
     Text,
@@ -33,6 +34,12 @@ class JudgeConfig(Section):
     max_concurrent: Count = Field(32, description="With `url`: requests under way at once.")
     retries: CountOrZero = Field(4, description="With `url`: after a time-out, a 429 or a server's error.")
     timeout_s: Positive = Field(120.0, description="With `url`: for each try.")
+    busy_wait_s: NonNegative = Field(
+        600.0, description="With `url`: a 429 or 503 is retried further, until the server has refused all for so long."
+    )
+    temperature: NonNegative | None = Field(
+        0.0, description="With `url`: null sends none, for reasoning models that refuse one."
+    )
     tp: Count = Field(1, description="Served: devices per replica.")
     max_prompt_tokens: Count = Field(4096, description="Served: a sample with a longer prompt fails.")
     memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(0.5, description="Served: as `rollout.memory_fraction`.")

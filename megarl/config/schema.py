@@ -208,7 +208,9 @@ class ClusterConfig(Section):
     )
     bucket_mib: Positive = Field(256.0, description="A device's weight sync has three buffers of half this size.")
     join_timeout_s: Positive = Field(180.0, description="The longest wait for nodes to join, or to become free.")
-    timeout_s: Positive = Field(3600.0, description="The longest wait for one call to another process.")
+    timeout_s: Positive = Field(
+        3600.0, description="The longest wait for one call to another process, or for a busy engine's next tokens."
+    )
 
     @property
     def devices(self) -> int:

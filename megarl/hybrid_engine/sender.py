@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from megarl.cluster.allocator import shareable_memory
 from megarl.training.learner import Learner
 from megarl.training.world import World
 from megarl.weights.sync.buckets import reader
@@ -33,7 +34,8 @@ class Sender:
         like = torch.empty(0, dtype=getattr(torch, duty.dtype), device=world.device)
         rounds, target = wiring.rounds(duty.bucket_mib, duty.member), wiring.targets[duty.member]
         read = learner.reader() if learner else reader({})
-        self._exchange = Exchange(read, rounds, group, like, INBOXES, duty.shared)
+        with shareable_memory():
+            self._exchange = Exchange(read, rounds, group, like, INBOXES, duty.shared)
         inboxes = [inbox.handle(duty.shared) for inbox in self._exchange.inboxes]
         staged = (duty.folder, wiring.model) if wiring.staged else None
         self._link = Link(inboxes, target.shapes, target.filled(), [step.unpack for step in rounds], staged)

@@ -1,8 +1,11 @@
 """A pack on the device, and causal attention over its segments."""
 
+import functools
+import inspect
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -75,14 +78,19 @@ def packed_attention(
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None) -> Tensor:
+    lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
+    return _varlen_attention()(
+        query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0)
+    )
+
+
+@functools.cache
+def _varlen_attention() -> Callable[..., Tensor]:
+    """The kernel always takes fewer key heads than query heads. torch 2.13 wants to be told, and 2.11 cannot be."""
     from torch.nn.attention.varlen import varlen_attn
 
-    lengths = inputs.query_offsets, inputs.key_offsets, max(inputs.query_lengths), max(inputs.key_lengths)
-    output = varlen_attn(
-        query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0), enable_gqa=True
-    )
-    assert isinstance(output, Tensor)
-    return output
+    options: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return cast(Callable[..., Tensor], functools.partial(varlen_attn, **options))
 
 
 def _attend(

@@ -20,6 +20,10 @@ def repeated_but_not_kept(tensors: Sequence[Tensor], rows: Tensor) -> Iterator[l
     them again there instead, so that memory follows the token cap, and not the prompt's length times its answers.
     """
     selected = [select_rows(tensor, rows) for tensor in tensors]
+    if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        # Only the innermost hooks apply. These are those of torch's `checkpoint`, which keeps nothing at all.
+        yield selected
+        return
     sources = {copy.data_ptr(): tensor.detach() for copy, tensor in zip(selected, tensors, strict=True)}
 
     def save(view: Tensor) -> Any:

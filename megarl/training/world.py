@@ -6,6 +6,7 @@ import functools
 import torch
 import torch.distributed as dist
 
+from megarl.cluster.allocator import start_expanding, stop_expanding
 from megarl.cluster.rendezvous import open_store
 
 
@@ -16,6 +17,7 @@ class World:
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")  # it sees only its own GPU
         if device == "cuda":
             torch.cuda.set_device(self.device)
+            start_expanding()
         self._backend = "nccl" if device == "cuda" else "gloo"
         store = open_store(rendezvous, size, self.timeout)
         dist.init_process_group(self._backend, None, self.timeout, size, rank, store)
@@ -36,6 +38,7 @@ class World:
 
     def close(self) -> None:
         dist.destroy_process_group()
+        stop_expanding()
 
     def _warmed(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
         """NCCL needs every rank in a group's first call."""

@@ -75,6 +75,14 @@ class LearnerProbe:
         )
         return max(itertools.accumulate(size for _, size in changes))
 
+    def operators(self, method, *args):
+        """The names of torch's operators that the call runs."""
+        import torch
+
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            getattr(self.learner, method)(*args)
+        return {event.name() for event in profile.profiler.kineto_results.events()}
+
     def host_addresses(self):
         owners = self.learner._offloaders.values()
         return [host.data_ptr() for owner in owners for hosts in owner._host.values() for host in hosts]

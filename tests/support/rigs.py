@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from safetensors import deserialize
 
+from megarl.algorithms.algorithm import Algorithm
 from megarl.cluster.workers import WorkerGroup, wait_for_all
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
-from megarl.config.schema import LearnerConfig
+from megarl.config.schema import AlgorithmConfig, LearnerConfig
 from megarl.hybrid_engine.startup import start_learners, start_parts
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.commands import prepared
@@ -27,6 +28,7 @@ from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.buckets import as_matrix
+from megarl.weights.sync.wiring import Wiring
 
 from probes import LearnerProbe
 from tiny import EOS
@@ -52,6 +54,12 @@ def engine_spec(learner, tp=1, engine="transformers", **args):
     return EngineSpec(
         engine, model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, routes=routes
     )
+
+
+def wiring(learner, engine):
+    """Of a sync on one device."""
+    itemsize, placement = getattr(torch, learner.dtype).itemsize, Placement(1, {"actor": range(1)})
+    return Wiring(learner.architecture, itemsize, placement, learner.config, EngineParallel(1), engine)
 
 
 @contextlib.asynccontextmanager
@@ -119,6 +127,11 @@ def canonical(spec, parameters):
         own = parameters[piece.parameter][slices(piece.locate(piece.box))]
         tensors[piece.tensor][slices(piece.box)] = torch.tensor(own)
     return tensors
+
+
+async def grpo_update(actor, batch, lr=1e-3):
+    algorithm = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens)
+    return await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, lr)
 
 
 async def gradient_error(actor, expected):

@@ -5,6 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from megarl.data.packing import context_share, pack
 from megarl.training.attention import PackedInputs, packed_attention
@@ -33,6 +34,22 @@ def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
     assert sum(size for storage, size in made.items() if not storage.expired()) < repeated / 2
     output.sum().backward()
     assert key.grad.any()
+
+
+def test_a_recomputed_layer_keeps_none_of_its_queries_keys_or_values():
+    packed = pack([trajectory(range(20), range(3), sample=i) for i in range(4)], 1)
+    inputs, made = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
+    hidden = torch.randn(len(packed.tokens), 2, 32, requires_grad=True)
+
+    def layer(hidden):
+        projected = [hidden * factor for factor in (1, 2, 3)]
+        made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in projected)
+        return packed_attention(*projected, inputs, 0.2)
+
+    output = checkpoint(layer, hidden, use_reentrant=False)
+    assert [storage.expired() for storage in made] == [True] * 3
+    recomputed, kept = (torch.autograd.grad(result.square().sum(), hidden) for result in (output, layer(hidden)))
+    torch.testing.assert_close(recomputed, kept, rtol=0, atol=0)
 
 
 def test_a_repeated_rows_gradient_is_added_up_in_fp32():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from megarl.cluster.devices import usable_cores
 from megarl.cluster.network import answers, is_loopback, join_address, own_address
+from megarl.cluster.ray.limits import raise_limits
 from megarl.cluster.ray.runtime import import_ray, joined_ray, object_store_bytes, own_ray_processes
 from megarl.errors import RunError
 
@@ -15,6 +16,7 @@ _POLL_S = 1
 @contextlib.contextmanager
 def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: int | None) -> Iterator[None]:
     """Every port but the head's is the system's choice, so jobs can share a machine. The token is RAY_AUTH_TOKEN."""
+    raise_limits()
     import_ray(is_loopback(head[0]))
     from ray._private import services
     from ray._private.node import Node

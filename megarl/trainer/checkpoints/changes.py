@@ -30,6 +30,7 @@ _HARMLESS = """
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
     agent.workers agent.max_episodes reward.max_failure_rate
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
+    reward.judge.busy_wait_s
     reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
 """
 _MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}

@@ -28,7 +28,7 @@ from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prompts import Files, PromptMaker, checked_files
-from megarl.trainer.preflight.roles import end_tokens, with_other_roles
+from megarl.trainer.preflight.roles import OpenModel, end_tokens, with_other_roles
 from megarl.trainer.preflight.sizes import check_tokens, harmless_tokens
 from megarl.trajectory import Prompt, Sampling
 from megarl.weights.architecture import Architecture
@@ -67,15 +67,37 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
             notice(
-                f"Removed expandable_segments from {variable}: weight sync and the engine's memory release fail with it"
+                f"Removed expandable_segments from {variable}: the engine's memory release fails with it. "
+                "The trainer still uses it"
             )
-    device, architecture = find_devices(recipe.cluster), models["actor"]
+    device = find_devices(recipe.cluster)
     check_engine(recipe, recipe.rollout.engine_on(device))
+    warn_of_memory(recipe, models, device, notice)
+    job = build_job(recipe, train_files, val_files, models, device, open_folder, notice)
+    _check_sandbox(recipe, job.landmarks, notice)
+    return job
+
+
+def warn_of_memory(
+    recipe: Recipe, models: Models, device: DeviceKind, notice: Callable[[str], None], sft: bool = False
+) -> None:
     hardware = named_device("cpu") if device == "cpu" else local_gpu()  # a cluster's head may have none to go by
-    if hardware and (warning := memory_warning(recipe, models, hardware, free_host_bytes())):
+    if hardware and (warning := memory_warning(recipe, models, hardware, free_host_bytes(), sft)):
         notice(warning)
 
-    folder = open_folder(recipe.model.path, architecture)
+
+def build_job(
+    recipe: Recipe,
+    train_files: Files,
+    val_files: Files,
+    models: Models,
+    device: DeviceKind,
+    open_model: OpenModel,
+    notice: Callable[[str], None],
+) -> Job:
+    """The part of `prepare` that does not look at this machine's devices. Raises InputError."""
+    architecture = models["actor"]
+    folder = open_model(recipe.model.path, architecture, "model.path")
     for text in folder.notices():
         notice(text)
     tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
@@ -83,7 +105,6 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice, harmless_tokens(recipe, models, tokenizer))
     train, val = maker.of_files("data.train", train_files), maker.of_files("data.val", val_files)
     longest = check_tokens(recipe, architecture, train, val)
-    _check_sandbox(recipe, train.landmarks + val.landmarks, notice)
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
     new_stream = partial(PromptStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
@@ -105,7 +126,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         from megarl.agents.runner import RunnerSpec
 
         job = replace(job, agents=RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest).checked())
-    return with_other_roles(job, models)
+    return with_other_roles(job, models, open_model)
 
 
 def _check_sandbox(recipe: Recipe, prompts: list[Prompt], notice: Callable[[str], None]) -> None:
@@ -124,32 +145,34 @@ def _check_own_functions(recipe: Recipe) -> None:
                 raise InputError(f"algorithm.{part}={reference} must take two arguments: {error}") from None
 
 
-def _specs(
-    recipe: Recipe, folder: ModelFolder, device: DeviceKind, sampling: Sampling, longest: int
-) -> tuple["LearnerSpec", "EngineSpec"]:
-    from megarl.rollout.backends import ENGINES
+def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest: int) -> "EngineSpec":
     from megarl.rollout.engine import EngineSpec
-    from megarl.training.backends import check_spec
-    from megarl.training.learner import LearnerSpec
 
     rollout = recipe.rollout
-    dtype, name = recipe.model.dtype_on(device), rollout.engine_on(device)
-    engine = EngineSpec(
-        name,
+    return EngineSpec(
+        rollout.engine_on(device),
         folder.path,
         folder.architecture,
-        dtype,
+        recipe.model.dtype_on(device),
         device,
         rollout.parallel,
         longest,
         rollout.memory_fraction,
         rollout.engine_args,
         recipe.run.prometheus,
-        sampling.routes,
+        recipe.algorithm.routing_replay,
     )
-    actor = LearnerSpec(
-        folder, recipe.actor, dtype, device, sampling, alone=recipe.cluster.placement == "split", seed=recipe.run.seed
-    )
-    ENGINES[name].check(engine)
+
+
+def _specs(
+    recipe: Recipe, folder: ModelFolder, device: DeviceKind, sampling: Sampling, longest: int
+) -> tuple["LearnerSpec", "EngineSpec"]:
+    from megarl.rollout.backends import ENGINES
+    from megarl.training.backends import check_spec
+    from megarl.training.learner import LearnerSpec
+
+    engine, alone = engine_spec(recipe, folder, device, longest), recipe.cluster.placement == "split"
+    actor = LearnerSpec(folder, recipe.actor, engine.dtype, device, sampling, alone=alone, seed=recipe.run.seed)
+    ENGINES[engine.name].check(engine)
     check_spec(actor)
     return actor, engine

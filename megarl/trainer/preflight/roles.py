@@ -1,7 +1,7 @@
 """The models beside the actor: reference, critic, judge and reward model, each checked against the job."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
@@ -17,21 +17,23 @@ from megarl.trainer.preflight.job import Job, ServedJudgeSpec
 from megarl.trainer.preflight.sizes import check_tokens
 from megarl.trajectory import Sampling
 from megarl.weights.architecture import Architecture
-from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
+from megarl.weights.files.folder import ModelFolder, find_architecture
 
 if TYPE_CHECKING:
     from megarl.training.learner import LearnerSpec
 
+OpenModel = Callable[[str, Architecture, str], ModelFolder]  # as `open_folder`
+
 _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a model's settings say so
 
 
-def with_other_roles(job: Job, models: Models) -> Job:
+def with_other_roles(job: Job, models: Models, open_model: OpenModel) -> Job:
     """Raises InputError."""
     reward = job.recipe.reward
-    job = replace(job, others=tuple(_learning_roles(job)))
+    job = replace(job, others=tuple(_learning_roles(job, open_model)))
     if reward.judge is not None and reward.judge.url is None:
-        job = _with_served_judge(job, reward.judge, models["judge"])
-    return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"])
+        job = _with_served_judge(job, reward.judge, models["judge"], open_model)
+    return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"], open_model)
 
 
 def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
@@ -39,7 +41,7 @@ def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> t
     return tuple(sorted(token for token in ends if token is not None))
 
 
-def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
+def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
     from megarl.training.backends import check_spec
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
@@ -53,7 +55,7 @@ def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
         architecture = find_architecture(critic.path, "critic.path", critic.backend)
         if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, job.train, job.val):
             raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
-        folder = open_folder(critic.path, architecture, "critic.path")
+        folder = open_model(critic.path, architecture, "critic.path")
         if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
     spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
@@ -61,7 +63,7 @@ def _learning_roles(job: Job) -> Iterator["LearnerSpec"]:
     yield spec
 
 
-def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Job:
+def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_model: OpenModel) -> Job:
     from megarl.rollout.backends import ENGINES
 
     key = "reward.judge.model"
@@ -76,7 +78,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
         raise InputError(f"reward.judge.max_tokens={config.max_tokens} leaves the judge no room for its prompt")
     if config.parse:
         load_function("reward.judge.parse", config.parse)
-    folder = open_folder(config.model, model, key)
+    folder = open_model(config.model, model, key)
     tokenizer, learner = Tokenizer(folder.path, {}), replace(_frozen(job, "judge"), model=folder)
     engine = replace(
         job.engine,
@@ -93,10 +95,10 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture) -> Jo
     return replace(job, others=(*job.others, learner), judge=ServedJudgeSpec(engine, tokenizer, sampling, room))
 
 
-def _with_reward_model(job: Job, path: str, architecture: Architecture) -> Job:
+def _with_reward_model(job: Job, path: str, architecture: Architecture, open_model: OpenModel) -> Job:
     if not architecture.scalar_head:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
-    spec = replace(_frozen(job, "reward"), model=open_folder(path, architecture, "reward.model"))
+    spec = replace(_frozen(job, "reward"), model=open_model(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
     for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
         tokenizer.render("reward.model", [*messages, {"role": "assistant", "content": ""}], for_generation=False)

@@ -4,18 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from megarl.agents.tools.toolbox import describe_tools, schemas_of
+from megarl.cluster.devices import DeviceKind
 from megarl.cluster.launch import find_devices
+from megarl.config.checks import keys_for_rl
 from megarl.config.schema import Recipe
 from megarl.data.conversations import Conversation, to_trajectories
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
-from megarl.trainer.preflight.prepare import check_sft_inputs
+from megarl.trainer.preflight.prepare import check_sft_inputs, warn_of_memory
 from megarl.trainer.preflight.prompts import dropped_notice
 from megarl.trainer.preflight.sizes import check_vocabulary
 from megarl.training.backends import check_spec
 from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Sampling, Trajectory
-from megarl.weights.files.folder import open_folder
+from megarl.weights.files.folder import ModelFolder, open_folder
 
 Example = list[Trajectory]  # one conversation
 
@@ -34,7 +36,19 @@ class SupervisedJob:
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     """Raises InputError."""
     files, architecture = check_sft_inputs(recipe)
-    device, folder = find_devices(recipe.cluster), open_folder(recipe.model.path, architecture)
+    device = find_devices(recipe.cluster)
+    warn_of_memory(recipe, {"actor": architecture}, device, notice, sft=True)
+    return build_sft_job(recipe, files, open_folder(recipe.model.path, architecture), device, notice)
+
+
+def build_sft_job(
+    recipe: Recipe,
+    files: dict[str, list[list[Conversation]]],
+    folder: ModelFolder,
+    device: DeviceKind,
+    notice: Callable[[str], None],
+) -> SupervisedJob:
+    """The part of `prepare_sft` that does not look at this machine's devices. Raises InputError."""
     actor = LearnerSpec(
         folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed
     )
@@ -49,7 +63,7 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
         raise InputError(
             f"no conversation of {recipe.data.train[by_file[0].index([])]} fits, so it cannot have a weight"
         )
-    if unused := _keys_for_rl(recipe):
+    if unused := keys_for_rl(recipe):
         notice(f"Supervised training does not use {', '.join(unused)}")
     return SupervisedJob(
         recipe, recipe.run.total_steps(len(train)), tokenizer, train, val, actor, list(map(len, by_file[0]))
@@ -77,14 +91,3 @@ def _examples(
         notice(dropped_notice(key, len(dropped), found - len(dropped), limit, dropped))
     check_vocabulary(actor.architecture, (part for t in left for part in (t.prompt.tokens, t.response)))
     return kept
-
-
-def _keys_for_rl(recipe: Recipe) -> list[str]:
-    given = recipe.model_dump(exclude_defaults=True)
-    sections = [name for name in ("algorithm", "rollout", "critic", "reference", "reward") if given.get(name)]
-    keys = {
-        "data": ["max_prompt_tokens", "sampler", "generator"],
-        "cluster": ["placement"],
-        "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
-    }
-    return sections + [f"{name}.{key}" for name, own in keys.items() for key in own if key in given.get(name, {})]

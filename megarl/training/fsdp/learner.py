@@ -15,6 +15,7 @@ from megarl.data.packing import Pack, context_share
 from megarl.training.attention import PackedInputs
 from megarl.training.fsdp.network import Network, Shortcuts, layers_of
 from megarl.training.fsdp.shortcuts import find_shortcuts
+from megarl.training.fsdp.unused import reduce_unused_parameters
 from megarl.training.learner import Learner, LearnerSpec, PackLoss
 from megarl.training.lora import Adapter, LowRank
 from megarl.training.trained import Holding, LocalAdam
@@ -74,7 +75,7 @@ class FSDPLearner(Learner):
             sharded = fully_shard(unit, mesh=mesh, mp_policy=policy)
             sharded.set_gradient_divide_factor(1.0)  # losses arrive weighted
             sharded.set_force_sum_reduction_for_comms(True)
-            sharded.set_reduce_scatter_unused_params(True)  # a short sequence may not reach them all
+            reduce_unused_parameters(sharded)
 
     def _adapt(self) -> None:
         spec, whole = self.spec, fsdp_layout(self.spec.architecture, 0, 1)

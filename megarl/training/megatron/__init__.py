@@ -3,12 +3,19 @@
 import contextlib
 import functools
 import importlib
+import logging
 import re
 import warnings
 from collections.abc import Iterator
 
 from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
+
+# megatron-core 0.21 logs these for every model that it builds, by logger.
+_ADVICE_FOR_DEVELOPERS = {
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
+}
 
 
 def check_spec(spec: LearnerSpec) -> None:
@@ -42,6 +49,12 @@ def _import_megatron(device: str) -> None:
         "ignore", r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
     )
     warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=r"megatron\.")
+    for logger, advice in _ADVICE_FOR_DEVELOPERS.items():
+        logging.getLogger(logger).addFilter(functools.partial(_lacks, advice))
+
+
+def _lacks(text: str, record: logging.LogRecord) -> bool:
+    return text not in record.getMessage()
 
 
 @contextlib.contextmanager

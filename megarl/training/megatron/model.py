@@ -13,6 +13,7 @@ from megarl.data.packing import Pack, Share, context_share, routes_of
 from megarl.training.attention import PackedInputs
 from megarl.training.learner import LearnerSpec
 from megarl.training.log_probs import ValueHead, VocabShard, log_probs_and_entropy
+from megarl.training.megatron.combining import use_ordered_sums
 from megarl.training.megatron.layers import PackCarrier, block_spec, use_lean_swiglu, uses_transformer_engine
 from megarl.training.megatron.router import Router, RouterTally, Routing
 from megarl.training.rotary import attention_scales, rotary_frequencies
@@ -42,6 +43,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if model.scalar_head and self.post_process:
             # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
             self.output_layer = ValueHead(model.hidden, config.params_dtype)
+        use_ordered_sums()
         self._routed = [number for number in layers if number in model.expert_layers]
         for number, layer in zip(layers, self.decoder.layers, strict=True):
             if experts := model.experts_in(number):

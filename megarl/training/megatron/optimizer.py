@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
+from megarl.cluster.devices import give_back_free_memory
 from megarl.training.adam import HostAdam
 from megarl.training.learner import LearnerSpec
 from megarl.training.megatron.gathering import Gathering
@@ -37,12 +38,17 @@ class ShardedAdam(Trained):
         holding: Holding,
         load: Callable[[Holding], None],
     ) -> None:
-        """`load` fills the weights, which start at zero. No more of the device is ever taken than in the end."""
+        """`load` fills the weights, which start at zero.
+
+        What is freed on the way goes back to the device at once. In torch's cache the next tensors would be carved out
+        of it, and the rest of it could then be neither used nor given back.
+        """
         super().__init__()
         self.holding = holding
         for parameter in (own for chunk in chunks for own in chunk.parameters()):
             # They would otherwise live on while Megatron allocates the buffer that takes their place.
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+        give_back_free_memory(device.type)
         self.models = [DistributedDataParallel(chunk.config, _reduction_config(spec), chunk) for chunk in chunks]
         waiting = [model.no_sync for model in self.models]  # so that only the last micro-batch's backward pass reduces
         chunks[0].config.no_sync_func = waiting if len(waiting) > 1 else waiting[0]
@@ -51,6 +57,7 @@ class ShardedAdam(Trained):
         load(holding)
         gradients = Offloader()  # they make way for the master copies, which Megatron always makes on the device
         gradients.offload([], discard=self.gradients())
+        give_back_free_memory(device.type)
         self._megatron = get_megatron_optimizer(_optimizer_config(spec), self.models, use_gloo_process_groups=False)
         self._links = [link for link in self._megatron.chained_optimizers if not link.is_stub_optimizer]
         self.adams = [link.optimizer for link in self._links]
@@ -63,7 +70,10 @@ class ShardedAdam(Trained):
         self.shards = sorted(self._find_shards(), key=lambda shard: len(shard.master) % _ALIGNMENT > 0)
         self._host = HostAdam(spec.config.optimizer, device) if spec.config.adam_on_host else None
         kinds = ["exp_avg", "exp_avg_sq"] if spec.dtype == "float32" else ["param", "exp_avg", "exp_avg_sq"]
-        states = [self._allocate(kind, torch.device("cpu") if self._host else device) for kind in kinds]
+        states = []
+        for kind in kinds:
+            states.append(self._allocate(kind, torch.device("cpu") if self._host else device))
+            give_back_free_memory(device.type)  # Megatron's own master copies
         self.on_device = [] if self._host else states
         self.resume_at(0)
         gradients.restore()

@@ -65,7 +65,7 @@ class ModelFolder:
 
 def find_architecture(model: str, key: str = "model.path", backend: str | None = None) -> Architecture:
     """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model, for that back end."""
-    file = _fetch(model, key, ["config.json"]) / "config.json"
+    file = fetch(model, key, ["config.json"]) / "config.json"
     if not file.is_file():
         what = "a LoRA adapter alone; use a merged model" if file.with_name(ADAPTER_CONFIG).is_file() else None
         raise InputError(f"{key}={model} has no config.json, so it is {what or 'not a model folder'}")
@@ -86,7 +86,7 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
 
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
-    path = _fetch(model, key, _HUB_FILES)
+    path = fetch(model, key, _HUB_FILES)
     if (path / ADAPTER_CONFIG).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
         raise InputError(f"{key}={model} holds a LoRA adapter alone; use a merged model, such as a run's hf/")
     if (path / METADATA).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
@@ -172,7 +172,7 @@ def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape], dict[s
     return files, shapes, codes
 
 
-def _fetch(model: str, key: str, patterns: list[str]) -> Path:
+def fetch(model: str, key: str, patterns: list[str]) -> Path:
     if (Path(model) / "actor" / METADATA).is_file():  # a training checkpoint
         return Path(model) / "actor"
     if Path(model).is_dir():

@@ -1,0 +1,26 @@
+"""Where a job's nodes keep the kernels that SGLang, vLLM and torch compile as they run."""
+
+import os
+from pathlib import Path
+
+# SGLang 1.0.1 derives FlashInfer's, Triton's and several more from its first variable, but only once it is imported,
+# and does not derive its second. The trainer and vLLM never import it.
+_FOLDERS = {
+    "SGLANG_CACHE_DIR": "sglang",
+    "SGLANG_JIT_CACHE_DIR": "sglang/jit",
+    "VLLM_CACHE_ROOT": "vllm",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+}
+
+
+def keep_kernels_in(folder: Path) -> None:
+    """For this process and all that it starts. A variable that the user has set stands, and an engine's moves all.
+
+    The folder must be this node's alone, or all nodes take the same locks. It outlives a container, as /tmp does not.
+    """
+    folder = Path(os.environ.get("SGLANG_CACHE_DIR") or os.environ.get("VLLM_CACHE_ROOT") or folder).expanduser()
+    for variable, name in _FOLDERS.items():
+        os.environ.setdefault(variable, str(folder / name))

@@ -1,0 +1,152 @@
+"""A run's checks on a machine that is not the run's own, such as a login node. They need no GPU and no weights."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+from megarl.cluster.devices import DeviceKind
+from megarl.config.checks import Command
+from megarl.config.loading import FUNCTION_KEYS, places_of
+from megarl.config.schema import Recipe
+from megarl.errors import InputError, RunError
+from megarl.planner.hardware import GPUS, Device
+from megarl.planner.layouts import suggesting_layouts
+from megarl.planner.models import Models, recipe_models
+from megarl.planner.obstacles import check_engine, check_models
+from megarl.planner.phases import Budget
+from megarl.planner.plan import memory_warning
+from megarl.trainer.preflight.job import Job
+from megarl.trainer.preflight.prepare import build_job, check_inputs, check_sft_inputs
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.folder import ModelFolder, open_folder
+from megarl.weights.files.hub import download
+
+Notice = Callable[[str], None]
+
+_ALL_BUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice) -> None:
+    """All that the run itself checks before it starts a worker, and its memory. Raises InputError."""
+    if command == "sft":
+        from megarl.trainer.preflight.supervised import build_sft_job
+
+        files, architecture = check_sft_inputs(recipe)
+        _check_memory(recipe, {"actor": architecture}, command, device, gpu, notice)
+        build_sft_job(recipe, files, _open_without_download(recipe.model.path, architecture), device, notice)
+        return
+    train_files, val_files, models = check_inputs(recipe)
+    check_engine(recipe, recipe.rollout.engine_on(device))
+    _check_memory(recipe, models, command, device, gpu, notice)
+    job = build_job(recipe, train_files, val_files, models, device, _open_without_download, notice)
+    asyncio.run(_try_scorers(job, notice))
+
+
+def check_run_in_container(
+    recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice
+) -> None:
+    """What can be told from outside a container, which has other paths and packages. Raises InputError."""
+    _check_function_names(recipe)
+    unchecked = "the data and the imports of your own functions"
+    try:
+        models = recipe_models(recipe, sft=command == "sft")
+    except InputError as error:
+        notice(f"Not checked outside the container: {unchecked}, and all that needs the model's sizes ({error})")
+        return
+    if not _check_layout_and_engine(recipe, models, command, device):
+        unchecked = f"rollout.engine_args, {unchecked}"
+    _check_memory(recipe, models, command, device, gpu, notice)
+    notice(f"Not checked outside the container: {unchecked}")
+
+
+def check_for_doctor(recipe: Recipe, command: Command, device: DeviceKind, in_container: bool, notice: Notice) -> None:
+    """The doctor's trial needs no data and little memory, but keeps the layout and the engine. Raises InputError."""
+    try:
+        models = recipe_models(recipe, sft=command == "sft")
+    except InputError as error:
+        if not in_container:
+            raise
+        notice(f"Not checked outside the container: all that needs the model's sizes ({error})")
+        return
+    if not _check_layout_and_engine(recipe, models, command, device):
+        notice("Not checked, since the engine is not installed here: rollout.engine_args")
+
+
+def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, device: DeviceKind) -> bool:
+    """False if the engine is not installed here, so that its arguments could not be checked."""
+    with suggesting_layouts(with_engines=command != "sft"):
+        check_models(recipe, models, with_engines=command != "sft")
+    if command == "sft":
+        return True
+    check_engine(recipe, engine := recipe.rollout.engine_on(device))
+    if installed := find_spec(engine) is not None:
+        _check_engine_arguments(recipe, models["actor"], device)
+    return installed
+
+
+def _check_memory(
+    recipe: Recipe, models: Models, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice
+) -> None:
+    """Refuses a run whose own tensors do not fit: on the job's GPU or, if that is not known, on any.
+
+    The planner's reserves are rougher estimates, so a run that lacks room only for those draws a warning.
+    """
+    if device == "cpu":
+        return
+    sft, largest = command == "sft", gpu or max(GPUS.values(), key=lambda known: known.memory)
+    budget = Budget(recipe, models, largest, sft)
+    if any(phase.tensors > largest.memory for phase in budget.phases) or not (sft or budget.sequences_in_cache()):
+        which = f"On {gpu.name}s" if gpu else f"Even on {largest.name}s"
+        problems = (memory_warning(recipe, models, largest, None, sft) or "").removeprefix("Warning: ")
+        raise InputError(f"{which}, {problems}. To queue it all the same, give --force")
+    likely = gpu or GPUS["h100"]
+    if warning := memory_warning(recipe, models, likely, None, sft):
+        advice = "" if gpu else ". Name the job's GPU with --device"
+        notice(f"Warning: on {likely.name}s, {warning.removeprefix('Warning: ')}{advice}")
+
+
+def _open_without_download(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
+    """A model on the hub gets its settings and its tokenizer, and leaves its weights to the job."""
+    if Path(model).is_dir():
+        return open_folder(model, architecture, key)
+    path = download(
+        model, f"the hub did not serve {key}={model}", allow_patterns=_ALL_BUT_WEIGHTS, ignore_patterns=["*/*"]
+    )
+    return ModelFolder(path, architecture, {}, {})
+
+
+async def _try_scorers(job: Job, notice: Notice) -> None:
+    """A remote judge is left alone, since it may only be reachable from the job."""
+    from megarl.rewards.pool import RewardPool
+    from megarl.trainer.courses.scoring import RuleScoring
+
+    pool = RewardPool(job.recipe.reward, job.recipe.sandbox)
+    async with pool.running():
+        try:
+            await RuleScoring(job, pool, None).try_out(notice)
+        except RunError as error:
+            raise InputError(str(error)) from None
+
+
+def _check_engine_arguments(recipe: Recipe, model: Architecture, device: DeviceKind) -> None:
+    from megarl.rollout.backends import ENGINES
+    from megarl.trainer.preflight.prepare import engine_spec
+
+    spec = engine_spec(recipe, ModelFolder(Path(recipe.model.path), model, {}, {}), device, model.context)
+    ENGINES[spec.name].check(spec)
+
+
+def _check_function_names(recipe: Recipe) -> None:
+    """A file in the working folder is the same in the container. It is read, since its imports may be missing here."""
+    tree = recipe.model_dump()
+    for key in FUNCTION_KEYS:
+        for holder, index in places_of(tree, key):
+            file, _, name = str(holder[index]).rpartition(":")
+            if not (file.endswith(".py") and Path(file).absolute().is_relative_to(Path.cwd())):
+                continue
+            if not Path(file).is_file():
+                raise InputError(f"{key}: the file {file} does not exist")
+            if not re.search(rf"\b{re.escape(name)}\b|import \*", Path(file).read_text(errors="replace")):
+                raise InputError(f"{key}: {file} defines no function {name}")
