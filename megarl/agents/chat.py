@@ -127,7 +127,8 @@ class Chat:
         try:
             seed = self._episode.request_seed(number)
             request = Request(context, sampling, seed, self._episode.group, history.routes().rows)
-            completion = await self._stage.router.generate(request)
+            with self.tools.clock.stopped():
+                completion = await self._stage.router.generate(request)
         except Exception as error:
             self.engine_error = error
             raise

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 from megarl.agents.history import History
 from megarl.agents.openai_format import ChatRequest, as_chunks, as_completion, same_message
 from megarl.agents.records import LimitReached
+from megarl.agents.turns import AskedTurn, AskedTurns
 from megarl.cluster.network import LOOPBACK
-from megarl.cluster.workers import cancel_all
 from megarl.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MODEL = "policy"  # a request may name any
 _MAX_REQUEST_BYTES = 16 << 20
+_KEEP_ALIVE_S = 15.0
 
 
 class Address(NamedTuple):
@@ -35,7 +36,7 @@ class Endpoint:
     """It listens from the first time that an episode asks for it."""
 
     def __init__(self) -> None:
-        self._chats: dict[str, tuple[Chat, set[asyncio.Task[Any]]]] = {}  # by key, with their requests under way
+        self._chats: dict[str, tuple[Chat, AskedTurns]] = {}  # by key
         self._runner: web.AppRunner | None = None
         self._starting, self._url = asyncio.Lock(), ""
 
@@ -43,11 +44,11 @@ class Endpoint:
     async def serving(self, chat: "Chat") -> AsyncIterator[Address]:
         await self._start()
         key = f"sk-{secrets.token_hex(24)}"
-        self._chats[key] = chat, set()
+        self._chats[key] = chat, AskedTurns()
         try:
             yield Address(self._url, key)
         finally:
-            await cancel_all(list(self._chats.pop(key)[1]))
+            await self._chats.pop(key)[1].cancel()
 
     async def close(self) -> None:
         if self._runner is not None:
@@ -69,28 +70,54 @@ class Endpoint:
         model = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": "megarl"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _complete(self, request: web.Request) -> web.Response:
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
         self._admit(request)
         body = await request.read()
-        chat, under_way = self._admit(request)  # its episode may have ended meanwhile
+        chat, turns = self._admit(request)  # its episode may have ended meanwhile
         try:
             asked = ChatRequest.model_validate_json(body)
         except ValidationError as error:
             first = error.errors()[0]
             raise _error(web.HTTPBadRequest, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        under_way.add(task := asyncio.create_task(_answer(chat, asked)))
-        task.add_done_callback(under_way.discard)
-        completion = await task
-        if not asked.stream:
-            return web.json_response(completion)
-        events = [*map(json.dumps, as_chunks(completion, asked)), "[DONE]"]
-        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+        turn = turns.find_or_begin(request, body, lambda: _answer(chat, asked))
+        response = web.StreamResponse()
+        response.content_type = "text/event-stream" if asked.stream else "application/json"
+        with contextlib.suppress(ConnectionError):  # the turn goes on, and waits for the client's retry
+            await _reply(request, response, asked, turn)
+        return response
 
-    def _admit(self, request: web.Request) -> "tuple[Chat, set[asyncio.Task[Any]]]":
+    def _admit(self, request: web.Request) -> "tuple[Chat, AskedTurns]":
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if key not in self._chats:
             raise _error(web.HTTPUnauthorized, "this is not the key of an episode under way", "invalid_api_key")
         return self._chats[key]
+
+
+async def _reply(request: web.Request, response: web.StreamResponse, asked: ChatRequest, turn: AskedTurn) -> None:
+    """A client gives up on a silent server, so during a long turn it is sent padding that its parser skips."""
+    connection = request.transport
+    while not (await asyncio.wait([turn.completion], timeout=_KEEP_ALIVE_S))[0]:
+        await response.prepare(request)
+        await response.write(b": waiting\n" if asked.stream else b" ")
+    if connection is None or connection.is_closing():
+        return
+    try:
+        completion = turn.completion.result()
+    except web.HTTPError as error:
+        if not response.prepared:
+            turn.delivered = True
+            raise type(error)(text=error.text, content_type=error.content_type) from None  # each is sent only once
+        if not asked.stream:  # the status has gone out. A broken connection brings a retry, which gets the right one
+            connection.close()
+            return
+        text = f"data: {error.text}\n\n"
+    else:
+        text = json.dumps(completion)
+        if asked.stream:
+            text = "".join(f"data: {event}\n\n" for event in [*map(json.dumps, as_chunks(completion, asked)), "[DONE]"])
+    await response.prepare(request)
+    await response.write_eof(text.encode())
+    turn.delivered = True
 
 
 async def _answer(chat: "Chat", asked: ChatRequest) -> dict[str, Any]:

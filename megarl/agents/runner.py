@@ -1,6 +1,5 @@
 """Running multi-turn episodes, in the driver or in a process of their own."""
 
-import asyncio
 import contextlib
 import shutil
 import traceback
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from megarl.agents.chat import Chat, Stage
 from megarl.agents.chat_format import ChatFormat
+from megarl.agents.clock import EpisodeClock
 from megarl.agents.endpoint import Endpoint
 from megarl.agents.loops import load_loops
 from megarl.agents.records import Call, EpisodeError, LimitReached, Message, ProgramError
@@ -16,6 +16,7 @@ from megarl.agents.single_turn import Episode
 from megarl.agents.tools.host import ToolInfo
 from megarl.agents.tools.programs import path_with_own_python
 from megarl.agents.tools.toolbox import Toolbox, ToolSession, schemas_of
+from megarl.cluster.workers import queueing
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -55,6 +56,7 @@ class Runner:
     def __init__(self, spec: RunnerSpec, router: Router) -> None:
         self._stage = Stage(spec.config, spec.chat_format(), router, Endpoint(), spec.max_tokens)
         self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
+        self._clocks: set[EpisodeClock] = set()  # of the episodes under way
 
     async def start(self) -> None:
         await self._toolbox.start()
@@ -63,9 +65,21 @@ class Runner:
         self._toolbox.stop()
         await self._stage.endpoint.close()
 
+    def progress(self) -> float:
+        """It changes while any episode is in a queue. The engines and the tools have deadlines of their own."""
+        return sum(clock.stopped_s for clock in self._clocks)
+
+    @queueing
     async def run(self, episode: Episode) -> Trajectory:
         """A fault of the loop or its tools spoils this episode alone. An engine's is raised."""
-        tools = ToolSession(self._toolbox, episode.prompt)
+        clock = EpisodeClock(self._stage.config.timeout_s)
+        self._clocks.add(clock)
+        try:
+            return await self._run(episode, ToolSession(self._toolbox, episode.prompt, clock))
+        finally:
+            self._clocks.remove(clock)
+
+    async def _run(self, episode: Episode, tools: ToolSession) -> Trajectory:
         chat, failure = Chat(episode, self._stage, tools), ""
         finish: Finish | None = None
         try:
@@ -94,14 +108,10 @@ class Runner:
         return "error", str(error) if isinstance(error, EpisodeError) else traceback.format_exc().rstrip()
 
     async def _play(self, episode: Episode, chat: Chat) -> Finish | None:
-        deadline = asyncio.timeout(self._stage.config.timeout_s)
-        try:
-            with self._stage.router.conversation(episode.group), contextlib.suppress(LimitReached):
-                async with deadline:
-                    await chat.tools.open()
-                    await self._loops[str(episode.prompt.loop)](chat)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-        chat.metrics["timed_out"] = deadline.expired()
-        return "error" if deadline.expired() else None
+        clock = chat.tools.clock
+        with self._stage.router.conversation(episode.group), contextlib.suppress(LimitReached):
+            async with clock.running():
+                await chat.tools.open()
+                await self._loops[str(episode.prompt.loop)](chat)
+        chat.metrics["timed_out"] = clock.expired
+        return "error" if clock.expired else None

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import os
+import random
 import re
+import time
 import traceback
 from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
@@ -26,6 +29,7 @@ The reference may be empty. End with a line "Score: N", where N goes from 0 (wor
 _FIELD = re.compile(r"\{(question|answer|reference|transcript|max_score)\}")
 _STATED = re.compile(r"(?i)\b(?:score|rating|grade)(?: *\([^)\n]*\))?[ *\"]*:[\s*\[\"]*(-?\d+(?:\.\d+)?)")
 _ALONE = re.compile(r"\A[\s*\[]*(\d+(?:\.\d+)?)(?:\s*/\s*\d+)?[\s*\].]*\Z")
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 30.0  # before a busy server is asked again
 
 
 class Rubric:
@@ -66,7 +70,10 @@ class Rubric:
 
 
 class RemoteJudge:
-    """Behind an OpenAI-compatible URL. The `openai` client backs off between tries, and honours Retry-After."""
+    """Behind an OpenAI-compatible URL.
+
+    The `openai` client honours Retry-After, but without one its tries end within seconds, and rate limits last minutes.
+    """
 
     def __init__(self, config: JudgeConfig) -> None:
         import openai
@@ -83,7 +90,9 @@ class RemoteJudge:
             max_retries=config.retries,
             http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._keep_pace]}),
         )
-        self._slow = openai.APITimeoutError, openai.RateLimitError
+        self._timeout_error = openai.APITimeoutError
+        self._busy_since: float | None = None  # the first refusal since the server last answered
+        self._last_refusal = 0.0
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -91,20 +100,42 @@ class RemoteJudge:
             yield
 
     async def score(self, trajectory: Trajectory) -> Score:
-        config = self._config
         try:
             async with self._slots:
-                reply = await self._client.chat.completions.create(
-                    model=config.model,
-                    messages=self._rubric.ask(trajectory),  # type: ignore[arg-type]
-                    temperature=0,
-                    max_completion_tokens=config.max_tokens,
-                )
+                reply = await self._ask_patiently(self._rubric.ask(trajectory))
             text, cut = reply.choices[0].message.content or "", reply.choices[0].finish_reason == "length"
         except (self._error, AttributeError, LookupError, TypeError, ValueError) as error:  # or no chat completion
             failure = f"the judge at reward.judge.url failed: {type(error).__name__}: {error!s:.300}"
-            return Score(None, {}, failure, raised=not isinstance(error, self._slow))
+            if getattr(error, "status_code", None) == 400 and "temperature" in str(error):
+                failure += "; set reward.judge.temperature=null"
+            slow = isinstance(error, self._timeout_error) or _is_rate_limit(error)
+            return Score(None, {}, failure, raised=not slow)
         return self._rubric.read(text, cut)
+
+    async def _ask_patiently(self, messages: Messages) -> Any:
+        """All samples share one wait, or a server that stays busy would cost each of them the whole of it."""
+        config, wait_s = self._config, _FIRST_WAIT_S
+        options: dict[str, Any] = {"model": config.model, "max_completion_tokens": config.max_tokens}
+        if config.temperature is not None:
+            options["temperature"] = config.temperature
+        if time.monotonic() - self._last_refusal > min(config.busy_wait_s, _LONGEST_WAIT_S):
+            self._busy_since = None  # nobody has asked for a while, so a refusal now begins a new wait
+        while True:
+            try:
+                reply = await self._client.chat.completions.create(messages=messages, **options)  # type: ignore[arg-type]
+            except self._error as error:
+                if not (_is_rate_limit(error) or getattr(error, "status_code", None) == 503):
+                    raise
+                self._last_refusal = time.monotonic()
+                self._busy_since = self._busy_since or self._last_refusal
+                left_s = self._busy_since + config.busy_wait_s - time.monotonic()
+                if left_s <= 0:
+                    raise
+                await asyncio.sleep(min(wait_s * random.uniform(0.5, 1), left_s))
+                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+            else:
+                self._busy_since = None
+                return reply
 
     async def _keep_pace(self, _request: object) -> None:
         if per_minute := self._config.requests_per_minute:
@@ -132,6 +163,11 @@ class ServedJudge:
             return Score(None, {}, f"the judge's prompt has {len(tokens)} tokens, of {self._max_prompt_tokens} allowed")
         completion = await self._router.generate(Request(tokens, self._sampling, 0, trajectory.group))
         return self._rubric.read(self._tokenizer.decode(completion.tokens), completion.finish == "length")
+
+
+def _is_rate_limit(error: Exception) -> bool:
+    """OpenAI also answers 429 when an account's credit is spent, which no wait would cure."""
+    return getattr(error, "status_code", None) == 429 and getattr(error, "code", None) != "insufficient_quota"
 
 
 def _transcript(messages: Messages) -> str:

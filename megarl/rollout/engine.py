@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from megarl.cluster.workers import queueing
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
 from megarl.rollout.requests import Answer, Completion, Request, Stretch, completions_of
@@ -79,6 +80,11 @@ class Engine(ABC):
         """The library's, as Prometheus metrics."""
         return ()
 
+    def progress(self) -> tuple[float, ...]:
+        """A value that changes for as long as any request is getting tokens."""
+        return self.counts.generated_tokens, self._decoding_progress()
+
+    @queueing
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
         answers, ticket = [Answer(request) for request in requests], next(self._tickets)
         self.counts.received += len(requests)
@@ -117,6 +123,7 @@ class Engine(ABC):
         await self._quiesce()
         await self._give_up("cache", "weights")
 
+    @queueing
     async def doze(self) -> None:
         """Let running requests end, then free the KV cache alone. `wake` undoes it."""
         self._awake = False
@@ -182,6 +189,10 @@ class Engine(ABC):
 
     @abstractmethod
     async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]: ...
+
+    @abstractmethod
+    def _decoding_progress(self) -> float:
+        """A number that changes while `_generate` gets on, and does not when requests merely arrive."""
 
     @abstractmethod
     def _abort(self) -> None:

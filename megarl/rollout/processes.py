@@ -13,6 +13,7 @@ import psutil
 
 from megarl.cluster.signals import deaf_children
 from megarl.errors import WorkerLostError
+from megarl.rollout.folders import socket_folder, temporary_files_in
 
 R = TypeVar("R")
 
@@ -24,6 +25,7 @@ class EngineProcesses:
         self._library, self._has_ranks_below, self._loop = library, has_ranks_below, asyncio.get_running_loop()
         self._death: asyncio.Future[str] = self._loop.create_future()
         self._sentinels: list[int] = []
+        self._sockets = socket_folder()
         self.all: list[psutil.Process] = []
 
     @contextlib.contextmanager
@@ -32,7 +34,7 @@ class EngineProcesses:
         # They are spawned, and would each run the main script again, which may be one that calls `megarl.train`.
         main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
-            with deaf_children():
+            with deaf_children(), temporary_files_in(self._sockets.name):
                 yield
         except BaseException:
             self._adopt(before)
@@ -66,6 +68,7 @@ class EngineProcesses:
         for child in multiprocessing.active_children():
             if any(child.pid == process.pid for process in self.all):
                 child.join(10)
+        self._sockets.cleanup()
 
     def _adopt(self, before: set[multiprocessing.process.BaseProcess]) -> None:
         for child in set(multiprocessing.active_children()) - before:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import time
 
@@ -74,3 +75,73 @@ async def test_a_remote_judge_keeps_its_rate_and_retries(monkeypatch):
     assert [score.value for score in found] == [0.5, 0.5, None, None, None]
     assert tries == {"fine": 1, "busy": 3, "down": 3, "refused": 1, "odd": 1}
     assert all(at - started >= 0.099 * count for count, at in zip(itertools.count(), arrivals))
+
+
+@contextlib.asynccontextmanager
+async def judge_behind(refusal, **options):
+    """`refusal` gives a request's status and error, or None to have it graded. Yields a function that grades."""
+
+    async def complete(request):
+        if refused := refusal(await request.json()):
+            return web.json_response({"error": refused[1]}, status=refused[0], headers={"Retry-After-Ms": "1"})
+        return web.json_response({"choices": [{"message": {"content": "Score: 5"}}]})
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", complete)
+    async with Server(app, host="127.0.0.1") as server:
+        judge = RemoteJudge(JudgeConfig(model="m", url=str(server.make_url("/v1")), **options))
+        async with judge.running():
+            yield lambda: judge.score(answered("So."))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_server_is_waited_for_after_the_retries_are_spent(status):
+    refusals = [(status, {"message": "slow down"})] * 7  # the client's own five tries, and two more
+    async with judge_behind(lambda _: refusals and refusals.pop()) as grade:
+        assert (await grade()).value == 0.5
+    assert not refusals
+
+
+async def test_a_server_that_stays_busy_is_waited_for_once_and_not_for_each_sample():
+    replies = []
+
+    def refusal(_):
+        replies.append(None if recovered and len(replies) > 1 else (429, {"message": "slow down"}))
+        return replies[-1]
+
+    recovered = False
+    async with judge_behind(refusal, retries=0, busy_wait_s=0.3) as grade:
+        first = await grade()
+        assert (first.value, first.raised, len(replies) > 1) == (None, False, True)
+        replies.clear()
+        assert ((await grade()).value, len(replies)) == (None, 1)
+        recovered = True
+        replies.append(None)
+        assert (await grade()).value == 0.5
+        replies[:] = [None]  # one more refusal, for which the wait begins anew
+        assert ((await grade()).value, len(replies)) == (0.5, 3)
+
+
+async def test_a_refusal_long_after_a_spent_wait_is_waited_for_anew():
+    refusals = [(429, {"message": "slow down"})] * 100
+    async with judge_behind(lambda _: refusals and refusals.pop(), retries=0, busy_wait_s=0.3) as grade:
+        assert (await grade()).value is None
+        del refusals[1:]
+        await asyncio.sleep(0.4)
+        assert (await grade()).value == 0.5
+
+
+async def test_an_account_without_credit_is_an_error_and_not_waited_for():
+    async with judge_behind(lambda _: (429, {"message": "pay", "code": "insufficient_quota"})) as grade:
+        score = await grade()
+    assert score.raised and "insufficient_quota" in score.failure
+
+
+async def test_a_model_that_refuses_a_temperature_gets_advice_that_works():
+    def refusal(body):
+        return (400, {"message": "'temperature' is not supported"}) if "temperature" in body else None
+
+    async with judge_behind(refusal) as grade:
+        assert (await grade()).failure.endswith("set reward.judge.temperature=null")
+    async with judge_behind(refusal, temperature=None) as grade:
+        assert (await grade()).value == 0.5

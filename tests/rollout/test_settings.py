@@ -49,7 +49,7 @@ def test_on_a_gpu_the_engines_processes_find_what_pip_installed(tmp_path, monkey
     (tmp_path / "nvidia").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)
-    monkeypatch.setattr(os, "environ", {"PATH": "/nowhere", "LD_LIBRARY_PATH": "/mine"})
+    monkeypatch.setattr(os, "environ", {"PATH": "/nowhere", "LD_LIBRARY_PATH": "/mine", "XDG_CACHE_HOME": "/cache"})
     for _ in range(2):
         select_device("cuda")
     libraries = os.environ["LD_LIBRARY_PATH"].split(":")

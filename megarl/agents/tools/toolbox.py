@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from megarl.agents.clock import EpisodeClock
 from megarl.agents.records import TOOL_NAME, Call, EpisodeError, ProgramError, Reply
 from megarl.agents.tools.host import ToolHost, ToolInfo, name_of
 from megarl.cluster.child import Child, ChildLostError
@@ -105,7 +106,8 @@ class Toolbox:
 class ToolSession:
     """One episode's use of a toolbox."""
 
-    def __init__(self, toolbox: Toolbox, prompt: Prompt) -> None:
+    def __init__(self, toolbox: Toolbox, prompt: Prompt, clock: EpisodeClock) -> None:
+        self.clock = clock
         self._box, self._number, self.schemas = toolbox, next(toolbox.numbers), toolbox.schemas
         self._row = prompt.row
         self._interaction = interaction_of(toolbox.config, prompt.extra_info)
@@ -124,8 +126,7 @@ class ToolSession:
             unknown = f"there is no tool {call.name}; there is {', '.join(self._box.infos) or 'none'}"
             return Reply(f"Error: {call.error or unknown}"[: self._box.config.max_tool_output_chars], error=True)
         arguments = self._row, call.name, call.arguments
-        free = contextlib.nullcontext()
-        async with self._turns.get(call.name, free), self._box.slots.get(call.name, free):  # before its deadline starts
+        async with self._turns.get(call.name, contextlib.nullcontext()), self._slot(call.name):
             try:
                 if info.repeatable:
                     reply: Reply = await self._box.call_function(self._number, *arguments)
@@ -149,8 +150,8 @@ class ToolSession:
         if self._opened is None:
             await self._open()
         with contextlib.suppress(ChildLostError):
-            limit_s = self._box.config.timeout_s + _GRACE_S  # the episode's own deadline comes first
-            if failure := await self._ask("run_program", command, question, variables, timeout_s=limit_s):
+            # The episode's clock ends it, and `close` then finds out if the process has frozen.
+            if failure := await self._ask("run_program", command, question, variables, timeout_s=None):
                 raise ProgramError(failure)
 
     async def close(self, rewarded: bool) -> float:
@@ -161,6 +162,15 @@ class ToolSession:
                 reward = await self._ask("close", rewarded, timeout_s=self._for_each_instance())
         return reward
 
+    @contextlib.asynccontextmanager
+    async def _slot(self, tool: str) -> AsyncIterator[None]:
+        """The wait behind other episodes' calls counts towards neither the call's deadline nor the episode's."""
+        async with contextlib.AsyncExitStack() as stack:
+            if tool in self._box.slots:
+                with self.clock.stopped():
+                    await stack.enter_async_context(self._box.slots[tool])
+            yield
+
     async def _open(self) -> None:
         child = await self._box.keeper()
         self._opened = child, child.losses
@@ -170,7 +180,7 @@ class ToolSession:
     def _for_each_instance(self) -> float:
         return 2 * self._box.timeout_s * (1 + sum(info.stateful for info in self._box.infos.values()))
 
-    async def _ask(self, method: str, *args: Any, timeout_s: float) -> Any:
+    async def _ask(self, method: str, *args: Any, timeout_s: float | None) -> Any:
         try:
             if self._opened and self._opened[0].losses != self._opened[1]:
                 raise ChildLostError("was lost")

@@ -56,6 +56,10 @@ class SGLangEngine(ServedEngine):
                 raise RunError(f"SGLang did not become idle: {reply.message}")
             self._drained = True
 
+    def _decoding_progress(self) -> float:
+        """When the scheduler last reported. It does so for each request every 50 tokens, and at its end."""
+        return float(self._manager.last_receive_tstamp)
+
     def _abort(self) -> None:
         self._manager.abort_request(abort_all=True)
 
@@ -107,6 +111,10 @@ class SGLangEngine(ServedEngine):
         await self._server.guard(self._manager.release_memory_occupation(message))
 
     async def _claim(self, part: Memory) -> None:
+        asking = self._messages.RpcReqInput(method=settings.CHECK_ROOM, parameters={"part": part})
+        room = await self._server.guard(self._manager.collective_rpc(asking))
+        if not room.success:
+            raise RunError(room.message)
         message = self._messages.ResumeMemoryOccupationReqInput(tags=_TAGS[part])
         await self._server.guard(self._manager.resume_memory_occupation(message))
 

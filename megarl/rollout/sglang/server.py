@@ -39,7 +39,11 @@ class Server:
 def _launch(arguments: dict[str, Any]) -> Any:
     from sglang.srt.entrypoints.engine import Engine
 
+    from megarl.rollout.sglang.scheduler import run_scheduler
+
     class OwnedEngine(Engine):  # type: ignore[misc]
+        run_scheduler_process_func = staticmethod(run_scheduler)
+
         def shutdown(self) -> None:
             """`Server.close` does this, for SGLang's processes alone."""
 

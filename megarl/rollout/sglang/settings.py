@@ -10,10 +10,12 @@ from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
+from megarl.rollout.folders import keep_kernels_on_node
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
+CHECK_ROOM = "megarl_check_room"  # a remote call that `scheduler.py` adds
 
 _MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported", "Transformer Engine and Apex are not installed")
 _CPU_CACHE_BYTES = 1 << 30
@@ -76,6 +78,8 @@ def select_device(device: str) -> None:
         os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))  # for SGLang's own processes
     else:
         expose_cuda_tools()
+        # SGLang moves Triton's, Inductor's and FlashInfer's caches into this one, but not that of its own kernels.
+        keep_kernels_on_node("SGLANG_CACHE_DIR", "sglang", {"SGLANG_JIT_CACHE_DIR": "jit"})
         os.environ.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or sleeping keeps the CUDA graphs' memory
         os.environ["SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED"] = "0"  # it would reorder the rows of the experts' weights
 

@@ -37,7 +37,7 @@ class TransformersEngine(Engine):
         self._model, self._decode = _empty_model(spec), decode_any if spec.architecture.listed else decode
         self._decoding = asyncio.Lock()  # one KV cache at a time
         self._waiting: dict[object, dict[Request, Stretch]] = {}  # calls, oldest first
-        self._aborts = 0
+        self._aborts = self._steps = 0
 
     async def connect(self, links: Sequence[Path]) -> None:
         (link,) = links
@@ -59,10 +59,14 @@ class TransformersEngine(Engine):
                 batches = _batches(list(joined), self._batch)
                 steps = (True for own in batches for _ in self._decode(self._model, own, [joined[r] for r in own]))
                 while self._aborts == aborts and next(steps, False):
+                    self._steps += 1
                     await asyncio.sleep(0)  # this may be the driver's event loop
         finally:
             self._waiting.pop(key, None)
         return [stretches[request] for request in requests]
+
+    def _decoding_progress(self) -> float:
+        return self._steps
 
     def _abort(self) -> None:
         self._aborts += 1

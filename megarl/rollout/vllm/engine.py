@@ -23,6 +23,7 @@ class VLLMEngine(ServedEngine):
         settings.prepare_environment(spec.device)
         os.environ[PARENT_VARIABLE] = str(os.getpid())
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         class OwnedLLM(AsyncLLM):  # type: ignore[misc]
@@ -31,7 +32,9 @@ class VLLMEngine(ServedEngine):
 
         self._processes = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1)
         with self._processes.starting():
-            self._llm = OwnedLLM.from_engine_args(AsyncEngineArgs(**settings.engine_arguments(spec)))
+            # Only in this context does vLLM size its batches by the GPU. By default it runs 128 sequences on any.
+            arguments = AsyncEngineArgs(**settings.engine_arguments(spec))
+            self._llm = OwnedLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._names, self._open = map(str, itertools.count()), set[str]()
         self._aborting: asyncio.Task[None] | None = None
 
@@ -70,6 +73,11 @@ class VLLMEngine(ServedEngine):
         log_probs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or (), strict=True)]
         return Stretch(tokens, log_probs, None if output.finish_reason == "abort" else output.finish_reason)
 
+    def _decoding_progress(self) -> float:
+        """The tokens of the requests under way. vLLM gathers them here at every step."""
+        states = self._llm.output_processor.request_states.values()
+        return sum(state.detokenizer.num_output_tokens() for state in states)
+
     def _abort(self) -> None:
         self._aborting = asyncio.ensure_future(self._llm.abort(list(self._open)))
 
@@ -93,6 +101,9 @@ class VLLMEngine(ServedEngine):
             await self._guard(self._llm.release_kv_cache_memory())
 
     async def _claim(self, part: Memory) -> None:
+        shortages = await self._guard(self._llm.collective_rpc("megarl_shortage", args=(part,)))
+        if shortage := next(filter(None, shortages), None):
+            raise RunError(shortage)
         await self._guard(self._llm.wake_up(["weights"] if part == "weights" else None))
 
     async def _command(self, name: Command, argument: Argument = None) -> None:

@@ -9,12 +9,19 @@ from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec
+from megarl.rollout.folders import keep_kernels_on_node
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.vllm.plugins import CPU_VARIABLE
 
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_RUNNING_REQUESTS = 64
 _BLOCK_TOKENS = 16
+_OTHER_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "nv",
+}
 # Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
 _RESERVED = {
     "model": "set model.path",
@@ -73,6 +80,7 @@ def prepare_environment(device: str) -> None:
         os.environ.update({CPU_VARIABLE: "1", "TORCHDYNAMO_DISABLE": "1"})  # compiling would need a C++ toolchain
     else:
         expose_cuda_tools()
+        keep_kernels_on_node("VLLM_CACHE_ROOT", "vllm", _OTHER_CACHES)
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""An episode's time limit, which stands still while the episode waits for something that it shares with others."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+
+
+class EpisodeClock:
+    """How long a queue is depends on the batch and the cluster, and so must not decide an episode's reward."""
+
+    def __init__(self, limit_s: float) -> None:
+        self._left_s = limit_s
+        self._deadline: asyncio.Timeout | None = None
+        self._waits = 0
+        self._stopped_at, self._earlier_stops_s = 0.0, 0.0
+        self.expired = False
+
+    @property
+    def stopped_s(self) -> float:
+        """How long it has stood still so far."""
+        return self._earlier_stops_s + (time.monotonic() - self._stopped_at if self._waits else 0)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """At the limit the block is cancelled, and `expired` is set."""
+        self._deadline = deadline = asyncio.timeout(self._left_s)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            self._deadline, self.expired = None, deadline.expired()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Blocks may overlap, in any of the episode's tasks. It runs again when the last one ends."""
+        if not self._waits:
+            self._stop()
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            if not self._waits:
+                self._resume()
+
+    def _stop(self) -> None:
+        self._stopped_at = time.monotonic()
+        if self._deadline and not self._deadline.expired() and (end := self._deadline.when()) is not None:
+            self._left_s = end - asyncio.get_running_loop().time()
+            if self._left_s > 0:
+                self._deadline.reschedule(None)
+
+    def _resume(self) -> None:
+        self._earlier_stops_s += time.monotonic() - self._stopped_at
+        if self._deadline and self._deadline.when() is None:
+            self._deadline.reschedule(asyncio.get_running_loop().time() + self._left_s)

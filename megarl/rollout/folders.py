@@ -1,0 +1,64 @@
+"""Where an engine's library puts its sockets and its compiled kernels."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from megarl.errors import InputError
+
+NODE_LOCAL = Path("/tmp")
+# A socket's path has at most 107 bytes. The longest name is vLLM's, with 37, and our folder's has 16.
+_LONGEST_TMPDIR_BYTES = 50
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A private one whose path is short enough, which the TMPDIR of many Slurm sites is not."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR_BYTES
+    return tempfile.TemporaryDirectory(
+        prefix="megarl-", dir=None if is_short else NODE_LOCAL, ignore_cleanup_errors=True
+    )
+
+
+@contextlib.contextmanager
+def temporary_files_in(folder: str) -> Iterator[None]:
+    """For this process inside the block, and for the whole life of those that it starts there."""
+    cached, variable = tempfile.tempdir, os.environ.get("TMPDIR")
+    tempfile.tempdir = os.environ["TMPDIR"] = folder
+    try:
+        yield
+    finally:
+        tempfile.tempdir = cached
+        if variable is None:
+            del os.environ["TMPDIR"]
+        else:
+            os.environ["TMPDIR"] = variable
+
+
+def keep_kernels_on_node(root_variable: str, library: str, others: Mapping[str, str]) -> None:
+    """Sets each variable that the user has not. `others` gives further ones' folders, inside the library's.
+
+    The libraries' default is the home folder, where all nodes of a cluster would compile at once over NFS.
+    """
+    if not os.environ.get(root_variable):
+        os.environ[root_variable] = str(Path(os.environ.get("XDG_CACHE_HOME") or _own_node_folder()) / library)
+    for variable, name in others.items():
+        os.environ.setdefault(variable, str(Path(os.environ[root_variable]).expanduser() / name))
+
+
+def _own_node_folder() -> Path:
+    """It outlives a job, so that the next on this node compiles nothing. Code is loaded from it, so it is private."""
+    folder, advice = (
+        NODE_LOCAL / f"megarl-cache-{os.getuid()}",
+        "set XDG_CACHE_HOME to a folder on each node's own disk",
+    )
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make a folder for compiled kernels: {error}; {advice}") from None
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise InputError(f"{folder}, for compiled kernels, is not yours alone; remove it, or {advice}")
+    return folder

@@ -1,0 +1,119 @@
+"""What each real engine shows of itself, when it is started under a TMPDIR as long as a Slurm site's."""
+
+import asyncio
+import os
+import re
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from megarl.cluster.workers import WorkerGroup
+from megarl.config.parallel import EngineParallel
+from megarl.errors import RunError
+from megarl.planner.memory import cache_per_token, engine_weights
+from megarl.rollout.engine import Engine
+from megarl.rollout.requests import Request
+from megarl.trajectory import Sampling
+
+import rigs
+
+pytestmark = pytest.mark.slow
+
+SGLANG = pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.full])
+VLLM = pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.full])
+REQUEST = Request(np.arange(3, 8, dtype=np.int32), Sampling(1.0, 110, ()), seed=0, group=0)
+# In the library's processes, a file stands in for the driver's count of free GPU memory.
+SITECUSTOMIZE = """
+import pathlib
+from megarl.rollout import room
+room.free_gpu_bytes = lambda device: int(pathlib.Path(__file__).with_name("free").read_text())
+"""
+
+
+async def run_in(process, function, *args):
+    """A nested function, which travels by value. An engine among the arguments arrives as itself."""
+
+    class Caller:
+        def call(self, *args):
+            return function(*args)
+
+    (caller,) = (await WorkerGroup.create("caller", [process], Caller, [()])).workers
+    return await caller.call(Caller.call, *args)
+
+
+@pytest.fixture(scope="module")
+async def running(request, ray_cluster, model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engine")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    (folder / "free").write_text(str(1 << 40))
+    (long := folder / ("t" * 150)).mkdir()
+
+    def set_environment():
+        os.environ.update(TMPDIR=str(long), PYTHONPATH=os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]))
+        tempfile.tempdir = None
+
+    cluster = ray_cluster
+    if request.param != "transformers":
+        process = ray_cluster.process_on([0])
+        await run_in(process, set_environment)
+        cluster = SimpleNamespace(processes=ray_cluster.processes, process_on=lambda _: process)
+    async with rigs.parts_on(cluster, 1, rigs.learner_spec(model_folder("llama")), request.param) as parts:
+        await parts.hybrid_engine.publish()
+        yield parts, parts.hybrid_engine.engines.workers[0], folder / "free"
+
+
+@pytest.mark.parametrize("running", ["transformers", SGLANG, VLLM], indirect=True)
+async def test_it_shows_progress_before_any_call_has_ended_and_none_when_idle(running):
+    async def watch(engine):
+        answering, seen = asyncio.ensure_future(engine.generate([REQUEST])), set()
+        while not answering.done():
+            seen.add(engine.progress())
+            await asyncio.sleep(0)
+        return seen, answering.result()
+
+    _, engine, _ = running
+    seen, (completion,) = await run_in(engine.process, watch, engine)
+    assert len(completion.tokens) == 110 and len(seen) > 2
+    idle = await engine.call(Engine.progress)
+    await asyncio.sleep(0.2)
+    assert await engine.call(Engine.progress) == idle
+
+
+@pytest.mark.parametrize("running", [SGLANG, VLLM], indirect=True)
+async def test_a_wake_without_room_is_refused_and_the_engine_survives_it(running, request):
+    parts, _, free = running
+    hybrid, name = parts.hybrid_engine, request.node.callspec.params["running"]
+    sizes = hybrid.actor.spec.architecture, name, EngineParallel(1), 4
+
+    async def needed_mib(what):
+        with pytest.raises(RunError, match=f"MiB for its {what}, .* Lower rollout.memory_fraction") as refusal:
+            await hybrid.publish()
+        return float(re.search(r"it needs ([\d.]+) MiB", str(refusal.value))[1])
+
+    await hybrid.engines.call(Engine.sleep)
+    free.write_text("0")
+    assert await needed_mib("weights") == round(engine_weights(*sizes) / 2**20, 2)
+    free.write_text(str(engine_weights(*sizes)))
+    tokens = 64 * (128 + {"sglang": 64, "vllm": 32}[name])  # what a CPU's cache is asked to hold
+    assert await needed_mib("KV cache") == pytest.approx(tokens * cache_per_token(*sizes) / 2**20, rel=0.01)
+    free.write_text(str(1 << 40))
+    await hybrid.publish()
+    assert len((await parts.router.generate(REQUEST)).tokens) == 110
+
+
+@pytest.mark.parametrize("running", [VLLM], indirect=True)
+async def test_vllm_takes_the_batch_size_that_it_would_for_offline_use(running):
+    def batch_tokens(engine):
+        from vllm import EngineArgs
+        from vllm.config import SchedulerConfig
+        from vllm.usage.usage_lib import UsageContext
+
+        found = engine._llm.vllm_config.scheduler_config.max_num_batched_tokens
+        offline = EngineArgs.get_batch_defaults(1)[0][UsageContext.LLM_CLASS]
+        return found, offline, SchedulerConfig.DEFAULT_MAX_NUM_BATCHED_TOKENS
+
+    _, engine, _ = running
+    found, offline, fallback = await run_in(engine.process, batch_tokens, engine)
+    assert found == offline > fallback
