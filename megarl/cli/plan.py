@@ -1,13 +1,53 @@
-"""A plan as text."""
+"""`megarl plan`, and a plan as text. The planner is imported late, so that `megarl --help` is quick."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
-from megarl.planner.hardware import GIB
-from megarl.planner.phases import PARTS, gib
+import typer
+
+from megarl.cli.terminal import printable
+
+
+def plan(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")] = None,
+    device: Annotated[str | None, typer.Option(help="A GPU such as h100, a memory size such as 48GiB, or cpu.")] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(help="A node's, such as 2TiB. Otherwise it is not checked.")
+    ] = None,
+    search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and print the best.")] = False,
+    sft: Annotated[bool, typer.Option("--sft", help="Plan `megarl sft`, and not `megarl train`.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether a run fits its devices, and how it is laid out. Starts nothing."""
+    from megarl.config.checks import keys_for_rl
+    from megarl.planner.hardware import likely_device, memory_size, named_device
+    from megarl.planner.layouts import suggesting_layouts
+    from megarl.planner.plan import make_plan
+    from megarl.trainer.commands import load
+
+    loaded = load(recipe, overrides or [], "sft" if sft else "plan")
+    hardware = likely_device(loaded.cluster) if device is None else named_device(device)
+    host_bytes = memory_size(host_memory, "--host-memory takes") if host_memory else None
+    with suggesting_layouts(with_engines=not sft):
+        made = make_plan(loaded, hardware, host_bytes, search, sft)
+    if sft and (unused := keys_for_rl(loaded)):
+        print(f"Supervised training does not use {', '.join(unused)}", file=sys.stderr)
+    elif not sft and not keys_for_rl(loaded):  # a plan reads no data, so nothing else tells the two kinds apart
+        print(
+            "Warning: this plan is for `megarl train`, and the recipe sets nothing for reinforcement learning. "
+            "If it is for `megarl sft`, add --sft.",
+            file=sys.stderr,
+        )
+    print(json.dumps(made, indent=2) if as_json else printable("\n".join(plan_lines(made))))
 
 
 def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
+    from megarl.planner.phases import PARTS, gib
+    from megarl.planner.reserves import RESERVES
+
     batch, nodes = plan["batch"], f" on {plan['nodes']} nodes" if plan["nodes"] > 1 else ""
     yield f"model      {plan['model']} ({plan['family']}, {plan['parameters']:,} parameters, {plan['dtype']})"
     yield f"devices    {plan['devices']} x {plan['device']}{nodes}, {gib(plan['device_bytes'])}" + (
@@ -20,16 +60,24 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
         "{updates} update(s) of {samples_per_update}\n"
         "           up to {micro_batches} micro-batch(es) of {micro_batch_tokens} tokens for each copy"
     ).format(**batch)
-    yield f"cache      {plan['sequences_in_cache']} of the longest samples at once in a replica"
-    yield f"sync       {gib(plan['sync_bytes'])} between devices, in all"
+    if "rollout" in plan["placement"]:
+        yield f"cache      {plan['sequences_in_cache']} of the longest samples at once in a replica"
+        yield f"sync       {gib(plan['sync_bytes'])} between devices, in all"
     yield f"host       {gib(plan['host_bytes'])} a node"
-    columns = (*PARTS, "total")
-    yield "\n" + "GiB".ljust(10) + "".join(f"{name:>12}" for name in columns)
-    for phase in plan["phases"]:
-        cells = (f"{phase[name] / GIB:.2f}" if phase[name] else "-" for name in columns)
-        yield f"{phase['phase']:<10}" + "".join(f"{cell:>12}" for cell in cells)
+    yield ""
+    yield from _table("GiB", (*PARTS, "reserve", "total"), plan["phases"], width=12)
+    yield ""
+    yield from _table("reserve", RESERVES, [phase | phase["reserves"] for phase in plan["phases"]], width=15)
     yield ""
     yield from _verdict(plan)
+
+
+def _table(title: str, columns: Sequence[str], phases: Sequence[Mapping[str, Any]], width: int) -> Iterator[str]:
+    """A row for each phase, with its bytes in GiB."""
+    yield title.ljust(10) + "".join(name.rjust(width) for name in columns)
+    for phase in phases:
+        cells = (f"{phase[name] / 2**30:.2f}" if phase[name] else "-" for name in columns)
+        yield f"{phase['phase']:<10}" + "".join(cell.rjust(width) for cell in cells)
 
 
 def _role(own: dict[str, Any]) -> str:
@@ -41,7 +89,7 @@ def _role(own: dict[str, Any]) -> str:
 
 def _verdict(plan: Mapping[str, Any]) -> Iterator[str]:
     if layouts := plan.get("layouts"):
-        yield "Layouts that fit, by time lost to communication, the pipeline, and recomputation or Adam on the host:"
+        yield "Layouts that fit, by time lost to communication, to the pipeline, and to extra work on the devices:"
         for own in layouts:
             costs = "".join(f"{own[name]:>6.0%}" for name in ("communication", "bubble", "extra"))
             yield f"{costs}  {own['overrides'] or 'the recipe as it is'}"

@@ -22,16 +22,17 @@ class Device:
     inside_node: float = 450e9
     between_nodes: float = 50e9
     kind: str = "cuda"
+    bandwidth: float = 3.35e12  # of its own memory
 
 
-# Memory as the driver reports it, and dense bf16 rates from NVIDIA's data sheets.
+# Memory as the driver reports it, and dense bf16 rates and bandwidths from NVIDIA's data sheets.
 GPUS = {
-    "a100-40gb": Device("A100 40GB", 40 * GIB, 312e12, 300e9, 25e9),
-    "a100": Device("A100", 80 * GIB, 312e12, 300e9, 25e9),
+    "a100-40gb": Device("A100 40GB", 40 * GIB, 312e12, 300e9, 25e9, bandwidth=1.555e12),
+    "a100": Device("A100", 80 * GIB, 312e12, 300e9, 25e9, bandwidth=2.039e12),
     "h100": Device("H100", 81559 << 20),
     "h800": Device("H800", 81559 << 20, inside_node=200e9),
-    "h200": Device("H200", 143771 << 20),
-    "b200": Device("B200", 183359 << 20, 2250e12, 900e9),
+    "h200": Device("H200", 143771 << 20, bandwidth=4.8e12),
+    "b200": Device("B200", 183359 << 20, 2250e12, 900e9, bandwidth=8e12),
 }
 
 
@@ -41,7 +42,7 @@ def named_device(name: str) -> Device:
     if key in GPUS:
         return GPUS[key]
     if key == "cpu":
-        return Device("CPU", free_host_bytes(), 1e11, 5e9, 1e9, "cpu")
+        return Device("CPU", free_host_bytes(), 1e11, 5e9, 1e9, "cpu", bandwidth=2e10)
     return replace(GPUS["h100"], name="GPU", memory=memory_size(name, f"--device takes {', '.join(GPUS)}, cpu, or"))
 
 

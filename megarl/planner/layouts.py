@@ -25,10 +25,9 @@ def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
         yield
     except LayoutError as error:
         try:
-            models = recipe_models(error.recipe)
+            models = recipe_models(error.recipe, sft=not with_engines)
         except InputError:
             raise InputError(str(error)) from None
-        models = models if with_engines else {"actor": models["actor"]}
         found = [as_overrides(own) for own in nearest_layouts(error.recipe, models, error.role, with_engines)]
         nearest = f". The nearest layouts that work: {' | '.join(found)}" if found else ""
         raise InputError(f"{error}{nearest}") from None

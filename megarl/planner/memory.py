@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.data.packing import HEAD_CHUNK
+from megarl.planner.shortcuts import Savings
 from megarl.weights.adapters import adapter_of
 from megarl.weights.architecture import Architecture
 from megarl.weights.layout import Layout
@@ -17,6 +18,8 @@ from megarl.weights.layouts.megatron import CONSTANT, EXPERT, Coordinates, add_l
 from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
+_PREFILL_TOKENS = 2048  # of the transformers engine's longest pass
+_WHOLE_HEAD_BYTES = 16  # for each logit
 
 
 class State(NamedTuple):
@@ -88,10 +91,13 @@ class Rank:
         head = 0.0
         if self.stage == self.parallel.pp - 1:
             logits, most = 0 if model.scalar_head else rows * table, HEAD_CHUNK[work.device]
-            head = 8 * logits if logits <= most else 12 * most  # two copies of a chunk, and the next
+            following = min(max(logits - most, 0), most)  # in the run's type, and then in fp32
+            head = 8 * min(logits, most) + (4 if self.itemsize == 4 else 6) * following
+            if not work.savings.chunked_head:  # all logits and their log-softmax in fp32, and what entropy needs
+                head = _WHOLE_HEAD_BYTES * logits
             head += rows * model.hidden * (8 + 2 * self.itemsize)
         if not work.trained:
-            return int(max(rows * (busiest.kept / 2 + between), head))
+            return int(max(rows * (0.6 * busiest.kept + busiest.scores + 2 * between), head))
         stored = rows * self._in_flight(work.micro_batches) * sum(map(kept, self.chunks)) / len(self.chunks)
         gradient = max((size for chunk in self.chunks for size in self._tables(chunk)), default=0) * (not self.lora)
         layer = rows * (busiest.passing + busiest.kept * (work.recompute == "full"))
@@ -126,8 +132,10 @@ class ShardedRank(Rank):
         """With what is gathered: the tables, and two layers. Their gradients are whole too, until they are divided."""
         tables = sum(self._tables(self.chunks[0]))
         layer = (self.model.parameter_count() - tables) // self.model.layers
-        gradients = (self.itemsize + 4) * max(layer, tables) if work.trained and not self.lora else 0
-        return super().activations(work) + self.itemsize * (tables + 2 * layer) + gradients
+        gradient = self.itemsize + 4 if work.trained and not self.lora else 0
+        # The tables' gradients are divided last, when the pass holds nothing else.
+        busiest = max(super().activations(work) + gradient * layer, gradient * tables)
+        return busiest + self.itemsize * (tables + 2 * layer)
 
 
 def rank_of(model: Architecture, config: LearnerConfig, devices: int, stage: int, itemsize: int) -> Rank:
@@ -143,6 +151,7 @@ class Work:
     recompute: str
     trained: bool
     device: str
+    savings: Savings = field(default_factory=Savings)
 
 
 class _LayerBytes(NamedTuple):
@@ -150,6 +159,7 @@ class _LayerBytes(NamedTuple):
 
     kept: float  # for the backward pass
     passing: float  # gradients and copies while it is the one at work
+    scores: float  # the part of those that is eager attention's, which a pass without gradients needs too
 
 
 def _layer_bytes(rank: Rank, work: Work, layer: int) -> _LayerBytes:
@@ -158,19 +168,23 @@ def _layer_bytes(rank: Rank, work: Work, layer: int) -> _LayerBytes:
     norm = 2 * size if on_gpu or (lean and size == 4) else 8 + size  # its input and output, and perhaps steps in fp32
     queries, keys = model.heads * model.head_dim / tp, max(model.kv_heads / tp, 1) * model.head_dim
     kept = 2 * norm * model.hidden / tp + size * (2 * queries + model.heads * model.value_dim / tp + 2 * cp * keys)
-    kept += (norm - size) * (queries + keys) * model.qk_norm
+    kept += (norm - size if lean else 4 + size) * (queries + keys) * model.qk_norm
     if model.latent:
         kept += norm * ((model.latent.query_rank or 0) + model.latent.kv_rank) / tp
     if work.recompute == "selective":
         kept -= size * queries
     if experts := model.experts_in(layer):
-        routed = size * (2 * model.hidden + 6 * experts.width)
+        routed = size * (model.hidden + 5 * experts.width)
         mlp = (experts.chosen * routed + 5 * size * experts.shared_width + 4 * (model.hidden + 4 * experts.count)) / tp
     else:
         mlp = (3 if lean else 5) * size * model.intermediate / tp
     masks = 0 if on_gpu and size == 2 else 0.75 * size * work.longest  # which all layers share
     passing = max((2 / 3 if lean and not experts else 0.4) * mlp, size * (3 * queries + 4 * cp * keys))
-    return _LayerBytes(kept + mlp, passing + 2 * size * model.hidden + masks)
+    passing_scores = 0
+    if scores := work.savings.scores:
+        kept += scores.kept(size) * model.heads * work.longest
+        passing_scores = scores.passing(size) * model.heads * work.longest
+    return _LayerBytes(kept + mlp, passing + 2 * size * model.hidden + masks + passing_scores, passing_scores)
 
 
 @functools.cache
@@ -190,6 +204,13 @@ def engine_weights(model: Architecture, engine: str, parallel: EngineParallel, i
     twice = "kv_b_proj" if engine == "sglang" else "\0"  # SGLang derives a transposed copy
     elements = sum(math.prod(shape) * (1 + (twice in name)) for name, shape in shapes.items())
     return itemsize * elements // (parallel.tp if model.listed else 1)  # its own loader cuts those
+
+
+def decoding_bytes(model: Architecture, rows: int, prompt_tokens: int, itemsize: int) -> int:
+    """What the transformers engine needs beside its weights and cache: for a pass over prompts, or for sampling."""
+    width = model.experts.chosen * (model.hidden + 3 * model.experts.width) if model.experts else 3 * model.intermediate
+    prefill = min(prompt_tokens, _PREFILL_TOKENS) * itemsize * (width + 3 * model.hidden)
+    return max(prefill, 12 * rows * model.vocab)  # logits, log-probs and noise, in fp32
 
 
 def cache_per_token(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:

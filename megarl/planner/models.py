@@ -12,10 +12,12 @@ from megarl.weights.files.folder import find_architecture, read_json
 Models = dict[str, Architecture]  # by role
 
 
-def recipe_models(recipe: Recipe, offline: bool = True) -> Models:
-    """Raises InputError. A run is not `offline`: it reads each model's own `config.json`."""
+def recipe_models(recipe: Recipe, offline: bool = True, sft: bool = False) -> Models:
+    """Raises InputError. A run is not `offline`: it reads each model's own `config.json`. `sft` has the actor alone."""
     sizes, backend = _known_sizes if offline else find_architecture, recipe.actor.backend
     models = {"actor": sizes(recipe.model.path, "model.path", backend)}
+    if sft:
+        return models
     if recipe.loads_reference:
         models["reference"] = models["actor"]
     if critic := recipe.critic:

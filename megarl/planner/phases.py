@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megarl.config.parallel import EngineParallel
-from megarl.config.placement import learner_config, place
+from megarl.config.placement import learner_config, place, place_actor
 from megarl.config.schema import Recipe
+from megarl.planner import reserves
 from megarl.planner.hardware import GIB, Device
-from megarl.planner.memory import Rank, State, Work, cache_per_token, engine_weights, rank_of
+from megarl.planner.memory import Rank, State, Work, cache_per_token, decoding_bytes, engine_weights, rank_of
 from megarl.planner.models import Models
+from megarl.planner.shortcuts import savings_of
 from megarl.weights.layouts.cuts import round_up
 from megarl.weights.sync.wiring import INBOXES
 
-PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets", "reserve")
+PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets")  # the run's own tensors
 _TRAINED = ("actor", "critic")
-_PROCESS_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # for libraries, communication buffers and fragmentation
-_ENGINE_WORKSPACE = 3 * GIB  # an engine's activations and CUDA graphs, which lie outside its share
-_CPU_REQUESTS = 64
+_HOST_BYTES_PER_GPU = 6 * GIB  # for the libraries of its processes
+_RUNNING_REQUESTS = 64  # by default, in the transformers engine and on a CPU
+_CACHE_GROWTH_TOKENS = 64  # the transformers engine lengthens its cache by so many at a time
 _BYTES_PER_TOKEN = 25  # of a trajectory on the driver
 
 
@@ -28,7 +30,12 @@ class Phase:
 
     name: str
     pool: str
-    parts: Counter[str]
+    parts: Counter[str]  # bytes by the names in `PARTS` and `reserves.RESERVES`
+
+    @property
+    def tensors(self) -> int:
+        """The bytes that counting the run's tensors on the device would find."""
+        return sum(self.parts[name] for name in PARTS)
 
     @property
     def total(self) -> int:
@@ -36,12 +43,18 @@ class Phase:
 
 
 class Budget:
-    def __init__(self, recipe: Recipe, models: Models, device: Device) -> None:
-        self.recipe, self.models, self.device, self.placement = recipe, models, device, place(recipe)
+    def __init__(self, recipe: Recipe, models: Models, device: Device, sft: bool = False) -> None:
+        """With `sft` the run is `megarl sft`: the actor alone, on conversations as long as a micro-batch."""
+        self.recipe, self.device, self.sft = recipe, device, sft
+        self.models = {"actor": models["actor"]} if sft else models
+        self.placement = place_actor(recipe) if sft else place(recipe)
         self.dtype, self.engine = recipe.model.dtype_on(device.kind), recipe.rollout.engine_on(device.kind)
         self.itemsize = 4 if self.dtype == "float32" else 2
-        self.samples = recipe.run.prompts_per_step * recipe.rollout.samples_per_prompt
-        self.longest = min(recipe.data.max_prompt_tokens + recipe.rollout.max_response_tokens, models["actor"].context)
+        self.samples = recipe.run.prompts_per_step * (1 if sft else recipe.rollout.samples_per_prompt)
+        self.updates = 1 if sft else recipe.run.updates_per_step  # that divide the samples
+        generated = recipe.data.max_prompt_tokens + recipe.rollout.max_response_tokens
+        self.longest = min(recipe.actor.max_tokens_per_microbatch if sft else generated, models["actor"].context)
+        self._served_on_gpu = not sft and self.engine != "transformers" and device.kind == "cuda"
 
     def copies(self, role: str) -> int:
         return len(self.placement.of(role)) // learner_config(self.recipe, role).parallel.copy_size
@@ -52,36 +65,69 @@ class Budget:
 
     def work(self, role: str) -> Work:
         """If every sample is as long as it may be."""
-        config, updates = learner_config(self.recipe, role), self.recipe.run.updates_per_step
-        rows = -(-self.samples // (updates if role in _TRAINED else 1) // self.copies(role)) * self.longest
-        cap = config.max_tokens_per_microbatch
+        config, trained = learner_config(self.recipe, role), role in _TRAINED
+        savings = savings_of(self.recipe, role, self.models[role])
+        rows = -(-self.samples // (self.updates if trained else 1) // self.copies(role)) * self.longest
+        cap = config.max_tokens_per_microbatch if savings.packing else self.longest
         micro_batches = -(-rows // max(cap // self.longest * self.longest, 1))
         micro_batches = round_up(micro_batches, config.parallel.pp if config.parallel.vpp > 1 else 1)
-        return Work(min(cap, rows), self.longest, micro_batches, config.recompute, role in _TRAINED, self.device.kind)
+        return Work(min(cap, rows), self.longest, micro_batches, config.recompute, trained, self.device.kind, savings)
 
     def engine_parts(self, role: str = "actor") -> Counter[str]:
         """While it is awake. On a GPU, a served engine's cache takes what the weights leave of its share."""
         judge = self.recipe.reward.judge if role == "judge" else None
         fraction = (judge or self.recipe.rollout).memory_fraction
-        sizes = self.models[role], self.engine, EngineParallel(judge.tp) if judge else self.recipe.rollout.parallel
-        weights, sequence = engine_weights(*sizes, self.itemsize), cache_per_token(*sizes, self.itemsize) * self.longest
-        if self.engine != "transformers" and self.device.kind == "cuda":
-            cache = max(int(fraction * self.device.memory) - weights, 0)
-            return Counter(weights=weights, kv_cache=cache, activations=_ENGINE_WORKSPACE)
-        return Counter(weights=weights, kv_cache=sequence * min(self.samples, _CPU_REQUESTS))
+        model, parallel = self.models[role], self._engine_parallel(role)
+        weights = engine_weights(model, self.engine, parallel, self.itemsize)
+        if not self._served_on_gpu:
+            rows = self._decoded_together()
+            prompts = -(-rows // self.recipe.rollout.samples_per_prompt) * self.recipe.data.max_prompt_tokens
+            busy = decoding_bytes(model, rows, prompts, self.itemsize)
+            return Counter(weights=weights, kv_cache=rows * self._cached_sample(role), activations=busy)
+        share = int(fraction * self.device.memory)
+        if self.engine == "vllm":
+            workspace = reserves.VLLM_WORKSPACE_BYTES
+            share -= workspace
+        else:
+            workspace = reserves.sglang_workspace(self.device.memory, model, parallel, self.recipe.rollout.engine_args)
+        return Counter(weights=weights, kv_cache=max(share - weights, 0), engine=workspace)
 
-    def largest_fraction(self) -> float:
-        """For `rollout.memory_fraction`, in hundredths, if the trainer leaves nothing on the device."""
-        if self.engine == "transformers" or self.device.kind != "cuda":
+    def _decoded_together(self) -> int:
+        """By one replica of an engine that sizes its cache by its batch."""
+        rollout = self.recipe.rollout
+        replicas = 1 if self.sft else max(len(self.placement.of("rollout")) // rollout.tp, 1)
+        groups = -(-self.recipe.run.prompts_per_step // replicas)
+        most = reserves.whole_number(rollout.engine_args, "max_running_requests") or _RUNNING_REQUESTS
+        return min(groups * rollout.samples_per_prompt, most)
+
+    def _cached_sample(self, role: str) -> int:
+        """The cache's bytes for one of the longest samples."""
+        tokens, response = self.longest, self.recipe.rollout.max_response_tokens
+        if self.engine == "transformers":
+            tokens += round_up(response, _CACHE_GROWTH_TOKENS) - response
+        return tokens * cache_per_token(self.models[role], self.engine, self._engine_parallel(role), self.itemsize)
+
+    def _engine_parallel(self, role: str) -> EngineParallel:
+        judge = self.recipe.reward.judge
+        return EngineParallel(judge.tp) if judge and role == "judge" else self.recipe.rollout.parallel
+
+    def largest_fraction(self, beside_trainer: bool = False) -> float:
+        """For `rollout.memory_fraction`, in hundredths. `beside_trainer` counts what the trainer does not offload."""
+        if not self._served_on_gpu:
             return self.recipe.rollout.memory_fraction
-        beside = self._fixed("rollout" if self.placement.split else "actor").total() + _ENGINE_WORKSPACE
+        engine = self.engine_parts()
+        if beside_trainer:
+            beside = next(phase.total for phase in self.phases if phase.name == "generate") - engine.total()
+        else:
+            beside = self._fixed("rollout" if self.placement.split else "actor").total()
+        beside += engine["engine"] if self.engine == "sglang" else 0
         return max(100 * (self.device.memory - beside) // self.device.memory, 0) / 100
 
     def sequences_in_cache(self) -> int:
         """Of the longest kind, in one replica."""
-        parallel = self.recipe.rollout.parallel
-        token = cache_per_token(self.models["actor"], self.engine, parallel, self.itemsize)
-        return self.engine_parts()["kv_cache"] // (token * self.longest) * parallel.dp
+        if self.sft:
+            return 0
+        return self.engine_parts()["kv_cache"] // self._cached_sample("actor") * self.recipe.rollout.parallel.dp
 
     @functools.cached_property
     def phases(self) -> list[Phase]:
@@ -95,17 +141,17 @@ class Budget:
 
     def host_bytes(self) -> int:
         """On the node that needs the most: what is offloaded, the processes, and on the driver's, the batch."""
-        most, processes = 0, _PROCESS_BYTES[self.device.kind] * (self.device.kind == "cuda") * 2
+        most, processes = 0, _HOST_BYTES_PER_GPU if self.device.kind == "cuda" else 0
         for pool in self.placement.pools.keys() - {"rollout"}:
             for stage in range(learner_config(self.recipe, pool).parallel.pp):
                 most = max(most, sum(self._on_host(role, stage) for role in self._roles(pool)))
-        tokens = self.samples * self.longest * (1 + self.recipe.run.max_staleness)
+        tokens = self.samples * self.longest * (1 if self.sft else 1 + self.recipe.run.max_staleness)
         batch = tokens * _BYTES_PER_TOKEN + self.route_bytes() * self.recipe.cluster.devices_per_node
         return (most + processes) * self.recipe.cluster.devices_per_node + batch
 
     def route_bytes(self) -> int:
         """For each device: those that its engine made, and those that its learner fetched."""
-        if not (self.recipe.algorithm.routing_replay and (experts := self.models["actor"].experts)):
+        if self.sft or not (self.recipe.algorithm.routing_replay and (experts := self.models["actor"].experts)):
             return 0
         per_token = len(self.models["actor"].expert_layers) * experts.chosen * (1 + (experts.count > 256))
         shares = 1 / len(self.placement.of("rollout")) + 1 / self.copies("actor") / self.recipe.actor.parallel.tp
@@ -118,7 +164,7 @@ class Budget:
         return self.rank(role, stage).state(role in _TRAINED)
 
     def _offloaded(self, role: str) -> frozenset[str]:
-        alone = role in self.placement.pools and (role != "actor" or self.placement.split)
+        alone = role in self.placement.pools and (role != "actor" or self.placement.split or self.sft)
         return learner_config(self.recipe, role).offloaded(self.device.kind, alone)
 
     def _on_host(self, role: str, stage: int) -> int:
@@ -128,11 +174,39 @@ class Budget:
 
     def _fixed(self, pool: str) -> Counter[str]:
         """What a device holds in every phase."""
-        generates, judges = self.placement.of("rollout") == self.placement.of(pool), "judge" in self._roles(pool)
+        generates, judges = self._generates(pool), "judge" in self._roles(pool)
         processes = 1 + (generates + judges) * (self.engine != "transformers")
-        part = min(int(self.recipe.cluster.bucket_mib * 2**20) // INBOXES, self.engine_parts()["weights"])
-        parts = (INBOXES * (generates + judges) + (pool == "actor") + judges) * (pool in ("actor", "rollout"))
-        return Counter(reserve=processes * _PROCESS_BYTES[self.device.kind], buckets=parts * part)
+        fixed = Counter(context=processes * reserves.CONTEXT_BYTES[self.device.kind])
+        if self.device.kind == "cuda":
+            fixed["communicators"] = self.communicators(pool) * reserves.COMMUNICATOR_BYTES
+        if self._syncs(pool):
+            part = min(int(self.recipe.cluster.bucket_mib * 2**20) // INBOXES, self.engine_parts()["weights"])
+            outboxes = (pool == "actor") + judges if self.recipe.cluster.devices > 1 else 0
+            fixed["buckets"] = (INBOXES * (generates + judges) + outboxes) * part
+        return fixed
+
+    def communicators(self, pool: str) -> int:
+        """How many NCCL communicators the processes on one of the pool's devices keep."""
+        devices, groups = len(self.placement.of(pool)), set[str]()
+        for role in self._roles(pool):
+            config = learner_config(self.recipe, role)
+            groups |= reserves.learner_groups(self.models[role], config, devices, role in _TRAINED)
+            groups |= reserves.neighbour_links(config)
+        served = ["actor"] if self._generates(pool) else []
+        if self._syncs(pool) and self.placement.split:
+            groups.add("sync between pools")
+        elif self._syncs(pool) and devices > 1:
+            groups.add("sync")
+        if "judge" in self._roles(pool):
+            served.append("judge")
+            groups |= {"sync"} if devices > 1 else set()
+        return len(groups) + reserves.ENGINE_COMMUNICATORS * sum(self._engine_parallel(role).tp > 1 for role in served)
+
+    def _generates(self, pool: str) -> bool:
+        return not self.sft and self.placement.of("rollout") == self.placement.of(pool)
+
+    def _syncs(self, pool: str) -> bool:
+        return not self.sft and pool in ("actor", "rollout")
 
     def _phases(self, pool: str, stage: int) -> Iterator[tuple[str, Counter[str]]]:
         roles = self._roles(pool)
@@ -142,7 +216,7 @@ class Budget:
         parked = {
             role: Counter({k: v for k, v in present[role].items() if k not in self._offloaded(role)}) for role in roles
         }
-        generates = self.placement.of("rollout") == self.placement.of(pool)
+        generates = self._generates(pool)
         engine = self.engine_parts() if generates else Counter()
         asleep, fixed = Counter(weights=engine["weights"]), self._fixed(pool)
 
@@ -156,6 +230,7 @@ class Budget:
                 yield role, holding(role) + asleep + self.engine_parts(role)
                 continue
             busy = Counter(activations=self.rank(role, stage).activations(self.work(role)))
+            busy["fragmentation"] = reserves.FRAGMENTATION_BYTES if self.device.kind == "cuda" else 0
             # The actor has the devices throughout the reference's and the critic's turns.
             yield role, (holding(role) + asleep if role == "reward" else holding(role, "actor")) + busy
         if generates and pool == "actor":
@@ -172,14 +247,15 @@ class Budget:
             if (most := max(needed.values()) + self.host_bytes()) > (memory := host_memory or device.memory):
                 found.append(f"a node's {per_node} CPU device(s) need {gib(most)} together, and it has {gib(memory)}")
             return found
-        if not self.sequences_in_cache():
+        if not (self.sft or self.sequences_in_cache()):
             weights, fraction = self.engine_parts()["weights"], self.recipe.rollout.memory_fraction
             found.append(
                 f"the engine's {gib(weights)} of weights leave no room for a sequence of {self.longest} tokens in "
                 f"rollout.memory_fraction={fraction} of {gib(device.memory)}"
             )
         for phase in (phase for phase in self.phases if phase.total > device.memory):
-            largest = " and ".join(f"{gib(size)} of {name}" for name, size in phase.parts.most_common(2))
+            named = [("the engine's workspace" if n == "engine" else n, size) for n, size in phase.parts.most_common(2)]
+            largest = " and ".join(f"{gib(size)} of {name}" for name, size in named)
             found.append(f"the {phase.name} phase needs {gib(phase.total)} of {gib(device.memory)}, with {largest}")
         if host_memory and self.host_bytes() > host_memory:
             found.append(f"a node needs {gib(self.host_bytes())} of host memory, and has {gib(host_memory)}")

@@ -11,7 +11,8 @@ from megarl.planner.changes import as_overrides, changed
 from megarl.planner.hardware import Device
 from megarl.planner.models import Models, recipe_models
 from megarl.planner.obstacles import check_engine, check_models
-from megarl.planner.phases import PARTS, Budget
+from megarl.planner.phases import PARTS, Budget, Phase
+from megarl.planner.reserves import RESERVES
 from megarl.planner.search import remedies, search
 from megarl.weights.sync.wiring import Wiring
 
@@ -19,22 +20,27 @@ _RANKED = 5
 
 
 def make_plan(
-    recipe: Recipe, device: Device, host_memory: int | None = None, searching: bool = False
+    recipe: Recipe, device: Device, host_memory: int | None = None, searching: bool = False, sft: bool = False
 ) -> dict[str, Any]:
-    """With `searching`, it is the plan of the best layout that fits, if one does. Raises InputError."""
-    models = recipe_models(recipe)
-    if (response := recipe.rollout.max_response_tokens) >= (context := models["actor"].context):
+    """With `searching`, it is the plan of the best layout that fits, if one does. Raises InputError.
+
+    With `sft` it is the plan of `megarl sft`, and otherwise of `megarl train`.
+    """
+    models = recipe_models(recipe, sft=sft)
+    response, context = recipe.rollout.max_response_tokens, models["actor"].context
+    if not sft and response >= context:
         raise InputError(f"rollout.max_response_tokens={response} leaves no room for a prompt in the model's {context}")
-    ranked = list(itertools.islice(search(recipe, models, device, host_memory), _RANKED)) if searching else []
+    ranked = list(itertools.islice(search(recipe, models, device, host_memory, sft), _RANKED)) if searching else []
     recipe = changed(recipe, ranked[0].changes) if ranked else recipe
-    check_layout(recipe)
-    check_models(recipe, models)
-    budget = Budget(recipe, models, device)
-    check_engine(recipe, budget.engine)
+    check_layout(recipe, with_engines=not sft)
+    check_models(recipe, models, with_engines=not sft)
+    budget = Budget(recipe, models, device, sft)
+    if not sft:
+        check_engine(recipe, budget.engine)
     problems = budget.problems(host_memory)
-    advice = remedies(recipe, models, device, host_memory) if problems and not searching else []
+    advice = remedies(recipe, models, device, host_memory, sft) if problems and not searching else []
     if problems and not advice and not searching:
-        advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory), 1)]
+        advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory, sft), 1)]
     sizes = recipe.actor, recipe.rollout.parallel, budget.engine
     plan = {
         "model": recipe.model.path,
@@ -50,13 +56,10 @@ def make_plan(
         "advice": [as_overrides(changes) for changes in advice],
         "batch": _batch(budget),
         "placement": _placement(budget),
-        "phases": [
-            {"phase": own.name, "pool": own.pool, **{part: own.parts[part] for part in PARTS}, "total": own.total}
-            for own in budget.phases
-        ],
+        "phases": [_phase(phase) for phase in budget.phases],
         "sequences_in_cache": budget.sequences_in_cache(),
         "host_bytes": budget.host_bytes(),
-        "sync_bytes": Wiring(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
+        "sync_bytes": 0 if sft else Wiring(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
     }
     layouts = [
         {
@@ -70,23 +73,37 @@ def make_plan(
     return plan | ({"layouts": layouts} if searching else {})
 
 
-def memory_warning(recipe: Recipe, models: Models, device: Device, host_memory: int | None) -> str | None:
-    if not (problems := Budget(recipe, models, device).problems(host_memory)):
+def memory_warning(
+    recipe: Recipe, models: Models, device: Device, host_memory: int | None, sft: bool = False
+) -> str | None:
+    if not (problems := Budget(recipe, models, device, sft).problems(host_memory)):
         return None
-    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device, host_memory)[:1]] or [
-        "see `megarl plan --search`"
+    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device, host_memory, sft)[:1]] or [
+        "see `megarl plan --sft --search`" if sft else "see `megarl plan --search`"
     ]
     return f"Warning: by estimate this run does not fit: {'; '.join([*problems, *advice])}"
+
+
+def _phase(phase: Phase) -> dict[str, Any]:
+    """`reserve` is all that is not the run's own tensors, and `reserves` has its terms."""
+    return {
+        "phase": phase.name,
+        "pool": phase.pool,
+        **{part: phase.parts[part] for part in PARTS},
+        "reserve": phase.total - phase.tensors,
+        "reserves": {name: phase.parts[name] for name in RESERVES},
+        "total": phase.total,
+    }
 
 
 def _batch(budget: Budget) -> dict[str, int]:
     run, work = budget.recipe.run, budget.work("actor")
     return {
         "prompts": run.prompts_per_step,
-        "samples_per_prompt": budget.recipe.rollout.samples_per_prompt,
+        "samples_per_prompt": budget.samples // run.prompts_per_step,
         "samples": budget.samples,
-        "updates": run.updates_per_step * run.passes_per_step,
-        "samples_per_update": budget.samples // run.updates_per_step,
+        "updates": 1 if budget.sft else run.updates_per_step * run.passes_per_step,
+        "samples_per_update": budget.samples // budget.updates,
         "longest_tokens": budget.longest,
         "micro_batches": work.micro_batches,
         "micro_batch_tokens": work.tokens,
@@ -95,7 +112,8 @@ def _batch(budget: Budget) -> dict[str, int]:
 
 def _placement(budget: Budget) -> dict[str, dict[str, Any]]:
     recipe, found = budget.recipe, {}
-    for role in (role for role in (*budget.models, "rollout") if role != "judge"):
+    roles = [role for role in budget.models if role != "judge"]
+    for role in roles if budget.sft else [*roles, "rollout"]:
         pool = budget.placement.of(role)
         if role == "rollout":
             sizes = {

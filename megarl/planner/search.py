@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megarl.config.checks import check_layout
-from megarl.config.parallel import EngineParallel, ParallelConfig
+from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
@@ -17,7 +17,9 @@ from megarl.planner.models import Models
 from megarl.planner.obstacles import check_models, engine_obstacle, learner_obstacle
 from megarl.planner.phases import Budget
 from megarl.weights.layouts.cuts import round_up
+from megarl.weights.layouts.trainers import fsdp_shards
 
+_FRACTION = "rollout.memory_fraction"
 _EFFICIENCY = 0.5  # of the data sheet's rate, in matrix products
 _HOST_ADAM_RATE = 1e9  # elements in a second, with their copies
 _CHUNKS = range(1, 5)
@@ -31,17 +33,19 @@ class Candidate:
     changes: Changes
     communication: float
     bubble: float  # with the wait for the fullest stage
-    extra: float  # recomputation, and Adam on the host
+    extra: float  # adding up the micro-batches' gradients, recomputation, and Adam on the host
 
     @property
     def cost(self) -> float:
         return self.communication + self.bubble + self.extra
 
 
-def search(recipe: Recipe, models: Models, device: Device, host_memory: int | None = None) -> Iterator[Candidate]:
+def search(
+    recipe: Recipe, models: Models, device: Device, host_memory: int | None = None, sft: bool = False
+) -> Iterator[Candidate]:
     """Best first, with the cheapest settings that make each fit. Models on their own devices stay as they are."""
-    for settings in _shared_settings(recipe, models, device):
-        found = _search(recipe, settings, models, device, host_memory)
+    for settings in [{}] if sft else _shared_settings(recipe, models, device):
+        found = _search(recipe, settings, models, device, host_memory, sft)
         if best := next(found, None):
             return itertools.chain([best], found)
     return iter(())
@@ -50,33 +54,34 @@ def search(recipe: Recipe, models: Models, device: Device, host_memory: int | No
 def _shared_settings(recipe: Recipe, models: Models, device: Device) -> Iterator[Changes]:
     """The engines' sizes and what shares their memory, as near to the recipe's as can be."""
     offloads: list[Changes] = [{}, *([{"actor.offload": True}] if recipe.actor.offload not in (True, "auto") else [])]
-    plain = Budget(changed(recipe, _plain_layout()), models, device)
-    most, given = plain.largest_fraction(), recipe.rollout.memory_fraction
     tried = []
-    for offload, fraction in itertools.product(offloads, (min(given, most), most) if most else ()):
-        settings = offload | {"rollout.memory_fraction": fraction}
-        engines = _engine_changes(changed(recipe, settings), models, device)
+    for offload, most in itertools.product(offloads, (recipe.rollout.memory_fraction, 1.0)):
+        engines = _engine_changes(changed(recipe, offload), models, device, most)
         if engines is not None and (offload, engines) not in tried:
             tried.append((offload, engines))
-            yield engines | settings
+            yield engines | offload
 
 
 def _search(
-    recipe: Recipe, engines: Changes, models: Models, device: Device, host_memory: int | None
+    recipe: Recipe, engines: Changes, models: Models, device: Device, host_memory: int | None, sft: bool
 ) -> Iterator[Candidate]:
-    base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device)
+    base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device, sft)
     candidates = []
     layouts = learner_layouts(len(base.placement.of("actor")), _CHUNKS)
     usable = (own for own in layouts if own.cp <= 16 and not learner_obstacle("", own, models["actor"]))
     for parallel in usable if recipe.actor.backend == "megatron" else [ParallelConfig()]:
         if _has_room(base, parallel):
-            caps = dict.fromkeys([recipe.actor.max_tokens_per_microbatch, _least_cap(recipe, parallel)])
+            caps = [recipe.actor.max_tokens_per_microbatch] if sft else _caps(recipe, parallel)
             for settings in itertools.product(caps, ("none", "full"), (False, True)):
                 candidates.append(_costed(base, parallel, *settings))
     placed = set()
     for candidate in sorted(candidates, key=lambda own: own.cost):
         sizes, changes = tuple(candidate.changes.values())[:-3], candidate.changes | engines
-        if sizes not in placed and _fits(changed(recipe, changes), models, device, host_memory):
+        if sizes in placed:
+            continue
+        if not sft:
+            changes |= _fraction_that_fits(changed(recipe, changes), models, device)
+        if _fits(changed(recipe, changes), models, device, host_memory, sft):
             placed.add(sizes)
             yield Candidate(differing(recipe, changes), candidate.communication, candidate.bubble, candidate.extra)
 
@@ -91,25 +96,42 @@ def _middle_state(base: Budget, parallel: ParallelConfig) -> State:
     return rank_of(base.models["actor"], config, devices, parallel.pp // 2, base.itemsize).state(trained=True)
 
 
-def _plain_layout() -> Changes:
-    """One that any cluster can hold, for figures that do not depend on the layout."""
-    return parallel_changes("actor", ParallelConfig()) | {f"rollout.{key}": 1 for key in EngineParallel._fields}
+def _fraction_that_fits(recipe: Recipe, models: Models, device: Device) -> Changes:
+    """Lowers the engines' share of a device to what this layout's reserves leave, if it is higher."""
+    try:
+        largest = Budget(recipe, models, device).largest_fraction()
+    except InputError:  # the layout cannot be placed, which `_fits` will find
+        return {}
+    return {_FRACTION: largest} if 0 < largest < recipe.rollout.memory_fraction else {}
 
 
-def remedies(recipe: Recipe, models: Models, device: Device, host_memory: int | None = None) -> list[Changes]:
-    """The smallest sets of changes that make it fit in the layout that it has."""
-    cap, fraction = _least_cap(recipe, recipe.actor.parallel), recipe.rollout.memory_fraction
-    options: list[Changes] = [
-        {"actor.max_tokens_per_microbatch": cap},
-        {"actor.recompute": "full"},
-        *({"actor.offload": own} for own in (True, False) if recipe.actor.offload is not own and device.kind == "cuda"),
-        *({"rollout.memory_fraction": round(own, 2)} for own in (fraction - 0.1, fraction + 0.1) if 0 < own < 0.91),
-        *([{"actor.adam_on_host": not recipe.actor.adam_on_host}] if device.kind == "cuda" else []),
-    ]
+def remedies(
+    recipe: Recipe, models: Models, device: Device, host_memory: int | None = None, sft: bool = False
+) -> list[Changes]:
+    """The smallest sets of changes that make it fit in the layout that it has.
+
+    With `sft` the token cap stays, since a lower one would drop conversations.
+    """
+    options: list[Changes] = []
+    if not sft:
+        options.append({"actor.max_tokens_per_microbatch": _least_cap(recipe, recipe.actor.parallel)})
+    options.append({"actor.recompute": "full"})
+    if not sft and device.kind == "cuda":
+        options += [{"actor.offload": offload} for offload in (True, False) if recipe.actor.offload is not offload]
+        options.append({_FRACTION: None})  # it depends on what the others leave on the device
+    if device.kind == "cuda":
+        options.append({"actor.adam_on_host": not recipe.actor.adam_on_host})
     for count in range(1, len(options) + 1):
-        joined = [{k: v for own in chosen for k, v in own.items()} for chosen in itertools.combinations(options, count)]
-        if found := [own for own in joined if _fits(changed(recipe, own), models, device, host_memory)]:
-            return [differing(recipe, own) for own in found[:3]]
+        found = []
+        for chosen in itertools.combinations(options, count):
+            changes = {key: value for option in chosen for key, value in option.items()}
+            if _FRACTION in changes:
+                others = changed(recipe, {key: value for key, value in changes.items() if key != _FRACTION})
+                changes[_FRACTION] = max(Budget(others, models, device).largest_fraction(beside_trainer=True), 0.01)
+            if _fits(changed(recipe, changes), models, device, host_memory, sft):
+                found.append(differing(recipe, changes))
+        if found:
+            return found[:3]
     return []
 
 
@@ -117,17 +139,27 @@ def _least_cap(recipe: Recipe, parallel: ParallelConfig) -> int:
     return round_up(recipe.data.max_prompt_tokens + recipe.rollout.max_response_tokens, parallel.row_multiple)
 
 
-def _fits(recipe: Recipe, models: Models, device: Device, host_memory: int | None) -> bool:
+def _caps(recipe: Recipe, parallel: ParallelConfig) -> list[int]:
+    """The token caps to try: the recipe's, the least, and between them the least one's doublings."""
+    given, least = recipe.actor.max_tokens_per_microbatch, _least_cap(recipe, parallel)
+    doublings = itertools.takewhile(lambda cap: cap < given, (least << shift for shift in itertools.count()))
+    return list(dict.fromkeys([given, *reversed(list(doublings)), least]))
+
+
+def _fits(recipe: Recipe, models: Models, device: Device, host_memory: int | None, sft: bool) -> bool:
     try:
-        check_layout(recipe)
-        check_models(recipe, models)
+        check_layout(recipe, with_engines=not sft)
+        check_models(recipe, models, with_engines=not sft)
     except InputError:
         return False
-    return not Budget(recipe, models, device).problems(host_memory)
+    return not Budget(recipe, models, device, sft).problems(host_memory)
 
 
-def _engine_changes(recipe: Recipe, models: Models, device: Device) -> Changes | None:
-    """The smallest replica whose cache holds enough sequences or, if none does, the one that holds the most."""
+def _engine_changes(recipe: Recipe, models: Models, device: Device, most: float) -> Changes | None:
+    """The smallest replica whose cache holds enough sequences or, if none does, the one that holds the most.
+
+    Each gets the share of a device that its workspace leaves, up to `most`.
+    """
     sizes, found = pool_sizes(recipe), []
     parallel_engine = recipe.rollout.engine_on(device.kind) != "transformers"
     options = engine_layouts(sizes.get("rollout", sizes["actor"]) if parallel_engine else 1)
@@ -135,11 +167,13 @@ def _engine_changes(recipe: Recipe, models: Models, device: Device) -> Changes |
     for tp, same_size in itertools.groupby(valid, lambda own: own.tp):
         layouts = list(same_size)
         for parallel in (own for own in layouts if own.ep == layouts[-1].ep):  # whole experts make larger products
-            changes = {f"rollout.{key}": size for key, size in parallel._asdict().items()}
+            changes: Changes = {f"rollout.{key}": size for key, size in parallel._asdict().items()}
+            plain = changed(recipe, changes | parallel_changes("actor", ParallelConfig()))
             try:
-                budget = Budget(changed(recipe, changes | parallel_changes("actor", ParallelConfig())), models, device)
+                changes[_FRACTION] = min(Budget(plain, models, device).largest_fraction(), most)
             except InputError:
                 continue
+            budget = Budget(changed(plain, changes), models, device)
             wanted = min(budget.samples * tp / len(budget.placement.of("rollout")), _ENOUGH_SEQUENCES)
             found.append((min(budget.sequences_in_cache() / wanted, 1), -tp, budget.sequences_in_cache(), changes))
         if found and (best := max(found, key=lambda own: own[:3]))[0] == 1:
@@ -151,7 +185,7 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     """For one update of samples that are as long as they may be. No transfer is taken to overlap with arithmetic."""
     model, device, size, devices = base.models["actor"], base.device, base.itemsize, len(base.placement.of("actor"))
     tp, cp, pp, vpp, ep = parallel.tp, parallel.cp, parallel.pp, parallel.vpp, parallel.ep
-    samples, copies = base.samples // base.recipe.run.updates_per_step, devices // parallel.copy_size
+    samples, copies = base.samples // base.updates, devices // parallel.copy_size
     per_layer = model.products_per_token() / model.layers + model.heads * model.head_dim * base.longest
     head, tokens = model.vocab * model.hidden, -(-samples // copies) * base.longest  # of one copy
     products = model.layers * per_layer + head
@@ -173,12 +207,17 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
         + seconds(4 * vpp * rows / tp * model.hidden * size, min(pp, 2), devices)
         + seconds(2 * (4 + size) * (state.gradients / 4 - own), 2, devices // pp)
     )
+    micro_batches = round_up(-(-tokens // max(cap // base.longest * base.longest, 1)), pp if vpp > 1 else 1)
+    if base.recipe.actor.backend == "fsdp":  # each micro-batch gathers the weights twice, and divides their gradients
+        shards, moved = fsdp_shards(base.recipe.actor, devices), 2 * size + (0 if base.recipe.actor.lora else 4)
+        communication += micro_batches * seconds(moved * model.parameter_count(), shards, shards)
     chunks = parallel.chunks(model.layers)
     fullest = max(sum(chunks[stage::pp]) * per_layer + head * (stage == pp - 1) for stage in range(pp))
-    micro_batches = round_up(-(-tokens // max(cap // base.longest * base.longest, 1)), pp if vpp > 1 else 1)
     evenness = fullest * pp / products * tokens * copies / (samples * base.longest)
     bubble = evenness * (1 + (pp - 1) / (vpp * micro_batches)) - 1
-    extra = (recompute == "full") / 3 + adam_on_host * own / _HOST_ADAM_RATE / arithmetic
+    # Each micro-batch writes a gradient for every weight, reads it again, and adds it to the sum in fp32.
+    adding = micro_batches * state.gradients / 4 * (2 * size + 8) / device.bandwidth
+    extra = (recompute == "full") / 3 + (adding + adam_on_host * own / _HOST_ADAM_RATE) / arithmetic
     settings = {"max_tokens_per_microbatch": cap, "recompute": recompute, "adam_on_host": adam_on_host}
     changes = parallel_changes("actor", parallel) | {f"actor.{key}": value for key, value in settings.items()}
     return Candidate(changes, communication / arithmetic, bubble, extra)

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
-from megarl.planner.memory import Rank, Work
+from megarl.cluster.launch import open_cluster
+from megarl.config.loading import load_recipe
+from megarl.config.schema import ClusterConfig
+from megarl.planner.memory import Rank, Work, rank_of
+from megarl.planner.shortcuts import savings_of
 from megarl.weights.layouts.megatron import megatron_coordinates
 
 import rigs
@@ -82,3 +86,30 @@ async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
     ratios = [rank.activations(work) / peak for rank, peak in zip(ranks_of(spec, devices), peaks, strict=True)]
     figure("estimate as % of the peak", round(100 * max(ratios, key=lambda ratio: abs(ratio - 1))))
     assert all(0.75 < ratio < 1.25 for ratio in ratios), ratios
+
+
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "attn_logit_softcapping": None}
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [
+        (GPT_OSS, "bfloat16"),
+        (GPT_OSS, "float32"),
+        ({}, "bfloat16"),
+        ({"vocab_size": 40000}, "bfloat16"),  # its capped logits all exist at once
+    ],
+)
+async def test_the_estimate_holds_for_a_model_with_eager_attention(tmp_path, figure, changes, dtype):
+    folder = tiny.save_model("gemma2", tmp_path, max_position_embeddings=512, **changes)
+    spec = rigs.learner_spec(folder, dtype=dtype, backend="fsdp")
+    tokens = np.random.default_rng(0).integers(100, size=512)
+    sample = tiny.trajectory(tokens[:8], tokens[8:], token_weight=1e-3)
+    async with open_cluster(ClusterConfig(), "cpu") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
+        probes = await rigs.probe(actor.ranks)
+        (peak,) = await probes.call(LearnerProbe.peak_bytes, "update", [[sample]], LikelihoodObjective(), 0.0)
+    recipe = load_recipe({"model": {"path": str(folder)}, "data": {"train": "unread"}}, [], "plan")
+    work = Work(512, 512, 1, "none", True, "cpu", savings_of(recipe, "actor", spec.architecture))
+    ratio = rank_of(spec.architecture, spec.config, 1, 0, 4 if dtype == "float32" else 2).activations(work) / peak
+    figure("estimate as % of the peak", round(100 * ratio))
+    assert 0.75 < ratio < 1.25

@@ -64,7 +64,7 @@ def test_the_arithmetic_of_a_plain_layout():
         (["qwen2_5_7b", "actor.parallel.tp=1", "actor.max_tokens_per_microbatch=32768"], "the actor phase needs"),
         (["qwen2_5_7b", "actor.offload=false", "algorithm.name=ppo"], "the generate phase needs"),
         (["llama3_70b", "rollout.tp=2"], "leave no room for a sequence of 4096 tokens"),
-        (["qwen3_30b_a3b", "cluster.nodes=1", "--device", "48GB"], "the actor phase needs"),
+        (["qwen3_30b_a3b", "cluster.nodes=1", "--device", "56GB"], "the actor phase needs"),
         (["qwen2_5_7b", "--device", "24GiB"], "the generate phase needs"),  # with another share for the engine
         (["qwen2_5_7b", "--host-memory", "100GB"], "of host memory"),
     ],
@@ -149,3 +149,56 @@ def test_a_plan_needs_only_a_config_and_imports_no_torch(tmp_path):
     assert "(llama, 712 parameters" in result.stdout and result.stdout.endswith("It fits.\n")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported and imported.isdisjoint({"torch", "ray", "transformers"})
+
+
+def test_a_supervised_plan_has_no_engine_and_one_conversation_for_each_row():
+    found = plan("sft_gsm8k", "--sft", "--device", "h100")
+    assert [phase["phase"] for phase in found["phases"]] == list(found["placement"]) == ["actor"]
+    assert (found["batch"]["samples"], found["batch"]["longest_tokens"], found["sync_bytes"]) == (64, 8192, 0)
+    assert (found["phases"][0]["buckets"], found["fits"]) == (0, True)
+    assert "rollout" not in text("sft_gsm8k", "--sft", "--device", "h100")
+
+
+def test_a_supervised_run_that_does_not_fit_gets_advice_that_works_and_drops_no_conversation():
+    args = ["qwen2_5_7b", "actor.parallel.tp=1", "actor.max_tokens_per_microbatch=32768", "--sft", "--device", "h100"]
+    found = plan(*args)
+    assert not found["fits"] and found["advice"]
+    for advice in [*found["advice"], *(layout["overrides"] for layout in plan(*args, "--search")["layouts"])]:
+        assert "max_tokens" not in advice and "rollout" not in advice and plan(*args, *advice.split())["fits"]
+
+
+def test_a_recipe_that_may_be_for_the_other_command_draws_a_warning():
+    def warning(*args):
+        return CliRunner().invoke(app, ["plan", *args], catch_exceptions=False).stderr
+
+    assert "add --sft" in warning("sft_gsm8k") and "does not use rollout" in warning("qwen2_5_7b", "--sft")
+    assert warning("sft_gsm8k", "--sft") == warning("qwen2_5_7b") == ""
+
+
+def test_a_search_does_not_prefer_tiny_micro_batches():
+    args = ["qwen2_5_7b", "data.max_prompt_tokens=1024", "rollout.max_response_tokens=512", "--device", "h100"]
+    assert plan(*args, "--search")["batch"]["micro_batch_tokens"] > 1536
+
+
+def test_the_trainers_communicators_count_during_generation_too():
+    def communicators(*args):
+        return [phase["reserves"]["communicators"] for phase in plan("qwen2_5_7b", *args)["phases"]]
+
+    assert communicators("actor.parallel.tp=1", "cluster.devices_per_node=1") == [0, 0, 0]
+    plain, cut = communicators("actor.parallel.tp=1"), communicators("actor.parallel={tp: 2, pp: 2}")
+    assert len(set(plain)) == len(set(cut)) == 1 and 0 < plain[0] < cut[0]
+
+
+@pytest.mark.parametrize(("recipe", "fraction"), [("deepseek_v3_671b", 0.8), ("qwen2_5_7b", 0.85)])
+def test_a_share_that_leaves_sglang_no_workspace_does_not_fit(recipe, fraction):
+    found = plan(recipe, f"rollout.memory_fraction={fraction}", "--device", "h100")
+    assert "the generate phase needs" in found["problems"][0] and "rollout.memory_fraction=" in found["advice"][0]
+
+
+def test_eager_attentions_scores_are_counted(tmp_path):
+    import transformers
+
+    transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4).save_pretrained(tmp_path)  # 120b's attention
+    args = ["llama3_70b", "model.path=.", "actor={backend: fsdp, recompute: full, parallel: {tp: 1, pp: 1, vpp: 1}}"]
+    found = plan(*args, "rollout.max_response_tokens=31744", "actor.max_tokens_per_microbatch=32768")
+    assert not found["fits"] and found["phases"][1]["activations"] > 64 * 32768**2 * 2  # heads, tokens and bf16

@@ -1,0 +1,58 @@
+"""Which of the trainer's savings a model gets. One that lacks a saving needs far more memory for a long sample."""
+
+import functools
+from typing import NamedTuple
+
+from megarl.config.schema import Recipe
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.folder import fetch
+
+
+class Scores(NamedTuple):
+    """What transformers' eager attention does with its scores, [heads, tokens, tokens]."""
+
+    capped: bool  # by a tanh, whose output is kept
+    upcast: bool  # the softmax is in fp32, as it is unless the model has sinks
+
+    def kept(self, itemsize: int) -> int:
+        """The bytes for each score that the backward pass needs."""
+        softmax = 4 + itemsize if self.upcast and itemsize < 4 else itemsize
+        return softmax + (itemsize if self.capped else 0)
+
+    def passing(self, itemsize: int) -> int:
+        """The bytes of the two copies, or gradients, that the layer at work has besides."""
+        return 2 * (4 if self.upcast else itemsize)
+
+
+class Savings(NamedTuple):
+    packing: bool = True  # a micro-batch holds many samples, and not one
+    chunked_head: bool = True  # only a chunk of the logits exists at a time
+    scores: Scores | None = None  # None: attention is fused, and stores none
+
+
+def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
+    """A model in the weight map has them all. Any other is tried as the FSDP2 back end will try it, with torch."""
+    if not model.listed:
+        return Savings()
+    paths = {
+        "critic": recipe.critic and recipe.critic.path,
+        "reward": recipe.reward.model,
+        "judge": recipe.reward.judge and recipe.reward.judge.model,
+    }
+    return _tried(paths.get(role) or recipe.model.path, model)
+
+
+@functools.lru_cache(16)
+def _tried(path: str, model: Architecture) -> Savings:
+    import torch
+
+    from megarl.training.fsdp.shortcuts import find_shortcuts
+    from megarl.weights.hf_model import skeleton
+
+    folder = fetch(path, "model", ["config.json"])
+    shortcuts, config = find_shortcuts(folder), skeleton(folder, torch.float32).config
+    scores = None
+    if not shortcuts.packing and config._attn_implementation == "eager" and hasattr(config, "num_attention_heads"):
+        sinks = any(tensor.name.endswith(".sinks") for tensor in model.listed)
+        scores = Scores(capped=bool(getattr(config, "attn_logit_softcapping", None)), upcast=not sinks)
+    return Savings(shortcuts.packing, shortcuts.chunked_head or model.scalar_head, scores)
