@@ -8,12 +8,16 @@ usage: launch/slurm_submit.sh [options] [sbatch options] -- RECIPE [key=value ..
 
   --dry-run                 check the recipe and print the sbatch command, but queue nothing
   --sft                     run `megarl sft` instead of `megarl train`
+  --doctor                  run `megarl doctor` on the recipe, scaled down to the allocation if that is too small
+  --device=GPU              the job's GPU, for the check of its memory: a name such as h100, or a size such as 48GiB
+  --force                   queue the job without checking its files, functions and memory
   --container-image=IMAGE   run in this image with Pyxis and Enroot
   --apptainer=IMAGE         run in this image with Apptainer
-  --container-mounts=LIST   SOURCE:TARGET[:ro],... for either; the working folder and HF_HOME are always mounted
+  --container-mounts=LIST   SOURCE:TARGET[:ro],... for either; the working folder and the caches are always mounted
 
 MEGARL_PYTHON names the Python that has megarl; by default it is the checkout's .venv, or python3.
 MEGARL_INTERFACE names the network interface on which the other nodes should reach the first.
+MEGARL_KERNEL_CACHE names the folder in which each node keeps its compiled kernels; ~/.cache/megarl/kernels by default.
 USAGE
 }
 
@@ -90,14 +94,16 @@ free_port() {
 
 submit() {
     local self root dry_run='' command=train pyxis='' apptainer='' mounts=$PWD:$PWD nodes='' gpus='' total_gpus=''
-    local -a options=() task=() check=()
+    local doctor='' gpu_type='' exclusive=${SBATCH_EXCLUSIVE+1} memory=${SBATCH_MEM_PER_NODE:-}
+    local -a options=() task=() check=() checking=()
+    memory+=${SBATCH_MEM_PER_CPU:-}${SBATCH_MEM_PER_GPU:-}
     self=$(realpath "${BASH_SOURCE[0]}")
     root=$(dirname "$(dirname "$self")")
 
     while (($#)) && [[ $1 != -- ]]; do
         case $1 in # the options that matter here, with their value in a word of its own
         -N | -G | --nodes | --gpus | --gpus-per-node | --gpus-per-task | --gres | --container-image | \
-            --container-mounts | --apptainer)
+            --container-mounts | --apptainer | --device)
             (($# > 1)) && [[ $2 != -- ]] || fail "$1 needs a value"
             if [[ $1 == --* ]]; then set -- "$1=$2" "${@:3}"; else set -- "$1$2" "${@:3}"; fi
             ;;
@@ -106,6 +112,8 @@ submit() {
         -h | --help) usage && exit ;;
         --dry-run) dry_run=1 ;;
         --sft) command=sft ;;
+        --doctor) doctor=1 ;;
+        --device=* | --force) checking+=("$1") ;;
         --container-image=*) pyxis=${1#*=} ;;
         --apptainer=*) apptainer=${1#*=} ;;
         --container-mounts=*) mounts+=,${1#*=} ;;
@@ -117,7 +125,10 @@ submit() {
         --gpus-per-node=* | --gpus-per-task=*) gpus=${1##*[=:]} ;;
         --gpus=* | -G*) total_gpus=${1#-G} && total_gpus=${total_gpus##*[=:]} ;;
         --gres=*) [[ ! ,${1#*=}, =~ ,gpu(:[^:,]*[^0-9:,][^:,]*)?(:([0-9]+))?, ]] || gpus=${BASH_REMATCH[3]:-1} ;;
+        --exclusive) exclusive=1 ;;
+        --mem | --mem=* | --mem-per-*) memory=1 ;;
         esac
+        [[ ! $1 =~ ^(--gres=(.*,)?gpu:|--gpus[a-z-]*=|-G)([a-zA-Z][^:,]*) ]] || gpu_type=${BASH_REMATCH[3]}
         shift
     done
     (($# > 1)) || { usage >&2 && fail "give a recipe after --"; }
@@ -128,10 +139,12 @@ submit() {
 
     local python=${MEGARL_PYTHON:-$root/.venv/bin/python}
     [[ -n ${MEGARL_PYTHON:-} || -x $python ]] || python=python3
+    MEGARL_KERNEL_CACHE=$(realpath --canonicalize-missing --no-symlinks "${MEGARL_KERNEL_CACHE:-$HOME/.cache/megarl/kernels}")
+    export MEGARL_KERNEL_CACHE
     if [[ -n $pyxis$apptainer ]]; then # every node must see what the driver downloads, also after a requeue
         export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
-        mkdir -p "$HF_HOME"
-        mounts+=,$HF_HOME:$HF_HOME
+        mkdir -p "$HF_HOME" "$MEGARL_KERNEL_CACHE"
+        mounts+=,$HF_HOME:$HF_HOME,$MEGARL_KERNEL_CACHE:$MEGARL_KERNEL_CACHE
     fi
     if [[ -n $apptainer ]]; then
         task=(apptainer exec --bind "$mounts" --pwd "$PWD" "$apptainer" python)
@@ -150,14 +163,17 @@ submit() {
         fail "$python cannot import megarl, so the recipe cannot be checked; run make install, or set MEGARL_PYTHON"
     fi
     check+=("--command=$command" ${nodes:+"--nodes=$nodes"} ${gpus:+"--gpus-per-node=$gpus"})
-    check+=(${total_gpus:+"--gpus=$total_gpus"})
+    check+=(${total_gpus:+"--gpus=$total_gpus"} ${gpu_type:+"--gpu-type=$gpu_type"} ${doctor:+--doctor} "${checking[@]}")
     nodes=$("${check[@]}" -- "$@") || exit
     [[ -n $gpus$total_gpus ]] || echo "No GPUs were asked for. Unless Slurm grants some, the job runs on CPUs." >&2
 
     # The user's options come later, and so win.
-    local -a sbatch=(sbatch --job-name=megarl "--nodes=$nodes" --ntasks-per-node=1 --requeue --signal=B:USR1@90)
-    sbatch+=(--open-mode=append "${options[@]}" "$self" --in-job "${task[@]}")
-    sbatch+=(-P -m megarl.cli.slurm task "--command=$command" -- "$@")
+    local -a sbatch=(sbatch "--job-name=megarl${doctor:+-doctor}" "--nodes=$nodes" --ntasks-per-node=1 --requeue)
+    sbatch+=(--signal=B:USR1@90 --open-mode=append)
+    [[ -z $exclusive || -n $memory ]] || sbatch+=(--mem=0) # --exclusive takes all CPUs, but only the default memory
+    sbatch+=("${options[@]}" "$self" --in-job "${task[@]}" -P -m megarl.cli.slurm task "--command=$command")
+    [[ -z $pyxis$apptainer ]] || sbatch+=(--container)
+    sbatch+=(${doctor:+--doctor} -- "$@")
     if [[ -n $dry_run ]]; then
         printf '%q ' "${sbatch[@]}" && echo
     else

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from megarl.cli.plan import plan
 from megarl.cli.terminal import exit_statuses, printable
 from megarl.errors import InputError
 
@@ -16,8 +17,20 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"megarl {metadata.version('megarl')}")
+        raise typer.Exit
+
+
 @app.callback()
-def commands() -> None:
+def commands(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print megarl's version and exit.")
+    ] = False,
+) -> None:
     """RL post-training for language models on Megatron-Core, SGLang and Ray."""
 
 
@@ -43,33 +56,7 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     _run(recipe, overrides or [], "sft")
 
 
-@app.command()
-def plan(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    device: Annotated[str | None, typer.Option(help="A GPU such as h100, a memory size such as 48GiB, or cpu.")] = None,
-    host_memory: Annotated[
-        str | None, typer.Option(help="A node's, such as 2TiB. Otherwise it is not checked.")
-    ] = None,
-    search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and print the best.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Say whether a run fits its devices, and how it is laid out. Starts nothing."""
-    import json
-
-    from megarl.cli.plan import plan_lines
-    from megarl.planner.hardware import likely_device, memory_size, named_device
-    from megarl.planner.layouts import suggesting_layouts
-    from megarl.planner.plan import make_plan
-    from megarl.trainer.commands import load
-
-    loaded = load(recipe, overrides or [], "plan")
-    hardware = likely_device(loaded.cluster) if device is None else named_device(device)
-    with suggesting_layouts():
-        made = make_plan(
-            loaded, hardware, memory_size(host_memory, "--host-memory takes") if host_memory else None, search
-        )
-    print(json.dumps(made, indent=2) if as_json else printable("\n".join(plan_lines(made))))
+app.command()(plan)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -99,16 +86,44 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, wh
 
 
 @app.command()
-def doctor() -> None:
-    """Check this machine and installation, and say how to fix what is wrong."""
-    from megarl.cli.doctor import examine
+def doctor(
+    recipe: Annotated[str | None, typer.Argument(help="A recipe to try out. Without one, check the machine.")] = None,
+    overrides: Overrides = None,
+    sft: Annotated[bool, typer.Option("--sft", help="Try `megarl sft`, and not `megarl train`.")] = False,
+    devices: Annotated[
+        int | None, typer.Option(min=1, help="Use at most so many devices of a node. On a CPU they are processes.")
+    ] = None,
+) -> None:
+    """Check this machine, or train a miniature of a recipe's model and check the result."""
+    if recipe is None:
+        if sft or devices:
+            raise InputError("--sft and --devices have no effect without a recipe")
+        from megarl.cli.doctor import examine
 
-    problems = 0
-    for finding in examine():
-        print(printable(str(finding)), flush=True)
-        problems += finding.level == "problem"
-    print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
-    raise typer.Exit(min(problems, 1))
+        problems = 0
+        for finding in examine():
+            print(printable(str(finding)), flush=True)
+            problems += finding.level == "problem"
+        print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
+        raise typer.Exit(min(problems, 1))
+
+    from megarl.cli.signals import StopSignals
+    from megarl.trainer.commands import load
+
+    command: Command = "sft" if sft else "train"
+    loaded = load(recipe, overrides or [], command)
+    with StopSignals(resumable=False) as signals:
+        try_recipe(loaded, command, signals, devices)
+
+
+def try_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals", devices: int | None = None) -> None:
+    """`megarl doctor RECIPE`. It exits 1 at the first check that fails."""
+    from megarl.doctor.examination import examine_recipe
+
+    signals.working = True
+    if not examine_recipe(recipe, command, lambda line: print(printable(str(line)), flush=True), signals.stop, devices):
+        raise typer.Exit(1)
+    print("\nNo problems found. Not tried: the real weights and their memory, the data, the rewards and any agent.")
 
 
 def _run(name: str, overrides: list[str], command: "Command") -> None:

@@ -8,21 +8,26 @@ import resource
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from packaging.requirements import Requirement
 
 from megarl.cluster.devices import usable_cores, without_expandable_segments
 from megarl.cluster.memory import free_host_bytes
 from megarl.config.agent import SandboxConfig
+from megarl.doctor.findings import Finding
+from megarl.doctor.imports import import_failure
 from megarl.errors import InputError
 from megarl.planner.hardware import GIB, local_gpu
 from megarl.planner.phases import gib
 from megarl.rewards.sandbox import sandbox_obstacle
 
 _NAMED = ("torch", "megatron-core", "ray", "transformers")
+_OPTIONAL = ("sglang", "vllm", "transformer-engine")
 _PROBE_TIMEOUT_S = 180
 # Each line adds to what is known, so that a crash or a hang shows how far it came.
 _PROBE = """
@@ -40,22 +45,15 @@ if count:
 """
 
 
-class Finding(NamedTuple):
-    level: Literal["ok", "note", "problem"]
-    subject: str
-    text: str
-    fix: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.level:<8}{self.subject:<20}{self.text}" + (f"\n{'':<28}Fix: {self.fix}" if self.fix else "")
-
-
 def examine() -> Iterator[Finding]:
     yield Finding("ok", "megarl", f"{_version('megarl')}, on Python {platform.python_version()} in {sys.prefix}")
-    yield from _requirements()
+    installed = list(filter(_version, (*_NAMED, *_OPTIONAL)))
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        imported = dict(zip(installed, threads.map(_imported, installed), strict=True))
+    yield from _requirements(imported)
     facts, failure = _probe()
     yield from _devices(facts, failure)
-    yield from _optional_packages(on_gpu := bool(facts.get("gpus")))
+    yield from _optional_packages(on_gpu := bool(facts.get("gpus")), imported)
     yield from _machine(on_gpu)
     yield from _environment()
 
@@ -79,10 +77,20 @@ def _conflict(package: str, wanted: Requirement, found: str | None) -> Finding:
     return Finding("problem", wanted.name, f"{state}, and {package} needs {spelt}", f"pip install '{spelt}'")
 
 
-def _requirements() -> Iterator[Finding]:
+def _requirements(imported: dict[str, Finding]) -> Iterator[Finding]:
     unmet = {wanted.name: _conflict("megarl", wanted, found) for wanted, found in _unmet("megarl")}
-    yield from (Finding("ok", name, str(_version(name))) for name in _NAMED if name not in unmet)
+    yield from (imported[name] for name in _NAMED if name not in unmet)
     yield from unmet.values()
+
+
+def _imported(package: str) -> Finding:
+    """A package can have the right version and still lack a library that it loads."""
+    if (failure := import_failure(package)) is None:
+        return Finding("ok", package, str(_version(package)))
+    fix = "make install, in a new .venv"
+    if "libcudnn" in failure:
+        fix = f"put {sysconfig.get_path('purelib')}/nvidia/cudnn/lib on LD_LIBRARY_PATH"
+    return Finding("problem", package, f"{_version(package)} cannot be imported: {failure}", fix)
 
 
 def _probe() -> tuple[dict[str, Any], str]:
@@ -100,7 +108,7 @@ def _probe() -> tuple[dict[str, Any], str]:
 
 def _devices(facts: dict[str, Any], failure: str) -> Iterator[Finding]:
     if not facts:
-        yield Finding("problem", "torch", f"cannot be imported: {failure}", "make install, in a new .venv")
+        yield Finding("problem", "torch", f"cannot look for GPUs: {failure}", "make install, in a new .venv")
     elif not facts["gpus"] and (gpu := local_gpu()):
         fix = (
             "unset CUDA_VISIBLE_DEVICES if it hides them, or update the driver"
@@ -125,7 +133,7 @@ def _devices(facts: dict[str, Any], failure: str) -> Iterator[Finding]:
             yield Finding("problem", "NCCL", f"an all-reduce over this node's GPUs failed: {failure}", fix)
 
 
-def _optional_packages(on_gpu: bool) -> Iterator[Finding]:
+def _optional_packages(on_gpu: bool, imported: dict[str, Finding]) -> Iterator[Finding]:
     engines = [name for name in ("sglang", "vllm") if _version(name)]
     if not engines:
         text = "not installed, nor is vllm; only rollout.engine=transformers works"
@@ -133,12 +141,12 @@ def _optional_packages(on_gpu: bool) -> Iterator[Finding]:
     for name in engines:
         ours = [("megarl", *own) for own in _unmet("megarl", name) if own[0].name == name]
         conflicts = ours + [(name, *own) for own in _unmet(name) if on_gpu]  # a CPU needs few of its packages
-        yield from [_conflict(*own) for own in conflicts] or [Finding("ok", name, str(_version(name)))]
+        yield from [_conflict(*own) for own in conflicts] or [imported[name]]
     if (apex := _version("apex")) and importlib.util.find_spec("amp_C") is None:
         text = f"{apex} lacks NVIDIA's kernels; `apex` on PyPI is an unrelated package"
         yield Finding("problem", "apex", text, "pip uninstall apex")
-    if engine := _version("transformer-engine"):
-        yield Finding("ok", "transformer-engine", engine)
+    if "transformer-engine" in imported:
+        yield imported["transformer-engine"]
     elif on_gpu:
         yield Finding("note", "transformer-engine", "not installed, so Megatron's slower layers are used", "make image")
     for name in filter(_version, ("megatron", "megatron-lm", "mindspeed")):
@@ -158,12 +166,13 @@ def _machine(on_gpu: bool) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", "shared memory", f"{gib(shared)} free in /dev/shm")
-    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) in range(4096):
-        yield Finding("note", "open files", f"{files} at most, which a large run may pass", "ulimit -n 65536")
-    if on_gpu and (locked := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) in range(GIB):
-        yield Finding(
-            "note", "locked memory", f"{gib(locked)} at most, too little for InfiniBand", "ulimit -l unlimited"
-        )
+    # A job raises its soft limits itself, so only the hard ones matter.
+    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) in range(4096):
+        fix = "raise the hard limit nofile to 65536, in limits.conf, slurmd's unit or Docker's --ulimit"
+        yield Finding("note", "open files", f"{files} at most, which a large run may pass", fix)
+    if on_gpu and (locked := resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]) in range(GIB):
+        fix = "lift the hard limit memlock, in limits.conf, slurmd's unit or Docker's --ulimit"
+        yield Finding("note", "locked memory", f"{gib(locked)} at most, too little for InfiniBand", fix)
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     if on_gpu and not (shutil.which("nvcc") or shutil.which(f"{toolkit}/bin/nvcc")):
         text = "not found, and SGLang and vLLM build FlashInfer's kernels with it"

@@ -1,5 +1,7 @@
 import os
 import subprocess
+import sys
+from importlib import metadata
 
 import pytest
 
@@ -29,3 +31,17 @@ def test_each_conflict_comes_with_its_fix(tmp_path):
     assert status == 1 and "cannot be imported: OSError: libcudart is missing" in text
     fixes = ("pip install 'ray==2.61.0'", "pip uninstall apex", "unset RAY_ADDRESS", "unset PYTORCH_ALLOC_CONF")
     assert all(f"Fix: {fix}" in text for fix in fixes)
+    assert "problem megatron-core" in text  # whose version is right
+
+
+def test_an_image_build_fails_on_a_package_that_cannot_be_imported(tmp_path):
+    """As Transformer Engine fails without cuDNN on the library path."""
+    (tmp_path / "transformer_engine.py").write_text("import ctypes; ctypes.CDLL('libcudnn_missing.so.9')")
+    command = [sys.executable, "-m", "megarl.doctor.imports", "ray", "transformer-engine"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "ray imports\n")
+    assert "transformer-engine cannot be imported: OSError: libcudnn_missing.so.9" in done.stderr
+
+
+def test_the_version_is_the_installed_one():
+    assert subprocess.check_output([*MEGARL, "--version"], text=True) == f"megarl {metadata.version('megarl')}\n"

@@ -1,0 +1,1 @@
+"""`megarl doctor`: finding out, before a real run, what would make it fail."""

@@ -1,0 +1,75 @@
+"""What a trial must equal: transformers and autograd on the CPU, on one whole sequence at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from megarl.algorithms.objectives import Objective
+from megarl.config.schema import LoraConfig
+from megarl.trajectory import Floats, Trajectory
+from megarl.weights.adapters import adapted_tensors, factor_names
+from megarl.weights.architecture import Architecture
+
+Tensors = dict[str, Tensor]
+
+
+class Reference:
+    def __init__(self, folder: Path, dtype: torch.dtype, temperature: float) -> None:
+        self._temperature = temperature
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
+        )
+
+    @torch.no_grad()
+    def log_probs(self, batch: Sequence[Trajectory]) -> list[Floats]:
+        """Of each trajectory's sampled tokens."""
+        return [self._outputs(trajectory)[0].numpy() for trajectory in batch]
+
+    def gradient(self, update: Sequence[Trajectory], objective: Objective, architecture: Architecture) -> Tensors:
+        """Of the weighted loss, in fp32, by the names and in the shapes of `architecture.tensors`."""
+        parameters = dict(self._model.named_parameters())
+        sums = {name: torch.zeros(parameter.shape) for name, parameter in parameters.items()}
+        for loss in self._losses(update, objective):
+            terms = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
+            for total, term in zip(sums.values(), terms, strict=True):
+                total += term
+        named = sums if architecture.listed else revert_weight_conversion(self._model, sums)
+        constants = architecture.constants()
+        return {
+            name: named[name].reshape(shape) for name, shape in architecture.tensors().items() if name not in constants
+        }
+
+    def _losses(self, update: Sequence[Trajectory], objective: Objective) -> Iterator[Tensor]:
+        for trajectory in update:
+            count, fields = trajectory.sampled_count, {}
+            for name in objective.fields:
+                values = getattr(trajectory, name)
+                fields[name] = torch.tensor(np.full(count, np.nan, np.float32) if values is None else values)
+            terms = objective(self._outputs(trajectory), fields, torch.zeros(count, dtype=torch.long))
+            yield terms.loss.sum() * trajectory.token_weight
+
+    def _outputs(self, trajectory: Trajectory) -> tuple[Tensor, Tensor]:
+        """The log-prob of each sampled token, and the entropy before it."""
+        prompt, response = (torch.tensor(part).long() for part in (trajectory.prompt.tokens, trajectory.response))
+        logits = self._model(torch.cat([prompt, response])[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+        table, sampled = (logits.float() / self._temperature).log_softmax(-1), torch.tensor(trajectory.sampled)
+        return table.gather(1, response[:, None])[sampled, 0], -(table.exp() * table).sum(-1)[sampled]
+
+
+def adapter_gradient(
+    gradient: Mapping[str, Tensor], factors: Mapping[str, Tensor], model: Architecture, lora: LoraConfig
+) -> Tensors:
+    """A new LoRA adapter's gradient, from the model's by the chain rule. B starts at zero, so A's is zero."""
+    found = {}
+    for name, tensor in adapted_tensors(model, lora).items():
+        down, up = factor_names(name)
+        of_matrix = gradient[name].T if tensor.kind == "transposed" else gradient[name]
+        found[up] = lora.alpha / lora.rank * of_matrix @ factors[down].T
+        found[down] = torch.zeros_like(factors[down])
+    return found

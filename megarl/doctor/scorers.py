@@ -1,0 +1,15 @@
+"""The rewards of a trial run. Random weights write nonsense, so these only make a group's rewards differ."""
+
+import zlib
+from typing import Any
+
+from megarl.trajectory import Trajectory
+
+
+def reward(trajectory: Trajectory, **_: Any) -> float:
+    return zlib.crc32(trajectory.response.tobytes()) / 2**32
+
+
+def verdict(_reply: str) -> float:
+    """Takes the place of reading a score in a served judge's reply."""
+    return 0.5
