@@ -1,4 +1,4 @@
-"""The Dockerfile, as far as it can be checked with no Docker engine."""
+"""The Dockerfile, as far as it can be checked without building it. `test_image_build.py` builds the CPU's."""
 
 import json
 import os
@@ -48,7 +48,8 @@ def test_the_cuda_pins_satisfy_the_pinned_packages_own_requirements(stage, engin
                 assert pinned[name] in requirement.specifier, f"{package} needs {requirement}"
                 checked.add(name)
     assert checked == pinned.keys() - {"transformer-engine", "cuda-toolkit"}  # which no package here bounds
-    assert instructions(stage)[0][1].startswith(f"nvidia/cuda:{pins('cuda')['cuda-toolkit'].rpartition('.')[0]}.")
+    toolkit = pins("cuda")["cuda-toolkit"].rpartition(".")[0]
+    assert f"\nARG CUDA_BASE=nvidia/cuda:{toolkit}." in (ROOT / "Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("stage", ["cpu", "cuda", "vllm"])
@@ -60,6 +61,31 @@ def test_every_install_is_pinned_and_every_file_that_it_names_is_sent_to_the_bui
         assert f"--constraint constraints/{stage}.txt" in command and "apex" not in command
         assert all((ROOT / file).exists() and "constraints" in sent for file in re.findall(r"constraints/\S+", command))
     assert instructions(stage)[-5:] == instructions("cpu")[-5:]  # so the test below speaks for both
+
+
+@pytest.mark.parametrize(
+    ("stage", "packages"),
+    [("cpu", "sglang vllm"), ("cuda", "sglang transformer-engine"), ("vllm", "vllm")],
+)
+def test_each_image_ends_by_importing_what_it_has_installed(stage, packages):
+    last = [rest for word, rest in instructions(stage) if word == "RUN"][-1].split()
+    assert last[:4] == ["python", "-P", "-m", "megarl.doctor.imports"]
+    assert {"megatron-core", "ray", *packages.split()} <= set(last[4:])
+
+
+def test_transformer_engine_compiles_against_the_wheels_nccl_and_later_finds_their_cudnn():
+    """The build's own lines, run by a shell with `env` in the place of pip."""
+    lines = []
+    for word, rest in instructions("cuda"):
+        if word in ("ARG", "ENV"):
+            lines.append(f"export {rest}")
+        elif "transformer-engine[" in rest:
+            lines.append(rest.partition("pip install")[0] + "env")
+            break
+    output = subprocess.check_output(["sh", "-c", "\n".join(lines)], env={"LD_LIBRARY_PATH": "/driver"}, text=True)
+    found, wheels = dict(line.split("=", 1) for line in output.splitlines()), "/opt/venv/lib/python3.12/site-packages"
+    assert found["LD_LIBRARY_PATH"] == f"{wheels}/nvidia/cudnn/lib:{wheels}/nvidia/nccl/lib:/driver"
+    assert found["CPATH"] == f"{wheels}/nvidia/cudnn/include:{wheels}/nvidia/nccl/include"
 
 
 @pytest.mark.slow
