@@ -11,15 +11,33 @@ PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST_ARGS ?=
 # For test-gpu: the interpreter of an environment to test as it is, such as a container's.
 GPU_PYTHON ?=
+# For test-cuda-rehearsal: an environment's Python 3.12 in place of .venv-latest's, and the layers to rehearse with.
+REHEARSAL_PYTHON ?=
+LAYERS ?= plain transformer-engine
+# For gpu-wheels: the GPU machine's Python and processor.
+WHEEL_PYTHON ?= 3.12
+WHEEL_ARCH ?= x86_64
 IMAGE_DEVICE ?= cuda
 BUILD_ARGS ?=
 BENCHMARKS ?= peer savings sync overhead growth
 BENCH_ARGS ?=
 
+TE := .venv-te
+STARTUP := $(CURDIR)/tests/support/startup:$(CURDIR)/tests/support
+# The rehearsal's interpreter, with a further folder on its path if one is given.
+rehearse = CUDA_REHEARSAL=1 OMP_NUM_THREADS=1 PYTHONPATH="$(STARTUP):$(CURDIR)$(if $1,:$(CURDIR)/$1)" \
+	$(or $(REHEARSAL_PYTHON),$(LATEST)/bin/python)
+# On CUDA, SGLang and vLLM are little but kernels.
+REHEARSED := -m "gpu and not sglang and not vllm"
+BRIEF := test_cuda_rules or test_memory or test_room or flash or same_bits or same_bucket or (resume and grpo) \
+	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and qwen3-megatron-tp2)
+BRIEF_WITH_TE := (restores and bfloat16) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2)
+
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo bench test test-fast test-full test-gpu test-wheel test-latest lint lint-image image
+.PHONY: test-cuda-rehearsal test-cuda-rehearsal-brief planted-faults unreached gpu-wheels
 
 install: $(VENV)/.dev $(VENV)/.engines
 
@@ -44,6 +62,35 @@ test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	test -n "$(GPU_PYTHON)" || $(MAKE) install || echo "Going on without $(ENGINE)."
 	NVIDIA_TF32_OVERRIDE=0 PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu -m gpu $(PYTEST_ARGS)
+
+test-cuda-rehearsal: $(LATEST)/.ready $(TE)/.ready
+	$(if $(filter-out plain transformer-engine,$(LAYERS)),$(error LAYERS takes plain and transformer-engine))
+	$(if $(filter plain,$(LAYERS)),$(call rehearse) -m pytest tests/gpu $(REHEARSED) $(PYTEST_ARGS))
+	$(if $(filter transformer-engine,$(LAYERS)),$(call rehearse,$(TE)) -m pytest tests/gpu $(REHEARSED) $(PYTEST_ARGS))
+
+test-cuda-rehearsal-brief: $(LATEST)/.ready $(TE)/.ready
+	$(call rehearse) -m pytest tests/gpu $(REHEARSED) -k "$(BRIEF)" $(PYTEST_ARGS)
+	$(call rehearse,$(TE)) -m pytest tests/gpu $(REHEARSED) -k "$(BRIEF_WITH_TE)" $(PYTEST_ARGS)
+
+planted-faults: $(LATEST)/.ready
+	$(call rehearse) tests/gpu/planted_faults.py $(REHEARSED) -k "$(BRIEF)"
+
+unreached: export REACHED_LINES := $(CURDIR)/build/reached
+unreached: export PYTHONPATH := $(STARTUP)
+unreached:
+	mkdir -p "$$REACHED_LINES"
+	$(MAKE) test test-cuda-rehearsal
+	$(BIN)/python tests/gpu/unreached.py "$$REACHED_LINES"
+
+# What a stock PyTorch image lacks for benchmarks/gpu_check.py.
+gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --constraint constraints/cpu.txt \
+	--only-binary :all: --python-version $(WHEEL_PYTHON) \
+	--platform manylinux_2_28_$(WHEEL_ARCH) --platform manylinux2014_$(WHEEL_ARCH)
+gpu-wheels:
+	rm -f wheels/*.whl
+	$(DOWNLOAD) pydantic
+	$(DOWNLOAD) --no-deps megatron-core==$(if $(filter 3.11,$(WHEEL_PYTHON)),0.16.1,0.21.0) \
+		docstring-parser prometheus-client pytest-asyncio
 
 test-wheel:
 	PYTHON="$(PYTHON)" tests/wheel.sh $(PINS)
@@ -99,4 +146,9 @@ $(LATEST)/.ready: setup.py constraints/cpu.txt
 		|| micromamba create --quiet --yes --prefix "$(CURDIR)/$(LATEST)" --channel conda-forge python=3.12 pip pytorch-cpu=2.13 \
 		|| python3.12 -m venv --clear $(LATEST)
 	$(LATEST)/bin/python -m pip install --quiet --constraint constraints/cpu.txt --editable '.[test]'
+	touch $@
+
+# Transformer Engine's Python, without its compiled parts. It is on no environment's path, so Megatron can do without.
+$(TE)/.ready: constraints/rehearsal.txt | $(LATEST)/.ready
+	$(LATEST)/bin/python -m pip install --quiet --upgrade --no-deps --target $(TE) --requirement $<
 	touch $@

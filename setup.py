@@ -42,7 +42,7 @@ setup(
         "safetensors",
         "scipy",
         "tensorboard",
-        "torch>=2.13,<2.16",  # 2.16 has no torch.jit.script, which megatron-core 0.16.1 imports
+        "torch>=2.11,<2.16",  # 2.16 has no torch.jit.script, which megatron-core 0.16.1 imports
         "typer",
     ],
     extras_require={

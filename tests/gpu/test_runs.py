@@ -1,4 +1,4 @@
-"""Whole runs on one GPU, in bf16 and with offload. They need no Ray, no SGLang and no download."""
+"""Whole runs on GPUs, in bf16 and with offload. They need no engine and no download, and on one GPU no Ray."""
 
 from statistics import fmean
 
@@ -7,31 +7,46 @@ import pytest
 import reference
 from rigs import column, train
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = pytest.mark.slow
 
-ON_A_GPU = ("cluster.device=cuda", "rollout.samples_per_prompt=8", "run.save_every=7")
+ON_GPUS = ("cluster.device=cuda", "rollout.samples_per_prompt=8", "run.save_every=7")
+PPO, KL = "algorithm={name: ppo, kl_coef: 0.001}", "algorithm.kl_coef=0.001"
+REPLAY = "algorithm.routing_replay=true"
+
+
+def case(label, name, *keys, devices=1):
+    keys = [*keys, f"cluster.devices_per_node={devices}"]
+    return pytest.param(name, keys, id=label, marks=pytest.mark.gpu(count=devices))
 
 
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("qwen3", []),
-        ("qwen3", ["algorithm={name: ppo, kl_coef: 0.001}"]),
-        ("qwen2", ["actor={recompute: full, adam_on_host: true}"]),
-        ("qwen3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.001}"]),
-        ("gemma3", ["actor={backend: fsdp, recompute: full}"]),
-        ("gemma3", ["actor={backend: fsdp, lora: {rank: 8}}", "algorithm.kl_coef=0.001"]),
-        ("qwen2", ["actor={recompute: full, lora: {rank: 8}}", "algorithm.kl_coef=0.001"]),
-        ("qwen3-moe", ["algorithm.routing_replay=true"]),
-        ("deepseek-fp8", ["algorithm.routing_replay=true", "actor.aux_loss_coef=0.001"]),
+        case("grpo", "qwen3"),
+        case("ppo", "qwen3", PPO),
+        case("host-adam", "qwen2", "actor={recompute: full, adam_on_host: true}"),
+        case("fsdp-ppo", "qwen3", "actor.backend=fsdp", PPO),
+        case("fsdp-recompute", "gemma3", "actor={backend: fsdp, recompute: full}"),
+        case("fsdp-lora", "gemma3", "actor={backend: fsdp, lora: {rank: 8}}", KL),
+        case("lora", "qwen2", "actor={recompute: full, lora: {rank: 8}}", KL),
+        case("experts", "qwen3-moe", REPLAY),
+        case("deepseek-fp8", "deepseek-fp8", REPLAY, "actor.aux_loss_coef=0.001"),
+        case("tp2", "qwen3", "actor.parallel.tp=2", devices=2),
+        case("pp2", "qwen3", "actor.parallel.pp=2", PPO, devices=2),
+        case("dp2", "qwen2", devices=2),
+        case("ep2", "qwen3-moe", "actor.parallel.ep=2", REPLAY, devices=2),
+        case("cp2", "qwen3", "actor.parallel.cp=2", devices=2),
+        case("fsdp-dp2", "qwen3", "actor.backend=fsdp", devices=2),
+        case("split", "qwen3", "cluster.placement=split", devices=2),
     ],
 )
 async def test_a_tiny_model_learns_across_a_resume(recipe, model_folder, tmp_path, figure, name, keys):
     for steps in (7, 21):
-        await train(recipe(*ON_A_GPU, f"model.path={model_folder(name)}", *keys, f"run.steps={steps}"))
+        await train(recipe(*ON_GPUS, f"model.path={model_folder(name)}", *keys, f"run.steps={steps}"))
     rewards = column(tmp_path / "run", "critic/score/mean")
     gap = max(column(tmp_path / "run", "training/rollout_log_probs_diff_mean"))
     figure("largest mean gap to the engine", gap)
     assert len(rewards) == 21 and rewards[0] < 0.3 and fmean(rewards[-3:]) > 0.6, rewards
     assert gap < 0.05
+    assert column(tmp_path / "run", "sync/bytes_moved") == column(tmp_path / "run", "sync/bytes_minimum")
     assert reference.load(tmp_path / "run/hf").config.model_type.startswith(name[:5])

@@ -1,0 +1,264 @@
+"""Steps of a model with random weights on GPUs: their speed, and each phase's peak memory beside the planner's figure.
+
+    python benchmarks/gpu_step.py 0.5B
+    python benchmarks/gpu_step.py 4B actor.recompute=full
+    python benchmarks/gpu_step.py my/config.json --shape 4 8 128 512 cluster.devices_per_node=2 actor.parallel.tp=2
+
+It generates with transformers, so it needs no engine and no download, and on one GPU no Ray.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+
+from megarl.cluster.workers import Process, WorkerGroup
+from megarl.config.loading import load_recipe
+from megarl.config.placement import place
+from megarl.config.schema import Recipe
+from megarl.errors import InputError
+from megarl.planner.hardware import GIB, Device
+from megarl.planner.plan import make_plan
+
+from measuring import REWARDS, Quiet, Row, begin, report
+
+_QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "tie_word_embeddings": True}
+MODELS = {  # the sizes of Qwen2.5-0.5B and Qwen3-4B
+    "0.5B": {"model_type": "qwen2", "num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864}
+    | {"num_attention_heads": 14, "num_key_value_heads": 2, **_QWEN},
+    "4B": {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, **_QWEN},
+}
+
+
+class Allocator:
+    """torch's own counters, in one device's process."""
+
+    def take_peak(self) -> int:
+        """The most bytes of tensors that the device has held since the last call."""
+        import torch
+
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+    def free_workspaces(self) -> int:
+        """The bytes that cuBLAS and Transformer Engine kept for their products. The planner has them in its reserve."""
+        import torch
+
+        before = torch.cuda.memory_allocated()
+        torch._C._cuda_clearCublasWorkspaces()
+        if products := sys.modules.get("transformer_engine.pytorch.cpp_extensions.gemm"):
+            products.get_cublas_workspace.cache_clear()
+        return before - torch.cuda.memory_allocated()
+
+
+class Peaks:
+    """The most that a phase's devices held in it, by the planner's names for the phases."""
+
+    def __init__(self, allocators: WorkerGroup[Allocator]) -> None:
+        self._allocators, self._devices = allocators, allocators.processes
+        self._readings: list[tuple[str, Process, int]] = []
+
+    @contextlib.asynccontextmanager
+    async def during(self, phase: str, devices: Sequence[Process]) -> AsyncIterator[None]:
+        await self._read("between phases", self._devices)
+        yield
+        await self._read(phase, devices)
+
+    def watch(self, phase: str, devices: Sequence[Process], owner: object, method: str) -> None:
+        setattr(owner, method, self.during(phase, devices)(getattr(owner, method)))
+
+    async def forget(self) -> None:
+        await self._allocators.call(Allocator.take_peak)
+        self._readings.clear()
+
+    async def finish(self) -> dict[str, int]:
+        """On the device that held the most, without the libraries' workspaces."""
+        workspaces = dict(zip(self._devices, await self._allocators.call(Allocator.free_workspaces), strict=True))
+        most: dict[str, int] = {}
+        for phase, device, peak in self._readings:
+            most[phase] = max(most.get(phase, 0), peak - workspaces[device])
+        return most
+
+    async def _read(self, phase: str, devices: Sequence[Process]) -> None:
+        peaks = zip(self._devices, await self._allocators.call(Allocator.take_peak), strict=True)
+        self._readings += [(phase, device, peak) for device, peak in peaks if device in devices]
+
+
+def save_random_model(config: Row, folder: Path) -> None:
+    """Its tokenizer reads a letter as a token. It has a word for every other logit, so that answers differ as text."""
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    config = config | {"bos_token_id": 0, "eos_token_id": 0}
+    settings = transformers.AutoConfig.for_model(**config)
+    with torch.device("cuda"):
+        transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    symbols = ["<end>", *ascii_lowercase, *(f"w{i}" for i in range(settings.vocab_size - 27))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def write_recipe(scratch: Path, shape: Sequence[int], steps: int) -> str:
+    """Every sample is as long as it may be, which is the case that the planner plans for."""
+    prompts, samples, prompt_tokens, response_tokens = shape
+    letters = np.random.default_rng(0).choice(list(ascii_lowercase), (prompts * steps, prompt_tokens))
+    rows = [{"prompt": "".join(prompt)} for prompt in letters]
+    (scratch / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = {
+        "model": {"path": str(scratch / "model")},
+        "data": {"train": str(scratch / "prompts.jsonl"), "max_prompt_tokens": prompt_tokens},
+        "rollout": {"engine": "transformers", "samples_per_prompt": samples}
+        | {"max_response_tokens": response_tokens, "ignore_eos": True},
+        "reward": {"function": f"{REWARDS}:varied", "workers": 1},
+        "cluster": {"device": "cuda"},
+        "run": {"dir": str(scratch / "run"), "steps": steps, "prompts_per_step": prompts, "save_every": 0},
+    }
+    (scratch / "recipe.yaml").write_text(json.dumps(recipe))
+    return str(scratch / "recipe.yaml")
+
+
+def fitted(file: str, overrides: list[str]) -> tuple[Recipe, Row]:
+    """The recipe and its plan. If the recipe does not fit this GPU, the planner's first advice is taken."""
+    import torch
+
+    device = Device(torch.cuda.get_device_name(), torch.cuda.get_device_properties(0).total_memory)
+    recipe = load_recipe(file, overrides)
+    if recipe.rollout.engine != "transformers" or place(recipe).pools.keys() - {"actor", "rollout"}:
+        raise InputError(
+            "memory is counted only with rollout.engine=transformers, and all models on the actor's devices"
+        )
+    plan = make_plan(recipe, device)
+    if not plan["fits"] and not plan["advice"]:
+        raise InputError(f"by the planner's estimate, no setting fits this GPU: {'; '.join(plan['problems'])}")
+    overrides = overrides if plan["fits"] else [*overrides, *plan["advice"][0].split()]
+    recipe = load_recipe(file, overrides)
+    return recipe, make_plan(recipe, device) | {"overrides": overrides}
+
+
+async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
+    """Each step's metrics, and the peak bytes of each phase after the first step."""
+    from megarl.trainer.checkpoints.manifest import RunState
+    from megarl.trainer.courses.learning import Learning
+    from megarl.trainer.courses.rl import started
+    from megarl.trainer.preflight.prepare import prepare
+
+    job, steps, state = prepare(recipe, print), list[Row](), RunState()
+    async with (
+        started(job, Quiet(), "") as (_, parts, experience),
+        contextlib.aclosing(experience.batches()) as batches,
+    ):
+        hybrid, learning = parts.hybrid_engine, Learning(recipe, job.steps, parts.actor, parts.others)
+        processes = hybrid.senders.processes
+        peaks = Peaks(await WorkerGroup.create("allocator", processes, Allocator, [()] * len(processes)))
+        peaks.watch("sync", processes, hybrid, "_transfer")
+        for role, learner in {"actor": parts.actor, **parts.others}.items():
+            peaks.watch(role, learner.ranks.processes, learner, "outputs" if learner.spec.frozen else "train")
+        await hybrid.publish()
+        for _step in range(job.steps):
+            async with peaks.during("generate", hybrid.engines.processes):
+                batch = await anext(batches)
+            async with hybrid.training():
+                metrics, state = await learning.step(batch.step, batch.trajectories, state)
+            timings = {
+                "timing_s/gen": batch.generated - batch.started,
+                "timing_s/step": time.perf_counter() - batch.started,
+            }
+            steps.append(metrics | hybrid.metrics | timings)
+            if len(steps) == 1:
+                await peaks.forget()
+        return steps, await peaks.finish()
+
+
+def measure(config: Row, shape: Sequence[int], steps: int, overrides: list[str]) -> Row:
+    with tempfile.TemporaryDirectory(prefix="megarl-bench-") as scratch:
+        save_random_model(config, Path(scratch, "model"))
+        recipe, plan = fitted(write_recipe(Path(scratch), shape, steps), overrides)
+        rows, peaks = asyncio.run(take_steps(recipe))
+
+    def mean(name: str) -> float:
+        """The first step compiles kernels and pins host memory."""
+        return fmean(row[name] for row in rows[1:])
+
+    prompts, samples, prompt_tokens, response_tokens = shape
+    sampled = prompts * samples * response_tokens
+    planned: dict[str, Any] = {phase["phase"]: phase["total"] - phase["reserve"] for phase in plan["phases"]}
+    return {
+        "parameters": plan["parameters"],
+        "prompts, samples, prompt tokens, response tokens": list(shape),
+        "overrides": plan["overrides"],
+        "log_prob_gap": max(row["training/rollout_log_probs_diff_mean"] for row in rows),
+        "mfu": mean("perf/mfu/actor"),
+        "trained_tokens_per_s": (sampled + prompts * samples * prompt_tokens) / mean("timing_s/update_actor"),
+        "generated_tokens_per_s": sampled / mean("timing_s/gen"),
+        "sync_and_offload_s": mean("timing_s/update_weights"),
+        "step_s": mean("timing_s/step"),
+        "peak_bytes": {phase: {"counted": peak, "planned": planned.get(phase)} for phase, peak in peaks.items()},
+    }
+
+
+def show(figures: Row) -> None:
+    for name, value in figures.items():
+        if isinstance(value, float):
+            report(name, f"{value:.4g}")
+    for phase, peak in figures["peak_bytes"].items():
+        planned = f", planned {peak['planned'] / peak['counted']:.2f} times that" if peak["planned"] else ""
+        report(f"peak memory: {phase}", f"{peak['counted'] / GIB:.3f} GiB{planned}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help=f"{', '.join(MODELS)}, or a config.json")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    sizes = ("PROMPTS", "SAMPLES", "PROMPT_TOKENS", "RESPONSE_TOKENS")
+    parser.add_argument("--shape", nargs=4, type=int, default=[8, 8, 256, 256], metavar=sizes)
+    parser.add_argument("--steps", type=int, default=2, help="after one of warm-up")
+    parser.add_argument("--output", type=Path, help="a JSON file for the figures")
+    args = parser.parse_intermixed_args()
+    if args.model not in MODELS and not Path(args.model).is_file():
+        parser.error(f"{args.model} is neither a file nor one of {', '.join(MODELS)}")
+    if min(args.steps, *args.shape) < 1:
+        parser.error("--steps and --shape take positive numbers")
+    try:
+        config = MODELS.get(args.model) or json.loads(Path(args.model).read_bytes())
+    except ValueError as error:
+        parser.error(f"{args.model} is not JSON: {error}")
+    if not isinstance(config, dict) or "model_type" not in config:
+        parser.error(f"{args.model} has no model_type, so it is not a model's config.json")
+    if args.output and not os.access(args.output.absolute().parent, os.W_OK):
+        parser.error(f"cannot write --output {args.output}")
+    begin()
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("torch sees no GPU")
+    try:
+        show(figures := measure(config, args.shape, 1 + args.steps, args.overrides))
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
+    if args.output:
+        args.output.write_text(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()

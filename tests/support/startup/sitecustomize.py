@@ -1,0 +1,13 @@
+"""Python runs this file when it starts, if its folder is on PYTHONPATH. So these reach every process of a run."""
+
+import os
+
+if os.environ.get("CUDA_REHEARSAL"):
+    import rehearsal.start
+
+    rehearsal.start.install()
+
+if os.environ.get("REACHED_LINES"):
+    import reached_lines
+
+    reached_lines.record_in(os.environ["REACHED_LINES"])
