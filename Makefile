@@ -90,7 +90,7 @@ gpu-wheels:
 	rm -f wheels/*.whl
 	$(DOWNLOAD) pydantic
 	$(DOWNLOAD) --no-deps megatron-core==$(if $(filter 3.11,$(WHEEL_PYTHON)),0.16.1,0.21.0) \
-		docstring-parser prometheus-client pytest-asyncio
+		docstring-parser filetype ijson prometheus-client pytest-asyncio webencodings yamlcore
 
 test-wheel:
 	PYTHON="$(PYTHON)" tests/wheel.sh $(PINS)
