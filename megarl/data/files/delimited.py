@@ -1,89 +1,123 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text, and an empty one has no value."""
+"""CSV and TSV as spreadsheets save them. Every cell is text as it was written, and an empty one has no value."""
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from megarl.data.files.columns import Columns, Record, plain_name
-from megarl.data.files.text import MAX_ROW_CHARS, TOO_LARGE, lines_of
+from megarl.data.files.csv_header import SAMPLE_LINES, find_header
+from megarl.data.files.records import MAX_ROW_CHARS, TOO_LARGE, BadRowHandler, Records
+from megarl.data.files.text import lines_of
 from megarl.errors import InputError
 
-_HEADER_WITHIN = 20  # lines
-_DECIMAL_COMMA, _THOUSANDS = re.compile(r"-?\d+,\d+"), re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_TOTALS = ("Total", "TOTAL", "Total:", "Grand Total")
+_FIGURE = re.compile(r"\W*\d|=")  # how a number, an amount or a formula starts
+_BAD_QUOTES = "a cell that begins with a double quote must end with one, and have those inside it doubled"
 
 
-def read_delimited(path: Path, columns: Columns, usual: str) -> Iterator[tuple[str, Record]]:
+def _read_delimited(path: Path, columns: Columns, on_bad_row: BadRowHandler, usual_delimiter: str) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = lines_of(path)
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
-    if not "".join(top).strip():
+    sample = list(itertools.islice(lines, SAMPLE_LINES))
+    if not any(map(str.strip, sample)) and not any(map(str.strip, lines)):
         return
-    title_lines, delimiter = _find_header(path, top, columns, usual)
-    rows = _rows(path, itertools.chain(top[title_lines:], lines), delimiter, title_lines)
-    origin, header = next(rows)
-    names = {index: name.strip() for index, name in enumerate(header) if name.strip()}
-    known = [name for name in names.values() if columns.knows(name)]
-    if twice := next((name for name in known if known.count(name) > 1), None):
-        raise InputError(f"{origin}: two columns are called {twice!r}")
+    header = find_header(path, sample, columns, usual_delimiter)
+    rows = _rows(path, itertools.chain(sample[header.index :], lines), header.delimiter, header.index)
+    table = _Table(*next(rows), header.delimiter, columns)
     for origin, cells in rows:
-        again = columns.knows(cells[min(names)][:100]) if len(cells) == len(header) else False  # joined files repeat it
-        if again and sorted(map(plain_name, cells)) == sorted(map(plain_name, header)):
-            names = {index: name.strip() for index, name in enumerate(cells) if name.strip()}
-        elif cells != header:
-            if len(cells) <= max(names) or any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{origin}: the row has {len(cells)} cell(s), and the header {len(header)}; text that holds "
-                    f"{delimiter!r} or a line break must be in double quotes"
-                )
-            if cells[0].strip() in ("Total", "TOTAL", "Total:", "Grand Total"):
-                raise InputError(f"{origin}: this looks like a spreadsheet's total, and not like a row; remove it")
-            record = {name: cells[index].strip() or None for index, name in names.items()}
-            yield origin, _with_decimal_point(origin, record, columns) if delimiter == ";" else record
+        if table.is_header(cells):  # joined files repeat it, perhaps in another order
+            table = _Table(origin, cells, header.delimiter, columns)
+        elif fault := table.fault_in(cells):
+            on_bad_row(InputError(f"{origin}: {fault}"))
+        else:
+            yield origin, table.record(cells)
 
 
-def _find_header(path: Path, top: list[str], columns: Columns, usual: str) -> tuple[int, str]:
-    """The first line with a known name among several or, if none has, with one alone; and its delimiter."""
-    options = [(index, delimiter) for index in range(len(top)) for delimiter in dict.fromkeys(usual + ",;\t|")]
-
-    def merit(option: tuple[int, str]) -> tuple[bool, bool, int, int]:
-        cells = next(csv.reader([top[option[0]][:10_000].rstrip()], delimiter=option[1], skipinitialspace=True), [])
-        known = len(set(filter(columns.knows, cells)))
-        return known > 0, sum(bool(cell.strip()) for cell in cells) > 1, -option[0], known
-
-    if not merit(best := max(options, key=merit))[0]:
-        first = next(line.strip() for line in top if line.strip())
-        raise InputError(
-            f"{path}: none of the first {_HEADER_WITHIN} lines is a header with a column such as `prompt`; the first "
-            f"is {first[:100]!r}. Add a header, or name the column with data.prompt_column"
-        )
-    return best
+read_csv = functools.partial(_read_delimited, usual_delimiter=",")
+read_tsv = functools.partial(_read_delimited, usual_delimiter="\t")
 
 
-def _rows(path: Path, lines: Iterator[str], delimiter: str, above: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+class _Table:
+    """What a header means for the rows below it."""
+
+    def __init__(self, origin: str, header: list[str], delimiter: str, columns: Columns) -> None:
+        self._delimiter, self._width = delimiter, len(header)
+        self._names: dict[int, str] = {}
+        for index, name in enumerate(map(str.strip, header)):
+            repeated = name in self._names.values()
+            if repeated and columns.knows(name):
+                raise InputError(f"{origin}: two columns are called {name!r}")
+            if name:
+                self._names[index] = f"{name} (column {index + 1})" if repeated else name
+        self._first_named, self._last_named = min(self._names), max(self._names)
+        # An unnamed first column is a table's index. Any other is kept, so that its cells are not lost in silence.
+        self._unnamed = [index for index in range(1, len(header)) if index not in self._names]
+        self._known = [index for index, name in self._names.items() if columns.knows(name)]
+        self._plain_header = sorted(map(plain_name, header))
+        self._longest_name = max(map(len, header))
+
+    def is_header(self, cells: list[str]) -> bool:
+        first = cells[self._first_named] if len(cells) == self._width else None
+        if first is None or len(first) > 2 * self._longest_name or plain_name(first) not in self._plain_header:
+            return False
+        return sorted(map(plain_name, cells)) == self._plain_header
+
+    def fault_in(self, cells: list[str]) -> str | None:
+        """Why the cells are not a row of this table, if they are not."""
+        if len(cells) != self._width and (len(cells) <= self._last_named or any(cells[self._width :])):
+            return (
+                f"the row has {len(cells)} cell(s), and the header {self._width}; text that holds "
+                f"{self._delimiter!r} or a line break must be in double quotes"
+            )
+        if cells[0] in _TOTALS and len(self._names) > 1 and all(map(_FIGURE.match, filter(None, cells[1:]))):
+            return "this looks like a spreadsheet's total, and not like a row; remove it"
+        if self._delimiter == ";":  # spreadsheets separate with semicolons where the comma is the decimal mark
+            for index in self._known:
+                if _THOUSANDS_OR_DECIMAL.fullmatch(number := cells[index].strip()):
+                    readings = f"{number.replace(',', '')} or {number.replace(',', '.')}"
+                    return f"between semicolons, {number} could mean {readings}; write one of those"
+        return None
+
+    def record(self, cells: list[str]) -> Record:
+        record = {name: cells[index] or None for index, name in self._names.items()}
+        for index in self._unnamed:
+            if index < len(cells) and cells[index]:
+                record[f"column {index + 1}"] = cells[index]
+        return record
+
+
+def _rows(path: Path, lines: Iterator[str], delimiter: str, lines_above: int) -> Iterator[tuple[str, list[str]]]:
+    """The position and the cells of each row that is not blank. A cell is trimmed unless it is in quotes."""
+    row_lines: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            row_lines.append(line)
+            yield line
+
+    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        origin = f"{path}, line {above + reader.line_num + 1}"
+        origin = f"{path}, line {lines_above + reader.line_num + 1}"
+        row_lines.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            quotes = "a cell that begins with a double quote must end with one, and have those inside it doubled"
-            raise InputError(f"{origin}: {TOO_LARGE if 'field limit' in str(error) else quotes}") from None
-        if sum(map(len, cells)) > MAX_ROW_CHARS:
+            raise InputError(f"{origin}: {TOO_LARGE if 'field limit' in str(error) else _BAD_QUOTES}") from None
+        if len(row_lines) > 1 and sum(map(len, cells)) > MAX_ROW_CHARS:
             raise InputError(f"{origin}: {TOO_LARGE}")
-        if any(map(str.strip, cells)):
-            yield origin, cells
+        trimmed = list(map(str.strip, cells))
+        if trimmed != cells:  # before Python 3.12, csv does not tell which cells were quoted
+            written = "".join(row_lines)
+            trimmed = [cell if cell.strip() and _quoted(cell) in written else cell.strip() for cell in cells]
+        if any(trimmed):
+            yield origin, trimmed
 
 
-def _with_decimal_point(origin: str, record: Record, columns: Columns) -> Record:
-    """Spreadsheets separate with semicolons where the comma is the decimal mark."""
-    for name, value in record.items():
-        if value and _DECIMAL_COMMA.fullmatch(value) and columns.knows(name):
-            if _THOUSANDS.fullmatch(value):
-                readings = f"{value.replace(',', '')} or {value.replace(',', '.')}"
-                raise InputError(f"{origin}: between semicolons, {value} could mean {readings}; write one of those")
-            record[name] = value.replace(",", ".")
-    return record
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'

@@ -1,104 +1,99 @@
-"""JSONL, and JSON, which is read a row at a time too."""
+"""The rows of a JSON file: a list of objects, an object with such a list in it, or objects one after another."""
 
-import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from megarl.data.files.columns import Record
-from megarl.data.files.text import MAX_ROW_CHARS, TOO_LARGE, check_text, decode_json, lines_of, open_text
+from megarl.data.files.columns import Columns, Record
+from megarl.data.files.json_events import Event, JsonEvents, RowTooLargeError
+from megarl.data.files.records import BadRowHandler, Records
 from megarl.errors import InputError
 
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|items|records|examples)"\s*:\s*\[')
-_SPACE = re.compile(r"[\s\ufeff]*")
-_CHUNK = 1 << 16
+_USUAL_KEYS = ("data", "rows", "items", "records", "examples")  # for the list of rows
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[str, Record]]:
-    rule = "each line must be one JSON object"
-    for number, line in enumerate(lines_of(path), 1):
-        if line := line.strip():
-            origin = f"{path}, line {number}"
-            try:
-                record, end = decode_json(line)
-                if end < len(line):
-                    raise json.JSONDecodeError("Extra data", line, end)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{origin}: {error.msg} at column {error.colno}; {rule}") from None
-            except ValueError as error:
-                raise InputError(f"{origin}: {error}") from None
-            yield origin, _as_record(origin, record, rule)
+def read_json(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Records:
+    rows_key = _key_of_rows(path, columns)
+    stream, previous_line = JsonEvents(path), 0
+    for number, event in enumerate(_row_starts(stream, rows_key, columns), 1):
+        origin = f"{stream.origin}, item {number}" if stream.line == previous_line else stream.origin
+        previous_line = stream.line
+        stream.start_row()
+        row = stream.value(*event)
+        if not isinstance(row, dict):
+            on_bad_row(InputError(f"{origin}: each row must be a JSON object, and this is a {type(row).__name__}"))
+        elif stream.repeated_key is not None:
+            on_bad_row(InputError(f"{origin}: {stream.repeated_key!r} is given twice"))
+        else:
+            yield origin, row
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Record]]:
-    """A list of objects, which may be the one member of an object; or objects in a row, as `datasets` writes them."""
-    with open_text(path) as file:
-        stream = _Stream(path, file)
-        wrapped = stream.take(_WRAPPER)
-        if not (wrapped or stream.take(r"\[")):
-            while stream.more():
-                yield stream.record()
+def _row_starts(stream: JsonEvents, rows_key: str | None, columns: Columns) -> Iterator[Event]:
+    """The first event of each row. The caller reads the rest of the row from `stream`."""
+    if (first := next(stream.events, None)) is None:
+        return
+    if rows_key is not None:
+        rows_are_read = False
+        for _, key in _until("end_map", stream):
+            stream.start_row()
+            event = next(stream.events)
+            if key == rows_key and not rows_are_read:
+                yield from _until("end_array", stream)
+                rows_are_read = True
+            elif _holds_rows(stream.value(*event), columns):
+                raise InputError(_two_lists(stream.path, rows_key, key))
+    elif first[0] == "start_array":
+        yield from _until("end_array", stream)
+    else:
+        yield first
+        yield from stream.events
+    if next(stream.events, None):
+        raise InputError(f"{stream.origin}: the file must end after its list of rows")
+
+
+def _until(kind: str, stream: JsonEvents) -> Iterator[Event]:
+    for event in stream.events:
+        if event[0] == kind:
             return
-        while not stream.take(r"\]"):
-            yield stream.record()
-            if not stream.take(r",|(?=\])"):
-                raise InputError(f"{stream.origin}: a comma or `]` must follow a row")
-        if (wrapped and not stream.take(r"\}")) or stream.more():
-            raise InputError(f"{stream.origin}: the file must end after its list of rows")
+        yield event
 
 
-def _as_record(origin: str, value: Any, rule: str) -> Record:
-    if not isinstance(value, dict):
-        raise InputError(f"{origin}: {rule}, and this is a {type(value).__name__}")
-    return value
+def _key_of_rows(path: Path, columns: Columns) -> str | None:
+    """If the file is one object around its rows, as in `{"version": 1, "data": [...]}`, the key of those rows."""
+    if (members := _only_object(path)) is None:
+        return None
+    lists = [key for key, value in members.items() if _holds_rows(value, columns) and not columns.knows(key)]
+    usual = [key for key in _USUAL_KEYS if isinstance(members.get(key), list)]
+    if column := next(filter(columns.knows, members), None):
+        if key := next((key for key in lists if key in usual), None):
+            raise InputError(
+                f"{path}: it has the column {column!r} beside the list {key!r}, so it could be one row or many. "
+                f"Remove {column!r} to read that list, or put the whole object in [ ] to read it as one row"
+            )
+        return None
+    if len(lists) > 1:
+        raise InputError(_two_lists(path, *lists[:2]))
+    return next(iter(lists or usual), None)
 
 
-class _Stream:
-    def __init__(self, path: Path, file: IO[str]) -> None:
-        self._path, self._file, self._text, self._at, self._line = path, file, "", 0, 1
+def _only_object(path: Path) -> Record | None:
+    """The object that makes up the whole file, if one does. Of a large one, only as much as a row may hold."""
+    stream = JsonEvents(path)
+    members: Record = {}
+    if next(stream.events, None) != ("start_map", None):
+        return None
+    try:
+        stream.fill(members, depth=-1)  # its rows, two levels down, are at depth 1
+    except RowTooLargeError:
+        return members
+    stream.start_row()
+    return None if next(stream.events, None) else members
 
-    @property
-    def origin(self) -> str:
-        return f"{self._path}, line {self._line}"
 
-    def more(self) -> bool:
-        """Whether anything follows. It moves there, past white space."""
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if len(self._text) - self._at > _CHUNK // 2 or not self._read():
-                return self._at < len(self._text)
+def _holds_rows(value: Any, columns: Columns) -> bool:
+    """Whether `value` is a list in which an object has a column that megarl knows."""
+    return isinstance(value, list) and any(isinstance(row, dict) and any(map(columns.knows, row)) for row in value)
 
-    def take(self, pattern: str | re.Pattern[str]) -> bool:
-        if match := self.more() and re.compile(pattern).match(self._text, self._at):
-            self._move(match.end())
-        return bool(match)
 
-    def record(self) -> tuple[str, Record]:
-        self.more()
-        while True:
-            try:
-                value, end = decode_json(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_short and len(self._text) - self._at > MAX_ROW_CHARS:
-                    raise InputError(f"{self.origin}: {TOO_LARGE}") from None
-                if not (cut_short and self._read()):
-                    self._move(error.pos)
-                    raise InputError(f"{self.origin}: {error.msg.removesuffix(' at')}") from None
-            except ValueError as error:
-                raise InputError(f"{self.origin}: {error}") from None
-        origin = self.origin
-        check_text(self._text[self._at : end], origin)
-        self._move(end)
-        return origin, _as_record(origin, value, "each row must be a JSON object")
-
-    def _move(self, position: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, position), position
-
-    def _read(self) -> bool:
-        """As much again as is waiting, so that a long row is parsed only a few times."""
-        if added := self._file.read(max(_CHUNK, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + added, 0
-        return bool(added)
+def _two_lists(path: Path, first: str, second: str) -> str:
+    return f"{path}: both {first!r} and {second!r} hold rows; put each list in a file of its own"

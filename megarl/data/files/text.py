@@ -1,50 +1,58 @@
-"""Opening a data file as text, and JSON within the limits that hold for every row."""
+"""A data file as bytes, as text and as lines, gzipped or not."""
 
-import codecs
-import contextlib
 import gzip
 import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+import filetype
+import webencodings
+
+from megarl.data.files.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
 from megarl.errors import InputError
 
-MAX_ROW_CHARS, MAX_DEPTH = 16 << 20, 32
-TOO_LARGE, TOO_DEEP = f"the row is over the limit of {MAX_ROW_CHARS >> 20} MiB", f"the row nests over {MAX_DEPTH} deep"
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
+CHUNK_BYTES = 1 << 18
+_NOT_TEXT = "this is not UTF-8 text; save the file as UTF-8"
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """A browser may have unpacked a file and kept its name."""
-    with path.open("rb") as raw:
-        packed = raw.read(2) == b"\x1f\x8b"
+    """The file's content, unpacked. The name is no guide: a browser may have unpacked a file and kept its `.gz`."""
+    packed = filetype.guess_mime(path) == "application/gzip"
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Every line ends in `\\n`. Bytes that are not UTF-8 come through, so that `check_text` can name their line."""
-    with open_bytes(path) as raw:
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        raw.seek(0)
-        yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape")
+def chunks_of(path: Path) -> Iterator[str]:
+    """The file's text in pieces, with `\\n` for every line ending. It is UTF-8 unless a byte-order mark says UTF-16."""
+    line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
+    with open_bytes(path) as file:
+        try:
+            chunks, _ = webencodings.iter_decode(iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8", errors="strict")
+            for chunk in map(newlines.decode, chunks):
+                if "\0" in chunk:
+                    line += chunk.count("\n", 0, chunk.index("\0"))
+                    raise InputError(f"{path}, line {line}: {_NOT_TEXT}")
+                line += chunk.count("\n")
+                yield chunk
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{path}, line {line}: {_NOT_TEXT}") from None
+    yield newlines.decode("", final=True)
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
-            check_text(line, f"{path}, line {number}")
-            yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
-
-
-def check_text(text: str, origin: str) -> None:
-    if len(text) > MAX_ROW_CHARS + 1:
-        raise InputError(f"{origin}: {TOO_LARGE}")
-    if "\0" in text or (not text.isascii() and _UNDECODED.search(text)):
-        raise InputError(f"{origin}: this is not UTF-8 text; save the file as UTF-8")
+    """Each line of the file, ending in `\\n`. A line over the limit for a row stops the reading at once."""
+    number, unfinished = 1, ""
+    for chunk in chunks_of(path):
+        *lines, unfinished = (unfinished + chunk).split("\n")
+        if len(lines[0] if lines else unfinished) > MAX_ROW_CHARS:  # only the first can be longer than a chunk
+            raise InputError(f"{path}, line {number}: {TOO_LARGE}")
+        number += len(lines)
+        for line in lines:
+            yield line.removeprefix("\ufeff") + "\n"  # joined files keep their byte-order marks
+    if unfinished:
+        yield unfinished.removeprefix("\ufeff") + "\n"
 
 
 def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
