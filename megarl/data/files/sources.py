@@ -5,24 +5,18 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 from megarl.data.files.readers import FORMATS, format_of
+from megarl.data.files.splits import Split as Split
+from megarl.data.files.splits import names_in_split, words_of_other_splits
 from megarl.errors import InputError
 from megarl.weights.files.hub import download
 
-Split = Literal["train", "val"]
 _HUB = re.compile(r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.*))?")
-_SPLIT_WORDS: dict[Split, list[set[str]]] = {  # the later set serves if no file has a word of the earlier
-    "train": [{"train", "training"}],
-    "val": [{"val", "valid", "validation", "dev"}, {"test", "testing", "eval", "evaluation"}],
-}
-_WORD = re.compile(r"([a-z]+?)(?:set|data)?(?![a-z])")
-_ANY_SPLIT = set().union(*_SPLIT_WORDS["train"], *_SPLIT_WORDS["val"])
 
 
 def find_files(source: str | Path, split: Split = "train") -> list[Path]:
-    """In the order of their names. Raises InputError."""
+    """The data files that `source` names, in the order of their names. Raises InputError."""
     path = _download(str(source), split) if str(source).startswith("hf://") else Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return [path]
@@ -56,14 +50,8 @@ def _of_split(source: str | Path, folder: Path, files: list[Path], split: Split)
     """Where names say which split a file is of, they are heeded, so that no test row is trained on."""
     if not files:
         raise InputError(f"{source} holds no {split} file that ends in {', '.join(FORMATS)}, with or without .gz")
-    names = {file: str(file.relative_to(folder)) for file in files}
-    words = {file: set(_WORD.findall(name.lower())) & _ANY_SPLIT for file, name in names.items()}
-    if any(words.values()):
-        if unmarked := next((file for file in files if not words[file]), None):
-            raise InputError(f"{source} has files that are named by split, and {names[unmarked]}; list those to read")
-        chosen = ([file for file in files if words[file] & wanted] for wanted in _SPLIT_WORDS[split])
-        if not (files := next(filter(None, chosen), [])):
-            raise InputError(f"{source} has files of other splits only, such as {min(words).name}; name the file")
+    names = [str(file.relative_to(folder)) for file in files]
+    files = [folder / name for name in names_in_split(str(source), names, split)]
     if len(parents := sorted({str(file.parent.relative_to(folder)) for file in files})) > 1:
         raise InputError(f"{source} has data in {', '.join(parents[:8])}; name one, as in {source}/{parents[0]}")
     return _distinct(source, files)
@@ -80,9 +68,9 @@ def _distinct(source: str | Path, files: list[Path]) -> list[Path]:
 def _download(source: str, split: Split) -> Path:
     if not (match := _HUB.fullmatch(source.rstrip("/"))):
         raise InputError(f"{source} must have the form hf://OWNER/NAME, which may go on with a folder, file or pattern")
-    inside, words = match["inside"] or "", set().union(*_SPLIT_WORDS[split])
+    inside = match["inside"] or ""
     named = glob.has_magic(inside) or format_of(Path(inside)) in FORMATS
     patterns = [inside, inside.replace("**/", "")] if named else [f"{inside}/*".lstrip("/")]
-    others = [] if named else [f"{start}{word}[-./]*" for word in _ANY_SPLIT - words for start in ("", "*/")]
+    others = [] if named else [f"{start}{word}[-./]*" for word in words_of_other_splits(split) for start in ("", "*/")]
     options = {"revision": match["revision"], "allow_patterns": patterns, "ignore_patterns": others}
     return download(match["name"], f"the hub did not serve {source}", repo_type="dataset", **options) / inside
