@@ -1,22 +1,24 @@
 """YAML with the scalars that people expect: `1e-6` is a number, `010` is ten, and `no` or a date is text."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
+from yamlcore import CommonConstructor, CommonResolver
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
+MAX_CHARS = 4 << 20  # of all keys and values, with each alias written out
 _TAG = "tag:yaml.org,2002:"
 _KEY = re.compile(r"(?m)^[ \xa0]*\w+:[ \xa0]*")
-_FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
+_HINTS = {r"\A\s*```": "remove the Markdown code fence around it", r"(?m)^ *\t": "indent with spaces, not tabs"}
 
 
-class _Loader(yaml.CSafeLoader):
-    """On libyaml, which unlike the Python scanner accepts a tab after a colon."""
+class _Loader(yaml.CSafeLoader, CommonResolver):  # type: ignore[misc]
+    """YAML 1.2's core schema, on libyaml, which unlike the Python scanner accepts a tab after a colon."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table)
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table, which is YAML 1.1's)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -28,20 +30,16 @@ class _Loader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes any text that `parse` would take for a number."""
+class _Dumper(yaml.SafeDumper, CommonResolver):  # type: ignore[misc]
+    """Quotes any text that YAML 1.1 or `parse` would take for something else."""
 
 
-for _tag, _pattern in {
-    "null": re.compile(r"(~|null|Null|NULL|)$"),
-    "bool": re.compile(r"(true|True|TRUE|false|False|FALSE)$"),
-    "int": re.compile(r"[-+]?\d+(_\d+)*$"),
-    "float": _FLOAT,
-    "merge": re.compile(r"<<$"),
-}.items():
-    _Loader.add_implicit_resolver(_TAG + _tag, _pattern, None)
-    _Dumper.add_implicit_resolver(_TAG + _tag, _pattern, None)
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+for _schema in (_Loader, _Dumper):
+    _schema.init_resolvers("core")
+    # Two things of YAML 1.1 that recipes use: `10_000`, and `<<` to merge mappings.
+    _schema.add_implicit_resolver(_TAG + "int", re.compile(r"[-+]?\d+(_\d+)+$"), None)
+    _schema.add_implicit_resolver(_TAG + "merge", re.compile(r"<<$"), None)
+_Loader.add_constructor(_TAG + "int", CommonConstructor.construct_yaml_int_core)
 
 
 class _HydraLoader(_Loader):
@@ -63,7 +61,7 @@ def parse(text: str | bytes, for_hydra: bool = False) -> Any:
     """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
     if isinstance(text, bytes):
         try:
-            text = text.decode("utf-16" if text[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+            text = str(webencodings.decode(text, "utf-8", errors="strict")[0])
         except UnicodeDecodeError as error:
             raise ValueError(f"it is not UTF-8 text ({error})") from None
     # Text pasted from a web page has no-break spaces, which YAML would take as part of a key.
@@ -73,28 +71,43 @@ def parse(text: str | bytes, for_hydra: bool = False) -> Any:
         return yaml.load(text, _HydraLoader if for_hydra else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = " (indent with spaces, not tabs)" if re.search(r"(?m)^ *\t", text) else ""
+        hint = next((f" ({advice})" for sign, advice in _HINTS.items() if re.search(sign, text)), "")
         raise ValueError(f"{line}{error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
+    except (LookupError, AttributeError):  # what PyYAML 6 raises for `!!bool maybe` or `!!timestamp soon`
+        raise ValueError("a value is not of the type that its `!!` tag names") from None
 
 
 def _check_size(text: str) -> None:
-    """An alias counts as all that it stands for. Building deep nesting would overflow libyaml's stack."""
-    opened, anchors, values = list[tuple[str | None, int]](), dict[str | None, int](), 0
+    """Refuse YAML past a limit before it is built, since deep nesting would overflow libyaml's stack.
+
+    An alias counts as all that it stands for.
+    """
+    values = chars = 0
+    unfinished: list[tuple[str | None, int, int]] = []  # each open collection's anchor, and the two counts before it
+    sizes: dict[str | None, tuple[int, int]] = {}  # the values and characters that each anchor stands for
     for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.AliasEvent):
-            inside = any(anchor == event.anchor for anchor, _ in opened)
-            values += MAX_VALUES if inside else anchors.get(event.anchor, 1)
+        if isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = (1, len(event.value))
+            values, chars = values + 1, chars + len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            is_cycle = any(anchor == event.anchor for anchor, _, _ in unfinished)
+            more_values, more_chars = (MAX_VALUES, 0) if is_cycle else sizes.get(event.anchor, (1, 0))
+            values, chars = values + more_values, chars + more_chars
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
+            unfinished.append((event.anchor, values, chars))
+            values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchors[anchor] = values - before
-        values += isinstance(event, yaml.NodeEvent)
-        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
-            problem = f"it nests over {MAX_DEPTH} deep" if values <= MAX_VALUES else f"it has over {MAX_VALUES} values"
-            raise ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
+            anchor, values_before, chars_before = unfinished.pop()
+            sizes[anchor] = (values - values_before, chars - chars_before)
+        where = f"line {event.start_mark.line + 1 if event.start_mark else 1}"
+        if values > MAX_VALUES:
+            raise ValueError(f"{where}: it has over {MAX_VALUES} values")
+        if chars > MAX_CHARS:
+            raise ValueError(f"{where}: with its aliases written out, it is over the limit of {MAX_CHARS >> 20} MiB")
+        if len(unfinished) > MAX_DEPTH:
+            raise ValueError(f"{where}: it nests over {MAX_DEPTH} deep")
 
 
 def dump(value: Any) -> str:
