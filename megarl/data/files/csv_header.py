@@ -72,21 +72,27 @@ def _could_replace(later: Header, header: Header, lines: list[str]) -> bool:
     if not says_more or later.index not in _rows_below(header, lines):  # it may be inside a quoted cell
         return False
     fitting = [_fits(cells, later) for cells in _rows_below(later, lines).values()]
-    return bool(fitting) and 2 * sum(fitting) >= len(fitting)
+    return any(fitting) and (2 * sum(fitting) >= len(fitting) or not _reads_as_prose(later, lines))
 
 
 def _is_title(header: Header, later: Header, lines: list[str]) -> bool:
-    """Whether `header`, such as a lone `Question`, can only be a title above `later`."""
-    reads_as_prose = later.known < later.names and f"{later.delimiter} " in lines[later.index]
+    """Whether `header`, such as a lone `Question`, can only be a title above `later`: it has no rows of its own."""
     rows = _rows_below(header, lines)
-    if reads_as_prose:
+    if _reads_as_prose(later, lines) or any(_fits(cells, header) for at, cells in rows.items() if at < later.index):
         return False
-    return not _fits(rows[later.index], header) or (header.names == 1 and min(rows) == later.index)
+    return header.names == 1 or not _fits(rows[later.index], header)
+
+
+def _reads_as_prose(header: Header, lines: list[str]) -> bool:
+    """Whether the line is punctuated as `Rhyme with these; problem; solution` is."""
+    return header.known < header.names and f"{header.delimiter} " in lines[header.index]
 
 
 def _is_among_rows(header: Header, lines: list[str]) -> bool:
     """Whether the line may be a row with a word such as `problem` in it, in a file that has no header."""
     if header.index == 0 or header.known > 1 or header.names == 1:
+        return False
+    if header.index == 1 and not any(" " in name.strip() for name in header.cells):  # a title, and then `id,prompt`
         return False
     return all(_filled(_cells(line, header.delimiter)) == header.names for line in lines[: header.index])
 

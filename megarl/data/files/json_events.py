@@ -1,5 +1,6 @@
 """A JSON file of any size as ijson's events, with line numbers and with all that Python's `json` module writes."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -18,10 +19,14 @@ Event = tuple[str, Any]  # ijson's: ("start_map", None), ("map_key", "prompt"), 
 # ijson 3.6 refuses NaN, Infinity and a byte-order mark between joined files, and turns half a surrogate pair into `?`.
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _UNSUPPORTED = ("NaN", "Infinity", "\ufeff", "\\ud", "\\uD")
-_STRING_OR_UNSUPPORTED = re.compile(f"{_STRING}|NaN|-?Infinity|\ufeff", re.DOTALL)
+_STRING_OR_UNSUPPORTED = re.compile(f'{_STRING}|(?P<unfinished>".*)|NaN|-?Infinity|\ufeff', re.DOTALL)
 _THROUGH_LAST_STRING = re.compile(f'(?:[^"]*+{_STRING})*+', re.DOTALL)
+_CONTAINERS = {"start_map": dict, "start_array": list}
 _CLEARER = {
     "after array element, I expect ',' or ']'": "a comma or `]` must follow each item of a list",
+    "unallowed token at this point in JSON text": "a value is missing, or a comma has nothing after it",
+    "probable comment found in input text, comments are not enabled": "JSON has no comments; remove this one",
+    "invalid character inside string": "a string has a raw line break or tab in it, or is cut short",
     "premature EOF": "the file ends in the middle of a value; it may have been cut short",
 }
 
@@ -37,7 +42,7 @@ class JsonEvents:
         self.path = path
         self.line = 1  # of the latest event
         self.repeated_key: str | None = None  # one that an object has had twice since `start_row`
-        self.events = self._parse()
+        self.events = itertools.chain.from_iterable(self._events_by_line())
         self._row_chars = 0
 
     @property
@@ -47,62 +52,61 @@ class JsonEvents:
     def start_row(self) -> None:
         self._row_chars, self.repeated_key = 0, None
 
-    def value(self, kind: str, scalar: Any, depth: int = 1) -> Any:
-        """The value that starts with the event `(kind, scalar)`. `depth` is 1 for a row."""
-        if kind == "start_map":
-            return self.fill({}, depth)
-        if kind == "start_array":
-            return self.fill([], depth)
-        return float(scalar) if isinstance(scalar, Decimal) else scalar
+    def value(self, kind: str, scalar: Any) -> Any:
+        """The row, or other value within a row's limits, that starts with the event `(kind, scalar)`."""
+        if kind in _CONTAINERS:
+            return self.fill(_CONTAINERS[kind](), depth=1)
+        return float(scalar) if type(scalar) is Decimal else scalar
 
     def fill(self, container: Any, depth: int) -> Any:
         """Read the rest of the object or list that has just started into `container`. An error leaves it part full."""
         if depth > MAX_DEPTH:
             raise InputError(f"{self.origin}: {TOO_DEEP}")
-        key = None
-        for kind, item in self.events:
-            if kind == "map_key":
-                key = item
-                if key in container:
-                    self.repeated_key = key
-                continue
+        events, is_object = self.events, isinstance(container, dict)
+        for kind, item in events:
             if kind in ("end_map", "end_array"):
                 break
-            nested = kind in ("start_map", "start_array")
-            if nested:
-                item = {} if kind == "start_map" else []
-            elif isinstance(item, Decimal):
-                item = float(item)
-            if key is None:
-                container.append(item)
-            else:
+            if is_object:
+                key, (kind, item) = item, next(events)
+                if key in container:
+                    self.repeated_key = key
+            if kind != "string":
+                item = _CONTAINERS[kind]() if kind in _CONTAINERS else self.value(kind, item)
+            if is_object:
                 container[key] = item
-            if nested:
+            else:
+                container.append(item)
+            if kind in _CONTAINERS:
                 self.fill(item, depth + 1)
         return container
 
-    def _parse(self) -> Iterator[Event]:
+    def _events_by_line(self) -> Iterator[list[Event]]:
         """ijson is sent a line at a time, since its events and errors carry no position."""
         events = ijson.sendable_list()
         parser, blank = ijson.basic_parse_coro(events, multiple_values=True), True
         try:
             for text, token in self._pieces():
                 blank = blank and not text.strip()
-                for line in text.encode().splitlines(keepends=True):
+                first_line = self.line
+                for number, line in enumerate(text.encode().splitlines(keepends=True), first_line):
+                    self.line = number
                     parser.send(line)
-                    yield from events
+                    yield events
                     events.clear()
-                    self.line += line.endswith(b"\n")
+                self.line = first_line + text.count("\n")
                 if token:
                     parser.send(b'""' if token.startswith('"') else b"null ")
                     events[-1] = (events[-1][0], json.loads(token))
-                    yield from events
+                    yield events
                     events.clear()
             if not blank:
+                parser.send(b"\n")  # or ijson would overlook an open string after the last value
                 parser.close()
-                yield from events
-        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+                yield events
+        except ijson.JSONError as error:
             raise InputError(f"{self.origin}: {_cause(error)}") from None
+        except (ValueError, ArithmeticError, SystemError):  # the last is ijson 3.6's, for an integer of 4,300 digits
+            raise InputError(f"{self.origin}: a number has too many digits") from None
 
     def _pieces(self) -> Iterator[tuple[str, str]]:
         """The file as pairs: text that ijson can read, and the token after it that ijson cannot, if there is one."""
@@ -121,11 +125,13 @@ class JsonEvents:
 
 
 def _split_at_unsupported(text: str) -> Iterator[tuple[str, str]]:
-    """`text` must start and end outside any string."""
+    """`text` as the pairs that `JsonEvents._pieces` yields. It must start outside any string."""
     start = 0
     if any(mark in text for mark in _UNSUPPORTED):
         for match in _STRING_OR_UNSUPPORTED.finditer(text):
             token = match[0]
+            if match["unfinished"]:  # a fault, which ijson will report
+                break
             if not token.startswith('"') or "\\ud" in token or "\\uD" in token:
                 yield text[start : match.start()], token.removeprefix("\ufeff")
                 start = match.end()

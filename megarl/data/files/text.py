@@ -25,15 +25,17 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def chunks_of(path: Path) -> Iterator[str]:
     """The file's text in pieces, with `\\n` for every line ending. It is UTF-8 unless a byte-order mark says UTF-16."""
-    line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
+    line, at_start, newlines = 1, True, io.IncrementalNewlineDecoder(None, translate=True)
     with open_bytes(path) as file:
         try:
             chunks, _ = webencodings.iter_decode(iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8", errors="strict")
             for chunk in map(newlines.decode, chunks):
                 if "\0" in chunk:
                     line += chunk.count("\n", 0, chunk.index("\0"))
-                    raise InputError(f"{path}, line {line}: {_NOT_TEXT}")
-                line += chunk.count("\n")
+                    raise InputError(f"{path}, line {line}: {_NOT_TEXT}, with no NUL characters")
+                if at_start and chunk.lstrip().startswith("```"):
+                    raise InputError(f"{path} is inside a Markdown code fence; remove the two lines of ```")
+                line, at_start = line + chunk.count("\n"), False
                 yield chunk
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
