@@ -2,11 +2,12 @@
 
 The rows are generated word problems of about 220 characters, and the tokenizer is SmolLM2's.
 
-    python benchmarks/loading.py [FORMAT [LIMIT [ROWS ...]]]
+    python benchmarks/loading.py [FORMAT [LIMIT [ROWS ...]]] [--against FOLDER] [--reader-only]
 
 By default: jsonl, a `data.max_prompt_tokens` of 1024, and 250,000 and 1,000,000 rows.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -31,7 +33,7 @@ def write(file: Path, rows: int) -> None:
 
     numbers = [random.choices(range(2, 999), k=4) for _ in range(rows)]
     table = pa.table(
-        {"question": [STORY.format(*own) for own in numbers], "answer": [a * b - c - d for a, b, c, d in numbers]}
+        {"question": [STORY.format(*row) for row in numbers], "answer": [a * b - c - d for a, b, c, d in numbers]}
     )
     if file.suffix in (".jsonl", ".json"):
         lines = map(json.dumps, table.to_pylist())
@@ -50,22 +52,65 @@ def load(file: Path, limit: int) -> tuple[float, float]:
     tokenizer = Tokenizer(download(recipe.model.path, "no tokenizer", allow_patterns=["*.json", "*.txt"]), {})
     started = time.perf_counter()
     PromptMaker(recipe, tokenizer, (), print, limit).of_files("data.train", checked_files(recipe, "train", 2000))
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return time.perf_counter() - started, peak_gb()
 
 
-def main(kind: str = "jsonl", limit: str = "1024", *sizes: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.setdefault(
-            "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
-        )
-        os.environ.update(XDG_CACHE_HOME=folder, TOKENIZERS_PARALLELISM="true", HF_HUB_DISABLE_PROGRESS_BARS="1")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-            for rows in map(int, sizes or (250_000, 1_000_000)):
-                fresh.submit(write, file := Path(folder, f"{rows}.{kind}"), rows).result()
-                for attempt in ("at first", "cached"):
-                    seconds, peak_gb = fresh.submit(load, file, int(limit)).result()
-                    print(f"{rows:>9,} rows {attempt:<9} {seconds:6.1f} s  {peak_gb:.2f} GB", flush=True)
+def read(file: Path, limit: int) -> tuple[float, float]:
+    """The CPU time to turn the file into records, which a busy machine hardly changes."""
+    from megarl.data.files.readers import read_records
+
+    started = time.process_time()
+    for _ in read_records(file):
+        pass
+    return time.process_time() - started, peak_gb()
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def measure_in(
+    checkout: Path, cache: Path, measure: Callable[[Path, int], tuple[float, float]], file: Path, limit: int
+) -> tuple[float, float]:
+    """Run `measure` with the megarl of `checkout`. The process must not have imported megarl yet."""
+    sys.path.insert(0, str(checkout))
+    os.environ["XDG_CACHE_HOME"] = str(cache)
+    import megarl
+
+    if not Path(megarl.__file__).is_relative_to(checkout):
+        raise ValueError(f"{checkout} is not a checkout of megarl")
+    return measure(file, limit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("format", nargs="?", default="jsonl", choices=["jsonl", "json", "csv", "parquet"])
+    parser.add_argument("limit", nargs="?", type=int, default=1024)
+    parser.add_argument("rows", nargs="*", type=int, default=[250_000, 1_000_000])
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="another checkout, to load the same files")
+    parser.add_argument("--reader-only", action="store_true", help="measure only the CPU time to read the records")
+    args = parser.parse_args()
+    checkouts = {"this checkout": Path(__file__).resolve().parents[1]}
+    if args.against:
+        checkouts[str(args.against)] = args.against.resolve()
+    attempts = {"reading": read} if args.reader_only else {"at first": load, "cached": load}
+
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
+    os.environ.update(TOKENIZERS_PARALLELISM="true", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh,
+    ):
+        for rows in args.rows:
+            file = Path(folder, f"{rows}.{args.format}")
+            fresh.submit(write, file, rows).result()
+            for attempt, measure in attempts.items():
+                for number, (name, checkout) in enumerate(checkouts.items()):
+                    cache = Path(folder, f"cache-{number}")
+                    seconds, peak = fresh.submit(measure_in, checkout, cache, measure, file, args.limit).result()
+                    print(f"{rows:>9,} rows {attempt:<9} {seconds:6.2f} s  {peak:.2f} GB  {name}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
