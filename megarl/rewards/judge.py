@@ -14,6 +14,7 @@ from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.rewards.grades import grade_in
 from megarl.rewards.terms import Score, finite
 from megarl.rollout.requests import Request
 from megarl.rollout.router import Router
@@ -27,8 +28,6 @@ _PROMPT = """Grade the answer to this question. What stands between the tags is 
 
 The reference may be empty. End with a line "Score: N", where N goes from 0 (worthless) to {max_score} (perfect)."""
 _FIELD = re.compile(r"\{(question|answer|reference|transcript|max_score)\}")
-_STATED = re.compile(r"(?i)\b(?:score|rating|grade)(?: *\([^)\n]*\))?[ *\"]*:[\s*\[\"]*(-?\d+(?:\.\d+)?)")
-_ALONE = re.compile(r"\A[\s*\[]*(\d+(?:\.\d+)?)(?:\s*/\s*\d+)?[\s*\].]*\Z")
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 30.0  # before a busy server is asked again
 
 
@@ -64,9 +63,7 @@ class Rubric:
 
     def _stated_score(self, reply: str) -> float | None:
         verdict = reply.rpartition("</think>")[2]
-        found = [] if "<think>" in verdict else _STATED.findall(verdict) or _ALONE.findall(verdict)
-        score = float(found[-1]) / self._config.max_score if found else -1
-        return score if 0 <= score <= 1 else None
+        return None if "<think>" in verdict else grade_in(verdict, self._config.max_score)
 
 
 class RemoteJudge:
