@@ -1,74 +1,176 @@
-"""Scorers for answers that are not plain numbers: expressions, choices and short texts."""
+"""The scorers that compare a reply's answer with the ground truth, by value or as text."""
 
-import logging
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from megarl.errors import InputError
-from megarl.rewards.numbers import last_boxed
+from megarl.rewards.choices import multiple_choice
+from megarl.rewards.expressions import UNITS, has_words, opens_with_words, values_in
+from megarl.rewards.final_answer import Answer, final_answer, last_number
+from megarl.rewards.marks import final_part, listed_with, marks_in
+from megarl.rewards.numbers import exact_value
+from megarl.rewards.texts import first_sentence, plain_text, without_reason
+from megarl.rewards.values import same_value, value_key
 
-_MATH_TIMEOUT_S = 5
-_ANSWER_LINE = re.compile(r"(?i)\banswer\W{0,3}:[\s*]*(?:\$\$\s*|\\\[\s*)?([^\n]+)")
-_PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,} +[A-Za-z]{2,}\b")
-_LETTERS = "ABCDEFGHIJ"
-# "A" and "I" are words too.
-_CHOICE = r"(?i:\s+is)?[\s:*$]*(?i:option\s+)?[(\[]?([B-HJ]|[AI](?! (?!because|since|as\b)[a-z]))(?![\w'])"
-_STATED_CHOICES = [re.compile(word + _CHOICE) for word in ("(?i:answer)", "(?i:option|choice)")]
-_LONE_CHOICE = re.compile(r"[\s*$(\[]*(?:\\text(?:bf)?\{)?\(?([A-Ja-j])(?:[.):\]}*$](?![a-z]).*|\s*)", re.DOTALL)
+_MOST_VALUES = 50  # a longer list is compared as text
 _PUNCTUATION = re.compile(rf"(?![-./]\d)[{re.escape(string.punctuation)}]")  # a number keeps its sign and point
+# Digits with dashes, slashes or colons alone are not enough: they may be a date, a time or an identifier.
+_FORMULA = re.compile(r"[\\^=<>√π²³°€£]|^[-(\[{]|\d ?[+*]|\b\d*[a-z] ?[-+*/] ?\w|^\d+[a-z]$|\d, ?-?\d|sqrt")
+_JOINER = re.compile(r"\\text\{ ?(?:or|and) ?\}| or | and ")
+_UNIT = re.compile(rf"(?<=\d) ?({UNITS}|[mgshL])$")
+
+
+def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
+    """Right when the marked number, or else the last, is the answer."""
+    truths = _numbers(ground_truth)
+    number = last_number(solution) if solution else None
+    result = _by_value(Answer([] if number is None else [number]), truths)
+    return {"score": result["score"], "pred": result["pred"]}
+
+
+def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
+    """Right when the marked answer, or else the last number, has the value of the ground truth, which is a number.
+
+    `format` says whether it was marked, so that learning the format does not pass for learning arithmetic.
+    """
+    truths = _numbers(ground_truth)
+    return _by_value(final_answer(solution, any_expression=False) if solution else Answer([]), truths)
 
 
 def math(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """The last boxed expression, else the last `Answer:` line, else the last expression, is equal by math-verify."""
-    boxed = last_boxed(solution)
-    marked = boxed or next(reversed(_ANSWER_LINE.findall(solution)), "").strip().removesuffix("\\]").strip("*. ")
-    if not solution.strip():
-        return {"score": 0.0, "format": 0.0}
-
-    from math_verify import parse, verify
-
-    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # it would print the model's text
-
-    def expression(text: str) -> list[Any]:
-        bare = text.strip().removesuffix(".").replace("\\$", "").replace("$", "")
-        found: list[Any] = parse(f"\\boxed{{{bare}}}", parsing_timeout=_MATH_TIMEOUT_S)
-        return found
-
-    truths = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    expected = [own for truth in truths for own in expression(last_boxed(str(truth)) or str(truth))]
-    is_expression = boxed or (marked and not _PROSE.search(marked))
-    answer = expression(marked) if is_expression else parse(marked or solution, parsing_timeout=_MATH_TIMEOUT_S)
-    right = verify(expected, answer, timeout_seconds=_MATH_TIMEOUT_S)
-    return {"score": float(right), "pred": str(answer[-1]) if answer else None, "format": float(bool(marked))}
+    """Right when the marked answer, or else the last expression, has the value of the ground truth."""
+    truths = _accepted(ground_truth)
+    if not solution or all(not values_in(truth) or opens_with_words(truth) for truth in truths):  # \text{July 4}
+        return _by_text(solution, truths, lambda text: _normalised(text).strip("()"))
+    return _by_value(final_answer(solution, any_expression=True), truths, in_any_order=True)
 
 
-def multiple_choice(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """The ground truth is a letter from A to J, or its number counted from 0."""
-    truth = str(ground_truth).strip("() .").upper()
-    truth = _LETTERS[int(truth)] if truth in set(string.digits) else truth
-    if truth not in set(_LETTERS):
-        raise InputError(f"the ground truth {ground_truth!r} is not a letter from A to J, or a number from 0 to 9")
-    boxed, stated = last_boxed(solution), next(filter(None, (own.findall(solution) for own in _STATED_CHOICES)), None)
-    lone = _LONE_CHOICE.fullmatch(boxed or solution)
-    answer = stated[-1] if stated and not boxed else lone[1].upper() if lone else None
-    return {"score": float(answer == truth), "pred": answer, "format": float(answer is not None)}
+def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
+    """For rows with no `data_source`: a number or a formula by its value, and any other answer by its text."""
+    truths = _accepted(ground_truth)
+    if not solution or all(map(_is_number, truths)):
+        result = _by_value(final_answer(solution, any_expression=False) if solution else Answer([]), truths)
+    else:
+        result = _by_text(solution, truths, _normalised)
+        for truth in truths:
+            if not result["score"]:
+                result = _other_than_by_text(solution, truth) or result
+    if isinstance(ground_truth, list) and len(ground_truth) > 1 and not result["score"]:
+        as_a_whole = _by_text(solution, [str(ground_truth)], _normalised)  # the list may itself be the answer
+        return as_a_whole if as_a_whole["score"] else result
+    return result
 
 
 def exact_match(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """The text in the last `<answer>`, else the boxed text, else the reply, is one of the accepted answers."""
-    accepted = ground_truth.get("target") if isinstance(ground_truth, Mapping) else ground_truth
-    if accepted is None or accepted == []:
+    """Right when the marked text, or else the whole reply, is one of the accepted answers."""
+    if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None:
         raise InputError("the ground truth must be an answer, a list of them, or have such a `target`")
-    head, closed, _ = solution.rpartition("</answer>")
-    marked = head.rpartition("<answer>")[2] if closed and "<answer>" in head else last_boxed(solution)
-    answer = _bare_words(solution if marked is None else marked)
-    right = answer in map(_bare_words, accepted if isinstance(accepted, list) else [accepted])
-    return {"score": float(right and bool(answer)), "pred": answer or None, "format": float(marked is not None)}
+    return _by_text(solution, _accepted(ground_truth), _bare_words)
 
 
-def _bare_words(value: Any) -> str:
+def _accepted(ground_truth: Any) -> list[str]:
+    """The right answers of a ground truth that is one, a list of them, or `{"target": ...}`."""
+    if isinstance(ground_truth, Mapping):
+        ground_truth = ground_truth.get("target", ground_truth)
+    truths = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
+    # A float is printed without the noise of its last digits: 0.1 + 0.2 is 0.3.
+    texts = [f"{one:.15g}" if isinstance(one, float) and one % 1 else str(one) for one in truths if one is not None]
+    if not texts:
+        raise InputError("the ground truth is a list with no answer in it")
+    return [final_part(text) for text in texts]
+
+
+def _numbers(ground_truth: Any) -> list[str]:
+    truths = _accepted(ground_truth)
+    if not all(map(_is_number, truths)):
+        raise InputError(f"the ground truth {ground_truth!r} is not a number")
+    return truths
+
+
+def _is_number(truth: str) -> bool:
+    return exact_value(truth.removesuffix("%")) is not None
+
+
+def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
+    """The result for a truth that is a choice's letter, a number with a unit, or a formula. None for plain words."""
+    if re.fullmatch("[A-J]", truth):
+        result = multiple_choice(solution, truth)
+        return result | {"pred": result["pred"].lower()} if result["pred"] else None
+    unit = _UNIT.search(plain_text(truth))
+    is_measure = unit is not None and _is_number(unit.string[: unit.start()])
+    if not (is_measure or _is_number(truth) or (_FORMULA.search(truth) and not has_words(_JOINER.sub(",", truth)))):
+        return None
+    answer = final_answer(solution, any_expression=not _is_number(truth))
+    given_unit = _UNIT.search(plain_text(answer.text))
+    if unit and given_unit and unit[1] != given_unit[1]:
+        return None
+    return _by_value(answer, [truth]) if answer.values else None
+
+
+def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
+    if not answer.text and not answer.values:
+        return {"score": 0.0, "pred": None, "format": 0.0}
+    matched = next((truth for truth in truths if _fits(answer, truth, in_any_order)), None)
+    # A right answer votes as the truth, since math-verify knows more ways to be equal than a key can.
+    values = answer.values if matched is None else values_in(matched)
+    if values:
+        pred = ", ".join(sorted({value_key(value) for value in values[:_MOST_VALUES]}))
+    else:
+        pred = _normalised(answer.text) if answer.is_marked else ""
+    return {"score": float(matched is not None), "pred": pred or None, "format": float(answer.is_marked)}
+
+
+def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
+    """Whether all that the answer lists is the truth, or the truth is a list and the answer is that list."""
+    given, expected = answer.values, values_in(truth)
+    if not given or not expected or len(given) > _MOST_VALUES:
+        return _normalised(answer.text).strip("()") == _normalised(truth).strip("()") != ""
+    # Several spellings of one value, as in "0.6 or 60%", are one answer.
+    if len(expected) == 1 and same_value(given[-1], expected[0]) and all(same_value(given[-1], one) for one in given):
+        return True
+    if re.fullmatch(r"-?\d+,\d+", truth) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", truth):
+        expected = truth.split(",")  # not 2.3, then, but 2 and 3
+        given = given[0].split(",") if len(given) == 1 and re.fullmatch(r"-?\d+,\d+", given[0]) else given
+    if len(expected) == 1:  # several values are right only as the members of a set or a tuple, or for `\pm 2`
+        is_collection = re.search(r",|\\pm|\\cup|\\mp", expected[0]) and exact_value(expected[0]) is None
+        is_guess = answer.is_hedged and expected[0].startswith(("(", "[")) and "\\cup" not in expected[0]
+        return bool(is_collection) and len(given) > 1 and not is_guess and same_value(", ".join(given), expected[0])
+    if in_any_order or " or " in truth or "=" in truth:
+        return same_value(", ".join(given), ", ".join(expected))
+    if len(given) == 1 and given[0].startswith(("(", "[", "\\{")):
+        given = values_in(given[0].strip("([\\{}])"))
+    return not answer.is_hedged and len(given) == len(expected) and all(map(same_value, given, expected))
+
+
+def _by_text(reply: str, truths: list[str], normalise: Callable[[str], str]) -> dict[str, Any]:
+    """Compares the last mark's text, with or without the reason that follows it, or else the whole reply."""
+    if not reply:
+        return {"score": 0.0, "pred": None, "format": 0.0}
+    marks = marks_in(reply)
+    # "The answer is" is as often followed by a remark as by an answer, so every other mark comes first.
+    firm = [index for index, mark in enumerate(marks) if mark.kind != "phrase"]
+    readings = [normalise(reply)]
+    if marks:
+        index = firm[-1] if firm else len(marks) - 1
+        listed = list({normalise(text): text for text in listed_with(reply, marks, index)}.values())
+        readings.append(normalise(" or ".join(listed)))
+        if len(listed) == 1 and marks[index].kind not in ("box", "tag"):
+            sentence = first_sentence(listed[0])
+            readings.append(normalise(sentence))
+            if not re.search(r"\bor\b", sentence):
+                readings.append(normalise(without_reason(sentence).rstrip("!")))
+    accepted = set(map(normalise, truths)) - {""}
+    matched = next((reading for reading in readings if reading in accepted), None)
+    return {"score": float(matched is not None), "pred": matched or readings[-1] or None, "format": float(bool(firm))}
+
+
+def _normalised(text: str) -> str:
+    return (plain_text(text) or text.strip()).casefold()
+
+
+def _bare_words(text: str) -> str:
     """Without case, punctuation or articles, as question answering is usually scored, unless nothing would be left."""
-    text = str(value).casefold().strip()
+    text = _normalised(text)
     return " ".join(word for word in _PUNCTUATION.sub("", text).split() if word not in ("a", "an", "the")) or text

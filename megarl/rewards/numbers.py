@@ -1,39 +1,103 @@
-"""Finding and comparing numbers in a model's text."""
+"""Plain numbers in their usual spellings: `1,234.5`, `1.234,5`, `3/4`, `\\frac{3}{4}`, `1e-3`. Needs no library."""
 
 import re
 from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
-# A minus counts as a sign only where it cannot be a subtraction. Commas count only between groups of three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
-_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]\d{1,3}", re.ASCII)  # as spreadsheets write large and small ones
-_LATEX_SPACING = {"{,}": ",", "\\,": ",", "\\!": "", "\\$": "$", "\N{MINUS SIGN}": "-"}
+MAX_DIGITS = 4000  # Python refuses to print an integer of over 4,300
+
+# A comma before exactly three digits groups thousands. Any other single comma is a decimal mark.
+_WITH_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_WITH_COMMA = r"[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,})|(?![1-9]\d{0,2},\d{3}(?!\d))\d+,\d+"
+_EXPONENT = r"(?:[eE][-+]?\d{1,3}(?!\d))?"
+_POINT_NUMBER = re.compile(rf"[-+]?(?:{_WITH_POINT}){_EXPONENT}", re.ASCII)
+_COMMA_NUMBER = re.compile(rf"[-+]?(?:{_WITH_COMMA}){_EXPONENT}", re.ASCII)
+_GROUPED_BY_SPACES = re.compile(r"[-+]?[1-9]\d{0,2}(?:[ ']\d{3})+(?:[.,]\d+)?", re.ASCII)
+_FRACTION = re.compile(
+    r"(?P<sign>[-+]?) ?(?:(?P<whole>\d+)(?: |(?=\\)))?"
+    r"(?:\\[dtc]?frac ?(?:\{([^{}]+)\}|(\d)) ?(?:\{([^{}]+)\}|(\d))|([\d.,]+) ?/ ?(-?[\d.,]+))",
+    re.ASCII,
+)
+_DECIMAL_IN_TEXT = rf"(?:(?<![\d,.])(?:{_WITH_COMMA})(?!\d|[,.]\d)|{_WITH_POINT}){_EXPONENT}"
+# A minus counts as a sign only where it cannot be a subtraction.
+NUMBER_IN_TEXT = re.compile(
+    r"(?=[-\\\d.])(?:(?<![\w)])-\$?)?"
+    rf"(?:(?:\d{{1,9}} ?)?\\[dtc]?frac\{{-?[\d.]+\}}\{{[\d.]+\}}"
+    rf"|\d{{1,9}} \d/\d+|{_DECIMAL_IN_TEXT}(?: ?/ ?\d+(?:\.\d+)?)?)",
+    re.ASCII,
+)
+_VULGAR_FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅕": "1/5", "⅛": "1/8"}
+_SPELLINGS = {
+    "{,}": ",",
+    "\\!": "",
+    "\\%": "%",
+    "\\$": "$",
+    "\N{MINUS SIGN}": "-",
+    "\N{NO-BREAK SPACE}": " ",
+    "\N{NARROW NO-BREAK SPACE}": " ",
+    "\N{THIN SPACE}": " ",
+    **{character: f" {fraction}" for character, fraction in _VULGAR_FRACTIONS.items()},
+}
+_SPELLING = re.compile("|".join(map(re.escape, _SPELLINGS)))
+_THIN_SPACE_IN_NUMBER = re.compile(r"(?<=\d)\\,(?=\d{3}(?!\d))")
 
 
-def numbers_in(text: str) -> list[Decimal]:
-    for latex, plain in _LATEX_SPACING.items():
-        text = text.replace(latex, plain)
-    return [_value(match) for match in _NUMBER.findall(text)]
+def with_plain_digits(text: str) -> str:
+    """The text with LaTeX's and Unicode's ways of writing signs and separators replaced by ASCII."""
+    if text.isascii() and "\\" not in text and "{" not in text:
+        return text
+    return _SPELLING.sub(lambda found: _SPELLINGS[found[0]], _THIN_SPACE_IN_NUMBER.sub("", text))
 
 
 def as_number(value: Any) -> Decimal | None:
-    """The value of a ground truth that is one number and nothing else."""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return Decimal(str(value))
+    """The value of one decimal number with a point as its decimal mark, or None for anything else."""
     text = str(value).strip().removeprefix("$")
-    return _value(text) if _NUMBER.fullmatch(text) or _EXPONENT.fullmatch(text) else None
+    return Decimal(text.replace(",", "")) if len(text) <= MAX_DIGITS and _POINT_NUMBER.fullmatch(text) else None
 
 
-def last_boxed(text: str) -> str | None:
-    """What stands inside the last `\\boxed{...}`, with any nested braces."""
-    _, marker, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for index, character in enumerate(rest if marker else ""):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if not depth:
-            return rest[:index]
+@lru_cache(maxsize=256)
+def exact_value(text: str) -> Fraction | None:
+    """The value of a text that is one decimal number or fraction, or None for anything else."""
+    if len(text) > MAX_DIGITS:
+        return None
+    if text.isascii() and text.isdigit():
+        return Fraction(int(text))
+    text = " ".join(with_plain_digits(text).replace("$", "").split())
+    decimal = _decimal(text)
+    return _fraction(text) if decimal is None else decimal
+
+
+def number_key(value: Fraction) -> str:
+    """One spelling for each value, such as `72` or `0.25`, so that equal answers vote together."""
+    numerator = Decimal(value.numerator)
+    return str(numerator) if value.denominator == 1 else f"{(numerator / value.denominator).normalize():.15g}"
+
+
+def vote_key(answer: str) -> str:
+    """What a scorer's `pred` counts as in a majority vote: its value if it is a plain number, else itself."""
+    value = exact_value(answer)
+    return answer if value is None else number_key(value)
+
+
+def _decimal(text: str) -> Fraction | None:
+    if _GROUPED_BY_SPACES.fullmatch(text):
+        return Fraction(Decimal(re.sub("[ ']", "", text).replace(",", ".")))
+    if _POINT_NUMBER.fullmatch(text):
+        return Fraction(Decimal(text.replace(",", "")))
+    if _COMMA_NUMBER.fullmatch(text):
+        return Fraction(Decimal(text.replace(".", "").replace(",", ".")))
     return None
 
 
-def _value(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("$", ""))
+def _fraction(text: str) -> Fraction | None:
+    """Also a mixed number, such as `2 1/2`."""
+    found = _FRACTION.fullmatch(text)
+    if found is None:
+        return None
+    numerator, denominator = (_decimal(part.strip()) for part in found.groups()[2:] if part is not None)
+    if numerator is None or not denominator:
+        return None
+    value = int(found["whole"] or 0) + numerator / denominator
+    return -value if found["sign"] == "-" else value

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
+from megarl.rewards.numbers import vote_key
 from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
@@ -88,10 +89,15 @@ def pass_at(k: int, rewards: Sequence[float]) -> float:
 
 
 def majority_reward(group: Sequence[Trajectory]) -> float:
-    """The reward of the commonest answer, averaged over ties. A sample with no answer votes only if none has one."""
+    """The reward of the commonest answer, averaged over ties. A sample with no answer votes only if none has one.
+
+    Equal numbers, such as `1/4` and `0.25`, are one answer.
+    """
     voters = [member for member in group if member.answer is not None] or group
-    votes = Counter(member.answer for member in voters)
-    return fmean(member.reward or 0.0 for member in voters if votes[member.answer] == max(votes.values()))
+    answers = [vote_key(member.answer or "") for member in voters]
+    votes = Counter(answers)
+    most = max(votes.values())
+    return fmean(member.reward or 0.0 for member, answer in zip(voters, answers, strict=True) if votes[answer] == most)
 
 
 def _several(groups: list[list[Trajectory]], samples: int) -> Metrics:

@@ -1,0 +1,173 @@
+"""Which value a reply gives as its answer: the one that it marks last, or else the one that it ends with."""
+
+import itertools
+import re
+from typing import NamedTuple
+
+from megarl.rewards.expressions import (
+    BOUND,
+    IS_VALUE,
+    expressions_in,
+    list_items,
+    opens_with_words,
+    prepared,
+    values_in,
+)
+from megarl.rewards.marks import HEDGE, Mark, listed_with, marks_in
+from megarl.rewards.numbers import MAX_DIGITS, NUMBER_IN_TEXT, exact_value, with_plain_digits
+from megarl.rewards.texts import first_sentence, without_reason
+
+_OR = re.compile(rf"(?i)\(?\"?\b{HEDGE}\"?")
+_AND = re.compile(r"\"?\b(?:and|to)\b\"?(?= *(?:[-\d\\(]|[a-z] ?=))")
+# "18 eggs (9 x 2)" and "18 (in 3 days)" end in an aside. "2 (x + 1)" and "\cup (3, 4)" do not.
+_ASIDE = re.compile(
+    r"(?:(?<=[\d%}])|(?<=[\d}])(?: [a-z]+)+) \("
+    r"(?=(?:[\d.\s+*/=%-]|\bx \d|\\times|\\cdot)+\)|[^()]*(?<![\\a-z])[a-z]{2})"
+    r"|(?<=\d) - (?=[A-Za-z]{3})"
+)
+_METRES_OR_GRAMS = re.compile(r"(?<=\d)([mg])\b(?! ?[-+^=])")  # outside a box, the m of 5m is no variable
+_BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
+_CALCULATION = re.compile(r"\d[^=,]*=")
+
+_NUMBERED_ITEM = re.compile(r"(?m)^[ *]*\d{1,2}[.)][*]* +(?=\S)")
+_HEADING = re.compile(r"(?im)^ {0,3}#{1,6} +(?=[*\d.): ]*[a-z]).*|\b(?:step|part|case) \d+\b")
+# What shows a number to be only a part of an expression.
+_BEFORE_A_PART = re.compile(
+    r"(?:[\^_√/][{(]?|sqrt[ ({]?|\\[a-z]*frac\{?|\}\{|\\(?:log|ln|sin|cos|tan|pm)[ ({]?|\bnot )$"
+)
+_AFTER_A_PART = re.compile(r" ?(?:\^(?!\{?\\circ)|[²³π√]|\\(?:pi|sqrt)|[xyi]\b(?! ?\d))")
+_BETWEEN_GUESSES = re.compile(rf"(?i)[$*%]*(?: [a-z]+)?[\s,.(]*(?:{HEDGE}[\s,]*)+[$*]*")
+_BETWEEN_ITEMS = re.compile(r"[$*]*(?:[,;] ?|,? and | )[$*]*")
+
+
+class Answer(NamedTuple):
+    values: list[str]  # as LaTeX. There are several if the reply lists several, and none if it gives only words
+    text: str = ""  # as it was marked
+    is_marked: bool = False  # by more than the phrase "the answer is"
+    is_hedged: bool = False  # its values are joined by "or"
+
+
+def final_answer(reply: str, *, any_expression: bool) -> Answer:
+    """The last answer that the reply marks, else its last number or, with `any_expression`, its last expression."""
+    return _marked_answer(reply) or _unmarked_answer(reply, any_expression)
+
+
+def last_number(reply: str) -> str | None:
+    """The last number of a reply that need not mark its answer, unless it is the second guess of "4 or 5"."""
+    answer = final_answer(reply, any_expression=False)
+    is_several = len(answer.values) > 1 and (answer.is_hedged or answer.text != reply)
+    return answer.values[-1] if answer.values and not is_several else None
+
+
+def _marked_answer(reply: str) -> Answer | None:
+    """The last mark that gives a value directly. A mark that opens a sentence counts only if there is no such mark."""
+    marks = marks_in(reply)
+    in_a_sentence = None
+    for index in reversed(range(len(marks))):
+        mark = marks[index]
+        values, is_direct = _read_mark(mark)
+        if not is_direct and (in_a_sentence or not _closes_the_reply(reply, mark, values)):
+            continue
+        texts = listed_with(reply, marks, index)
+        if len(texts) > 1:
+            values = [value for text in texts for value in _read_mark(mark._replace(text=text))[0]]
+        is_hedged = len(values) > 1 and _OR.search(reply, marks[max(index - 1, 0)].start, mark.end + 20) is not None
+        answer = Answer(list(dict.fromkeys(values)), ", ".join(texts), mark.kind != "phrase", is_hedged)
+        if is_direct:
+            return answer
+        in_a_sentence = answer
+    return in_a_sentence
+
+
+def _unmarked_answer(reply: str, any_expression: bool) -> Answer:
+    if exact_value(reply) is not None:
+        return Answer([reply], reply)
+    working = _without_markdown_numbers(with_plain_digits(reply))
+    values = _last_numbers(working)
+    if any_expression and len(values) < 2:
+        values = _last_expressions(working) or values
+    return Answer(values, reply, is_hedged=len(values) > 1 and _OR.search(working[-100:]) is not None)
+
+
+def _read_mark(mark: Mark) -> tuple[list[str], bool]:
+    """The mark's values, and whether it gives them directly, rather than somewhere in a sentence or a calculation."""
+    if mark.kind == "box":
+        return values_in(mark.text), True
+    if exact_value(mark.text) is not None:
+        return [mark.text], True
+    if mark.kind == "tag":
+        return _read_sentence(mark.text[-MAX_DIGITS:])[0], True
+    return _read_sentence(first_sentence(mark.text).rstrip("!"))
+
+
+def _read_sentence(sentence: str) -> tuple[list[str], bool]:
+    """One value for each clause that "or" or "and" joins, and whether the first clause is a value and no more."""
+    text = prepared(_METRES_OR_GRAMS.sub(r" \1", sentence))
+    if BOUND.search(without_reason(text)):
+        return [], False
+    statements = [_ASIDE.split(without_reason(guess))[0] for guess in _OR.split(text)]
+    clauses = [clause for statement in statements for clause in _AND.split(statement)]
+    bold = _BOLD.findall(sentence)
+    values = []
+    for clause in clauses:
+        found = expressions_in(clause)
+        if len(found) > 1 and len(bold) == 1:
+            values += values_in(bold[0])
+        elif found:
+            values += list_items(found[0] if _opens_with_result(clause) else found[-1])
+    return values, len(expressions_in(clauses[0])) == 1 and _opens_with_result(clauses[0])
+
+
+def _opens_with_result(clause: str) -> bool:
+    """True of "18 dollars for 9 eggs", but not of "She makes 18" or of "9 eggs * 2 = 18"."""
+    return not opens_with_words(clause) and _CALCULATION.search(clause) is None
+
+
+def _closes_the_reply(reply: str, mark: Mark, values: list[str]) -> bool:
+    """Whether a mark that opens a sentence states the answer. "Answer: First we add..." only opens the working."""
+    after = mark.text[len(first_sentence(mark.text)) :] + reply[mark.end :]
+    if values:
+        is_final = reply[: mark.start].lower().endswith("final ")
+        return is_final or mark.kind == "phrase" or re.search(r"\d", after) is None
+    return (mark.kind != "phrase" or BOUND.search(mark.text) is not None) and re.search(r"\d", after) is None
+
+
+def _without_markdown_numbers(reply: str) -> str:
+    """The reply without its headings, and without the numbers of its steps and lists."""
+    items = _NUMBERED_ITEM.findall(reply)
+    if len(items) > 1 or (items and items[0].strip(" *.)") == "1"):
+        reply = _NUMBERED_ITEM.sub("", reply)
+    return _HEADING.sub("", reply)
+
+
+def _last_numbers(text: str) -> list[str]:
+    """The last number, with any that are listed before it. None if it is only a part of something, as in `x^2`."""
+    numbers = list(NUMBER_IN_TEXT.finditer(text))[-3:]
+    if not numbers:
+        return []
+    last = numbers[-1]
+    before = text[max(last.start() - 30, 0) : last.start()]
+    if re.search(r"(?:[ckm]m|\bm|\bft|\bin|units?)\}?\^\{?$", before) and len(numbers) > 1:  # a unit such as cm^2
+        last = numbers[-2]
+        numbers, before = numbers[:-1], text[max(last.start() - 30, 0) : last.start()]
+    if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, last.end()):
+        return []
+    values = [number[0] for number in numbers]
+    if text.startswith("%", last.end()):
+        values[-1] += "%"
+    gaps = [text[left.end() : right.start()] for left, right in itertools.pairwise(numbers)]
+    if gaps and _BETWEEN_GUESSES.fullmatch(gaps[-1][:60]) and not text.startswith((" =", "="), last.end()):
+        return values[-2:]
+    # Two numbers side by side are a list only if they are the whole reply: "On day 3, 12 remain" is not one.
+    is_list = len(gaps) == 2 or not (text[: numbers[0].start()] + text[last.end() :]).strip(" \n.$*")
+    return values if is_list and all(map(_BETWEEN_ITEMS.fullmatch, gaps)) else values[-1:]
+
+
+def _last_expressions(text: str) -> list[str]:
+    """The last expression, with any that "or" joins to it. None if it is only numbers, which `_last_numbers` reads."""
+    line = next((line for line in reversed(text.split("\n")) if IS_VALUE.search(line)), "")
+    guesses = [expressions_in(guess) for guess in _OR.split(prepared(line[-MAX_DIGITS:]))]
+    if not guesses[-1] or re.fullmatch(r"[-\d.,; %]+", guesses[-1][-1]):
+        return []
+    is_hedged = len(guesses) > 1 and len(guesses[-1]) == 1
+    return [*(guesses[-2][-1:] if is_hedged else []), *list_items(guesses[-1][-1])]

@@ -1,0 +1,175 @@
+"""Where a reply marks something as its answer: a box, `<answer>` tags, `####`, "Answer:" or "the answer is"."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+_MOST_MARKS = 32  # of each kind, from the end of a reply
+_LONGEST_LINE = 5000
+
+_BOX_OR_BRACE = re.compile(r"(?P<box>(?:\\?boxed|\\fbox|\\framebox)\s{0,3}\{)|\\[{}\\]|[{}]")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${][^\s$]*)")
+_TAG = re.compile(r"(?i)<(/?)(?:final[_ ]?)?answer>|<\|(?:begin|(end))_of_box\|>")
+_HASHES = re.compile(r"####(?<!#####)(?!#)")
+_ANSWER_WORD = re.compile(r"(?i)answer|答案")
+# What follows the word "answer" in a label, as in "**Answer** (in km):", in a phrase, and in a heading.
+_LABEL_END = re.compile(r"s?(?:[*_\"'} ]{0,4}(?:\([^()\n]{0,30}\))?[*_]{0,2}[:=\uff1a]| [-\u2013\u2014] )")
+_PHRASE_END = re.compile(
+    r"(?i)(?:s? (?:to (?:the|this|your) \w+ )?(?:is|are|(?:would|should|must|will) be)\b(?:,? (?:therefore|thus),?)?"
+    r"|[是为])[*_ ]{0,3}[:\uff1a]?"
+)
+_HEADING_START = re.compile(r"(?i)[#*_ ]*(?:the )?(?:final |correct )?")
+_HEADING_END = re.compile(r"[*_ \r]{0,4}(?=\n)")
+# As in "if the answer is 3" and "let us check the answer:".
+_NOT_ASSERTED = re.compile(r"(?i)\b(?:if|whether|suppose|assum\w+|check\w*|verif\w+|hope)(?: [a-z]+){0,3} $")
+_STEP_HEADING = re.compile(
+    r"(?i)[*_ ]*(?:(?:step|part|case|method|approach|option)\s+\w\b|\d+[.):][*_]* +[*_]*[^\W\d])"
+)
+_SECOND_STEP = re.compile(r"\n[ *]{0,6}2[.)]")
+_WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{3,}")
+_NUMBER_AND_UNIT = re.compile(r"[*$ ]*-?[\d.,/]+[*$]*(?: [a-z]+){1,2}[.*]*")
+_LIST_ITEM = re.compile(r"\s*[-*•] +(.+)")
+_DISPLAY_MATH = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
+_LEADING_SPACE = re.compile(r"(?:[*_}]{1,2}(?=\s)|\n> |\s)*")
+
+HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively|(?:(?:it|that) )?(?:could|might|may) (?:also )?be)\b"
+# Marks with nothing but layout and joining words between them are a list of answers, unless one corrects the other.
+_LAYOUT = r"\\text\{|\\q?quad|\\[][(), ]|[\s$*.,;(){}/&-]"
+_BETWEEN_LISTED = re.compile(rf"(?i)(?:{_LAYOUT}|{HEDGE}|\b(?:and|the|final)\b|\b[a-z](?:_\w)? ?=)*+")
+_CORRECTION = re.compile(r"(?i)\s(?:rather|no|wait|actually|wrong)\W*$")
+_OR_IN_ONE_SENTENCE = re.compile(r"[^.\n]*\bor\b(?!,? (?:rather|equiv|approx|about|in\b))[^.\n]*")
+_FIRST_GUESS = re.compile(r"(?:^|\b(?:either|be|[Aa]nswer(?: is|:)) )\$?([\d.]+|[A-J])\$? or [$\\( ]*$")
+_SECOND_GUESS = re.compile(rf"(?i)(?:{_LAYOUT})*+(?:{HEDGE}[,\s}}]*)++(?P<guess>[^\s]{{1,30}}?)[.?!)$*]*[ \t]*(?:\n|$)")
+
+
+class Mark(NamedTuple):
+    kind: Literal["box", "tag", "hashes", "label", "phrase"]  # "Answer:" is a label, and "the answer is" a phrase
+    text: str  # what is enclosed, or the rest of the line
+    start: int
+    end: int
+
+
+def marks_in(reply: str) -> list[Mark]:
+    """The reply's marks in order. Of one inside another, as in "Answer: \\boxed{4}", only the inner is given."""
+    found = [*_boxes(reply), *_tags(reply), *_after_hashes(reply), *_after_the_word_answer(reply)]
+    found = sorted((mark for mark in found if mark.text.strip()), key=lambda mark: mark.start)
+    marks: list[Mark] = []
+    for mark in found:
+        if marks and mark.start < marks[-1].end:
+            outer = marks.pop()
+            if outer.kind == mark.kind != "box":  # two on one line: the first ends where the second begins
+                text = outer.text[: max(len(outer.text) - (outer.end - mark.start), 0)]
+                text = re.sub(r"(?i)(?<=\s)(?:or )?(?:the )?(?:final )?$", "", text)
+                marks.append(outer._replace(text=text, end=outer.end - len(outer.text) + len(text)))
+            elif mark.kind == "phrase" and outer.kind == "box":
+                mark = outer
+        marks.append(mark)
+    return marks
+
+
+def listed_with(reply: str, marks: list[Mark], index: int) -> list[str]:
+    """The text of `marks[index]` and of all that is offered beside it, as in `\\boxed{4} or \\boxed{5}`."""
+    first = index
+    while first > 0 and _are_listed(reply, marks[first - 1], marks[first]):
+        first -= 1
+    texts = [mark.text for mark in marks[first : index + 1]]
+    if guess := _FIRST_GUESS.search(_line_before(reply, marks[first].start)):
+        texts.insert(0, guess[1])
+    if guess := _SECOND_GUESS.match(reply[marks[index].end : marks[index].end + 200]):
+        texts.append(guess["guess"])
+    return texts
+
+
+def final_part(truth: str) -> str:
+    """The answer of a ground truth that is a worked solution, with `####` or a box. Any other is returned whole."""
+    if "####" in truth:
+        truth = truth.rpartition("####")[2]
+    boxes = _boxes(truth)
+    return ", ".join(listed_with(truth, boxes, len(boxes) - 1)) if boxes else truth.strip()
+
+
+def _are_listed(reply: str, first: Mark, second: Mark) -> bool:
+    between = reply[first.end : second.start]
+    if len(between) > 60 or _CORRECTION.search(first.text[-20:]):
+        return False
+    if not _BETWEEN_LISTED.fullmatch(between):
+        return first.kind == second.kind == "box" and _OR_IN_ONE_SENTENCE.fullmatch(between) is not None
+    if first.kind == second.kind == "tag" and between == " " * len(between):
+        return False  # as Search-R1 scores it: a later tag corrects an earlier one
+    return first.kind == second.kind or re.search(rf"(?i)\b{HEDGE}", between) is not None
+
+
+def _boxes(reply: str) -> list[Mark]:
+    if "box" not in reply:
+        return []
+    boxes, opened = list[Mark](), list[re.Match[str]]()
+    for token in _BOX_OR_BRACE.finditer(reply):
+        if token["box"] or token[0] == "{":
+            opened.append(token)
+        elif token[0] == "}" and opened:
+            opening = opened.pop()
+            holds_a_box = bool(boxes) and boxes[-1].start > opening.start()
+            if opening["box"] and not holds_a_box:
+                boxes.append(Mark("box", reply[opening.end() : token.start()], opening.start(), token.end()))
+    boxes += [Mark("box", found[1], *found.span()) for found in _BOX_WITHOUT_BRACES.finditer(reply)]
+    return sorted(boxes, key=lambda box: box.start)[-_MOST_MARKS:]
+
+
+def _tags(reply: str) -> list[Mark]:
+    tags, opening = list[Mark](), None
+    for tag in _TAG.finditer(reply) if "<" in reply else ():
+        if not (tag[1] or tag[2]):
+            opening = tag
+        elif opening is not None:
+            tags.append(Mark("tag", reply[opening.end() : tag.start()].strip(), opening.start(), tag.end()))
+            opening = None
+    return tags[-_MOST_MARKS:]
+
+
+def _after_hashes(reply: str) -> Iterator[Mark]:
+    for hashes in list(_HASHES.finditer(reply))[-_MOST_MARKS:]:
+        text, end = _what_follows(reply, hashes.end())
+        opens_a_line = not _line_before(reply, hashes.start()).strip()
+        # GSM8K's mark is also Markdown's heading, which has words or numbering in it and text under it.
+        is_title = re.match(r"[1-9][.)](?!\d)", text) or (_WORD.search(text) and not _NUMBER_AND_UNIT.fullmatch(text))
+        if not (_STEP_HEADING.match(text) or (opens_a_line and is_title and reply[end:].strip())):
+            yield Mark("hashes", text, hashes.start(), end)
+
+
+def _after_the_word_answer(reply: str) -> Iterator[Mark]:
+    if "answer" not in reply.lower() and "答案" not in reply:
+        return
+    for word in list(_ANSWER_WORD.finditer(reply))[-_MOST_MARKS:]:
+        before = _line_before(reply, word.start())
+        label = _LABEL_END.match(reply, word.end())
+        if label is None and _HEADING_START.fullmatch(before):
+            label = _HEADING_END.match(reply, word.end())
+        opening = label or _PHRASE_END.match(reply, word.end())
+        if opening and not _NOT_ASSERTED.search(before):
+            text, end = _what_follows(reply, opening.end())
+            if not (text.startswith("1") and _STEP_HEADING.match(text) and _SECOND_STEP.search(reply, end)):
+                yield Mark("label" if label else "phrase", text, word.start(), end)
+
+
+def _line_before(reply: str, position: int) -> str:
+    return reply[max(position - 60, 0) : position].rpartition("\n")[2]
+
+
+def _what_follows(reply: str, position: int) -> tuple[str, int]:
+    """The next line, displayed formula or bulleted list from `position`, and where it ends."""
+    window = reply[position : position + _LONGEST_LINE]
+    rest = _LEADING_SPACE.sub("", window, count=1)
+    skipped = window[: len(window) - len(rest)]
+    start = position + len(skipped)
+    if formula := _DISPLAY_MATH.match(rest):
+        return formula[0], start + formula.end()
+    lines, items = rest.split("\n"), list[str]()
+    for line in lines if "\n" in skipped else ():
+        item = _LIST_ITEM.fullmatch(line)
+        if item is None:
+            break
+        items.append(item[1])
+    if items:
+        return " or ".join(items), start + len("\n".join(lines[: len(items)]))
+    line = lines[0].rstrip()
+    return line, start + len(line)
