@@ -117,7 +117,8 @@ class JsonEvents:
                 raise RowTooLargeError(f"{self.origin}: {TOO_LARGE}")
             waiting += chunk
             end = waiting.rfind("\n") + 1
-            if not end and '"' in chunk:
+            within_string = chunk.count('"') <= chunk.count('\\"') + 1  # scanning that again would take quadratic time
+            if not end and not within_string:
                 end = _THROUGH_LAST_STRING.match(waiting).end()  # type: ignore[union-attr]
             yield from _split_at_unsupported(waiting[:end])
             waiting = waiting[end:]

@@ -1,11 +1,13 @@
 """JSONL: one JSON object on each line."""
 
 import json
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from megarl.data.files.columns import Columns, Record
-from megarl.data.files.records import BadRowHandler, Records
-from megarl.data.files.text import decode_json, lines_of
+from megarl.data.files.records import MAX_DEPTH, TOO_DEEP, BadRowHandler, Records, too_deep
+from megarl.data.files.text import lines_of
 from megarl.errors import InputError
 
 _RULE = "each line must be one JSON object"
@@ -31,11 +33,26 @@ def read_jsonl(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Recor
 def _record(line: str) -> Record:
     """Raises ValueError."""
     try:
-        value, end = decode_json(line)
+        value, end = _DECODER.raw_decode(line)
         if end < len(line):
             raise json.JSONDecodeError("Extra data", line, end)
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg.removesuffix(' at')} at column {error.colno}; {_RULE}") from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
     if not isinstance(value, dict):
         raise ValueError(f"{_RULE}, and this is a {type(value).__name__}")
+    if line.count("[") + line.count("{") > MAX_DEPTH and too_deep(value):
+        raise ValueError(TOO_DEEP)
     return value
+
+
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> Record:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"{repeated!r} is given twice")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object_with_unique_keys)

@@ -1,6 +1,7 @@
 """What the reader of every format yields, and what it does with a row that it cannot read."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from megarl.data.files.columns import Record
 from megarl.errors import InputError
@@ -16,3 +17,12 @@ TOO_DEEP = f"the row nests over {MAX_DEPTH} deep"
 def refuse_row(error: InputError) -> None:
     """The default `BadRowHandler`: stop at the first bad row."""
     raise error from None
+
+
+def too_deep(value: Any) -> bool:
+    """Whether lists and objects nest more than `MAX_DEPTH` deep in `value`, which counts as the first level."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        members = (container.values() if isinstance(container, dict) else container for container in level)
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+    return bool(level)
