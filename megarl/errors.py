@@ -1,7 +1,8 @@
 """The failures that megarl explains in its own words."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(Exception):
@@ -30,3 +31,12 @@ class Stopped(BaseException):
 def did_you_mean(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """The end of a message, or nothing if no name is that similar."""
     return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(given, list(known), 1, cutoff))
+
+
+@contextlib.contextmanager
+def located(origin: str) -> Iterator[None]:
+    """Put a place, such as a file and a line, in front of an InputError's message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None

@@ -26,6 +26,18 @@ _PER_SAMPLED = (
 )
 
 
+def prefill_of(messages: Messages) -> str | None:
+    """The text of a last message that is the assistant's and calls no tool. The model continues it."""
+    if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
+        return None
+    return str(messages[-1].get("content") or "")
+
+
+def before_answer(messages: Messages) -> Messages:
+    """A prompt's messages without a prefilled answer."""
+    return messages if prefill_of(messages) is None else messages[:-1]
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """One row of a data file, rendered and tokenised."""
@@ -131,7 +143,7 @@ class Trajectory:
     @property
     def verl_turns(self) -> int:
         """verl's `num_turns`, which counts the prompt and each observation as turns too."""
-        said = self.messages[len(self.prompt.messages) :]
+        said = self.messages[len(before_answer(self.prompt.messages)) :]
         return 2 * max(len(self.turns), 1) + bool(said and said[-1]["role"] != "assistant")
 
     def with_fields(self, **changes: Any) -> "Trajectory":

@@ -21,7 +21,7 @@ from megarl.data.tokenizer import Tools
 from megarl.rewards.terms import finite
 from megarl.rollout.requests import Completion, Request
 from megarl.rollout.router import Router
-from megarl.trajectory import Finish, Ints, Messages, Prompt, Trajectory
+from megarl.trajectory import Finish, Ints, Messages, Prompt, Trajectory, prefill_of
 
 
 @dataclass(frozen=True)
@@ -136,9 +136,12 @@ class Chat:
             history.busy = False
         if not len(completion.tokens):
             raise self._refuse("length", "the engine had no room to answer")
-        self._last = Exchange(number, read, *self._understood(context, completion, history, stop))
+        prefill = prefill_of(history.messages) if read is self.prompt.tokens else None
+        self._last = Exchange(number, read, *self._understood(context, completion, history, stop, prefill))
         self._last.reward, self._early_reward = self._early_reward, 0.0
         history.exchanges.append(self._last)
+        if prefill is not None:
+            history.messages.pop()  # the turn holds it
         history.messages.append(self._last.message.as_dict())
         history.seen = len(history.messages)
         return self._last
@@ -158,7 +161,7 @@ class Chat:
         return form.continuation(int(last.completion.tokens[-1]), answered, new, history.tools)
 
     def _understood(
-        self, context: Ints, completion: Completion, history: History, stop: Sequence[str]
+        self, context: Ints, completion: Completion, history: History, stop: Sequence[str], prefill: str | None
     ) -> tuple[Completion, Message]:
         """Tokens after a stop text are dropped, as if they had never been sampled."""
         form, tokens = self._stage.format, completion.tokens
@@ -170,7 +173,7 @@ class Chat:
         if stopped(len(tokens)):
             completion = completion.first(bisect.bisect_left(range(len(tokens)), True, key=stopped))
         message, cut = (
-            form.read(context, completion.tokens, history.tools, history.errors_as_text),
+            form.read(context, completion.tokens, history.tools, history.errors_as_text, prefill),
             completion.finish == "length",
         )
         content = min([message.content, *(message.content.partition(own)[0] for own in stop)], key=len)

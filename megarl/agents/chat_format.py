@@ -7,14 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from megarl.agents.parsers import find_parser
-from megarl.agents.reasoning import split_reasoning, with_opening_tag
+from megarl.agents.parsers import find_parser, parser_for
 from megarl.agents.records import Call, Message
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Messages
 
-_HISTORY_ENDS = ("<|end|>",)  # what Harmony writes for `<|return|>` once a turn is history
 _MARK = f"m{secrets.token_hex(8)}"
 
 
@@ -23,10 +21,10 @@ class ChatFormat:
         if not tokenizer.templated:
             raise InputError("multi-turn episodes need a chat template, and the model has none")
         self.tokenizer, self._end_tokens = tokenizer, frozenset(end_tokens)
-        self._parse = find_parser(parser, tokenizer.template)
-        ends = [tokenizer.decode(np.array([token]), special=True) for token in end_tokens]
-        ends += [text for text in _HISTORY_ENDS if tokenizer.token(text) is not None]
-        self._end = re.compile("|".join(map(re.escape, filter(None, ends))) or "(?!)")
+        self._endings = tokenizer.turns.endings
+        self._parse = find_parser(parser_for(tokenizer.turns) if parser == "auto" else parser, tokenizer.turns.marks)
+        ends = [*(tokenizer.decode(np.array([token]), special=True) for token in end_tokens), self._endings.in_history]
+        self._end = re.compile("|".join(re.escape(end) for end in ends if end) or "(?!)")
 
     def opening(self, messages: Messages, tools: Tools) -> Ints:
         return self.tokenizer.encode_untrusted("the conversation", messages, tools)
@@ -40,17 +38,20 @@ class ChatFormat:
         calls = tuple(Call(call.name, {"mark": _MARK}, id=call.id) for call in said.calls)
         stand_in = [{"role": "user", "content": "?"}, Message("" if calls else _MARK, calls).as_dict()]
         tokens = self.tokenizer.encode_untrusted("the conversation", [*stand_in, *new], tools, self._from_end_token)
-        return tokens[1:] if last_token in self._end_tokens else tokens
+        # Where the end token names the next role, the model may have guessed another than follows.
+        ended = last_token == tokens[0] if self._endings.opens_next_message else last_token in self._end_tokens
+        return tokens[1:] if ended else tokens
 
-    def read(self, context: Ints, tokens: Ints, tools: Tools, errors_as_text: bool = False) -> Message:
-        """`context` is what the model continued."""
+    def read(
+        self, context: Ints, tokens: Ints, tools: Tools, errors_as_text: bool = False, prefill: str | None = None
+    ) -> Message:
+        """`context` is what the model continued. It ends with `prefill`, if that began this turn."""
         ended = len(tokens) > 0 and tokens[-1] in self._end_tokens
-        text = self.tokenizer.decode(tokens[:-1] if ended else tokens, special=True)
-        text = with_opening_tag(self.tokenizer, context, text)
+        text = self.tokenizer.turn_text(context, tokens[:-1] if ended else tokens, prefill)
         message = self._parse(text, tools)
         if any(not tools or (errors_as_text and call.error) for call in message.calls):
-            message = Message(split_reasoning(text)[0].strip(), (), message.reasoning)
-        return replace(message, content=self.tokenizer.without_special(message.content))
+            message = Message(self.tokenizer.answer_and_reasoning(text)[0], (), message.reasoning)
+        return replace(message, content=self.tokenizer.without_markup(message.content).strip())
 
     def _from_end_token(self, text: str) -> str:
         end = self._end.search(text, text.rindex(_MARK)) if _MARK in text else None

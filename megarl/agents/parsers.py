@@ -1,68 +1,47 @@
-"""Finding tool calls in a turn. A parser gets its text, with special tokens but without the one that ended it."""
+"""Choosing the parser for a model's tool calls, and making what it finds safe to pass on."""
 
-import json
-import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megarl.agents.reasoning import split_reasoning
+from megarl.agents.call_formats import PARSERS, Parser, json_call
 from megarl.agents.records import TOOL_NAME, Call, Message
 from megarl.config.plugins import load_function
+from megarl.data.chat import probes
+from megarl.data.chat.reasoning import HARMONY, THINK, Marks, split_reasoning
+from megarl.data.chat.turns import TurnFormat
 from megarl.data.tokenizer import Tools
-from megarl.data.tool_text import takes_tools
 from megarl.errors import InputError
 
-Parser = Callable[[str, Tools], Message]
-_HERMES_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _MAX_DEPTH = 32
-# What a template holds, and the parser that this implies. The first that matches counts.
-_SIGNS = {"<|channel|>": "gpt-oss", "<function=": "qwen3_coder", "<tool_call>": "hermes", "ipython": "llama3"}
 
 
-def hermes(text: str, _tools: Tools) -> Message:
-    """Hermes, Qwen2.5 and Qwen3: JSON between `<tool_call>` tags."""
-    return Message(_HERMES_CALL.sub("", text), tuple(map(_named_call, _HERMES_CALL.findall(text))))
+def parser_for(turns: TurnFormat) -> str:
+    """The built-in parser that reads back a call as the chat template writes it. Raises InputError."""
+    if not turns.template.takes_tools:
+        return "hermes"  # in whose format megarl then writes the tools
+    text = turns.written([probes.ASKING], probes.CALLING, probes.TOOLS).text
+    for end in (*turns.endings.of_calls, *turns.endings.of_answers, turns.endings.after_calls):
+        text = text.partition(end)[0] if end else text
+    for name in PARSERS:
+        calls = find_parser(name, turns.marks)(text, probes.TOOLS).calls
+        if [(call.name, call.arguments) for call in calls] == [(probes.TOOL, probes.CALL_ARGUMENTS)]:
+            return name
+    raise InputError(
+        "no built-in parser reads tool calls as the model's chat template writes them; "
+        "set agent.parser to one of SGLang's, or to FILE.py:NAME"
+    )
 
 
-def llama3(text: str, _tools: Tools) -> Message:
-    """The whole turn is one call in JSON, perhaps after `<|python_tag|>`."""
-    before, tag, call = text.rpartition("<|python_tag|>")
-    return Message(before, (_named_call(call),)) if tag or re.match(r'\s*\{\s*"(name|type)"', call) else Message(text)
+def find_parser(name: str, marks: Marks = THINK) -> Parser:
+    """Its calls are safe to pass on, and none comes from inside reasoning, which `marks` delimit."""
+    parser = PARSERS.get(name) or (load_function("agent.parser", name) if ":" in name else _from_sglang(name))
+    # A parser of Harmony reads the channels itself, since a call can be on any of them.
+    return partial(_outside_reasoning, parser, THINK if marks == HARMONY else marks)
 
 
-def gpt_oss(text: str, _tools: Tools) -> Message:
-    """Harmony: a series of messages, each on a channel. One with a recipient is a call, and ends the turn.
-
-    openai-harmony cannot serve here, since it downloads its vocabulary and raises on a malformed turn.
-    """
-    content, reasoning, calls = list[str](), list[str](), []
-    for message in text.split("<|start|>"):
-        header, marker, body = message.removesuffix("<|end|>").partition("<|message|>")
-        recipient = re.search(r"(?<!\S)to=(?:functions\.)?([^\s<]*)", header) if marker else None
-        calls = [_call(recipient[1], body)] if recipient else []
-        if not recipient:
-            (reasoning if "<|channel|>analysis" in header else content).append(body if marker else header)
-    return Message("\n".join(content), tuple(calls), "\n".join(reasoning))
-
-
-def find_parser(name: str, template: str) -> Parser:
-    """Its calls are safe to pass on, and none comes from inside reasoning."""
-    if name == "auto":
-        name = (
-            next((own for sign, own in _SIGNS.items() if sign in template), "") if takes_tools(template) else "hermes"
-        )
-        if not name:
-            raise InputError("cannot tell the format of tool calls from the model's chat template; set agent.parser")
-    parser: Parser | None = {"hermes": hermes, "llama3": llama3, "gpt-oss": gpt_oss}.get(name)
-    if parser is None:
-        parser = load_function("agent.parser", name) if ":" in name else _from_sglang(name)
-    return partial(_outside_reasoning, parser)
-
-
-def _outside_reasoning(parser: Parser, text: str, tools: Tools) -> Message:
-    said, thought = split_reasoning(text)
+def _outside_reasoning(parser: Parser, marks: Marks, text: str, tools: Tools) -> Message:
+    said, thought = split_reasoning(text, marks)
     message = parser(said, tools)
     return Message(
         message.content.strip(), tuple(map(_checked, message.calls)), f"{thought}\n{message.reasoning}".strip()
@@ -76,27 +55,9 @@ def _from_sglang(name: str) -> Parser:
 
     def parse(text: str, tools: Tools) -> Message:
         content, calls = extract(text, tools)
-        return Message(content, tuple(_call(*call) for call in calls))
+        return Message(content, tuple(json_call(*call) for call in calls))
 
     return parse
-
-
-def _named_call(text: str) -> Call:
-    try:
-        call = json.loads(text, strict=False)  # models write code with bare newlines
-    except (ValueError, RecursionError) as error:
-        return Call("", {}, f"the call is not valid JSON: {error!s:.200}")
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return Call("", {}, 'the call must be a JSON object with a "name"')
-    return _call(call["name"], call.get("arguments", call.get("parameters")))
-
-
-def _call(name: str, arguments: Any) -> Call:
-    try:
-        arguments = json.loads(arguments.strip() or "{}", strict=False) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        return Call(name, {}, f"the arguments are not valid JSON: {error!s:.200}")
-    return Call(name, {} if arguments is None else arguments)
 
 
 def _checked(call: Call) -> Call:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megarl.cli.plan import plan
+from megarl.cli.preview import preview
 from megarl.cli.terminal import exit_statuses, printable
 from megarl.errors import InputError
 
@@ -56,6 +57,7 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     _run(recipe, overrides or [], "sft")
 
 
+app.command()(preview)
 app.command()(plan)
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -23,6 +24,7 @@ _INPUT_KEYS = (
     "data.train.*",
     "data.val.*",
     "model.path",
+    "model.chat_template",
     "critic.path",
     "reward.model",
     "run.replay",
@@ -47,6 +49,8 @@ _TEXT_KEYS = (
     *_OUTPUT_KEYS,
     *FUNCTION_KEYS,
 )
+# A `\n` that a shell has left as two characters, unless it begins one of LaTeX's commands.
+_LINE_BREAK = re.compile(r"\\n(?!(?:abla|e|eq|eg|ewline|i|mid|ot|otin|u)\b)")
 _ALTERNATIVES = {"run.steps": ("run.epochs", "run.max_epochs"), "run.epochs": ("run.steps", "run.max_epochs")}
 
 
@@ -127,7 +131,10 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
     key = key.strip()
     if not equals or not key:
         raise InputError(f"`{override}` is not an override; write key=value, as in run.steps=10")
-    if key in _TEXT_KEYS and text not in ("null", "") and text[0] not in "[\"'":
+    value: Any
+    if key == "data.prompt_template" and text not in ("null", "") and not (text[0] in "\"'" and text[0] == text[-1]):
+        value = _LINE_BREAK.sub("\n", text)  # as YAML, `{question}` would be a mapping
+    elif key in _TEXT_KEYS and text not in ("null", "") and text[0] not in "[\"'":
         value = text  # a folder may be called 007, or have ` #` in its name
     else:
         try:

@@ -39,6 +39,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is bfloat16 on CUDA and float32 on a CPU."
     )
+    chat_template: Text | None = Field(
+        None, description="A [template file](models.md#chat-templates) to use in place of the model's. It is exported."
+    )
 
     def dtype_on(self, device: str) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
@@ -48,11 +51,17 @@ class DataConfig(Section):
     train: Files = Field(description="A [data file](data.md#files), folder, pattern or `hf://` data set, or a list.")
     val: Files | None = Field(None, description="Held-out rows, in the same form.")
     prompt_column: Text | None = Field(None, description="null: `prompt`, or a usual name such as `question`.")
+    prompt_template: Text | None = Field(
+        None, description="[Builds the prompt](data.md#prompt-templates) from columns, as in `{title}: {question}`."
+    )
     answer_column: Text | None = Field(
         None, description="The ground truth, or in SFT the response. null: a usual name."
     )
     max_prompt_tokens: Count = Field(1024, description="The limit on a prompt, after the chat template.")
     overlong_prompts: Literal["drop", "refuse"] = Field("drop", description="Longer ones are counted, or are an error.")
+    bad_rows: Literal["refuse", "drop"] = Field(
+        "refuse", description="Rows that cannot be read are an error, or are counted and left out."
+    )
     shuffle: bool = Field(True, description="Draw each epoch in a new order that `run.seed` fixes.")
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, e.g. `enable_thinking`.")
     weights: list[Positive] | None = Field(None, description="Each training file's share. null: as its rows are.")
@@ -65,6 +74,8 @@ class DataConfig(Section):
     def _keys_apply(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.train):
             raise ValueError(f"weights has {len(self.weights)} number(s) for the {len(self.train)} file(s) of train")
+        if self.prompt_template and self.prompt_column:
+            raise ValueError("prompt_column has no effect beside prompt_template, which builds the prompt")
         for name in ("sampler", "generator"):
             if getattr(self, f"{name}_args") and getattr(self, name) is None:
                 raise ValueError(f"{name}_args has no effect without {name}")
@@ -177,6 +188,12 @@ class LearnerConfig(Section):
         """`alone`: no other model or engine needs its place on the devices."""
         offload = (device == "cuda" and not alone) if self.offload == "auto" else self.offload
         return frozenset(offload if isinstance(offload, list) else get_args(Offloaded) if offload else ())
+
+    def longest_sequence(self, context: int | None) -> int:
+        """The tokens that both a micro-batch and a model with this context can take."""
+        multiple = self.parallel.row_multiple
+        fitting = self.max_tokens_per_microbatch // multiple * multiple
+        return fitting if context is None else min(fitting, context)
 
 
 class CriticConfig(LearnerConfig):

@@ -1,98 +1,111 @@
-"""Conversations for supervised training, as trajectories in which the assistant's tokens count as sampled."""
+"""What a record means for supervised training: a conversation, and which of its messages are trained."""
 
-import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from megarl.data.files.columns import Columns
+from megarl.data.cells import as_text, structured
+from megarl.data.chat.template import Tools
+from megarl.data.files.columns import Columns, Record
 from megarl.data.files.sources import Split, find_files
-from megarl.data.rows import as_messages, as_prompt, as_text, filled, records_of, renamed, with_system
-from megarl.data.tokenizer import Tokenizer, Tools
-from megarl.errors import InputError
-from megarl.trajectory import Prompt, Trajectory, as_if_sampled
+from megarl.data.messages import as_messages, is_trained, read_prompt
+from megarl.data.reading import Reading
+from megarl.data.rows import filled
+from megarl.data.shapes import Choices, answer_texts, ask
+from megarl.errors import InputError, located
+from megarl.trajectory import Messages, before_answer, prefill_of
 
-_Span = tuple[int, int]  # of characters
 _USUAL = Columns(supervised=True)
+_REPLACED = "the response takes the place of the assistant's last message"
 
 
 @dataclass(frozen=True)
 class Conversation:
     origin: str
-    messages: list[dict[str, Any]]
-    first_trained: int  # assistant messages before this one belong to the prompt
+    messages: Messages
+    trained: tuple[int, ...]  # the indexes of the assistant's messages that are trained
     tools: Tools | None = None  # the row's own
+    prefill: str = ""  # the start of the first trained message, which belongs to the prompt
+    unused: tuple[str, ...] = ()  # columns
+    remark: str | None = None  # what the user should know of how it was read
 
 
 def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split: Split = "train") -> list[Conversation]:
-    records = (found for source in sources for found in records_of(find_files(source, split), columns))
-    return [_conversation(origin, record, columns) for origin, record in records]
+    """Raises InputError if any row is bad."""
+    reading = Reading()
+    found = [conversation for source in sources for conversation in conversations_of(source, columns, split, reading)]
+    reading.check()
+    return found
 
 
-def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = ()) -> list[Trajectory]:
-    """One for the whole conversation, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
-
-    Then each turn is trained in the context in which it would be generated. `tools` are for a row that lists none.
-    """
-    texts: list[tuple[str, list[_Span]]] = []
-    for index, message in enumerate(conversation.messages):
-        if message["role"] == "assistant" and index >= conversation.first_trained:
-            text, span = _turn(
-                conversation, index, tokenizer, tools if conversation.tools is None else conversation.tools
-            )
-            earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
-            texts.append((text, [*earlier, span]))
-    return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
+def conversations_of(source: str, columns: Columns, split: Split, reading: Reading) -> Iterator[Conversation]:
+    return reading.rows(find_files(source, split), columns, partial(_conversation, columns=columns))
 
 
-def _conversation(origin: str, given: dict[str, Any], columns: Columns) -> Conversation:
-    record = renamed(origin, given, columns)
-    tools = _tools(origin, record)
-    if record.get("messages") is not None:
-        messages = as_messages(with_system(record, as_prompt(origin, record["messages"], "messages")))
-        if messages[0]["role"] == "assistant" or all(message["role"] != "assistant" for message in messages):
-            raise InputError(f"{origin}: `messages` needs an assistant message, after at least one other")
-        return Conversation(origin, messages, 0, tools)
-    if record.get("prompt") is None or record.get("response") is None:
-        raise InputError(f"{origin}: a row needs `messages`, or `prompt` and `response`; this one has {filled(given)}")
-    if not isinstance(record["response"], str | int | float):
-        raise InputError(f"{origin}: `response` must be text")
-    prompt = as_messages(with_system(record, as_prompt(origin, record["prompt"])))
-    return Conversation(
-        origin, [*prompt, {"role": "assistant", "content": as_text(record["response"])}], len(prompt), tools
-    )
+def _conversation(origin: str, record: Record, columns: Columns) -> Conversation:
+    with located(origin):
+        meanings = columns.meanings(tuple(record))
+        fields = meanings.fields(record)
+        source = "messages" if "messages" in fields else "prompt"
+        # A list of messages is the whole conversation, unless the recipe calls it the prompt of a response.
+        is_whole = source == "messages" and not (columns.prompt and meanings.columns_for("response"))
+        if not is_whole and not ("response" in fields and (source in fields or columns.template)):
+            raise InputError(f"a row needs `messages`, or `prompt` and `response`; this one has {filled(record)}")
+        prompt, choices, left = ask(record, fields, meanings, columns.template, source)
+        messages, first, prefill, remark = as_messages(prompt), 0, "", None
+        if is_whole:
+            left += tuple(meaning for meaning in ("prompt", "response") if meaning in fields)
+        else:
+            response = _response(fields["response"], choices)
+            if source == "messages" and prefill_of(messages) is not None:
+                messages, remark = before_answer(messages), _REPLACED
+            elif (begun := prefill_of(messages)) is not None and response[0]["role"] == "assistant":
+                continued = messages[-1] | response[0] | {"content": begun + (response[0].get("content") or "")}
+                messages, response, prefill = messages[:-1], [continued, *response[1:]], begun
+            messages, first = [*messages, *response], len(messages)
+        trained = _trained(messages, first)
+        prefill = prefill if trained[0] == first else ""
+        unused = (*meanings.unused, *meanings.columns_for(*left))
+        return Conversation(origin, messages, trained, _tools(fields), prefill, unused, remark)
 
 
-def _tools(origin: str, record: dict[str, Any]) -> Tools | None:
-    tools = record.get("tools")
-    try:
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-        if tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            return tools
-    except ValueError:
-        pass
-    raise InputError(f"{origin}: `tools` must be a list of schemas, or such a list as JSON text")
+def _trained(messages: Messages, first: int) -> tuple[int, ...]:
+    if messages[0]["role"] == "assistant" or all(message["role"] != "assistant" for message in messages[first:]):
+        raise InputError("`messages` needs an assistant message, after at least one other")
+    trained = tuple(index for index in range(first, len(messages)) if is_trained(messages[index]))
+    if not trained:
+        raise InputError("every message of the assistant's is masked, so there is nothing to train")
+    return trained
 
 
-def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:
-    """The text up to the end of one assistant message, and where the model's part of it lies."""
-    origin, messages = conversation.origin, conversation.messages
-    before = tokenizer.render(origin, messages[:index], for_generation=True, tools=tools)
-    text = tokenizer.render(origin, messages[: index + 1], for_generation=False, tools=tools)
-    if not text.startswith(before):
-        raise InputError(f"{origin}: the chat template does not write message {index + 1} after its generation prompt")
-    if tokenizer.templated:
-        text = text.rstrip()  # a separator after the end token is the template's to write, not the model's
-    return text, (len(before), len(text))
+def _response(value: Any, choices: Choices | None) -> Messages:
+    if isinstance(value, dict) and isinstance(texts := answer_texts(value), list) and texts:
+        value = texts[0]
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return as_messages(read_prompt(value, "response"))
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
+        raise InputError("`response` must be text, or a list of messages")
+    if isinstance(value, str) and value.strip() and isinstance(listed := read_prompt(value, "response"), list):
+        return listed
+    return [{"role": "assistant", "content": _label(value, choices) if choices else as_text(value)}]
 
 
-def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Trajectory:
-    tokens, offsets = tokenizer.encode_with_offsets(origin, text)
-    trained = np.any([(offsets[:, 1] > start) & (offsets[:, 0] < stop) for start, stop in spans], axis=0)
-    trained[0] = False  # nothing predicts it
-    if not trained.any():
-        raise InputError(f"{origin}: the assistant's text comes to no tokens")
-    first = int(trained.argmax())
-    return as_if_sampled(Prompt(tokens[:first]), tokens[first:], trained[first:])
+def _label(value: str | float, choices: Choices) -> str:
+    """MMLU gives the right choice by its index, and the prompt shows it under a letter."""
+    text, labels = as_text(value), list(choices)
+    if text in labels or not text.isdecimal() or int(text) >= len(labels):
+        return text
+    if isinstance(value, str) and text in choices.values() and choices[labels[int(text)]] != text:
+        raise InputError(f"the answer {text} could be a choice's index or its text; give its letter")
+    return labels[int(text)]
+
+
+def _tools(fields: Record) -> Tools | None:
+    tools = structured(fields.get("tools"), "tools", "[")
+    if tools in (None, ""):
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError("`tools` must be a list of schemas, or such a list as JSON text")
+    return tools

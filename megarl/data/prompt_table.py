@@ -1,5 +1,6 @@
 """Prompts in one Arrow file, which is mapped and not read. A large one is kept for later runs."""
 
+import array
 import bisect
 import contextlib
 import hashlib
@@ -9,13 +10,15 @@ import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 
+from megarl.data.overlap import Keys, prompt_key
+from megarl.data.reading import Reading
 from megarl.trajectory import Messages, Prompt
 
 _SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
@@ -29,6 +32,7 @@ class Entry(NamedTuple):
     prompt: Prompt  # it has no tokens if that is left until it is drawn
     size: int  # its tokens, or else the most that it can have
     late: bool  # its tokens might have been left, so the digest holds its messages
+    stated: tuple[Any, dict[str, Any]] | None = None  # as `Row.stated`
 
 
 Block = Sequence[Entry]
@@ -38,8 +42,9 @@ Block = Sequence[Entry]
 class Part:
     """What became of the rows of one entry of `data.train` or `data.val`."""
 
+    reading: Reading
     kept: int = 0
-    dropped: int = 0
+    dropped: int = 0  # as too long
     first_dropped: list[str] = field(default_factory=list)
     shortest_dropped: int = 0
 
@@ -51,8 +56,10 @@ class PromptTable(Sequence[Prompt]):
         *self._batches, last = (reader.get_batch(index) for index in range(reader.num_record_batches))
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
         self.longest: int  # no prompt has more tokens
-        parts, self._landmarks, self.longest, self.digest = pickle.loads(last["fields"][0].as_py())
-        self.parts = [Part(**own) for own in parts]
+        self.parts: list[Part]
+        self.digests: dict[str, str]  # of the rows, for a checkpoint to tell whether they have changed
+        self.keys: Keys  # of the prompts, to compare with another table's
+        self.parts, self._landmarks, self.longest, self.digests, self.keys = pickle.loads(last["fields"][0].as_py())
 
     @property
     def landmarks(self) -> list[Prompt]:
@@ -79,12 +86,12 @@ class PromptTable(Sequence[Prompt]):
         return prompt if tokens else self._encode(prompt)
 
 
-def write_table(sink: pa.NativeFile, parts: Iterable[Iterable[Block]], limit: int) -> None:
+def write_table(sink: pa.NativeFile, parts: Iterable[tuple[Reading, Iterable[Block]]], limit: int) -> None:
     """Prompts of over `limit` tokens are left out. The last batch is the summary."""
     summary = _Summary()
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
-        for blocks in parts:
-            summary.parts.append(Part())
+        for reading, blocks in parts:
+            summary.parts.append(Part(reading))
             for block in blocks:
                 kept = [entry.prompt for entry in summary.add(block, limit)]
                 fields = [pickle.dumps((p.data_source, p.ground_truth, p.extra_info, p.messages, p.loop)) for p in kept]
@@ -127,23 +134,28 @@ def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> 
 class _Summary:
     def __init__(self) -> None:
         self.parts, self._count, self._longest, self._digest = list[Part](), 0, 0, hashlib.sha256()
+        self._added_digest, self._keys = hashlib.sha256(), array.array("Q")
         self._firsts: dict[str, int] = {}
         self._extremes: list[tuple[int, int]] = []  # each a measure, and minus the row that has it
 
     def add(self, block: Block, limit: int) -> list[Entry]:
         part, kept = self.parts[-1], list[Entry]()
         for entry in block:
-            origin, prompt, size, late = entry
+            origin, prompt, size, late, stated = entry
             if size > limit:
                 part.dropped, part.shortest_dropped = part.dropped + 1, min(part.shortest_dropped or size, size)
                 part.first_dropped += [origin] * (len(part.first_dropped) < _SHOWN)
                 continue
             self._firsts.setdefault(prompt.data_source, self._count + len(kept))
             content = repr(prompt.messages).encode() if late else prompt.tokens.tobytes()
-            content += repr((prompt.data_source, prompt.ground_truth, prompt.extra_info)).encode()
+            told = prompt.ground_truth, prompt.extra_info
+            content += repr((prompt.data_source, *(stated or told))).encode()
             self._digest.update(len(content).to_bytes(8) + content)  # checkpoints hold it, so it cannot change
+            if stated:
+                self._added_digest.update(repr(told).encode())
+            self._keys.append(prompt_key(prompt.messages))
             kept.append(entry)
-        for row, (_, prompt, size, _) in enumerate(kept, self._count):
+        for row, (_, prompt, size, _, _) in enumerate(kept, self._count):
             self._longest = max(self._longest, size)
             if len(prompt.tokens):
                 found = [(-size, -row), (int(prompt.tokens.max()), -row)]
@@ -151,6 +163,8 @@ class _Summary:
         part.kept, self._count = part.kept + len(kept), self._count + len(kept)
         return kept
 
-    def stored(self) -> tuple[list[dict[str, Any]], list[int], int, str]:
+    def stored(self) -> tuple[list[Part], list[int], int, dict[str, str], Keys]:
         landmarks = sorted({*self._firsts.values(), *(-row for _, row in self._extremes)})
-        return list(map(asdict, self.parts)), landmarks, self._longest, self._digest.hexdigest()[:32]
+        digests = {"data.train": self._digest, "the other columns of data.train": self._added_digest}
+        texts = {name: digest.hexdigest()[:32] for name, digest in digests.items()}
+        return self.parts, landmarks, self._longest, texts, np.frombuffer(self._keys, np.uint64)

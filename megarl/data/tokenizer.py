@@ -8,48 +8,64 @@ import re
 import secrets
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from megarl.data.rows import Row, as_messages
-from megarl.data.tool_text import takes_tools, with_tools_as_text
-from megarl.errors import InputError
-from megarl.trajectory import Ints, Messages, Prompt
+from megarl.data.chat.endings import find_endings
+from megarl.data.chat.reasoning import THINK, split_reasoning, with_think_tags
+from megarl.data.chat.template import ChatTemplate
+from megarl.data.chat.template import Tools as Tools
+from megarl.data.chat.turns import TurnFormat, WrittenTurn
+from megarl.data.messages import as_messages
+from megarl.data.rows import Row
+from megarl.data.tokenizer_files import load_tokenizer, read_template
+from megarl.errors import InputError, located
+from megarl.trajectory import Ints, Messages, Prompt, before_answer, prefill_of
+from megarl.weights.files.folder import TokenizerChanges
 
-Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
 _HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 _ADDED_TOKENS = 4  # that a tokenizer may put around a text: its start and end marks, and a leading space
 _AWKWARD_TEXT = 'a "b" <c> & \\ \N{EURO SIGN}\n\td'
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TAIL_TOKENS = 32  # enough of a prompt's end to hold a mark that opens reasoning
+_CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a template shows it
 _TOKENIZER_FILES = ("token", "vocab", "merges", "tekken", "special_tokens", "added_tokens", "config.json")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
-        # Without this check transformers builds an empty tokenizer from config.json.
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            raise InputError(f"{folder} has no tokenizer; it needs one of {', '.join(_VOCABULARY_FILES)}")
-
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+    def __init__(self, folder: Path, template_args: Mapping[str, Any], template_file: str | None = None) -> None:
+        """`template_file` holds a chat template to use in place of the folder's. Raises InputError."""
+        self._own_template = None if template_file is None else read_template(Path(template_file))
+        self._tokenizer, self._class_misreads = load_tokenizer(folder)
+        if self._own_template is not None:
+            self._tokenizer.chat_template = self._own_template
         self._folder, self._template_args = folder, template_args
         self.size = len(self._tokenizer)
         self._frames: dict[tuple[Any, ...], int | None] = {}
-        self._takes_tools = takes_tools(self.template)
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
 
-    @property
-    def eos_token(self) -> int | None:
-        token: int | None = self._tokenizer.eos_token_id
-        return token
+    @cached_property
+    def turns(self) -> TurnFormat:
+        """Only for a model with a chat template."""
+        template, eos = ChatTemplate(self._tokenizer, self._template_args), self._tokenizer.eos_token or ""
+        return TurnFormat(template, find_endings(template, self._added_tokens_in, eos), eos)
+
+    def end_tokens(self, with_calls: bool) -> set[int]:
+        """The tokenizer's EOS, and the tokens with which the chat template ends an answer or, if asked, a tool call."""
+        texts = [*_CALL_ENDS] if with_calls else []
+        if self.templated:
+            texts += self.turns.endings.of_answers + (self.turns.endings.of_calls if with_calls else ())
+        return {token for token in (self._tokenizer.eos_token_id, *map(self.token, texts)) if token is not None}
+
+    def changes(self) -> TokenizerChanges:
+        """What an export must say for another program to read and stop as this tokenizer does."""
+        special = {name: str(token) for name, token in self._tokenizer.special_tokens_map.items()}
+        ends = tuple(sorted(self.end_tokens(with_calls=True)))
+        return TokenizerChanges(ends, self._own_template, special if self._class_misreads else None)
 
     def has_the_vocabulary_of(self, folder: Path) -> bool:
         """Whether each of these tokens has the same id in another model's tokenizer."""
@@ -73,13 +89,51 @@ class Tokenizer:
 
     def rendered(self, rows: Sequence[Row], tools: Tools = ()) -> list[str]:
         """Rows that name a loop are offered the tools."""
-        if self.templated and rows and not tools:
-            with contextlib.suppress(Exception):  # one by one, the row that fails is named
-                chats, options = [as_messages(row.prompt) for row in rows], {"tokenize": False, **self._template_args}
-                texts: list[str] = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, **options)
+        chats = [as_messages(row.prompt) for row in rows]
+        if self.templated and rows and not tools and all(chat[-1]["role"] != "assistant" for chat in chats):
+            with contextlib.suppress(InputError):  # one by one, the row that fails is named
+                texts = self.turns.template.render_prompts(chats)
                 if not any(not text.isascii() and _SURROGATE.search(text) for text in texts):
                     return texts
-        return [self.render(row.origin, as_messages(row.prompt), True, tools if row.loop else ()) for row in rows]
+        return [
+            self.prompt_text(row.origin, chat, tools if row.loop else ()) for row, chat in zip(rows, chats, strict=True)
+        ]
+
+    def prompt_text(self, origin: str, messages: Messages, tools: Tools = ()) -> str:
+        """The text that the model continues. A last message of the assistant's is left open."""
+        with located(origin):
+            if self.templated:
+                return _whole_characters(self.turns.prompt(messages, tools))
+            return _whole_characters(_plain(before_answer(messages)) + (prefill_of(messages) or ""))
+
+    def written_turn(self, origin: str, history: Messages, message: dict[str, Any], tools: Tools = ()) -> WrittenTurn:
+        """An assistant's message as the model should generate it, after what it then reads."""
+        with located(origin):
+            if self.templated:
+                turn = self.turns.written(history, message, tools)
+            else:
+                answer = with_think_tags(message).get("content") or ""
+                turn = WrittenTurn(_plain(history), answer + (self._tokenizer.eos_token or ""))
+            return WrittenTurn(*map(_whole_characters, turn))
+
+    def turn_text(self, context: Ints, tokens: Ints, prefill: str | None = None) -> str:
+        """A generated turn with its special tokens, from where it began: the prompt may hold its first part."""
+        end = self.decode(context[-_TAIL_TOKENS:], special=True)
+        if self.templated:
+            begun = self.turns.begun(end, prefill)
+        else:
+            begun = prefill or (THINK.opening if end.rstrip().endswith(THINK.opening) else "")
+        if not prefill:
+            return begun + self.decode(tokens, special=True)
+        # Decoded alone, the first token would lose its leading space with a SentencePiece tokenizer.
+        joined = self.decode(np.append(context[-_TAIL_TOKENS:], tokens), special=True)
+        return begun + joined[len(os.path.commonprefix([end, joined])) :]  # noqa: RUF071  (they are not paths)
+
+    def answer_and_reasoning(self, turn: str) -> tuple[str, str]:
+        """Both parts of `turn_text`, as a reader would be shown them."""
+        said, thought = split_reasoning(turn, self.turns.marks if self.templated else THINK)
+        answer = self.without_markup(said)
+        return answer.lstrip() if said != turn else answer, self._special.sub("", thought)
 
     def encoded(self, rows: Sequence[Row], texts: list[str]) -> list[Prompt]:
         prompts = []
@@ -94,6 +148,9 @@ class Tokenizer:
         messages = as_messages(row.prompt)
         if any(len(message) > 2 or "content" not in message for message in messages):
             return None
+        said = [message for message in messages if message["role"] == "assistant"]
+        if said and (messages[-1]["role"] == "assistant" or any("</think>" in message["content"] for message in said)):
+            return None  # reasoning may be written in longer marks than it came in
         key = row.loop is not None, tuple(message["role"] for message in messages)
         if key not in self._frames:
             self._frames[key] = self._frame(row.origin, key[1], tools if row.loop else ())
@@ -151,8 +208,9 @@ class Tokenizer:
         """As it stands, with no template and no token added."""
         return np.array(self._tokenizer.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False), np.int32)
 
-    def without_special(self, text: str) -> str:
-        return self._special.sub("", text)
+    def without_markup(self, text: str) -> str:
+        """Generated text without special tokens, or what else the template puts around an answer."""
+        return self._special.sub("", self.turns.without_frame(text) if self.templated else text)
 
     def encode_with_offsets(self, origin: str, text: str) -> tuple[Ints, Ints]:
         """Rendered text as tokens [tokens], and the characters that each covers [tokens, 2]."""
@@ -168,12 +226,17 @@ class Tokenizer:
 
     def render(self, origin: str, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
         """`for_generation` ends the text where the assistant's next message would begin."""
-        text = (
-            self._template(origin, messages, for_generation, tools) if self.templated else self._plain(origin, messages)
-        )
-        if broken := _SURROGATE.search(text):
-            raise InputError(f"{origin}: the text holds {broken[0]!a}, which is half of a character")
-        return text
+        with located(origin):
+            if self.templated:
+                return _whole_characters(self.turns.template.render(messages, for_generation, tools))
+            answer = prefill_of(messages)
+            ending = "" if answer is None else answer + (self._tokenizer.eos_token or "")
+            return _whole_characters(_plain(before_answer(messages)) + ending)
+
+    def _added_tokens_in(self, text: str) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder
+        found = (added[token].content for token in self.encode(text).tolist() if token in added)
+        return [token for token in found if token.strip() and token in text]
 
     def _encode(self, text: str | list[str], **options: bool) -> Any:
         # A template writes the special tokens itself; adding them again would double the BOS.
@@ -193,23 +256,17 @@ class Tokenizer:
         rests = backend.encode_batch_fast([text[cut:] for text in texts], add_special_tokens=not self.templated)
         return [opening + rest.ids for rest in rests]
 
-    def _template(self, origin: str, messages: Messages, for_generation: bool, tools: Tools) -> str:
-        arguments = dict(self._template_args)
-        try:
-            if tools and self._takes_tools:
-                arguments["tools"] = list(tools)
-            elif tools:
-                messages = with_tools_as_text(messages, tools)
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=for_generation, **arguments
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"{origin}: the chat template failed: {error}") from None
-        return text
 
-    def _plain(self, origin: str, messages: Messages) -> str:
-        """Without a template there is a prompt and, at most, its continuation."""
-        if [message["role"] for message in messages] not in (["user"], ["user", "assistant"]):
-            raise InputError(f"{origin}: the model has no chat template for messages; give `prompt` as text")
-        ending = self._tokenizer.eos_token or "" if len(messages) == 2 else ""
-        return "".join(message.get("content") or "" for message in messages) + ending
+def _plain(messages: Messages) -> str:
+    """Without a template, a prompt is one text."""
+    if [message["role"] for message in messages] != ["user"]:
+        raise InputError(
+            "the model has no chat template for messages; give `prompt` as text, or set model.chat_template"
+        )
+    return str(messages[0]["content"])
+
+
+def _whole_characters(text: str) -> str:
+    if broken := _SURROGATE.search(text):
+        raise InputError(f"the text holds {broken[0]!a}, which is half of a character")
+    return text

@@ -6,7 +6,7 @@ import numpy as np
 
 from megarl.data.tokenizer import Tokenizer
 from megarl.training.group import LearnerGroup
-from megarl.trajectory import Prompt, Trajectory, as_if_sampled
+from megarl.trajectory import Prompt, Trajectory, as_if_sampled, before_answer
 from megarl.weights.files.folder import read_json
 
 _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this token: the text's last
@@ -25,7 +25,8 @@ class RewardModel:
         return [found[item] if np.isfinite(found.get(item, np.nan)) else None for item in inputs]
 
     def _input(self, trajectory: Trajectory) -> Trajectory:
-        messages = [*trajectory.prompt.messages, {"role": "assistant", "content": trajectory.last_words}]
+        asked = before_answer(trajectory.prompt.messages)
+        messages = [*asked, {"role": "assistant", "content": trajectory.last_words}]
         text = self._tokenizer.render("reward.model", messages, for_generation=False)
         tokens, _ = self._tokenizer.encode_with_offsets("reward.model", text)
         # transformers scores the last token that is not padding, and an end token often doubles as that.

@@ -15,16 +15,10 @@ from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
 from megarl.weights.adapters import adapter_layout, peft_settings
 from megarl.weights.architecture import Architecture, Shape
+from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.durable import publish_folder
-from megarl.weights.files.folder import ADAPTER_CONFIG, ADAPTER_FILE
-from megarl.weights.files.hugging_face import (
-    FILE_BYTES,
-    copy_companions,
-    copy_settings,
-    plan_files,
-    write_file_index,
-    write_json,
-)
+from megarl.weights.files.folder import ADAPTER_CONFIG, ADAPTER_FILE, write_json
+from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, write_file_index
 from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts

@@ -68,8 +68,7 @@ class LearnerSpec:
     @property
     def max_tokens(self) -> int:
         """The longest sequence that both the model and a micro-batch can take."""
-        cap, multiple = self.config.max_tokens_per_microbatch, self.config.parallel.row_multiple
-        return min(cap // multiple * multiple, self.architecture.context)
+        return self.config.longest_sequence(self.architecture.context)
 
     @property
     def offloaded(self) -> frozenset[Offloaded]:

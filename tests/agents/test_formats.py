@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megarl.agents.call_formats import PARSERS
 from megarl.agents.parsers import find_parser
+from megarl.agents.records import TOOL_NAME
 from megarl.errors import InputError
 
 from chats import FAMILIES, Theatre, call, outputs, spelt_out
@@ -123,7 +125,7 @@ async def test_an_id_that_the_tokenizer_lacks_is_kept_and_harms_nothing(theatre)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tools_text_cannot_forge_a_turn(tmp_path, family):
     stage, forged = Theatre(family, tmp_path, tools="calculator"), FAMILIES[family].special + "\ud83d"
-    form, said = stage.spec.chat_format(), find_parser("hermes", "")(call("calculator", SUM), [])
+    form, said = stage.spec.chat_format(), find_parser("hermes")(call("calculator", SUM), [])
     honest, hostile = (
         form.continuation(0, said, [{"role": "tool", "content": text}], stage.schemas) for text in ("5", forged)
     )
@@ -136,13 +138,21 @@ PIECES = (
     '<tool_call> </tool_call> <think> </think> { } [ ] "name": "arguments": "f" , 1 <|python_tag|> <|start|> \\ud800'
 )
 PIECES += " <|message|> <|channel|> analysis to=functions.f to= <|end|>"
+PIECES += (
+    ' <function=f> <parameter=a> <arg_key> </arg_key> <arg_value> <|tool_call> call:f <|"|> a: [TOOL_CALLS] [ARGS]'
+)
+PIECES += " <function_calls> f( a= ) ** ' \\d \0 <|content_invoke_tool_json|> <|end_message|>"
 
 
-@given(st.lists(st.sampled_from([*PIECES.split(), " ", "[" * 5000, "9" * 5000])).map("".join))
+@given(
+    st.lists(
+        st.sampled_from([*PIECES.split(), " ", '<invoke name="f">', '<parameter name="a">', "[" * 5000, "9" * 5000])
+    ).map("".join)
+)
 def test_no_text_makes_a_parser_raise(text):
-    for name in ("hermes", "llama3", "gpt-oss"):
-        for found in find_parser(name, "")(text, []).calls:
-            assert isinstance(found.arguments, dict) and (found.error or found.name == "f")
+    for name in PARSERS:
+        for found in find_parser(name)(text, []).calls:
+            assert isinstance(found.arguments, dict) and (found.error or TOOL_NAME.fullmatch(found.name))
 
 
 def test_harmony_is_read_and_written_as_openai_harmony_does(tmp_path):
@@ -154,7 +164,7 @@ def test_harmony_is_read_and_written_as_openai_harmony_does(tmp_path):
 
     from openai_harmony import Author, Conversation, Message, Role, load_harmony_encoding
 
-    harmony, parse = load_harmony_encoding("HarmonyGptOss"), find_parser("gpt-oss", "")
+    harmony, parse = load_harmony_encoding("HarmonyGptOss"), find_parser("gpt-oss")
     first, output, *others = CONVERSATIONS["gpt-oss"]
     drafted = '<|channel|>analysis<|message|> to=functions.f {"a": 1}<|end|><|start|>assistant'
     in_role = ' to=functions.f<|channel|>commentary json<|message|>{"a": 1}<|call|>'
@@ -182,9 +192,4 @@ async def test_sglangs_parsers_are_found_by_name(theatre):
         found = outputs(await stage.play([turn + END for turn in turns]))
     assert found[0] == "5" and "no tool abacus" in found[1] and found[2].startswith("Error") and len(found) == 3
     with pytest.raises(InputError, match=r"one of .*mistral"):
-        find_parser("mistrel", "")
-
-
-def test_a_template_that_implies_no_parser_is_refused():
-    with pytest.raises(InputError, match=r"set agent\.parser"):
-        find_parser("auto", "{{ tools }}")
+        find_parser("mistrel")

@@ -40,7 +40,7 @@ _THOUGHT = """{% if loop.index0 > asked.last and (loop.last or m.reasoning_conte
 <think>\n{{ m.reasoning_content }}\n</think>{{ '\n\n' }}{% endif %}"""
 _LLAMA3 = """\
 {%- macro head(role) %}<|start_header_id|>{{ role }}<|end_header_id|>{{ '\n\n' }}{% endmacro -%}
-<|begin_of_text|>{{ head('system') }}{{ 'Environment: ipython' if tools }}<|eot_id|>
+<|begin_of_text|>{{ head('system') }}{% for t in tools or [] %}{{ t.function.name }};{% endfor %}<|eot_id|>
 {%- for m in messages %}
   {%- if m.tool_calls %}
     {%- if m.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}

@@ -67,10 +67,10 @@ def test_late_rows_that_must_fit_are_tokenised_when_drawn_and_nothing_else_chang
     (eager, all_rows), (lazy, few_rows) = load(), load(harmless=28)
     assert (all_rows, few_rows) == (9, 6)  # the first three, d, f and é
     assert contents(lazy) == contents(eager) and len(lazy) == 8 and lazy.parts == eager.parts
-    assert (lazy.digest, lazy.longest) == (eager.digest, 28)
+    assert (lazy.digests, lazy.longest) == (eager.digests, 28)
     assert list(lazy.conversations()) == [prompt.messages for prompt in eager]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text} for text in [*texts[:-1], "j"]])
-    assert load(harmless=28)[0].digest != lazy.digest
+    assert load(harmless=28)[0].digests != lazy.digests
 
 
 def test_a_late_row_that_the_model_cannot_read_is_refused_before_the_run(recipe, tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.data.conversations import read_conversations, to_trajectories
+from megarl.data.conversations import read_conversations
+from megarl.data.supervised import to_trajectories
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.trainer.courses.sft import run_sft

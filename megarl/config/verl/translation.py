@@ -56,6 +56,7 @@ def translate(words: Sequence[str]) -> Translation:
         raise InputError("\n  ".join([f"{len(work.refusals)} of verl's settings cannot be honoured:", *work.refusals]))
     if "function" in work.recipe.get("reward", {}):
         assign(work.recipe, "reward.episode_info", True)
+    assign(work.recipe, "data.bad_rows", "drop")  # verl checks no row, and its own MATH file has two without an answer
     if "lora" in work.recipe.get("actor", {}) and work.read("algorithm.adv_estimator") == "gae":
         critic = work.recipe.setdefault("critic", {})  # which in verl does not follow the actor
         critic["lora"] = {"targets": None} | critic["lora"] if "lora" in critic else None

@@ -2,15 +2,14 @@
 
 import gzip
 import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import filetype
 import webencodings
 
-from megarl.data.files.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
+from megarl.data.files.records import MAX_ROW_CHARS, TOO_LARGE
 from megarl.errors import InputError
 
 CHUNK_BYTES = 1 << 18
@@ -55,31 +54,3 @@ def lines_of(path: Path) -> Iterator[str]:
             yield line.removeprefix("\ufeff") + "\n"  # joined files keep their byte-order marks
     if unfinished:
         yield unfinished.removeprefix("\ufeff") + "\n"
-
-
-def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
-    """The value at `start`, and where it ends. Raises JSONDecodeError, or ValueError for what JSON would allow."""
-    try:
-        value, end = _DECODER.raw_decode(text, start)
-    except RecursionError:
-        raise ValueError(TOO_DEEP) from None
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and too_deep(value):
-        raise ValueError(TOO_DEEP)
-    return value, end
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        members = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
-        level = [item for own in members for item in own if isinstance(item, dict | list)]
-    return bool(level)
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"{next(key for key, _ in pairs if found.pop(key, found) is found)!r} is given twice")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)

@@ -32,12 +32,13 @@ _HARMLESS = """
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
     reward.judge.busy_wait_s
     reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
+    data.prompt_template data.bad_rows model.chat_template
 """
 _MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
 
 def describe_experiment(
-    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], data_digest: str
+    command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], data_digests: Mapping[str, str]
 ) -> Experiment:
     """`models` begins with the actor."""
     model, tree = models[0].architecture, recipe.model_dump(mode="json")
@@ -45,7 +46,8 @@ def describe_experiment(
     digests = {
         **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
         "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
-        "data.train": data_digest,
+        **data_digests,
+        "model.chat_template": _digest([(models[0].model.tokenizer_changes.chat_template or "").encode()]),
         **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
     }
     return Experiment(command=command, steps=steps, recipe=tree, digests=digests)

@@ -37,7 +37,7 @@ async def run_replay(job: Job, progress: Progress, stop: Stop) -> None:
             actor, others = await start_learners(cluster, job.placement, specs.actor, needed)
             yield _Replay(job, files, Learning(recipe, job.steps, actor, others))
 
-    experiment = describe_experiment("train", recipe, max(files), (job.actor, *job.others), job.train.digest)
+    experiment = describe_experiment("train", recipe, max(files), (job.actor, *job.others), job.train.digests)
     with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
         progress.notice(f"Replaying {len(files)} step(s) from {source}, with no engine and no validation")
         await Supervisor(recipe, experiment, start, folder, progress, stop).run()

@@ -36,7 +36,7 @@ async def run_rl(job: Job, progress: Progress, stop: Stop) -> None:
             yield _Reinforcement(job, parts, experience, folder)
 
     async with open_rule_scoring(job, progress.notice) as rewards:
-        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train.digest)
+        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train.digests)
         with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
             progress.notice(describe(job))
             await Supervisor(recipe, experiment, start, folder, progress, stop).run()
@@ -106,4 +106,4 @@ async def _workers(job: Job, rewards: RuleScoring, progress: Progress) -> AsyncI
             for index in range(job.recipe.episode_workers)
         ]
         async with open_episodes(job.agents, parts.router, hosts) as run_episode:
-            yield parts, Experience(job, run_episode, Scoring(rewards, parts, progress.notice), progress)
+            yield parts, Experience(job, run_episode, Scoring(job, rewards, parts, progress.notice), progress)

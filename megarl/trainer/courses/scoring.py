@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from megarl.agents.reasoning import split_reasoning, with_opening_tag
 from megarl.agents.records import Message
 from megarl.cluster.workers import together
+from megarl.config.reward import RewardConfig
+from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import RunError
 from megarl.hybrid_engine.startup import Parts
@@ -17,7 +18,7 @@ from megarl.rewards.pool import RewardPool
 from megarl.rewards.terms import Score
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.stopping import to_the_end
-from megarl.trajectory import Prompt, Trajectory, Turn, as_if_sampled
+from megarl.trajectory import Prompt, Trajectory, Turn, as_if_sampled, before_answer, prefill_of
 
 _TRIAL_SOURCES = 8
 _MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a run should outlive that
@@ -27,49 +28,59 @@ _MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a
 class RuleScoring:
     """All that needs no device."""
 
-    job: Job
+    config: RewardConfig
+    tokenizer: Tokenizer
     pool: RewardPool
     judge: RemoteJudge | None
 
     async def score(self, trajectory: Trajectory) -> Score:
-        config, solution = self.job.recipe.reward, self.job.tokenizer.decode(trajectory.response)
-        trajectory, score = _with_transcript(trajectory, self.job.tokenizer, solution), Score(0.0, {})
+        config, solution = self.config, self.tokenizer.decode(trajectory.response)
+        trajectory, score = _with_transcript(trajectory, self.tokenizer), Score(0.0, {})
         if config.scorer_weight or config.terms:
             score = await self.pool.score(trajectory.prompt, solution, trajectory)
         if self.judge is not None and config.judge is not None and score.value is not None:
             score = _plus(score, "judge", config.judge.weight, await self.judge.score(trajectory))
         return score
 
-    async def try_out(self, notice: Callable[[str], None]) -> None:
+    async def try_out(self, prompts: Sequence[Prompt], notice: Callable[[str], None]) -> None:
         """On a row of each data source, answered with its ground truth. Raises RunError if a scorer raises."""
-        firsts = {prompt.data_source: prompt for prompt in reversed(self.job.landmarks)}
+        firsts = {prompt.data_source: prompt for prompt in reversed(prompts)}
         for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
-            score = await self.score(self._trial_answer(prompt))
+            truth = "" if prompt.ground_truth is None else f"{prompt.ground_truth}"[:200].strip()
+            score = await self.score_text(prompt, truth or "0")
             trial = f"on a trial answer to a row of data_source {source}"
             if score.raised:
                 raise RunError(f"scoring failed {trial}: {score.failure}")
             if score.value is None:
                 notice(f"Warning: scoring failed {trial}: {score.failure}")
 
-    def _trial_answer(self, prompt: Prompt) -> Trajectory:
-        text = f"{prompt.ground_truth}"[:200].strip() if prompt.ground_truth is not None else ""
-        tokens = self.job.tokenizer.encode(text or "0")
-        return replace(as_if_sampled(prompt, tokens), turns=(Turn(len(tokens), 0.0),) if prompt.loop else ())
+    async def score_text(self, prompt: Prompt, answer: str) -> Score:
+        """As if the model had generated `answer` in one turn."""
+        tokens = self.tokenizer.encode(answer)
+        turns = (Turn(len(tokens), 0.0),) if prompt.loop else ()
+        return await self.score(replace(as_if_sampled(prompt, tokens), turns=turns))
+
+
+@contextlib.asynccontextmanager
+async def running_scorers(recipe: Recipe, tokenizer: Tokenizer) -> AsyncIterator[RuleScoring]:
+    config = recipe.reward
+    pool = RewardPool(config, recipe.sandbox)
+    judge = RemoteJudge(config.judge) if config.judge and config.judge.url else None
+    async with pool.running(), judge.running() if judge else contextlib.nullcontext():
+        yield RuleScoring(config, tokenizer, pool, judge)
 
 
 @contextlib.asynccontextmanager
 async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIterator[RuleScoring]:
-    config = job.recipe.reward
-    pool = RewardPool(config, job.recipe.sandbox)
-    judge = RemoteJudge(config.judge) if config.judge and config.judge.url else None
-    async with pool.running(), judge.running() if judge else contextlib.nullcontext():
-        await (rules := RuleScoring(job, pool, judge)).try_out(notice)
+    """`running_scorers`, once they have been tried on the job's rows."""
+    async with running_scorers(job.recipe, job.tokenizer) as rules:
+        await rules.try_out(job.landmarks, notice)
         yield rules
 
 
 class Scoring:
-    def __init__(self, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
-        job, config = rules.job, rules.job.recipe.reward
+    def __init__(self, job: Job, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
+        config = job.recipe.reward
         self._config, self._tokenizer, self._rules, self._notice = config, job.tokenizer, rules, notice
         self._bad_batches = 0  # in a row
         self._hybrid, self._judge_engine = parts.hybrid_engine, parts.judge.hybrid_engine if parts.judge else None
@@ -132,14 +143,14 @@ class Scoring:
         )
 
 
-def _with_transcript(trajectory: Trajectory, tokenizer: Tokenizer, text: str | None = None) -> Trajectory:
-    """A single turn has none until a scorer needs it. `text` is its response, if that has been decoded."""
+def _with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
+    """A single turn has none until a scorer needs it. The turn includes what the prompt has prefilled."""
     if trajectory.messages:
         return trajectory
-    text = tokenizer.decode(trajectory.response) if text is None else text
-    said, thought = split_reasoning(with_opening_tag(tokenizer, trajectory.prompt.tokens, text))
-    message = Message(said.lstrip() if said != text else said, reasoning=thought).as_dict()
-    return replace(trajectory, messages=[*trajectory.prompt.messages, message])
+    prompt = trajectory.prompt
+    turn = tokenizer.turn_text(prompt.tokens, trajectory.response, prefill_of(prompt.messages))
+    said, thought = tokenizer.answer_and_reasoning(turn)
+    return replace(trajectory, messages=[*before_answer(prompt.messages), Message(said, reasoning=thought).as_dict()])
 
 
 def _plus(score: Score, name: str, weight: float, part: Score) -> Score:

@@ -15,7 +15,8 @@ from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.courses.interface import Batch, Course, Devices, Engines, Unshared
 from megarl.trainer.logs.metrics import Metrics
 from megarl.trainer.logs.run_folder import open_run_folder
-from megarl.trainer.preflight.supervised import Example, SupervisedJob
+from megarl.trainer.preflight.examples import Example
+from megarl.trainer.preflight.supervised import SupervisedJob
 from megarl.trainer.progress import Progress
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
@@ -34,7 +35,7 @@ async def run_sft(job: SupervisedJob, progress: Progress, stop: Stop) -> None:
             yield _Supervised(job, actor)
 
     texts = (part for example in job.train for t in example for part in (t.prompt.tokens, t.response))
-    experiment = describe_experiment("sft", recipe, job.steps, [job.actor], tokens_digest(texts))
+    experiment = describe_experiment("sft", recipe, job.steps, [job.actor], {"data.train": tokens_digest(texts)})
     with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
         progress.notice(f"{job.steps} steps of {recipe.run.prompts_per_step} conversations, from {len(job.train)}")
         await Supervisor(recipe, experiment, start, folder, progress, stop).run()

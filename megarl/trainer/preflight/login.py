@@ -18,20 +18,17 @@ from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.phases import Budget
 from megarl.planner.plan import memory_warning
 from megarl.trainer.preflight.job import Job
-from megarl.trainer.preflight.prepare import build_job, check_inputs, check_sft_inputs
+from megarl.trainer.preflight.prepare import build_job, check_inputs
 from megarl.weights.architecture import Architecture
-from megarl.weights.files.folder import ModelFolder, open_folder
-from megarl.weights.files.hub import download
+from megarl.weights.files.folder import ModelFolder, fetch_settings, open_folder
 
 Notice = Callable[[str], None]
-
-_ALL_BUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
 def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice) -> None:
     """All that the run itself checks before it starts a worker, and its memory. Raises InputError."""
     if command == "sft":
-        from megarl.trainer.preflight.supervised import build_sft_job
+        from megarl.trainer.preflight.supervised import build_sft_job, check_sft_inputs
 
         files, architecture = check_sft_inputs(recipe)
         _check_memory(recipe, {"actor": architecture}, command, device, gpu, notice)
@@ -111,10 +108,7 @@ def _open_without_download(model: str, architecture: Architecture, key: str = "m
     """A model on the hub gets its settings and its tokenizer, and leaves its weights to the job."""
     if Path(model).is_dir():
         return open_folder(model, architecture, key)
-    path = download(
-        model, f"the hub did not serve {key}={model}", allow_patterns=_ALL_BUT_WEIGHTS, ignore_patterns=["*/*"]
-    )
-    return ModelFolder(path, architecture, {}, {})
+    return ModelFolder(fetch_settings(model, key), architecture, {}, {})
 
 
 async def _try_scorers(job: Job, notice: Notice) -> None:
@@ -125,7 +119,7 @@ async def _try_scorers(job: Job, notice: Notice) -> None:
     pool = RewardPool(job.recipe.reward, job.recipe.sandbox)
     async with pool.running():
         try:
-            await RuleScoring(job, pool, None).try_out(notice)
+            await RuleScoring(job.recipe.reward, job.tokenizer, pool, None).try_out(job.landmarks, notice)
         except RunError as error:
             raise InputError(str(error)) from None
 

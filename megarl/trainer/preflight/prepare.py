@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from megarl.agents.tools.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments
@@ -13,11 +13,8 @@ from megarl.cluster.memory import free_host_bytes
 from megarl.config.algorithm import BUILT_IN
 from megarl.config.plugins import load_function
 from megarl.config.schema import Recipe, RolloutConfig
-from megarl.data.conversations import Conversation, read_conversations
-from megarl.data.files.columns import Columns
-from megarl.data.files.sources import Split
+from megarl.data.overlap import overlap_warnings
 from megarl.data.stream import PromptStream
-from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.planner.hardware import local_gpu, named_device
 from megarl.planner.layouts import suggesting_layouts
@@ -27,12 +24,11 @@ from megarl.planner.plan import memory_warning
 from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.preflight.job import Job
-from megarl.trainer.preflight.prompts import Files, PromptMaker, checked_files
+from megarl.trainer.preflight.prompts import Files, PromptMaker, checked_files, tokenizer_of
 from megarl.trainer.preflight.roles import OpenModel, end_tokens, with_other_roles
 from megarl.trainer.preflight.sizes import check_tokens, harmless_tokens
 from megarl.trajectory import Prompt, Sampling
-from megarl.weights.architecture import Architecture
-from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
+from megarl.weights.files.folder import ModelFolder, open_folder
 
 if TYPE_CHECKING:
     from megarl.rollout.engine import EngineSpec
@@ -49,16 +45,6 @@ def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files,
     with suggesting_layouts():
         check_models(recipe, models)
     return train_files, val_files, models
-
-
-def check_sft_inputs(recipe: Recipe) -> tuple[dict[str, list[list[Conversation]]], Architecture]:
-    data, splits = recipe.data, get_args(Split)
-    columns = Columns(data.prompt_column, data.answer_column, supervised=True)
-    files = {f"data.{s}": [read_conversations([own], columns, s) for own in getattr(data, s) or []] for s in splits}
-    architecture = find_architecture(recipe.model.path, backend=recipe.actor.backend)
-    with suggesting_layouts(with_engines=False):
-        check_models(recipe, {"actor": architecture}, with_engines=False)
-    return files, architecture
 
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
@@ -100,10 +86,13 @@ def build_job(
     folder = open_model(recipe.model.path, architecture, "model.path")
     for text in folder.notices():
         notice(text)
-    tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
+    tokenizer = tokenizer_of(recipe, folder.path)
+    folder = replace(folder, tokenizer_changes=tokenizer.changes())
     tools = describe_tools(recipe.agent, recipe.sandbox)
     maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice, harmless_tokens(recipe, models, tokenizer))
     train, val = maker.of_files("data.train", train_files), maker.of_files("data.val", val_files)
+    for text in overlap_warnings(train.keys, val.keys):
+        notice(text)
     longest = check_tokens(recipe, architecture, train, val)
 
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)

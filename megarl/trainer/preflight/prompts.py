@@ -1,8 +1,9 @@
 """From rows, a file's or a generator's, to prompts that the recipe's loops and scorers can take."""
 
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 
 import megarl.data
+import megarl.rewards
 from megarl.agents.tools.toolbox import interaction_of
 from megarl.config.agent import SINGLE_TURN
 from megarl.config.schema import Recipe
 from megarl.data.files.columns import Columns
 from megarl.data.files.sources import Split, find_files
 from megarl.data.prompt_table import Block, Entry, Part, PromptTable, cached, in_memory, write_table
-from megarl.data.rows import Row, rows_of, to_row
+from megarl.data.reading import Reading, dropped_notice, notices
+from megarl.data.rows import Row, to_row
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.rewards.scorers import evaluate
@@ -32,11 +35,28 @@ _NO_TOKENS = np.empty(0, np.int32)
 
 
 def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> Files:
-    """Reads the first `most` rows of each entry, or all. Raises InputError."""
+    """Reads the first `most` rows of each entry, or all. A refusal counts all that are bad. Raises InputError."""
     files = [find_files(source, split) for source in getattr(recipe.data, split) or []]
-    for _ in (row for own in files for row in itertools.islice(_rows(own, recipe), most)):
-        pass
+    for entry in files:
+        reading = new_reading(recipe)
+        for number, _ in enumerate(_rows(entry, recipe, reading), 1):
+            if most is not None and number >= most and (reading.drops_bad_rows or not reading.bad):
+                break
+        reading.check()
     return files
+
+
+def new_reading(recipe: Recipe) -> Reading:
+    return Reading(drops_bad_rows=recipe.data.bad_rows == "drop")
+
+
+def columns_of(recipe: Recipe, supervised: bool = False) -> Columns:
+    return Columns(recipe.data.prompt_column, recipe.data.answer_column, supervised, recipe.data.prompt_template)
+
+
+def tokenizer_of(recipe: Recipe, folder: Path) -> Tokenizer:
+    """The actor's, with the recipe's chat template and its arguments. Raises InputError."""
+    return Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template)
 
 
 @dataclass(frozen=True)
@@ -46,10 +66,16 @@ class PromptMaker:
     tools: Tools
     notice: Callable[[str], None]
     harmless_tokens: int = 0  # a late row that cannot have more is tokenised only when it is drawn
+    most_rows: int | None = None  # that are read of each entry, for a preview
 
     def of_files(self, key: str, files: Files) -> PromptTable:
         """A prompt is measured as its loop will send it, with the tools' schemas."""
         table, limit = self._table(files), self.recipe.data.max_prompt_tokens
+        readings = [part.reading for part in table.parts]
+        for reading in readings:
+            reading.check()
+        for text in notices(key, readings, "which reach the reward in extra_info"):
+            self.notice(text)
         weighted = key == "data.train" and self.recipe.data.weights is not None
         for name, part in zip(self.recipe.data.train, table.parts, strict=True) if weighted else ():
             _check_some_are_left(name, [part], limit)
@@ -66,28 +92,46 @@ class PromptMaker:
 
     def _table(self, files: Files) -> PromptTable:
         def write(sink: Any) -> None:
-            write_table(sink, map(self._blocks, files), self.recipe.data.max_prompt_tokens)
+            readings = [new_reading(self.recipe) for _ in files]
+            parts = zip(readings, map(self._blocks, files, readings), strict=True)
+            write_table(sink, parts, self.recipe.data.max_prompt_tokens)
 
-        if sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
+        if self.most_rows is None and sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
             try:
                 return cached(self._cache_key(files), write, self._tokenised)
             except OSError as error:
                 self.notice(f"Warning: the prompts cannot be cached, and are kept in memory: {error}")
         return in_memory(write, self._tokenised)
 
-    def _blocks(self, files: list[Path]) -> Iterator[Block]:
+    def _blocks(self, files: list[Path], reading: Reading) -> Iterator[Block]:
         """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
         with ThreadPoolExecutor(1) as thread:
             waiting, early = [], _TOKENISED_ROWS
-            for rows in _in_blocks(_rows(files, self.recipe)):
-                left = [index >= early and self._is_harmless(row) for index, row in enumerate(rows)]
-                now = [row for row, is_left in zip(rows, left, strict=True) if not is_left]
-                made = thread.submit(self.tokenizer.encoded, now, self.tokenizer.rendered(now, self.tools))
+            for block in _in_blocks(itertools.islice(_rows(files, self.recipe, reading), self.most_rows)):
+                lazy = {id(row) for row in block[max(early, 0) :] if self._is_harmless(row)}
+                now, texts = self._rendered([row for row in block if id(row) not in lazy], reading)
+                good = lazy | set(map(id, now))
+                rows = [row for row in block if id(row) in good]
+                left = [id(row) in lazy for row in rows]
+                made = thread.submit(self.tokenizer.encoded, now, texts)
                 waiting.append(self._entries(rows, left, early, made))
                 early -= len(rows)
                 if len(waiting) > 1:
                     yield list(waiting.pop(0))
             yield from map(list, waiting)
+
+    def _rendered(self, rows: list[Row], reading: Reading) -> tuple[list[Row], list[str]]:
+        """The rows that the chat template takes, and their texts. The others are counted as bad."""
+        with contextlib.suppress(InputError):
+            return rows, self.tokenizer.rendered(rows, self.tools)
+        taken, texts = [], []
+        for row in rows:
+            try:
+                texts += self.tokenizer.rendered([row], self.tools)
+                taken.append(row)
+            except InputError as error:
+                reading.reject(error)
+        return taken, texts
 
     def _is_harmless(self, row: Row) -> bool:
         bound = self.tokenizer.most_tokens(row, self.tools)
@@ -98,7 +142,8 @@ class PromptMaker:
         prompts = iter(made.result())
         for index, (row, is_left) in enumerate(zip(rows, left, strict=True)):
             prompt = row.as_prompt(_NO_TOKENS) if is_left else next(prompts)
-            yield Entry(row.origin, prompt, self.harmless_tokens if is_left else len(prompt.tokens), index >= early)
+            size = self.harmless_tokens if is_left else len(prompt.tokens)
+            yield Entry(row.origin, prompt, size, index >= early, row.stated)
 
     def _tokenised(self, prompt: Prompt) -> Prompt:
         origin = f"the prompt {prompt.messages[-1]['content'][:200]!r}"
@@ -111,11 +156,12 @@ class PromptMaker:
     def _cache_key(self, files: Files) -> str:
         """Of all that decides the table, the code that makes it included."""
         data, agent, digest = self.recipe.data, self.recipe.agent, hashlib.sha256(self.tokenizer.fingerprint())
-        settings = data.max_prompt_tokens, data.prompt_column, data.answer_column, self.recipe.reward.uses_built_in
+        settings = data.max_prompt_tokens, data.bad_rows, columns_of(self.recipe), self.recipe.reward.uses_built_in
         loops = agent.default_loop, agent.loop_names, agent.multi_turn, agent.interactions
         digest.update(repr((settings, loops, self.tools, self.harmless_tokens, files)).encode())
         for file in (
             Path(__file__),
+            *sorted(Path(megarl.rewards.__file__).parent.glob("*.py")),  # which decide what ground truth is bad
             *sorted(Path(megarl.data.__file__).parent.rglob("*.py")),
             *itertools.chain(*files),
         ):
@@ -133,19 +179,15 @@ class PromptMaker:
         return prompt
 
 
-def dropped_notice(key: str, dropped: int, kept: int, reason: str, first: Sequence[str]) -> str:
-    return f"Dropped {dropped} of {dropped + kept} rows of {key}: {reason}. The first: {'; '.join(first[:3])}"
-
-
 def _check_some_are_left(name: str, parts: list[Part], limit: int) -> None:
     if parts and not any(part.kept for part in parts):
         shortest = min(part.shortest_dropped for part in parts)
         raise InputError(f"every prompt of {name} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
 
 
-def _rows(files: list[Path], recipe: Recipe) -> Iterator[Row]:
-    columns = Columns(recipe.data.prompt_column, recipe.data.answer_column)
-    return (_checked(row, recipe) for row in rows_of(files, columns))
+def _rows(files: list[Path], recipe: Recipe, reading: Reading) -> Iterator[Row]:
+    columns = columns_of(recipe)
+    return reading.rows(files, columns, lambda origin, record: _checked(to_row(origin, record, columns), recipe))
 
 
 def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
@@ -171,7 +213,9 @@ def _checked(row: Row, recipe: Recipe) -> Row:
         if loop != SINGLE_TURN and agent.multi_turn:
             interaction_of(agent, row.extra_info)
         if recipe.reward.uses_built_in:
-            evaluate(data_source=row.data_source, solution_str="", ground_truth=row.ground_truth)
+            evaluate(
+                data_source=row.data_source, solution_str="", ground_truth=row.ground_truth, extra_info=row.extra_info
+            )
     except InputError as error:
         raise InputError(f"{row.origin}: {error}") from None
     decided = loop if loop != SINGLE_TURN and agent.multi_turn else None  # with no tools, the tool loop is one turn

@@ -15,7 +15,7 @@ from megarl.planner.models import Models
 from megarl.planner.obstacles import engine_obstacle
 from megarl.trainer.preflight.job import Job, ServedJudgeSpec
 from megarl.trainer.preflight.sizes import check_tokens
-from megarl.trajectory import Sampling
+from megarl.trajectory import Sampling, before_answer
 from megarl.weights.architecture import Architecture
 from megarl.weights.files.folder import ModelFolder, find_architecture
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from megarl.training.learner import LearnerSpec
 
 OpenModel = Callable[[str, Architecture, str], ModelFolder]  # as `open_folder`
-
-_CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a model's settings say so
 
 
 def with_other_roles(job: Job, models: Models, open_model: OpenModel) -> Job:
@@ -37,8 +35,8 @@ def with_other_roles(job: Job, models: Models, open_model: OpenModel) -> Job:
 
 
 def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
-    ends = {*folder.stop_tokens(), tokenizer.eos_token, *map(tokenizer.token, _CALL_ENDS if multi_turn else ())}
-    return tuple(sorted(token for token in ends if token is not None))
+    """Those that the model's settings list, and those with which its chat template ends a turn."""
+    return tuple(sorted(folder.stop_tokens() | tokenizer.end_tokens(with_calls=multi_turn)))
 
 
 def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
@@ -101,7 +99,8 @@ def _with_reward_model(job: Job, path: str, architecture: Architecture, open_mod
     spec = replace(_frozen(job, "reward"), model=open_model(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.path, {})
     for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
-        tokenizer.render("reward.model", [*messages, {"role": "assistant", "content": ""}], for_generation=False)
+        answered = [*before_answer(messages), {"role": "assistant", "content": ""}]
+        tokenizer.render("reward.model", answered, for_generation=False)
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
 
 

@@ -1,25 +1,29 @@
 """The job of `megarl sft`: conversations as trajectories that fit the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.agents.tools.toolbox import describe_tools, schemas_of
 from megarl.cluster.devices import DeviceKind
 from megarl.cluster.launch import find_devices
 from megarl.config.checks import keys_for_rl
 from megarl.config.schema import Recipe
-from megarl.data.conversations import Conversation, to_trajectories
-from megarl.data.tokenizer import Tokenizer, Tools
+from megarl.data.overlap import overlap_warnings
+from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trainer.preflight.prepare import check_sft_inputs, warn_of_memory
-from megarl.trainer.preflight.prompts import dropped_notice
+from megarl.planner.layouts import suggesting_layouts
+from megarl.planner.obstacles import check_models
+from megarl.trainer.preflight.examples import Example, ExampleMaker, ReadEntry, read_entries
+from megarl.trainer.preflight.prepare import warn_of_memory
+from megarl.trainer.preflight.prompts import tokenizer_of
 from megarl.trainer.preflight.sizes import check_vocabulary
 from megarl.training.backends import check_spec
 from megarl.training.learner import LearnerSpec
-from megarl.trajectory import Sampling, Trajectory
-from megarl.weights.files.folder import ModelFolder, open_folder
+from megarl.trajectory import Sampling
+from megarl.weights.architecture import Architecture
+from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
 
-Example = list[Trajectory]  # one conversation
+Files = tuple[list[ReadEntry], list[ReadEntry]]  # of `data.train` and of `data.val`
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,15 @@ class SupervisedJob:
     sizes: list[int]  # how many of `train` each file gave
 
 
+def check_sft_inputs(recipe: Recipe) -> tuple[Files, Architecture]:
+    """The conversations, and the model's sizes. It needs no device or weights. Raises InputError."""
+    files = read_entries(recipe, "train"), read_entries(recipe, "val")
+    architecture = find_architecture(recipe.model.path, backend=recipe.actor.backend)
+    with suggesting_layouts(with_engines=False):
+        check_models(recipe, {"actor": architecture}, with_engines=False)
+    return files, architecture
+
+
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     """Raises InputError."""
     files, architecture = check_sft_inputs(recipe)
@@ -43,51 +56,31 @@ def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
 
 def build_sft_job(
     recipe: Recipe,
-    files: dict[str, list[list[Conversation]]],
+    files: Files,
     folder: ModelFolder,
     device: DeviceKind,
     notice: Callable[[str], None],
 ) -> SupervisedJob:
     """The part of `prepare_sft` that does not look at this machine's devices. Raises InputError."""
+    tokenizer = tokenizer_of(recipe, folder.path)
+    folder = replace(folder, tokenizer_changes=tokenizer.changes())
     actor = LearnerSpec(
         folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed
     )
     check_spec(actor)
     for text in folder.notices():
         notice(text)
-    tokenizer = Tokenizer(folder.path, recipe.data.chat_template_args)
-    tools = schemas_of(describe_tools(recipe.agent, recipe.sandbox))
-    by_file = [_examples(key, found, tokenizer, tools, actor, notice) for key, found in files.items()]
-    train, val = ([example for own in found for example in own] for found in by_file)
-    if recipe.data.weights and not all(by_file[0]):
+    maker = ExampleMaker(tokenizer, schemas_of(describe_tools(recipe.agent, recipe.sandbox)), actor.max_tokens, notice)
+    train, val = maker.of_entries("data.train", files[0]), maker.of_entries("data.val", files[1])
+    texts = (part for example in train.all + val.all for t in example for part in (t.prompt.tokens, t.response))
+    check_vocabulary(actor.architecture, texts)
+    if recipe.data.weights and not all(train.sizes):
         raise InputError(
-            f"no conversation of {recipe.data.train[by_file[0].index([])]} fits, so it cannot have a weight"
+            f"no conversation of {recipe.data.train[train.sizes.index(0)]} fits, so it cannot have a weight"
         )
+    for text in overlap_warnings(train.keys, val.keys):
+        notice(text)
     if unused := keys_for_rl(recipe):
         notice(f"Supervised training does not use {', '.join(unused)}")
-    return SupervisedJob(
-        recipe, recipe.run.total_steps(len(train)), tokenizer, train, val, actor, list(map(len, by_file[0]))
-    )
-
-
-def _examples(
-    key: str,
-    files: list[list[Conversation]],
-    tokenizer: Tokenizer,
-    tools: Tools,
-    actor: LearnerSpec,
-    notice: Callable[[str], None],
-) -> list[list[Example]]:
-    def fits(example: Example) -> bool:
-        return all(len(t.prompt.tokens) + len(t.response) <= actor.max_tokens for t in example)
-
-    made = [[(own.origin, to_trajectories(own, tokenizer, tools)) for own in file] for file in files]
-    kept = [[example for _, example in file if fits(example)] for file in made]
-    found, left = sum(map(len, files)), [t for file in kept for example in file for t in example]
-    limit = f"over the {actor.max_tokens} tokens that actor.max_tokens_per_microbatch and the model allow"
-    if found and not left:
-        raise InputError(f"every conversation of {key} is {limit}")
-    if dropped := [origin for file in made for origin, example in file if not fits(example)]:
-        notice(dropped_notice(key, len(dropped), found - len(dropped), limit, dropped))
-    check_vocabulary(actor.architecture, (part for t in left for part in (t.prompt.tokens, t.response)))
-    return kept
+    steps = recipe.run.total_steps(len(train.all))
+    return SupervisedJob(recipe, steps, tokenizer, train.all, val.all, actor, train.sizes)

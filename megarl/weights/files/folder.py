@@ -19,9 +19,19 @@ SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 SCALES = "_scale_inv"  # after the name of a matrix in FP8: what each of its blocks is multiplied with
-_HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+_ALL_BUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_HUB_FILES = [*_ALL_BUT_WEIGHTS, "model*.safetensors"]
 PREDICTION_LAYERS = "num_nextn_predict_layers"
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
+
+
+@dataclass(frozen=True)
+class TokenizerChanges:
+    """How a run reads and ends text, where its model's folder may say otherwise. Exports are written to agree."""
+
+    end_tokens: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] | None = None  # by role; given if the folder names a class that misreads its file
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class ModelFolder:
     files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
     fp8_block: tuple[int, int] | None = None
     has_prediction_layers: bool = False
+    tokenizer_changes: TokenizerChanges = TokenizerChanges()
 
     @property
     def name(self) -> str:
@@ -82,6 +93,11 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
             return list_tensors(file.parent, classifier_allowed)
     except InputError as error:
         raise type(error)(f"{key}={model}: {error}") from None
+
+
+def fetch_settings(model: str, key: str = "model.path") -> Path:
+    """The folder with the model's tokenizer and settings. A model on the hub is downloaded without its weights."""
+    return fetch(model, key, _ALL_BUT_WEIGHTS)
 
 
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
@@ -149,6 +165,10 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{file} must hold a JSON object")
     return content
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape], dict[str, str]]:

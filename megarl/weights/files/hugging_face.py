@@ -12,22 +12,19 @@ from torch import Tensor
 
 from megarl.weights.architecture import Architecture
 from megarl.weights.families import FAMILIES
-from megarl.weights.files.folder import DTYPES, INDEX, PREDICTION_LAYERS, SINGLE_FILE, ModelFolder, read_json
+from megarl.weights.files.companions import copy_companions
+from megarl.weights.files.folder import (
+    DTYPES,
+    INDEX,
+    PREDICTION_LAYERS,
+    SINGLE_FILE,
+    ModelFolder,
+    read_json,
+    write_json,
+)
 from megarl.weights.layouts.cuts import in_batches
 
 FILE_BYTES = 4 << 30
-_COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tekken.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "LICENSE*",
-)
 
 
 class SafetensorsFiles:
@@ -64,16 +61,8 @@ class SafetensorsFiles:
             stream.write(rows.contiguous().view(torch.uint8).numpy().data)
 
 
-def copy_companions(model: ModelFolder, folder: Path) -> None:
-    """The tokenizer, chat template and generation settings."""
-    source = model.path
-    for file in (file for pattern in _COMPANIONS for file in source.glob(pattern) if file.is_file()):
-        (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, folder / file.relative_to(source))
-
-
 def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
-    """Those, and the config for weights of this type and with this head."""
+    """The tokenizer and the generation settings, and the config for weights of this type and with this head."""
     source = model.path
     copy_companions(model, folder)
     original = read_json(source / "config.json")
@@ -116,7 +105,3 @@ def write_file_index(folder: Path, files: Mapping[str, list[str]], total_bytes: 
 def _itemsize(dtype: str) -> int:
     size: int = getattr(torch, dtype).itemsize
     return size
-
-
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

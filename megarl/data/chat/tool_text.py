@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,21 +14,25 @@ _OFFER = """You can use these tools:
 To use one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>"""
 
 
-def takes_tools(template: str) -> bool:
-    return bool(re.search(r"\btools\b", template))
-
-
 def with_tools_as_text(messages: Messages, tools: Sequence[dict[str, Any]]) -> Messages:
-    has_system = messages[0]["role"] == "system"
-    offer = _OFFER.format("\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools))
-    written = [{"role": "system", "content": f"{messages[0]['content']}\n\n{offer}" if has_system else offer}]
-    for is_output, run in itertools.groupby(messages[has_system:], lambda message: message["role"] == "tool"):
+    """The offer of tools joins the system message, calls join their message's text, and a user gives the outputs."""
+    written: Messages = []
+    for is_output, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_output:
             outputs = (f"<tool_response>{message['content']}</tool_response>" for message in run)
             written.append({"role": "user", "content": "\n".join(outputs)})
         else:
-            written += [{"role": message["role"], "content": _content(message)} for message in run]
-    return written
+            written += map(_without_calls, run)
+    if not tools:
+        return written
+    offer = _OFFER.format("\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools))
+    if written[0]["role"] == "system":
+        offer = f"{written.pop(0)['content']}\n\n{offer}"
+    return [{"role": "system", "content": offer}, *written]
+
+
+def _without_calls(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": _content(message)}
 
 
 def _content(message: dict[str, Any]) -> str:

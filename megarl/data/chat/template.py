@@ -1,0 +1,209 @@
+"""Rendering messages with a chat template, in the form that this template can write, so that none is left out."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from megarl.data.chat import probes
+from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING, CALLING, RETURNING, THOUGHT
+from megarl.data.chat.reasoning import KNOWN_MARKS, REASONING_FIELDS, THINK, Marks, reasoning_in_field, take_reasoning
+from megarl.data.chat.tool_text import with_tools_as_text
+from megarl.errors import InputError
+from megarl.trajectory import Messages
+
+Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
+
+
+class _CallForm(NamedTuple):
+    """How a template wants a message with tool calls. DeepSeek's need both."""
+
+    arguments_as_text: bool
+    no_content: bool  # it writes the calls only if the content is None
+
+    def applied(self, message: dict[str, Any]) -> dict[str, Any]:
+        if not message.get("tool_calls"):
+            return message
+        calls = list(map(_with_arguments_as_text, message["tool_calls"])) if self.arguments_as_text else None
+        content = message.get("content") or (None if self.no_content else "")
+        return message | {"content": content, "tool_calls": calls or message["tool_calls"]}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+        """`tokenizer` is one of transformers', with a template. `arguments` are passed to that template."""
+        self._tokenizer, self._arguments = tokenizer, arguments
+        self._checked_shapes: set[int] = set()
+
+    def render(self, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
+        """`for_generation` ends the text where the assistant's next message would begin. Raises InputError."""
+        if for_generation:
+            self._check_all_are_written(messages, tools)
+        return self._render(messages, for_generation, tools)
+
+    def render_prompts(self, conversations: Sequence[Messages]) -> list[str]:
+        """`render` for generation and without tools, of many at once. Raises InputError."""
+        for messages in conversations:
+            self._check_all_are_written(messages, ())
+        texts: list[str] = self._apply([self._adapted(messages, ()) for messages in conversations], True, ())
+        return texts
+
+    def probe(self, messages: Messages, for_generation: bool = False, tools: Tools = ()) -> str:
+        """As `render`, but empty if the template refuses the messages."""
+        try:
+            return self._render(messages, for_generation, tools)
+        except InputError:
+            return ""
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the template lists tools, and writes calls and outputs. Otherwise megarl writes them as text."""
+        return self._call_form is not None and probes.TOOL in self._probe_as_given([ASKING], True, probes.TOOLS)
+
+    @cached_property
+    def marks(self) -> Marks:
+        """What opens and closes reasoning: the marks that the template or the vocabulary has, or else `<think>`."""
+        source, vocabulary = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
+        in_template = [marks for sign, marks in KNOWN_MARKS.items() if sign in source]
+        if in_template or THINK.closing in source:
+            return in_template[0] if in_template else THINK
+        in_vocabulary = [marks for sign, marks in KNOWN_MARKS.items() if sign in vocabulary]
+        return self._written_marks() or (in_vocabulary[0] if in_vocabulary else THINK)
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """The key of a message from which the template writes its reasoning."""
+        reads = (key for key in REASONING_FIELDS if THOUGHT in self._answer_with({key: THOUGHT}))
+        return next(reads, None)
+
+    def _written_marks(self) -> Marks | None:
+        """The tags that the template puts on either side of reasoning."""
+        before, _, after = self._answer_with(dict.fromkeys(REASONING_FIELDS, THOUGHT)).partition(THOUGHT)
+        openings, closings = probes.TAG.findall(before), probes.TAG.findall(after.partition(ANSWER)[0])
+        return Marks(openings[-1], closings[0]) if openings and closings else None
+
+    def _answer_with(self, fields: dict[str, str]) -> str:
+        """What the template writes after a question, for an answer with these fields."""
+        return self._probe_as_given([ASKING, ANSWERING | fields]).rpartition(probes.QUESTION)[2]
+
+    @cached_property
+    def _reads_think_tags(self) -> bool:
+        """False if reasoning in a message's content would be written as part of the answer."""
+        written = self._answer_with({"content": f"{THINK.opening}{THOUGHT}{THINK.closing}{ANSWER}"})
+        return self.marks == THINK and (self.reasoning_field is None or written.count(THINK.closing) == 1)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision models' templates write nothing for content that is not a list of parts."""
+
+        def writes(message: dict[str, Any]) -> bool:
+            try:
+                return probes.QUESTION in self._apply([message], True, ())
+            except InputError:
+                return False
+
+        return not writes(ASKING) and writes(_in_parts(ASKING))
+
+    @cached_property
+    def _roles_of_rules(self) -> set[str]:
+        """Which of `system` and `developer` the template writes."""
+        return {
+            role
+            for role in ("system", "developer")
+            if probes.RULES in self._probe_as_given([{"role": role, "content": probes.RULES}, ASKING], True)
+        }
+
+    @cached_property
+    def _call_form(self) -> _CallForm | None:
+        """None if the template cannot write a tool call and its output."""
+        for no_content, as_text in itertools.product((False, True), repeat=2):
+            form = _CallForm(as_text, no_content)
+            written = self._probe_as_given([ASKING, form.applied(CALLING), RETURNING], True, probes.TOOLS)
+            if probes.ARGUMENT in written and probes.OUTPUT in written:
+                return form
+        return None
+
+    def _probe_as_given(self, messages: Messages, for_generation: bool = False, tools: Tools = ()) -> str:
+        try:
+            return str(
+                self._apply(list(map(_in_parts, messages)) if self._wants_parts else messages, for_generation, tools)
+            )
+        except InputError:
+            return ""
+
+    def _render(self, messages: Messages, for_generation: bool, tools: Tools) -> str:
+        listed = tools if tools and self.takes_tools else ()
+        return str(self._apply(self._adapted(messages, tools), for_generation, listed))
+
+    def _adapted(self, messages: Messages, tools: Tools) -> Messages:
+        if tools or any(message["role"] != "user" for message in messages):
+            messages = list(map(self._with_own_reasoning, messages))
+            messages = self._with_own_rules(self._with_own_calls(messages, tools))
+        return list(map(_in_parts, messages)) if self._wants_parts else messages
+
+    def _with_own_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Reasoning under the key that this template reads."""
+        if message["role"] != "assistant":
+            return message
+        thought, plain = take_reasoning(message, self.marks)
+        if thought is None or (reasoning_in_field(message) is None and self._reads_think_tags):
+            return message
+        field = self.reasoning_field or REASONING_FIELDS[0]
+        if reasoning_in_field(message) is not None:
+            return message | {field: thought}
+        return plain | {"content": plain["content"].lstrip()} | ({field: thought.strip()} if thought.strip() else {})
+
+    def _with_own_calls(self, messages: Messages, tools: Tools) -> Messages:
+        if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            return messages
+        if self._call_form is None or (tools and not self.takes_tools):
+            return with_tools_as_text(messages, tools)
+        return list(map(self._call_form.applied, messages))
+
+    def _with_own_rules(self, messages: Messages) -> Messages:
+        """A template with no system role gets that text at the start of the first user message."""
+        first, *rest = messages
+        if first["role"] not in ("system", "developer") or first["role"] in self._roles_of_rules:
+            return messages
+        if "system" in self._roles_of_rules:
+            return [first | {"role": "system"}, *rest]
+        if rest and rest[0]["role"] == "user":
+            return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+        return [first | {"role": "user"}, *rest]
+
+    def _check_all_are_written(self, messages: Messages, tools: Tools) -> None:
+        """Templates skip roles that they do not know. Each sequence of roles is tried once."""
+        shape = hash((bool(tools), *(message["role"] for message in messages)))
+        if shape in self._checked_shapes:
+            return
+        words = {index: f"zq{index}qz" for index, message in enumerate(messages) if not message.get("tool_calls")}
+        marked = [message | {"content": words[i]} if i in words else message for i, message in enumerate(messages)]
+        text = self._render(marked, True, tools)
+        for index, word in words.items():
+            if word not in text:
+                raise InputError(
+                    f"the chat template leaves out message {index + 1}, whose role is {messages[index]['role']}; "
+                    "change the message, or give another template with model.chat_template"
+                )
+        self._checked_shapes.add(shape)
+
+    def _apply(self, messages: Messages | list[Messages], for_generation: bool, tools: Tools) -> Any:
+        arguments = {**self._arguments, **({"tools": list(tools)} if tools else {})}
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=for_generation, **arguments
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the chat template failed: {error}") from None
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"type": "function"} | call | {"function": function | {"arguments": text}}

@@ -1,0 +1,147 @@
+"""Lists of messages in the forms that data sets have, read into the one that chat templates take."""
+
+import json
+import re
+from typing import Any
+
+from megarl.data.cells import as_text, parsed, structured
+from megarl.errors import InputError
+from megarl.trajectory import Messages
+
+NO_VISION = "the row has images or videos, and vision models are not offered yet"
+_ROLES = {
+    **dict.fromkeys(("system",), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
+    **{role: role for role in ("developer", "ipython", "environment")},  # some templates have these of their own
+}
+_MASKS = ("loss_mask", "step_loss_mask", "weight", "train")
+_OPENS_MESSAGES = re.compile(
+    rf"""\s*\[\s*\{{\s*(["']content["']\s*:|[^{{}}]{{0,200}}["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'])""",
+    re.IGNORECASE,
+)
+_OPENS_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']\s*:""")
+_LIST_END = re.compile(r"\}\s*\]")
+
+
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def read_prompt(value: Any, column: str) -> str | Messages:
+    """Text, or messages, which a table may hold as JSON text. Raises InputError."""
+    if isinstance(value, str):
+        value = _messages_in(value, column)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        value = as_text(value)
+    if not isinstance(value, str | list):
+        raise InputError(f"`{column}` must be text or a list of messages, and is a {type(value).__name__}")
+    if not (value.strip() if isinstance(value, str) else value):
+        raise InputError(f"`{column}` is empty")
+    if isinstance(value, str):
+        return value
+    return [_message(given, f"message {number} of `{column}`") for number, given in enumerate(value, 1)]
+
+
+def is_trained(message: dict[str, Any]) -> bool:
+    """Whether a message is the assistant's and has no mask of 0. Raises InputError."""
+    if message["role"] != "assistant":
+        return False
+    masks = {key: message[key] for key in _MASKS if message.get(key) is not None}
+    for key, mask in masks.items():
+        if mask not in (0, 1):
+            raise InputError(f"a message's `{key}` must be 0 or 1, and is {mask!r:.100}")
+    return all(masks.values())
+
+
+def _messages_in(text: str, column: str) -> str | list[Any]:
+    """The text itself, unless all of it spells a list of messages. A question may well begin with JSON."""
+    surely = _OPENS_MESSAGES.match(text)
+    if not surely and not _OPENS_OBJECTS.match(text):
+        return text
+    if not text.rstrip().endswith("]") and (not surely or _LIST_END.search(text)):
+        return text
+    try:
+        found = parsed(text, column)
+    except InputError:
+        if surely:
+            raise
+        return text
+    is_message = (isinstance(item, dict) and _has_role(item) and _has_text(item) for item in found)
+    return found if isinstance(found, list) and any(is_message) else text
+
+
+def _has_role(message: dict[str, Any]) -> bool:
+    return isinstance(message.get("role", message.get("from")), str)
+
+
+def _has_text(message: dict[str, Any]) -> bool:
+    return any(key in message for key in ("content", "value", "tool_calls"))
+
+
+def _message(given: Any, where: str) -> dict[str, Any]:
+    if not isinstance(given, dict) or not _has_role(given):
+        raise InputError(f"{where} must be an object with `role` and `content`")
+    names = {} if "role" in given else {"from": "role", "value": "content"}  # ShareGPT's
+    message: dict[str, Any] = {names.get(key) or key: value for key, value in given.items()}
+    role = message["role"].strip().casefold()
+    if role not in _ROLES:
+        raise InputError(f"{where} has the role {message['role']!r:.100}; use system, user, assistant or tool")
+    message["role"] = _ROLES[role]
+    if role == "function_call":  # LLaMA-Factory's turn with calls
+        calls = structured(structured(message.get("content"), "function_call", "{"), "function_call", "[")
+        message |= {"content": "", "tool_calls": list(map(_as_call, calls if isinstance(calls, list) else [calls]))}
+    elif message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form
+        message["tool_calls"] = [_as_call(structured(message.pop("function_call"), "function_call", "{"))]
+    if message.get("tool_calls"):
+        message["tool_calls"] = _calls(structured(message["tool_calls"], "tool_calls", "["), where)
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        message |= _from_parts(content, where)
+    elif message["role"] == "tool" and isinstance(content, dict | list):
+        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+    elif not isinstance(content, str) and (content is not None or not message.get("tool_calls")):
+        raise InputError(f"{where} needs text as its `content`")
+    return message
+
+
+def _from_parts(parts: list[dict[str, Any]], where: str) -> dict[str, str]:
+    """A message's `content`, and its `reasoning_content` if a part has that."""
+    texts, thoughts = [], []
+    for part in parts:
+        kind = str(part["type"])
+        if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif kind == "thinking" and isinstance(part.get("thinking"), str):
+            thoughts.append(part["thinking"])
+        elif "image" in kind or "video" in kind:
+            raise InputError(NO_VISION)
+        else:
+            raise InputError(f"{where} has a part of type {kind!r:.100} with no text that megarl can read")
+    return {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
+
+
+def _as_call(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """With arguments as objects. OpenAI gives them as JSON text, which a template would encode again."""
+    objects = isinstance(calls, list) and all(isinstance(call, dict) for call in calls)
+    if not objects or not all(isinstance(call.get("function", call), dict) for call in calls):
+        raise InputError(f"{where} must have a list of objects as its `tool_calls`")
+    return [
+        call | {"function": _with_arguments(call["function"])} if "function" in call else _with_arguments(call)
+        for call in calls
+    ]
+
+
+def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    text = function.get("arguments")
+    if not isinstance(text, str):
+        return function
+    arguments = structured(text.strip() or "{}", "arguments", "{")
+    if not isinstance(arguments, dict):
+        raise InputError(f"a tool call's `arguments` must be a JSON object, and are {text!r:.100}")
+    return function | {"arguments": arguments}

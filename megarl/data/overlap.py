@@ -1,0 +1,25 @@
+"""Finding validation prompts that are also in the training data."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarl.trajectory import Messages
+
+Keys = NDArray[np.uint64]
+
+
+def prompt_key(messages: Messages) -> int:
+    """Equal for prompts that differ only in their system message, or in the space around a message."""
+    texts = [(message.get("content") or "").strip() for message in messages if message["role"] != "system"]
+    return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(errors="replace"), digest_size=8).digest())
+
+
+def overlap_warnings(train: Keys, val: Keys) -> Iterator[str]:
+    if shared := int(np.isin(val, train).sum()):
+        yield (
+            f"Warning: {shared} of the {len(val)} prompts of data.val are also in data.train, "
+            "so validation will overstate how well the model does on new ones"
+        )

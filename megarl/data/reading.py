@@ -1,0 +1,97 @@
+"""What became of a file's rows as they were read, and what the user is told of it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from megarl.data.files.columns import Columns, Record
+from megarl.data.files.readers import read_records
+from megarl.errors import InputError
+
+_SHOWN = 3
+_HOPELESS = 100  # a file that opens with so many bad rows has the wrong columns, and is not read to its end
+
+
+class _Read(Protocol):
+    @property
+    def unused(self) -> tuple[str, ...]: ...
+    @property
+    def remark(self) -> str | None: ...
+
+
+ReadRow = TypeVar("ReadRow", bound=_Read)
+
+
+@dataclass
+class Reading:
+    """Of one entry of `data.train` or `data.val`."""
+
+    drops_bad_rows: bool = False
+    good: int = 0
+    bad: int = 0
+    first_bad: list[str] = field(default_factory=list)
+    unused: dict[str, None] = field(default_factory=dict)  # the columns' names, in order
+    remarks: Counter[str] = field(default_factory=Counter)  # how many rows each holds for
+
+    def rows(
+        self, files: Sequence[Path], columns: Columns, interpret: Callable[[str, Record], ReadRow]
+    ) -> Iterator[ReadRow]:
+        """The good rows. Some of the files may be empty, as shards can be. Call `check` afterwards."""
+        for file in files:
+            for origin, record in read_records(file, columns, self._count_bad):
+                try:
+                    row = interpret(origin, record)
+                except InputError as error:
+                    self._count_bad(error)
+                    continue
+                self.good += 1
+                if row.unused:
+                    self.unused.update(dict.fromkeys(row.unused))
+                if row.remark:
+                    self.remarks[row.remark] += 1
+                yield row
+        if not self.good and not self.bad:
+            raise InputError(f"the data file {files[0]} has no rows")
+
+    def reject(self, error: InputError) -> None:
+        """Count as bad a row that was read, and then failed."""
+        self.good -= 1
+        self._count_bad(error)
+
+    def check(self) -> None:
+        """Raises InputError if bad rows are to be refused, or if they are all that there is."""
+        if self.bad and not self.good:
+            raise InputError(self.first_bad[0] + (f"\nAll {self.bad} rows are bad." if self.bad > 1 else ""))
+        if self.bad and not self.drops_bad_rows:
+            counted = f"{self.bad} of {self.good + self.bad} rows {'is' if self.bad == 1 else 'are'} bad"
+            advice = "Correct the file, or set data.bad_rows=drop to go on without bad rows"
+            raise InputError("\n".join([*self.first_bad, f"{counted}. {advice}."]))
+
+    def _count_bad(self, error: InputError) -> None:
+        self.bad += 1
+        if len(self.first_bad) < _SHOWN:
+            self.first_bad.append(str(error))
+        if self.bad == _HOPELESS and not self.good and not self.drops_bad_rows:
+            raise InputError(f"{self.first_bad[0]}\nThe first {_HOPELESS} rows are all bad.")
+
+
+def unused_columns(readings: Iterable[Reading]) -> list[str]:
+    return list(dict.fromkeys(name for reading in readings for name in reading.unused))
+
+
+def notices(key: str, readings: Sequence[Reading], fate_of_unused: str) -> Iterator[str]:
+    """What the start of a run says about `data.train` or `data.val`."""
+    if bad := sum(reading.bad for reading in readings):
+        first = [fault for reading in readings for fault in reading.first_bad]
+        yield dropped_notice(key, bad, sum(reading.good for reading in readings), "data.bad_rows=drop", first)
+    if unused := unused_columns(readings):
+        names = ", ".join(f"{name:.100}" for name in unused[:50]) + (" and more" if len(unused) > 50 else "")
+        yield f"Unused columns of {key}, {fate_of_unused}: {names}"
+    for remark, count in sum((reading.remarks for reading in readings), Counter[str]()).items():
+        yield f"In {count} row(s) of {key}, {remark}"
+
+
+def dropped_notice(key: str, dropped: int, kept: int, reason: str, first: Sequence[str]) -> str:
+    return f"Dropped {dropped} of {dropped + kept} rows of {key}: {reason}. The first: {'; '.join(first[:_SHOWN])}"

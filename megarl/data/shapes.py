@@ -1,0 +1,139 @@
+"""A prompt from a row's columns: an instruction with its input, a question with its context or choices, a history."""
+
+import json
+import re
+import string
+from typing import Any, NamedTuple
+
+from megarl.data.cells import as_text, structured
+from megarl.data.files.columns import VISUAL, Meanings, Record, plain_name
+from megarl.data.messages import NO_VISION, as_messages, read_prompt
+from megarl.data.prompt_template import fill
+from megarl.errors import InputError
+from megarl.trajectory import Messages
+
+Choices = dict[str, str]  # texts by label
+_PARTS = frozenset(("input", "context", "choices", "history", "system", *VISUAL))
+
+
+class Asked(NamedTuple):
+    prompt: str | Messages
+    choices: Choices | None = None
+    unused: tuple[str, ...] = ()  # meanings whose values had no place in the prompt
+
+
+def ask(record: Record, fields: Record, meanings: Meanings, template: str | None, source: str) -> Asked:
+    """`fields` are the record's values by meaning, and `source` is the one that holds the prompt, without a template.
+
+    Raises InputError.
+    """
+    prompt, choices = _filled(template, record, meanings) if template else (read_prompt(fields[source], source), None)
+    if _PARTS.isdisjoint(fields):
+        return Asked(prompt, choices)
+    if any(fields.get(column) not in (None, [], "", "[]") for column in VISUAL):
+        raise InputError(NO_VISION)
+    in_template = {meanings.of[name][0] for name in meanings.in_template.values() if name in meanings.of}
+    parts = {name: value for name, value in fields.items() if name in _PARTS - in_template and not _is_blank(value)}
+    if isinstance(prompt, str):
+        if not template:
+            prompt, choices = _question(prompt, parts)
+        if history := _history(parts.get("history")):
+            prompt = [*history, *as_messages(prompt)]
+            del parts["history"]
+    if isinstance(parts.get("system"), str) and as_messages(prompt)[0]["role"] != "system":
+        prompt = [{"role": "system", "content": parts.pop("system")}, *as_messages(prompt)]
+    return Asked(prompt, choices, tuple(name for name in parts if name not in VISUAL))
+
+
+def answer_texts(value: Any) -> Any:
+    """SQuAD's `answers` hold the accepted texts beside their positions."""
+    return value["text"] if isinstance(value, dict) and isinstance(value.get("text"), list) else value
+
+
+def _question(text: str, parts: Record) -> tuple[str, Choices | None]:
+    """The parts that are written are taken out of `parts`."""
+    if context := _paragraphs(parts.get("context")):
+        text = f"{context}\n\n{text}"
+        del parts["context"]
+    if "input" in parts:
+        text = f"{text}\n\n{_as_written('', parts.pop('input'))}"
+    if "choices" not in parts:
+        return text, None
+    given = structured(parts.pop("choices"), "choices", "[")
+    if isinstance(given, str) and not given.lstrip().startswith("{"):
+        return f"{text}\n\n{given}", None
+    choices = _choices(given)
+    listed = all(re.search(rf"\b{re.escape(label)}[.):]\s*{re.escape(own)}", text) for label, own in choices.items())
+    return text if listed else f"{text}\n\n{_lines(choices)}", choices
+
+
+def _paragraphs(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    return value if isinstance(value, str) else None
+
+
+def _choices(given: Any) -> Choices:
+    """From a list of texts, an object of texts by label, or ARC's object of two lists."""
+    given = structured(given, "choices", "{")
+    if isinstance(given, dict) and isinstance(given.get("text"), list) and isinstance(given.get("label"), list):
+        labels, texts = given["label"], given["text"]
+    elif isinstance(given, dict):
+        labels, texts = list(given), list(given.values())
+    elif isinstance(given, list) and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in given):
+        labels, texts = [item["label"] for item in given], [item["text"] for item in given]
+    else:
+        texts = given if isinstance(given, list) else []
+        labels = list(string.ascii_uppercase[: len(texts)])
+    if len(texts) < 2 or len(set(map(as_text, labels))) != len(texts) or any(isinstance(t, list | dict) for t in texts):
+        raise InputError(f"the choices must be 2 to 26 texts, and are {given!r:.200}; or set data.prompt_template")
+    choices = dict(zip(map(as_text, labels), map(as_text, texts), strict=True))
+    own_labels = {label: re.match(rf"\(?{re.escape(label)}[.):]\s*", text) for label, text in choices.items()}
+    if all(own_labels.values()):  # as in AQuA: "A)21"
+        return {label: choices[label][found.end() :] for label, found in own_labels.items() if found}
+    return choices
+
+
+def _lines(choices: Choices) -> str:
+    return "\n".join(f"{label}. {text}" for label, text in choices.items())
+
+
+def _history(given: Any) -> Messages | None:
+    """Earlier turns, as messages or as LLaMA-Factory's pairs. None for anything else, such as a patient's history."""
+    given = structured(given, "history", "[[") if isinstance(given, str) else given
+    if isinstance(given, str) and given.lstrip().startswith("[{"):
+        given = read_prompt(given, "history")
+    if not isinstance(given, list):
+        return None
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+        turns = ((role, text) for pair in given for role, text in zip(("user", "assistant"), pair, strict=True))
+        given = [{"role": role, "content": text} for role, text in turns]
+    if not all(isinstance(item, dict) and ("role" in item or "from" in item) for item in given):
+        return None
+    return as_messages(read_prompt(given, "history"))
+
+
+def _filled(template: str, record: Record, meanings: Meanings) -> tuple[str, Choices | None]:
+    values = {name: record[column] for name, column in meanings.in_template.items()}
+    text = fill(template, values, _as_written)
+    if all(map(_is_blank, values.values())):
+        raise InputError(f"data.prompt_template has nothing to write: {', '.join(values)} is empty")
+    listed = (value for name, value in values.items() if _are_choices(name, value) and f"{{{name}}}" in template)
+    return text, next((_choices(structured(value, "choices", "[")) for value in listed), None)
+
+
+def _are_choices(column: str, value: Any) -> bool:
+    is_list = isinstance(value, list | dict) or (isinstance(value, str) and value.lstrip().startswith(("[", "{")))
+    return is_list and plain_name(column) in ("choices", "options")
+
+
+def _as_written(column: str, value: Any) -> str:
+    if _are_choices(column, value):
+        return _lines(_choices(structured(value, "choices", "[")))
+    if isinstance(value, list | dict):
+        return _paragraphs(value) or json.dumps(value, ensure_ascii=False, default=str)
+    return as_text(value)
+
+
+def _is_blank(value: Any) -> bool:
+    return value in ([], {}) or as_text(value).strip() in ("", "[]")

@@ -1,0 +1,50 @@
+"""Conversations as trajectories, in which the tokens of the trained messages count as sampled."""
+
+import numpy as np
+
+from megarl.data.conversations import Conversation
+from megarl.data.tokenizer import Tokenizer, Tools
+from megarl.errors import InputError
+from megarl.trajectory import Prompt, Trajectory, as_if_sampled
+
+_Span = tuple[int, int]  # of characters
+
+
+def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = ()) -> list[Trajectory]:
+    """One for the whole conversation, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
+
+    Then each turn is trained in the context in which it would be generated. `tools` are for a row that lists none.
+    """
+    tools = tools if conversation.tools is None else conversation.tools
+    texts: list[tuple[str, list[_Span]]] = []
+    for index in conversation.trained:
+        text, span = _turn(conversation, index, tokenizer, tools)
+        earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
+        texts.append((text, [*earlier, span]))
+    return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
+
+
+def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:
+    """The text up to the end of one assistant message, and where the model's part of it lies."""
+    origin, history, message = conversation.origin, conversation.messages[:index], conversation.messages[index]
+    context, turn = tokenizer.written_turn(origin, history, message, tools)
+    for call in message.get("tool_calls") or []:
+        if (name := str(call.get("function", call).get("name", ""))) not in turn:
+            raise InputError(f"{origin}: the chat template leaves out the call to {name} in message {index + 1}")
+    start = len(context)
+    if index == conversation.trained[0] and conversation.prefill:
+        begun = tokenizer.prompt_text(
+            origin, [*history, message | {"content": conversation.prefill, "tool_calls": []}], tools
+        )
+        start = max(start, len(begun)) if (context + turn).startswith(begun) else start
+    return context + turn, (start, len(context) + len(turn))
+
+
+def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Trajectory:
+    tokens, offsets = tokenizer.encode_with_offsets(origin, text)
+    trained = np.any([(offsets[:, 1] > start) & (offsets[:, 0] < stop) for start, stop in spans], axis=0)
+    trained[0] = False  # nothing predicts it
+    if not trained.any():
+        raise InputError(f"{origin}: the assistant's text comes to no tokens")
+    first = int(trained.argmax())
+    return as_if_sampled(Prompt(tokens[:first]), tokens[first:], trained[first:])

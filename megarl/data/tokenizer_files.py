@@ -1,0 +1,69 @@
+"""Loading a folder's tokenizer as its author saved it."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megarl.data.files.text import chunks_of
+from megarl.errors import InputError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
+_LONGEST_TEMPLATE = 1 << 20
+# Where tokenizers' rules differ: spaces, digits, contractions, case, accents, scripts, and the text after a token.
+_VARIED_TEXT = (
+    " What's  12345.678, I'LL say?\r\n\n\tdef f(x):\n    return {end}camelCase {end} e\u0301 \u00e9 \ufb01 \u00bd "
+    "\u4f60\u597d\uff0c \u0939\u093f\u0928\u094d\u0926\u0940 \U0001f600 // a/b  "
+)
+
+
+class Loaded(NamedTuple):
+    tokenizer: Any  # transformers'
+    class_misreads: bool  # the class that the folder names would split text otherwise than `tokenizer.json` does
+
+
+def load_tokenizer(folder: Path) -> Loaded:
+    """transformers 5 rebuilds a tokenizer by the rules of its class, and takes only the vocabulary from the file.
+
+    A byte-level vocabulary under `LlamaTokenizerFast`, as DeepSeek's distilled models have, then loses every space.
+    So the rules are put back from `tokenizer.json`. Raises InputError.
+    """
+    # Without this check transformers builds an empty tokenizer from config.json.
+    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+        raise InputError(f"{folder} has no tokenizer; it needs one of {', '.join(_VOCABULARY_FILES)}")
+
+    import tokenizers
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None or not (folder / "tokenizer.json").is_file():
+            return Loaded(tokenizer, False)
+        by_class, saved = _reading(tokenizer), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        for step in _PIPELINE:
+            setattr(backend, step, getattr(saved, step))
+        return Loaded(tokenizer, _reading(tokenizer) != by_class)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+
+
+def read_template(file: Path) -> str:
+    """A Jinja file, or the `chat_template` of a JSON file such as `tokenizer_config.json`. Raises InputError."""
+    try:
+        if file.stat().st_size > _LONGEST_TEMPLATE * (16 if file.suffix == ".json" else 1):
+            raise ValueError("it is too large for a chat template")
+        text = "".join(chunks_of(file))
+        template = json.loads(text)["chat_template"] if file.suffix == ".json" else text
+    except (KeyError, TypeError):
+        template = None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read model.chat_template={file!s:.200}: {error!s:.200}") from None
+    if not isinstance(template, str) or "messages" not in template:
+        raise InputError(f"model.chat_template={file} holds no chat template: one is Jinja that writes `messages`")
+    return template
+
+
+def _reading(tokenizer: Any) -> tuple[list[int], str]:
+    ids = tokenizer.encode(_VARIED_TEXT.format(end=tokenizer.eos_token or ""), add_special_tokens=False, verbose=False)
+    return ids, tokenizer.decode(ids)

@@ -1,0 +1,142 @@
+"""What a run would read from its data, and what an answer would score. It loads no weights and starts no worker."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megarl.agents.tools.toolbox import describe_tools, schemas_of
+from megarl.config.schema import Recipe
+from megarl.data.overlap import overlap_warnings
+from megarl.data.reading import Reading, unused_columns
+from megarl.data.tokenizer import Tokenizer, Tools
+from megarl.errors import InputError
+from megarl.rewards.terms import Score
+from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
+from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
+from megarl.trajectory import Prompt, Trajectory
+from megarl.weights.files.folder import fetch_settings, find_architecture
+
+ROWS_READ = 5000  # of each entry of `data.train` and `data.val`, unless all are asked for
+Report = dict[str, Any]
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+@dataclass(frozen=True)
+class _Preview:
+    recipe: Recipe
+    tokenizer: Tokenizer
+    tools: Tools
+    context: int | None  # the model's, in tokens
+    most_rows: int | None
+    notice: Callable[[str], None]
+
+    def of_prompts(self, shown: int, answer: str | None) -> Report:
+        recipe = self.recipe
+        maker = PromptMaker(recipe, self.tokenizer, self.tools, self.notice, most_rows=self.most_rows)
+        train = maker.of_files("data.train", checked_files(recipe, "train", 1))
+        val = maker.of_files("data.val", checked_files(recipe, "val", 1))
+        for text in overlap_warnings(train.keys, val.keys):
+            self.notice(text)
+        response = recipe.rollout.max_response_tokens
+        if self.context is not None and max(train.longest, val.longest) + response > self.context:
+            self.notice(
+                f"Warning: the longest prompt and rollout.max_response_tokens={response} pass the model's "
+                f"{self.context} tokens, so the run would be refused"
+            )
+        prompts = train[:shown]
+        rows = [self._prompt_row(prompt) for prompt in prompts]
+        if answer is not None:
+            scores = asyncio.run(self._scores(prompts, answer))
+            rows = [row | _reward_fields(score) for row, score in zip(rows, scores, strict=True)]
+        lengths = _spread([len(prompt.tokens) for prompt in train], recipe.data.max_prompt_tokens)
+        too_long = sum(part.dropped for part in train.parts)
+        return self._report(rows, lengths, [part.reading for part in train.parts], too_long)
+
+    def of_conversations(self, shown: int) -> Report:
+        limit = self.recipe.actor.longest_sequence(self.context)
+        maker = ExampleMaker(self.tokenizer, self.tools, limit, self.notice)
+        entries = read_entries(self.recipe, "train", self.most_rows)
+        train = maker.of_entries("data.train", entries)
+        val = maker.of_entries("data.val", read_entries(self.recipe, "val", self.most_rows))
+        for text in overlap_warnings(train.keys, val.keys):
+            self.notice(text)
+        rows = [self._example_row(example) for example in train.all[:shown]]
+        lengths = _spread(list(map(length_of, train.all)), limit)
+        return self._report(rows, lengths, [entry.reading for entry in entries], train.too_long)
+
+    def _report(self, rows: list[Report], lengths: Report, readings: list[Reading], too_long: int) -> Report:
+        dropped = {"bad": sum(reading.bad for reading in readings), "too_long": too_long}
+        return {
+            "rows": rows,
+            "rows_read": sum(reading.good + reading.bad for reading in readings),
+            "read_all": self.most_rows is None or all(own.good + own.bad < self.most_rows for own in readings),
+            "lengths": lengths,
+            "unused_columns": unused_columns(readings),
+            "dropped": {reason: count for reason, count in dropped.items() if count},
+        }
+
+    def _prompt_row(self, prompt: Prompt) -> Report:
+        text = self.tokenizer.decode(prompt.tokens, special=True)
+        return {"prompt": text, "prompt_tokens": len(prompt.tokens), **prompt.row}
+
+    def _example_row(self, example: Example) -> Report:
+        sequences = list(map(self._spans, example))
+        return {
+            "prompt": sequences[0][0]["text"],
+            "prompt_tokens": len(example[0].prompt.tokens),
+            "ground_truth": None,
+            "trained": [span["text"] for spans in sequences for span in spans if span["trained"]],
+            "sequences": sequences,
+        }
+
+    def _spans(self, trajectory: Trajectory) -> list[Report]:
+        """The sequence's text, cut wherever training starts or stops. The first span is never trained."""
+        tokens = np.append(trajectory.prompt.tokens, trajectory.response)
+        ends = len(trajectory.prompt.tokens) + np.flatnonzero(np.diff(trajectory.sampled, prepend=False))
+        # Whole beginnings are decoded, since a tokenizer may drop a space at the start of a text.
+        texts = ["", *(self.tokenizer.decode(tokens[:end], special=True) for end in [*ends, len(tokens)])]
+        return [
+            {"text": texts[number + 1][len(texts[number]) :], "trained": number % 2 == 1}
+            for number in range(len(texts) - 1)
+        ]
+
+    async def _scores(self, prompts: Sequence[Prompt], answer: str) -> list[Score]:
+        from megarl.trainer.courses.scoring import running_scorers
+
+        reward = self.recipe.reward
+        if reward.model is not None:
+            self.notice("The reward leaves out reward.model, which needs its weights")
+        if reward.judge is not None and reward.judge.url is None:
+            self.notice("The reward leaves out reward.judge, which needs its weights")
+        async with running_scorers(self.recipe, self.tokenizer) as scoring:
+            return [await scoring.score_text(prompt, answer) for prompt in prompts]
+
+
+def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all: bool) -> Report:
+    """The first `shown` rows of `data.train` that a run would keep, and what it would say of all. Raises InputError."""
+    notices: list[str] = []
+    tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path))
+    try:
+        context = find_architecture(recipe.model.path, backend=recipe.actor.backend).context
+    except InputError as error:
+        context = None
+        notices.append(f"Warning: the run would be refused: {error}")
+    tools = schemas_of(describe_tools(recipe.agent, recipe.sandbox))
+    made = _Preview(recipe, tokenizer, tools, context, None if read_all else ROWS_READ, notices.append)
+    report = made.of_conversations(shown) if sft else made.of_prompts(shown, answer)
+    return report | {"notices": notices}
+
+
+def _spread(lengths: Sequence[int], limit: int) -> Report:
+    values = np.percentile(lengths, list(_PERCENTILES.values()), method="nearest")
+    return {name: int(value) for name, value in zip(_PERCENTILES, values, strict=True)} | {"limit": limit}
+
+
+def _reward_fields(score: Score) -> Report:
+    fields: Report = {"reward": score.value, "reward_parts": score.metrics, "answer": score.answer}
+    if score.value is None:
+        return fields | {"failure": score.failure}
+    return fields
