@@ -122,3 +122,30 @@ def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.stats.get("passed", []):
         for name, value in report.user_properties:
             terminalreporter.write_line(f"{name} {value}  {report.head_line}")
+
+
+@pytest.fixture
+def previewed(tmp_path):
+    """`megarl preview --json` of some rows, with a real chat template. Text stands for a CSV file."""
+    import real_templates
+
+    from megarl.config.loading import load_recipe
+    from megarl.trainer.preview import preview
+
+    import tiny
+    from rigs import write_jsonl
+
+    def run(rows, *overrides, sft=False, answer=None, template="qwen3_instruct_2507", special=()):
+        source = real_templates.source(template) if template in real_templates.NAMES else template
+        real_templates.save_tokenizer(source, tmp_path / "model", special)
+        config = tiny.SIZES | tiny.MODELS["qwen3"] | {"vocab_size": 512, "max_position_embeddings": 4096}
+        (tmp_path / "model/config.json").write_text(json.dumps(config | {"architectures": ["Qwen3ForCausalLM"]}))
+        if isinstance(rows, str):
+            (file := tmp_path / "rows.csv").write_text(rows)
+        else:
+            file = write_jsonl(tmp_path / "rows.jsonl", rows)
+        keys = {"model": {"path": tmp_path / "model"}, "data": {"train": file}, "run": {"dir": tmp_path, "steps": 1}}
+        recipe = load_recipe(keys | ({} if sft else {"reward": {"workers": 1}}), overrides, "sft" if sft else "plan")
+        return preview(recipe, sft, 100, answer, read_all=False)
+
+    return run

@@ -53,7 +53,7 @@ class AgentConfig(Section):
         None, description="For rows with no `agent_name`: such a name, or `FILE.py:NAME`. null: what the keys imply."
     )
     parser: Text = Field(
-        "auto", description="`hermes`, `llama3`, `gpt-oss`, one of SGLang's, or `FILE.py:NAME`. `auto`: by template."
+        "auto", description="A [parser's name](agents.md#formats), or `FILE.py:NAME`. `auto`: by the chat template."
     )
     max_turns: Count = Field(1, description="How often the model may speak in an episode.")
     max_turn_tokens: Count | None = Field(None, description="One turn is cut off here.")

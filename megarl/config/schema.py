@@ -40,7 +40,8 @@ class ModelConfig(Section):
         "auto", description="`auto` is bfloat16 on CUDA and float32 on a CPU."
     )
     chat_template: Text | None = Field(
-        None, description="A [template file](models.md#chat-templates) to use in place of the model's. It is exported."
+        None,
+        description="A [template file](chat-templates.md#your-own-template) in place of the model's, also in exports.",
     )
 
     def dtype_on(self, device: str) -> str:
@@ -48,7 +49,7 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: Files = Field(description="A [data file](data.md#files), folder, pattern or `hf://` data set, or a list.")
+    train: Files = Field(description="A [data file](files.md#sources), folder, pattern or `hf://` data set, or a list.")
     val: Files | None = Field(None, description="Held-out rows, in the same form.")
     prompt_column: Text | None = Field(None, description="null: `prompt`, or a usual name such as `question`.")
     prompt_template: Text | None = Field(

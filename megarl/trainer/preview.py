@@ -50,7 +50,7 @@ class _Preview:
         rows = [self._prompt_row(prompt) for prompt in prompts]
         if answer is not None:
             scores = asyncio.run(self._scores(prompts, answer))
-            rows = [row | _reward_fields(score) for row, score in zip(rows, scores, strict=True)]
+            rows = [row | self._reward_fields(score) for row, score in zip(rows, scores, strict=True)]
         lengths = _spread([len(prompt.tokens) for prompt in train], recipe.data.max_prompt_tokens)
         too_long = sum(part.dropped for part in train.parts)
         return self._report(rows, lengths, [part.reading for part in train.parts], too_long)
@@ -103,6 +103,13 @@ class _Preview:
             for number in range(len(texts) - 1)
         ]
 
+    def _reward_fields(self, score: Score) -> Report:
+        if score.value is None:
+            return {"reward": None, "reward_parts": {}, "failure": score.failure}
+        # A run logs no part for a scorer that is the whole reward.
+        whole = {"rule": score.value} if self.recipe.reward.scorer_weight and "rule" not in score.metrics else {}
+        return {"reward": score.value, "reward_parts": whole | score.metrics, "answer": score.answer}
+
     async def _scores(self, prompts: Sequence[Prompt], answer: str) -> list[Score]:
         from megarl.trainer.courses.scoring import running_scorers
 
@@ -133,10 +140,3 @@ def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all:
 def _spread(lengths: Sequence[int], limit: int) -> Report:
     values = np.percentile(lengths, list(_PERCENTILES.values()), method="nearest")
     return {name: int(value) for name, value in zip(_PERCENTILES, values, strict=True)} | {"limit": limit}
-
-
-def _reward_fields(score: Score) -> Report:
-    fields: Report = {"reward": score.value, "reward_parts": score.metrics, "answer": score.answer}
-    if score.value is None:
-        return fields | {"failure": score.failure}
-    return fields

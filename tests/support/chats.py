@@ -76,17 +76,16 @@ _PLAIN = (
 class Family:
     template: str
     special: str
-    ends: int  # so many of the special tokens, from the first, end a turn
 
 
 FAMILIES = {
-    "qwen2.5": Family(_CHATML.replace("THOUGHT", ""), "<|im_end|> <|im_start|>", 1),
-    "qwen3": Family(_CHATML.replace("THOUGHT", _THOUGHT), "<|im_end|> <|im_start|>", 1),
+    "qwen2.5": Family(_CHATML.replace("THOUGHT", ""), "<|im_end|> <|im_start|>"),
+    "qwen3": Family(_CHATML.replace("THOUGHT", _THOUGHT), "<|im_end|> <|im_start|>"),
     "llama3": Family(
-        _LLAMA3, "<|eot_id|> <|eom_id|> <|begin_of_text|> <|start_header_id|> <|end_header_id|> <|python_tag|>", 2
+        _LLAMA3, "<|eot_id|> <|eom_id|> <|begin_of_text|> <|start_header_id|> <|end_header_id|> <|python_tag|>"
     ),
-    "gpt-oss": Family(_HARMONY, "<|return|> <|call|> <|start|> <|end|> <|message|> <|channel|> <|constrain|>", 2),
-    "plain": Family(_PLAIN, "<|im_end|> <|im_start|>", 1),
+    "gpt-oss": Family(_HARMONY, "<|return|> <|call|> <|start|> <|end|> <|message|> <|channel|> <|constrain|>"),
+    "plain": Family(_PLAIN, "<|im_end|> <|im_start|>"),
 }
 
 
@@ -143,9 +142,11 @@ class Theatre:
     """Real runners, tools and formats around a `Script`."""
 
     def __init__(self, family, folder, template_args=None, sandbox=None, **agent):
-        save_tokenizer(family, folder)
+        """With no family, the folder has a tokenizer already."""
+        if family:
+            save_tokenizer(family, folder)
         self.tokenizer, self.config = Tokenizer(folder, template_args or {}), AgentConfig(**{"max_turns": 8} | agent)
-        self.ends, sandbox = tuple(range(FAMILIES[family].ends)), sandbox or SandboxConfig()
+        self.ends, sandbox = tuple(self.tokenizer.end_tokens(with_calls=True)), sandbox or SandboxConfig()
         tools = describe_tools(self.config, sandbox)
         self.spec = RunnerSpec(self.config, sandbox, self.tokenizer, tools, self.ends, 5000).checked()
         self.schemas, self.script = schemas_of(tools), Script(self.tokenizer, [])
