@@ -24,6 +24,14 @@ def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Too
     return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
 
 
+def loses_text(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = ()) -> bool:
+    """Whether the chat template leaves out what the assistant says beside a tool call."""
+    if not any(message.get("tool_calls") and message.get("content") for message in conversation.messages):
+        return False
+    tools = tools if conversation.tools is None else conversation.tools
+    return tokenizer.templated and tokenizer.turns.template.drops_text_beside_calls(tools)
+
+
 def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:
     """The text up to the end of one assistant message, and where the model's part of it lies."""
     origin, history, message = conversation.origin, conversation.messages[:index], conversation.messages[index]

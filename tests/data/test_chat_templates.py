@@ -182,6 +182,20 @@ def test_each_turns_reasoning_is_trained(previewed, template, turns):
     assert previewed([{"messages": messages}], sft=True, template=template)["rows"][0]["trained"] == turns
 
 
+@pytest.mark.parametrize("template", ["gemma4", "deepseek_r1_distill_v2", "laguna_v3"])
+def test_reasoning_that_the_answer_repeats_is_still_trained(previewed, template):
+    (row,) = previewed([{"messages": chat("2 + 3?", "<think>5</think>5")}], sft=True, template=template)["rows"]
+    assert row["trained"][0].count("5") == 2
+
+
+@pytest.mark.parametrize(("template", "notices"), [("llama3_1", 1), ("qwen3", 0), ("smollm2", 0)])
+def test_text_that_a_template_drops_beside_a_call_draws_a_notice(previewed, template, notices):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
+    messages = [*chat("a"), {"role": "assistant", "content": "One moment.", "tool_calls": calls}]
+    report = previewed([{"messages": messages}], sft=True, template=template)
+    assert len(report["notices"]) == notices == ("One moment." not in report["rows"][0]["trained"][0])
+
+
 OWN_MARKS = CHATML.replace(
     "{{ m.content }}", "{% if m.reasoning %}<hm>{{ m.reasoning }}</hm>{% endif %}{{ m.content }}"
 )

@@ -61,6 +61,15 @@ class ChatTemplate:
         """Whether the template lists tools, and writes calls and outputs. Otherwise megarl writes them as text."""
         return self._call_form is not None and probes.TOOL in self._probe_as_given([ASKING], True, probes.TOOLS)
 
+    def drops_text_beside_calls(self, tools: Tools) -> bool:
+        """Whether a message that has both text and tool calls loses its text, as with Llama 3.1's template."""
+        return self._drops_text_beside_calls and (self.takes_tools or not tools)
+
+    @cached_property
+    def _drops_text_beside_calls(self) -> bool:
+        written = self.probe([ASKING, CALLING | {"content": ANSWER}])
+        return probes.ARGUMENT in written and ANSWER not in written
+
     @cached_property
     def marks(self) -> Marks:
         """What opens and closes reasoning: the marks that the template or the vocabulary has, or else `<think>`."""

@@ -97,7 +97,8 @@ class TurnFormat:
         thought, plain = take_reasoning(message, marks)
         whole = self._after_header(before, history, message, tools)
         prefilled = before.text.removeprefix(before.header)
-        keeps_thought = thought is None or thought.strip() in whole.partition(marks.closing)[0]
+        reasoned = whole.partition(marks.closing)[0] if marks.closing in whole else ""
+        keeps_thought = thought is None or thought.strip() in reasoned
         if keeps_thought and whole.startswith(prefilled):
             return WrittenTurn(before.text, whole.removeprefix(prefilled))
 
@@ -106,7 +107,7 @@ class TurnFormat:
             if before.opens_reasoning:
                 return WrittenTurn(before.text, marks.closing + said)
             return WrittenTurn(before.text, said.lstrip() if before.text[-1].isspace() else said)
-        if keeps_thought and marks.closing in whole:
+        if keeps_thought:
             rest = whole.lstrip().removeprefix(marks.opening)
         else:
             said = self._empty_reasoning.sub("", self._after_header(before, history, plain, tools))

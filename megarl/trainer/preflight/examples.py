@@ -12,7 +12,7 @@ from megarl.data.conversations import Conversation, conversations_of
 from megarl.data.files.sources import Split
 from megarl.data.overlap import Keys, prompt_key
 from megarl.data.reading import Reading, dropped_notice, notices
-from megarl.data.supervised import to_trajectories
+from megarl.data.supervised import loses_text, to_trajectories
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.trainer.preflight.prompts import columns_of, new_reading
@@ -83,6 +83,10 @@ class ExampleMaker:
     def _tokenised(self, entry: ReadEntry) -> Iterator[tuple[Conversation, Example]]:
         for conversation in entry.conversations:
             try:
-                yield conversation, to_trajectories(conversation, self.tokenizer, self.tools)
+                example = to_trajectories(conversation, self.tokenizer, self.tools)
             except InputError as error:
                 entry.reading.reject(error)
+                continue
+            if loses_text(conversation, self.tokenizer, self.tools):
+                entry.reading.remarks["the chat template leaves out the assistant's text beside a tool call"] += 1
+            yield conversation, example
