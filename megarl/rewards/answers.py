@@ -19,6 +19,8 @@ _PUNCTUATION = re.compile(rf"(?![-./]\d)[{re.escape(string.punctuation)}]")  # a
 # Digits with dashes, slashes or colons alone are not enough: they may be a date, a time or an identifier.
 _FORMULA = re.compile(r"[\\^=<>√π²³°€£]|^[-(\[{]|\d ?[+*]|\b\d*[a-z] ?[-+*/] ?\w|^\d+[a-z]$|\d, ?-?\d|sqrt")
 _JOINER = re.compile(r"\\text\{ ?(?:or|and) ?\}| or | and ")
+_CORRECTED_TAG = re.compile(r"<answer>[^<]*</answer> *(?=<answer>)")  # Search-R1 scores the last tag alone
+_YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 _UNIT = re.compile(rf"(?<=\d) ?({UNITS}|[mgshL])$")
 
 
@@ -67,7 +69,7 @@ def exact_match(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked text, or else the whole reply, is one of the accepted answers."""
     if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None:
         raise InputError("the ground truth must be an answer, a list of them, or have such a `target`")
-    return _by_text(solution, _accepted(ground_truth), _bare_words)
+    return _by_text(_CORRECTED_TAG.sub("", solution), _accepted(ground_truth), _bare_words)
 
 
 def _accepted(ground_truth: Any) -> list[str]:
@@ -94,7 +96,9 @@ def _is_number(truth: str) -> bool:
 
 
 def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
-    """The result for a truth that is a choice's letter, a number with a unit, or a formula. None for plain words."""
+    """The result for a truth that is yes or no, a choice's letter, a measure or a formula. None for other words."""
+    if truth.casefold() in _YES_OR_NO:
+        return _yes_or_no(solution, truth.casefold())
     if re.fullmatch("[A-J]", truth):
         result = multiple_choice(solution, truth)
         return result | {"pred": result["pred"].lower()} if result["pred"] else None
@@ -107,6 +111,17 @@ def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
     if unit and given_unit and unit[1] != given_unit[1]:
         return None
     return _by_value(answer, [truth]) if answer.values else None
+
+
+def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
+    """BoolQ's `True` is answered by "Yes, it is.", but not by a reply that offers both words."""
+    marks = marks_in(solution)
+    text = " or ".join(listed_with(solution, marks, len(marks) - 1)) if marks else solution
+    opening = re.match(r"(yes|no|true|false)(?:[.,!:;]|$)", text := _normalised(text))
+    offered = re.findall(r"\b(yes|no|true|false)(?=[.,!:;?]|$| or\b)", text)
+    if opening is None or {_YES_OR_NO[word] for word in offered} != {_YES_OR_NO[truth]}:
+        return None
+    return {"score": 1.0, "pred": truth, "format": float(any(mark.kind != "phrase" for mark in marks))}
 
 
 def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:

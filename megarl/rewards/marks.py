@@ -94,8 +94,6 @@ def _are_listed(reply: str, first: Mark, second: Mark) -> bool:
         return False
     if not _BETWEEN_LISTED.fullmatch(between):
         return first.kind == second.kind == "box" and _OR_IN_ONE_SENTENCE.fullmatch(between) is not None
-    if first.kind == second.kind == "tag" and between == " " * len(between):
-        return False  # as Search-R1 scores it: a later tag corrects an earlier one
     return first.kind == second.kind or re.search(rf"(?i)\b{HEDGE}", between) is not None
 
 
@@ -131,7 +129,9 @@ def _after_hashes(reply: str) -> Iterator[Mark]:
         text, end = _what_follows(reply, hashes.end())
         opens_a_line = not _line_before(reply, hashes.start()).strip()
         # GSM8K's mark is also Markdown's heading, which has words or numbering in it and text under it.
-        is_title = re.match(r"[1-9][.)](?!\d)", text) or (_WORD.search(text) and not _NUMBER_AND_UNIT.fullmatch(text))
+        heads_working = len(text.split()) > 2 and re.search(r"\d ?=", reply[end : end + _LONGEST_LINE])
+        is_measure = _NUMBER_AND_UNIT.fullmatch(text) and not heads_working
+        is_title = re.match(r"[1-9][.)](?!\d)", text) or (_WORD.search(text) and not is_measure)
         if not (_STEP_HEADING.match(text) or (opens_a_line and is_title and reply[end:].strip())):
             yield Mark("hashes", text, hashes.start(), end)
 

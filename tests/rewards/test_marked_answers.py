@@ -308,3 +308,23 @@ def test_a_truth_is_read_with_the_decimal_mark_that_it_was_written_with(truth, r
     for answer in right + wrong:
         sources = ["default", "gsm8k"] if " " in answer else [*BY_VALUE, "sums"]
         assert scores(form.format(answer), truth, sources) == {answer in right}, answer
+
+
+@pytest.mark.parametrize(
+    ("reply", "truth", "expected"),
+    [
+        ("Yes", True, 1),
+        ("Answer: Yes, it is.", "yes", 1),
+        ("No. There is no such thing.", False, 1),
+        ("No, it is not.", True, 0),
+        ("Yes, or no.", True, 0),
+        ("Yes. No.", "yes", 0),
+        ("No idea.", False, 0),
+        ("<answer>4</answer><answer>5</answer>", 5, 0),
+        ("<answer>Rome</answer> <answer>Paris</answer>", "Paris", 0),
+        ("#### 2 apples each\nSo 3 * 2 = 6.", 6, 1),
+        ("#### 6 apples\nI hope that helps.", 6, 1),
+    ],
+)
+def test_yes_and_no_adjacent_tags_and_headings_with_a_number(reply, truth, expected):
+    assert score(data_source="default", solution_str=reply, ground_truth=truth) == expected
