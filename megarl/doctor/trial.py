@@ -49,7 +49,8 @@ def write_trial(
     miniature = find_architecture(str(folder / "model"), backend=recipe.actor.backend)
 
     tree = scaled.model_dump(mode="json")
-    tree["model"]["path"], tree["cluster"]["device"] = str(folder / "model"), device
+    tree["model"] |= {"path": str(folder / "model"), "chat_template": None}  # the miniature has a tokenizer of its own
+    tree["cluster"]["device"] = device
     tree["run"] |= {"dir": str(folder / "run"), "steps": STEPS, "save_every": 1, "keep_checkpoints": STEPS + 1}
     tree["run"] |= {"prompts_per_step": max(_MIN_PROMPTS, scaled.cluster.devices), "max_restarts": 0}
     prompt_tokens = min(_PROMPT_TOKENS, miniature.context // 2)

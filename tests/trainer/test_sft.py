@@ -137,7 +137,8 @@ async def test_the_loss_equals_transformers_and_the_result_is_a_model_for_rl(rec
         prepare_sft(recipe(*keys, "actor.max_tokens_per_microbatch=48", command="sft"), notices.notice), notices, Stop()
     )
     assert notices[0].startswith("Dropped 1 of 4 rows of data.train: over the 48 tokens")
-    assert notices[2] == "Supervised training does not use rollout, reward, data.max_prompt_tokens"
+    assert notices[2].startswith("Warning: 3 of the 3 prompts of data.val are also in data.train")
+    assert notices[3] == "Supervised training does not use rollout, reward, data.max_prompt_tokens"
 
     folder, (loss, norm) = tmp_path / "run", transformers_loss(model_folder("qwen3"))
     losses = column(folder, "val/loss")
