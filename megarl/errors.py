@@ -17,6 +17,10 @@ class DamagedError(InputError):
     """Stored weights or a checkpoint whose files are not as they were written."""
 
 
+class WholeFileError(InputError):
+    """A row shows that all of its file would be misread, so dropping the row is no cure."""
+
+
 class WorkerLostError(RunError):
     """A process died, or stalled past its deadline. New workers may well succeed."""
 
@@ -39,4 +43,4 @@ def located(origin: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise type(error)(f"{origin}: {error}") from None

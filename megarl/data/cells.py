@@ -10,6 +10,8 @@ from megarl.errors import InputError
 
 _LONGEST_LITERAL = 1 << 20
 _PYTHON_SPELLING = re.compile(r"""[^"']*'""")
+_PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_NUMPY_GAP = re.compile(r"array\(|[}'\d]\s+[{'\d]")  # Python would join `'a' 'b'` into one text
 
 
 def whole(value: Any) -> Any:
@@ -31,6 +33,8 @@ def parsed(text: str, column: str) -> Any:
     try:
         if is_python and len(text) > _LONGEST_LITERAL:
             raise ValueError(f"in Python's spelling it may have {_LONGEST_LITERAL >> 20} MiB")
+        if is_python and _NUMPY_GAP.search(_PYTHON_TEXT.sub("''", text)):
+            raise ValueError("it is an array as NumPy prints it, with no commas; save the table as JSONL or Parquet")
         value = ast.literal_eval(text.strip()) if is_python else json.loads(text)
         if too_deep(value):
             raise ValueError(TOO_DEEP)

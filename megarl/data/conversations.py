@@ -1,5 +1,6 @@
 """What a record means for supervised training: a conversation, and which of its messages are trained."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from megarl.data.files.sources import Split, find_files
 from megarl.data.messages import as_messages, is_trained, read_prompt
 from megarl.data.reading import Reading
 from megarl.data.rows import filled
-from megarl.data.shapes import Choices, answer_texts, ask
+from megarl.data.shapes import TRUTH_IN_PROMPT, Choices, answer_texts, ask, check_counts_from_zero, writes_the_answer
 from megarl.errors import InputError, located
 from megarl.trajectory import Messages, before_answer, prefill_of
 
@@ -52,13 +53,17 @@ def _conversation(origin: str, record: Record, columns: Columns) -> Conversation
         # A list of messages is the whole conversation, unless the recipe calls it the prompt of a response.
         is_whole = source == "messages" and not (columns.prompt and meanings.columns_for("response"))
         if not is_whole and not ("response" in fields and (source in fields or columns.template)):
-            raise InputError(f"a row needs `messages`, or `prompt` and `response`; this one has {filled(record)}")
+            named = meanings.columns_for("response") and (meanings.columns_for(source) or columns.template)
+            advice = "" if named else ". Name other columns with data.prompt_column and data.answer_column"
+            raise InputError(
+                f"a row needs `messages`, or `prompt` and `response`; this one has {filled(record)}{advice}"
+            )
         prompt, choices, left = ask(record, fields, meanings, columns.template, source)
         messages, first, prefill, remark = as_messages(prompt), 0, "", None
         if is_whole:
             left += tuple(meaning for meaning in ("prompt", "response") if meaning in fields)
         else:
-            response = _response(fields["response"], choices)
+            response = _response(fields["response"], messages, choices)
             if source == "messages" and prefill_of(messages) is not None:
                 messages, remark = before_answer(messages), _REPLACED
             elif (begun := prefill_of(messages)) is not None and response[0]["role"] == "assistant":
@@ -67,6 +72,10 @@ def _conversation(origin: str, record: Record, columns: Columns) -> Conversation
             messages, first = [*messages, *response], len(messages)
         trained = _trained(messages, first)
         prefill = prefill if trained[0] == first else ""
+        if columns.template and writes_the_answer(meanings):
+            remark = TRUTH_IN_PROMPT
+        elif any(_is_empty(messages[index]) for index in trained):
+            remark = "a trained message is empty, which teaches the model to say nothing"
         unused = (*meanings.unused, *meanings.columns_for(*left))
         return Conversation(origin, messages, trained, _tools(fields), prefill, unused, remark)
 
@@ -80,20 +89,36 @@ def _trained(messages: Messages, first: int) -> tuple[int, ...]:
     return trained
 
 
-def _response(value: Any, choices: Choices | None) -> Messages:
+def _is_empty(message: dict[str, Any]) -> bool:
+    return not (message.get("content") or "").strip() and not message.get("tool_calls")
+
+
+def _response(value: Any, prompt: Messages, choices: Choices | None) -> Messages:
     if isinstance(value, dict) and isinstance(texts := answer_texts(value), list) and texts:
         value = texts[0]
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        return as_messages(read_prompt(value, "response"))
+        if (reply := _reply(as_messages(read_prompt(value, "response")), prompt)) is None:
+            raise InputError("the messages of `response` must begin with the assistant's, or with the prompt's own")
+        return reply
     if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
         raise InputError("`response` must be text, or a list of messages")
-    if isinstance(value, str) and value.strip() and isinstance(listed := read_prompt(value, "response"), list):
-        return listed
+    # A table holds messages as JSON text. Any other JSON is what the model should write.
+    with contextlib.suppress(InputError):
+        if isinstance(listed := read_prompt(value, "response"), list) and (reply := _reply(listed, prompt)):
+            return reply
     return [{"role": "assistant", "content": _label(value, choices) if choices else as_text(value)}]
+
+
+def _reply(messages: Messages, prompt: Messages) -> Messages | None:
+    """The messages from the assistant's first on. Preference data repeats the prompt before them."""
+    asked = [message for message in prompt if message["role"] != "system"]
+    rest = messages[len(asked) :] if messages[: len(asked)] == asked else messages
+    return rest if rest and rest[0]["role"] == "assistant" else None
 
 
 def _label(value: str | float, choices: Choices) -> str:
     """MMLU gives the right choice by its index, and the prompt shows it under a letter."""
+    check_counts_from_zero(value, choices)
     text, labels = as_text(value), list(choices)
     if text in labels or not text.isdecimal() or int(text) >= len(labels):
         return text

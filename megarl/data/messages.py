@@ -16,7 +16,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
     **{role: role for role in ("developer", "ipython", "environment")},  # some templates have these of their own
 }
-_MASKS = ("loss_mask", "step_loss_mask", "weight", "train")
+_MASKS = ("loss_mask", "step_loss_mask", "weight", "train", "training", "train_on_turn")
 _OPENS_MESSAGES = re.compile(
     rf"""\s*\[\s*\{{\s*(["']content["']\s*:|[^{{}}]{{0,200}}["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'])""",
     re.IGNORECASE,

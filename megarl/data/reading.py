@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 from megarl.data.files.columns import Columns, Record
 from megarl.data.files.readers import read_records
-from megarl.errors import InputError
+from megarl.errors import InputError, WholeFileError
 
 _SHOWN = 3
 _HOPELESS = 100  # a file that opens with so many bad rows has the wrong columns, and is not read to its end
@@ -43,6 +43,8 @@ class Reading:
             for origin, record in read_records(file, columns, self._count_bad):
                 try:
                     row = interpret(origin, record)
+                except WholeFileError:
+                    raise
                 except InputError as error:
                     self._count_bad(error)
                     continue

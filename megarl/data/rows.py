@@ -1,5 +1,6 @@
 """What a record means for reinforcement learning: a prompt, and what its scorer is told."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.data.cells import as_text, structured, whole
-from megarl.data.files.columns import Columns, Meanings, Record
-from megarl.data.messages import as_messages
+from megarl.data.files.columns import Columns, Record
+from megarl.data.messages import as_messages, read_prompt
 from megarl.data.reading import Reading
-from megarl.data.shapes import answer_texts, ask
+from megarl.data.shapes import TRUTH_IN_PROMPT, answer_texts, ask, writes_the_answer
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Messages, Prompt, prefill_of
 
@@ -21,7 +22,6 @@ _ANSWERED = (
     "the assistant's last message is left out of the prompt, and is the ground truth if the row has no other. "
     "To have the model continue it, call the column `prompt`"
 )
-_TOLD = "data.prompt_template writes the ground truth into the prompt. For a literal brace, write it twice"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def to_row(origin: str, record: Record, columns: Columns = _USUAL) -> Row:
     try:
         return _row(origin, record, columns)
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise type(error)(f"{origin}: {error}") from None
 
 
 def filled(record: Record) -> str:
@@ -75,18 +75,19 @@ def _row(origin: str, record: Record, columns: Columns) -> Row:
         left += ("answer",)
     if "reference" in fields:
         truth = _reference(fields["reference"])
+        left += ("reference",) if truth is None else ()
 
     unused = meanings.unused + tuple(meanings.columns_for(*left)) if left else meanings.unused
     added, remark = {name.strip(): whole(record[name]) for name in unused}, None
-    if choices:
+    if choices and extra_info.keys().isdisjoint(("choices", "choice_labels")):
         added |= {"choices": list(choices.values()), "choice_labels": list(choices)}
     if isinstance(prompt, list) and (last_said := prefill_of(prompt)) is not None:
         remark = _PREFILLED
         if source == "messages" and len(prompt) > 1:
             prompt, truth, remark = prompt[:-1], last_said if truth is None else truth, _ANSWERED
             added["last_message"] = last_said
-    if columns.template and _writes_the_truth(meanings):
-        remark = _TOLD
+    if columns.template and writes_the_answer(meanings):
+        remark = TRUTH_IN_PROMPT
     return Row(
         origin,
         prompt,
@@ -102,14 +103,11 @@ def _row(origin: str, record: Record, columns: Columns) -> Row:
 
 def _reference(value: Any) -> Any:
     """The ground truth in a column that was made for another use, such as TRL's `completion`."""
-    if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
-        return value[-1]["content"]
+    if isinstance(value, list) and value and isinstance(value[-1], dict) and {"role", "from"} & value[-1].keys():
+        with contextlib.suppress(InputError):
+            return prefill_of(as_messages(read_prompt(value, "the reference")))
+        return None
     return whole(answer_texts(value))
-
-
-def _writes_the_truth(meanings: Meanings) -> bool:
-    truths = meanings.columns_for("ground_truth", "answer", "reference")
-    return any(column in truths for column in meanings.in_template.values())
 
 
 def _as_object(fields: Record, column: str) -> Record:

@@ -1,5 +1,6 @@
 """A prompt from a row's columns: an instruction with its input, a question with its context or choices, a history."""
 
+import contextlib
 import json
 import re
 import string
@@ -9,10 +10,15 @@ from megarl.data.cells import as_text, structured
 from megarl.data.files.columns import VISUAL, Meanings, Record, plain_name
 from megarl.data.messages import NO_VISION, as_messages, read_prompt
 from megarl.data.prompt_template import fill
-from megarl.errors import InputError
+from megarl.errors import InputError, WholeFileError
 from megarl.trajectory import Messages
 
 Choices = dict[str, str]  # texts by label
+TRUTH_IN_PROMPT = "data.prompt_template writes the answer into the prompt. For a literal brace, write it twice"
+_ANSWERS = ("ground_truth", "answer", "reference", "response")  # the meanings of columns that hold one
+_CHOICE_LISTS = ("choices", "options", "endings")
+_LABEL = re.compile(r"\(?(?:[A-Za-z]|\d{1,2})\)?")
+_LABELLED_TEXT = re.compile(r"\s*\(?[Aa1] ?[.):].*(?<!\w)[Bb2] ?[.):]", re.DOTALL)
 _PARTS = frozenset(("input", "context", "choices", "history", "system", *VISUAL))
 
 
@@ -34,20 +40,45 @@ def ask(record: Record, fields: Record, meanings: Meanings, template: str | None
         raise InputError(NO_VISION)
     in_template = {meanings.of[name][0] for name in meanings.in_template.values() if name in meanings.of}
     parts = {name: value for name, value in fields.items() if name in _PARTS - in_template and not _is_blank(value)}
+    doubtful: tuple[str, ...] = ()
     if isinstance(prompt, str):
         if not template:
+            if any(outer == "choices" and inner for outer, inner in meanings.of.values()) and not _picks_one(fields):
+                parts.pop("choices", None)
+                doubtful = ("choices",)
             prompt, choices = _question(prompt, parts)
         if history := _history(parts.get("history")):
             prompt = [*history, *as_messages(prompt)]
             del parts["history"]
     if isinstance(parts.get("system"), str) and as_messages(prompt)[0]["role"] != "system":
         prompt = [{"role": "system", "content": parts.pop("system")}, *as_messages(prompt)]
-    return Asked(prompt, choices, tuple(name for name in parts if name not in VISUAL))
+    return Asked(prompt, choices, (*doubtful, *(name for name in parts if name not in VISUAL)))
 
 
 def answer_texts(value: Any) -> Any:
     """SQuAD's `answers` hold the accepted texts beside their positions."""
     return value["text"] if isinstance(value, dict) and isinstance(value.get("text"), list) else value
+
+
+def writes_the_answer(meanings: Meanings) -> bool:
+    """Whether `data.prompt_template` names the column of the ground truth or the response."""
+    return not set(meanings.in_template.values()).isdisjoint(meanings.columns_for(*_ANSWERS))
+
+
+def check_counts_from_zero(answer: Any, choices: Choices) -> None:
+    """An index is counted from 0, as in MMLU. Raises WholeFileError for one that shows a file to count from 1."""
+    if (text := as_text(answer)) == str(len(choices)) and text not in (*choices, *choices.values()):
+        raise WholeFileError(
+            f"the answer is {text}, of {text} choices, so the file seems to count them from 1; "
+            "write its answers as letters, or count from 0"
+        )
+
+
+def _picks_one(fields: Record) -> bool:
+    """Whether the answer shows columns `A`, `B`, ... to be choices. They might as well be the numbers of a sum."""
+    answer = as_text(next((fields[name] for name in _ANSWERS if name in fields), None)).strip()
+    choices = fields.get("choices", {})
+    return answer.strip("().").upper() in choices or (answer in choices.values() and not re.match(r"\W*\d", answer))
 
 
 def _question(text: str, parts: Record) -> tuple[str, Choices | None]:
@@ -57,12 +88,12 @@ def _question(text: str, parts: Record) -> tuple[str, Choices | None]:
         del parts["context"]
     if "input" in parts:
         text = f"{text}\n\n{_as_written('', parts.pop('input'))}"
-    if "choices" not in parts:
+    given = parts.get("choices")
+    if isinstance(given, str) and _LABELLED_TEXT.match(given):
+        return f"{text}\n\n{parts.pop('choices')}", None
+    if (choices := _choices(given)) is None:
         return text, None
-    given = structured(parts.pop("choices"), "choices", "[")
-    if isinstance(given, str) and not given.lstrip().startswith("{"):
-        return f"{text}\n\n{given}", None
-    choices = _choices(given)
+    del parts["choices"]
     listed = all(re.search(rf"\b{re.escape(label)}[.):]\s*{re.escape(own)}", text) for label, own in choices.items())
     return text if listed else f"{text}\n\n{_lines(choices)}", choices
 
@@ -73,9 +104,9 @@ def _paragraphs(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _choices(given: Any) -> Choices:
-    """From a list of texts, an object of texts by label, or ARC's object of two lists."""
-    given = structured(given, "choices", "{")
+def _choices(given: Any) -> Choices | None:
+    """From a list of texts, an object of texts by label, or ARC's object of two lists. None for anything else."""
+    given = structured(structured(given, "choices", "{"), "choices", "[")
     if isinstance(given, dict) and isinstance(given.get("text"), list) and isinstance(given.get("label"), list):
         labels, texts = given["label"], given["text"]
     elif isinstance(given, dict):
@@ -86,7 +117,9 @@ def _choices(given: Any) -> Choices:
         texts = given if isinstance(given, list) else []
         labels = list(string.ascii_uppercase[: len(texts)])
     if len(texts) < 2 or len(set(map(as_text, labels))) != len(texts) or any(isinstance(t, list | dict) for t in texts):
-        raise InputError(f"the choices must be 2 to 26 texts, and are {given!r:.200}; or set data.prompt_template")
+        return None
+    if not all(_LABEL.fullmatch(as_text(label)) for label in labels):
+        return None
     choices = dict(zip(map(as_text, labels), map(as_text, texts), strict=True))
     own_labels = {label: re.match(rf"\(?{re.escape(label)}[.):]\s*", text) for label, text in choices.items()}
     if all(own_labels.values()):  # as in AQuA: "A)21"
@@ -100,12 +133,11 @@ def _lines(choices: Choices) -> str:
 
 def _history(given: Any) -> Messages | None:
     """Earlier turns, as messages or as LLaMA-Factory's pairs. None for anything else, such as a patient's history."""
-    given = structured(given, "history", "[[") if isinstance(given, str) else given
-    if isinstance(given, str) and given.lstrip().startswith("[{"):
-        given = read_prompt(given, "history")
+    with contextlib.suppress(InputError):  # text may open with a bracket
+        given = structured(given, "history", "[")
     if not isinstance(given, list):
         return None
-    if all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+    if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in given):
         turns = ((role, text) for pair in given for role, text in zip(("user", "assistant"), pair, strict=True))
         given = [{"role": role, "content": text} for role, text in turns]
     if not all(isinstance(item, dict) and ("role" in item or "from" in item) for item in given):
@@ -118,18 +150,26 @@ def _filled(template: str, record: Record, meanings: Meanings) -> tuple[str, Cho
     text = fill(template, values, _as_written)
     if all(map(_is_blank, values.values())):
         raise InputError(f"data.prompt_template has nothing to write: {', '.join(values)} is empty")
-    listed = (value for name, value in values.items() if _are_choices(name, value) and f"{{{name}}}" in template)
-    return text, next((_choices(structured(value, "choices", "[")) for value in listed), None)
+    return text, next(filter(None, (_shown_choices(template, name, value) for name, value in values.items())), None)
 
 
-def _are_choices(column: str, value: Any) -> bool:
-    is_list = isinstance(value, list | dict) or (isinstance(value, str) and value.lstrip().startswith(("[", "{")))
-    return is_list and plain_name(column) in ("choices", "options")
+def _shown_choices(template: str, column: str, value: Any) -> Choices | None:
+    """The choices that a template writes: as `{choices}`, or one by one after labels, as in `A) {endings[0]}`."""
+    if f"{{{column}}}" in template:
+        return _choices(value) if plain_name(column) in _CHOICE_LISTS else None
+    found = re.findall(rf"(?<!\w)(\w)[.):] *\{{{re.escape(column)}\[(\d+)]}}", template)
+    in_order = isinstance(value, list) and [int(index) for _, index in found] == list(range(len(value)))
+    return _choices({label: value[int(index)] for label, index in found}) if in_order else None
 
 
 def _as_written(column: str, value: Any) -> str:
-    if _are_choices(column, value):
-        return _lines(_choices(structured(value, "choices", "[")))
+    if plain_name(column) in _CHOICE_LISTS and (choices := _choices(value)):
+        return _lines(choices)
+    if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "content"} <= value[0].keys():
+        raise InputError(
+            f"data.prompt_template takes text, and `{column}` holds messages; "
+            f"write {{{column}[0][content]}} for the first"
+        )
     if isinstance(value, list | dict):
         return _paragraphs(value) or json.dumps(value, ensure_ascii=False, default=str)
     return as_text(value)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from megarl.data.chat.reasoning import THINK
 from megarl.data.conversations import Conversation
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
@@ -36,16 +37,25 @@ def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: T
     """The text up to the end of one assistant message, and where the model's part of it lies."""
     origin, history, message = conversation.origin, conversation.messages[:index], conversation.messages[index]
     context, turn = tokenizer.written_turn(origin, history, message, tools)
-    for call in message.get("tool_calls") or []:
-        if (name := str(call.get("function", call).get("name", ""))) not in turn:
-            raise InputError(f"{origin}: the chat template leaves out the call to {name} in message {index + 1}")
-    start = len(context)
+    names = [str(call.get("function", call).get("name", "")) for call in message.get("tool_calls") or []]
+    for name in names:
+        if turn.count(name) < names.count(name):
+            raise InputError(f"{origin}: the chat template leaves out a call to {name} in message {index + 1}")
     if index == conversation.trained[0] and conversation.prefill:
-        begun = tokenizer.prompt_text(
-            origin, [*history, message | {"content": conversation.prefill, "tool_calls": []}], tools
+        prompt = tokenizer.prompt_text(
+            origin, [*history, {"role": "assistant", "content": conversation.prefill}], tools
         )
-        start = max(start, len(begun)) if (context + turn).startswith(begun) else start
-    return context + turn, (start, len(context) + len(turn))
+        rest = (context + turn).removeprefix(prompt) if (context + turn).startswith(prompt) else None
+        context, turn = prompt, rest or _after_prefill(origin, turn, conversation.prefill)
+    return context + turn, (len(context), len(context) + len(turn))
+
+
+def _after_prefill(origin: str, turn: str, prefill: str) -> str:
+    """For a template that writes a finished turn's beginning otherwise than an unfinished one's."""
+    last_words = prefill.rpartition(THINK.closing)[2].lstrip().removeprefix(THINK.opening).lstrip()
+    if not last_words or last_words not in turn:
+        raise InputError(f"{origin}: the chat template does not continue the prompt's last message with the response")
+    return turn.partition(last_words)[2]
 
 
 def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Trajectory:

@@ -47,6 +47,9 @@ class Tokenizer:
         self._frames: dict[tuple[Any, ...], int | None] = {}
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        if template_file is not None and not self.turns.template.probe([{"role": "user", "content": "?"}], True):
+            opened = [{"role": "system", "content": "?"}, {"role": "user", "content": "?"}]
+            self.render(f"model.chat_template={template_file}", opened, True)  # raises, unless it needs that opening
 
     @cached_property
     def turns(self) -> TurnFormat:

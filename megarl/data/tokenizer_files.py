@@ -55,6 +55,8 @@ def read_template(file: Path) -> str:
             raise ValueError("it is too large for a chat template")
         text = "".join(chunks_of(file))
         template = json.loads(text)["chat_template"] if file.suffix == ".json" else text
+        if isinstance(template, list):  # of named templates
+            template = {entry["name"]: entry["template"] for entry in template}["default"]
     except (KeyError, TypeError):
         template = None
     except (OSError, ValueError) as error:

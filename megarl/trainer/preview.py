@@ -9,6 +9,7 @@ import numpy as np
 
 from megarl.agents.tools.toolbox import describe_tools, schemas_of
 from megarl.config.schema import Recipe
+from megarl.data.chat.reasoning import THINK
 from megarl.data.overlap import overlap_warnings
 from megarl.data.reading import Reading, unused_columns
 from megarl.data.tokenizer import Tokenizer, Tools
@@ -16,7 +17,7 @@ from megarl.errors import InputError
 from megarl.rewards.terms import Score
 from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
-from megarl.trajectory import Prompt, Trajectory
+from megarl.trajectory import Prompt, Trajectory, prefill_of
 from megarl.weights.files.folder import fetch_settings, find_architecture
 
 ROWS_READ = 5000  # of each entry of `data.train` and `data.val`, unless all are asked for
@@ -118,6 +119,14 @@ class _Preview:
             self.notice("The reward leaves out reward.model, which needs its weights")
         if reward.judge is not None and reward.judge.url is None:
             self.notice("The reward leaves out reward.judge, which needs its weights")
+        tokens = self.tokenizer.encode(answer)
+        turns = (self.tokenizer.turn_text(prompt.tokens, tokens, prefill_of(prompt.messages)) for prompt in prompts)
+        if any(thought and not said.strip() for said, thought in map(self.tokenizer.answer_and_reasoning, turns)):
+            closing = self.tokenizer.turns.marks.closing if self.tokenizer.templated else THINK.closing
+            self.notice(
+                "All of --answer is reasoning, which the built-in scorers do not read. The prompt may open it: "
+                f"write {closing} before the answer, as the model would"
+            )
         async with running_scorers(self.recipe, self.tokenizer) as scoring:
             return [await scoring.score_text(prompt, answer) for prompt in prompts]
 
@@ -125,7 +134,7 @@ class _Preview:
 def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all: bool) -> Report:
     """The first `shown` rows of `data.train` that a run would keep, and what it would say of all. Raises InputError."""
     notices: list[str] = []
-    tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path))
+    tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path), notices.append)
     try:
         context = find_architecture(recipe.model.path, backend=recipe.actor.backend).context
     except InputError as error:

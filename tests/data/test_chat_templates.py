@@ -127,6 +127,7 @@ async def test_a_base_model_stops_after_sft_when_transformers_serves_it(recipe, 
     [
         ("chatml.jinja", CHATML.encode()),
         ("chatml.txt", CHATML.replace("\n", "\r\n").encode("utf-16")),
+        ("named.json", json.dumps({"chat_template": [{"name": "default", "template": CHATML}]}).encode()),
         ("tokenizer_config.json", json.dumps({"chat_template": CHATML}).encode("utf-8-sig")),
     ],
 )
@@ -146,7 +147,7 @@ def test_a_chat_template_of_ones_own_is_used_and_exported(recipe, tmp_path, own,
     [
         (None, "cannot read model.chat_template"),
         ("User: {prompt}", "holds no chat template"),
-        ("{% for m in messages %}", "the chat template failed"),
+        ("{% for m in messages %}", r"own\.jinja: the chat template failed"),
         ("{{ messages | length }}", "leaves out message 1"),
     ],
 )
@@ -267,6 +268,32 @@ def test_a_prefilled_answer_is_scored_whole_and_only_its_rest_is_trained(preview
     assert [row["reward"] for row in previewed(rows, answer="5}, not 6")["rows"]] == [1, 0]
     (row,) = previewed([{"prompt": chat("2 + 3?", "It is"), "response": " 5."}], sft=True)["rows"]
     assert row["prompt"].endswith("assistant\nIt is") and row["trained"] == [" 5.<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "prefill", "rest", "trained"),
+    [
+        ("qwen3", "<think>Let me", " go</think>4", " go\n</think>\n\n4<|im_end|>"),
+        ("olmo3_think", "So", " 4", f" 4{EOS}"),
+    ],
+)
+def test_sft_goes_on_from_a_prefill_as_generation_would(previewed, template, prefill, rest, trained):
+    rows = [{"prompt": chat("2 + 2?", prefill), "response": rest}]
+    (taught,), (asked,) = (previewed(rows, sft=sft, template=template)["rows"] for sft in (True, False))
+    assert (taught["prompt"], taught["trained"]) == (asked["prompt"], [trained])
+
+
+def test_a_second_call_that_the_template_would_drop_is_refused(previewed):
+    calls = [{"type": "function", "function": {"name": "weather", "arguments": {"at": at}}} for at in ("Paris", "Rome")]
+    messages = [*chat("a"), {"role": "assistant", "content": "", "tool_calls": calls}]
+    with pytest.raises(InputError, match="leaves out a call to weather"):
+        previewed([{"messages": messages}], sft=True, template="gptoss")
+
+
+def test_a_misspelt_template_argument_and_an_answer_inside_reasoning_draw_notices(previewed):
+    keys = "data.chat_template_args={enable_thinkng: false}"
+    misspelt, unread = previewed([{"prompt": "a", "answer": 4}], keys, answer="4", template="qwen3_5_think")["notices"]
+    assert misspelt.endswith("enable_thinkng; did you mean enable_thinking?") and "write </think> before" in unread
 
 
 SKIPS_SYSTEM = CHATML.replace("in messages", "in messages if m.role != 'system'")

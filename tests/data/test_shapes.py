@@ -9,6 +9,7 @@ from megarl.config.loading import load_recipe
 from megarl.config.verl.translation import translate
 from megarl.data.conversations import read_conversations
 from megarl.data.files.columns import Columns
+from megarl.data.files.splits import names_in_split
 from megarl.data.rows import to_row
 from megarl.errors import InputError
 from megarl.rewards import score
@@ -81,6 +82,8 @@ LETTERED = "Which?\n\nA. red\nB. blue"
         ),
         ({"prompt": "And?", "history": json.dumps(chat("Hi", "Hello"))}, chat("Hi", "Hello", "And?"), None),
         ({"prompt": chat("Hi"), "completion": chat("Hello", roles=["assistant"])}, chat("Hi"), "Hello"),
+        ({"prompt": "Hi", "messages": chat("Hi", "Hello")}, "Hi", "Hello"),
+        ({"question": "Which?", "options": "a ) red , b ) blue"}, "Which?\n\na ) red , b ) blue", None),
         ({"messages": chat("Hi"), "answer": 1}, chat("Hi"), 1),
         (
             {"prompt": [{"role": "Human", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}]},
@@ -137,6 +140,10 @@ def test_the_scorer_knows_which_label_the_prompt_gave_the_right_choice(record, r
             {"history": "No fever.", "context": {"b": 1}},
         ),
         ({"prompt": [system("a"), *chat("b")], "system": "c"}, {}, {"system": "c"}),
+        ({"question": "3 - 2?", "a": 3, "b": 2, "answer": 1}, {}, {"a": 3, "b": 2}),
+        ({"question": "The larger?", "a": "3", "b": "2", "answer": "3"}, {}, {"a": "3", "b": "2"}),
+        ({"question": "a", "options": "fast", "history": [[1, 2]]}, {}, {"options": "fast", "history": [[1, 2]]}),
+        ({"question": "a", "options": {"timeout": 5, "tries": 2}}, {}, {"options": {"timeout": 5, "tries": 2}}),
         ({"problem": "a", "answer": 1, "solution": "b"}, {}, {"solution": "b"}),
         ({"prompt": "a", "reward_model": {"ground_truth": 1}, "answer": "b"}, {}, {"answer": "b"}),
     ],
@@ -201,17 +208,51 @@ def test_a_prompt_template_from_the_command_line(template, prompt):
         ("{question.__class__}", "no column 'question.__class__'"),
         ("{question:>999999999}", "has a `:` or `!`"),
         ("question", "names no column"),
+        ("{chat}", r"holds messages; write \{chat\[0\]\[content\]\}"),
         ("{question[5]}", r"asks for \[5\]"),
     ],
 )
 def test_a_wrong_prompt_template_is_explained(template, message):
     with pytest.raises(InputError, match=message):
-        to_row("row", {"question": "Who?"}, Columns(template=template))
+        to_row("row", {"question": "Who?", "chat": chat("Hi")}, Columns(template=template))
 
 
-def test_a_prompt_template_that_writes_the_ground_truth_draws_a_notice():
-    row = to_row("row", {"question": "Who?", "answer": "Ann"}, Columns(template=r"{question} Use \boxed{answer}."))
-    assert "writes the ground truth into the prompt" in row.remark
+@pytest.mark.parametrize("sft", [False, True])
+def test_a_prompt_template_that_writes_the_answer_draws_a_notice(previewed, sft):
+    report = previewed(
+        [{"question": "Who?", "answer": "Ann"}], r"data.prompt_template={question} \boxed{answer}", sft=sft
+    )
+    assert "writes the answer into the prompt" in report["notices"][0]
+
+
+@pytest.mark.parametrize("template", ["{ctx}\n{endings}", "{ctx} A) {endings[0]} B) {endings[1]}"])
+def test_choices_in_a_prompt_template_are_scored_by_their_labels(template):
+    row = to_row("row", {"ctx": "She", "endings": ["ran.", "sat."], "label": "1"}, Columns(template=template))
+    told = {"data_source": row.data_source, "ground_truth": row.ground_truth, "extra_info": row.extra_info}
+    assert [score(solution_str=f"Answer: {label}", **told) for label in "AB"] == [0, 1]
+
+
+@pytest.mark.parametrize("sft", [False, True])
+def test_choices_that_are_counted_from_one_are_refused_even_when_dropping(previewed, sft):
+    rows = [{"question": "Which?", "choices": ["red", "blue"], "answer": answer} for answer in (1, 2)]
+    with pytest.raises(InputError, match=r"line 2: .*count them from 1"):
+        previewed(rows, "data.bad_rows=drop", sft=sft)
+
+
+def test_an_empty_response_draws_a_notice(tmp_path):
+    assert "is empty" in conversation(tmp_path, {"prompt": "a", "response": ""}).remark
+
+
+def test_a_markdown_table_has_no_row_of_dashes(previewed):
+    report = previewed("| question | answer |\n|---|:-:|\n| 2 + 2? | 4 |\n")
+    assert [row["ground_truth"] for row in report["rows"]] == ["4"]
+
+
+def test_joined_and_plural_names_of_test_files_are_not_trained_on():
+    assert names_in_split("folder", ["mathtest500.jsonl", "mathtrain.jsonl"], "train") == ["mathtrain.jsonl"]
+    assert names_in_split("folder", ["unit_tests.jsonl"], "train") == ["unit_tests.jsonl"]
+    with pytest.raises(InputError, match="list those to read"):
+        names_in_split("folder", ["data.jsonl", "evals.jsonl"], "train")
 
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
@@ -256,6 +297,12 @@ CALLED = [
             chat("a", "b", "Translate.\n\nHello", "Bonjour"),
             (3,),
         ),
+        ({"prompt": "Hi", "response": chat("Hi", "Ho")}, chat("Hi", "Ho"), (1,)),
+        (
+            {"input": "Write a chat.", "target": json.dumps(chat("a", "b"))},
+            chat("Write a chat.", json.dumps(chat("a", "b"))),
+            (1,),
+        ),
         ({"question": "Which?", "choices": ["red", "blue"], "answer": 1}, chat(LETTERED, "B"), (1,)),
         (
             {"question": "Who?", "context": "Ann came.", "answers": {"text": ["Ann"]}},
@@ -289,7 +336,13 @@ def test_a_masked_message_is_context_only(previewed, mask):
         ({"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b")}, "vision models"),
         ({"messages": chat("a", "b"), "images": ["a.png"]}, "vision models"),
         ({"messages": chat([{"type": "input_audio"}], "b")}, "a part of type 'input_audio'"),
-        ({"question": "Which?", "choices": "['red' 'blue']", "answer": "A"}, "2 to 26 texts"),
+        ({"question": "Which?", "choices": "['red' 'blue']", "answer": "A"}, "an array as NumPy prints it"),
+        (
+            {"messages": "[{'role': 'user', 'content': 'a'}\n {'role': 'assistant', 'content': 'b'}]"},
+            "as NumPy prints it",
+        ),
+        ({"prompt": "a", "response": chat("b", "c")}, "must begin with the assistant's"),
+        ({"prompt": "a", "reply": "b"}, "Name other columns with data.prompt_column and data.answer_column"),
     ],
 )
 def test_a_bad_conversation_is_named(tmp_path, row, message):

@@ -102,7 +102,7 @@ class Columns:
         if messages:
             response = header.choose("answer", self.answer, _RESPONSE[:1])
             return {"messages": messages, "prompt": header.first(_PROMPT[:1]), "response": response}
-        response = header.choose("answer", self.answer, _RESPONSE) or header.first(_ANSWER_KEYS)
+        response = header.choose("answer", self.answer, _RESPONSE) or header.first((*_ANSWER_KEYS, "target"))
         return self._prompt(header) | {"response": response}
 
     def _for_rl(self, header: "_Header") -> dict[str, str | None]:
@@ -115,7 +115,8 @@ class Columns:
         both = header.plain.keys() >= set(_ANSWER[:2])  # of those two, neither wins
         if answer := header.choose("answer", None, ("", *_ANSWER[:2]) if both else _ANSWER):
             return {"answer": answer} | prompt
-        return prompt | {"reference": header.first(_ANSWER_KEYS + _RESPONSE)}
+        conversation = () if "messages" in prompt else _CONVERSATION
+        return prompt | {"reference": header.first(_ANSWER_KEYS + _RESPONSE + conversation)}
 
     def _prompt(self, header: "_Header") -> dict[str, str | None]:
         if self.template:

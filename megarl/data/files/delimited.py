@@ -16,6 +16,7 @@ from megarl.errors import InputError
 _THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _TOTALS = ("Total", "TOTAL", "Total:", "Grand Total")
 _FIGURE = re.compile(r"\W*\d|=")  # how a number, an amount or a formula starts
+_MARKDOWN_RULE = re.compile(r"[-:]{4,}")  # the line under the header of a Markdown table
 _BAD_QUOTES = "a cell that begins with a double quote must end with one, and have those inside it doubled"
 
 
@@ -31,6 +32,8 @@ def _read_delimited(path: Path, columns: Columns, on_bad_row: BadRowHandler, usu
     for origin, cells in rows:
         if table.is_header(cells):  # joined files repeat it, perhaps in another order
             table = _Table(origin, cells, header.delimiter, columns)
+        elif header.delimiter == "|" and _MARKDOWN_RULE.fullmatch("".join(cells)):
+            continue
         elif fault := table.fault_in(cells):
             on_bad_row(InputError(f"{origin}: {fault}"))
         else:

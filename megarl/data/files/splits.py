@@ -66,7 +66,10 @@ def _split_words(name: str, names: set[str]) -> list[str]:
     """The words for splits in a name, in order. One joined to another word counts if it tells two names apart."""
     if words := [word for word in _WORD.findall(_CAMEL_HUMP.sub(" ", name).lower()) if word in _KIND_OF]:
         return words
-    for word in (word for word in _KIND_OF if word in name):  # `gsm8ktrain` and `gsm8ktest`
-        if any(name.replace(word, other) in names for other in _KIND_OF if _KIND_OF[other] != _KIND_OF[word]):
+    if plural := re.match(r"(test|eval)s\.", name.lower()):  # alone: `unit_tests` may well be for training
+        return [plural[1]]
+    for word in (word for word in _KIND_OF if word in name):  # `mathtrain` and `mathtest500`
+        siblings = tuple(name.partition(word)[0] + other for other in _KIND_OF if _KIND_OF[other] != _KIND_OF[word])
+        if any(other_name.startswith(siblings) for other_name in names):
             return [word]
     return []

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -21,8 +22,9 @@ from megarl.data.files.sources import Split, find_files
 from megarl.data.prompt_table import Block, Entry, Part, PromptTable, cached, in_memory, write_table
 from megarl.data.reading import Reading, dropped_notice, notices
 from megarl.data.rows import Row, to_row
+from megarl.data.shapes import check_counts_from_zero
 from megarl.data.tokenizer import Tokenizer, Tools
-from megarl.errors import InputError
+from megarl.errors import InputError, did_you_mean
 from megarl.rewards.scorers import evaluate
 from megarl.trajectory import Prompt
 
@@ -54,9 +56,15 @@ def columns_of(recipe: Recipe, supervised: bool = False) -> Columns:
     return Columns(recipe.data.prompt_column, recipe.data.answer_column, supervised, recipe.data.prompt_template)
 
 
-def tokenizer_of(recipe: Recipe, folder: Path) -> Tokenizer:
+def tokenizer_of(recipe: Recipe, folder: Path, notice: Callable[[str], None]) -> Tokenizer:
     """The actor's, with the recipe's chat template and its arguments. Raises InputError."""
-    return Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template)
+    tokenizer = Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template)
+    words = set(re.findall(r"\w+", tokenizer.template))
+    for name in (name for name in recipe.data.chat_template_args if name not in words):
+        notice(
+            f"Warning: the chat template does not read data.chat_template_args.{name}{did_you_mean(name, words, 0.8)}"
+        )
+    return tokenizer
 
 
 @dataclass(frozen=True)
@@ -213,10 +221,13 @@ def _checked(row: Row, recipe: Recipe) -> Row:
         if loop != SINGLE_TURN and agent.multi_turn:
             interaction_of(agent, row.extra_info)
         if recipe.reward.uses_built_in:
+            if row.stated and "choice_labels" in row.extra_info and "choice_labels" not in row.stated[1]:
+                shown = zip(row.extra_info["choice_labels"], row.extra_info["choices"], strict=True)
+                check_counts_from_zero(row.ground_truth, dict(shown))
             evaluate(
                 data_source=row.data_source, solution_str="", ground_truth=row.ground_truth, extra_info=row.extra_info
             )
     except InputError as error:
-        raise InputError(f"{row.origin}: {error}") from None
+        raise type(error)(f"{row.origin}: {error}") from None
     decided = loop if loop != SINGLE_TURN and agent.multi_turn else None  # with no tools, the tool loop is one turn
     return row if decided == row.loop else replace(row, loop=decided)
