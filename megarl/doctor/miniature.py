@@ -16,8 +16,7 @@ from megarl.config.loading import RECIPES
 from megarl.errors import InputError
 from megarl.weights.architecture import Architecture, Experts
 from megarl.weights.families import read_architecture
-from megarl.weights.files.folder import PREDICTION_LAYERS, find_architecture, read_json
-from megarl.weights.files.hub import download
+from megarl.weights.files.folder import PREDICTION_LAYERS, fetch_config, find_architecture, read_json
 
 Config = dict[str, Any]
 
@@ -57,10 +56,7 @@ def read_config(path: str, key: str, backend: str, notice: Callable[[str], None]
             raise
         notice(f"{error}. Its sizes are taken from the shipped recipes, without its other settings")
         return shipped, read_architecture(shipped)
-    if not Path(path).is_dir():
-        path = str(download(path, f"the hub did not serve {key}={path}", allow_patterns=["config.json"]))
-    in_checkpoint = Path(path, "actor/config.json")
-    return read_json(in_checkpoint if in_checkpoint.is_file() else Path(path, "config.json")), architecture
+    return read_json(fetch_config(path, key) / "config.json") | dict(architecture.config_changes), architecture
 
 
 def shrunk_config(config: Config, model: Architecture, cuts: Cuts) -> Config:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from megarl.config.schema import Recipe
 from megarl.weights.architecture import Architecture
-from megarl.weights.files.folder import fetch
+from megarl.weights.files.folder import fetch_config
 
 
 class Scores(NamedTuple):
@@ -49,7 +49,7 @@ def _tried(path: str, model: Architecture) -> Savings:
     from megarl.training.fsdp.shortcuts import find_shortcuts
     from megarl.weights.hf_model import skeleton
 
-    folder = fetch(path, "model", ["config.json"])
+    folder = fetch_config(path, "model")
     shortcuts, config = find_shortcuts(folder), skeleton(folder, torch.float32).config
     scores = None
     if not shortcuts.packing and config._attn_implementation == "eager" and hasattr(config, "num_attention_heads"):

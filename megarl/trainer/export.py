@@ -17,8 +17,9 @@ from megarl.weights.adapters import adapter_layout, peft_settings
 from megarl.weights.architecture import Architecture, Shape
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.durable import publish_folder
-from megarl.weights.files.folder import ADAPTER_CONFIG, ADAPTER_FILE, write_json
+from megarl.weights.files.folder import write_json
 from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, write_file_index
+from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
@@ -75,13 +76,13 @@ async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path
         files = await _write(writers, model, sources, plan_files(model, sizes, file_bytes), partial, bucket)
         write_file_index(partial, files, sum(sizes.values()))
         copy_settings(spec.model, partial, spec.dtype)
-    if lora is not None:
+    if lora is not None and spec.model.adapter is None:  # no stored model has the first adapter, to be its base
         (place := partial / ("adapter" if lora.export == "merged" else "")).mkdir(exist_ok=True)
         held = {base: adapter_layout(spec.saved, base) for base in dict.fromkeys(sources)}
         files = {ADAPTER_FILE: list(spec.saved.tensors())}
         await _write(writers, spec.saved, [held[base] for base in sources], files, place, bucket)
         write_adapter_settings(spec, place)
-        copy_companions(spec.model, partial)
+        copy_companions(spec.model, place)
     publish_folder(partial, folder)
 
 

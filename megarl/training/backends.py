@@ -1,12 +1,19 @@
 """The back ends by name. Neither library is imported until it is used."""
 
+from megarl.errors import InputError
 from megarl.training import megatron
 from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
 
 
 def check_spec(spec: LearnerSpec) -> None:
-    """Raises InputError for what only the library can judge."""
+    """Raises InputError for what only the model's folder or the library can tell."""
+    lora = spec.config.lora
+    if spec.role == "actor" and spec.model.adapter and lora and lora.export == "adapter":
+        raise InputError(
+            "actor.lora.export=adapter needs a whole model as its base, and model.path is itself an adapter; "
+            "set actor.lora.export=merged"
+        )
     if spec.config.backend == "megatron":
         megatron.check_spec(spec)
 

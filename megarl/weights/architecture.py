@@ -113,6 +113,7 @@ class Architecture:
     experts: Experts | None = None
     latent: Latent | None = None
     listed: tuple[Listed, ...] = ()  # if any, they are the canonical tensors, and the sizes above serve estimates only
+    config_changes: tuple[tuple[str, int | bool], ...] = ()  # an adapter's, to the `config.json` of its base
 
     @property
     def context(self) -> int:

@@ -100,6 +100,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
     "moe_layer_freq": (1,),
+    "per_layer_config": ({},),
     "router_jitter_noise": (0,),
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
@@ -113,6 +114,7 @@ _NOWHERE = (
     "scoring_func",
     "topk_method",
 )
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _FIXED_IF_LATENT: dict[str, tuple[Any, ...]] = {"attention_bias": (False,), "rope_interleave": (True,)}
 
 
@@ -128,6 +130,11 @@ def read_architecture(config: Config, classifier_allowed: bool = False) -> Archi
             if key in _NOWHERE:
                 raise InputError(f"config.json sets {key}={value!r}, which megarl does not implement")
             raise UnmappedError(f"config.json sets {key}={value!r}, which megarl does not implement on Megatron")
+    _check_layers_are_alike(config, rope)
+    if family.latent and config.get("rope_interleave", True) is None:  # which transformers takes as false
+        raise UnmappedError("config.json sets rope_interleave=None, which megarl does not implement on Megatron")
+    if config.get(_ORIGINAL_LENGTH):  # transformers prefers it to the one among the RoPE settings
+        rope[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     kv_heads = heads if family.latent else _size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
@@ -179,6 +186,14 @@ def _family(config: Config) -> Family:
         )
     fp8_block(config)
     return FAMILIES[kind]
+
+
+def _check_layers_are_alike(config: Config, rope: Config) -> None:
+    kinds = [kind for kind in config.get("layer_types") or () if kind not in ("full_attention", "sliding_attention")]
+    if kinds:
+        raise UnmappedError(f"config.json has layer_types of {kinds[0]!r}, which megarl does not implement on Megatron")
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise UnmappedError("config.json has RoPE settings by layer type, which megarl does not implement on Megatron")
 
 
 def _is_classifier(config: Config, family: Family, allowed: bool) -> bool:
@@ -239,7 +254,7 @@ def _rope_scaling(rope: Config, config: Config, family: Family) -> Llama3Scaling
 
 def _yarn(rope: Config, config: Config, family: Family) -> YarnScaling:
     positions = _size(config, "max_position_embeddings")
-    original = _size(rope, "original_max_position_embeddings", positions)
+    original = _size(rope, _ORIGINAL_LENGTH, positions)
     factor = _number(rope, "factor", positions / original)
 
     def gain(key: str | None) -> float:

@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -13,20 +13,26 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from megarl.errors import InputError
-from megarl.weights.architecture import SCORE, Architecture, Listed
-
-if TYPE_CHECKING:
-    from megarl.weights.files.folder import ModelFolder
+from megarl.weights.architecture import HEAD, SCORE, Architecture, Listed
+from megarl.weights.files.folder import ModelFolder, untied_error
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
 _NOT_CALLED = re.compile(r"\.(mixer|mamba)\.(dt_proj|out_proj)\.")  # Mamba's kernels read their weights directly
+# Old versions of transformers stored these, and newer ones compute them.
+_COMPUTED = (r"inv_freq$", r"(^|\.)position_ids$", r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
 _CONSTANTS: dict[torch.dtype, Any] = {torch.int32: "int32", torch.int64: "int64"}
 
 
-def skeleton(folder: Path, dtype: torch.dtype, window: int | None = None, **options: Any) -> Any:
+def skeleton(
+    folder: Path,
+    dtype: torch.dtype,
+    window: int | None = None,
+    config_changes: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
     """The causal model, in evaluation mode. Its buffers are on the host, and its parameters have no memory yet.
 
-    `window` takes the place of its sliding window, if it has one.
+    `window` takes the place of its sliding window, if it has one, and `config_changes` that of other settings.
     """
     from transformers.initialization import no_init_weights
 
@@ -34,6 +40,7 @@ def skeleton(folder: Path, dtype: torch.dtype, window: int | None = None, **opti
         return own if own.is_meta else nn.Parameter(own.to("meta"), own.requires_grad)
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.update(dict(config_changes or {}))
     if window and getattr(config, "sliding_window", None):
         config.sliding_window = window
     if getattr(config, "attn_logit_softcapping", None):  # which transformers' default attention leaves out
@@ -60,10 +67,12 @@ def give_memory(module: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> No
             torch.utils.swap_tensors(parameter, nn.Parameter(make(parameter), parameter.requires_grad))
 
 
-def list_tensors(folder: Path, classifier_allowed: bool) -> Architecture:
+def list_tensors(
+    folder: Path, classifier_allowed: bool, config_changes: Mapping[str, Any] | None = None
+) -> Architecture:
     """For a model outside the weight map. Raises InputError."""
     try:
-        model = skeleton(folder, torch.float32)
+        model = skeleton(folder, torch.float32, config_changes=config_changes)
     except Exception as error:  # a model's constructor can raise anything
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"transformers {transformers.__version__} has no causal model for it: {reason}") from None
@@ -118,14 +127,68 @@ def _kind(name: str, module: nn.Module) -> Any:
     return "linear" if isinstance(module, nn.Linear) else "transposed" if isinstance(module, Conv1D) else "other"
 
 
-def pretrained_tensors(folder: "ModelFolder") -> dict[str, Tensor]:
+def table_names(folder: Path) -> tuple[str, str]:
+    """The names of the model's embedding and of its vocabulary head, even if they are tied."""
+    model = skeleton(folder, torch.float32)
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), HEAD)
+
+
+def check_stored_names(
+    folder: Path, architecture: Architecture, names: Collection[str]
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """Raises InputError if transformers' loader would drop one of the stored tensors, or leave a parameter random.
+
+    Returns the stored tensors that the model's class skips on purpose, and the pairs of them that it ties.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    model = skeleton(folder, torch.float32)
+    held, transforms = model.state_dict(keep_vars=True), get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    skippable = re.compile("|".join([*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    wanted = {id(held[name]): name for name in architecture.tensors() if name in held}  # tied names have one tensor
+    # Masks and other buffers that are not numbers follow from the config.
+    masks = ({name for name, _ in model.named_buffers()} & held.keys()) - architecture.tensors().keys()
+    sources: dict[int, str] = {}
+    skipped, tied_pairs, converted = [], [], False
+    for name in sorted(set(names) - {SCORE} if architecture.scalar_head else names):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, held)
+        tensor = id(held.get(target, held.get(name)))
+        if tensor in wanted:
+            converted |= pattern is not None
+            if pattern is None and tensor in sources:
+                tied_pairs.append((sources[tensor], name))
+            sources[tensor] = name
+        elif target in masks or skippable.search(name) or skippable.search(target):
+            skipped.append(name)
+        else:
+            raise InputError(f"{folder} holds the tensor {name}, for which its config.json has no place")
+    # One converted tensor can fill several parameters, so for such a model only the loader can tell what is missing.
+    missing = [] if converted else [name for tensor, name in wanted.items() if tensor not in sources]
+    if architecture.scalar_head and SCORE not in names:
+        missing.append(SCORE)
+    if parameters := set(missing) - architecture.constants():
+        raise InputError(f"{folder} lacks the tensor {min(parameters)}, which its config.json implies")
+    return skipped, tied_pairs
+
+
+def pretrained_tensors(folder: ModelFolder) -> dict[str, Tensor]:
     """Through transformers' own loader, which maps the files where it need not convert them."""
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    stated = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).dtype
+    # "auto" is the config's type, which would round weights that are stored in another.
+    misstated = stated and folder.stored_dtype and stated != getattr(torch, folder.stored_dtype)
+    dtype = torch.float32 if misstated else "auto"
     with _quiet():
         model, report = load(
-            folder.path, dtype="auto", trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+            folder.path, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
         )
     tensors: dict[str, Tensor] = model.state_dict()
+    if folder.architecture.tied and dict(model.named_parameters()).keys() - folder.architecture.tensors().keys():
+        raise untied_error(folder.path)
     if folder.architecture.scalar_head and SCORE in folder.files:
         with safe_open(folder.files[SCORE], framework="pt") as stored:
             tensors[SCORE] = stored.get_tensor(SCORE)
@@ -140,7 +203,8 @@ def storing(folder: Path, architecture: Architecture) -> Callable[[Mapping[str, 
     """Gives a function from whole blocks, as they leave a bucket, to the tensors of the model's files."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    model, listed = skeleton(folder, torch.float32), {own.name: own for own in architecture.listed}
+    model = skeleton(folder, torch.float32, config_changes=dict(architecture.config_changes))
+    listed = {own.name: own for own in architecture.listed}
 
     def shaped(own: Listed, words: Tensor) -> Tensor:
         return (words.view(getattr(torch, own.kind)) if own.constant and own.kind != "buffer" else words).view(

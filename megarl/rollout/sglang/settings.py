@@ -103,7 +103,7 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "quantization": "unquant",  # or on Blackwell it goes by the FP8 that it finds in DeepSeek's files
         "device": spec.device,
         "tp_size": spec.parallel.tp,
-        "json_model_override_args": json.dumps(_model_settings(spec)),
+        "json_model_override_args": json.dumps(_model_settings(spec) | dict(spec.architecture.config_changes)),
         "nnodes": site.nodes,
         "node_rank": site.node_rank,
         "dist_init_addr": site.ports or (site.rendezvous.removeprefix("tcp://") if site.nodes > 1 else None),

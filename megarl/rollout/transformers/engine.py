@@ -97,7 +97,7 @@ def _empty_model(spec: EngineSpec) -> Any:
 
     AttentionInterface.register("megarl", cached_attention)
     dtype, options = getattr(torch, spec.dtype), {} if spec.architecture.listed else {"attn_implementation": "megarl"}
-    model = skeleton(spec.folder, dtype, None, **options).requires_grad_(False)
+    model = skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options).requires_grad_(False)
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
     if spec.device == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
         for layer in (module for module in model.modules() if type(module) is nn.Linear):

@@ -88,7 +88,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "model": str(spec.folder),
         "load_format": "dummy",
         "worker_extension_cls": "megarl.rollout.vllm.worker.WeightSync",
-        "hf_overrides": {"quantization_config": None},  # the weights arrive dequantised
+        # The weights arrive dequantised.
+        "hf_overrides": {"quantization_config": None, **dict(spec.architecture.config_changes)},
         "dtype": spec.dtype,
         "tensor_parallel_size": spec.parallel.tp,
         "enable_expert_parallel": spec.parallel.ep > 1,

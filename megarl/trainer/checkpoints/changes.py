@@ -17,8 +17,9 @@ from megarl.errors import InputError
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest
 from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Ints
-from megarl.weights.files.folder import ModelFolder
+from megarl.weights.files.folder import MergedAdapter, ModelFolder
 from megarl.weights.files.loading import loader
+from megarl.weights.files.peft_adapter import ADAPTER_FILE
 from megarl.weights.layouts.cuts import whole_layout
 
 # Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
@@ -132,6 +133,10 @@ def _without_functions(recipe: Mapping[str, Any]) -> Any:
 
 def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
     """The shapes, and the start of each tensor of the last layer: the same in either format, and wherever it lies."""
+    if folder.adapter:
+        yield from _model_sample(folder.adapter.base)
+        yield from _adapter_sample(folder.adapter)
+        return
     model, load = folder.architecture, loader(folder)
     yield json.dumps(sorted(model.tensors().items())).encode()
     if model.listed and folder.files:  # their loader would read all of the model
@@ -147,6 +152,14 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
         rows = torch.empty(min(8, model.tensors()[name][0]), *model.tensors()[name][1:]).bfloat16()
         load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
         yield rows.view(torch.uint8).numpy().tobytes()
+
+
+def _adapter_sample(adapter: MergedAdapter) -> Iterator[bytes]:
+    """All of its weights, since it may change any one layer alone, and the scales that its settings give them."""
+    yield json.dumps(sorted((name, change.scale) for name, change in adapter.changes.items())).encode()
+    with safe_open(adapter.path / ADAPTER_FILE, framework="pt") as stored:
+        for name in sorted(stored.keys()):
+            yield stored.get_tensor(name).flatten().view(torch.uint8).numpy().tobytes()
 
 
 def _digest(parts: Iterable[bytes]) -> str:

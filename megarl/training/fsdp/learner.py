@@ -33,7 +33,7 @@ class FSDPLearner(Learner):
         super().__init__(spec, world.device)
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
         self._shortcuts = find_shortcuts(spec.model.path) if model.listed else Shortcuts()
-        self._model = skeleton(spec.model.path, getattr(torch, spec.dtype))
+        self._model = skeleton(spec.model.path, getattr(torch, spec.dtype), config_changes=dict(model.config_changes))
         if not model.listed:  # as under Megatron, the padding token's row is trained too
             self._model.get_input_embeddings().padding_idx = None
         width = model.hidden if model.scalar_head else None

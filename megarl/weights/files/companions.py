@@ -7,24 +7,25 @@ from megarl.weights.files.folder import ModelFolder, TokenizerChanges, read_json
 
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _OTHERS = (
-    "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "tekken.json",
-    "LICENSE*",
 )
 
 
 def copy_companions(model: ModelFolder, folder: Path) -> None:
     """Copy them, and change what would make another program read or end a text otherwise than the run did."""
-    source, changes = model.path, model.tokenizer_changes
+    source, changes = model.tokenizer_path, model.tokenizer_changes
     patterns = _OTHERS if changes.chat_template is not None else _OTHERS + _TEMPLATES
     for file in (file for pattern in patterns for file in source.glob(pattern) if file.is_file()):
         (folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / file.relative_to(source))
+    for file in (model.generation_file, *model.path.glob("LICENSE*")):
+        if file.is_file():
+            shutil.copyfile(file, folder / file.name)
     _write_tokenizer_settings(changes, folder)
     if changes.end_tokens:
         _list_end_tokens(model, folder / "generation_config.json")

@@ -1,26 +1,29 @@
-"""A model folder, Hugging Face's or Megatron's: finding it, and checking it from its headers alone."""
+"""A model folder, Hugging Face's, Megatron's or PEFT's: finding it, and checking it before its weights are loaded."""
 
+import contextlib
 import json
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
 from megarl.weights.families import UnmappedError, fp8_block, read_architecture
+from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 from megarl.weights.files.hub import download
 from megarl.weights.files.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
+from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE, Change, PeftAdapter
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
-DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 SCALES = "_scale_inv"  # after the name of a matrix in FP8: what each of its blocks is multiplied with
 _ALL_BUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HUB_FILES = [*_ALL_BUT_WEIGHTS, "model*.safetensors"]
+_ADAPTER_WEIGHTS = "adapter_model.*"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 PREDICTION_LAYERS = "num_nextn_predict_layers"
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
 
@@ -35,21 +38,45 @@ class TokenizerChanges:
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class MergedAdapter:
+    """A PEFT adapter, which is merged into its base's weights as they are read."""
+
     path: Path
+    base: "ModelFolder"
+    changes: dict[str, Change]  # by canonical tensor
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path  # which has `config.json` and the weights; of an adapter, its base's
     architecture: Architecture
     dtypes: dict[str, str]  # by canonical tensor; one in FP8 counts as bfloat16
     files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
     fp8_block: tuple[int, int] | None = None
     has_prediction_layers: bool = False
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
+    adapter: MergedAdapter | None = None
+    unread: tuple[str, ...] = ()  # stored tensors and files that the model does not use
+    stored_dtype: str | None = None  # of the largest tensor, for a model that only transformers defines
+
+    @property
+    def tokenizer_path(self) -> Path:
+        """The folder with the tokenizer and the chat template: an adapter's own, if it has a tokenizer."""
+        return _tokenizer_folder(self.adapter.path, self.path) if self.adapter else self.path
+
+    @property
+    def generation_file(self) -> Path:
+        """The generation settings, which may not exist: an adapter's own, if it has them."""
+        name = "generation_config.json"
+        return self.adapter.path / name if self.adapter and (self.adapter.path / name).is_file() else self.path / name
 
     @property
     def name(self) -> str:
         """As another program would be told it: the name on the hub, if the folder is in the hub's cache."""
-        repository = self.path.parent.parent.name
-        cached = self.path.parent.name == "snapshots" and repository.startswith("models--")
-        return repository.removeprefix("models--").replace("--", "/") if cached else str(self.path.resolve())
+        path = self.adapter.path if self.adapter else self.path
+        repository = path.parent.parent.name
+        cached = path.parent.name == "snapshots" and repository.startswith("models--")
+        return repository.removeprefix("models--").replace("--", "/") if cached else str(path.resolve())
 
     @property
     def megatron(self) -> bool:
@@ -61,11 +88,18 @@ class ModelFolder:
             yield "The model's FP8 weights are dequantised as they are read, and are exported so"
         if self.has_prediction_layers:
             yield "The model's multi-token-prediction layer is left out, also of exports"
+        if self.unread:
+            more = f" and {len(self.unread) - 1} more" if len(self.unread) > 1 else ""
+            yield f"{self.path} holds {self.unread[0]}{more}, which the model does not use"
+        if self.adapter:
+            yield f"The adapter {self.name} is merged into its base, {self.adapter.base.name}; exports are whole models"
+            if "tie_word_embeddings" in dict(self.architecture.config_changes):
+                yield "The adapter changes the embedding and the head apart, so they are no longer tied"
 
     def stop_tokens(self) -> set[int]:
         """The end-of-sequence ids in the model's config and generation settings."""
         tokens: set[int] = set()
-        for file in (self.path / "config.json", self.path / "generation_config.json"):
+        for file in (self.path / "config.json", self.generation_file):
             if file.is_file() and (ids := read_json(file).get("eos_token_id")) is not None:
                 ids = ids if isinstance(ids, list) else [ids]
                 if not all(isinstance(token, int) for token in ids):
@@ -75,49 +109,178 @@ class ModelFolder:
 
 
 def find_architecture(model: str, key: str = "model.path", backend: str | None = None) -> Architecture:
-    """Reads, or downloads, `config.json` only. `key` is the recipe key that named the model, for that back end."""
-    file = fetch(model, key, ["config.json"]) / "config.json"
-    if not file.is_file():
-        what = "a LoRA adapter alone; use a merged model" if file.with_name(ADAPTER_CONFIG).is_file() else None
-        raise InputError(f"{key}={model} has no config.json, so it is {what or 'not a model folder'}")
-    config, classifier_allowed = read_json(file), key != "model.path"
-    try:
-        try:
-            return read_architecture(config, classifier_allowed)
-        except UnmappedError as error:
-            if backend != "fsdp":
-                role = "critic" if key == "critic.path" else "actor"
-                raise UnmappedError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
-            from megarl.weights.hf_model import list_tensors  # which imports torch
+    """Reads, or downloads, `config.json` and an adapter only. `key` is the recipe key that named the model."""
+    path, adapter = _locate(model, key, ["config.json"])
+    if not (path / "config.json").is_file():
+        raise InputError(f"{key}={model} has no config.json, so it is not a model folder")
+    with _naming(f"{key}={model}"):
+        if adapter is None:
+            return _read_architecture(path, key, backend, {})
+        with _naming(f"its base, {adapter.base}"):
+            base = _read_architecture(path, key, backend, {})
+        changes = adapter.config_changes(base, *_table_names(path, base))
+        merged = _read_architecture(path, key, backend, changes) if changes else base
+        if adapter.classifier and key == "model.path":
+            raise InputError("the adapter is a sequence classifier's, where a causal model's is needed")
+        return merged.with_scalar_head() if adapter.classifier else merged
 
-            return list_tensors(file.parent, classifier_allowed)
-    except InputError as error:
-        raise type(error)(f"{key}={model}: {error}") from None
+
+def fetch_config(model: str, key: str = "model.path") -> Path:
+    """The folder with the model's `config.json`: of an adapter, its base's."""
+    return _locate(model, key, ["config.json"])[0]
 
 
 def fetch_settings(model: str, key: str = "model.path") -> Path:
-    """The folder with the model's tokenizer and settings. A model on the hub is downloaded without its weights."""
-    return fetch(model, key, _ALL_BUT_WEIGHTS)
+    """The folder with the model's tokenizer. A model on the hub is downloaded without its weights, or its base's."""
+    path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
+    return _tokenizer_folder(adapter.path, path) if adapter else path
+
+
+def open_settings(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
+    """As `open_folder`, but the weights are neither downloaded nor checked, and cannot be loaded."""
+    path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
+    folder = ModelFolder(path, architecture, {}, {})
+    return replace(folder, adapter=MergedAdapter(adapter.path, folder, {})) if adapter else folder
 
 
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
-    path = fetch(model, key, _HUB_FILES)
-    if (path / ADAPTER_CONFIG).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
-        raise InputError(f"{key}={model} holds a LoRA adapter alone; use a merged model, such as a run's hf/")
-    if (path / METADATA).is_file() and not any((path / name).is_file() for name in (SINGLE_FILE, INDEX)):
+    path, adapter = _locate(model, key, _HUB_FILES)
+    if adapter is None:
+        return _open_weights(path, architecture)
+    with _naming(f"{key}={model}"):
+        base = _open_weights(path, _read_architecture(path, key, "fsdp" if architecture.listed else None, {}))
+        changes = adapter.changes(base.architecture, architecture, *_table_names(path, base.architecture))
+    dtypes = {name: dtype for name, dtype in base.dtypes.items() if name in architecture.tensors()}
+    for name, change in changes.items() if dtypes else ():
+        dtypes.setdefault(name, DTYPES[change.whole.code] if change.whole else base.dtypes[change.source])
+    return replace(base, architecture=architecture, dtypes=dtypes, adapter=MergedAdapter(adapter.path, base, changes))
+
+
+def untied_error(path: Path) -> InputError:
+    """transformers unties such a pair, with a warning. The engines would tie it."""
+    return InputError(
+        f"{path} ties its head to its embedding, but stores different values for them; "
+        "set tie_word_embeddings to false in its config.json"
+    )
+
+
+def _locate(model: str, key: str, patterns: list[str]) -> tuple[Path, PeftAdapter | None]:
+    """The folder with the model's config and weights, and the adapter that changes them if `model` is one."""
+    patterns = [*patterns, ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
+    path = fetch(model, key, patterns)
+    if not _is_adapter(path):
+        return path, None
+    with _naming(f"{key}={model}"):
+        if _has_safetensors(path):
+            raise InputError(
+                "it holds both a whole model and an adapter, which that model may or may not include. If it does, "
+                f"remove {ADAPTER_CONFIG} and the adapter's weights; if not, move them to a folder of their own"
+            )
+        adapter = PeftAdapter(path, read_json(path / ADAPTER_CONFIG))
+        try:
+            base = fetch(adapter.base, "base_model_name_or_path", patterns, adapter.revision)
+        except InputError as error:
+            raise InputError(f"{error}; correct it in {ADAPTER_CONFIG}") from None
+        if _is_adapter(base) or not (base / "config.json").is_file():
+            raise InputError(f"its base, {adapter.base}, is not a whole model; name one in {ADAPTER_CONFIG}")
+    return base, adapter
+
+
+def _is_adapter(path: Path) -> bool:
+    """A merged model may still have the adapter's settings beside it, and is none."""
+    has_weights = any(path.glob(_ADAPTER_WEIGHTS))
+    if has_weights and not (path / ADAPTER_CONFIG).is_file() and not (path / "config.json").is_file():
+        raise InputError(f"{path} holds an adapter's weights without their {ADAPTER_CONFIG}")
+    return (path / ADAPTER_CONFIG).is_file() and (has_weights or not (path / "config.json").is_file())
+
+
+def _has_safetensors(path: Path) -> bool:
+    return (path / SINGLE_FILE).is_file() or (path / INDEX).is_file()
+
+
+def _tokenizer_folder(adapter: Path, base: Path) -> Path:
+    """A tokenizer is read from one folder, so an adapter must have all of one, or nothing but its base's files."""
+    if any((adapter / name).is_file() for name in _VOCABULARIES):
+        return adapter
+    for file in (file for pattern in _TOKENIZER_SETTINGS for file in adapter.glob(pattern)):
+        if not (base / file.name).is_file() or (base / file.name).read_bytes() != file.read_bytes():
+            raise InputError(
+                f"{adapter} has a {file.name} of its own, but no tokenizer; "
+                f"copy the tokenizer's files that it lacks from {base}"
+            )
+    return base
+
+
+def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[str, Any]) -> Architecture:
+    """`changes` take the place of these settings of the folder's `config.json`."""
+    config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
+    try:
+        architecture = read_architecture(config, classifier_allowed)
+    except UnmappedError as error:
+        if backend != "fsdp":
+            role = "critic" if key == "critic.path" else "actor"
+            raise UnmappedError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
+        from megarl.weights.hf_model import list_tensors  # which imports torch
+
+        architecture = list_tensors(path, classifier_allowed, changes)
+    return replace(architecture, config_changes=tuple(changes.items()))
+
+
+def _table_names(path: Path, architecture: Architecture) -> tuple[str, str]:
+    """The names of the embedding and of the vocabulary head."""
+    if not architecture.listed:
+        return EMBEDDING, HEAD
+    from megarl.weights.hf_model import table_names
+
+    return table_names(path)
+
+
+@contextlib.contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    """Begins the message of an InputError with its subject."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{subject}: {error}") from None
+
+
+def _open_weights(path: Path, architecture: Architecture) -> ModelFolder:
+    if (path / ADAPTER_CONFIG).is_file() and not _has_safetensors(path):
+        raise InputError(f"{path} holds a LoRA adapter alone, and no {ADAPTER_FILE}; use a run's hf/")
+    if (path / METADATA).is_file() and not _has_safetensors(path):
         return ModelFolder(path, architecture, _megatron_types(path, architecture), {})
-    files, shapes, codes = _read_headers(path)
-    if architecture.listed:  # only transformers knows how these are stored, and it checks them as it loads
-        return ModelFolder(path, architecture, {}, files)
+    config = read_json(path / "config.json")
+    stored, other_files = _stored_tensors(path, config)
+    left_out = _prediction_tensors(config, architecture, stored)
+    files = {name: tensor.file for name, tensor in stored.items()}
+    stored = {name: tensor for name, tensor in stored.items() if name not in left_out}
+    folder = ModelFolder(path, architecture, {}, files, has_prediction_layers=bool(left_out))
+    if architecture.listed:  # only transformers knows how these are stored
+        from megarl.weights.hf_model import check_stored_names
+
+        unread, tied_pairs = check_stored_names(path, architecture, stored.keys())
+        largest = max(stored.values(), key=lambda tensor: math.prod(tensor.shape))
+        folder = replace(folder, stored_dtype=DTYPES.get(largest.code))
+    else:
+        unread = [name for name in stored if name.endswith("inv_freq")]  # old exports store it
+        tied_pairs = [(EMBEDDING, HEAD)] if architecture.tied and {EMBEDDING, HEAD} <= stored.keys() else []
+        block, used = fp8_block(config), [stored[name] for name in stored.keys() - set(unread)]
+        folder = replace(folder, dtypes=_safetensors_types(path, architecture, used, block), fp8_block=block)
+    for first, second in tied_pairs:  # the loader compares a pair that has two types
+        if stored[first].code == stored[second].code and not same_bits(stored[first], stored[second]):
+            raise untied_error(path)
+    return replace(folder, unread=(*other_files, *sorted(unread)))
+
+
+def _safetensors_types(
+    path: Path, architecture: Architecture, stored: list[StoredTensor], block: tuple[int, int] | None
+) -> dict[str, str]:
+    shapes, codes = {tensor.name: tensor.shape for tensor in stored}, {tensor.name: tensor.code for tensor in stored}
     expected = dict(architecture.tensors())
     if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
         shapes.setdefault(EMBEDDING, shapes.pop(HEAD))
         codes.setdefault(EMBEDDING, codes[HEAD])
-    shapes = {name: shape for name, shape in shapes.items() if not name.endswith("inv_freq")}  # old exports store it
-    config = read_json(path / "config.json")
-    block, left_out = fp8_block(config), _prediction_tensors(config, architecture, shapes)
-    shapes = {name: shape for name, shape in shapes.items() if name not in left_out}
     for name, shape in architecture.tensors().items():
         if block and codes.get(name) == "F8_E4M3":
             expected[name + SCALES] = tuple(-(-size // step) for size, step in zip(shape, block, strict=False))
@@ -126,8 +289,7 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     for name in expected:
         if codes[name] not in DTYPES:
             raise InputError(f"{path} stores {name} as {codes[name]}, which its config.json does not explain")
-    dtypes = {name: DTYPES[codes[name]] for name in architecture.tensors()}
-    return ModelFolder(path, architecture, dtypes, files, block, bool(left_out))
+    return {name: DTYPES[codes[name]] for name in architecture.tensors()}
 
 
 def _prediction_tensors(config: dict[str, Any], architecture: Architecture, names: Iterable[str]) -> set[str]:
@@ -171,28 +333,41 @@ def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _read_headers(path: Path) -> tuple[dict[str, Path], dict[str, Shape], dict[str, str]]:
-    if (path / SINGLE_FILE).is_file():
-        names = [SINGLE_FILE]
-    elif (path / INDEX).is_file():
-        names = sorted(set(read_json(path / INDEX).get("weight_map", {}).values()))
-    else:
+def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, StoredTensor], list[str]]:
+    """The tensors in the files that transformers would read, and the names of the folder's other safetensors files."""
+    if not _has_safetensors(path):
         raise InputError(
             f"{path} has neither {SINGLE_FILE} nor {INDEX}, nor Megatron's {METADATA}; megarl reads no other weights"
         )
-    files, shapes, codes = {}, {}, {}
-    for file in (path / name for name in names):
-        try:
-            with safe_open(file, framework="numpy") as stored:
-                for tensor in stored.keys():  # noqa: SIM118  (not a mapping)
-                    header = stored.get_slice(tensor)
-                    files[tensor], shapes[tensor], codes[tensor] = file, tuple(header.get_shape()), header.get_dtype()
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {file}, which may be missing or cut short: {error}") from None
-    return files, shapes, codes
+    entry = SINGLE_FILE if (path / SINGLE_FILE).is_file() else INDEX
+    if (named := config.get("transformers_weights") or entry) != entry:
+        raise InputError(
+            f"{path}/config.json sets transformers_weights={named!r}, and megarl would read {entry}; "
+            "load the model with transformers, and save it into an empty folder"
+        )
+    shards = _shards(path) if (path / INDEX).is_file() else []
+    stored = read_headers([path / SINGLE_FILE] if entry == SINGLE_FILE else shards)
+    if not stored:
+        raise InputError(f"{path / entry} lists no tensors")
+    if entry == SINGLE_FILE:
+        sharded = read_headers(file for file in shards if file.name != SINGLE_FILE and file.is_file())
+        for name, tensor in sharded.items():
+            if name not in stored or not same_bits(stored[name], tensor):
+                raise InputError(
+                    f"{path} holds two models, which differ in {name}: one in {SINGLE_FILE}, and one in the files "
+                    f"of {INDEX}; remove {SINGLE_FILE} or {INDEX}, whichever is out of date"
+                )
+    return stored, sorted(file.name for file in set(path.glob("*.safetensors")) - {*shards, path / SINGLE_FILE})
 
 
-def fetch(model: str, key: str, patterns: list[str]) -> Path:
+def _shards(path: Path) -> list[Path]:
+    weight_map = read_json(path / INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise InputError(f"{path / INDEX} needs a weight_map from tensors to file names")
+    return [path / name for name in sorted(set(weight_map.values()))]
+
+
+def fetch(model: str, key: str, patterns: list[str], revision: str | None = None) -> Path:
     if (Path(model) / "actor" / METADATA).is_file():  # a training checkpoint
         return Path(model) / "actor"
     if Path(model).is_dir():
@@ -200,4 +375,4 @@ def fetch(model: str, key: str, patterns: list[str]) -> Path:
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InputError(f"{key}={model} is not a folder")
     failure = f"{key}={model} is not a folder, and the hub did not serve it"
-    return download(model, failure, allow_patterns=patterns, ignore_patterns=["*/*"])
+    return download(model, failure, allow_patterns=patterns, ignore_patterns=["*/*"], revision=revision)

@@ -14,7 +14,6 @@ from megarl.weights.architecture import Architecture
 from megarl.weights.families import FAMILIES
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.folder import (
-    DTYPES,
     INDEX,
     PREDICTION_LAYERS,
     SINGLE_FILE,
@@ -22,6 +21,7 @@ from megarl.weights.files.folder import (
     read_json,
     write_json,
 )
+from megarl.weights.files.headers import DTYPES
 from megarl.weights.layouts.cuts import in_batches
 
 FILE_BYTES = 4 << 30
@@ -70,7 +70,8 @@ def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, sc
     config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
     config |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in original}
     config |= {PREDICTION_LAYERS: 0} if model.has_prediction_layers else {}
-    if scalar_head:
+    config |= dict(model.architecture.config_changes)
+    if scalar_head or (model.adapter and model.architecture.scalar_head):
         causal = (original.get("architectures") or [""])[0] or getattr(
             FAMILIES.get(config["model_type"]), "model_class", ""
         )

@@ -2,36 +2,47 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.errors import InputError
 from megarl.weights.architecture import EMBEDDING, HEAD, SCORE
-from megarl.weights.files.folder import SCALES, ModelFolder
+from megarl.weights.files.folder import SCALES, ModelFolder, untied_error
 from megarl.weights.files.megatron import ChunkReader, Regions
-from megarl.weights.layout import Box, Layout, slices
+from megarl.weights.files.merging import Read, merged_part
+from megarl.weights.layout import Box, Layout, extent, slices
+from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.sync.buckets import as_matrix
 
 Loader = Callable[[Layout, Mapping[str, Tensor]], None]
+_Opener = Callable[[], AbstractContextManager[Read]]
 
 
 def loader(folder: ModelFolder) -> Loader:
     """For many calls, from any thread; no file stays mapped between them. A critic of a causal model keeps its head."""
-    if folder.megatron:
+    if folder.megatron and folder.adapter is None:
         return functools.partial(_load_chunks, folder, ChunkReader(folder.path))
-    return functools.partial(_load_pretrained if folder.architecture.listed else _load_safetensors, folder)
+    return functools.partial(_load_pieces, folder, _opener(folder.adapter.base if folder.adapter else folder))
 
 
-def _load_pretrained(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
-    from megarl.weights.hf_model import pretrained_tensors
+def _opener(folder: ModelFolder) -> _Opener:
+    if folder.megatron:
+        return functools.partial(_open_chunks, folder, ChunkReader(folder.path))
+    return functools.partial(_open_pretrained if folder.architecture.listed else _open_safetensors, folder)
 
-    tensors = pretrained_tensors(folder)
-    for piece in (piece for piece in layout.pieces if piece.tensor != SCORE or folder.architecture.scalar_head):
-        stored = as_matrix(tensors[piece.tensor])[slices(piece.box)]
-        parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(stored)
+
+def _load_pieces(folder: ModelFolder, opener: _Opener, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
+    model, changes = folder.architecture, folder.adapter.changes if folder.adapter else {}
+    with opener() as read:
+        for piece in (piece for piece in layout.pieces if piece.tensor != SCORE or model.scalar_head):
+            if change := changes.get(piece.tensor):
+                part = merged_part(change, model.tensors()[piece.tensor], piece.box, read)
+            else:
+                part = read(piece.tensor, piece.box)
+            parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(part)
 
 
 def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
@@ -39,11 +50,30 @@ def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, param
     reader.fill(region for name, parameter in parameters.items() for region in regions.of(name, parameter))
 
 
-def _load_safetensors(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
+@contextlib.contextmanager
+def _open_chunks(folder: ModelFolder, reader: ChunkReader) -> Iterator[Read]:
+    def read(name: str, box: Box) -> Tensor:
+        part = torch.empty(extent(box), dtype=getattr(torch, folder.dtypes[name]))
+        _load_chunks(folder, reader, whole_layout(folder.architecture, [name]).cropped(name, box), {name: part})
+        return part
+
+    yield read
+
+
+@contextlib.contextmanager
+def _open_pretrained(folder: ModelFolder) -> Iterator[Read]:
+    from megarl.weights.hf_model import pretrained_tensors
+
+    tensors = pretrained_tensors(folder)
+    yield lambda name, box: as_matrix(tensors[name])[slices(box)]
+
+
+@contextlib.contextmanager
+def _open_safetensors(folder: ModelFolder) -> Iterator[Read]:
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
 
-        def read(name: str, box: Box) -> Tensor:
+        def read_stored(name: str, box: Box) -> Tensor:
             stored: Tensor = opened(folder.files[name]).get_slice(name)[slices(box)]
             if folder.fp8_block is None or stored.itemsize > 1:
                 return stored
@@ -51,14 +81,11 @@ def _load_safetensors(folder: ModelFolder, layout: Layout, parameters: Mapping[s
             scales = opened(folder.files[name + SCALES]).get_tensor(name + SCALES)
             return stored.float().mul_(scales[:, columns][rows])
 
-        for piece in layout.pieces:
-            names = (EMBEDDING, HEAD) if folder.architecture.tied and piece.tensor == EMBEDDING else (piece.tensor,)
-            found = [read(name, piece.box) for name in names if name in folder.files]
-            if piece.tensor == SCORE and not found:
-                continue
-            if any(not torch.equal(found[0], copy) for copy in found[1:]):
-                raise InputError(
-                    f"{folder.path} ties its head to its embedding, but stores different values for them; "
-                    "set tie_word_embeddings to false in its config.json"
-                )
-            parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(found[0])
+        def read(name: str, box: Box) -> Tensor:
+            names = (EMBEDDING, HEAD) if folder.architecture.tied and name == EMBEDDING else (name,)
+            first, *copies = (read_stored(stored, box) for stored in names if stored in folder.files)
+            if any(not torch.equal(first, copy) for copy in copies):
+                raise untied_error(folder.path)
+            return first
+
+        yield read
