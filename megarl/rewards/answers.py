@@ -9,9 +9,10 @@ from megarl.errors import InputError
 from megarl.rewards.choices import multiple_choice
 from megarl.rewards.expressions import UNITS, has_words, opens_with_words, values_in
 from megarl.rewards.final_answer import Answer, final_answer, last_number
-from megarl.rewards.marks import final_part, listed_with, marks_in
+from megarl.rewards.marks import by_precedence, listed_with, marks_in
 from megarl.rewards.numbers import exact_value
 from megarl.rewards.texts import first_sentence, plain_text, without_reason
+from megarl.rewards.truths import accepted_answers, is_squad
 from megarl.rewards.values import same_value, value_key
 
 _MOST_VALUES = 50  # a longer list is compared as text
@@ -21,7 +22,10 @@ _FORMULA = re.compile(r"[\\^=<>√π²³°€£]|^[-(\[{]|\d ?[+*]|\b\d*[a-z] ?[
 _JOINER = re.compile(r"\\text\{ ?(?:or|and) ?\}| or | and ")
 _CORRECTED_TAG = re.compile(r"<answer>[^<]*</answer> *(?=<answer>)")  # Search-R1 scores the last tag alone
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
-_UNIT = re.compile(rf"(?<=\d) ?({UNITS}|[mgshL])$")
+_UNIT = re.compile(rf"(?<=\d) ?({UNITS}|[mgshL]|(?i:[ap]\.?m))$")
+_SAME_UNITS = {"hrs": "h", "hr": "h", "sec": "s", "lbs": "lb"}
+_WITH_BARE_COMMAS = re.compile(r"-?\d+(?:,\d+)+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+")
 
 
 def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
@@ -43,15 +47,16 @@ def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 def math(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked answer, or else the last expression, has the value of the ground truth."""
-    truths = _accepted(ground_truth)
+    truths = accepted_answers(ground_truth)
     if not solution or all(not values_in(truth) or opens_with_words(truth) for truth in truths):  # \text{July 4}
         return _by_text(solution, truths, lambda text: _normalised(text).strip("()"))
+    truths = [reading for truth in truths for reading in _with_commas_as_in_latex(truth)]
     return _by_value(final_answer(solution, any_expression=True), truths, in_any_order=True)
 
 
 def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
     """For rows with no `data_source`: a number or a formula by its value, and any other answer by its text."""
-    truths = _accepted(ground_truth)
+    truths = accepted_answers(ground_truth)
     if not solution or all(map(_is_number, truths)):
         result = _by_value(final_answer(solution, any_expression=False) if solution else Answer([]), truths)
     else:
@@ -59,7 +64,9 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
         for truth in truths:
             if not result["score"]:
                 result = _other_than_by_text(solution, truth) or result
-    if isinstance(ground_truth, list) and len(ground_truth) > 1 and not result["score"]:
+                if result["score"]:  # it votes with the answers that are spelled as the truth is
+                    result["pred"] = _normalised(truth)
+    if solution and not result["score"] and str(ground_truth).startswith("["):
         as_a_whole = _by_text(solution, [str(ground_truth)], _normalised)  # the list may itself be the answer
         return as_a_whole if as_a_whole["score"] else result
     return result
@@ -67,25 +74,21 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 def exact_match(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked text, or else the whole reply, is one of the accepted answers."""
-    if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None:
+    if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None and not is_squad(ground_truth):
         raise InputError("the ground truth must be an answer, a list of them, or have such a `target`")
-    return _by_text(_CORRECTED_TAG.sub("", solution), _accepted(ground_truth), _bare_words)
+    return _by_text(_CORRECTED_TAG.sub("", solution), accepted_answers(ground_truth), _bare_words)
 
 
-def _accepted(ground_truth: Any) -> list[str]:
-    """The right answers of a ground truth that is one, a list of them, or `{"target": ...}`."""
-    if isinstance(ground_truth, Mapping):
-        ground_truth = ground_truth.get("target", ground_truth)
-    truths = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
-    # A float is printed without the noise of its last digits: 0.1 + 0.2 is 0.3.
-    texts = [f"{one:.15g}" if isinstance(one, float) and one % 1 else str(one) for one in truths if one is not None]
-    if not texts:
-        raise InputError("the ground truth is a list with no answer in it")
-    return [final_part(text) for text in texts]
+def _with_commas_as_in_latex(truth: str) -> list[str]:
+    """The readings of a truth in which a comma is no decimal mark: `1,2` is a list, and `100,200` may be one."""
+    if not _WITH_BARE_COMMAS.fullmatch(truth) or re.search(r"^-0,|,0\d", truth):  # no list has -0 or 05 in it
+        return [truth]
+    as_list = truth.replace(",", ", ")
+    return [truth, as_list] if _THOUSANDS.fullmatch(truth) else [as_list]
 
 
 def _numbers(ground_truth: Any) -> list[str]:
-    truths = _accepted(ground_truth)
+    truths = accepted_answers(ground_truth)
     if not all(map(_is_number, truths)):
         raise InputError(f"the ground truth {ground_truth!r} is not a number")
     return truths
@@ -102,21 +105,36 @@ def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
     if re.fullmatch("[A-J]", truth):
         result = multiple_choice(solution, truth)
         return result | {"pred": result["pred"].lower()} if result["pred"] else None
-    unit = _UNIT.search(plain_text(truth))
-    is_measure = unit is not None and _is_number(unit.string[: unit.start()])
+    is_measure = _unit_of_measure(truth) is not None and ":" not in truth
     if not (is_measure or _is_number(truth) or (_FORMULA.search(truth) and not has_words(_JOINER.sub(",", truth)))):
         return None
     answer = final_answer(solution, any_expression=not _is_number(truth))
-    given_unit = _UNIT.search(plain_text(answer.text))
-    if unit and given_unit and unit[1] != given_unit[1]:
-        return None
     return _by_value(answer, [truth]) if answer.values else None
+
+
+def _unit_of_measure(truth: str) -> str | None:
+    """The unit of a truth such as `5 kg` or `4:30 p.m.`. None for `2g + 2m`, whose letters are variables."""
+    number = _UNIT.sub("", plain_text(truth))
+    return _last_unit(truth) if _is_number(number.replace(":", "")) else None
+
+
+def _last_unit(text: str) -> str | None:
+    found = _UNIT.search(plain_text(text))
+    if found is None:
+        return None
+    unit = found[1].replace(".", "").lower()
+    return _SAME_UNITS.get(unit, unit)
+
+
+def _has_another_unit(answer: Answer, truth: str) -> bool:
+    unit = None if _is_number(truth) else _unit_of_measure(truth)
+    return unit is not None and _last_unit(answer.text) not in (None, unit)
 
 
 def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
     """BoolQ's `True` is answered by "Yes, it is.", but not by a reply that offers both words."""
     marks = marks_in(solution)
-    text = " or ".join(listed_with(solution, marks, len(marks) - 1)) if marks else solution
+    text = " or ".join(listed_with(solution, marks, by_precedence(solution, marks)[0])) if marks else solution
     opening = re.match(r"(yes|no|true|false)(?:[.,!:;]|$)", text := _normalised(text))
     offered = re.findall(r"\b(yes|no|true|false)(?=[.,!:;?]|$| or\b)", text)
     if opening is None or {_YES_OR_NO[word] for word in offered} != {_YES_OR_NO[truth]}:
@@ -127,11 +145,14 @@ def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
 def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
     if not answer.text and not answer.values:
         return {"score": 0.0, "pred": None, "format": 0.0}
-    matched = next((truth for truth in truths if _fits(answer, truth, in_any_order)), None)
+    comparable = [truth for truth in truths if not _has_another_unit(answer, truth)]
+    matched = next((truth for truth in comparable if _fits(answer, truth, in_any_order)), None)
     # A right answer votes as the truth, since math-verify knows more ways to be equal than a key can.
     values = answer.values if matched is None else values_in(matched)
-    if values:
-        pred = ", ".join(sorted({value_key(value) for value in values[:_MOST_VALUES]}))
+    if values and comparable:
+        keys = list(dict.fromkeys(map(value_key, values[:_MOST_VALUES])))
+        is_guess = matched is None and answer.is_hedged
+        pred = (" or " if is_guess else ", ").join(sorted(keys) if in_any_order or is_guess else keys)
     else:
         pred = _normalised(answer.text) if answer.is_marked else ""
     return {"score": float(matched is not None), "pred": pred or None, "format": float(answer.is_marked)}
@@ -145,9 +166,10 @@ def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
     # Several spellings of one value, as in "0.6 or 60%", are one answer.
     if len(expected) == 1 and same_value(given[-1], expected[0]) and all(same_value(given[-1], one) for one in given):
         return True
-    if re.fullmatch(r"-?\d+,\d+", truth) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", truth):
+    if _WITH_BARE_COMMAS.fullmatch(truth) and not _THOUSANDS.fullmatch(truth):
         expected = truth.split(",")  # not 2.3, then, but 2 and 3
-        given = given[0].split(",") if len(given) == 1 and re.fullmatch(r"-?\d+,\d+", given[0]) else given
+    if len(expected) > 1 and len(given) == 1 and _WITH_BARE_COMMAS.fullmatch(given[0]):
+        given = given[0].split(",")
     if len(expected) == 1:  # several values are right only as the members of a set or a tuple, or for `\pm 2`
         is_collection = re.search(r",|\\pm|\\cup|\\mp", expected[0]) and exact_value(expected[0]) is None
         is_guess = answer.is_hedged and expected[0].startswith(("(", "[")) and "\\cup" not in expected[0]
@@ -160,15 +182,15 @@ def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
 
 
 def _by_text(reply: str, truths: list[str], normalise: Callable[[str], str]) -> dict[str, Any]:
-    """Compares the last mark's text, with or without the reason that follows it, or else the whole reply."""
+    """Compares the marked text, with or without the reason that follows it, or else the whole reply."""
     if not reply:
         return {"score": 0.0, "pred": None, "format": 0.0}
     marks = marks_in(reply)
     # "The answer is" is as often followed by a remark as by an answer, so every other mark comes first.
-    firm = [index for index, mark in enumerate(marks) if mark.kind != "phrase"]
+    firm = [index for index in by_precedence(reply, marks) if marks[index].kind != "phrase"]
     readings = [normalise(reply)]
     if marks:
-        index = firm[-1] if firm else len(marks) - 1
+        index = firm[0] if firm else len(marks) - 1
         listed = list({normalise(text): text for text in listed_with(reply, marks, index)}.values())
         readings.append(normalise(" or ".join(listed)))
         if len(listed) == 1 and marks[index].kind not in ("box", "tag"):

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megarl.errors import InputError
-from megarl.rewards.marks import HEDGE, listed_with, marks_in
+from megarl.rewards.marks import by_precedence, listed_with, marks_in
 from megarl.rewards.numbers import vote_key
-from megarl.rewards.texts import first_sentence, plain_text, without_reason
+from megarl.rewards.texts import HEDGE, first_sentence, plain_text, without_reason
+from megarl.rewards.truths import after_reasoning
 
 _LETTERS = tuple("ABCDEFGHIJ")
 _LONGEST_CHOICE = 5000
@@ -19,11 +20,17 @@ _ANNOUNCED = re.compile(
     r"|(?<![^\s*])(\(?\w\)?)\** is (?:the )?(?:correct|right|best|answer)\b"
 )
 _MENTIONED = re.compile(r"\b(?i:option|choice) \(?(\w)\b(?!\)? is (?:not|wrong|incorrect))")
+# Words that may follow a label, but not the article "A" or the pronoun "I".
+_AFTER_A_LABEL = r"because|since|as|given|rather|instead|which|where|or|and|is|for|based on|due to|according|but|here"
+_PREAMBLE = r"(?:I(?: would|'d)? (?:think|believe|guess|say) (?:that )?(?:it(?: is|'s) )?)?"
+# Capitals that open the text of a choice, as in "B. E. coli" and "A) B cells".
+_INITIALS = re.compile(rf" (?:[A-Z]\.? ){{1,3}}(?!(?i:{HEDGE}|(?:{_AFTER_A_LABEL}|also|too)\b))(?=[^\W\d]{{2}})")
 
 
 class _Choices(NamedTuple):
     labels: tuple[str, ...]
     texts: tuple[str, ...] = ()  # in the form of `_comparable`. Empty if the row does not give them
+    written: Sequence[Any] = ()  # the texts as the row gives them
 
 
 def has_choices(extra_info: Any) -> bool:
@@ -33,9 +40,11 @@ def has_choices(extra_info: Any) -> bool:
 
 def multiple_choice(solution: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
     """Right when the reply picks the right choice and no other, by its label or, if the row has them, its text."""
+    if isinstance(ground_truth, str):
+        ground_truth = after_reasoning(ground_truth)
     if has_choices(extra_info):
         choices = _choices_of(extra_info)
-        right = _meant_by(ground_truth, choices, extra_info["choices"])
+        right = _meant_by(ground_truth, choices)
     else:
         choices, right = _Choices(_LETTERS), {_letter_of(ground_truth)}
     picked = _picked(solution, choices) if solution else set()
@@ -47,7 +56,7 @@ def _choices_of(extra_info: Mapping[str, Any]) -> _Choices:
     labels, texts = extra_info["choice_labels"], extra_info.get("choices")
     if not (isinstance(labels, list | tuple) and isinstance(texts, list | tuple) and len(labels) == len(texts) > 0):
         raise InputError("`extra_info.choice_labels` and `extra_info.choices` must be lists of the same length")
-    return _Choices(tuple(map(str, labels)), tuple(_comparable(str(text)) for text in texts))
+    return _Choices(tuple(map(str, labels)), tuple(_comparable(str(text)) for text in texts), texts)
 
 
 def _letter_of(ground_truth: Any) -> str:
@@ -58,16 +67,16 @@ def _letter_of(ground_truth: Any) -> str:
     return truth
 
 
-def _meant_by(ground_truth: Any, choices: _Choices, written: Sequence[Any]) -> set[str]:
+def _meant_by(ground_truth: Any, choices: _Choices) -> set[str]:
     """The labels of the right choices. There are several only if they have the same text."""
     truth = str(ground_truth).strip()
     if truth in choices.labels:
         return {truth}
-    by_text = {label for label, text in zip(choices.labels, written, strict=True) if str(text).strip() == truth}
+    by_text = {label for label, text in zip(choices.labels, choices.written, strict=True) if str(text).strip() == truth}
     by_text = by_text or _with_text(truth, choices)
     if re.fullmatch(r"[0-9]{1,3}(?:\.0)?", truth) and int(float(truth)) < len(choices.labels):
         by_index = choices.labels[int(float(truth))]
-        is_surely_an_index = isinstance(ground_truth, int) and all(isinstance(text, str) for text in written)
+        is_surely_an_index = isinstance(ground_truth, int) and all(isinstance(text, str) for text in choices.written)
         if by_text and by_index not in by_text and not is_surely_an_index:
             raise InputError(
                 f"the ground truth {ground_truth!r} could be choice {by_index}, counted from 0, or the text of "
@@ -76,17 +85,24 @@ def _meant_by(ground_truth: Any, choices: _Choices, written: Sequence[Any]) -> s
         return {by_index}
     right = by_text or _named(truth, choices)
     if not right or (len(right) > 1 and not by_text):
-        raise InputError(
+        message = (
             f"the ground truth {ground_truth!r} is not one of the labels {', '.join(choices.labels)}, an index from 0 "
             f"to {len(choices.labels) - 1}, or the text of a choice"
         )
+        if truth.removesuffix(".0") == str(len(choices.labels)):
+            message += (
+                f". The file seems to count from 1: rewrite the ground truth of every row as a letter (1 as "
+                f"{choices.labels[0]}). Do not just drop this row, since each of the others would be read as the "
+                "choice after the right one"
+            )
+        raise InputError(message)
     return right
 
 
 def _picked(reply: str, choices: _Choices) -> set[str]:
     """The labels that the reply offers as its answer."""
     marks = marks_in(reply)
-    for index in reversed(range(len(marks))):
+    for index in by_precedence(reply, marks):
         if _named(marks[index].text, choices):
             return {label for text in listed_with(reply, marks, index) for label in _named(text, choices)}
     for announced in reversed(_ANNOUNCED.findall(reply)[-8:]):
@@ -122,7 +138,10 @@ def _named(text: str, choices: _Choices, is_unmarked: bool = False) -> set[str]:
         return set()
     if is_unmarked and opening[0][-1].isalnum() and rest[0] not in ".:":
         return set()
+    is_set_off = rest.startswith(".") or opening[0].endswith(")")
     rest = rest.removeprefix(".")
+    if is_set_off and (initials := _INITIALS.match(rest)):
+        rest = rest[initials.end() :]
     others = patterns.listed.findall(without_reason(first_sentence(rest) + ". "))
     if is_unmarked:
         others += [other for other in _MENTIONED.findall(rest) if other in choices.labels]
@@ -130,8 +149,14 @@ def _named(text: str, choices: _Choices, is_unmarked: bool = False) -> set[str]:
 
 
 def _with_text(text: str, choices: _Choices) -> set[str]:
+    """The labels of the choices that have this text. Case counts only where it tells choices apart, as in Aa and aa."""
     wanted = _comparable(text)
-    return {label for label, choice in zip(choices.labels, choices.texts, strict=False) if choice == wanted}
+    found = [index for index, choice in enumerate(choices.texts) if choice == wanted]
+    if len(found) > 1:
+        spellings = {index: plain_text(str(choices.written[index])) for index in found}
+        if len(set(spellings.values())) > 1:
+            found = [index for index in found if spellings[index] == plain_text(text)]
+    return {choices.labels[index] for index in found}
 
 
 def _comparable(text: str) -> str:
@@ -150,15 +175,15 @@ def _patterns(labels: tuple[str, ...]) -> _Patterns:
     any_label = "|".join(map(re.escape, labels))
     in_lower_case = "|".join(re.escape(label.lower()) for label in labels if label.isascii()) or any_label
     # "A" and "I" are words too, and a label such as "2" may begin a number.
-    label = rf"(?![AI] (?!(?:because|since|as|or|and|is)\b)[a-z])(?:{any_label})(?![\w'^]|[.,/]\d| ?[=<>+\\]|-\w)"
+    label = rf"(?![AI] (?!(?:{_AFTER_A_LABEL})\b)[a-z])(?:{any_label})(?![\w'^#♯♭]|[.,/]\d| ?[=<>+\\]|-\w)"
     option = r"(?i:(?:option|choice|letter) )?"
     return _Patterns(
         re.compile(
-            rf"(?i:(?:either|both|clearly|probably|likely) )?{option}[(\[*]*"
+            rf"{_PREAMBLE}(?i:(?:either|both|clearly|probably|likely) )?{option}[(\[*]*"
             rf"(?:(?P<label>{label})|(?P<lower>{any_label}|{in_lower_case})(?=[)\]]|\.(?!\w)|,| or |$))[)\]*]*"
         ),
         re.compile(
-            rf"(?:^(?:[\s,;/&]|and\b)+{option}\(?({label})(?! is\b)"
+            rf"(?:^(?:[\s,;/&]|(?:and|also|plus|as well as)\b)+{option}\(?({label})(?! is\b)"
             rf"|(?i:\b{HEDGE}) {option}\(?({label})|(?<!\w)(?<!\w\()({any_label})\)|[,;] ({any_label})[.:] )"
         ),
         re.compile(rf"(?i)(?:(?:{any_label}|or|and)\b|\W)++"),

@@ -15,7 +15,7 @@ _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10*
 _SCALED = re.compile(rf"(?<![\d.,])(\d[\d.,]{{0,20}}) ?\"?({'|'.join(_SCALES)})\b\"?")
 _SYMBOLS = str.maketrans(
     {"\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "²": "^2", "³": "^3", "±": r"\pm "}
-    | {"≤": r"\le ", "≥": r"\ge ", "≈": "=", "\u2013": "-"}
+    | {"≤": r"\le ", "≥": r"\ge ", "≈": "="}
     | dict.fromkeys('€£¥₹"', "")
     | dict.fromkeys("\u2014✅✓✔\uff0c", " ")
 )
@@ -30,9 +30,10 @@ _GAP = "\0"  # stands where words were
 _UNIT_REMAINS = re.compile(rf"[/-]? ?{_GAP}(?:\^\{{?-?\d\}}?|/[a-z]\b|\\cdot(?= ?{_GAP})|[ /{_GAP}])*")
 IS_VALUE = re.compile(r"\d|\\[A-Za-z]|[A-Za-z] ?[-+^=<>/] ?\w")
 # "not 4", "half of 4", "4 squared" and "4 or more" name a number without giving it as the answer.
-BOUND = re.compile(
-    r"(?i)(?:\bnot|n't(?: be)?|\b(?:less|more|greater|fewer) than|\bat (?:least|most)|\b(?:half|root) of)[\" ]*[-\d\\]"
-    r"|\d[\" ]*(?:or (?:more|less|fewer|greater)|squared|cubed|factorial|(?:plus|times|divided by)[\" ]+\d)"
+_BOUND = re.compile(
+    r"(?i)(?:\bnot|n't(?: be)?|\b(?:less|more|greater|fewer) than|\bat (?:least|most)|\b(?:half|root) of) ?[-\d\\]"
+    r"|\d(?: [a-z]+)? ?or (?:more|less|fewer|greater|higher|lower|above|below)\b"
+    r"|\d ?(?:squared|cubed|factorial|(?:plus|times|divided by) \d)"
 )
 # GSM8K's calculator notes, end tokens that were decoded as text, closing marks, colours, and the suffix of 2^{nd}.
 _CLUTTER = re.compile(
@@ -49,7 +50,12 @@ def values_in(latex: str) -> list[str]:
     if exact_value(latex) is not None:
         return [latex.strip()]
     text = prepared(latex)
-    return [] if BOUND.search(text) else [item for found in expressions_in(text) for item in list_items(found)]
+    return [] if is_bound(text) else [item for found in expressions_in(text) for item in list_items(found)]
+
+
+def is_bound(text: str) -> bool:
+    """Whether a text names a number without giving it as the answer, as "at least 4" does."""
+    return _BOUND.search(" ".join(text.replace('"', " ").split())) is not None
 
 
 def has_words(text: str) -> bool:
@@ -82,6 +88,8 @@ def prepared(text: str) -> str:
 def expressions_in(text: str) -> list[str]:
     """The stretches of mathematics between the words of a prepared text."""
     stretches = _UNIT_REMAINS.sub(_GAP, _LETTERS.sub(_gap_for_word, text)).split(_GAP)
+    if len(stretches) == 1 and re.fullmatch(r"-?\d+(?: ?= ?-?\d+)+", text):  # 4 = 5 is two answers, not a calculation
+        return [text.replace("=", ", ")]
     trimmed = [_trimmed(stretch) for stretch in stretches]
     return [stretch for stretch in trimmed if IS_VALUE.search(stretch) or (stretch and len(stretches) == 1)]
 

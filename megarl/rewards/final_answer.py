@@ -5,17 +5,19 @@ import re
 from typing import NamedTuple
 
 from megarl.rewards.expressions import (
-    BOUND,
     IS_VALUE,
+    UNITS,
     expressions_in,
+    has_words,
+    is_bound,
     list_items,
     opens_with_words,
     prepared,
     values_in,
 )
-from megarl.rewards.marks import HEDGE, Mark, listed_with, marks_in
+from megarl.rewards.marks import Mark, by_precedence, is_called_final, listed_with, marks_in
 from megarl.rewards.numbers import MAX_DIGITS, NUMBER_IN_TEXT, exact_value, with_plain_digits
-from megarl.rewards.texts import first_sentence, without_reason
+from megarl.rewards.texts import HEDGE, first_sentence, without_reason
 
 _OR = re.compile(rf"(?i)\(?\"?\b{HEDGE}\"?")
 _AND = re.compile(r"\"?\b(?:and|to)\b\"?(?= *(?:[-\d\\(]|[a-z] ?=))")
@@ -28,6 +30,18 @@ _ASIDE = re.compile(
 _METRES_OR_GRAMS = re.compile(r"(?<=\d)([mg])\b(?! ?[-+^=])")  # outside a box, the m of 5m is no variable
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _CALCULATION = re.compile(r"\d[^=,]*=")
+_CONCLUSION = re.compile(r"(?i)[,;] (?:and )?(?:so|therefore|thus|hence|giving|making|leaving)\b")
+# The words between two numbers: of one quantity, as in "2 hours 30 minutes" and "12 March 1990"...
+_WITHIN_A_QUANTITY = re.compile(
+    rf"(?i) ?(?:{UNITS}|h|m|(?:year|month|week|day|hour|minute|dollar|euro|pound|yard|mile|met(?:er|re))s?|feet|foot"
+    r"|(?:(?:st|nd|rd|th) )?(?:of )?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?)\.?,? "
+)
+# ...and of a result and its circumstances, as in "18 dollars for 9 eggs".
+_BEFORE_A_CIRCUMSTANCE = re.compile(
+    r"(?i)[,;:(]|\b(?:for|in|per|a|each|every|of|to|from|at|on|by|with|over|after|before|during|across|among|than"
+    r"|if|when|while|but|using|including)\b"
+)
 
 _NUMBERED_ITEM = re.compile(r"(?m)^[ *]*\d{1,2}[.)][*]* +(?=\S)")
 _HEADING = re.compile(r"(?im)^ {0,3}#{1,6} +(?=[*\d.): ]*[a-z]).*|\b(?:step|part|case) \d+\b")
@@ -37,7 +51,9 @@ _BEFORE_A_PART = re.compile(
 )
 _AFTER_A_PART = re.compile(r" ?(?:\^(?!\{?\\circ)|[²³π√]|\\(?:pi|sqrt)|[xyi]\b(?! ?\d))")
 _BETWEEN_GUESSES = re.compile(rf"(?i)[$*%]*(?: [a-z]+)?[\s,.(]*(?:{HEDGE}[\s,]*)+[$*]*")
-_BETWEEN_ITEMS = re.compile(r"[$*]*(?:[,;] ?|,? and | )[$*]*")
+_BETWEEN_ITEMS = re.compile(r"[$*]*(?:[,;] ?|,? and | |\n\n?)[$*]*")
+# A range up to its upper end, with # in the place of its lower end.
+_RANGE = re.compile(r"(?i)(?:\bbetween \$?#\S?(?: [a-z]+)? and |(?<!from )(?<!from \$)#%? to |#-)\$?$")
 
 
 class Answer(NamedTuple):
@@ -60,10 +76,10 @@ def last_number(reply: str) -> str | None:
 
 
 def _marked_answer(reply: str) -> Answer | None:
-    """The last mark that gives a value directly. A mark that opens a sentence counts only if there is no such mark."""
+    """The first mark, by precedence, that gives a value directly. Failing that, one that opens a sentence."""
     marks = marks_in(reply)
     in_a_sentence = None
-    for index in reversed(range(len(marks))):
+    for index in by_precedence(reply, marks):
         mark = marks[index]
         values, is_direct = _read_mark(mark)
         if not is_direct and (in_a_sentence or not _closes_the_reply(reply, mark, values)):
@@ -103,19 +119,31 @@ def _read_mark(mark: Mark) -> tuple[list[str], bool]:
 def _read_sentence(sentence: str) -> tuple[list[str], bool]:
     """One value for each clause that "or" or "and" joins, and whether the first clause is a value and no more."""
     text = prepared(_METRES_OR_GRAMS.sub(r" \1", sentence))
-    if BOUND.search(without_reason(text)):
+    if is_bound(without_reason(text)):
         return [], False
-    statements = [_ASIDE.split(without_reason(guess))[0] for guess in _OR.split(text)]
+    *working, conclusion = _CONCLUSION.split(without_reason(text))
+    is_worked_out = len(expressions_in(" ".join(working))) > 1 and bool(expressions_in(conclusion))
+    guesses = _OR.split(conclusion if is_worked_out else text)
+    statements = [_ASIDE.split(without_reason(guess))[0] for guess in guesses]
     clauses = [clause for statement in statements for clause in _AND.split(statement)]
-    bold = _BOLD.findall(sentence)
-    values = []
-    for clause in clauses:
-        found = expressions_in(clause)
-        if len(found) > 1 and len(bold) == 1:
-            values += values_in(bold[0])
-        elif found:
-            values += list_items(found[0] if _opens_with_result(clause) else found[-1])
-    return values, len(expressions_in(clauses[0])) == 1 and _opens_with_result(clauses[0])
+    values = [value for clause in clauses for value in _read_clause(clause, _BOLD.findall(sentence))]
+    return values, not is_worked_out and len(expressions_in(clauses[0])) == 1 and _opens_with_result(clauses[0])
+
+
+def _read_clause(clause: str, bold: list[str]) -> list[str]:
+    """The value that a clause states: the one in bold, the one that it opens with, or else its last."""
+    found = expressions_in(clause)
+    if len(found) < 2:
+        return list_items(found[0]) if found else []
+    if len(bold) == 1:
+        return values_in(bold[0])
+    gaps = [" ".join(gap.replace('"', " ").split()) + " " for gap in re.split(r"\d+", clause)[1:-1] if has_words(gap)]
+    is_first = _opens_with_result(clause) and (
+        not gaps or _BEFORE_A_CIRCUMSTANCE.search(gaps[0]) or _WITHIN_A_QUANTITY.fullmatch(gaps[0])
+    )
+    if gaps and _WITHIN_A_QUANTITY.fullmatch(gaps[0 if is_first else -1]):  # neither part alone is the answer
+        return found[:2] if is_first else found[-2:]
+    return list_items(found[0 if is_first else -1])
 
 
 def _opens_with_result(clause: str) -> bool:
@@ -127,9 +155,8 @@ def _closes_the_reply(reply: str, mark: Mark, values: list[str]) -> bool:
     """Whether a mark that opens a sentence states the answer. "Answer: First we add..." only opens the working."""
     after = mark.text[len(first_sentence(mark.text)) :] + reply[mark.end :]
     if values:
-        is_final = reply[: mark.start].lower().endswith("final ")
-        return is_final or mark.kind == "phrase" or re.search(r"\d", after) is None
-    return (mark.kind != "phrase" or BOUND.search(mark.text) is not None) and re.search(r"\d", after) is None
+        return is_called_final(reply, mark) or mark.kind == "phrase" or re.search(r"\d", after) is None
+    return (mark.kind != "phrase" or is_bound(mark.text)) and re.search(r"\d", after) is None
 
 
 def _without_markdown_numbers(reply: str) -> str:
@@ -156,6 +183,8 @@ def _last_numbers(text: str) -> list[str]:
     if text.startswith("%", last.end()):
         values[-1] += "%"
     gaps = [text[left.end() : right.start()] for left, right in itertools.pairwise(numbers)]
+    if gaps and _RANGE.search(f"{text[: numbers[-2].start()][-20:]}#{gaps[-1][:60]}"):
+        return values[-2:]
     if gaps and _BETWEEN_GUESSES.fullmatch(gaps[-1][:60]) and not text.startswith((" =", "="), last.end()):
         return values[-2:]
     # Two numbers side by side are a list only if they are the whole reply: "On day 3, 12 remain" is not one.

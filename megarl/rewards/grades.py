@@ -14,11 +14,16 @@ _OUT_OF = re.compile(
     rf"(?i)[(,]? ?(?:/|\u2044|out of\b|of\b)\s*(?:an? )?(?:possible |max(?:imum)?(?: of)? )?(?P<top>{_NUMBER})?"
 )
 _PERCENT = re.compile(r"(?i)%|per ?cent\b")
-_SCALE = re.compile(
-    rf"(?i)(?:scale (?:of |from )?|\()\d ?(?:-|\u2013|to) ?({_NUMBER})|\b\d ?(?:-|\u2013|to) ?({_NUMBER}) scale"
-    rf"|({_NUMBER})[- ]point scale|\((?:out of|max(?:imum)?:?|/) ?({_NUMBER})|(?:^ out of|scale of) ({_NUMBER})"
+_RANGE = rf"\d ?(?:-|\u2013|to) ?({_NUMBER})"
+_NAMED_SCALE = re.compile(
+    rf"(?i)scale (?:of |from )?\(?{_RANGE}|\b{_RANGE} scale|({_NUMBER})[- ]point scale|scale of ({_NUMBER})"
 )
-_UNDECIDED = re.compile(r"(?i)(?:[-\u2013]| ?(?:to|or) |e[-+]?|[.,])\d| [-\u2013] \d+\W*(?:$|/)")
+# Without the word "scale", these are one only beside the label or the grade: "steps (1-5)" is none.
+_BARE_SCALE = re.compile(
+    rf"(?i) ?(?:\({_RANGE}(?! (?!points?|stars?)[a-z])|\(?(?:out of|max(?:imum)?:?|/) ?({_NUMBER}))"
+)
+_OTHER_GRADE = r"[ ,;(]{0,3}(?:(?:or|maybe|perhaps|possibly) ){1,2}\d"
+_UNDECIDED = re.compile(rf"(?i)(?:[-\u2013]| ?to |e[-+]?|[.,])\d|{_OTHER_GRADE}| [-\u2013] \d+\W*(?:$|/)")
 
 
 def grade_in(reply: str, max_score: float) -> float | None:
@@ -40,12 +45,21 @@ def grade_in(reply: str, max_score: float) -> float | None:
     else:
         before = reply[: labels[-1].start()].rpartition("\n")[2][-300:] if labels else ""
         note = (labels[-1]["note"] or "") if labels else ""
-        scale = _SCALE.search(note.replace("[", "(")) or _SCALE.search(rest) or _SCALE.search(before)
+        scale = _scale_in(before, note.replace("[", "("), rest)
         top = _value(scale[scale.lastindex or 0]) if scale else 100 if "%" in note else max_score
-    if top <= 0 or re.match(r"(?i) ?(?:/|or )\d", rest) or (not labels and rest.strip(" .)")):
+    if top <= 0 or re.match(rf"(?i) ?/\d|{_OTHER_GRADE}", rest) or (not labels and rest.strip(" .)")):
         return None
     grade = _value(found["grade"]) / top
     return grade if 0 <= grade <= 1 else None
+
+
+def _scale_in(before: str, note: str, after: str) -> re.Match[str] | None:
+    """The scale that a line names before its label, in the label's note, or after its grade."""
+    last_brackets = re.search(r"\([^()]*\)[ *]*$", before)  # as in "Accuracy (1-5) score: 4"
+    for beside in (note.strip(), after, last_brackets[0] if last_brackets else ""):
+        if scale := _BARE_SCALE.match(beside):
+            return scale
+    return _NAMED_SCALE.search(note) or _NAMED_SCALE.search(after) or _NAMED_SCALE.search(before)
 
 
 def _value(number: str) -> float:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from megarl.rewards.texts import HEDGE, LONE_GUESS, first_sentence
+
 _MOST_MARKS = 32  # of each kind, from the end of a reply
 _LONGEST_LINE = 5000
 
@@ -22,9 +24,24 @@ _HEADING_START = re.compile(r"(?i)[#*_ ]*(?:the )?(?:final |correct )?")
 _HEADING_END = re.compile(r"[*_ \r]{0,4}(?=\n)")
 # As in "if the answer is 3" and "let us check the answer:".
 _NOT_ASSERTED = re.compile(r"(?i)\b(?:if|whether|suppose|assum\w+|check\w*|verif\w+|hope)(?: [a-z]+){0,3} $")
+_CONDITION = re.compile(r"(?i)\b(?:if|had|otherwise)\b[^.]*$")  # before "the answer would be"
+# Answers that a story or a warning speaks of, as in "each correct answer" and "a common wrong answer".
+_SPOKEN_OF = re.compile(
+    r"(?i)\b(?:(?:each|every|per|number of)(?: [a-z]+)?|an? (?:correct|right)"
+    r"|wrong|incorrect|mistaken|tempting|naive|blank|other|previous)[*_]{0,2} $"
+)
+_TALLY = re.compile(r"(?i)(?<!the )\b(?:correct|right) $")  # before "answers", as in "Correct answers: 12"
+_RETRACTION = re.compile(
+    r"(?i)\W{0,12}(?:no\W{1,3}wait|wait\W{1,3}no(?=[.,!])|oops|scratch that"
+    r"|(?:(?:wait|no|hmm|but|actually|sorry)\W{1,3}){1,3}"
+    r"(?:(?:that|this|it)(?:['\u2019]s| is| was) (?:wrong|incorrect|not right|not correct)"
+    r"|I made an? (?:mistake|error)))"
+)
+_SENTENCE_GOES_ON = re.compile(r"[$\\)\]*]{0,4},?(?: \w+){3}")
 _STEP_HEADING = re.compile(
     r"(?i)[*_ ]*(?:(?:step|part|case|method|approach|option)\s+\w\b|\d+[.):][*_]* +[*_]*[^\W\d])"
 )
+_NUMBERED_SECTION = re.compile(r"(?m)^#### (\d{1,4})[ \r]*\n\n?(?=[*_]{0,2}[^\W\d])")
 _SECOND_STEP = re.compile(r"\n[ *]{0,6}2[.)]")
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{3,}")
 _NUMBER_AND_UNIT = re.compile(r"[*$ ]*-?[\d.,/]+[*$]*(?: [a-z]+){1,2}[.*]*")
@@ -32,14 +49,22 @@ _LIST_ITEM = re.compile(r"\s*[-*•] +(.+)")
 _DISPLAY_MATH = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _LEADING_SPACE = re.compile(r"(?:[*_}]{1,2}(?=\s)|\n> |\s)*")
 
-HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively|(?:(?:it|that) )?(?:could|might|may) (?:also )?be)\b"
 # Marks with nothing but layout and joining words between them are a list of answers, unless one corrects the other.
 _LAYOUT = r"\\text\{|\\q?quad|\\[][(), ]|[\s$*.,;(){}/&-]"
-_BETWEEN_LISTED = re.compile(rf"(?i)(?:{_LAYOUT}|{HEDGE}|\b(?:and|the|final)\b|\b[a-z](?:_\w)? ?=)*+")
+_NUMBERING = r"\n[ *(]{0,6}(?:\d{1,2}|[a-j])[.)]|\b(?:option|choice|candidate|possibility|guess) \w{1,2}\b:?"
+_BETWEEN_LISTED = re.compile(rf"(?i)(?:{_NUMBERING}|{_LAYOUT}|{HEDGE}|\b(?:and|also|the|final)\b|\b[a-z](?:_\w)? ?=)*+")
+_ANOTHER_POSSIBILITY = re.compile(r"(?i)\b(?:is possible|so is|as is|another (?:possib\w+|option|candidate|guess))\b")
 _CORRECTION = re.compile(r"(?i)\s(?:rather|no|wait|actually|wrong)\W*$")
 _OR_IN_ONE_SENTENCE = re.compile(r"[^.\n]*\bor\b(?!,? (?:rather|equiv|approx|about|in\b))[^.\n]*")
 _FIRST_GUESS = re.compile(r"(?:^|\b(?:either|be|[Aa]nswer(?: is|:)) )\$?([\d.]+|[A-J])\$? or [$\\( ]*$")
 _SECOND_GUESS = re.compile(rf"(?i)(?:{_LAYOUT})*+(?:{HEDGE}[,\s}}]*)++(?P<guess>[^\s]{{1,30}}?)[.?!)$*]*[ \t]*(?:\n|$)")
+_CONCEDED_GUESS = re.compile(
+    r"(?i)(?:\b(?:(?:al)?though|but|and|however)|[.,;\n(]) ?(?!(?:it|that|this|which)\b)(?P<guess>[^\s,;]{1,30}) "
+    r"(?:(?:is|(?:could|might|may|would) be) "
+    r"(?:also (?:possible|correct|right)|(?:possible|correct|right) (?:too|as well))"
+    r"|(?:could|might|may|would) also (?:work|be (?:possible|correct|right))|also works|works too)"
+)
+_GUESS_ON_NEXT_LINE = re.compile(rf"[ \r]*\n\s{{0,4}}(?:[-*•] )?{LONE_GUESS}\.?(?=[ \r]*(?:\n|$))")
 
 
 class Mark(NamedTuple):
@@ -50,7 +75,10 @@ class Mark(NamedTuple):
 
 
 def marks_in(reply: str) -> list[Mark]:
-    """The reply's marks in order. Of one inside another, as in "Answer: \\boxed{4}", only the inner is given."""
+    """The reply's marks in order. Of one inside another, as in "Answer: \\boxed{4}", only the inner is given.
+
+    A mark that the reply takes back at once, as with "Wait, that's wrong", is left out.
+    """
     found = [*_boxes(reply), *_tags(reply), *_after_hashes(reply), *_after_the_word_answer(reply)]
     found = sorted((mark for mark in found if mark.text.strip()), key=lambda mark: mark.start)
     marks: list[Mark] = []
@@ -64,34 +92,81 @@ def marks_in(reply: str) -> list[Mark]:
             elif mark.kind == "phrase" and outer.kind == "box":
                 mark = outer
         marks.append(mark)
-    return marks
+    return [mark for mark in marks if not _is_retracted(reply, mark)]
+
+
+def by_precedence(reply: str, marks: list[Mark]) -> list[int]:
+    """The indices of the marks, from the likeliest to be the reply's answer to the least likely.
+
+    A box, a tag, `####` and "final answer" come first, then "Answer:" and "the answer is". Among equals the later
+    comes first. A box in the middle of a sentence may be a step of the working, so a later "Answer:" comes before it.
+    """
+    last_label = max((mark.start for mark in marks if mark.kind == "label"), default=-1)
+
+    def is_firm(mark: Mark) -> bool:
+        if mark.kind in ("label", "phrase"):
+            return is_called_final(reply, mark)
+        return not (mark.kind == "box" and mark.start < last_label and _SENTENCE_GOES_ON.match(reply, mark.end))
+
+    return sorted(range(len(marks)), key=lambda index: (is_firm(marks[index]), index), reverse=True)
+
+
+def is_called_final(reply: str, mark: Mark) -> bool:
+    return _line_before(reply, mark.start).lower().endswith(("final ", "final_"))
 
 
 def listed_with(reply: str, marks: list[Mark], index: int) -> list[str]:
     """The text of `marks[index]` and of all that is offered beside it, as in `\\boxed{4} or \\boxed{5}`."""
-    first = index
+    first = last = index
     while first > 0 and _are_listed(reply, marks[first - 1], marks[first]):
         first -= 1
-    texts = [mark.text for mark in marks[first : index + 1]]
+    while last + 1 < len(marks) and _are_listed(reply, marks[last], marks[last + 1]):
+        last += 1
+    texts = [mark.text for mark in marks[first : last + 1]]
     if guess := _FIRST_GUESS.search(_line_before(reply, marks[first].start)):
         texts.insert(0, guess[1])
-    if guess := _SECOND_GUESS.match(reply[marks[index].end : marks[index].end + 200]):
-        texts.append(guess["guess"])
-    return texts
+    return texts + _guesses_after(reply, marks[last])
 
 
 def final_part(truth: str) -> str:
-    """The answer of a ground truth that is a worked solution, with `####` or a box. Any other is returned whole."""
-    if "####" in truth:
-        truth = truth.rpartition("####")[2]
-    boxes = _boxes(truth)
-    return ", ".join(listed_with(truth, boxes, len(boxes) - 1)) if boxes else truth.strip()
+    """The answer of a ground truth that is a worked solution. Any other is returned whole.
+
+    A solution ends with a box, `<answer>` tags, `####` or a line that opens with "The answer is".
+    """
+    _, hashes, truth = truth.rpartition("####")
+    enclosed = _boxes(truth) or (_tags(truth) if truth.endswith("</answer>") else None)
+    if enclosed:
+        return ", ".join(listed_with(truth, enclosed, len(enclosed) - 1))
+    if hashes:
+        return truth.strip().partition("\n")[0].strip()
+    if "\nThe answer is" in truth:
+        return truth.rpartition("\nThe answer is")[2].removeprefix(":").strip().removesuffix(".")
+    return truth.strip()
+
+
+def _is_retracted(reply: str, mark: Mark) -> bool:
+    is_enclosed = mark.kind in ("box", "tag")
+    rest_of_line = 0 if is_enclosed else len(mark.text) - len(first_sentence(mark.text))
+    return _RETRACTION.match(reply, mark.end - rest_of_line) is not None
+
+
+def _guesses_after(reply: str, mark: Mark) -> list[str]:
+    """The unmarked answers that follow a mark: "or 5", "though 5 is also possible", or a line that is only "5"."""
+    after = reply[mark.end : mark.end + 200]
+    found = [_SECOND_GUESS.match(after), _CONCEDED_GUESS.search(mark.text[-200:] + after)]
+    position = 0
+    while mark.kind not in ("box", "tag") and (line := _GUESS_ON_NEXT_LINE.match(after, position)):
+        found.append(line)
+        position = line.end()
+    return [guess["guess"] for guess in found if guess]
 
 
 def _are_listed(reply: str, first: Mark, second: Mark) -> bool:
     between = reply[first.end : second.start]
     if len(between) > 60 or _CORRECTION.search(first.text[-20:]):
         return False
+    if _ANOTHER_POSSIBILITY.search(between):
+        return first.kind == second.kind
     if not _BETWEEN_LISTED.fullmatch(between):
         return first.kind == second.kind == "box" and _OR_IN_ONE_SENTENCE.fullmatch(between) is not None
     return first.kind == second.kind or re.search(rf"(?i)\b{HEDGE}", between) is not None
@@ -125,7 +200,10 @@ def _tags(reply: str) -> list[Mark]:
 
 
 def _after_hashes(reply: str) -> Iterator[Mark]:
+    sections = _numbered_sections(reply)
     for hashes in list(_HASHES.finditer(reply))[-_MOST_MARKS:]:
+        if hashes.start() in sections:
+            continue
         text, end = _what_follows(reply, hashes.end())
         opens_a_line = not _line_before(reply, hashes.start()).strip()
         # GSM8K's mark is also Markdown's heading, which has words or numbering in it and text under it.
@@ -134,6 +212,17 @@ def _after_hashes(reply: str) -> Iterator[Mark]:
         is_title = re.match(r"[1-9][.)](?!\d)", text) or (_WORD.search(text) and not is_measure)
         if not (_STEP_HEADING.match(text) or (opens_a_line and is_title and reply[end:].strip())):
             yield Mark("hashes", text, hashes.start(), end)
+
+
+def _numbered_sections(reply: str) -> set[int]:
+    """Where `####` and a number head a section of the working: numbers that count up, or a year before any working."""
+    headings = list(_NUMBERED_SECTION.finditer(reply)) if "####" in reply else []
+    if not headings or not re.search(r"\d", reply[headings[-1].end() :]):
+        return set()
+    numbers = [int(heading[1]) for heading in headings]
+    counts_up = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    are_years = all(1900 < number < 2100 for number in numbers) and not re.search(r"\d", reply[: headings[0].start()])
+    return {heading.start() for heading in headings} if counts_up or are_years else set()
 
 
 def _after_the_word_answer(reply: str) -> Iterator[Mark]:
@@ -145,10 +234,14 @@ def _after_the_word_answer(reply: str) -> Iterator[Mark]:
         if label is None and _HEADING_START.fullmatch(before):
             label = _HEADING_END.match(reply, word.end())
         opening = label or _PHRASE_END.match(reply, word.end())
-        if opening and not _NOT_ASSERTED.search(before):
-            text, end = _what_follows(reply, opening.end())
-            if not (text.startswith("1") and _STEP_HEADING.match(text) and _SECOND_STEP.search(reply, end)):
-                yield Mark("label" if label else "phrase", text, word.start(), end)
+        if opening is None or _NOT_ASSERTED.search(before) or _SPOKEN_OF.search(before):
+            continue
+        text, end = _what_follows(reply, opening.end())
+        is_supposed = "would" in opening[0] and _CONDITION.search(before)
+        is_tally = opening[0].startswith("s") and _TALLY.search(before) and re.search(r"\d", reply[end : end + 200])
+        opens_steps = text.startswith("1") and _STEP_HEADING.match(text) and _SECOND_STEP.search(reply, end)
+        if not (is_supposed or is_tally or opens_steps):
+            yield Mark("label" if label else "phrase", text, word.start(), end)
 
 
 def _line_before(reply: str, position: int) -> str:

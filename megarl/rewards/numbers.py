@@ -20,11 +20,13 @@ _FRACTION = re.compile(
     r"(?:\\[dtc]?frac ?(?:\{([^{}]+)\}|(\d)) ?(?:\{([^{}]+)\}|(\d))|([\d.,]+) ?/ ?(-?[\d.,]+))",
     re.ASCII,
 )
+_REPEATING = re.compile(r"([-+]?)(\d*)\.(\d*) ?\\(?:overline|bar|dot) ?(?:\{(\d+)\}|(\d))", re.ASCII)
 _DECIMAL_IN_TEXT = rf"(?:(?<![\d,.])(?:{_WITH_COMMA})(?!\d|[,.]\d)|{_WITH_POINT}){_EXPONENT}"
 # A minus counts as a sign only where it cannot be a subtraction.
 NUMBER_IN_TEXT = re.compile(
     r"(?=[-\\\d.])(?:(?<![\w)])-\$?)?"
     rf"(?:(?:\d{{1,9}} ?)?\\[dtc]?frac\{{-?[\d.]+\}}\{{[\d.]+\}}"
+    r"|\d{0,9}\.\d{0,9}\\(?:overline|bar|dot)\{\d+\}"
     rf"|\d{{1,9}} \d/\d+|{_DECIMAL_IN_TEXT}(?: ?/ ?\d+(?:\.\d+)?)?)",
     re.ASCII,
 )
@@ -35,6 +37,10 @@ _SPELLINGS = {
     "\\%": "%",
     "\\$": "$",
     "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "\N{FIGURE DASH}": "-",
+    "\N{NON-BREAKING HYPHEN}": "-",
+    "\N{FULLWIDTH HYPHEN-MINUS}": "-",
     "\N{NO-BREAK SPACE}": " ",
     "\N{NARROW NO-BREAK SPACE}": " ",
     "\N{THIN SPACE}": " ",
@@ -66,7 +72,9 @@ def exact_value(text: str) -> Fraction | None:
         return Fraction(int(text))
     text = " ".join(with_plain_digits(text).replace("$", "").split())
     decimal = _decimal(text)
-    return _fraction(text) if decimal is None else decimal
+    if decimal is not None:
+        return decimal
+    return _repeating_decimal(text) if "." in text and "\\" in text and "frac" not in text else _fraction(text)
 
 
 def number_key(value: Fraction) -> str:
@@ -89,6 +97,16 @@ def _decimal(text: str) -> Fraction | None:
     if _COMMA_NUMBER.fullmatch(text):
         return Fraction(Decimal(text.replace(".", "").replace(",", ".")))
     return None
+
+
+def _repeating_decimal(text: str) -> Fraction | None:
+    """The value of a decimal such as `0.1\\overline{6}`."""
+    found = _REPEATING.fullmatch(text)
+    if found is None:
+        return None
+    sign, whole, fixed, repeated = found[1], found[2], found[3], found[4] or found[5]
+    value = (int(whole + fixed or 0) + Fraction(int(repeated), 10 ** len(repeated) - 1)) / int(10 ** len(fixed))
+    return -value if sign == "-" else value
 
 
 def _fraction(text: str) -> Fraction | None:

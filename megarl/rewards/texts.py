@@ -2,13 +2,19 @@
 
 import re
 
-from megarl.rewards.marks import HEDGE
-
+HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively|(?:(?:it|that) )?(?:could|might|may) (?:also )?be)\b"
+# A number or a name that stands as a sentence of its own. After an answer it is one more guess, not a remark.
+LONE_GUESS = (
+    r"(?!(?:Thank|Done|Correct|Explanation|Reason|Solution|Check|Verif|Note|Step|End|QED|OK)\w*\b)"
+    r"[*$(]{0,3}(?P<guess>-?\d(?:[\d,/]|\.\d){0,30}%?|[A-Z][\w'-]{0,30}(?: [A-Z][\w'-]{1,30}){0,2})[*$)]{0,3}"
+)
 TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|mbox|math(?:rm|bf|it|sf)|boldsymbol)\s*\{([^{}]*)\}")
 _STYLE = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|`|(?<!\\)\\[][()]|\\(?:displaystyle|[lL]arge|bf|rm)\b")
 _LATEX_SPACE = re.compile(r"(?<!\\)\\(?:[ ,;:]|q?quad)|~")
-_SENTENCE_END = re.compile(rf"(?i)(?<![ap]\.m)[.!?][*\"]*\s++(?!{HEDGE})|。")
-_REASON = re.compile(r"(?i)[,;(]?\s*\b(?:because|since|as|which|where|given|rather than|instead of)\b|[,;(] ?not\b")
+_SENTENCE_END = re.compile(rf"(?i:(?<![ap]\.m))[.!?][*\"]*\s++(?!(?i:{HEDGE})|{LONE_GUESS}(?:\.(?!\S)|$))|。")
+_REASON = re.compile(
+    r"(?i)[,;(]?\s*\b(?:because|since|(?<!well )as(?! well)|which|where|given|rather than|instead of)\b|[,;(] ?not\b"
+)
 
 
 def unstyled(text: str) -> str:
@@ -27,7 +33,7 @@ def plain_text(text: str) -> str:
 
 
 def first_sentence(text: str) -> str:
-    """Up to the first full stop that no hedge such as "Or maybe" follows."""
+    """Up to the first full stop that is followed neither by a hedge such as "Or maybe" nor by another guess."""
     return _SENTENCE_END.split(text, maxsplit=1)[0]
 
 

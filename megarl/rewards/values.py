@@ -25,27 +25,47 @@ TIMEOUT_S = 5
 
 _CLOSE = 1e-4  # numbers that differ by more than this share are not roundings of each other
 _GROWS_FAST = ("factorial", "factorial2", "gamma", "binomial", "exp")
+# Notations that math-verify would read as arithmetic, or in part: a date, a time of day, and digits in another base.
+_DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
+_TIME_OR_NUMERAL = re.compile(r"[0-2]?\d(?::[0-5]\d){1,2}|\d[\dA-F]*_\{?\d+\}?")
 _Result = TypeVar("_Result")
 
 
 def same_value(answer: str, truth: str) -> bool:
-    """Both are LaTeX. A percentage such as `50%` equals both 0.5 and 50, since questions ask for either."""
+    """Both are LaTeX. A percentage such as `50%` equals both 0.5 and 50, since questions ask for either.
+
+    A whole number is never asked for as a percentage, so the answer `1800%` is not 18.
+    """
     if answer == truth:
         return True
+    if _DATE.fullmatch(answer) or _DATE.fullmatch(truth) or all(map(_TIME_OR_NUMERAL.fullmatch, (answer, truth))):
+        return _notation_key(answer) == _notation_key(truth)
     if answer.endswith("%") and truth.endswith("%"):
         return _equal(answer[:-1], truth[:-1])
-    return any(_equal(left, right) for left in _readings(answer) for right in _readings(truth))
+    return any(_equal(left, right) for left in _readings_of_answer(answer) for right in _readings(truth))
 
 
 def value_key(expression: str) -> str:
     """A spelling that equal values share, such as `0.25` for `\\frac{2}{8}`, for majority votes."""
-    expression = _readings(expression)[0]
+    if _DATE.fullmatch(expression) or _TIME_OR_NUMERAL.fullmatch(expression):
+        return _notation_key(expression)
+    expression = _readings_of_answer(expression)[0]
     value = exact_value(expression)
     if value is not None:
         return number_key(value)
     parsed = _parsed(expression)
     simplified = _within_time(lambda: _simplified(parsed[0])) if parsed else None
     return simplified or "".join(expression.split())
+
+
+def _notation_key(expression: str) -> str:
+    """A date, a time or a numeral without braces and leading zeros."""
+    return re.sub(r"[{}]|(?<![\dA-F])0+(?=\d)", "", expression).replace("/", "-")
+
+
+def _readings_of_answer(expression: str) -> list[str]:
+    percentage = exact_value(expression[:-1]) if expression.endswith("%") else None
+    return [expression[:-1]] if percentage is not None and percentage % 100 == 0 else _readings(expression)
 
 
 def _readings(expression: str) -> list[str]:

@@ -119,6 +119,19 @@ def test_a_marked_answer_beats_the_numbers_around_it(marked):
         ("So it is 3/4.", 4),
         (r"So it is $\sqrt{2}$.", 2),
         ("So it is x^2", 2),
+        ("#### 1800%", 18),
+        (r"\boxed{200\%}", 2),
+        ("Answer: 2024-01-05", 2018),
+        ("Answer: 12/4/2000", 0.0015),
+        ("Answer: 12 March 1990", 12),
+        ("Answer: 12 March 1990", 1990),
+        ("Answer: 12th of March, 1990", 12),
+        ("The answer is 2 hours 30 minutes.", 2),
+        ("The answer is 2 hours 30 minutes.", 30),
+        ("Answer: He is 5 ft 3 in tall.", 3),
+        ("so x = \N{EN DASH}5", 5),
+        ("It falls to \N{NON-BREAKING HYPHEN}5.", 5),
+        (r"So it is 0.\overline{3}", 3),
     ],
 )
 def test_a_part_of_the_answer_is_not_the_answer(reply, truth):
@@ -151,6 +164,13 @@ def test_a_part_of_the_answer_is_not_the_answer(reply, truth):
         ("On day 3, 12 remain", 12),
         ("Answer: She has 9 eggs, so she makes **$18** in 1 day.", 18),
         ("Answer: 9 eggs * $2 = $18", 18),
+        (r"\boxed{0.\overline{3}}", r"\frac13"),
+        (r"\boxed{-1.1\overline{6}}", "-7/6"),
+        ("Answer: 3/11", r"0.\overline{27}"),
+        ("so x = \N{EN DASH}5", -5),
+        ("#### 200%", 200),
+        ("#### 150%", 1.5),
+        ("The price rose from 4 to 5.", 5),
     ],
 )
 def test_equal_values_are_equal_however_they_are_written(reply, truth):
@@ -192,6 +212,30 @@ def test_equal_values_are_equal_however_they_are_written(reply, truth):
         "The answer is 4 or the answer is 5.",
         "<answer>4\n5</answer>",
         "<answer>4</answer> or <answer>5</answer>",
+        "1. \\boxed{3}\n2. \\boxed{4}\n3. \\boxed{5}",
+        "a) $\\boxed{4}$\nb) $\\boxed{5}$",
+        "Option 1: \\boxed{4}\nOption 2: \\boxed{5}",
+        "**Guess A:** \\boxed{4}\n**Guess B:** \\boxed{5}",
+        r"\boxed{4} is possible, and so is \boxed{5}",
+        r"\boxed{4}. Another possibility is \boxed{5}.",
+        r"\boxed{4} or the answer is 5",
+        "It is between 4 and 5.",
+        "It costs between $4 and $5.",
+        "It is 4-5.",
+        "It takes 4\N{EN DASH}5 days.",
+        "It takes 4 to 5 days.",
+        r"\boxed{4 \text{ or more}}",
+        r"\boxed{4 \text{ days or fewer}}",
+        r"\boxed{\text{at least } 4}",
+        r"\boxed{4=5}",
+        "#### 4 = 5",
+        "Answer: 4\n5\n6",
+        "Answer: 4. 5. 6.",
+        "#### 4\n\n5",
+        "3\n4\n5",
+        "The answer is 4, though 5 is also possible.",
+        "The answer is 4. However, 5 also works.",
+        "\\boxed{4}\nBut 5 could be right too.",
     ],
 )
 def test_a_reply_that_lists_several_answers_earns_nothing(reply):
@@ -219,6 +263,27 @@ def test_a_reply_that_lists_several_answers_earns_nothing(reply):
         ("The answer is 3. No, wait. It is \\boxed{7}", 7, 3),
         ("\\boxed{7}\n\nAlternatively, 3 can be added to 4.", 7, 3),
         ("I will put it in \\boxed{}. It is 7.", 7, 0),
+        ("\\boxed{18}\n\nNote that if each egg were $3, the answer would be 27.", 18, 27),
+        ("The answer is 18. If each egg were $3, the answer would be 27.", 18, 27),
+        ("\\boxed{18}\n\nA common wrong answer is 20.", 18, 20),
+        ("<answer>18</answer>\nWith tax, the answer is 20.", 18, 20),
+        ("#### 18\n\nQuestion: What is 4 * 5?\nAnswer: 20", 18, 20),
+        ("She has \\boxed{9}.\nFinal answer: 18", 18, 9),
+        ("She has \\boxed{9}.\nSo the final answer is 18.", 18, 9),
+        ("Each correct answer is worth 5 points. He got 9 right, so he gets 45 points.", 45, 5),
+        ("Each correct answer: 5 points\nEach wrong answer: 1 point\nTotal = 9*5 - 1 = 44", 44, 1),
+        ("Correct answers: 12\nWrong answers: 3\nSo his score is 45.", 45, 12),
+        ("Answer: 3 boxes hold 6 each, so there are 18 in all.", 18, 3),
+        ("Answer: 3 boxes of 6, giving 18.", 18, 3),
+        ("Answer: 3 boxes hold 18 eggs.", 18, 3),
+        ("The answer is 18, so 3 are left.", 18, 3),
+        ("The answer is 5. Wait, that's wrong. Recomputing, I get 7.", 7, 5),
+        ("\\boxed{5}\nOops, I forgot 2. The answer is 7.", 7, 5),
+        ("The answer is 7. Wait, let me check: 7 - 2 = 5.", 7, 5),
+        ("#### 2023\nSales were 18.", 18, 2023),
+        ("#### 1\nAdd.\n#### 2\nThe total is 18.", 18, 2),
+        ("2000 + 23\n#### 2023\nThat took 1 step.", 2023, 1),
+        ("#### 18\nShe sells 9 eggs at $2.", 18, 2),
     ],
 )
 def test_the_working_is_not_taken_for_the_answer(reply, right, wrong):
@@ -284,6 +349,16 @@ def test_a_truth_may_be_a_formula_or_have_several_values(reply, truth, expected)
         ("Answer: 5 km", "5 cm", 0),
         ("Answer: 3, 2, 1", "1, 2, 3", 0),
         ("Answer: 1,2,3", "1, 2, 3", 1),
+        ("Answer: Paris. London. Rome.", "Paris", 0),
+        ("Answer: Paris\nNew York", "Paris", 0),
+        ("Answer: Paris, though Rome is also possible.", "Paris", 0),
+        ("Answer: Paris. It is the capital.", "Paris", 1),
+        ("Answer: Paris\nThanks.", "Paris", 1),
+        ("Answer: St. Louis. It has the arch.", "St. Louis", 1),
+        ("\\boxed{Paris}\nA student's answer: Rome", "Paris", 1),
+        ("Answer: C#", "C", 0),
+        ("Answer: C++", "C", 0),
+        ("Answer: B♭", "B", 0),
     ],
 )
 def test_any_other_truth_is_compared_as_text(reply, truth, expected):
@@ -307,6 +382,9 @@ def test_any_other_truth_is_compared_as_text(reply, truth, expected):
 def test_a_truth_is_read_with_the_decimal_mark_that_it_was_written_with(truth, right, wrong, form):
     for answer in right + wrong:
         sources = ["default", "gsm8k"] if " " in answer else [*BY_VALUE, "sums"]
+        if truth in ("2,3", "3,5") and "math" in sources:  # to `math` these are lists
+            sources.remove("math")
+            assert scores(form.format(answer), truth, ["math"]) == {answer == truth}, answer
         assert scores(form.format(answer), truth, sources) == {answer in right}, answer
 
 
@@ -328,3 +406,64 @@ def test_a_truth_is_read_with_the_decimal_mark_that_it_was_written_with(truth, r
 )
 def test_yes_and_no_adjacent_tags_and_headings_with_a_number(reply, truth, expected):
     assert score(data_source="default", solution_str=reply, ground_truth=truth) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth", "expected"),
+    [
+        ("1.2", "1,2", 0),
+        ("-2.1", "-2,1", 0),
+        ("1, -2", "-2,1", 1),
+        ("2,1", "1,2", 1),
+        ("1.2", "1{,}2", 1),
+        ("100, 200", "100,200", 1),
+        ("100200", "100,200", 1),
+        ("100,200", "100, 200", 1),
+        (r"4:30 \text{ a.m.}", r"4:30 \text{ p.m.}", 0),
+        (r"4:30 \text{ PM}", r"4:30 \text{ p.m.}", 1),
+        (r"5 \text{ km}", r"5 \text{ cm}", 0),
+        ("2g + 2m", "2m + 2g", 1),
+        ("2:15", "4:30", 0),
+        ("04:30", "4:30", 1),
+        ("52_9", "52_8", 0),
+        ("52_{8}", "52_8", 1),
+    ],
+)
+def test_math_tells_lists_times_units_and_bases_apart(answer, truth, expected):
+    assert scores(rf"\boxed{{{answer}}}", truth, ["math"]) == {expected}
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        "2+2=4\n#### 4\nThe answer is: 4",
+        "It is 2 + 2.\nThe answer is: 4",
+        "<think>Is it \\boxed{2}?</think>\n4",
+        "<think>2 + 2</think> <answer>4</answer>",
+        '["4", "4.0"]',
+    ],
+)
+def test_a_truth_may_be_a_worked_solution(truth):
+    assert (scores("#### 4", truth), scores("#### 2", truth)) == ({1}, {0})
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        '["Bob", "Ann"]',
+        "['Bob', 'Ann']",
+        "['Bob' 'Ann']",
+        """["O'Neil", 'Ann']""",
+        {"text": ["Ann"], "answer_start": [0]},
+        '{"text": ["Ann"], "answer_start": [0]}',
+        "<think>Not Eve.</think>Ann",
+    ],
+)
+def test_accepted_answers_are_read_from_the_text_of_a_list_or_a_squad_record(truth):
+    sources = ["default", "exact_match"]
+    assert (scores("Ann", truth, sources), scores("Eve", truth, sources)) == ({1}, {0})
+
+
+def test_the_text_of_a_list_may_itself_be_the_answer():
+    assert scores("Answer: 1", "[1, 2]", ["default", "math"]) == {0}
+    assert scores('["a", "b"]', '["a", "b"]', ["default"]) == scores('["a"]', '["a"]', ["default"]) == {1}

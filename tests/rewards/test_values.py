@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 import time
@@ -58,6 +59,8 @@ def test_every_spelling_of_a_value_earns_1_and_no_spelling_of_another_does():
         other = rng.choice(sorted(others - {value}))
         source, mark = rng.choice(["default", "gsm8k", "math"]), rng.choice(MARKS)
         truth, right, wrong = (rng.choice(found) for found in (plain_spellings(value), *map(spellings, (value, other))))
+        if source == "math" and re.fullmatch(r"-?\d+,\d{4,}", truth):  # to `math`, a bare comma makes a list
+            truth = truth.replace(",", "{,}")
         for answer, expected in ((right, 1), (wrong, 0), (f"{right} or {wrong}", 0), (f"{wrong} or {right}", 0)):
             reply = mark.replace("@", answer)
             assert score(data_source=source, solution_str=reply, ground_truth=truth) == expected, (source, reply, truth)
@@ -95,6 +98,9 @@ def test_gsm8ks_own_solutions_are_right_and_wrong_for_any_other_number(gsm8k, so
         "1," * 50_000,
         "1 or " * 20_000,
         "\n" * 100_000,
+        "#### 1\nA\n" * 10_000,
+        "Answer: 1\n" + "2\n" * 50_000,
+        "Answer: " + "1 a, so " * 10_000,
     ],
     ids=lambda reply: repr(reply[:24]),
 )
@@ -144,3 +150,23 @@ def test_equal_values_are_one_answer_in_a_vote(source, truth, equal):
 def test_a_users_own_answers_are_grouped_by_value_too(equal):
     votes = [*((answer, 1.0) for answer in equal), ("3", 0.0), ("3", 0.0)]
     assert majority_reward([trajectory([1], [2], reward=reward, answer=answer) for answer, reward in votes]) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "truth", "right", "wrong"),
+    [
+        ("default", r"\sqrt{2}", [r"\sqrt{2}", "2^{1/2}"], ["2"]),
+        ("default", "x+1", ["x+1", "1+x"], ["x-1"]),
+        ("default", "5 kg", ["5 kg", "5.0 kg"], ["5 g"]),
+        ("default", "1, 2", ["1, 2", "1.0, 2"], ["2, 1", "1 or 2"]),
+        ("gsm8k", "18", ["18", "18%"], ["1800%"]),
+        ("math", "4:30 pm", ["4:30 pm", "4:30"], ["4:30 am", "2:15"]),
+    ],
+)
+def test_right_answers_vote_together_and_no_wrong_one_votes_with_them(source, truth, right, wrong):
+    def votes(answers):
+        row = {"data_source": source, "ground_truth": truth}
+        return {evaluate(**row, solution_str=f"Answer: {answer}")["pred"] for answer in answers}
+
+    assert len(votes(right)) == 1
+    assert not votes(right) & votes(wrong)

@@ -1,0 +1,54 @@
+"""The answers that a ground truth accepts, in the shapes in which data sets store them."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from megarl.errors import InputError
+from megarl.rewards.marks import final_part
+
+_QUOTED = re.compile(r"\"(?:[^\"\\]|\\.)*+\"|'(?:[^'\\]|\\.)*+'")
+_LIST_OF_QUOTED = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern}),?\s*+)++\]")
+
+
+def accepted_answers(ground_truth: Any) -> list[str]:
+    """The right answers of a truth that is one, a list of them, `{"target": ...}` or SQuAD's `{"text": ...}`."""
+    if isinstance(ground_truth, str):
+        if not ground_truth.startswith(("[", "{")):
+            return [final_part(after_reasoning(ground_truth))]
+        ground_truth = _decoded(ground_truth.strip())
+    if isinstance(ground_truth, Mapping):
+        ground_truth = ground_truth["text"] if is_squad(ground_truth) else ground_truth.get("target", ground_truth)
+    truths = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
+    # A float is printed without the noise of its last digits: 0.1 + 0.2 is 0.3.
+    texts = [f"{one:.15g}" if isinstance(one, float) and one % 1 else str(one) for one in truths if one is not None]
+    if not texts:
+        raise InputError("the ground truth is a list with no answer in it")
+    return [final_part(after_reasoning(text)) for text in texts]
+
+
+def after_reasoning(truth: str) -> str:
+    """What follows the `<think>` block that a ground truth opens with, or all of a truth that opens with none."""
+    if "</think>" not in truth or not truth.lstrip().startswith("<think>"):
+        return truth
+    answer = truth.partition("</think>")[2].strip()
+    if not answer:
+        raise InputError("the ground truth has no answer after its `</think>`")
+    return answer
+
+
+def is_squad(ground_truth: Mapping[str, Any]) -> bool:
+    return "text" in ground_truth and "answer_start" in ground_truth
+
+
+def _decoded(text: str) -> Any:
+    """The list of quoted strings or the SQuAD record that a CSV cell holds. Any other text, such as `[1, 2]`, stays."""
+    is_list = _LIST_OF_QUOTED.fullmatch(text) is not None
+    if not is_list and "answer_start" not in text:
+        return text
+    try:
+        decoded = json.loads(text)
+    except ValueError:  # as Python or NumPy prints a list
+        return [re.sub(r"\\([\\'\"])", r"\1", item[1:-1]) for item in _QUOTED.findall(text)] if is_list else text
+    return decoded if is_list or (isinstance(decoded, dict) and is_squad(decoded)) else text
