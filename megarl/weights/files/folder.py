@@ -1,6 +1,5 @@
 """A model folder, Hugging Face's, Megatron's or PEFT's: finding it, and checking it before its weights are loaded."""
 
-import contextlib
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megarl.errors import InputError
+from megarl.errors import InputError, located
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
 from megarl.weights.families import UnmappedError, fp8_block, read_architecture
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
@@ -113,10 +112,10 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
     path, adapter = _locate(model, key, ["config.json"])
     if not (path / "config.json").is_file():
         raise InputError(f"{key}={model} has no config.json, so it is not a model folder")
-    with _naming(f"{key}={model}"):
+    with located(f"{key}={model}"):
         if adapter is None:
             return _read_architecture(path, key, backend, {})
-        with _naming(f"its base, {adapter.base}"):
+        with located(f"its base, {adapter.base}"):
             base = _read_architecture(path, key, backend, {})
         changes = adapter.config_changes(base, *_table_names(path, base))
         merged = _read_architecture(path, key, backend, changes) if changes else base
@@ -148,7 +147,7 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     path, adapter = _locate(model, key, _HUB_FILES)
     if adapter is None:
         return _open_weights(path, architecture)
-    with _naming(f"{key}={model}"):
+    with located(f"{key}={model}"):
         base = _open_weights(path, _read_architecture(path, key, "fsdp" if architecture.listed else None, {}))
         changes = adapter.changes(base.architecture, architecture, *_table_names(path, base.architecture))
     dtypes = {name: dtype for name, dtype in base.dtypes.items() if name in architecture.tensors()}
@@ -171,7 +170,7 @@ def _locate(model: str, key: str, patterns: list[str]) -> tuple[Path, PeftAdapte
     path = fetch(model, key, patterns)
     if not _is_adapter(path):
         return path, None
-    with _naming(f"{key}={model}"):
+    with located(f"{key}={model}"):
         if _has_safetensors(path):
             raise InputError(
                 "it holds both a whole model and an adapter, which that model may or may not include. If it does, "
@@ -234,15 +233,6 @@ def _table_names(path: Path, architecture: Architecture) -> tuple[str, str]:
     from megarl.weights.hf_model import table_names
 
     return table_names(path)
-
-
-@contextlib.contextmanager
-def _naming(subject: str) -> Iterator[None]:
-    """Begins the message of an InputError with its subject."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{subject}: {error}") from None
 
 
 def _open_weights(path: Path, architecture: Architecture) -> ModelFolder:
