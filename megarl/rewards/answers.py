@@ -12,7 +12,7 @@ from megarl.rewards.final_answer import Answer, final_answer, last_number
 from megarl.rewards.marks import by_precedence, listed_with, marks_in
 from megarl.rewards.numbers import exact_value
 from megarl.rewards.texts import first_sentence, plain_text, without_reason
-from megarl.rewards.truths import accepted_answers, is_squad
+from megarl.rewards.truths import accepted_answers, check_truth, is_squad
 from megarl.rewards.values import same_value, value_key
 
 _MOST_VALUES = 50  # a longer list is compared as text
@@ -24,7 +24,7 @@ _CORRECTED_TAG = re.compile(r"<answer>[^<]*</answer> *(?=<answer>)")  # Search-R
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 _UNIT = re.compile(rf"(?<=\d) ?({UNITS}|[mgshL]|(?i:[ap]\.?m))$")
 _SAME_UNITS = {"hrs": "h", "hr": "h", "sec": "s", "lbs": "lb"}
-_WITH_BARE_COMMAS = re.compile(r"-?\d+(?:,\d+)+")
+_BARE_LIST = re.compile(r"(?!-0,)-?\d+(?:,(?!0\d)\d+)+")  # such as 1,2. No list has -0 or 05 in it
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+")
 
 
@@ -42,13 +42,16 @@ def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
     `format` says whether it was marked, so that learning the format does not pass for learning arithmetic.
     """
     truths = _numbers(ground_truth)
-    return _by_value(final_answer(solution, any_expression=False) if solution else Answer([]), truths)
+    return _by_value(final_answer(solution, any_expression=False), truths) if solution else _no_answer()
 
 
 def math(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked answer, or else the last expression, has the value of the ground truth."""
+    if not solution:
+        check_truth(ground_truth)
+        return _no_answer()
     truths = accepted_answers(ground_truth)
-    if not solution or all(not values_in(truth) or opens_with_words(truth) for truth in truths):  # \text{July 4}
+    if all(not values_in(truth) or opens_with_words(truth) for truth in truths):  # \text{July 4}
         return _by_text(solution, truths, lambda text: _normalised(text).strip("()"))
     truths = [reading for truth in truths for reading in _with_commas_as_in_latex(truth)]
     return _by_value(final_answer(solution, any_expression=True), truths, in_any_order=True)
@@ -56,9 +59,12 @@ def math(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
     """For rows with no `data_source`: a number or a formula by its value, and any other answer by its text."""
+    if not solution:
+        check_truth(ground_truth)
+        return _no_answer()
     truths = accepted_answers(ground_truth)
-    if not solution or all(map(_is_number, truths)):
-        result = _by_value(final_answer(solution, any_expression=False) if solution else Answer([]), truths)
+    if all(map(_is_number, truths)):
+        result = _by_value(final_answer(solution, any_expression=False), truths)
     else:
         result = _by_text(solution, truths, _normalised)
         for truth in truths:
@@ -66,7 +72,7 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
                 result = _other_than_by_text(solution, truth) or result
                 if result["score"]:  # it votes with the answers that are spelled as the truth is
                     result["pred"] = _normalised(truth)
-    if solution and not result["score"] and str(ground_truth).startswith("["):
+    if not result["score"] and str(ground_truth).startswith("["):
         as_a_whole = _by_text(solution, [str(ground_truth)], _normalised)  # the list may itself be the answer
         return as_a_whole if as_a_whole["score"] else result
     return result
@@ -76,12 +82,19 @@ def exact_match(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked text, or else the whole reply, is one of the accepted answers."""
     if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None and not is_squad(ground_truth):
         raise InputError("the ground truth must be an answer, a list of them, or have such a `target`")
+    if not solution:
+        check_truth(ground_truth)
+        return _no_answer()
     return _by_text(_CORRECTED_TAG.sub("", solution), accepted_answers(ground_truth), _bare_words)
+
+
+def _no_answer() -> dict[str, Any]:
+    return {"score": 0.0, "pred": None, "format": 0.0}
 
 
 def _with_commas_as_in_latex(truth: str) -> list[str]:
     """The readings of a truth in which a comma is no decimal mark: `1,2` is a list, and `100,200` may be one."""
-    if not _WITH_BARE_COMMAS.fullmatch(truth) or re.search(r"^-0,|,0\d", truth):  # no list has -0 or 05 in it
+    if not _BARE_LIST.fullmatch(truth):
         return [truth]
     as_list = truth.replace(",", ", ")
     return [truth, as_list] if _THOUSANDS.fullmatch(truth) else [as_list]
@@ -144,7 +157,7 @@ def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
 
 def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
     if not answer.text and not answer.values:
-        return {"score": 0.0, "pred": None, "format": 0.0}
+        return _no_answer()
     comparable = [truth for truth in truths if not _has_another_unit(answer, truth)]
     matched = next((truth for truth in comparable if _fits(answer, truth, in_any_order)), None)
     # A right answer votes as the truth, since math-verify knows more ways to be equal than a key can.
@@ -166,12 +179,12 @@ def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
     # Several spellings of one value, as in "0.6 or 60%", are one answer.
     if len(expected) == 1 and same_value(given[-1], expected[0]) and all(same_value(given[-1], one) for one in given):
         return True
-    if _WITH_BARE_COMMAS.fullmatch(truth) and not _THOUSANDS.fullmatch(truth):
+    if _BARE_LIST.fullmatch(truth) and not _THOUSANDS.fullmatch(truth):
         expected = truth.split(",")  # not 2.3, then, but 2 and 3
-    if len(expected) > 1 and len(given) == 1 and _WITH_BARE_COMMAS.fullmatch(given[0]):
+    is_collection = re.search(r",|\\pm|\\cup|\\mp", expected[0]) and exact_value(expected[0]) is None
+    if (len(expected) > 1 or is_collection) and len(given) == 1 and _BARE_LIST.fullmatch(given[0]):
         given = given[0].split(",")
     if len(expected) == 1:  # several values are right only as the members of a set or a tuple, or for `\pm 2`
-        is_collection = re.search(r",|\\pm|\\cup|\\mp", expected[0]) and exact_value(expected[0]) is None
         is_guess = answer.is_hedged and expected[0].startswith(("(", "[")) and "\\cup" not in expected[0]
         return bool(is_collection) and len(given) > 1 and not is_guess and same_value(", ".join(given), expected[0])
     if in_any_order or " or " in truth or "=" in truth:
@@ -183,8 +196,6 @@ def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
 
 def _by_text(reply: str, truths: list[str], normalise: Callable[[str], str]) -> dict[str, Any]:
     """Compares the marked text, with or without the reason that follows it, or else the whole reply."""
-    if not reply:
-        return {"score": 0.0, "pred": None, "format": 0.0}
     marks = marks_in(reply)
     # "The answer is" is as often followed by a remark as by an answer, so every other mark comes first.
     firm = [index for index in by_precedence(reply, marks) if marks[index].kind != "phrase"]

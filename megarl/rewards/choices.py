@@ -24,7 +24,7 @@ _MENTIONED = re.compile(r"\b(?i:option|choice) \(?(\w)\b(?!\)? is (?:not|wrong|i
 _AFTER_A_LABEL = r"because|since|as|given|rather|instead|which|where|or|and|is|for|based on|due to|according|but|here"
 _PREAMBLE = r"(?:I(?: would|'d)? (?:think|believe|guess|say) (?:that )?(?:it(?: is|'s) )?)?"
 # Capitals that open the text of a choice, as in "B. E. coli" and "A) B cells".
-_INITIALS = re.compile(rf" (?:[A-Z]\.? ){{1,3}}(?!(?i:{HEDGE}|(?:{_AFTER_A_LABEL}|also|too)\b))(?=[^\W\d]{{2}})")
+_INITIALS = re.compile(rf" (?:[A-Z]\.? ){{1,2}}(?!(?i:{HEDGE}|(?:{_AFTER_A_LABEL}|also|too)\b))(?=[^\W\d]{{2}})")
 
 
 class _Choices(NamedTuple):

@@ -40,6 +40,7 @@ _CLUTTER = re.compile(
     r"<<[^<>]*>>|<\|\w+\|>|</s>|####|^<(?=[^<>]*>$)|(?<=\d)>$"
     r"|\\(?:text)?color\{\w+\}|\^\{(?:\\text\{)?(?:st|nd|rd|th)\}\}?"
 )
+_EQUATED_INTEGERS = re.compile(r"(?:[a-z] ?= ?)?(-?\d+(?: ?= ?-?\d+)+)")  # 4 = 5 is two answers, not a calculation
 _MINUS = re.compile(r"\"?\b(?:minus|negative)\b\"? *(?=[\d\\])")
 
 
@@ -88,8 +89,8 @@ def prepared(text: str) -> str:
 def expressions_in(text: str) -> list[str]:
     """The stretches of mathematics between the words of a prepared text."""
     stretches = _UNIT_REMAINS.sub(_GAP, _LETTERS.sub(_gap_for_word, text)).split(_GAP)
-    if len(stretches) == 1 and re.fullmatch(r"-?\d+(?: ?= ?-?\d+)+", text):  # 4 = 5 is two answers, not a calculation
-        return [text.replace("=", ", ")]
+    if chain := _EQUATED_INTEGERS.fullmatch(text):
+        return [chain[1].replace("=", ", ")]
     trimmed = [_trimmed(stretch) for stretch in stretches]
     return [stretch for stretch in trimmed if IS_VALUE.search(stretch) or (stretch and len(stretches) == 1)]
 

@@ -31,16 +31,20 @@ _METRES_OR_GRAMS = re.compile(r"(?<=\d)([mg])\b(?! ?[-+^=])")  # outside a box, 
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _CALCULATION = re.compile(r"\d[^=,]*=")
 _CONCLUSION = re.compile(r"(?i)[,;] (?:and )?(?:so|therefore|thus|hence|giving|making|leaving)\b")
-# The words between two numbers: of one quantity, as in "2 hours 30 minutes" and "12 March 1990"...
-_WITHIN_A_QUANTITY = re.compile(
-    rf"(?i) ?(?:{UNITS}|h|m|(?:year|month|week|day|hour|minute|dollar|euro|pound|yard|mile|met(?:er|re))s?|feet|foot"
-    r"|(?:(?:st|nd|rd|th) )?(?:of )?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?)\.?,? "
+_MEASURE = (
+    rf"{UNITS}|h|m|s|(?:year|month|week|day|hour|minute|second|dollar|euro|cent|pound|ounce|yard|mile|met(?:er|re))s?"
+    r"|feet|foot|inch|inches"
 )
-# ...and of a result and its circumstances, as in "18 dollars for 9 eggs".
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+# One quantity in two numbers, as in "2 hours 30 minutes" and "12 March 1990". Neither number alone is its value.
+_TWO_PART_QUANTITY = re.compile(
+    rf"(?i)(?<!\d)(\d+)(?: ?(?:{_MEASURE})\.?,? (?=\d+ ?(?:{_MEASURE}|in)\b)"
+    rf"|(?:st|nd|rd|th)? (?:of )?{_MONTH}\.?,? (?=\d{{4}}))(\d+)"
+)
+# What stands between a result and its circumstances, as in "18 dollars for 9 eggs".
 _BEFORE_A_CIRCUMSTANCE = re.compile(
     r"(?i)[,;:(]|\b(?:for|in|per|a|each|every|of|to|from|at|on|by|with|over|after|before|during|across|among|than"
-    r"|if|when|while|but|using|including)\b"
+    r"|if|when|while|and|but|so|that|using|including)\b"
 )
 
 _NUMBERED_ITEM = re.compile(r"(?m)^[ *]*\d{1,2}[.)][*]* +(?=\S)")
@@ -137,13 +141,11 @@ def _read_clause(clause: str, bold: list[str]) -> list[str]:
         return list_items(found[0]) if found else []
     if len(bold) == 1:
         return values_in(bold[0])
-    gaps = [" ".join(gap.replace('"', " ").split()) + " " for gap in re.split(r"\d+", clause)[1:-1] if has_words(gap)]
-    is_first = _opens_with_result(clause) and (
-        not gaps or _BEFORE_A_CIRCUMSTANCE.search(gaps[0]) or _WITHIN_A_QUANTITY.fullmatch(gaps[0])
-    )
-    if gaps and _WITHIN_A_QUANTITY.fullmatch(gaps[0 if is_first else -1]):  # neither part alone is the answer
-        return found[:2] if is_first else found[-2:]
-    return list_items(found[0 if is_first else -1])
+    gap = next((gap for gap in re.split(r"\d+", clause)[1:-1] if has_words(gap)), None)
+    is_first = _opens_with_result(clause) and (gap is None or _BEFORE_A_CIRCUMSTANCE.search(gap) is not None)
+    result = found[0] if is_first else found[-1]
+    quantity = _TWO_PART_QUANTITY.search(" ".join(clause.replace('"', " ").split()))
+    return list(quantity.groups()) if quantity and result in quantity.groups() else list_items(result)
 
 
 def _opens_with_result(clause: str) -> bool:

@@ -158,6 +158,8 @@ def _guesses_after(reply: str, mark: Mark) -> list[str]:
     while mark.kind not in ("box", "tag") and (line := _GUESS_ON_NEXT_LINE.match(after, position)):
         found.append(line)
         position = line.end()
+    if position and after[position:].strip() and _WORD.search(after[:position].rpartition("\n")[2]):
+        found.pop()  # words with text under them are a heading
     return [guess["guess"] for guess in found if guess]
 
 

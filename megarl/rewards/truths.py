@@ -14,6 +14,8 @@ _LIST_OF_QUOTED = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern}),?\s*+)++\]")
 
 def accepted_answers(ground_truth: Any) -> list[str]:
     """The right answers of a truth that is one, a list of them, `{"target": ...}` or SQuAD's `{"text": ...}`."""
+    if isinstance(ground_truth, int):
+        return [str(ground_truth)]
     if isinstance(ground_truth, str):
         if not ground_truth.startswith(("[", "{")):
             return [final_part(after_reasoning(ground_truth))]
@@ -26,6 +28,12 @@ def accepted_answers(ground_truth: Any) -> list[str]:
     if not texts:
         raise InputError("the ground truth is a list with no answer in it")
     return [final_part(after_reasoning(text)) for text in texts]
+
+
+def check_truth(ground_truth: Any) -> None:
+    """Raises for a truth that holds no answer. Faster than reading it, since every row is checked at start-up."""
+    if not isinstance(ground_truth, str) or "</think>" in ground_truth or "answer_start" in ground_truth:
+        accepted_answers(ground_truth)
 
 
 def after_reasoning(truth: str) -> str:

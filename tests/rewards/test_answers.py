@@ -54,6 +54,8 @@ def test_answers_are_judged_by_meaning(source, solution, truth, expected):
     [
         ("multiple_choice", "Paris"),
         ("searchR1_nq", {"x": 1}),
+        ("default", '{"text": [], "answer_start": []}'),
+        ("math", "<think>2 + 2</think>"),
         ("code", "def check(candidate):\n    assert candidate()"),
         ("apps", '{"inputs": [1], "outputs": []}'),
     ],
