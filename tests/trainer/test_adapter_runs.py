@@ -22,13 +22,13 @@ GROWN = {"vocab": 110, "modules_to_save": ["embed_tokens", "lm_head"]}  # which 
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        pytest.param("qwen3", ["rollout.engine=sglang", "algorithm.kl_coef=0.1"], marks=pytest.mark.sglang),
         pytest.param(
             "qwen3", ["actor.backend=fsdp", "rollout.engine=vllm", "actor.lora.rank=2"], marks=pytest.mark.vllm
         ),
+        pytest.param("qwen3", ["rollout.engine=sglang", "algorithm.kl_coef=0.1"], marks=pytest.mark.sglang),
         ("gemma3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.1}"]),
     ],
-    ids=["megatron", "lora", "outside the weight map"],
+    ids=["lora", "megatron", "outside the weight map"],
 )
 async def test_a_run_that_barely_learns_exports_what_peft_computes(recipe, model_folder, tmp_path, family, keys):
     expected = save_adapter(model_folder(family), adapter := tmp_path / "adapter", **GROWN)(TOKENS).logits
