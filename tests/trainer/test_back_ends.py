@@ -62,9 +62,9 @@ async def test_lora_loads_no_reference_and_saves_only_its_adapter(recipe, model_
     for changed in ("actor.lora.rank=5", "actor.lora=null", "actor.lora.targets=q_proj"):
         with pytest.raises(InputError, match=r"holds a run of another actor\.lora"):
             await train(recipe(*keys, changed, "run.steps=3"))
-    for path in (checkpoint.parent, tmp_path / "run/hf"):
-        with pytest.raises(InputError, match="a LoRA adapter alone"):
-            prepare(recipe(f"model.path={path}"), print)
+    with pytest.raises(InputError, match="a LoRA adapter alone"):
+        prepare(recipe(f"model.path={checkpoint.parent}"), print)
+    assert prepare(recipe(f"model.path={tmp_path}/run/hf"), print).actor.model.adapter
     assert "Resuming" in await train(recipe(*keys, FSDP, "run.steps=3"))
 
 

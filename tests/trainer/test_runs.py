@@ -16,6 +16,7 @@ from megarl.trainer.logs.rollouts import load_rollouts
 from megarl.trainer.logs.run_folder import open_run_folder
 from megarl.trainer.preflight.prepare import prepare
 
+import peft_adapters
 import reference
 import tiny
 from rigs import Notices, column, read_jsonl, train, write_jsonl
@@ -87,6 +88,9 @@ async def test_the_saved_recipe_repeats_the_run_bit_for_bit_and_a_run_with_no_ch
     assert not any(torch.equal(a, b) for a, b in zip(trained.parameters(), start.parameters(), strict=True))
     with pytest.raises(InputError, match="the output of the run in"):
         await train(recipe(f"model.path={folder}/hf"))
+    peft_adapters.save_adapter(folder / "hf", tmp_path / "adapter")
+    with pytest.raises(InputError, match=r"the base of model\.path is the output of the run in"):
+        await train(recipe(f"model.path={tmp_path}/adapter"))
     with pytest.raises(InputError, match=r"critic\.path is the output of the run in"):
         await train(recipe("algorithm.name=ppo", f"critic.path={folder}/hf"))
     await train(recipe(f"model.path={folder}/hf", f"run.dir={tmp_path}/next", "run.steps=1"))

@@ -23,6 +23,7 @@ from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
 from megarl.trainer.logs.wandb import WandbLog
 from megarl.trajectory import Trajectory
 from megarl.weights.files.durable import flush, replace_text
+from megarl.weights.files.folder import base_of_adapter
 
 MAX_SAMPLES = 256
 _TENSORBOARD_SAMPLES = 4
@@ -171,7 +172,9 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:
     sources = {"model.path": recipe.model.path, "reward.model": recipe.reward.model, "run.replay": recipe.run.replay}
     sources["reward.judge.model"] = judge.model if (judge := recipe.reward.judge) and not judge.url else None
-    for key, source in (sources | {"critic.path": recipe.critic.path if recipe.critic else None}).items():
+    sources["critic.path"] = recipe.critic.path if recipe.critic else None
+    sources |= {f"the base of {key}": base_of_adapter(source) for key, source in sources.items() if source}
+    for key, source in sources.items():
         if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
             raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")
     ours = (path / _LOCK).exists() or any(path.glob(f"{CHECKPOINTS}/step_*/{MANIFEST}"))  # a copy may lack the lock

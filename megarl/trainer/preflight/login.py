@@ -20,7 +20,7 @@ from megarl.planner.plan import memory_warning
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import build_job, check_inputs
 from megarl.weights.architecture import Architecture
-from megarl.weights.files.folder import ModelFolder, fetch_settings, open_folder
+from megarl.weights.files.folder import ModelFolder, open_folder, open_settings
 
 Notice = Callable[[str], None]
 
@@ -108,7 +108,7 @@ def _open_without_download(model: str, architecture: Architecture, key: str = "m
     """A model on the hub gets its settings and its tokenizer, and leaves its weights to the job."""
     if Path(model).is_dir():
         return open_folder(model, architecture, key)
-    return ModelFolder(fetch_settings(model, key), architecture, {}, {})
+    return open_settings(model, architecture, key)
 
 
 async def _try_scorers(job: Job, notice: Notice) -> None:

@@ -86,7 +86,7 @@ def build_job(
     folder = open_model(recipe.model.path, architecture, "model.path")
     for text in folder.notices():
         notice(text)
-    tokenizer = tokenizer_of(recipe, folder.path, notice)
+    tokenizer = tokenizer_of(recipe, folder.tokenizer_path, notice)
     folder = replace(folder, tokenizer_changes=tokenizer.changes())
     tools = describe_tools(recipe.agent, recipe.sandbox)
     maker = PromptMaker(recipe, tokenizer, schemas_of(tools), notice, harmless_tokens(recipe, models, tokenizer))

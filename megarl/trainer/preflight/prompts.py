@@ -1,6 +1,7 @@
 """From rows, a file's or a generator's, to prompts that the recipe's loops and scorers can take."""
 
 import contextlib
+import gc
 import hashlib
 import itertools
 import re
@@ -105,10 +106,13 @@ class PromptMaker:
             write_table(sink, parts, self.recipe.data.max_prompt_tokens)
 
         if self.most_rows is None and sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
+            gc.freeze()  # a million rows set off many full collections, and each would walk all of torch's objects
             try:
                 return cached(self._cache_key(files), write, self._tokenised)
             except OSError as error:
                 self.notice(f"Warning: the prompts cannot be cached, and are kept in memory: {error}")
+            finally:
+                gc.unfreeze()
         return in_memory(write, self._tokenised)
 
     def _blocks(self, files: list[Path], reading: Reading) -> Iterator[Block]:

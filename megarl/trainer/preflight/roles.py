@@ -54,7 +54,8 @@ def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
         if (longest := job.engine.max_sequence_tokens) > check_tokens(recipe, architecture, job.train, job.val):
             raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
         folder = open_model(critic.path, architecture, "critic.path")
-        if architecture.vocab < job.actor.architecture.vocab or not job.tokenizer.has_the_vocabulary_of(folder.path):
+        same_tokens = job.tokenizer.has_the_vocabulary_of(folder.tokenizer_path)
+        if architecture.vocab < job.actor.architecture.vocab or not same_tokens:
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
     spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
     check_spec(spec)
@@ -77,7 +78,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
     if config.parse:
         load_function("reward.judge.parse", config.parse)
     folder = open_model(config.model, model, key)
-    tokenizer, learner = Tokenizer(folder.path, {}), replace(_frozen(job, "judge"), model=folder)
+    tokenizer, learner = Tokenizer(folder.tokenizer_path, {}), replace(_frozen(job, "judge"), model=folder)
     engine = replace(
         job.engine,
         folder=folder.path,
@@ -97,7 +98,7 @@ def _with_reward_model(job: Job, path: str, architecture: Architecture, open_mod
     if not architecture.scalar_head:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
     spec = replace(_frozen(job, "reward"), model=open_model(path, architecture, "reward.model"))
-    tokenizer = Tokenizer(spec.model.path, {})
+    tokenizer = Tokenizer(spec.model.tokenizer_path, {})
     for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
         answered = [*before_answer(messages), {"role": "assistant", "content": ""}]
         tokenizer.render("reward.model", answered, for_generation=False)

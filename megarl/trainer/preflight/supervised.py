@@ -62,7 +62,7 @@ def build_sft_job(
     notice: Callable[[str], None],
 ) -> SupervisedJob:
     """The part of `prepare_sft` that does not look at this machine's devices. Raises InputError."""
-    tokenizer = tokenizer_of(recipe, folder.path, notice)
+    tokenizer = tokenizer_of(recipe, folder.tokenizer_path, notice)
     folder = replace(folder, tokenizer_changes=tokenizer.changes())
     actor = LearnerSpec(
         folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed

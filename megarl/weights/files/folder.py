@@ -156,6 +156,12 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     return replace(base, architecture=architecture, dtypes=dtypes, adapter=MergedAdapter(adapter.path, base, changes))
 
 
+def base_of_adapter(model: str) -> str | None:
+    """The base that an adapter's folder names. None if `model` is anything else."""
+    path = Path(model)
+    return PeftAdapter(path, read_json(path / ADAPTER_CONFIG)).base if _is_adapter(path) else None
+
+
 def untied_error(path: Path) -> InputError:
     """transformers unties such a pair, with a warning. The engines would tie it."""
     return InputError(
