@@ -127,11 +127,10 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def previewed(tmp_path):
     """`megarl preview --json` of some rows, with a real chat template. Text stands for a CSV file."""
-    import real_templates
-
     from megarl.config.loading import load_recipe
     from megarl.trainer.preview import preview
 
+    import real_templates
     import tiny
     from rigs import write_jsonl
 

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-import real_templates
 import tokenizers
 import transformers
-from real_templates import EOS
 
 from megarl.agents.call_formats import PARSERS
 from megarl.agents.parsers import parser_for
@@ -18,7 +16,9 @@ from megarl.trainer.preflight.supervised import prepare_sft
 from megarl.weights.files.hugging_face import copy_settings
 
 import chats
+import real_templates
 import tiny
+from real_templates import EOS
 from rigs import train, write_jsonl
 
 SENTENCE = "What is the sum of  four and 19? It's caf\u00e9."

@@ -9,13 +9,14 @@ import json
 import jinja2
 import numpy as np
 import pytest
-from real_templates import EOS, NAMES, tokenizers_for
 
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.records import Call
 from megarl.data.conversations import Conversation
 from megarl.data.rows import Row
 from megarl.data.supervised import to_trajectories
+
+from real_templates import EOS, NAMES, tokenizers_for
 
 # The token at which each family's answers end, read off its template. The first pattern that matches counts.
 ANSWER_ENDS = {

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-from peft_adapters import save_adapter
 
 from megarl.errors import InputError
 from megarl.planner.hardware import named_device
@@ -12,6 +11,7 @@ from megarl.trainer.preflight.prepare import prepare
 
 import reference
 import tiny
+from peft_adapters import save_adapter
 from rigs import column, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.full]

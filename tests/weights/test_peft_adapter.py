@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from peft_adapters import save_adapter
 from safetensors.torch import load_file, save_file
 
 from megarl.config.parallel import ParallelConfig
@@ -24,6 +23,7 @@ from megarl.weights.layouts.megatron import Coordinates, megatron_layout
 
 import reference
 import tiny
+from peft_adapters import save_adapter
 
 TOKENS = torch.arange(tiny.VOCAB).flip(0)[None, ::4]
 TABLES = ["embed_tokens", "lm_head"]
