@@ -70,7 +70,7 @@ def xml_parameters(text: str, tools: Tools) -> Message:
 
 
 def arg_keys(text: str, tools: Tools) -> Message:
-    """GLM and Laguna: a name, then `<arg_key>` and `<arg_value>` pairs, between `<tool_call>` tags."""
+    """Parse GLM's and Laguna's calls: in `<tool_call>` tags, a name and then `<arg_key>` and `<arg_value>` pairs."""
     bodies = _TOOL_CALL.findall(text)
     calls = (_typed_call(body.partition("<arg_key>")[0].strip(), _ARG.findall(body), tools) for body in bodies)
     return Message(_TOOL_CALL.sub("", text), tuple(calls))

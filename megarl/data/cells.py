@@ -43,6 +43,6 @@ def parsed(text: str, column: str) -> Any:
     return value
 
 
-def structured(value: Any, column: str, opening: str) -> Any:
-    """The value, parsed if it is text that begins with `opening`."""
-    return parsed(value, column) if isinstance(value, str) and value.lstrip().startswith(opening) else value
+def structured(value: Any, column: str, *openings: str) -> Any:
+    """The value, parsed if it is text that begins with one of `openings`."""
+    return parsed(value, column) if isinstance(value, str) and value.lstrip().startswith(openings) else value

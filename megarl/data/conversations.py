@@ -32,6 +32,10 @@ class Conversation:
     unused: tuple[str, ...] = ()  # columns
     remark: str | None = None  # what the user should know of how it was read
 
+    def offered(self, recipe_tools: Tools) -> Tools:
+        """The tools in this conversation's prompt: the row's own, or else the recipe's."""
+        return recipe_tools if self.tools is None else self.tools
+
 
 def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split: Split = "train") -> list[Conversation]:
     """Raises InputError if any row is bad."""
@@ -66,7 +70,7 @@ def _conversation(origin: str, record: Record, columns: Columns) -> Conversation
             response = _response(fields["response"], messages, choices)
             if source == "messages" and prefill_of(messages) is not None:
                 messages, remark = before_answer(messages), _REPLACED
-            elif (begun := prefill_of(messages)) is not None and response[0]["role"] == "assistant":
+            elif (begun := prefill_of(messages)) is not None:
                 continued = messages[-1] | response[0] | {"content": begun + (response[0].get("content") or "")}
                 messages, response, prefill = messages[:-1], [continued, *response[1:]], begun
             messages, first = [*messages, *response], len(messages)

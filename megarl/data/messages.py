@@ -1,4 +1,4 @@
-"""Lists of messages in the forms that data sets have, read into the one that chat templates take."""
+"""Reading a data set's messages, in OpenAI's or ShareGPT's form, into `role` and `content` for a chat template."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from megarl.trajectory import Messages
 
 NO_VISION = "the row has images or videos, and vision models are not offered yet"
 _ROLES = {
-    **dict.fromkeys(("system",), "system"),
+    "system": "system",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
@@ -90,7 +90,7 @@ def _message(given: Any, where: str) -> dict[str, Any]:
         raise InputError(f"{where} has the role {message['role']!r:.100}; use system, user, assistant or tool")
     message["role"] = _ROLES[role]
     if role == "function_call":  # LLaMA-Factory's turn with calls
-        calls = structured(structured(message.get("content"), "function_call", "{"), "function_call", "[")
+        calls = structured(message.get("content"), "function_call", "{", "[")
         message |= {"content": "", "tool_calls": list(map(_as_call, calls if isinstance(calls, list) else [calls]))}
     elif message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form
         message["tool_calls"] = [_as_call(structured(message.pop("function_call"), "function_call", "{"))]

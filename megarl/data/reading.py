@@ -26,7 +26,7 @@ ReadRow = TypeVar("ReadRow", bound=_Read)
 
 @dataclass
 class Reading:
-    """Of one entry of `data.train` or `data.val`."""
+    """Reads one entry of `data.train` or `data.val`, and counts its good and bad rows and its unused columns."""
 
     drops_bad_rows: bool = False
     good: int = 0
@@ -63,7 +63,7 @@ class Reading:
         self._count_bad(error)
 
     def check(self) -> None:
-        """Raises InputError if bad rows are to be refused, or if they are all that there is."""
+        """Raises InputError if a row was bad and `data.bad_rows` is `refuse`, or if every row was bad."""
         if self.bad and not self.good:
             raise InputError(self.first_bad[0] + (f"\nAll {self.bad} rows are bad." if self.bad > 1 else ""))
         if self.bad and not self.drops_bad_rows:

@@ -106,7 +106,7 @@ def _paragraphs(value: Any) -> str | None:
 
 def _choices(given: Any) -> Choices | None:
     """From a list of texts, an object of texts by label, or ARC's object of two lists. None for anything else."""
-    given = structured(structured(given, "choices", "{"), "choices", "[")
+    given = structured(given, "choices", "{", "[")
     if isinstance(given, dict) and isinstance(given.get("text"), list) and isinstance(given.get("label"), list):
         labels, texts = given["label"], given["text"]
     elif isinstance(given, dict):

@@ -16,10 +16,9 @@ def to_trajectories(conversation: Conversation, tokenizer: Tokenizer, tools: Too
 
     Then each turn is trained in the context in which it would be generated. `tools` are for a row that lists none.
     """
-    tools = tools if conversation.tools is None else conversation.tools
     texts: list[tuple[str, list[_Span]]] = []
     for index in conversation.trained:
-        text, span = _turn(conversation, index, tokenizer, tools)
+        text, span = _turn(conversation, index, tokenizer, conversation.offered(tools))
         earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
         texts.append((text, [*earlier, span]))
     return [_trajectory(conversation.origin, text, spans, tokenizer) for text, spans in texts]
@@ -29,8 +28,7 @@ def loses_text(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = 
     """Whether the chat template leaves out what the assistant says beside a tool call."""
     if not any(message.get("tool_calls") and message.get("content") for message in conversation.messages):
         return False
-    tools = tools if conversation.tools is None else conversation.tools
-    return tokenizer.templated and tokenizer.turns.template.drops_text_beside_calls(tools)
+    return tokenizer.templated and tokenizer.turns.template.drops_text_beside_calls(conversation.offered(tools))
 
 
 def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:

@@ -103,7 +103,7 @@ def _as_latex(value: Fraction) -> str:
 
 
 def _are_far_apart(left: Any, right: Any) -> bool:
-    """math-verify 0.9 rounds to six decimals, so that to it all numbers below 1e-6 are equal."""
+    """Whether two numbers clearly differ. math-verify 0.9 rounds to six decimals, and so equates all below 1e-6."""
     return not cmath.isclose(complex(left.doit()), complex(right.doit()), rel_tol=_CLOSE, abs_tol=1e-100)
 
 

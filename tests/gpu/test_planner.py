@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rigs import gpu_case
+
 pytestmark = pytest.mark.slow
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/gpu_step.py"
@@ -32,29 +34,24 @@ SMALL = (
 KL = "algorithm.kl_coef=0.001"
 
 
-def case(label, model, *keys, devices=1):
-    keys = [*keys, f"cluster.devices_per_node={devices}"]
-    return pytest.param(model, keys, id=label, marks=pytest.mark.gpu(count=devices))
-
-
 @pytest.mark.parametrize(
     ("model", "keys"),
     [
-        case("ppo", DENSE, "algorithm.name=ppo", KL),
-        case("large-head", DENSE | {"vocab_size": 48000, "tie_word_embeddings": True}, KL),
-        case("host-adam", DENSE | {"model_type": "qwen2"}, "actor={recompute: full, adam_on_host: true}"),
-        case("no-offload", DENSE | {"model_type": "llama"}, "actor={recompute: selective, offload: false}"),
-        case("lora", DENSE, "actor.lora.rank=8"),
-        case("experts", EXPERTS, KL),
-        case("latent", LATENT),
-        case("fsdp", DENSE, "actor.backend=fsdp", KL),
-        case("fsdp-recompute", DENSE, "actor={backend: fsdp, recompute: full}"),
-        case("tp2", DENSE, "actor.parallel.tp=2", KL, devices=2),
-        case("pp2", DENSE, "actor.parallel.pp=2", devices=2),
-        case("dp2", DENSE, devices=2),
-        case("cp2", DENSE, "actor.parallel.cp=2", devices=2),
-        case("ep2", EXPERTS, "actor.parallel.ep=2", devices=2),
-        case("split", DENSE, "cluster.placement=split", devices=2),
+        gpu_case("ppo", DENSE, "algorithm.name=ppo", KL),
+        gpu_case("large-head", DENSE | {"vocab_size": 48000, "tie_word_embeddings": True}, KL),
+        gpu_case("host-adam", DENSE | {"model_type": "qwen2"}, "actor={recompute: full, adam_on_host: true}"),
+        gpu_case("no-offload", DENSE | {"model_type": "llama"}, "actor={recompute: selective, offload: false}"),
+        gpu_case("lora", DENSE, "actor.lora.rank=8"),
+        gpu_case("experts", EXPERTS, KL),
+        gpu_case("latent", LATENT),
+        gpu_case("fsdp", DENSE, "actor.backend=fsdp", KL),
+        gpu_case("fsdp-recompute", DENSE, "actor={backend: fsdp, recompute: full}"),
+        gpu_case("tp2", DENSE, "actor.parallel.tp=2", KL, devices=2),
+        gpu_case("pp2", DENSE, "actor.parallel.pp=2", devices=2),
+        gpu_case("dp2", DENSE, devices=2),
+        gpu_case("cp2", DENSE, "actor.parallel.cp=2", devices=2),
+        gpu_case("ep2", EXPERTS, "actor.parallel.ep=2", devices=2),
+        gpu_case("split", DENSE, "cluster.placement=split", devices=2),
     ],
 )
 def test_the_plan_is_within_a_tenth_of_each_phases_peak(tmp_path, figure, model, keys):

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 import reference
-from rigs import column, train
+from rigs import column, gpu_case, train
 
 pytestmark = pytest.mark.slow
 
@@ -14,30 +14,25 @@ PPO, KL = "algorithm={name: ppo, kl_coef: 0.001}", "algorithm.kl_coef=0.001"
 REPLAY = "algorithm.routing_replay=true"
 
 
-def case(label, name, *keys, devices=1):
-    keys = [*keys, f"cluster.devices_per_node={devices}"]
-    return pytest.param(name, keys, id=label, marks=pytest.mark.gpu(count=devices))
-
-
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        case("grpo", "qwen3"),
-        case("ppo", "qwen3", PPO),
-        case("host-adam", "qwen2", "actor={recompute: full, adam_on_host: true}"),
-        case("fsdp-ppo", "qwen3", "actor.backend=fsdp", PPO),
-        case("fsdp-recompute", "gemma3", "actor={backend: fsdp, recompute: full}"),
-        case("fsdp-lora", "gemma3", "actor={backend: fsdp, lora: {rank: 8}}", KL),
-        case("lora", "qwen2", "actor={recompute: full, lora: {rank: 8}}", KL),
-        case("experts", "qwen3-moe", REPLAY),
-        case("deepseek-fp8", "deepseek-fp8", REPLAY, "actor.aux_loss_coef=0.001"),
-        case("tp2", "qwen3", "actor.parallel.tp=2", devices=2),
-        case("pp2", "qwen3", "actor.parallel.pp=2", PPO, devices=2),
-        case("dp2", "qwen2", devices=2),
-        case("ep2", "qwen3-moe", "actor.parallel.ep=2", REPLAY, devices=2),
-        case("cp2", "qwen3", "actor.parallel.cp=2", devices=2),
-        case("fsdp-dp2", "qwen3", "actor.backend=fsdp", devices=2),
-        case("split", "qwen3", "cluster.placement=split", devices=2),
+        gpu_case("grpo", "qwen3"),
+        gpu_case("ppo", "qwen3", PPO),
+        gpu_case("host-adam", "qwen2", "actor={recompute: full, adam_on_host: true}"),
+        gpu_case("fsdp-ppo", "qwen3", "actor.backend=fsdp", PPO),
+        gpu_case("fsdp-recompute", "gemma3", "actor={backend: fsdp, recompute: full}"),
+        gpu_case("fsdp-lora", "gemma3", "actor={backend: fsdp, lora: {rank: 8}}", KL),
+        gpu_case("lora", "qwen2", "actor={recompute: full, lora: {rank: 8}}", KL),
+        gpu_case("experts", "qwen3-moe", REPLAY),
+        gpu_case("deepseek-fp8", "deepseek-fp8", REPLAY, "actor.aux_loss_coef=0.001"),
+        gpu_case("tp2", "qwen3", "actor.parallel.tp=2", devices=2),
+        gpu_case("pp2", "qwen3", "actor.parallel.pp=2", PPO, devices=2),
+        gpu_case("dp2", "qwen2", devices=2),
+        gpu_case("ep2", "qwen3-moe", "actor.parallel.ep=2", REPLAY, devices=2),
+        gpu_case("cp2", "qwen3", "actor.parallel.cp=2", devices=2),
+        gpu_case("fsdp-dp2", "qwen3", "actor.backend=fsdp", devices=2),
+        gpu_case("split", "qwen3", "cluster.placement=split", devices=2),
     ],
 )
 async def test_a_tiny_model_learns_across_a_resume(recipe, model_folder, tmp_path, figure, name, keys):

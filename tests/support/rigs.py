@@ -5,6 +5,7 @@ import hashlib
 import json
 
 import numpy as np
+import pytest
 import torch
 from safetensors import deserialize
 
@@ -171,6 +172,12 @@ async def train(recipe, notices=None, stop=None, command="train"):
     notices = Notices() if notices is None else notices
     await prepared(recipe, command, notices, stop or Stop())
     return "\n".join(notices)
+
+
+def gpu_case(label, model, *keys, devices=1):
+    """A test's parameters: a tiny model's name, and the recipe keys for a run on so many GPUs."""
+    keys = [*keys, f"cluster.devices_per_node={devices}"]
+    return pytest.param(model, keys, id=label, marks=pytest.mark.gpu(count=devices))
 
 
 def column(folder, name):

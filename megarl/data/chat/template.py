@@ -1,7 +1,6 @@
 """Rendering messages with a chat template, in the form that this template can write, so that none is left out."""
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from megarl.data.chat import probes
 from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING, CALLING, RETURNING, THOUGHT
 from megarl.data.chat.reasoning import KNOWN_MARKS, REASONING_FIELDS, THINK, Marks, reasoning_in_field, take_reasoning
-from megarl.data.chat.tool_text import with_tools_as_text
+from megarl.data.chat.tool_text import arguments_as_text, with_tools_as_text
 from megarl.errors import InputError
 from megarl.trajectory import Messages
 
@@ -31,6 +30,8 @@ class _CallForm(NamedTuple):
 
 
 class ChatTemplate:
+    """A model's chat template, with what rendering small conversations has shown about it."""
+
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         """`tokenizer` is one of transformers', with a template. `arguments` are passed to that template."""
         self._tokenizer, self._arguments = tokenizer, arguments
@@ -213,6 +214,4 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
-    arguments = function.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"type": "function"} | call | {"function": function | {"arguments": text}}
+    return {"type": "function"} | call | {"function": function | {"arguments": arguments_as_text(function)}}

@@ -31,6 +31,12 @@ def with_tools_as_text(messages: Messages, tools: Sequence[dict[str, Any]]) -> M
     return [{"role": "system", "content": offer}, *written]
 
 
+def arguments_as_text(function: dict[str, Any]) -> str:
+    """A tool call's arguments as JSON text. `function` is the part of the call that has its name."""
+    arguments = function.get("arguments", {})
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
 def _without_calls(message: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": _content(message)}
 
@@ -38,7 +44,6 @@ def _without_calls(message: dict[str, Any]) -> dict[str, Any]:
 def _content(message: dict[str, Any]) -> str:
     parts = [message.get("content")]
     for call in (call.get("function", call) for call in message.get("tool_calls") or []):
-        arguments = call.get("arguments", {})
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        parts.append(f'<tool_call>{{"name": {json.dumps(call["name"])}, "arguments": {text}}}</tool_call>')
+        name, arguments = json.dumps(call["name"]), arguments_as_text(call)
+        parts.append(f'<tool_call>{{"name": {name}, "arguments": {arguments}}}</tool_call>')
     return "\n".join(filter(None, parts))
