@@ -83,6 +83,9 @@ class RewardConfig(Section):
     timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
     workers: Count = Field(4, description="Processes that score.")
     max_failure_rate: Fraction = Field(0.5, description="Stop if a larger share of a batch cannot be scored.")
+    outage_wait_s: NonNegative = Field(
+        600.0, description="How long a scorer or judge that cannot be reached is tried again, with the same answers."
+    )
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:

@@ -261,6 +261,9 @@ class RunConfig(Section):
     save_every: CountOrZero = Field(
         50, description="Save a checkpoint every so many steps, and after the last. 0: only once a run is stopped."
     )
+    save_interval_s: Positive | None = Field(
+        1800.0, description="Also save once so long has passed since the last checkpoint. Not at `save_every=0`."
+    )
     keep_checkpoints: Count = Field(2, description="The newest checkpoints to keep.")
     keep_best: CountOrZero = Field(0, description="Also keep this many with the highest `best_metric`.")
     best_metric: Text | None = Field(

@@ -29,7 +29,7 @@ _HARMLESS = """
     rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
-    agent.workers agent.max_episodes reward.max_failure_rate
+    agent.workers agent.max_episodes reward.max_failure_rate reward.outage_wait_s
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
     reward.judge.busy_wait_s
     reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
