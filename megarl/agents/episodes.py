@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import gc
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from megarl.agents.episode_workers import EpisodeHosts, EpisodeWorkers
 from megarl.agents.runner import Runner, RunnerSpec
 from megarl.agents.single_turn import Episode, single_turn
-from megarl.cluster.workers import Process, WorkerGroup
 from megarl.rollout.router import Router
 from megarl.trajectory import Trajectory
 
@@ -17,33 +17,25 @@ RunEpisode = Callable[[Episode], Awaitable[Trajectory]]
 
 @contextlib.asynccontextmanager
 async def open_episodes(
-    spec: RunnerSpec | None, router: Router, processes: Sequence[Process] = ()
+    spec: RunnerSpec | None, router: Router, hosts: EpisodeHosts | None = None
 ) -> AsyncIterator[RunEpisode]:
-    """With no `processes`, episodes run in this one. A group stays with one runner, and so with one replica."""
+    """With no `hosts`, episodes run in this process. A group stays with one runner, and so with one replica."""
     if spec is None:
         yield partial(single_turn, router=router)
         return
     async with contextlib.AsyncExitStack() as stack:
-        runners: list[RunEpisode]
-        if processes:
-            args = [(spec, router.for_worker(index, len(processes))) for index in range(len(processes))]
-            group = await WorkerGroup.create("episode worker", processes, Runner, args)
-            await group.call(Runner.start)
-            runners = [partial(worker.call, Runner.run) for worker in group.workers]
-        else:
-            runner = Runner(spec, router)
-            stack.push_async_callback(runner.close)
-            await runner.start()
-            runners = [runner.run]
+        runner = EpisodeWorkers(spec, router, hosts) if hosts else Runner(spec, router)
+        stack.push_async_callback(runner.close)
+        await runner.start()
         gc.freeze()  # thousands of episodes set off full collections, each of which would walk all of torch's objects
         stack.callback(gc.unfreeze)
-        at_once = spec.config.episodes_at_once(len(runners))
+        at_once = spec.config.episodes_at_once(len(hosts.devices) if hosts else 1)
         slots = asyncio.Semaphore(at_once) if at_once else contextlib.nullcontext()
 
         async def run(episode: Episode) -> Trajectory:
             if episode.prompt.loop is None:
                 return await single_turn(episode, router)
             async with slots:
-                return await runners[episode.group % len(runners)](episode)
+                return await runner.run(episode)
 
         yield run

@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +32,14 @@ class Host:
     async def call(self, key: int, method: str, args: Sequence[Any]) -> Any:
         return await self._run(getattr(self._objects[key], method), args)
 
-    async def clear(self) -> None:
-        """Drop every object, newest first, closing those that have a `close`."""
-        while self._objects:
-            _, resident = self._objects.popitem()
+    async def stash(self, value: Any) -> Stash[Any]:
+        """Hold a value for another process. A stash is lost with the process that made it."""
+        return Stash(value)
+
+    async def clear(self, keys: Collection[int] | None = None) -> None:
+        """Drop these objects or else all, newest first, closing those that have a `close`."""
+        for key in [key for key in reversed(self._objects) if keys is None or key in keys]:
+            resident = self._objects.pop(key, None)
             if hasattr(resident, "close"):
                 await self._run(resident.close, ())
             del resident

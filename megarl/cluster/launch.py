@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +51,35 @@ async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator
             yield cluster
 
 
-class _LocalCluster(Cluster):
-    """Calls run on the driver's own thread, so a breakpoint works anywhere."""
+class _LocalProcess:
+    """Some of the objects in the driver's own process. Calls run on its thread, so a breakpoint works anywhere."""
 
     def __init__(self, node: Node, host: Host, timeout_s: float) -> None:
         self.node, self._host, self.timeout_s = node, host, timeout_s
-        self.processes = [self]
-
-    def process_on(self, devices: Sequence[int]) -> Process:
-        return self
-
-    def process_beside(self, device: int, name: str) -> Process:
-        return self
+        self._keys: set[int] = set()
 
     async def request(self, method: str, *args: Any) -> Any:
+        if method == "create":
+            self._keys.add(args[0])
         return await getattr(self._host, method)(*args)
+
+    async def end(self) -> None:
+        """Close its objects, which kill their own child processes."""
+        await self._host.clear(self._keys)
+
+
+class _LocalCluster(Cluster):
+    def __init__(self, node: Node, host: Host, timeout_s: float) -> None:
+        self._new_process = partial(_LocalProcess, node, host, timeout_s)
+        self.processes = [self._new_process()]
+
+    def process_on(self, devices: Sequence[int]) -> Process:
+        return self._new_process()
+
+    def process_beside(self, device: int, name: str) -> Process:
+        return self._new_process()
+
+    async def end(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            assert isinstance(process, _LocalProcess)
+            await process.end()

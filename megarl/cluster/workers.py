@@ -61,6 +61,10 @@ class Cluster(ABC):
     def process_beside(self, device: int, name: str) -> Process:
         """A further process on a device's node, which sees no GPU."""
 
+    @abstractmethod
+    async def end(self, processes: Sequence[Process]) -> None:
+        """Kill further processes, even frozen ones, with all that they started. On return their memory is free."""
+
 
 @dataclass(frozen=True)
 class Worker(Generic[T]):
@@ -69,6 +73,13 @@ class Worker(Generic[T]):
     name: str
     process: Process
     key: int
+
+    @staticmethod
+    async def create(name: str, process: Process, factory: Callable[..., R], *args: Any) -> "Worker[R]":
+        """Build `factory(*args)` in the process. A `Worker` among the arguments arrives as its object."""
+        worker = Worker[R](name, process, next(_keys))
+        await _create_each([worker], factory, [args])
+        return worker
 
     @overload
     async def call(self, method: Callable[[T, *Args], Awaitable[R]], /, *args: *Args) -> R: ...
@@ -90,11 +101,7 @@ class WorkerGroup(Generic[T]):
     ) -> "WorkerGroup[R]":
         """Build `factory(*args[i])` in each process. A `Worker` among the arguments arrives as its object."""
         workers = [Worker[R](f"{role} {rank}", process, next(_keys)) for rank, process in enumerate(processes)]
-        requests = {
-            worker.name: worker.process.request("create", worker.key, factory, _portable(own))
-            for worker, own in zip(workers, args, strict=True)
-        }
-        await wait_for_all("start-up", requests, processes[0].timeout_s)
+        await _create_each(workers, factory, args)
         return WorkerGroup(workers)
 
     @property
@@ -116,6 +123,14 @@ class WorkerGroup(Generic[T]):
     async def scatter(self, method: Callable[..., Any], args: Iterable[Sequence[Any]]) -> list[Any]:
         """Each worker's own arguments."""
         return await _call_each(self.workers, method, args)
+
+
+async def _create_each(workers: Sequence[Worker[T]], factory: Callable[..., T], args: Iterable[Sequence[Any]]) -> None:
+    requests = {
+        worker.name: worker.process.request("create", worker.key, factory, _portable(own))
+        for worker, own in zip(workers, args, strict=True)
+    }
+    await wait_for_all("start-up", requests, workers[0].process.timeout_s)
 
 
 async def _call_each(

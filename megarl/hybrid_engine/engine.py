@@ -8,13 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megarl.cluster.workers import WorkerGroup, together
+from megarl.cluster.workers import WorkerGroup, cancel_all, together
+from megarl.errors import RunError, WorkerLostError
+from megarl.hybrid_engine.replicas import Replicas
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.engine import Engine
 from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.router import EnginesLostError
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner, Part
 from megarl.trajectory import Prompt, as_if_sampled
+
+_NOT_SERVING = "no engine replica is running; publish the weights first"
 
 
 @dataclass(frozen=True)
@@ -51,28 +56,43 @@ class HybridEngine:
     """Colocated, the trainer and the engines take turns on the same devices, and at first the trainer has them.
 
     Split, the engines go on generating until weights are published, and pause only for that.
+
+    A replica that is lost drops out, and its replacement joins at a later publication. If none is left, the
+    current weights are published again as soon as the trainer is not using them.
     """
 
     def __init__(
         self,
         actor: LearnerGroup,
         senders: WorkerGroup[Sender],
-        engines: WorkerGroup[Engine],
+        replicas: Replicas,
         options: HybridOptions,
     ) -> None:
-        self.actor, self.senders, self.engines, self.options = actor, senders, engines, options
+        self.actor, self.senders, self._replicas, self.options = actor, senders, replicas, options
         self.version = -1  # of the weights that the engines serve: the number of steps that have trained them
         self.metrics: dict[str, float] = {}  # of the latest publication
         self.probe: Request | None = None  # in split placement: what each replica answers at once with new weights
         self._probed: list[Stretch] = []
         self._actors_pool, self._reward_pool = asyncio.Lock(), asyncio.Lock()
+        self._publishing = asyncio.Lock()
+        self._serving = False  # the engines are meant to generate, and the actor's weights are those of `version`
+        self._republishing: set[asyncio.Task[None]] = set()
+        self._guest: LearnerGroup | None = None  # on the actor's devices. After an error it is still there
+        self._guest_engines: HybridEngine | None = None
+        replicas.on_none_left = self._republish_soon
+
+    @property
+    def engines(self) -> WorkerGroup[Engine]:
+        """The replicas that are running now."""
+        return self._replicas.members
 
     @contextlib.asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
         """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
         async with self._actors_pool:
+            self._serving = False
             if not self.options.split:
-                await self.engines.call(Engine.sleep)
+                await self._replicas.call(Engine.sleep)
             await _restore(self.actor, "weights", "optimizer")
             yield
             await self.publish()
@@ -87,22 +107,31 @@ class HybridEngine:
     async def lend_to_engines(self, guest: "HybridEngine") -> AsyncIterator[None]:
         """The turn of another model's engines, such as a judge's. They get their weights anew, and sleep afterwards."""
         async with self._room_for(guest.actor):
+            self._guest_engines = guest
             await _restore(guest.actor, "weights")
             await guest.publish()
             yield
-            await guest.engines.call(Engine.sleep)
+            guest._serving = False
+            await guest._replicas.call(Engine.sleep)
+            self._guest_engines = None
 
     @contextlib.asynccontextmanager
     async def _room_for(self, role: LearnerGroup) -> AsyncIterator[None]:
         """On the engines' devices a guest takes the KV cache's place, and they keep their weights."""
-        beside_actor = role.world is self.actor.world
-        dozing = beside_actor and not self.options.split
-        async with self._actors_pool if beside_actor else self._reward_pool:
-            if dozing:
-                await self.engines.call(Engine.doze)
+        if role.world is not self.actor.world:
+            async with self._reward_pool:
+                yield
+            return
+        async with self._actors_pool:
+            serving, self._serving = self._serving, False  # after an error there would be no room to publish
+            if not self.options.split:
+                await self._replicas.call(Engine.doze)
+            self._guest = role
             yield
-            if dozing:
-                await self.engines.call(Engine.wake)
+            self._guest = None
+            if not self.options.split:
+                await self._replicas.call(Engine.wake)
+            self._serving = serving
 
     async def probe_gap(self) -> float:
         """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
@@ -114,33 +143,103 @@ class HybridEngine:
         )
 
     async def reclaim(self, *parts: Part) -> None:
-        """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices."""
-        await self.engines.call(Engine.sleep)
+        """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices.
+
+        It also works after an error in any other method. Replicas that do not go to sleep promptly are killed.
+        """
+        await self._stand_down()
+        if self._guest_engines is not None:
+            await self._guest_engines._stand_down()
+        if self._guest is not None:
+            await park(self._guest)
+        self._guest = self._guest_engines = None
         await _restore(self.actor, *parts)
 
+    async def close(self) -> None:
+        """Stop replacing replicas, before the cluster ends their processes."""
+        self._replicas.on_none_left = lambda: None
+        await cancel_all(list(self._republishing))
+        await self._replicas.close()
+
     async def publish(self, version: int | None = None) -> None:
-        """All or nothing: if any step fails, the engines refuse to generate. By default it is the next version."""
-        start, version = time.perf_counter(), self.version + 1 if version is None else version
+        """All or nothing: a replica that misses any step refuses to generate. By default it is the next version.
+
+        The others go on without a replica that is lost meanwhile. On return, at least one has the new weights.
+        """
+        async with self._publishing:
+            await self._publish(self.version + 1 if version is None else version)
+
+    async def _publish(self, version: int) -> None:
+        self._serving = False
+        start = time.perf_counter()
         await _offload(self.actor, "optimizer")
-        await self.engines.call(Engine.begin_update, version)
-        moved = await self._transfer(version)
-        await self.engines.call(Engine.finish_update)
-        self._probed = await self.engines.call(Engine.probe, self.probe) if self.probe else []
-        await _offload(self.actor, "weights")
-        await self.engines.call(Engine.wake)
-        self.version = version
+        moved = await self._update_replicas(version)
+        while not self.engines.workers:
+            await _restore(self.actor, "weights")
+            moved = await self._update_replicas(version)
+        self.version, self._serving = version, True
         self.metrics = {
             "sync/bytes_moved": moved,
             "sync/bytes_minimum": self.options.minimum_bytes,
             "timing_s/update_weights": time.perf_counter() - start,
         }
+        self._replicas.open()
+
+    async def _update_replicas(self, version: int) -> int:
+        """Returns the bytes that crossed devices."""
+        await self._admit_replacements()
+        replicas = self._replicas
+        await replicas.call(Engine.begin_update, version)
+        moved = await self._transfer(version)
+        await replicas.call(Engine.finish_update)
+        self._probed = await replicas.call(Engine.probe, self.probe) if self.probe else []
+        await _offload(self.actor, "weights")
+        await replicas.call(Engine.wake)
+        return moved
+
+    async def _admit_replacements(self) -> None:
+        """An engine sizes its cache by the memory that it finds free, so the actor leaves while one starts."""
+        making_room = not self.options.split and not self._replicas.complete
+        if making_room:
+            await _offload(self.actor, "weights")
+        await self._replicas.admit_replacements()
+        if making_room:
+            await _restore(self.actor, "weights")
 
     async def _transfer(self, version: int) -> int:
-        """The engines copy each round while the next one travels. Returns the bytes that crossed devices."""
+        """The engines copy each round while the next one travels. Returns the bytes that crossed devices.
+
+        Rounds travel between the devices' own processes, so no exchange ever waits for an engine that is lost.
+        """
         moved, last = sum(await self.senders.call(Sender.send_round, version, 0)), self.options.rounds - 1
         for index in range(last):
-            loading = self.engines.call(Engine.load_round, index)
+            loading = self._replicas.call(Engine.load_round, index)
             _, sent = await together([loading, self.senders.call(Sender.send_round, version, index + 1)])
             moved += sum(sent)
-        await self.engines.call(Engine.load_round, last)
+        await self._replicas.call(Engine.load_round, last)
         return moved
+
+    def _republish_soon(self) -> None:
+        task = asyncio.create_task(self._republish())
+        self._republishing.add(task)
+        task.add_done_callback(self._republishing.discard)
+
+    async def _republish(self) -> None:
+        """For the requests that wait while there is no replica. An error goes to them."""
+        async with self._actors_pool, self._publishing:
+            if self._replicas.router.roster.replicas:  # a step's own publication came first
+                return
+            if not self._serving:
+                self._replicas.refuse(RunError(_NOT_SERVING))
+                return
+            try:
+                await _restore(self.actor, "weights")
+                await self._publish(self.version)
+            except Exception as error:
+                self._replicas.refuse(EnginesLostError(str(error)) if isinstance(error, WorkerLostError) else error)
+
+    async def _stand_down(self) -> None:
+        await cancel_all(list(self._republishing))
+        self._serving = False
+        self._replicas.refuse(RunError(_NOT_SERVING))
+        await self._replicas.stand_down()

@@ -1,6 +1,6 @@
 """A device's part in publishing weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -36,15 +36,18 @@ class Sender:
         read = learner.reader() if learner else reader({})
         with shareable_memory():
             self._exchange = Exchange(read, rounds, group, like, INBOXES, duty.shared)
-        inboxes = [inbox.handle(duty.shared) for inbox in self._exchange.inboxes]
         staged = (duty.folder, wiring.model) if wiring.staged else None
-        self._link = Link(inboxes, target.shapes, target.filled(), [step.unpack for step in rounds], staged)
+        self._shared = duty.shared
+        self._link = Link([], target.shapes, target.filled(), [step.unpack for step in rounds], staged)
 
-    def leave_link(self, file: Path) -> int:
-        """For the engine rank on this device, if there is one. Returns the number of rounds."""
-        if self._link.shapes:
-            self._link.leave(file)
+    def rounds(self) -> int:
         return len(self._link.rounds)
+
+    def leave_link(self, file: Path) -> None:
+        """For the engine rank on this device, or for its replacement."""
+        # New handles each time, since torch means a CUDA IPC handle to be opened by one process.
+        inboxes = [inbox.handle(self._shared) for inbox in self._exchange.inboxes]
+        replace(self._link, inboxes=inboxes).leave(file)
 
     def send_round(self, version: int, index: int) -> int:
         """Fill an inbox of this device, and return the bytes sent to other devices."""

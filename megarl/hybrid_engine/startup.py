@@ -1,15 +1,18 @@
 """Placing the engines, starting them and the learners, and wiring the two together."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from megarl.cluster.rendezvous import new_ports, new_rendezvous
-from megarl.cluster.workers import Cluster, Process, WorkerGroup, new_path, together
+from megarl.cluster.replaceable import Replaceable
+from megarl.cluster.workers import Cluster, Process, Worker, WorkerGroup, new_path, together
 from megarl.config.placement import Placement
 from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, park
+from megarl.hybrid_engine.replicas import Replicas
 from megarl.hybrid_engine.sender import Duty, Sender
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Engine, EngineSpec, Site
@@ -27,6 +30,12 @@ class Parts:
     router: Router
     hybrid_engine: HybridEngine
     judge: "Parts | None" = None  # a served judge: its frozen learner, which only holds its weights, and its engines
+
+    async def aclose(self) -> None:
+        """Call before the cluster is closed."""
+        await self.hybrid_engine.close()
+        if self.judge is not None:
+            await self.judge.aclose()
 
 
 async def start_learners(
@@ -54,33 +63,39 @@ async def start_parts(
     bucket_mib: float,
     others: Sequence[LearnerSpec] = (),
     judge: EngineSpec | None = None,
+    notice: Callable[[str], None] = print,
 ) -> Parts:
-    """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`."""
-    supply = _Supply(cluster, placement, learner, engine, bucket_mib)
+    """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`.
+
+    `notice` is told of each replica that is lost or replaced.
+    """
+    supply = _Supply("engine", cluster, placement, learner, engine, bucket_mib, notice)
     if judge is not None:
         beside_actor = replace(placement, pools={"actor": placement.of("actor")})
         holder = next(spec for spec in others if spec.role == "judge")
-        judging = _Supply(cluster, beside_actor, holder, judge, bucket_mib)
-        judges = await judging.start_engines()
+        judging = _Supply("judge", cluster, beside_actor, holder, judge, bucket_mib, notice)
+        await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
-        engines, (actor, parked) = await together([supply.start_engines(), learners_starting])
+        _, (actor, parked) = await together([supply.start_engines(), learners_starting])
     else:
-        engines = await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
+        await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
         actor, parked = await start_learners(cluster, placement, learner, others)
-    parts = replace(await supply.connect(actor, engines), others=parked)
-    return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"], judges))
+    parts = replace(await supply.connect(actor), others=parked)
+    return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"]))
 
 
 @dataclass
 class _Supply:
     """One model's engines, and how its learner feeds them."""
 
+    _role: str
     _cluster: Cluster
     _placement: Placement
     _learner: LearnerSpec
     _engine: EngineSpec
     _bucket_mib: float
+    _notice: Callable[[str], None]
 
     def __post_init__(self) -> None:
         learner, engine = self._learner, self._engine
@@ -88,30 +103,77 @@ class _Supply:
         self._wiring = Wiring(
             learner.architecture, itemsize, self._placement, learner.config, engine.parallel, engine.name
         )
+        self._backend = ENGINES[engine.name]
+        self._senders: WorkerGroup[Sender] | None = None  # once the learner has started
+        self._places = [
+            Replaceable(self._name(i), self._cluster, partial(self._spawn, i), partial(self._build, i), self._notice)
+            for i in range(len(self._wiring.replicas))
+        ]
 
-    async def start_engines(self) -> WorkerGroup[Engine]:
-        """Those that share devices are left asleep."""
-        devices = [[self._wiring.members[member] for member in own] for own in self._wiring.replicas]
-        engines = await _start_engines(self._cluster, self._engine, devices)
-        if not self._placement.split:
-            await engines.call(Engine.sleep)
-        return engines
+    async def start_engines(self) -> None:
+        await together(place.start() for place in self._places)
 
-    async def connect(self, source: LearnerGroup, engines: WorkerGroup[Engine]) -> Parts:
-        split, backend, wiring = self._placement.split, ENGINES[self._engine.name], self._wiring
+    async def connect(self, source: LearnerGroup) -> Parts:
+        split, embedded, wiring = self._placement.split, self._backend.embedded, self._wiring
         processes = [self._cluster.processes[device] for device in wiring.members]
         receivers, url = [], None
         if split:
             worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
-        shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not backend.embedded, url
+        shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not embedded, url
         args = [(*own, Duty(wiring, member, *shared)) for member, own in enumerate([*source.residents(), *receivers])]
-        senders = await WorkerGroup.create("sync rank", processes, Sender, args)
-        links = [new_path(process, "link") for process in processes]
-        (rounds,) = set(await senders.scatter(Sender.leave_link, [(link,) for link in links]))
-        await engines.scatter(Engine.connect, [([links[member] for member in own],) for own in wiring.replicas])
+        self._senders = senders = await WorkerGroup.create("sync rank", processes, Sender, args)
+        (rounds,) = set(await senders.call(Sender.rounds))
+        replicas = Replicas(self._places, embedded, not split, self._notice)
+        await together(self._link(number, engine) for number, engine in enumerate(replicas.members.workers))
         options = HybridOptions(rounds, wiring.minimum_bytes(), split)
-        return Parts(source, {}, Router(engines, backend.embedded), HybridEngine(source, senders, engines, options))
+        return Parts(source, {}, replicas.router, HybridEngine(source, senders, replicas, options))
+
+    def _name(self, number: int) -> str:
+        return f"{self._role} replica {number}"
+
+    def _devices(self, number: int) -> list[int]:
+        """A replica's, by rank."""
+        return [self._wiring.members[member] for member in self._wiring.replicas[number]]
+
+    def _spawn(self, number: int) -> list[Process]:
+        """A replica has a process on each of its nodes."""
+        cluster = self._cluster
+        by_node = itertools.groupby(self._devices(number), lambda device: cluster.processes[device].node)
+        shares = [list(devices) for _, devices in by_node]
+        return [
+            cluster.processes[share[0]] if self._backend.embedded else cluster.process_on(share) for share in shares
+        ]
+
+    async def _build(self, number: int, processes: Sequence[Process]) -> Worker[Engine]:
+        """The first process is the replica's engine, and the others only run their ranks.
+
+        A replica that shares its devices is left asleep.
+        """
+        spec, backend, name = self._engine, self._backend, self._name(number)
+        url = await new_rendezvous(processes)
+        ports = await new_ports(processes[0]) if spec.parallel.dp > 1 else None
+        keeper = None if backend.embedded else self._cluster.processes[self._devices(number)[0]]
+        starting = []
+        for index, process in enumerate(processes):
+            site = Site(new_path(process, "engine"), url, process.node.address, len(processes), index, ports, keeper)
+            factory = backend.follow if index else backend.build
+            assert factory is not None
+            starting.append(Worker.create(f"node {index} of {name}" if index else name, process, factory, spec, site))
+        engine: Worker[Engine] = (await together(starting))[0]
+        if not self._placement.split:
+            await engine.call(Engine.sleep)
+        if self._senders is not None:  # this is a replacement
+            await self._link(number, engine)
+        return engine
+
+    async def _link(self, number: int, engine: Worker[Engine]) -> None:
+        """Tell each of a replica's ranks how its weights will arrive."""
+        assert self._senders is not None
+        senders = WorkerGroup([self._senders.workers[member] for member in self._wiring.replicas[number]])
+        links = [new_path(process, "link") for process in senders.processes]
+        await senders.scatter(Sender.leave_link, [(link,) for link in links])
+        await engine.call(Engine.connect, links)
 
 
 async def _start_world(cluster: Cluster, pool: range, device: str) -> WorkerGroup[World]:
@@ -119,25 +181,3 @@ async def _start_world(cluster: Cluster, pool: range, device: str) -> WorkerGrou
     url = await new_rendezvous(processes)
     args = [(rank, len(pool), device, url, processes[0].timeout_s) for rank in range(len(pool))]
     return await WorkerGroup.create("rank", processes, World, args)
-
-
-async def _start_engines(cluster: Cluster, spec: EngineSpec, replicas: list[list[int]]) -> WorkerGroup[Engine]:
-    """A replica has a process on each of its nodes. The first is its engine, and the others only run their ranks."""
-    backend = ENGINES[spec.name]
-    leaders: list[tuple[Process, tuple[EngineSpec, Site]]] = []
-    followers: list[tuple[Process, tuple[EngineSpec, Site]]] = []
-    for devices in replicas:
-        shares = [list(own) for _, own in itertools.groupby(devices, lambda device: cluster.processes[device].node)]
-        url = await new_rendezvous([cluster.processes[device] for device in devices])
-        ports = await new_ports(cluster.processes[devices[0]]) if spec.parallel.dp > 1 else None
-        for index, share in enumerate(shares):
-            process = cluster.processes[share[0]] if backend.embedded else cluster.process_on(share)
-            site = Site(new_path(process, "engine"), url, process.node.address, len(shares), index, ports)
-            (followers if index else leaders).append((process, (spec, site)))
-    groups = [("engine replica", leaders, backend.build), ("further engine node", followers, backend.follow)]
-    started: list[WorkerGroup[Engine]] = await together(
-        WorkerGroup.create(role, [process for process, _ in members], factory, [args for _, args in members])
-        for role, members, factory in groups
-        if members and factory
-    )
-    return started[0]

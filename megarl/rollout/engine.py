@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from megarl.cluster.workers import queueing
+from megarl.cluster.stash import Stash
+from megarl.cluster.workers import Process, queueing
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
 from megarl.rollout.requests import Answer, Completion, Request, Stretch, completions_of
+from megarl.trajectory import Choices
 from megarl.weights.architecture import Architecture
 
 Memory = Literal["weights", "cache"]
@@ -44,6 +47,7 @@ class Site:
     nodes: int = 1
     node_rank: int = 0
     ports: str | None = None  # the first of a few free ones on the replica's first node, if it needs any
+    keeper: Process | None = None  # a process on that node which outlives the replica, and holds its answers' routes
 
 
 @dataclass
@@ -81,8 +85,12 @@ class Engine(ABC):
         return ()
 
     def progress(self) -> tuple[float, ...]:
-        """A value that changes for as long as any request is getting tokens."""
-        return self.counts.generated_tokens, self._decoding_progress()
+        """A value that changes for as long as any request is getting tokens, or is paused for an update.
+
+        An update has deadlines of its own, and may be waiting out another replica's.
+        """
+        paused = 0.0 if self._paused is None else time.monotonic()
+        return self.counts.generated_tokens, self._decoding_progress(), paused
 
     @queueing
     async def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -96,7 +104,10 @@ class Engine(ABC):
                 await self._advance(unfinished)
         finally:
             self.counts.ended += len(requests)
-        return completions_of(answers)
+        return await completions_of(answers, self._stash)
+
+    async def _stash(self, routes: Choices) -> Stash[Choices]:
+        return Stash(routes)
 
     async def _advance(self, answers: list[Answer]) -> None:
         if (version := self._version) is None:

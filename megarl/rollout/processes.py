@@ -6,11 +6,13 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
 import psutil
 
+from megarl.cluster.footprint import note_temporary_folder
 from megarl.cluster.signals import deaf_children
 from megarl.errors import WorkerLostError
 from megarl.rollout.folders import socket_folder, temporary_files_in
@@ -26,6 +28,7 @@ class EngineProcesses:
         self._death: asyncio.Future[str] = self._loop.create_future()
         self._sentinels: list[int] = []
         self._sockets = socket_folder()
+        note_temporary_folder(Path(self._sockets.name))
         self.all: list[psutil.Process] = []
 
     @contextlib.contextmanager
@@ -59,6 +62,8 @@ class EngineProcesses:
             task.cancel()
 
     def close(self) -> None:
+        if not self._death.done():
+            self._death.set_result(f"{self._library} was shut down")
         while self._sentinels:
             self._loop.remove_reader(sentinel := self._sentinels.pop())
             os.close(sentinel)

@@ -1,7 +1,7 @@
 """What an engine is asked, and its answer, which may come in stretches under several versions of the weights."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -80,14 +80,16 @@ class Answer:
         return Completion(tokens, np.array(self.log_probs, np.float32), versions, self.finish)
 
 
-def completions_of(answers: Sequence[Answer]) -> list[Completion]:
+async def completions_of(
+    answers: Sequence[Answer], make_stash: Callable[[Choices], Awaitable[Stash[Choices]]]
+) -> list[Completion]:
     """The routes of all of them are stashed together."""
     completions, start = [answer.completion() for answer in answers], 0
     if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
         return completions
     joined: Choices = np.concatenate([part for answer in answers for part in answer.routes])
     joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
-    stash = Stash(joined)
+    stash = await make_stash(joined)
     for index, answer in enumerate(answers):
         prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
         if answer.request.sampling.routes and answer.tokens:

@@ -13,10 +13,12 @@ from typing import Any, Literal
 
 from torch import nn
 
+from megarl.cluster.stash import Stash
 from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.metrics import LibraryMetrics
 from megarl.rollout.requests import Request, Stretch
+from megarl.trajectory import Choices
 from megarl.weights.sync.receiver import Link, Receiver, StagingReceiver
 
 Command = Literal["connect", "begin", "load", "finish"]
@@ -28,6 +30,7 @@ class ServedEngine(Engine):
     def __init__(self, spec: EngineSpec, site: Site) -> None:
         super().__init__()
         site.scratch.mkdir()
+        self._keeper = site.keeper
         self._metrics, self._unsent_links = LibraryMetrics(), list[str]()
         with self._metrics.capturing(site.scratch / "metrics") if spec.metrics else contextlib.nullcontext():
             self._launch(spec, site)
@@ -40,6 +43,10 @@ class ServedEngine(Engine):
 
     async def load_round(self, index: int) -> None:
         await self._command("load", index)
+
+    async def _stash(self, routes: Choices) -> Stash[Choices]:
+        """In the keeper, so that the answers which this replica has given can still be trained on if it is lost."""
+        return await self._keeper.request("stash", routes) if self._keeper else Stash(routes)
 
     async def _begin_update(self, version: int) -> None:
         await self._settle()

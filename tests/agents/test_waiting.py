@@ -8,6 +8,7 @@ import pytest
 
 from megarl.agents import endpoint
 from megarl.agents.clock import EpisodeClock
+from megarl.agents.episode_workers import EpisodeHosts
 from megarl.agents.episodes import open_episodes
 from megarl.cluster.launch import open_cluster
 from megarl.config.schema import ClusterConfig
@@ -43,6 +44,9 @@ class Queued(Script):
 
     def for_worker(self, index, count):
         return self
+
+    async def keep_in_step(self, router):
+        await asyncio.Event().wait()
 
     async def generate(self, request):
         await self.queue()
@@ -146,7 +150,7 @@ async def test_a_wait_for_an_engine_counts_towards_neither_the_episodes_nor_its_
     stage = theatre_of(tmp_path, lambda: asyncio.sleep(2), timeout_s=0.5)
     async with (
         open_cluster(ClusterConfig(timeout_s=1), "cpu") as cluster,
-        open_episodes(stage.spec, stage.script, cluster.processes) as run,
+        open_episodes(stage.spec, stage.script, EpisodeHosts(cluster, [0], pytest.fail)) as run,
     ):
         prompt, idle = await asyncio.gather(run(stage.episode(loop="tool_agent")), run(stage.episode(loop="idle")))
     assert (prompt.finish, len(prompt.turns), prompt.episode_metrics["timed_out"]) == ("stop", 1, 0)

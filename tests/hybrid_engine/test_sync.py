@@ -217,7 +217,7 @@ async def library(rig):
 
 
 def has_own_processes(rig):
-    return rig.hybrid_engine.engines.processes[0] not in rig.actor.world.processes
+    return not set(rig.hybrid_engine.engines.processes) & set(rig.actor.world.processes)
 
 
 async def test_nothing_listens_or_connects_beyond_loopback(rig):
@@ -235,14 +235,15 @@ def connections(process):
         return []
 
 
-async def test_a_killed_engine_process_is_reported(rig):
-    engines = rig.hybrid_engine.engines
-    if not has_own_processes(rig):
-        await engines.call(Engine.sleep)  # an embedded engine has no process of its own to lose
-        expected = "missing or half written"
-    else:
-        pids = (await (await rigs.probe(engines, EngineProbe)).call(EngineProbe.child_pids))[0]
+async def test_the_trainer_gets_its_devices_back_from_a_replica_with_a_killed_process(rig):
+    hybrid = rig.hybrid_engine
+    replicas = len(hybrid.engines.workers)
+    if has_own_processes(rig):  # an embedded engine has none to lose
+        pids = (await (await rigs.probe(hybrid.engines, EngineProbe)).call(EngineProbe.child_pids))[0]
         os.kill(pids[0], signal.SIGKILL)
-        expected = r"engine replica 0 failed in generate: (SGLang's|vLLM's) (process \d+|engine) died"
-    with pytest.raises(RunError, match=expected):
+    await hybrid.reclaim("weights", "optimizer")
+    await rig.actor.ranks.call(Learner.require, "weights", "optimizer")
+    if has_own_processes(rig):
+        assert len(hybrid.engines.workers) == replicas - 1 and not any(map(rigs.is_running, pids))
+    with pytest.raises(RunError, match=r"publish (them|the weights) first"):
         await generate(rig)

@@ -1,23 +1,27 @@
 import asyncio
 
 import numpy as np
+import pytest
 
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
+from megarl.errors import WorkerLostError
 from megarl.rollout.requests import Answer, Request, Stretch
-from megarl.rollout.router import Router
+from megarl.rollout.router import EnginesLostError, Roster, Router
 from megarl.trajectory import Sampling
 
 
 class Replica:
-    """Replies with its number, once the request's seed, an event, is set."""
+    """Replies with its number, once the request's seed, an event, is set. A prompt lists the replicas that it kills."""
 
     def __init__(self, number):
         self.number = number
 
     async def generate(self, requests):
         for request in requests:
+            if self.number in (request.prompt or ()):
+                raise WorkerLostError("it died")
             await request.seed.wait()
         return [self.number] * len(requests)
 
@@ -30,7 +34,8 @@ async def test_a_new_group_goes_to_the_least_loaded_and_a_conversation_stays_whe
         return asyncio.gather(*(router.generate(Request(None, None, reply, group)) for _ in range(count)))
 
     async with open_cluster(ClusterConfig(), "cpu") as cluster:
-        router = Router(await WorkerGroup.create("replica", cluster.processes * 2, Replica, [(0,), (1,)]), False)
+        replicas = await WorkerGroup.create("replica", cluster.processes * 2, Replica, [(0,), (1,)])
+        router = Router(Roster(dict(enumerate(replicas.workers))), False)
         assert await asyncio.gather(ask(0, 4), ask(1, 2), ask(2, 1), ask(3, 2)) == [[0] * 4, [1] * 2, [1], [1] * 2]
         with router.conversation(7):
             assert await ask(7) == [0]
@@ -40,6 +45,50 @@ async def test_a_new_group_goes_to_the_least_loaded_and_a_conversation_stays_whe
         assert await ask(7) == [1]
         later.set()
         assert await slow == [0] * 5
+
+
+@pytest.fixture
+async def replicas():
+    async with open_cluster(ClusterConfig(), "cpu") as cluster:
+        group = await WorkerGroup.create("replica", cluster.processes * 6, Replica, [(i,) for i in range(6)])
+        yield dict(enumerate(group.workers))
+
+
+def answered_at_once(group, kills=()):
+    event = asyncio.Event()
+    event.set()
+    return Request(kills, None, event, group)
+
+
+async def test_all_requests_of_a_lost_replica_wait_for_the_next_one(replicas):
+    losses, later = asyncio.Queue(), asyncio.Event()
+    router = Router(Roster({0: replicas[0]}), False, lambda *loss: losses.put_nowait(loss))
+    answers = asyncio.gather(router.generate(Request(None, None, later, 0)), router.generate(answered_at_once(1, [0])))
+    assert await losses.get() == (replicas[0].key, "replica 0 failed in generate: it died")
+    later.set()
+    router.route_to(Roster({0: replicas[3]}))
+    assert await answers == [3, 3] and losses.empty()
+
+
+async def test_requests_that_wait_for_a_replica_get_the_reason_why_none_will_come():
+    router = Router(Roster({}), False, pytest.fail)
+    waiting = asyncio.ensure_future(router.generate(answered_at_once(0)))
+    assert not (await asyncio.wait([waiting], timeout=0.01))[0]
+    router.route_to(Roster({}, EnginesLostError("it does not start")))
+    with pytest.raises(WorkerLostError, match="it does not start"):
+        await waiting
+
+
+async def test_a_request_that_kills_every_replica_is_given_up_before_it_has_killed_them_all(replicas):
+    router = Router(Roster(replicas), False, lambda *_: None)
+    with pytest.raises(WorkerLostError, match="4 replicas in a row were lost while they had one request"):
+        await router.generate(answered_at_once(0, kills=range(6)))
+    assert await router.generate(answered_at_once(1)) == 4
+
+
+async def test_the_request_of_a_lost_replica_that_cannot_be_replaced_fails(replicas):
+    with pytest.raises(WorkerLostError, match="replica 0 failed in generate: it died"):
+        await Router(Roster(replicas), True).generate(answered_at_once(0, kills=[0]))
 
 
 def test_an_answer_that_goes_on_has_a_new_seed_and_what_is_left_of_its_limit():

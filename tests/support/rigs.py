@@ -5,6 +5,7 @@ import hashlib
 import json
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors import deserialize
@@ -85,17 +86,27 @@ async def actor_on(cluster, devices, spec):
 
 
 @contextlib.asynccontextmanager
-async def parts_on(cluster, devices, spec, engine, tp=1, split=0, **engine_args):
+async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, **engine_args):
     """With buckets so small that a sync takes many rounds. `split` further devices generate."""
     pools = {"actor": range(devices)} | ({"rollout": range(devices, devices + split)} if split else {})
     processes = list(cluster.processes[: devices + split])
     async with cleared(processes):
         placement = Placement(devices + split, pools)
         parts = await start_parts(
-            cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05
+            cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05, notice=notice
         )
-        processes += parts.hybrid_engine.engines.processes
-        yield parts
+        try:
+            yield parts
+        finally:
+            await parts.aclose()
+            processes += parts.hybrid_engine.engines.processes
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 async def probe(group, kind=LearnerProbe):

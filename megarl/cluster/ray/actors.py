@@ -13,15 +13,18 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments, rank_order, usable_cores, worker_environment
+from megarl.cluster.footprint import Footprint, erase, own_footprint
 from megarl.cluster.host import Host
 from megarl.cluster.network import LOOPBACK
 from megarl.cluster.ray.inventory import explain_shortage
-from megarl.cluster.workers import Cluster, Node, Process, wait_for_all
+from megarl.cluster.workers import Cluster, Node, Process, together, wait_for_all
 from megarl.config.schema import ClusterConfig
 from megarl.errors import InputError, RunError, WorkerLostError
 
 _CLOSE_TIMEOUT_S = 10
 _PULSE_TIMEOUT_S = 10
+_SURVEY_TIMEOUT_S = 2
+_KILL_TIMEOUT_S = 120  # a GPU's driver can take long to free a killed process's memory
 _CONCURRENT_CALLS = 100_000  # Ray's default of 1,000 would queue generation requests behind each other
 
 
@@ -71,6 +74,13 @@ class _RayHost(Host):
     async def pulse(self) -> None:
         """This has a thread of its own, and so answers while the process waits in a collective."""
 
+    async def survey(self) -> Footprint:
+        return own_footprint()
+
+    async def erase(self, footprint: Footprint) -> list[int]:
+        """On behalf of another process on this node."""
+        return erase(footprint, _KILL_TIMEOUT_S)
+
 
 class _RayProcess:
     node: Node
@@ -82,8 +92,15 @@ class _RayProcess:
         await self.actor.pulse.options(concurrency_group="pulse").remote()
 
     async def request(self, method: str, *args: Any) -> Any:
+        return await self._send(getattr(self.actor, method), *args)
+
+    async def request_aside(self, method: str, *args: Any) -> Any:
+        """On a second thread, so the reply does not wait for the process's work."""
+        return await self._send(getattr(self.actor, method).options(concurrency_group="aside"), *args)
+
+    async def _send(self, method: Any, *args: Any) -> Any:
         try:
-            return await getattr(self.actor, method).remote(*args)
+            return await method.remote(*args)
         except ray.exceptions.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, InputError | RunError) else RunError(error)) from None
         except ray.exceptions.ActorUnavailableError as error:
@@ -92,14 +109,48 @@ class _RayProcess:
             raise WorkerLostError(f"its process died. Ray says: {str(error).strip().splitlines()[-1]}") from None
 
 
+class _FurtherProcess(_RayProcess):
+    """One that can be ended alone. `neighbour` is a device's process on the same node, which does the killing."""
+
+    def __init__(self, name: str, actor: Any, neighbour: _RayProcess, timeout_s: float) -> None:
+        super().__init__(name, actor, timeout_s)
+        self.node, self._neighbour = neighbour.node, neighbour
+        self._footprint: Footprint | None = None
+
+    async def request(self, method: str, *args: Any) -> Any:
+        """The footprint is taken around each `create`, since a dead or frozen process cannot be asked for it."""
+        if method != "create":
+            return await super().request(method, *args)
+        if self._footprint is None:
+            await self._survey()
+        await super().request(method, *args)
+        await self._survey()
+        return None
+
+    async def end(self) -> None:
+        with contextlib.suppress(TimeoutError, RunError):
+            await asyncio.wait_for(self._survey(), _SURVEY_TIMEOUT_S)
+        ray.kill(self.actor)
+        if self._footprint is not None:
+            erasing = {self._neighbour.name: self._neighbour.request_aside("erase", self._footprint)}
+            (left,) = await wait_for_all(f"ending {self.name}", erasing, self._neighbour.timeout_s)
+            if left:
+                raise WorkerLostError(f"{self.name} was killed, but its processes {left} have not ended")
+
+    async def _survey(self) -> None:
+        self._footprint = await self.request_aside("survey")
+
+
 class RayCluster(Cluster):
+    processes: Sequence[_RayProcess]
+
     def __init__(self, config: ClusterConfig, kind: DeviceKind) -> None:
         self._config, self._kind = config, kind
         self._gpus_per_node = config.devices_per_node if kind == "cuda" else 0
         bundle = {"CPU": 1.0, "GPU": float(self._gpus_per_node)} if self._gpus_per_node else {"CPU": 1.0}
         self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
         self._gpus: list[str] = []
-        self._beside: list[_RayProcess] = []
+        self._beside: list[_FurtherProcess] = []
         self._started: list[_RayProcess] = []
 
     async def start(self) -> None:
@@ -110,10 +161,9 @@ class RayCluster(Cluster):
             raise RunError(explain_shortage(config, self._gpus_per_node)) from None
         self._cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes()}
         bundles = [device // config.devices_per_node for device in range(config.devices)]
-        started, folder = (
-            [self._spawn("a process", bundle, None) for bundle in bundles],
-            f"megarl-{secrets.token_hex(4)}",
-        )
+        started = [_RayProcess("a process", self._spawn(bundle, None), config.timeout_s) for bundle in bundles]
+        self._started += started
+        folder = f"megarl-{secrets.token_hex(4)}"
         requests = {f"process {i}": process.request("whereabouts", folder) for i, process in enumerate(started)}
         found: list[_Whereabouts] = await wait_for_all("start-up", requests, config.timeout_s)
         order = rank_order([(at.address, bundle, at.gpu) for at, bundle in zip(found, bundles, strict=True)])
@@ -128,11 +178,18 @@ class RayCluster(Cluster):
         return self.process_beside(devices[0], f"the engine on devices {list(devices)}", gpus)
 
     def process_beside(self, device: int, name: str, gpus: str = "") -> Process:
-        node = self.processes[device].node
-        process = self._spawn(f"{name}{self._where(node)}", node.number, gpus)
-        process.node = node
+        neighbour = self.processes[device]
+        actor = self._spawn(neighbour.node.number, gpus)
+        process = _FurtherProcess(f"{name}{self._where(neighbour.node)}", actor, neighbour, self._config.timeout_s)
         self._beside.append(process)
+        self._started.append(process)
         return process
+
+    async def end(self, processes: Sequence[Process]) -> None:
+        ending = [process for process in self._beside if process in processes]
+        self._started = [process for process in self._started if process not in ending]  # `find_lost` passes over them
+        await together(process.end() for process in ending)
+        self._beside = [process for process in self._beside if process not in ending]
 
     async def find_lost(self, stalled_too: bool) -> list[str]:
         async def examine(process: _RayProcess) -> str | None:
@@ -148,24 +205,27 @@ class RayCluster(Cluster):
 
     async def stop(self) -> None:
         """Engines get a moment to end their children. Device processes may be stuck in a collective, and get none."""
-        closing = asyncio.gather(*(process.request("clear") for process in self._beside), return_exceptions=True)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(closing, _CLOSE_TIMEOUT_S)
-        for process in self._started:
+
+        async def close(process: _FurtherProcess) -> None:
+            try:
+                await asyncio.wait_for(process.request("clear"), _CLOSE_TIMEOUT_S)
+            except (TimeoutError, RunError):  # dead or frozen, so it cannot remove its own files
+                await asyncio.wait_for(process.end(), _CLOSE_TIMEOUT_S)
+
+        await asyncio.gather(*map(close, self._beside), return_exceptions=True)
+        for process in {*self._started, *self._beside}:
             ray.kill(process.actor)
         ray.util.remove_placement_group(self._group)
 
     def _where(self, node: Node) -> str:
         return f" on {node.address}" if self._config.nodes > 1 else ""
 
-    def _spawn(self, name: str, bundle: int, gpus: str | None) -> _RayProcess:
+    def _spawn(self, bundle: int, gpus: str | None) -> Any:
         remote: Any = ray.remote  # its annotations lack this option
-        actor_class = remote(concurrency_groups={"pulse": 1})(_RayHost).options(
+        actor_class = remote(concurrency_groups={"pulse": 1, "aside": 1})(_RayHost).options(
             num_cpus=0,
             num_gpus=int(gpus is None and self._kind == "cuda"),
             max_concurrency=_CONCURRENT_CALLS,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=bundle),
         )
-        actor = actor_class.remote(self._config, self._kind, self._cores, gpus)
-        self._started.append(_RayProcess(name, actor, self._config.timeout_s))
-        return self._started[-1]
+        return actor_class.remote(self._config, self._kind, self._cores, gpus)

@@ -5,15 +5,14 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from megarl.cluster.workers import WorkerGroup
-from megarl.rollout.engine import Engine
+from megarl.rollout.router import Router
 from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.logs.metrics import Metrics
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Part
 from megarl.trajectory import Trajectory
 
-Engines = dict[str, WorkerGroup[Engine]]  # by what they serve
+Engines = dict[str, Router]  # by what they serve. A router's roster lists the replicas that are running
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
+from megarl.agents.episode_workers import EpisodeHosts
 from megarl.agents.episodes import open_episodes
 from megarl.cluster.launch import open_cluster
 from megarl.hybrid_engine.startup import Parts, start_parts
@@ -49,7 +50,7 @@ class _Reinforcement:
         self.devices: Devices = parts.hybrid_engine
         self.trained, self._hybrid = self._learning.trained, parts.hybrid_engine
         served = {"engine": parts, "judge": parts.judge}
-        self.engines = {role: own.hybrid_engine.engines for role, own in served.items() if own is not None}
+        self.engines = {role: own.router for role, own in served.items() if own is not None}
         if job.recipe.run.max_staleness:  # stale samples cannot show whether the engines have the right weights
             shortest, sampling = min(job.train.landmarks, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
             brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=())
@@ -100,10 +101,10 @@ async def _workers(job: Job, rewards: RuleScoring, progress: Progress) -> AsyncI
     config = job.recipe.cluster
     async with open_cluster(config, job.actor.device) as cluster:
         judge = job.judge.engine if job.judge else None
-        parts = await start_parts(cluster, job.placement, job.actor, job.engine, config.bucket_mib, job.others, judge)
-        hosts = [
-            cluster.process_beside(index % config.nodes * config.devices_per_node, f"episode worker {index}")
-            for index in range(job.recipe.episode_workers)
-        ]
-        async with open_episodes(job.agents, parts.router, hosts) as run_episode:
+        parts = await start_parts(
+            cluster, job.placement, job.actor, job.engine, config.bucket_mib, job.others, judge, progress.notice
+        )
+        devices = [index % config.nodes * config.devices_per_node for index in range(job.recipe.episode_workers)]
+        hosts = EpisodeHosts(cluster, devices, progress.notice) if devices else None
+        async with contextlib.aclosing(parts), open_episodes(job.agents, parts.router, hosts) as run_episode:
             yield parts, Experience(job, run_episode, Scoring(job, rewards, parts, progress.notice), progress)

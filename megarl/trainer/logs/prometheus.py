@@ -1,5 +1,6 @@
 """Prometheus: the driver's metrics, and the service-discovery file that lists it and the engines."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -12,11 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from megarl.cluster.exporter import Exporter
 from megarl.cluster.network import own_address
-from megarl.cluster.workers import WorkerGroup
+from megarl.cluster.workers import Worker, cancel_all, together
 from megarl.config.schema import RunConfig
-from megarl.errors import InputError
+from megarl.errors import InputError, RunError
+from megarl.rollout.engine import Engine
 from megarl.rollout.metrics import export_engine
-from megarl.trainer.courses.interface import Course
+from megarl.rollout.router import Router
+from megarl.trainer.courses.interface import Course, Engines
 from megarl.trainer.progress import Progress
 from megarl.weights.files.durable import replace_text
 
@@ -46,24 +49,44 @@ class Monitor:
 
     @contextlib.asynccontextmanager
     async def following(self, course: Course) -> AsyncIterator[None]:
-        """For the life of one set of workers."""
+        """For the life of one set of workers. The list is written again whenever a replica is lost or replaced."""
         if not self._run.prometheus:
             yield
             return
         self._starts += 1
         host = own_address(course.trained[0].ranks.processes[0].node.address)
         with contextlib.closing(Exporter(host, self._collect)) as driver:
-            targets = [(driver.address(), {"role": "driver"})]
-            for role, engines in course.engines.items():
-                args = [(engine, engine.process.node.address) for engine in engines.workers]
-                exporters = await WorkerGroup.create("metrics of engine", engines.processes, export_engine, args)
-                addresses = await exporters.call(Exporter.address)
-                targets += [(address, {"role": role, "replica": str(i)}) for i, address in enumerate(addresses)]
-            self._list(targets)
+            addresses: dict[int, str] = {}  # of the replicas' exporters, by the replica's key
+
+            async def refresh(router: Router) -> None:
+                new = [engine for engine in router.roster.replicas.values() if engine.key not in addresses]
+                for engine, address in zip(new, await together(map(self._export, new)), strict=True):
+                    if address is not None:
+                        addresses[engine.key] = address
+                self._list([(driver.address(), {"role": "driver"}), *_engine_targets(course.engines, addresses)])
+
+            async def follow(router: Router) -> None:
+                async for _ in router.rosters():
+                    await refresh(router)
+
+            self._list([(driver.address(), {"role": "driver"})])
+            await together(map(refresh, course.engines.values()))
+            followers = [asyncio.create_task(follow(router)) for router in course.engines.values()]
             try:
                 yield
             finally:
+                await cancel_all(followers)
                 self._list([])
+
+    async def _export(self, engine: Worker[Engine]) -> str | None:
+        """Start an exporter in the replica's process, and return its address."""
+        process = engine.process
+        try:
+            exporter = await Worker.create(engine.name, process, export_engine, engine, process.node.address)
+            return await exporter.call(Exporter.address)
+        except RunError as error:
+            self.notice(f"Warning: Prometheus will not see {engine.name}: {error}")
+            return None
 
     def _collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("megarl_worker_restarts", "How often lost workers were replaced.", self._starts - 1)
@@ -79,6 +102,15 @@ class Monitor:
             replace_text(self._file, json.dumps([{"targets": [at], "labels": run | own} for at, own in targets]) + "\n")
         except OSError as error:
             self.notice(f"Warning: cannot write Prometheus's targets to {self._file}: {error}")
+
+
+def _engine_targets(engines: Engines, addresses: Mapping[int, str]) -> list[tuple[str, dict[str, str]]]:
+    return [
+        (addresses[engine.key], {"role": role, "replica": str(number)})
+        for role, router in engines.items()
+        for number, engine in router.roster.replicas.items()
+        if engine.key in addresses
+    ]
 
 
 def _lists_only_megarl(file: Path) -> bool:
