@@ -164,7 +164,15 @@ submit() {
     fi
     check+=("--command=$command" ${nodes:+"--nodes=$nodes"} ${gpus:+"--gpus-per-node=$gpus"})
     check+=(${total_gpus:+"--gpus=$total_gpus"} ${gpu_type:+"--gpu-type=$gpu_type"} ${doctor:+--doctor} "${checking[@]}")
-    nodes=$("${check[@]}" -- "$@") || exit
+    local checked with_secrets index
+    checked=$("${check[@]}" -- "$@") || exit
+    read -r nodes with_secrets <<<"$checked"
+    local -a arguments=("$@")
+    for index in $with_secrets; do # Slurm shows a job's command line to every user, and keeps it in its records
+        export "MEGARL_OVERRIDE_$index=${arguments[index]}"
+        echo "The job reads ${arguments[index]%%=*}=... from the variable MEGARL_OVERRIDE_$index, as it holds a secret." >&2
+        arguments[index]=MEGARL_OVERRIDE_$index
+    done
     [[ -n $gpus$total_gpus ]] || echo "No GPUs were asked for. Unless Slurm grants some, the job runs on CPUs." >&2
 
     # The user's options come later, and so win.
@@ -173,7 +181,7 @@ submit() {
     [[ -z $exclusive || -n $memory ]] || sbatch+=(--mem=0) # --exclusive takes all CPUs, but only the default memory
     sbatch+=("${options[@]}" "$self" --in-job "${task[@]}" -P -m megarl.cli.slurm task "--command=$command")
     [[ -z $pyxis$apptainer ]] || sbatch+=(--container)
-    sbatch+=(${doctor:+--doctor} -- "$@")
+    sbatch+=(${doctor:+--doctor} -- "${arguments[@]}")
     if [[ -n $dry_run ]]; then
         printf '%q ' "${sbatch[@]}" && echo
     else

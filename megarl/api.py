@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.cli.view import Lines
+from megarl.config.secrets import hiding_in_errors
 from megarl.report.files import metric_lines
 from megarl.trainer.commands import load, prepared
 from megarl.trainer.progress import Progress
@@ -23,6 +24,7 @@ class Result:
     metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
 
 
+@hiding_in_errors()
 def train(
     recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, progress: Progress | None = None
 ) -> Result:
@@ -37,4 +39,8 @@ def train(
             stop.request("SIGINT")
             raise
     folder = Path(loaded.run.dir)
-    return Result(folder, folder / "hf", [row for row, _ in metric_lines(folder) if row])
+    try:
+        metrics = [row for row, _ in metric_lines(folder) if row]
+    except OSError:  # the run has warned of it
+        metrics = []
+    return Result(folder, folder / "hf", metrics)

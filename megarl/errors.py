@@ -37,6 +37,13 @@ def did_you_mean(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(given, list(known), 1, cutoff))
 
 
+def shortened(text: str, limit: int) -> str:
+    """A text of over `limit` characters loses its middle, and says how much."""
+    if (excess := len(text) - limit) <= 0:
+        return text
+    return f"{text[: limit // 2]} [{excess} characters left out] {text[limit // 2 + excess :]}"
+
+
 @contextlib.contextmanager
 def located(origin: str) -> Iterator[None]:
     """Put a place, such as a file and a line, in front of an InputError's message."""

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -18,7 +19,9 @@ from megarl.cluster.network import join_address
 from megarl.cluster.ray.kernel_caches import keep_kernels_in
 from megarl.cluster.ray.node import ray_node, wait_for_end, wait_for_head, wait_for_nodes
 from megarl.cluster.signals import STOP_SIGNALS
+from megarl.config.loading import apply_override
 from megarl.config.schema import ClusterConfig, Recipe
+from megarl.config.secrets import spelt_out
 from megarl.errors import InputError
 from megarl.planner.hardware import GPUS, Device, named_device
 from megarl.trainer.commands import load
@@ -43,7 +46,10 @@ def check(
     doctor: bool = False,
     force: bool = False,
 ) -> None:
-    """Check a recipe against the allocation that is to be asked for, and print its number of nodes."""
+    """Check a recipe against the allocation that is to be asked for, and print its number of nodes.
+
+    After that number come the positions, from 1, of the overrides that spell out a secret.
+    """
     if gpus and nodes != 1:
         raise InputError("Slurm may spread --gpus unevenly over nodes; use --gpus-per-node, or give --nodes=1")
     gpus_per_node = gpus_per_node or gpus
@@ -62,7 +68,24 @@ def check(
     if not force:
         with contextlib.redirect_stdout(sys.stderr):  # the script reads the output, and a user's file may print
             _check_run(loaded, command, bool(gpus_per_node), gpu, in_container=not files, doctor=doctor)
-    print(nodes or loaded.cluster.nodes)
+    print(nodes or loaded.cluster.nodes, *(index for index, word in enumerate(overrides or [], 1) if _has_secret(word)))
+
+
+def _has_secret(override: str) -> bool:
+    tree: dict[str, Any] = {}
+    apply_override(tree, override)
+    return bool(spelt_out(tree))
+
+
+def _from_environment(override: str) -> str:
+    """Slurm shows a job's command line to every user, so the script moves an override with a secret to a variable."""
+    if not re.fullmatch(r"MEGARL_OVERRIDE_\d+", override):
+        return override
+    if override not in os.environ:
+        raise InputError(
+            f"{override} holds an override with a secret, and did not reach the job; drop sbatch's --export"
+        )
+    return os.environ[override]
 
 
 def _check_run(
@@ -101,7 +124,10 @@ def task(
     head, name = (os.environ["MEGARL_HEAD_ADDRESS"], int(os.environ["MEGARL_HEAD_PORT"])), os.environ["SLURMD_NODENAME"]
     cores = int(os.environ.get("SLURM_CPUS_ON_NODE", "0")) or None
     address = join_address(*head) if len(names) > 1 else "local"
-    allocation, overrides = _allocation(len(names), gpus), [*(overrides or []), f"cluster.address='{address}'"]
+    allocation, overrides = (
+        _allocation(len(names), gpus),
+        [*map(_from_environment, overrides or []), f"cluster.address='{address}'"],
+    )
     if kernels := os.environ.get("MEGARL_KERNEL_CACHE"):
         keep_kernels_in(Path(kernels, name))
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
+from megarl.config.secrets import hide, remember_text
+from megarl.config.streams import guard_streams
 from megarl.errors import InputError, RunError, Stopped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,8 +30,8 @@ _COLUMNS = (
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would obey. File names, data and model output all reach messages."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Hide secrets, and escape what a terminal would obey. File names, data and model output all reach messages."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), hide(text))
 
 
 def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
@@ -48,6 +50,9 @@ def exit_statuses() -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
+    guard_streams()
+    for word in sys.argv[1:]:
+        remember_text(word)
     try:
         yield
     except InputError as error:
@@ -63,5 +68,6 @@ def exit_statuses() -> Iterator[None]:
 
 
 def _end(message: str, status: int) -> NoReturn:
+    guard_streams(are_logs=True)  # a message that cannot be written must not change the status
     print(printable(message), file=sys.stderr)
     sys.exit(status)

@@ -1,14 +1,17 @@
 """`megarl verl`. How the work is split is never a reason to refuse, so the layout is made to work."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megarl.cli.terminal import printable
-from megarl.config import yaml_text
+from megarl.config import secrets, yaml_text
 from megarl.config.checks import Command, check_recipe
-from megarl.config.loading import load_recipe, unchecked_recipe
+from megarl.config.loading import check_values, load_recipe
+from megarl.config.references import with_leaves
 from megarl.config.schema import Recipe
+from megarl.config.streams import guard_streams
 from megarl.config.verl.translation import Translation, translate
 from megarl.errors import InputError
 from megarl.planner.adjustments import adjustments
@@ -17,14 +20,25 @@ from megarl.planner.changes import as_overrides, changed
 
 def print_recipe(words: Sequence[str]) -> None:
     translation = translate(words)
-    unchecked_recipe(translation.recipe)  # each value by itself
+    check_values(translation.recipe)
+    variables = {place: _variable_for(place) for place in secrets.spelt_out(translation.recipe)}
+    recipe = with_leaves(translation.recipe, {place: f"${{env:{name}}}" for place, name in variables.items()})
     remarks = [*_listing(translation), *(f"Left out, and refused in a run: {own}" for own in translation.mismatches)]
     remarks += ["Run this with `megarl eval`."] * translation.only_validates
+    remarks += [
+        f"Export {name} with the value of {'.'.join(map(str, at))}, which holds a secret."
+        for at, name in variables.items()
+    ]
     comments = "".join(f"# {line}\n" for remark in remarks for line in printable(remark).splitlines())
-    print(yaml_text.dump(translation.recipe) + comments, end="")
+    print(yaml_text.dump(recipe) + comments, end="")
+
+
+def _variable_for(place: tuple[object, ...]) -> str:
+    return re.sub(r"\W", "_", "_".join(map(str, place)), flags=re.ASCII).upper()
 
 
 def recipe_to_run(words: Sequence[str]) -> tuple[Recipe, Command]:
+    guard_streams(are_logs=True)
     translation = translate(words)
     if translation.mismatches:
         raise InputError("; ".join(translation.mismatches))

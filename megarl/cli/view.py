@@ -8,12 +8,14 @@ from rich import progress
 from rich.console import Console
 
 from megarl.cli.terminal import printable, step_line
+from megarl.config.streams import guard_streams
 from megarl.trainer.progress import Progress
 
 
 class Lines:
     def notice(self, message: str) -> None:
-        print(printable(message), flush=True)
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end a run
+            print(printable(message), flush=True)
 
     def phase(self, name: str) -> None:
         """A log file has no place for what is true only for a moment."""
@@ -40,6 +42,7 @@ class _Bar(Lines):
 
 @contextlib.contextmanager
 def open_view() -> Iterator[Progress]:
+    guard_streams(are_logs=True)
     console = Console()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         yield Lines()

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megarl.config.fields import Count, CountOrZero, Positive, Section, Text
+from megarl.config.fields import (
+    Count,
+    MemoryMib,
+    ProcessesOrZero,
+    ProgramSeconds,
+    Seconds,
+    Section,
+    Text,
+    Tokens,
+)
 
 SINGLE_TURN, TOOL_LOOP, PROGRAM = "single_turn_agent", "tool_agent", "program"  # the first two are verl's names
 Command = Annotated[list[Text], Field(min_length=1)]
@@ -56,17 +65,17 @@ class AgentConfig(Section):
         "auto", description="A [parser's name](agents.md#formats), or `FILE.py:NAME`. `auto`: by the chat template."
     )
     max_turns: Count = Field(1, description="How often the model may speak in an episode.")
-    max_turn_tokens: Count | None = Field(None, description="One turn is cut off here.")
+    max_turn_tokens: Tokens | None = Field(None, description="One turn is cut off here.")
     max_parallel_calls: Count = Field(8, description="Tool calls that are run in one turn. Further ones get an error.")
     max_tool_output_chars: Count = Field(2000, description="The middle of a longer output is left out.")
-    tool_timeout_s: Positive = Field(30.0, description="A tool still running then gives an error observation.")
-    timeout_s: Positive = Field(
+    tool_timeout_s: Seconds = Field(30.0, description="A tool still running then gives an error observation.")
+    timeout_s: Seconds = Field(
         1800.0, description="An episode ends then, and is scored as it stands. Time in an engine does not count."
     )
     max_episodes: Count | None = Field(
         None, description=f"Multi-turn episodes under way at once. null: all, or {_PROGRAMS_AT_ONCE} programs a worker."
     )
-    workers: CountOrZero | None = Field(
+    workers: ProcessesOrZero | None = Field(
         None, description="Processes that run them. 0: the driver. null: one on each node, if there are several."
     )
 
@@ -108,7 +117,7 @@ class AgentConfig(Section):
 
 
 class SandboxConfig(Section):
-    timeout_s: Positive = Field(5.0, description="For one run of a model's code: a `python` call, or one test.")
-    memory_mib: Count = Field(1024, description="The address space of each of its processes.")
+    timeout_s: ProgramSeconds = Field(5.0, description="For one run of a model's code: a `python` call, or one test.")
+    memory_mib: MemoryMib = Field(1024, description="The address space of each of its processes.")
     python: Text | None = Field(None, description="The interpreter. null: the system's, or else megarl's own.")
     allow_unsandboxed: bool = Field(False, description="Where bubblewrap does not work, run the code without it.")

@@ -4,7 +4,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megarl.config.fields import AboveOne, Count, NonNegative, Positive, Section, Text, UpToOne
+from megarl.config.fields import (
+    AboveOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Tokens,
+    UpToOne,
+)
 
 # Each algorithm as the parts in which it differs from the defaults below, which are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -57,7 +66,7 @@ class AlgorithmConfig(Section):
     overlong_penalty: NonNegative = Field(
         0.0, description="Subtracted from the reward at the length limit, rising from 0 before it."
     )
-    overlong_tokens: Count | None = Field(None, description="The tokens over which it rises. null: the last fifth.")
+    overlong_tokens: Tokens | None = Field(None, description="The tokens over which it rises. null: the last fifth.")
 
     @model_validator(mode="before")
     @classmethod

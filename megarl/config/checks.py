@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
+from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.placement import parallel_of, place, place_actor
 from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig
 from megarl.errors import InputError, did_you_mean
 
 Command = Literal["train", "eval", "sft", "plan"]  # a plan checks the layout itself, since it may look for another
+_MAX_SAMPLES_UNDER_WAY = 4 * MAX_SAMPLES_PER_STEP
 
 
 def check_recipe(recipe: Recipe, command: Command) -> None:
@@ -25,6 +27,7 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
     if command == "eval":
         _check_placement(recipe)
     if command in ("train", "plan"):
+        _check_batch(recipe)
         _check_sampling(recipe)
         _check_staleness(recipe)
     if command == "train":
@@ -119,6 +122,20 @@ def _check_profile(recipe: Recipe) -> None:
     run = recipe.run
     if run.profile_ranks != "all" and (rank := max(run.profile_ranks)) >= recipe.cluster.devices:
         raise InputError(f"run.profile_ranks has {rank}, and there are {recipe.cluster.devices} device(s)")
+
+
+def _check_batch(recipe: Recipe) -> None:
+    """The driver holds every sample that is under way."""
+    run, group = recipe.run, recipe.rollout.samples_per_prompt
+    samples = run.prompts_per_step * group
+    product = f"run.prompts_per_step={run.prompts_per_step} x rollout.samples_per_prompt={group}"
+    if samples > MAX_SAMPLES_PER_STEP:
+        raise InputError(f"{product} is over the limit of {MAX_SAMPLES_PER_STEP} samples in a step; lower one")
+    if samples * (run.max_staleness + 1) > _MAX_SAMPLES_UNDER_WAY:
+        raise InputError(
+            f"{product}, with run.max_staleness={run.max_staleness}, is over the limit of {_MAX_SAMPLES_UNDER_WAY} "
+            "samples under way; lower one"
+        )
 
 
 def _check_sampling(recipe: Recipe) -> None:

@@ -11,10 +11,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from megarl.config import yaml_text
+from megarl.config import secrets, yaml_text
 from megarl.config.checks import Command, check_recipe
+from megarl.config.credentials import credentials_in_text, is_credential
+from megarl.config.limits import MAX_CODE_BYTES, check_size, plain_copy
+from megarl.config.references import References, find_references, traced_references, with_leaves
 from megarl.config.schema import Recipe
-from megarl.errors import InputError, did_you_mean
+from megarl.errors import InputError, did_you_mean, located, shortened
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
@@ -51,34 +54,59 @@ _TEXT_KEYS = (
 )
 # A `\n` that a shell has left as two characters, unless it begins one of LaTeX's commands.
 _LINE_BREAK = re.compile(r"\\n(?!(?:abla|e|eq|eg|ewline|i|mid|ot|otin|u)\b)")
+_LONGEST_QUOTE = 300  # characters of a value that a message repeats
 _ALTERNATIVES = {"run.steps": ("run.epochs", "run.max_epochs"), "run.epochs": ("run.steps", "run.max_epochs")}
 
 
 def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
     """`source` is a YAML file, the name of a shipped recipe, or nested dictionaries. Later overrides win."""
-    path = _find(source) if isinstance(source, str) else None
-    tree = _read(path) if path else _copied(source)
-    for override in overrides:
-        apply_override(tree, override)
-    recipe = build_recipe(tree, command)
-    overridden = {override.partition("=")[0].strip() for override in overrides}
-    return _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
+    with secrets.hiding_in_errors():
+        path = _find(source) if isinstance(source, str) else None
+        tree = _read(path) if path else plain_copy(source)
+        for override in overrides:
+            apply_override(tree, override)
+        tree, references = _filled_in(plain_copy(tree))
+        recipe = build_recipe(tree, command)
+        overridden = {override.partition("=")[0].strip() for override in overrides}
+        recipe = _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
+        return recipe.referring_to(traced_references(references, recipe.model_dump())) if references else recipe
+
+
+def check_values(tree: dict[str, Any]) -> None:
+    """Check each value by itself, except those that `${env:NAME}` will give. Raises InputError."""
+    secrets.remember_recipe(tree := plain_copy(tree))
+    try:
+        Recipe.model_validate({"model": {}, "data": {}, **tree})
+    except ValidationError as error:
+        if found := [fault for fault in error.errors() if not _awaits_a_variable(fault)]:
+            raise _refusal(found) from None
+
+
+def _awaits_a_variable(error: ErrorDetails) -> bool:
+    return error["type"] != "extra_forbidden" and isinstance(error["input"], str) and "${env:" in error["input"]
+
+
+def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], References]:
+    """The recipe with the environment's values in it. Its secrets are remembered, so that no message shows them."""
+    references = find_references(tree)
+    tree = with_leaves(tree, {place: reference.value for place, reference in references.items()})
+    secrets.remember_recipe(tree, references)
+    return tree, references
 
 
 def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
     """Check a recipe that is given as nested dictionaries."""
-    recipe = unchecked_recipe(tree)
+    try:
+        recipe = Recipe.model_validate({"model": {}, "data": {}, **tree})
+    except ValidationError as error:
+        raise _refusal(error.errors()) from None
     check_recipe(recipe, command)
     return recipe
 
 
-def unchecked_recipe(tree: dict[str, Any]) -> Recipe:
-    """Its sections may still contradict each other."""
-    try:
-        return Recipe.model_validate({"model": {}, "data": {}, **tree})
-    except ValidationError as error:
-        # A misspelt key is the likely cause of a missing one, so it goes first.
-        raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+def _refusal(errors: list[ErrorDetails]) -> InputError:
+    """A misspelt key is the likely cause of a missing one, so it goes first."""
+    return InputError(_explain(min(errors, key=lambda error: error["type"] != "extra_forbidden")))
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -102,10 +130,10 @@ def places_of(tree: Any, key: str) -> Iterator[tuple[Any, Any]]:
 
 def _find(name: str) -> Path:
     for path in (Path(name).expanduser(), RECIPES / name, RECIPES / f"{name}.yaml"):
-        if path.is_file():
+        if os.path.isfile(path):  # which, unlike Path's, takes a name of any length
             return path
     shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
-    raise InputError(f"there is no recipe {name}; give a YAML file, or one of: {shipped}")
+    raise InputError(f"there is no recipe {quoted(name)}; give a YAML file, or one of: {shipped}")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -118,19 +146,23 @@ def _read(path: Path) -> dict[str, Any]:
     return tree or {}
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_copied, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def quoted(word: str) -> str:
+    """A word of the command line that cannot be parsed, for a message. It is cut off where a credential begins."""
+    key, equals, text = word.partition("=")
+    if equals and is_credential(key, text):
+        word = f"{key}={secrets.HIDDEN}"
+    elif credentials := list(credentials_in_text(word)):
+        word = word[: min(map(word.find, credentials))] + secrets.HIDDEN
+    return shortened(secrets.hide(word), _LONGEST_QUOTE)
 
 
 def apply_override(tree: dict[str, Any], override: str) -> None:
+    if len(override) > yaml_text.MAX_BYTES:
+        raise InputError(f"an override is over the limit of {yaml_text.MAX_BYTES >> 20} MiB")
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not key:
-        raise InputError(f"`{override}` is not an override; write key=value, as in run.steps=10")
+        raise InputError(f"`{quoted(override)}` is not an override; write key=value, as in run.steps=10")
     value: Any
     if key == "data.prompt_template" and text not in ("null", "") and not (text[0] in "\"'" and text[0] == text[-1]):
         value = _LINE_BREAK.sub("\n", text)  # as YAML, `{question}` would be a mapping
@@ -140,7 +172,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
         try:
             value = yaml_text.parse(text)
         except ValueError as error:
-            raise InputError(f"cannot read the value in `{override}`: {error}") from None
+            raise InputError(f"cannot read the value in `{quoted(override)}`: {error}") from None
     assign(tree, key, value)
     if key in _ALTERNATIVES and value is not None:
         for other in _ALTERNATIVES[key]:
@@ -175,7 +207,11 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
 
     def locate_function(key: str, text: str) -> str:
         file, _, name = text.rpartition(":")
-        return f"{locate(key, file)}:{name}" if file else text
+        if not file:
+            return text
+        with located(key):
+            check_size(Path(file := locate(key, file)), MAX_CODE_BYTES)
+        return f"{file}:{name}"
 
     tree, judge = recipe.model_dump(), recipe.reward.judge
     rules: dict[tuple[str, ...], Callable[[str, str], str]] = {
@@ -199,21 +235,30 @@ def _explain(error: ErrorDetails) -> str:
         while value and isinstance(value, dict):  # name the whole of `acter.parallel.tp`
             inner, value = next(iter(value.items()))
             location += f".{inner}"
+        location = quoted(location)
         return f"unknown key {location}{_suggestion(location, keys)}"
     key = next((key for key in keys if f"{location}.".startswith(f"{key}.")), location)
     if error["type"] == "missing" and key == location:
         return f"{key} is required; set it in the recipe, or add {key}=... to the command"
     if error["type"] == "model_type":
-        return f"{key} is a section of keys, not the value {error['input']!r}"
+        return f"{key} is a section of keys, not the value {_shown(error['input'])}"
     if error["input"] is None and key in keys:
         return f"{key} has no value; give it one, or remove it to get the default"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if isinstance(bound := error.get("ctx", {}).get("le"), float):  # pydantic would write out all 31 digits of 1e30
+        reason = f"must be less than or equal to {bound:g}"
     if key.endswith(".offload"):  # pydantic would name only the first member of the union
         trained = key.startswith(("actor.", "critic."))
         reason = "must be true, false" + (
             ", auto, or a list of weights, gradients and optimizer" if trained else " or auto"
         )
-    return f"{key}={error['input']!r}: {reason}" if key in keys else f"{key}: {reason}"
+    if key in keys and error["loc"][-1] in ("weight", "max_concurrent"):  # of one term or tool
+        return f"{location}={_shown(error['input'])}: {reason}"
+    return f"{key}={_shown(error['input'], key)}: {reason}" if key in keys else f"{key}: {reason}"
+
+
+def _shown(value: Any, key: str = "") -> str:
+    return shortened(repr(secrets.hidden_everywhere(secrets.masked({key: value})[key])), _LONGEST_QUOTE)
 
 
 def _suggestion(unknown: str, keys: list[str]) -> str:

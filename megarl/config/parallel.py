@@ -4,7 +4,11 @@ from typing import NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from megarl.config.fields import Count, Section
+from megarl.config.fields import (
+    Devices,
+    Layers,
+    Section,
+)
 
 
 class EngineParallel(NamedTuple):
@@ -16,13 +20,15 @@ class EngineParallel(NamedTuple):
 
 
 class ParallelConfig(Section):
-    tp: Count = Field(1, description="Tensor parallel size, with sequence parallelism.")
-    pp: Count = Field(1, description="Pipeline stages. The devices left over are data parallel.")
-    vpp: Count = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
-    first_layers: Count | None = Field(None, description="Layers in the chunk with the embedding. null: an even share.")
-    last_layers: Count | None = Field(None, description="Layers in the chunk with the head. null: an even share.")
-    cp: Count = Field(1, description="Context parallel size: the ranks that share each micro-batch's tokens.")
-    ep: Count = Field(1, description="Ranks that divide a layer's experts. It must divide a stage's devices.")
+    tp: Devices = Field(1, description="Tensor parallel size, with sequence parallelism.")
+    pp: Devices = Field(1, description="Pipeline stages. The devices left over are data parallel.")
+    vpp: Layers = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
+    first_layers: Layers | None = Field(
+        None, description="Layers in the chunk with the embedding. null: an even share."
+    )
+    last_layers: Layers | None = Field(None, description="Layers in the chunk with the head. null: an even share.")
+    cp: Devices = Field(1, description="Context parallel size: the ranks that share each micro-batch's tokens.")
+    ep: Devices = Field(1, description="Ranks that divide a layer's experts. It must divide a stage's devices.")
 
     @property
     def copy_size(self) -> int:

@@ -1,6 +1,6 @@
 """The recipe's `reward` section."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -9,12 +9,20 @@ from megarl.config.fields import (
     OWN_OFFLOAD,
     Count,
     CountOrZero,
+    Devices,
     Fraction,
     FrozenOffload,
-    NonNegative,
+    PerMinute,
     Positive,
+    Processes,
+    Seconds,
+    SecondsOrZero,
     Section,
+    Share,
+    Temperature,
     Text,
+    Tokens,
+    Weight,
 )
 from megarl.config.parallel import ParallelConfig
 
@@ -24,25 +32,25 @@ PARTS = ("rule", "model", "judge", "turn_reward")  # of a reward, as its metrics
 class JudgeConfig(Section):
     model: Text = Field(description="Its name at `url`. With no `url`, a model that megarl serves.")
     url: Text | None = Field(None, description="An OpenAI-compatible server, up to and with `/v1`.")
-    weight: float = Field(1.0, description="What its score, from 0 to 1, is multiplied by.")
+    weight: Weight = Field(1.0, description="What its score, from 0 to 1, is multiplied by.")
     prompt: Text | None = Field(None, description="Text with `{question}`, `{answer}`, `{reference}`, `{transcript}`.")
     max_score: Positive = Field(10.0, description="The top of the scale that the prompt asks for.")
     parse: Text | None = Field(None, description="`FILE.py:NAME`, from the judge's reply to a score or None.")
-    max_tokens: Count = Field(512, description="Its reply is cut off here.")
+    max_tokens: Tokens = Field(512, description="Its reply is cut off here.")
     api_key_env: Text | None = Field(None, description="With `url`: the environment variable that holds the key.")
-    requests_per_minute: Positive | None = Field(None, description="With `url`: a limit that counts retries too.")
+    requests_per_minute: PerMinute | None = Field(None, description="With `url`: a limit that counts retries too.")
     max_concurrent: Count = Field(32, description="With `url`: requests under way at once.")
     retries: CountOrZero = Field(4, description="With `url`: after a time-out, a 429 or a server's error.")
-    timeout_s: Positive = Field(120.0, description="With `url`: for each try.")
-    busy_wait_s: NonNegative = Field(
+    timeout_s: Seconds = Field(120.0, description="With `url`: for each try.")
+    busy_wait_s: SecondsOrZero = Field(
         600.0, description="With `url`: a 429 or 503 is retried further, until the server has refused all for so long."
     )
-    temperature: NonNegative | None = Field(
+    temperature: Temperature | None = Field(
         0.0, description="With `url`: null sends none, for reasoning models that refuse one."
     )
-    tp: Count = Field(1, description="Served: devices per replica.")
-    max_prompt_tokens: Count = Field(4096, description="Served: a sample with a longer prompt fails.")
-    memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(0.5, description="Served: as `rollout.memory_fraction`.")
+    tp: Devices = Field(1, description="Served: devices per replica.")
+    max_prompt_tokens: Tokens = Field(4096, description="Served: a sample with a longer prompt fails.")
+    memory_fraction: Share = Field(0.5, description="Served: as `rollout.memory_fraction`.")
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -59,7 +67,7 @@ class JudgeConfig(Section):
 
 class TermConfig(Section):
     function: Text
-    weight: float = 1.0
+    weight: Weight = 1.0
     kwargs: dict[str, Any] = Field({})
 
 
@@ -69,21 +77,21 @@ class RewardConfig(Section):
     episode_info: bool = Field(
         False, description="Give `function` verl's `num_turns`, `turn_scores` and `tool_rewards` in `extra_info`."
     )
-    rule_weight: float | None = Field(
+    rule_weight: Weight | None = Field(
         None, description="What its score is multiplied by. null: 1, or 0 beside a model or judge with no `function`."
     )
     terms: dict[str, TermConfig] = Field({}, description="Further scorers by name: `{function, weight, kwargs}`.")
-    turn_weight: float = Field(1.0, description="What the rewards of tools and interactions are multiplied by.")
+    turn_weight: Weight = Field(1.0, description="What the rewards of tools and interactions are multiplied by.")
     model: Text | None = Field(None, description="A reward model: a one-label Hugging Face sequence classifier.")
-    model_weight: float = Field(1.0, description="What its score is multiplied by.")
-    devices: Count | None = Field(None, description=OWN_DEVICES.format("reward"))
+    model_weight: Weight = Field(1.0, description="What its score is multiplied by.")
+    devices: Devices | None = Field(None, description=OWN_DEVICES.format("reward"))
     parallel: ParallelConfig | None = None  # None: the actor's
     offload: FrozenOffload | None = Field(None, description=OWN_OFFLOAD)
     judge: JudgeConfig | None = None
-    timeout_s: Positive = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
-    workers: Count = Field(4, description="Processes that score.")
+    timeout_s: Seconds = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
+    workers: Processes = Field(4, description="Processes that score.")
     max_failure_rate: Fraction = Field(0.5, description="Stop if a larger share of a batch cannot be scored.")
-    outage_wait_s: NonNegative = Field(
+    outage_wait_s: SecondsOrZero = Field(
         600.0, description="How long a scorer or judge that cannot be reached is tried again, with the same answers."
     )
 

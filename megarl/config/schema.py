@@ -1,35 +1,54 @@
 """The recipe's sections, with each key's type, default and meaning."""
 
+import contextlib
 import math
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, ValidationInfo, field_validator, model_validator
 
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.config.fields import (
+    MAX_DEVICES,
     OWN_DEVICES,
     OWN_OFFLOAD,
+    BucketMib,
     Count,
     CountOrZero,
+    Devices,
+    DevicesPerNode,
+    Epochs,
     Files,
     Fraction,
     FrozenOffload,
     Listed,
+    LoraRank,
+    Nodes,
     NonNegative,
     Offload,
     Offloaded,
     Positive,
+    Prompts,
+    Repeats,
+    Seconds,
     Section,
+    Seed,
+    Share,
+    Staleness,
+    Temperature,
     Text,
+    Tokens,
     UpToOne,
     only,
 )
 from megarl.config.parallel import EngineParallel, ParallelConfig
+from megarl.config.references import References, with_references
 from megarl.config.reward import RewardConfig
+from megarl.config.secrets import hidden_everywhere, masked
 
 CRITIC_LR = 1e-5
+_STALENESS: TypeAdapter[int] = TypeAdapter(Staleness)
 _MERGED = ("parallel", "optimizer", "lora")  # the critic's sections that it may give in part
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
 
@@ -58,7 +77,7 @@ class DataConfig(Section):
     answer_column: Text | None = Field(
         None, description="The ground truth, or in SFT the response. null: a usual name."
     )
-    max_prompt_tokens: Count = Field(1024, description="The limit on a prompt, after the chat template.")
+    max_prompt_tokens: Tokens = Field(1024, description="The limit on a prompt, after the chat template.")
     overlong_prompts: Literal["drop", "refuse"] = Field("drop", description="Longer ones are counted, or are an error.")
     bad_rows: Literal["refuse", "drop"] = Field(
         "refuse", description="Rows that cannot be read are an error, or are counted and left out."
@@ -86,8 +105,8 @@ class DataConfig(Section):
 
 
 class ValidationSampling(Section):
-    temperature: NonNegative = Field(0.0, description="0 is greedy.")
-    samples_per_prompt: Count = Field(1, description="Answers to each validation row.")
+    temperature: Temperature = Field(0.0, description="0 is greedy.")
+    samples_per_prompt: Repeats = Field(1, description="Answers to each validation row.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -100,19 +119,19 @@ class RolloutConfig(Section):
     engine: Literal["auto", "sglang", "vllm", "transformers"] = Field(
         "auto", description="`auto` is sglang on CUDA, or vllm if only that is installed, and transformers on a CPU."
     )
-    tp: Count = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
-    ep: Count = Field(1, description="Groups of a replica's devices that divide the experts. It must divide `tp`.")
-    dp: Count = Field(1, description="Groups of them that attend to different requests. It must divide `tp`.")
-    samples_per_prompt: Count = Field(8, description="The size of a group.")
-    max_response_tokens: Count = Field(512, description="An answer is cut off here. Observations count too.")
-    temperature: NonNegative = Field(1.0, description="Used by the engine and by the trainer.")
+    tp: Devices = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
+    ep: Devices = Field(1, description="Groups of a replica's devices that divide the experts. It must divide `tp`.")
+    dp: Devices = Field(1, description="Groups of them that attend to different requests. It must divide `tp`.")
+    samples_per_prompt: Repeats = Field(8, description="The size of a group.")
+    max_response_tokens: Tokens = Field(512, description="An answer is cut off here. Observations count too.")
+    temperature: Temperature = Field(1.0, description="Used by the engine and by the trainer.")
     top_p: Annotated[float, only(1, _TRUNCATION)] = Field(1.0, description="Only 1 (off).")
     top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
     ignore_eos: bool = Field(False, description="Always generate `max_response_tokens`.")
-    memory_fraction: Annotated[Fraction, Field(gt=0)] = Field(
+    memory_fraction: Share = Field(
         0.7, description="The share of each GPU that SGLang or vLLM takes while it is awake."
     )
-    devices: Count | None = Field(
+    devices: Devices | None = Field(
         None, description="In split placement, how many generate. null: half of those that no other model has taken."
     )
     val: ValidationSampling = ValidationSampling()
@@ -155,7 +174,7 @@ class OptimizerConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Count = Field(description="Train a [low-rank adapter](models.md#lora) of this rank, and freeze the model.")
+    rank: LoraRank = Field(description="Train a [low-rank adapter](models.md#lora) of this rank, and freeze the model.")
     alpha: Positive = Field(32.0, description="The adapter's output is scaled by `alpha / rank`.")
     targets: Files | None = Field(None, description="Linear layers by name, such as `q_proj`. null: all but the head.")
     export: Literal["merged", "adapter"] = Field(
@@ -166,7 +185,7 @@ class LoraConfig(Section):
 class LearnerConfig(Section):
     backend: Literal["megatron", "fsdp"] = Field("megatron", description="[What trains the model](models.md).")
     parallel: ParallelConfig = ParallelConfig()
-    fsdp_size: Count | None = Field(None, description="With `fsdp`, the devices that divide one copy. null: all.")
+    fsdp_size: Devices | None = Field(None, description="With `fsdp`, the devices that divide one copy. null: all.")
     lora: LoraConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     max_tokens_per_microbatch: Count = Field(8192, description="A hard cap. It changes memory, never the gradient.")
@@ -179,7 +198,7 @@ class LearnerConfig(Section):
         "`optimizer`. `auto`: all, on shared GPUs only.",
     )
     adam_on_host: bool = Field(False, description="Keep Adam's state in host memory, and make its updates there.")
-    grad_bucket_mib: Positive | None = Field(
+    grad_bucket_mib: BucketMib | None = Field(
         None, description="Gradients that are reduced together, while the backward pass goes on. null: Megatron's size."
     )
     aux_loss_coef: NonNegative = Field(0.0, description="Weight of the loss that balances the experts' loads.")
@@ -201,7 +220,7 @@ class CriticConfig(LearnerConfig):
     path: Text | None = Field(
         None, description="A causal model, which gets a zero head, or a one-label classifier. null: `model.path`."
     )
-    devices: Count | None = Field(None, description=OWN_DEVICES.format("critic"))
+    devices: Devices | None = Field(None, description=OWN_DEVICES.format("critic"))
     warmup_steps: CountOrZero = Field(0, description="First steps in which only the critic learns.")
     value_clip: Positive | None = Field(
         0.5, description="How far a value may usefully move in a step; null never clips."
@@ -209,30 +228,36 @@ class CriticConfig(LearnerConfig):
 
 
 class ReferenceConfig(Section):
-    devices: Count | None = Field(None, description=OWN_DEVICES.format("reference"))
+    devices: Devices | None = Field(None, description=OWN_DEVICES.format("reference"))
     parallel: ParallelConfig | None = None  # None: the actor's
     offload: FrozenOffload | None = Field(None, description=OWN_OFFLOAD)
 
 
 class ClusterConfig(Section):
     device: Literal["auto", "cuda", "cpu"] = Field("auto", description="`auto` is cuda where a GPU is visible.")
-    nodes: Count = Field(1, description="Machines. More than one needs Slurm, or a Ray cluster.")
+    nodes: Nodes = Field(1, description="Machines. More than one needs Slurm, or a Ray cluster.")
     address: Text | None = Field(
         None, description="A Ray cluster to join: `HOST:PORT` or `auto`. null: `RAY_ADDRESS`, if set. `local`: none."
     )
-    devices_per_node: Count = Field(1, description="GPUs to use; on a CPU, processes.")
+    devices_per_node: DevicesPerNode = Field(1, description="GPUs to use; on a CPU, processes.")
     placement: Literal["colocated", "split"] = Field(
         "colocated", description="Whether the actor and the engines take turns on the same devices, or have their own."
     )
-    bucket_mib: Positive = Field(256.0, description="A device's weight sync has three buffers of half this size.")
-    join_timeout_s: Positive = Field(180.0, description="The longest wait for nodes to join, or to become free.")
-    timeout_s: Positive = Field(
+    bucket_mib: BucketMib = Field(256.0, description="A device's weight sync has three buffers of half this size.")
+    join_timeout_s: Seconds = Field(180.0, description="The longest wait for nodes to join, or to become free.")
+    timeout_s: Seconds = Field(
         3600.0, description="The longest wait for one call to another process, or for a busy engine's next tokens."
     )
 
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    @model_validator(mode="after")
+    def _not_too_many(self) -> Self:
+        if self.devices > MAX_DEVICES:
+            raise ValueError(f"nodes x devices_per_node is {self.devices}, and must be at most {MAX_DEVICES}")
+        return self
 
 
 class WandbConfig(Section):
@@ -244,24 +269,26 @@ class WandbConfig(Section):
 class RunConfig(Section):
     dir: Text = Field("runs/example", description="The run folder.")
     steps: Count | None = Field(None, description="Steps to train; 100 if `epochs` is not given either.")
-    epochs: Positive | None = Field(None, description="Passes over `data.train`, rounded up to a whole step.")
+    epochs: Epochs | None = Field(None, description="Passes over `data.train`, rounded up to a whole step.")
     max_epochs: Count | None = Field(
         None, description="With `steps`: stop sooner, after so many passes in whole steps."
     )
-    prompts_per_step: Count = Field(256, description="Prompts in a step, over all devices.")
-    updates_per_step: Count = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
-    passes_per_step: Count = Field(1, description="How often those updates go over the step's samples (PPO's epochs).")
-    max_staleness: CountOrZero = Field(
+    prompts_per_step: Prompts = Field(256, description="Prompts in a step, over all devices.")
+    updates_per_step: Prompts = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
+    passes_per_step: Repeats = Field(
+        1, description="How often those updates go over the step's samples (PPO's epochs)."
+    )
+    max_staleness: Staleness = Field(
         0, description="How many steps generation may run ahead of training. Above 0 it needs split placement."
     )
-    seed: CountOrZero = Field(0, description="Fixes the order of prompts and every sample.")
+    seed: Seed = Field(0, description="Fixes the order of prompts and every sample.")
     eval_every: CountOrZero = Field(
         10, description="Validate every so many steps (0: none), and before the first and after the last."
     )
     save_every: CountOrZero = Field(
         50, description="Save a checkpoint every so many steps, and after the last. 0: only once a run is stopped."
     )
-    save_interval_s: Positive | None = Field(
+    save_interval_s: Seconds | None = Field(
         1800.0, description="Also save once so long has passed since the last checkpoint. Not at `save_every=0`."
     )
     keep_checkpoints: Count = Field(2, description="The newest checkpoints to keep.")
@@ -271,7 +298,7 @@ class RunConfig(Section):
     )
     save_hf: bool = Field(False, description="Put the actor in each checkpoint as a Hugging Face folder too.")
     save_in_background: bool = Field(True, description="Write while training goes on, if host memory has room.")
-    time_limit_s: Positive | None = Field(None, description="Save and exit 75 within this time of the command's start.")
+    time_limit_s: Seconds | None = Field(None, description="Save and exit 75 within this time of the command's start.")
     max_restarts: CountOrZero = Field(3, description="How often new workers may replace ones that died or stalled.")
     max_skipped_steps: Count = Field(3, description="Stop after so many steps in a row with a non-finite gradient.")
     save_rollouts: bool = Field(False, description="Write each step's scored trajectories to `rollouts/`.")
@@ -331,6 +358,24 @@ class Recipe(Section):
     sandbox: SandboxConfig = SandboxConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
+    _references: References = PrivateAttr({})  # the values that `${env:NAME}` gave
+
+    def referring_to(self, references: References) -> Self:
+        """A copy that knows which of its values came from the environment."""
+        copy = self.model_copy()
+        copy._references = references
+        return copy
+
+    def as_written(self) -> dict[str, Any]:
+        """Every key, to be run again: `${env:NAME}` is still a reference, and a spelt-out secret is still there."""
+        tree: dict[str, Any] = with_references(self.model_dump(mode="json"), self._references)
+        return tree
+
+    def without_secrets(self) -> dict[str, Any]:
+        """Every key, to be stored or shown. A number or a flag from the environment is no secret, and has its value."""
+        texts = {place: reference for place, reference in self._references.items() if isinstance(reference.value, str)}
+        tree: dict[str, Any] = hidden_everywhere(masked(with_references(self.model_dump(mode="json"), texts)))
+        return tree
 
     @property
     def loads_reference(self) -> bool:
@@ -346,8 +391,10 @@ class Recipe(Section):
     @classmethod
     def _stale_samples_are_corrected(cls, given: Any) -> Any:
         run, algorithm = (given.get(name) or {} for name in ("run", "algorithm")) if isinstance(given, dict) else (0, 0)
-        if isinstance(run, dict) and isinstance(algorithm, dict) and str(run.get("max_staleness", 0)) != "0":
-            return given | {"algorithm": {"correction": "truncate", **algorithm}}
+        if isinstance(run, dict) and isinstance(algorithm, dict):
+            with contextlib.suppress(ValidationError):  # the key's own check reports it
+                if _STALENESS.validate_python(run.get("max_staleness", 0)):
+                    return given | {"algorithm": {"correction": "truncate", **algorithm}}
         return given
 
     @field_validator("*", mode="before")

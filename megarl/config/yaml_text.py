@@ -8,17 +8,29 @@ import webencodings
 import yaml
 from yamlcore import CommonConstructor, CommonResolver
 
+from megarl.config.references import REFERENCE
+
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
 MAX_CHARS = 4 << 20  # of all keys and values, with each alias written out
 _TAG = "tag:yaml.org,2002:"
 _KEY = re.compile(r"(?m)^[ \xa0]*\w+:[ \xa0]*")
-_HINTS = {r"\A\s*```": "remove the Markdown code fence around it", r"(?m)^ *\t": "indent with spaces, not tabs"}
+# Inside `{...}` or `[...]` YAML would take the braces of `${env:NAME}` for its own, so it is parsed with others.
+_DISGUISE, _DISGUISED = "$\ue000\\1\ue001", re.compile("\\$\ue000(\\w+)\ue001")
+_TAG_NAME = re.compile(r"(?<=for the tag) .*")  # a password that begins with `!` is read as a tag
+_HINTS = {
+    r"\A\s*```": "remove the Markdown code fence around it",
+    r"(?m)^ *\t": "indent with spaces, not tabs",
+    r"(^|:\s+)[!*@]": "quote a text that begins with a sign such as ! or *",
+}
 
 
 class _Loader(yaml.CSafeLoader, CommonResolver):  # type: ignore[misc]
     """YAML 1.2's core schema, on libyaml, which unlike the Python scanner accepts a tab after a colon."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table, which is YAML 1.1's)
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        return _DISGUISED.sub(r"${env:\1}", super().construct_scalar(node))
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -52,13 +64,13 @@ _HydraLoader.add_implicit_resolver(_TAG + "bool", re.compile(r"(?i)(yes|no|on|of
 def read(path: Path, for_hydra: bool = False) -> Any:
     """Raises OSError or ValueError."""
     with path.open("rb") as file:
-        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    return parse(content, for_hydra)
+        return parse(file.read(MAX_BYTES + 1), for_hydra)
 
 
 def parse(text: str | bytes, for_hydra: bool = False) -> Any:
     """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
     if isinstance(text, bytes):
         try:
             text = str(webencodings.decode(text, "utf-8", errors="strict")[0])
@@ -66,13 +78,14 @@ def parse(text: str | bytes, for_hydra: bool = False) -> Any:
             raise ValueError(f"it is not UTF-8 text ({error})") from None
     # Text pasted from a web page has no-break spaces, which YAML would take as part of a key.
     text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
+    text = REFERENCE.sub(_DISGUISE, text)
     try:
         _check_size(text)
         return yaml.load(text, _HydraLoader if for_hydra else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = next((f" ({advice})" for sign, advice in _HINTS.items() if re.search(sign, text)), "")
-        raise ValueError(f"{line}{error.problem}{hint}") from None
+        raise ValueError(f"{line}{_TAG_NAME.sub('', str(error.problem))}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
     except (LookupError, AttributeError):  # what PyYAML 6 raises for `!!bool maybe` or `!!timestamp soon`

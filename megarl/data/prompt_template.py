@@ -6,6 +6,7 @@ import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from megarl.config.limits import MAX_ROW_CHARS, MIB
 from megarl.errors import InputError
 
 _ADVICE = "name a column as {question}, and write a literal brace twice"
@@ -24,12 +25,15 @@ def columns_in(template: str) -> list[str]:
 
 def fill(template: str, values: dict[str, Any], as_text: Callable[[str, Any], str]) -> str:
     """`values` are by the template's names, and `as_text` writes one of them. Raises InputError."""
-    parts = []
+    parts, size = [], 0
     for text, column, keys in _pieces(template):
         parts.append(text)
         if column is not None:
             value = functools.reduce(_member, keys, values[column])
             parts.append(as_text("" if keys else column, value))
+            size += len(parts[-1])
+            if size > MAX_ROW_CHARS:  # a template may name a column many times
+                raise InputError(f"data.prompt_template makes a prompt of over {MAX_ROW_CHARS // MIB} MiB of this row")
     return "".join(parts)
 
 

@@ -4,12 +4,19 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarl.config.limits import MAX_SETTINGS_BYTES, MAX_TEMPLATE_BYTES, MAX_VOCABULARY_BYTES, MIB, check_size
 from megarl.data.files.text import chunks_of
 from megarl.errors import InputError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
-_LONGEST_TEMPLATE = 1 << 20
+_LIMITS = {
+    **dict.fromkeys((*_VOCABULARY_FILES, "merges.txt", "vocab.txt"), MAX_VOCABULARY_BYTES),
+    **dict.fromkeys(
+        ("*config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"), MAX_SETTINGS_BYTES
+    ),
+    **dict.fromkeys(("chat_template.jinja", "additional_chat_templates/*"), MAX_TEMPLATE_BYTES),
+}
 # Where tokenizers' rules differ: spaces, digits, contractions, case, accents, scripts, and the text after a token.
 _VARIED_TEXT = (
     " What's  12345.678, I'LL say?\r\n\n\tdef f(x):\n    return {end}camelCase {end} e\u0301 \u00e9 \ufb01 \u00bd "
@@ -31,6 +38,9 @@ def load_tokenizer(folder: Path) -> Loaded:
     # Without this check transformers builds an empty tokenizer from config.json.
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         raise InputError(f"{folder} has no tokenizer; it needs one of {', '.join(_VOCABULARY_FILES)}")
+    for pattern, limit in _LIMITS.items():
+        for file in folder.glob(pattern):
+            check_size(file, limit)
 
     import tokenizers
     from transformers import AutoTokenizer
@@ -51,15 +61,18 @@ def load_tokenizer(folder: Path) -> Loaded:
 def read_template(file: Path) -> str:
     """A Jinja file, or the `chat_template` of a JSON file such as `tokenizer_config.json`. Raises InputError."""
     try:
-        if file.stat().st_size > _LONGEST_TEMPLATE * (16 if file.suffix == ".json" else 1):
-            raise ValueError("it is too large for a chat template")
-        text = "".join(chunks_of(file))
+        file.stat()  # so that the message for a missing file names the key
+        text, limit = "", MAX_SETTINGS_BYTES if file.suffix == ".json" else MAX_TEMPLATE_BYTES
+        for chunk in chunks_of(file):  # the size on the disk says nothing of a pipe, or of a gzipped file
+            text += chunk
+            if len(text) > limit:
+                raise ValueError(f"it is too large for a chat template: the limit is {limit // MIB} MiB")
         template = json.loads(text)["chat_template"] if file.suffix == ".json" else text
         if isinstance(template, list):  # of named templates
             template = {entry["name"]: entry["template"] for entry in template}["default"]
     except (KeyError, TypeError):
         template = None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read model.chat_template={file!s:.200}: {error!s:.200}") from None
     if not isinstance(template, str) or "messages" not in template:
         raise InputError(f"model.chat_template={file} holds no chat template: one is Jinja that writes `messages`")

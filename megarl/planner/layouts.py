@@ -14,8 +14,10 @@ from megarl.errors import InputError
 from megarl.planner.changes import Changes, as_overrides, changed, differing, parallel_changes
 from megarl.planner.models import Models, recipe_models
 from megarl.planner.obstacles import check_models
+from megarl.weights.architecture import Architecture
 
 _SUGGESTIONS = 3
+_MOST_DEVICES, _MOST_TRIED = 16_384, 2000  # beyond them, looking for suggestions would hold a refusal up
 
 
 @contextlib.contextmanager
@@ -36,11 +38,13 @@ def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
 def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: bool = True) -> list[Changes]:
     """The fewest doublings and halvings first. What is wrong in another role is left to its own refusal."""
     devices = pool_sizes(recipe).get(role) or pool_sizes(recipe)["actor"] if with_engines else recipe.cluster.devices
+    if devices > _MOST_DEVICES:
+        return []
     if role == "rollout":
         options = [{f"rollout.{key}": size for key, size in own._asdict().items()} for own in engine_layouts(devices)]
     else:
-        vpp = parallel_of(recipe, role).vpp
-        options = [parallel_changes(role, own) for own in learner_layouts(devices, range(1, min(vpp, 64) + 1))]
+        chunks, model = range(1, min(parallel_of(recipe, role).vpp, 64) + 1), models.get(role, models["actor"])
+        options = [parallel_changes(role, own) for own in learner_layouts(devices, chunks, model)]
     now = parallel_of(recipe, role).model_dump() if role != "rollout" else recipe.rollout.parallel._asdict()
 
     def distance(changes: Changes) -> float:
@@ -58,15 +62,21 @@ def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: boo
             return getattr(error, "role", role) != role
         return True
 
-    nearest = itertools.islice(filter(works, sorted(options, key=distance)), _SUGGESTIONS)
+    nearest = itertools.islice(filter(works, sorted(options, key=distance)[:_MOST_TRIED]), _SUGGESTIONS)
     return [differing(recipe, changes) for changes in nearest]
 
 
-def learner_layouts(devices: int, chunks: range) -> Iterator[ParallelConfig]:
+def learner_layouts(devices: int, chunks: range, model: Architecture | None = None) -> Iterator[ParallelConfig]:
+    """With a `model`, those that need more layers, heads or experts than it has are left out."""
+    layers, heads, experts = (math.inf,) * 3
+    if model is not None:
+        layers, heads, experts = model.layers, model.heads, model.experts.count if model.experts else 1
     for pp in divisors(devices):
-        for tp, ep in itertools.product(divisors(devices // pp), repeat=2):
+        sizes = divisors(devices // pp)
+        for tp, ep in itertools.product([tp for tp in sizes if tp <= heads], [ep for ep in sizes if ep <= experts]):
             for cp, vpp in itertools.product(divisors(devices // pp // tp), chunks if pp > 1 else [1]):
-                yield ParallelConfig(tp=tp, pp=pp, vpp=vpp, cp=cp, ep=ep)
+                if pp * vpp <= layers:
+                    yield ParallelConfig(tp=tp, pp=pp, vpp=vpp, cp=cp, ep=ep)
 
 
 def engine_layouts(devices: int) -> Iterator[EngineParallel]:

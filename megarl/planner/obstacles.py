@@ -13,11 +13,14 @@ from megarl.weights.architecture import Architecture
 from megarl.weights.layouts.cuts import heads_obstacle, mlp_obstacle
 from megarl.weights.layouts.megatron import megatron_tp_obstacle
 
+_MAX_BUCKETS = 200_000
+
 
 def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> None:
     """Raises InputError. A model on the actor's devices has the actor's sizes."""
     if recipe.algorithm.routing_replay and with_engines and not models["actor"].experts:
         raise InputError("algorithm.routing_replay has no effect on a model without experts")
+    _check_bucket(recipe.cluster.bucket_mib, models["actor"])
     for role, model in models.items():
         if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.experts:
             raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
@@ -33,6 +36,16 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
         raise LayoutError(obstacle, recipe, "rollout")
     if with_engines and recipe.rollout.engine != "auto":
         check_engine(recipe, recipe.rollout.engine)
+
+
+def _check_bucket(mib: float, model: Architecture) -> None:
+    """The plan of a sync or an export lists every bucket, so a tiny one for a large model would fill the memory."""
+    least = model.parameter_count() * 2 / 2**20 / _MAX_BUCKETS
+    if mib < least:
+        raise InputError(
+            f"cluster.bucket_mib={mib:g} would cut the model into over {_MAX_BUCKETS} buckets; "
+            f"raise it to {math.ceil(least)} or more"
+        )
 
 
 def check_engine(recipe: Recipe, engine: str) -> None:

@@ -8,7 +8,7 @@ from megarl.config.checks import Command
 from megarl.config.loading import load_recipe
 from megarl.config.schema import Recipe
 from megarl.planner.layouts import suggesting_layouts
-from megarl.trainer.progress import Progress
+from megarl.trainer.progress import Progress, SecretsHidden
 from megarl.trainer.stopping import Stop
 
 
@@ -21,6 +21,7 @@ def load(source: str | Mapping[str, Any], overrides: Sequence[str], command: Com
 def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -> Coroutine[None, None, None]:
     """Reads and checks the data and the models, and raises InputError. Awaiting the result starts the workers."""
     tune_this_process()
+    progress = SecretsHidden(progress)
     if command == "sft":
         from megarl.trainer.courses.sft import run_sft
         from megarl.trainer.preflight.supervised import prepare_sft

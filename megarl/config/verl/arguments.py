@@ -1,6 +1,7 @@
 """Hydra's command line and config files, as far as verl's users use them."""
 
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.config import yaml_text
+from megarl.config import secrets, yaml_text
+from megarl.config.credentials import is_credential
+from megarl.config.loading import quoted
 from megarl.errors import InputError
 
 _OPTIONS = {
@@ -23,14 +26,16 @@ _BUILT_IN: dict[str, dict[str, Any]] = {"ppo_trainer": {}, "ppo_megatron_trainer
 _OWN = "megarl."
 _PLAIN = re.compile(r"(?!0\d+$)[\w.+-]*")  # may be a number or a constant, which 0107 is not
 _TIGHT_COLON = re.compile(r"""("[^"]*"|'[^']*')|([{,]\s*[\w.]+):(?![\s/])""")
-_REFERENCE = re.compile(r"\$\{([^${}]*)\}")
+_REFERENCE = re.compile(r"\$\{(?!env:)([^${}]*)\}")  # `${env:NAME}` is the recipe's own, and passes through
 _MOST_REFERENCES = 16  # that a value may pass through
+_MOST_CONFIGS, _MOST_LOOK_UPS = 256, 10_000  # files that `defaults` may lead to; references in all of one value
 
 
 @dataclass
 class Arguments:
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key. A later one has replaced an earlier
     overrides: list[str] = field(default_factory=list)  # of the recipe, given as `megarl.KEY=VALUE`
+    configs: int = 0  # files read
 
     def assign(self, key: str, value: Any) -> None:
         if value and isinstance(value, dict):
@@ -49,7 +54,9 @@ def read_arguments(words: Sequence[str]) -> Arguments:
         if option in _OPTIONS:
             options[_OPTIONS[option]] = value if equals else next(queue, "")
         elif word.startswith("-") or not (equals or word.startswith("~")):
-            raise InputError(f"`{word}` is not key=value, --config-name or --config-path; give what follows main_ppo")
+            raise InputError(
+                f"`{quoted(word)}` is not key=value, --config-name or --config-path; give what follows main_ppo"
+            )
         else:
             settings.append(word)
     _add_config(found, options.get("name", "ppo_trainer"), Path(options.get("path", ".")).expanduser(), ())
@@ -61,20 +68,32 @@ def read_arguments(words: Sequence[str]) -> Arguments:
             found.values = {own: x for own, x in found.values.items() if not f"{own}.".startswith(f"{key}.")}
         else:
             found.assign(key, _value(setting, text))
+    secrets.remember_recipe(found.values)
     return found
 
 
-def resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int = 0) -> Any:
+def resolved(key: str, value: Any, look_up: Callable[[str], Any]) -> Any:
     """With OmegaConf's `${...}` filled in. `look_up` raises KeyError."""
+    look_ups = itertools.count(1)
+
+    def counted(name: str) -> Any:
+        if next(look_ups) > _MOST_LOOK_UPS:
+            raise InputError(f"{key} is made of over {_MOST_LOOK_UPS} references")
+        return look_up(name)
+
+    return _resolved(key, value, counted, 0)
+
+
+def _resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int) -> Any:
     if isinstance(value, dict):
-        return {name: resolved(key, item, look_up, depth) for name, item in value.items()}
+        return {name: _resolved(key, item, look_up, depth) for name, item in value.items()}
     if isinstance(value, list):
-        return [resolved(key, item, look_up, depth) for item in value]
+        return [_resolved(key, item, look_up, depth) for item in value]
     while isinstance(value, str) and (match := _REFERENCE.search(value)):
         if (depth := depth + 1) > _MOST_REFERENCES or len(value) > yaml_text.MAX_BYTES:
             raise InputError(f"{key} refers to itself, or through over {_MOST_REFERENCES} other values")
         name, found = _referred(key, match[1].strip(), look_up)
-        found = resolved(name, found, look_up, depth)
+        found = _resolved(name, found, look_up, depth)
         value = found if match[0] == value else f"{value[: match.start()]}{found}{value[match.end() :]}"
     return value
 
@@ -84,6 +103,8 @@ def _referred(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[
     if resolver == "now":
         return key, datetime.datetime.now().strftime(rest)
     name, has_default, default = (rest if resolver in ("oc.env", "oc.select") else reference).partition(",")
+    if resolver == "oc.env" and name in os.environ and any(is_credential(own, os.environ[name]) for own in (key, name)):
+        return key, f"${{env:{name}}}"  # so that the recipe does not spell it out
     if dots := len(name) - len(name.lstrip(".")):
         name = ".".join([*key.split(".")[:-dots], name[dots:]])
     try:
@@ -103,7 +124,7 @@ def _value(setting: str, text: str) -> Any:
             spaced = re.sub(r"(?<=[\[,])\s*([^\[\],'\"]*\$\{[^\[\],'\"]*)", r"'\1'", spaced)
         value = None if text == "None" else yaml_text.parse(spaced) if text != "-" else text
     except ValueError as error:
-        raise InputError(f"cannot read the value in `{setting}`: {error}") from None
+        raise InputError(f"cannot read the value in `{quoted(setting)}`: {error}") from None
     return _value(setting, value) if isinstance(value, str) and value != text and value.startswith("[") else value
 
 
@@ -116,6 +137,9 @@ def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ..
         return
     if file in above or len(above) > _MOST_REFERENCES:
         raise InputError(f"the `defaults` of {file} lead back to it")
+    found.configs += 1
+    if found.configs > _MOST_CONFIGS:
+        raise InputError(f"the `defaults` that lead to {file} read over {_MOST_CONFIGS} files")
     try:
         tree = yaml_text.read(file, for_hydra=True) or {}
     except (OSError, ValueError) as error:

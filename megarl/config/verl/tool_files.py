@@ -1,12 +1,15 @@
 """verl's YAML files of tools and interactions, as entries of `agent.tools` and `agent.interactions`."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from megarl.config import yaml_text
+from megarl.config.references import leaves, with_leaves
 
 Entry = dict[str, Any]
+_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 def read_tools(file: Path) -> list[Entry]:
@@ -44,7 +47,14 @@ def _listed(file: Path, key: str) -> list[Entry]:
         or not all(isinstance(own, dict) and "class_name" in own for own in listed)
     ):
         raise ValueError(f"it must have a list `{key}`, whose entries have a class_name")
-    return [own | {"class_name": str(own["class_name"]), "config": own.get("config") or {}} for own in listed]
+    return [own | {"class_name": str(own["class_name"]), "config": _config(own)} for own in listed]
+
+
+def _config(entry: Entry) -> Any:
+    """With OmegaConf's references to variables as the recipe's own."""
+    config = entry.get("config") or {}
+    texts = {place: text for place, text in leaves(config) if isinstance(text, str)}
+    return with_leaves(config, {place: _VARIABLE.sub(r"${env:\1}", text) for place, text in texts.items()})
 
 
 def find_reference(class_name: str, beside: Path) -> str:

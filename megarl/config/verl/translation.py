@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from megarl.config import yaml_text
+from megarl.config import secrets, yaml_text
 from megarl.config.loading import apply_override, assign
 from megarl.config.verl import rules
 from megarl.config.verl.arguments import read_arguments, resolved
@@ -174,7 +174,7 @@ class _Work:
 
     def _faulted(self, key: str, reason: object) -> str:
         spelt = self._spelt[key][-1] if key in self._given else f"by default, {long_name(key)}"
-        return f"{spelt}={_shown(self.read(key))}: {reason}"
+        return f"{spelt}={_shown(secrets.masked({key: self.read(key)})[key])}: {reason}"
 
 
 def _chosen(value: Any, choices: dict[Any, Any], why: str | None) -> Any:

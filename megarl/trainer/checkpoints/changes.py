@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
+from megarl.config.secrets import hidden_everywhere, masked, may_stand_for
 from megarl.errors import InputError
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest
 from megarl.training.learner import LearnerSpec
@@ -51,7 +52,7 @@ def describe_experiment(
         "model.chat_template": _digest([(models[0].model.tokenizer_changes.chat_template or "").encode()]),
         **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
     }
-    return Experiment(command=command, steps=steps, recipe=tree, digests=digests)
+    return Experiment(command=command, steps=steps, recipe=recipe.without_secrets(), digests=digests)
 
 
 def tokens_digest(texts: Iterable[Ints]) -> str:
@@ -60,7 +61,7 @@ def tokens_digest(texts: Iterable[Ints]) -> str:
 
 def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
     """Raises InputError where going on would make no sense."""
-    before, advice = saved.experiment, "choose another run.dir"
+    before, advice = _comparable(saved.experiment, now), "choose another run.dir"
     if before.command != now.command:
         obstacle = f"`megarl {before.command}`"
     elif before.digests["model.path"] != now.digests["model.path"]:
@@ -81,7 +82,8 @@ def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
 
 
 def changes(before: Experiment, now: Experiment) -> dict[str, str]:
-    """What would alter the experiment, in words, by key."""
+    """What would alter the experiment, in words, by key. A new value of a secret is no change."""
+    before = _comparable(before, now)
     old, new = (dict(_flattened(_without_functions(own.recipe))) for own in (before, now))
     found = {
         key: f"{key} was {json.dumps(old[key])} and is now {json.dumps(value)}"
@@ -99,6 +101,21 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
             f"run.steps was {before.steps} and is now {now.steps}, which moves the learning rate's decay"
         )
     return found
+
+
+def _comparable(saved: Experiment, now: Experiment) -> Experiment:
+    """The saved experiment with its secrets masked as the present one's are. Earlier releases stored them as given."""
+    recipe = _with_secrets_of(now.recipe, hidden_everywhere(masked(saved.recipe)))
+    return saved.model_copy(update={"recipe": recipe})
+
+
+def _with_secrets_of(now: Any, saved: Any) -> Any:
+    """The saved recipe, with the present one's value wherever a mask in either leaves open whether they differ."""
+    if isinstance(now, dict) and isinstance(saved, dict):
+        return {key: _with_secrets_of(now.get(key), value) for key, value in saved.items()}
+    if isinstance(now, list) and isinstance(saved, list):
+        return [*map(_with_secrets_of, now, saved), *saved[len(now) :]]
+    return now if may_stand_for(now, saved) or may_stand_for(saved, now) else saved
 
 
 def _adapter(experiment: Experiment, role: str) -> tuple[int, list[str]] | None:

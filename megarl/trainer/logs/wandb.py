@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from megarl.config.schema import Recipe
 
 _LOGIN_TIMEOUT_S = 30
+_PRIVATE_SECTIONS = ("agent", "reward")  # they may hold a secret under a key that does not look like one
 
 
 class WandbLog:
@@ -23,7 +25,8 @@ class WandbLog:
         config, folder = self._recipe.run.wandb, Path(self._recipe.run.dir)
         if config is None or self._run is not None:
             return
-        with self._warning():
+        shown = self._recipe.without_secrets()
+        with self._warning(), _without_arguments():
             import wandb
 
             if not (file := folder / "wandb" / "id").exists():
@@ -36,8 +39,11 @@ class WandbLog:
                 id=file.read_text().strip(),
                 resume="allow",
                 dir=folder,
-                config=self._recipe.model_dump(mode="json", exclude={"agent", "reward"}),  # they may hold secrets
-                settings=wandb.Settings(console="off", silent=True, login_timeout=_LOGIN_TIMEOUT_S),
+                config={name: section for name, section in shown.items() if name not in _PRIVATE_SECTIONS},
+                # Saved code includes the script and git's diff, and either may hold a recipe with its secrets.
+                settings=wandb.Settings(
+                    console="off", silent=True, login_timeout=_LOGIN_TIMEOUT_S, save_code=False, disable_code=True
+                ),
             )
             self._run.define_metric("*", step_metric="step")  # its own counter would refuse steps that are done again
             self._notice(f"Weights & Biases: {self._run.url or f'offline, in {file.parent}'}")
@@ -59,3 +65,13 @@ class WandbLog:
         except Exception as error:  # its own, and those of its service and the network
             self._run, hint = None, "; run `pip install wandb`" if isinstance(error, ImportError) else ""
             self._notice(f"Warning: going on without Weights & Biases: {error}{hint}")
+
+
+@contextlib.contextmanager
+def _without_arguments() -> Iterator[None]:
+    """wandb 0.32 records `sys.argv`, and has no setting for that alone. The recipe that it is sent says the same."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments

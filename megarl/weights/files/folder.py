@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megarl.config.limits import MAX_INDEX_BYTES, MAX_SETTINGS_BYTES, check_size
 from megarl.errors import InputError, located
 from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
 from megarl.weights.families import UnmappedError, fp8_block, read_architecture
@@ -24,6 +25,9 @@ _ADAPTER_WEIGHTS = "adapter_model.*"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 PREDICTION_LAYERS = "num_nextn_predict_layers"
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MAX_LAYERS, _MAX_EXPERTS = 4096, 1 << 18  # Kimi K2 has 61 and 23,424
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
 
 
@@ -209,6 +213,7 @@ def _tokenizer_folder(adapter: Path, base: Path) -> Path:
     if any((adapter / name).is_file() for name in _VOCABULARIES):
         return adapter
     for file in (file for pattern in _TOKENIZER_SETTINGS for file in adapter.glob(pattern)):
+        check_size(file, MAX_SETTINGS_BYTES)
         if not (base / file.name).is_file() or (base / file.name).read_bytes() != file.read_bytes():
             raise InputError(
                 f"{adapter} has a {file.name} of its own, but no tokenizer; "
@@ -220,6 +225,7 @@ def _tokenizer_folder(adapter: Path, base: Path) -> Path:
 def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[str, Any]) -> Architecture:
     """`changes` take the place of these settings of the folder's `config.json`."""
     config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
+    _check_counts(config)
     try:
         architecture = read_architecture(config, classifier_allowed)
     except UnmappedError as error:
@@ -230,6 +236,21 @@ def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[
 
         architecture = list_tensors(path, classifier_allowed, changes)
     return replace(architecture, config_changes=tuple(changes.items()))
+
+
+def _check_counts(config: dict[str, Any]) -> None:
+    """Each layer and each expert has tensors of its own, and listing a billion of them would take all memory."""
+
+    def largest(settings: dict[str, Any], keys: tuple[str, ...]) -> int:
+        return max([1, *(count for key in keys if isinstance(count := settings.get(key), int))])
+
+    for settings in (config, *(section for section in config.values() if isinstance(section, dict))):
+        layers, experts = largest(settings, _LAYER_COUNTS), largest(settings, _EXPERT_COUNTS)
+        if layers > _MAX_LAYERS or layers * experts > _MAX_EXPERTS:
+            raise InputError(
+                f"config.json has {layers} layers and {layers * experts} MLPs or experts in all, "
+                f"which is over the limit of {_MAX_LAYERS} and {_MAX_EXPERTS}"
+            )
 
 
 def _table_names(path: Path, architecture: Architecture) -> tuple[str, str]:
@@ -316,9 +337,10 @@ def _check_tensors(path: Path, shapes: dict[str, Shape], expected: dict[str, Sha
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    check_size(file, MAX_INDEX_BYTES if file.name == INDEX else MAX_SETTINGS_BYTES)
     try:
         content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{file} must hold a JSON object")
@@ -341,7 +363,7 @@ def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, Store
             f"{path}/config.json sets transformers_weights={named!r}, and megarl would read {entry}; "
             "load the model with transformers, and save it into an empty folder"
         )
-    shards = _shards(path) if (path / INDEX).is_file() else []
+    shards = shards_of(path) if (path / INDEX).is_file() else []
     stored = read_headers([path / SINGLE_FILE] if entry == SINGLE_FILE else shards)
     if not stored:
         raise InputError(f"{path / entry} lists no tensors")
@@ -356,7 +378,8 @@ def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, Store
     return stored, sorted(file.name for file in set(path.glob("*.safetensors")) - {*shards, path / SINGLE_FILE})
 
 
-def _shards(path: Path) -> list[Path]:
+def shards_of(path: Path) -> list[Path]:
+    """The files that a folder's index names."""
     weight_map = read_json(path / INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise InputError(f"{path / INDEX} needs a weight_map from tensors to file names")

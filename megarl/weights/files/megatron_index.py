@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megarl.config.limits import MAX_METADATA_BYTES, check_size
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.weights.architecture import Architecture, Shape
@@ -68,6 +69,7 @@ def stored_shapes(model: Architecture) -> dict[str, Shape]:
 
 
 def read_index(folder: Path) -> dict[str, StoredTensor]:
+    check_size(folder / METADATA, MAX_METADATA_BYTES)
     try:
         content = (folder / METADATA).read_bytes()
     except OSError as error:  # which does not show the folder to be damaged

@@ -1,0 +1,89 @@
+"""Telling which of a recipe's values are credentials, from the names that they are given under."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+Place = tuple[Any, ...]  # the keys and list indexes that lead to a value
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_CERTAIN = re.compile(
+    r"pass(words?|wd|phrase)|secrets?\b|credential|authorization|\bcookies?\b|\bbearer\b|\bjwt\b|connection string"
+    r"|(api|access|private|license|subscription|auth|encryption|signing|master) ?keys?\b"
+    r"|(api|access|auth|refresh|session|hf|hub|bot) ?token\b|^token$|\bo?auth$"
+)
+_POSSIBLE = re.compile(r"(key|token)$|\b(keys|pwd|pass|pat|sig|signature|dsn|webhook)$")
+_ABOUT_ONE = re.compile(r"\b(env|var|variable|file|path|dir|name|url|type|mode|length|len|weight|penalty|ttl)$")
+_OF_A_MODEL = re.compile(
+    r"\b(eos|bos|pad|unk|sep|cls|mask|stop|end|start|special|image|video|per|max|min|next|first|last) token$"
+    r"|\b(prompt|answer|response|label|input|output|fn|sort|cache|column|field|metric|score|reward|public) keys?$"
+    r"|^pwd$"
+)
+_NOT_A_KEY = re.compile(r"[a-z_./]*|.{0,7}|[<\[].*|(?!Bearer |Basic )\S*\s.*", re.DOTALL)  # a name, a tag, or prose
+_NAMED_BY_USERS = (("reward", "terms"), ("agent", "loops"))
+
+_NAME = r"(?<![\w.-])([\w.-]{1,100}+)"
+_ASSIGNMENTS = (
+    re.compile(rf"{_NAME}="),
+    re.compile(rf"(?<!\S)(?=--){_NAME} ++(?!-)"),
+    re.compile(rf"""(?:^|[{{,"'] ?){_NAME}["']?: ?"""),
+)
+_VALUE = re.compile(r"""(?:(?:Bearer|Basic|Token) )?(?:"([^"]+)|'([^']+)|([^\s"'&,{}\[\]]+))""")
+_USER_INFO = re.compile(r"://(?:[^\s/:@]*:)?([^\s/]+)@")
+_IN_QUERY = re.compile(r"[?&](?:key|sig|code)=([^\s&#\"']+)")
+
+
+@functools.lru_cache(4096)
+def _likelihood(name: str) -> Literal["no", "possible", "certain", "variable"]:
+    """Whether a name is a credential's. `variable` is the key that takes the name of a variable with one."""
+    words = " ".join(_WORD.findall(name.rpartition(".")[2][-200:])).lower()
+    if words == "api key env":
+        return "variable"
+    if _ABOUT_ONE.search(words) or _OF_A_MODEL.search(words):
+        return "no"
+    return "certain" if _CERTAIN.search(words) else "possible" if _POSSIBLE.search(words) else "no"
+
+
+def is_credential(name: object, value: Any) -> bool:
+    """`api_key` always names one, `max_tokens` and `api_key_env` never, and `judge_key` if its value could be one."""
+    if value is None or isinstance(value, bool) or not isinstance(name, str):
+        return False
+    likelihood = _likelihood(name)
+    if likelihood == "variable":  # the key itself is easily given in place of its variable's name
+        return isinstance(value, str) and not value.isidentifier()
+    if likelihood == "possible":
+        texts = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+        return not all(map(_NOT_A_KEY.fullmatch, texts))
+    return likelihood == "certain"
+
+
+def credentials_in_text(text: str) -> Iterator[str]:
+    """As in `https://user:PASSWORD@host`, `?token=TOKEN`, `--api-key KEY` or `Authorization: Bearer KEY`."""
+    if "://" in text:
+        yield from (*_USER_INFO.findall(text), *_IN_QUERY.findall(text))
+    for pattern in _ASSIGNMENTS:
+        searched = 0  # no value is read twice, or `token=token=...` would take quadratic time
+        for name in pattern.finditer(text):
+            if name.end() > searched and _likelihood(name[1]) != "no" and (given := _VALUE.match(text, name.end())):
+                value, searched = given[1] or given[2] or given[3], given.end()
+                if not value.startswith("$") and is_credential(name[1], value):
+                    yield value
+
+
+def credentials_in(tree: Any, place: Place = (), whole: bool = False) -> Iterator[tuple[Place, str]]:
+    """Each credential in nested dictionaries and lists, with the place of the value that is or contains it."""
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            if key != "tool_schema":  # it describes arguments to the model, and one may be called `password`
+                named = place not in _NAMED_BY_USERS and is_credential(key, value)
+                yield from credentials_in(value, (*place, key), whole or named)
+    elif isinstance(tree, list | tuple):
+        for index, (before, value) in enumerate(zip([None, *tree], tree, strict=False)):
+            follows_flag = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before) and str(value)[:1] != "-"
+            named = bool(follows_flag) and is_credential(before, value)
+            yield from credentials_in(value, (*place, index), whole or named)
+    elif whole and tree not in (None, "") and not isinstance(tree, bool):
+        yield place, str(tree)
+    elif isinstance(tree, str):
+        yield from ((place, text) for text in credentials_in_text(tree))

@@ -1,0 +1,92 @@
+"""`${env:NAME}` in a recipe: filling it in from the environment, and putting it back for the run's `config.yaml`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from megarl.config.credentials import Place
+from megarl.errors import InputError
+
+REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
+MAX_VARIABLE_CHARS = 1 << 20  # that the variables of one recipe may add to it
+
+
+class Reference(NamedTuple):
+    written: str  # as in `${env:DATA}/train.jsonl`
+    value: Any
+
+
+References = Mapping[Place, Reference]
+
+
+def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Each value that is neither a dictionary nor a list, with its place."""
+    if isinstance(tree, dict | list | tuple):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(value, (*place, key))
+    else:
+        yield place, tree
+
+
+def with_leaves(tree: Any, changes: Mapping[Place, Any], place: Place = ()) -> Any:
+    """A copy, with other values in some places."""
+    if isinstance(tree, dict):
+        return {key: with_leaves(value, changes, (*place, key)) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [with_leaves(value, changes, (*place, index)) for index, value in enumerate(tree)]
+    return changes.get(place, tree)
+
+
+def find_references(tree: Any) -> References:
+    """The texts that name a variable, with their values. Raises InputError if a variable is not set."""
+    found, added = {}, 0
+    for place, text in leaves(tree):
+        if not isinstance(text, str) or "${env:" not in text:
+            continue
+        key, names = ".".join(map(str, place)), REFERENCE.findall(text)
+        if len(names) != text.count("${env:"):
+            raise InputError(f"{key} has a reference that is not of the form ${{env:NAME}}; there are no defaults")
+        for name in names:
+            if name not in os.environ:
+                raise InputError(f"{key} refers to ${{env:{name}}}, which is not set; export {name} before the command")
+            added += len(os.environ[name])
+        if added > MAX_VARIABLE_CHARS:
+            raise InputError(f"{key}: the recipe's variables are over the limit of {MAX_VARIABLE_CHARS >> 20} MiB")
+        found[place] = Reference(text, REFERENCE.sub(lambda match: os.environ[match[1]], text))
+    return found
+
+
+def traced_references(references: References, resolved: Any) -> References:
+    """Where they ended up in the resolved recipe, in which a text may have become a number, a list or a longer path."""
+    values, found = dict(leaves(resolved)), {}
+    by_keys: dict[Place, list[Place]] = {}
+    for place in values:
+        by_keys.setdefault(_shorthand(place), []).append(place)
+    for given, (written, text) in references.items():
+        for place in by_keys.get(_shorthand(given), []):
+            value = values[place]
+            before, filled, after = value.rpartition(text) if isinstance(value, str) and text else ("", "", "")
+            found[place] = Reference(before + written + after if filled else written, value)
+    for (section, *rest), reference in list(found.items()):
+        if section == "actor" and values.get(inherited := ("critic", *rest)) == reference.value:
+            found.setdefault(inherited, reference)
+    return found
+
+
+def with_references(resolved: Any, references: References) -> Any:
+    """The resolved recipe, with each reference back in place of its value, unless that has been replaced since."""
+    values, changes = dict(leaves(resolved)), {}
+    for place, (written, value) in references.items():
+        now = values.get(place)
+        if now == value:
+            changes[place] = written
+        elif isinstance(now, str) and isinstance(value, str) and value and now.startswith(value):
+            changes[place] = written + now.removeprefix(value)
+    return with_leaves(resolved, changes)
+
+
+def _shorthand(place: Place) -> Place:
+    """The same for all ways to write a key: one item may stand for a list, and a text for a tool's `use`."""
+    keys = tuple(key for key in place if key != 0)
+    return keys[:-1] if keys[0] == "agent" and keys[-1] == "use" and len(keys) <= 4 else keys
