@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_MAX_LINE_CHARS = 64 << 20
 _SAMPLES = re.compile(r"(train|val)_(\d+)\.jsonl")
 
 
 def json_lines(file: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """A line that is not an object has an empty one. A last line that a kill cut short is left out."""
-    if not file.exists():
+    if not file.is_file():
         return
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line in lines:
+        for line in iter(lambda: lines.readline(_MAX_LINE_CHARS), ""):  # the parts of a longer one are no objects
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):

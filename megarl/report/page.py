@@ -6,10 +6,12 @@ import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 from typing import Any
 
+from megarl.config import secrets, yaml_text
 from megarl.errors import InputError
 from megarl.report.files import json_lines, metric_lines, sample_files
 from megarl.report.trouble import Series, Trouble, find_trouble
@@ -23,18 +25,23 @@ _SHOWN = re.compile(
 )
 
 
-def write_report(folder: Path) -> tuple[Path, list[Trouble]]:
-    """Raises InputError or OSError."""
-    series = _series(folder)
-    if not series:
+def write_report(folder: Path, rows: Iterable[dict[str, Any]] | None = None) -> tuple[Path, list[Trouble]]:
+    """`rows` stand for those of `metrics.jsonl`, and there may be none. Raises InputError or OSError."""
+    series = _series((row for row, _ in metric_lines(folder) if row) if rows is None else rows)
+    if not series and rows is None:
         raise InputError(f"{folder} has no metrics.jsonl with a step in it, so there is no run to report on")
-    trouble, config = find_trouble(series), folder / "config.yaml"
+    trouble, recipe = (
+        find_trouble(series),
+        _recipe(folder / "config.yaml"),
+    )  # first, since samples may repeat its secrets
     data = {
-        "name": folder.resolve().name,
-        "series": {name: list(own.items()) for name, own in series.items() if _SHOWN.fullmatch(name)},
+        "name": secrets.hide(folder.resolve().name),
+        "series": {
+            secrets.hide_in_name(name): list(own.items()) for name, own in series.items() if _SHOWN.fullmatch(name)
+        },
         "trouble": [own._asdict() for own in trouble],
         "samples": _samples(folder),
-        "recipe": config.read_text("utf-8", errors="replace") if config.is_file() else "",
+        "recipe": secrets.hide(recipe),
     }
     script, style, page = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("js", "css", "html"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -43,9 +50,23 @@ def write_report(folder: Path) -> tuple[Path, list[Trouble]]:
     return folder / REPORT, trouble
 
 
-def _series(folder: Path) -> Series:
+def _recipe(config: Path) -> str:
+    """The recipe without its secrets. They cannot be found in a file that is no YAML, so that is left out."""
+    try:
+        tree = yaml_text.read(config)
+        secrets.remember_recipe(tree)
+        return (
+            yaml_text.dump(secrets.masked(tree))
+            if secrets.spelt_out(tree)
+            else config.read_text("utf-8", errors="replace")
+        )
+    except (InputError, OSError, ValueError):
+        return ""
+
+
+def _series(rows: Iterable[dict[str, Any]]) -> Series:
     series: dict[str, dict[int, float]] = defaultdict(dict)
-    for step, row in sorted({row.pop("step"): row for row, _ in metric_lines(folder) if row}.items()):
+    for step, row in sorted({row.pop("step"): row for row in rows}.items()):
         for name, value in row.items():
             if _number(value) is not None:
                 series[name][step] = value
@@ -60,7 +81,10 @@ def _samples(folder: Path) -> list[dict[str, Any]]:
         chosen += [own[place] for place in sorted(places)]
     found = []
     for split, step, file in chosen:
-        rows, room = [_sample(row) for row, _ in json_lines(file) if row], MAX_SAMPLE_BYTES // len(chosen)
+        try:
+            rows, room = [_sample(row) for row, _ in json_lines(file) if row], MAX_SAMPLE_BYTES // len(chosen)
+        except OSError:  # the rest of the report is still of use
+            continue
         fitting = max(len(rows) * room // max(len(json.dumps(rows)), room), 1)
         found.append({"split": split, "step": step, "count": len(rows), "rows": rows[:fitting]})
     return found
@@ -86,6 +110,7 @@ def _turn(message: dict[str, Any]) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = secrets.hide(text)  # before it is cut, which could leave half of one
     if (excess := len(text) - MAX_TEXT_CHARS) > 0:
         return f"{text[: MAX_TEXT_CHARS // 2]}\n[{excess} characters left out]\n{text[-MAX_TEXT_CHARS // 2 :]}"
     return text

@@ -8,6 +8,8 @@ from torch import profiler
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import RunConfig
+from megarl.errors import RunError
+from megarl.trainer.logs.failures import current_failures
 from megarl.training.group import LearnerGroup
 
 
@@ -15,22 +17,34 @@ class Tracer:
     def __init__(self) -> None:
         self._profile: profiler.profile | None = None
 
-    def start(self) -> None:
-        self._profile = profiler.profile(activities=profiler.supported_activities(), record_shapes=True)
-        self._profile.start()
+    def start(self) -> str | None:
+        """Returns why it failed, if it did."""
+        try:
+            profile = profiler.profile(activities=profiler.supported_activities(), record_shapes=True)
+            profile.start()
+        except Exception as error:  # as when another profiler is running
+            return str(error)
+        self._profile = profile
+        return None
 
-    def save(self, file: Path) -> None:
-        """As a trace that Perfetto opens."""
-        profile = self._profile
-        assert profile is not None
-        self.close()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(file))
+    def save(self, file: Path) -> str | None:
+        """As a trace that Perfetto opens. Returns why it failed, if it did."""
+        if (profile := self._profile) is None:
+            return None
+        try:
+            self.close()
+            file.parent.mkdir(parents=True, exist_ok=True)
+            profile.export_chrome_trace(str(file))
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                file.unlink()
+            return str(error)
+        return None
 
     def close(self) -> None:
-        if self._profile is not None:
-            self._profile.stop()
-            self._profile = None
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            profile.stop()
 
 
 @contextlib.asynccontextmanager
@@ -47,6 +61,10 @@ async def traced(run: RunConfig, step: int, trained: Sequence[LearnerGroup]) -> 
         yield
         return
     tracers = await WorkerGroup.create("profiler", list(files), Tracer, [()] * len(files))
-    await tracers.call(Tracer.start)
+    reasons = await tracers.call(Tracer.start)
     yield
-    await tracers.scatter(Tracer.save, [(file,) for file in files.values()])
+    failures = current_failures()
+    failures.expect(folder.parent, "profiles/")
+    reasons += await tracers.scatter(Tracer.save, [(file,) for file in files.values()])
+    for reason in filter(None, reasons):
+        failures.report("profiles/", RunError(reason))

@@ -10,23 +10,41 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megarl.errors import InputError
+from megarl.config.fields import MAX_SAMPLES_PER_STEP
+from megarl.config.secrets import hidden_everywhere, hide
+from megarl.errors import InputError, shortened
+from megarl.trainer.logs.failures import current_failures
 from megarl.trajectory import Prompt, Trajectory, Turn
 
 _VERSION = {b"megarl_rollouts": b"1"}
+_LONGEST_ANSWER = 20_000  # characters of what a scorer read as the answer
+_MAX_UNPACKED_BYTES = 64 << 30
 _ARRAYS = {"response": np.int32, "sampled": np.bool_, "engine_log_probs": np.float32, "versions": np.int32}
 _PLAIN = ("group", "sample", "finish", "reward", "greedy_reward", "answer")
 
 
 def save_rollouts(folder: Path, step: int, batch: Sequence[Trajectory]) -> None:
+    """A failure is a warning, and leaves no part of the file."""
+    failures, file = current_failures(), folder / f"step_{step}.parquet"
+    partial = file.with_name(f".{file.name}.partial")
+    with failures.tolerated("rollouts/"):
+        failures.make_folder(folder)
+        try:
+            pq.write_table(_table(batch), partial)
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _table(batch: Sequence[Trajectory]) -> pa.Table:
     columns: dict[str, Any] = {name: [getattr(t, name) for t in batch] for name in (*_PLAIN, *_ARRAYS)}
     columns["prompt"] = [t.prompt.tokens for t in batch]
     columns["data_source"] = [t.prompt.data_source for t in batch]
-    columns["reward_metrics"] = [json.dumps(t.reward_metrics) for t in batch]
+    columns["reward_metrics"] = [json.dumps(hidden_everywhere(t.reward_metrics)) for t in batch]
     columns["row"] = [json.dumps([t.prompt.ground_truth, t.prompt.extra_info], default=str) for t in batch]
-    columns["episode"] = [json.dumps([t.turns, t.restarts, t.episode_metrics]) for t in batch]
-    folder.mkdir(exist_ok=True)
-    pq.write_table(pa.table(columns, metadata=_VERSION), folder / f"step_{step}.parquet")
+    columns["episode"] = [json.dumps([t.turns, t.restarts, hidden_everywhere(t.episode_metrics)]) for t in batch]
+    columns["answer"] = [t.answer and shortened(hide(t.answer), _LONGEST_ANSWER) for t in batch]
+    return pa.table(columns, metadata=_VERSION)
 
 
 def find_rollouts(path: Path) -> dict[int, Path]:
@@ -39,9 +57,18 @@ def find_rollouts(path: Path) -> dict[int, Path]:
         try:
             if not _VERSION.items() <= (pq.read_schema(file).metadata or {}).items():
                 raise InputError(f"{file} does not hold rollouts in a format that this version of megarl reads")
+            _check_size(file, pq.read_metadata(file))
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {error}") from None
     return dict(sorted(found.items()))
+
+
+def _check_size(file: Path, metadata: pq.FileMetaData) -> None:
+    unpacked = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    if metadata.num_rows > MAX_SAMPLES_PER_STEP or unpacked > _MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{file} is over the limit of {MAX_SAMPLES_PER_STEP} samples and {_MAX_UNPACKED_BYTES >> 30} GiB in a step"
+        )
 
 
 def load_rollouts(file: Path) -> list[Trajectory]:

@@ -6,143 +6,190 @@ import itertools
 import json
 import re
 import shutil
-import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from megarl.config import yaml_text
+from megarl.config import secrets, yaml_text
 from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
-from megarl.errors import InputError, Stopped
+from megarl.errors import InputError, Stopped, shortened
 from megarl.report.files import metric_lines
 from megarl.report.page import REPORT, write_report
 from megarl.trainer.checkpoints.folder import CHECKPOINTS, CheckpointFolder
 from megarl.trainer.checkpoints.manifest import MANIFEST
+from megarl.trainer.logs.failures import LogFailures, collecting
+from megarl.trainer.logs.final_model import STEP_FILE, check_model, mark_model
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
+from megarl.trainer.logs.samples import sample_record
+from megarl.trainer.logs.tensorboard import TensorBoardLog
 from megarl.trainer.logs.wandb import WandbLog
 from megarl.trajectory import Trajectory
-from megarl.weights.files.durable import flush, replace_text
+from megarl.weights.files.durable import OWNER_ONLY, append_whole, flush, replace_text
 from megarl.weights.files.folder import base_of_adapter
 
 MAX_SAMPLES = 256
 _TENSORBOARD_SAMPLES = 4
+_LONGEST_METRIC_NAME = 500
 _LOCK = ".megarl.lock"
-_MODEL_STEP = ".step"  # in hf/, while that is the run's latest model
-_CONTENTS = ("config.yaml", "metrics.jsonl", "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
+_METRICS = "metrics.jsonl"
+_NEW_MODEL = ".hf.new"
+_CONTENTS = ("config.yaml", _METRICS, "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
 _EXTRAS = (REPORT, "profiles", "wandb")
 _STEP_FILE = re.compile(r"(?:train|val)_(\d+)\.jsonl|step_(\d+)\.parquet")
 
 
 class RunFolder:
-    """Nothing in it changes until `continue_from`, so a run that cannot start leaves it as it was."""
+    """Nothing in it changes until `continue_from`, so a run that cannot start leaves it as it was.
+
+    From then on, a failure to log is a warning.
+    """
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> None:
         self.path, self._tokenizer, self._notice = Path(recipe.run.dir), tokenizer, notice
         self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
-        self._metrics, self._config = self.path / "metrics.jsonl", yaml_text.dump(recipe.model_dump(mode="json"))
-        self._board: Any = None
-        self._wandb = WandbLog(recipe, notice)
+        self.failures = LogFailures(notice)
+        self._metrics, self._recipe = self.path / _METRICS, recipe.as_written()
+        self._board, self._wandb = TensorBoardLog(self.path / "tensorboard", self.failures), WandbLog(recipe, notice)
+        self._begun = False
+        self._unwritten: dict[int, str] = {}  # by step, the lines of metrics that the file has not taken yet
         self._resumed: dict[int, Metrics] = {}  # the row of the step that was resumed, which may lack its validation
 
     def continue_from(self, step: int) -> None:
         """Drop what was logged after `step`. A run that the folder holds, and that is not resumed, is set aside."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        config, restarted = self.path / "config.yaml", self._board is not None
+        restarted = self._begun
+        if not restarted:
+            self._protect_earlier_configs()
         if not step and not restarted:
             self._set_aside((*_CONTENTS, *_EXTRAS), "Starting from model.path, and not from a checkpoint. The earlier")
-        elif config.exists() and config.read_bytes() != self._config.encode():
-            self._set_aside(["config.yaml"], "The earlier")
         self.checkpoints.go_back_to(step, self._notice)
-        (self.model / _MODEL_STEP).unlink(missing_ok=True)
+        (self.model / STEP_FILE).unlink(missing_ok=True)
+        self._remove_unfinished_model()
+        with self.failures.tolerated("config.yaml") if restarted else contextlib.nullcontext():
+            self._write_config()
+        self._begun = True
         self._drop_metrics_from(step + 1)
         self._resumed = {step: self.read_metrics().get(step, {})}
-        for file in (*self.path.glob("samples/*"), *self.path.glob("rollouts/*")):
-            if (match := _STEP_FILE.fullmatch(file.name)) and int(match[1] or match[2]) > step:
-                file.unlink()
-        (self.path / "samples").mkdir(exist_ok=True)
-        replace_text(config, self._config)
-        if restarted:
-            self._board.close()
-        self._board = SummaryWriter(self.path / "tensorboard", purge_step=step + 1 if step or restarted else None)
+        for name in ("samples", "rollouts"):
+            with self.failures.tolerated(f"{name}/"):
+                for file in self.path.glob(f"{name}/*"):
+                    if (match := _STEP_FILE.fullmatch(file.name)) and int(match[1] or match[2]) > step:
+                        file.unlink()
+        with self.failures.tolerated("samples/"):
+            self.failures.make_folder(self.path / "samples")
+        self._board.open(purge_step=step + 1 if step or restarted else None)
         self._wandb.open()
 
-    def close(self, failed: bool) -> None:
-        """However a run ends, it leaves a report."""
-        if self._board is None:
+    def _write_config(self) -> None:
+        """It must run as it is, so it keeps a secret that the recipe spelt out, and is then its owner's alone."""
+        file, text = self.path / "config.yaml", yaml_text.dump(self._recipe)
+        if file.exists() and file.read_bytes() == text.encode():
             return
-        self._board.close()
-        try:
-            with contextlib.suppress(InputError):  # nothing has been logged
-                write_report(self.path)
-        except OSError as error:
-            self._notice(f"Warning: cannot write {REPORT}: {error}")
+        self._set_aside(["config.yaml"], "The earlier")
+        replace_text(file, text, private=bool(secrets.spelt_out(self._recipe)))
+
+    def _protect_earlier_configs(self) -> None:
+        """Earlier releases let anyone read a `config.yaml` with a secret, and so may a copy of the folder."""
+        for file in (self.path / "config.yaml", *self.path.glob("earlier/*/config.yaml")):
+            with contextlib.suppress(OSError, ValueError):
+                if secrets.spelt_out(yaml_text.read(file)):
+                    file.chmod(OWNER_ONLY)
+
+    def close(self, failed: bool) -> None:
+        """However a run ends, it leaves a report. So does a command that finds an earlier run without one."""
+        if self._begun:
+            self._write_metrics()
+        with self.failures.tolerated(REPORT):
+            if self._begun or (self._metrics.exists() and not (self.path / REPORT).exists()):
+                write_report(self.path, self._metric_rows())
         self._wandb.close(failed)
 
     def model_step(self) -> int | None:
-        with contextlib.suppress(OSError, ValueError):
-            return int((self.model / _MODEL_STEP).read_text())
-        return None
+        """The step that `hf/` holds. None if it is not the run's latest model, or is no longer whole."""
+        try:
+            step = int((self.model / STEP_FILE).read_text())
+        except (OSError, ValueError):
+            return None
+        try:
+            check_model(self.model)
+        except (InputError, OSError) as error:
+            self._notice(f"Warning: the model in {self.model} is not whole, and must be exported again: {error}")
+            return None
+        return step
 
     @contextlib.contextmanager
     def new_model(self, step: int) -> Iterator[Path]:
         """Where to write the folder that then becomes `hf/`. An earlier one is kept: its user may have added to it."""
-        new = self.path / ".hf.new"
-        shutil.rmtree(new, ignore_errors=True)
-        yield new
-        (new / _MODEL_STEP).write_text(f"{step}\n")
-        self._set_aside(["hf"], "The earlier")
-        new.rename(self.model)
+        new = self.path / _NEW_MODEL
+        self._remove_unfinished_model()
+        try:
+            yield new
+            mark_model(new, step)
+            self._set_aside(["hf"], "The earlier")
+            new.rename(self.model)
+        finally:
+            self._remove_unfinished_model()
+
+    def _remove_unfinished_model(self) -> None:
+        for name in (_NEW_MODEL, f".{_NEW_MODEL}.partial"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
 
     def read_metrics(self) -> dict[int, Metrics]:
         """By step."""
-        rows = (from_stored(row) for row, _ in metric_lines(self.path) if row)
-        return {int(row.pop("step")): row for row in rows}
+        return {int(row.pop("step")): row for row in map(from_stored, self._metric_rows())}
+
+    def _metric_rows(self) -> list[dict[str, Any]]:
+        rows = []
+        with self.failures.tolerated(_METRICS):
+            rows = [row for row, _ in metric_lines(self.path) if row]
+        return [*rows, *map(json.loads, list(self._unwritten.values()))]
 
     def _drop_metrics_from(self, step: int) -> None:
-        if self._metrics.exists():
-            replace_text(
-                self._metrics, "".join(line for row, line in metric_lines(self.path) if row.get("step", -1) < step)
-            )
+        self._unwritten = {earlier: line for earlier, line in self._unwritten.items() if earlier < step}
+        with self.failures.tolerated(_METRICS):
+            if self._metrics.exists():
+                kept = (line for row, line in metric_lines(self.path) if row.get("step", -1) < step)
+                replace_text(self._metrics, "".join(kept))
+
+    def _write_metrics(self) -> None:
+        """Lines that cannot be written wait for the next call."""
+        with self.failures.tolerated(_METRICS):
+            if self._unwritten:
+                self.failures.expect(self._metrics, _METRICS)
+                append_whole(self._metrics, "".join(self._unwritten.values()).encode())
+                self._unwritten = {}
 
     def flush(self) -> None:
         """A checkpoint must not outlast the metrics that led up to it."""
-        if self._metrics.exists():
-            flush(self._metrics)
+        with self.failures.tolerated(_METRICS):
+            if self._metrics.exists():
+                flush(self._metrics)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         if not metrics:
             return
+        metrics = {
+            shortened(secrets.hide_in_name(name), _LONGEST_METRIC_NAME): value for name, value in metrics.items()
+        }
         if logged := self._resumed.pop(step, {}):
             self._drop_metrics_from(step)
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **as_stored({**metrics, **logged})}) + "\n")
-        for name in metrics.keys() - logged.keys():
-            self._board.add_scalar(name, metrics[name], step)
-        self._board.flush()
-        self._wandb.log(step, {name: value for name, value in metrics.items() if name not in logged})
+        self._unwritten[step] = json.dumps({"step": step, **as_stored({**metrics, **logged})}) + "\n"
+        self._write_metrics()
+        fresh = {name: value for name, value in metrics.items() if name not in logged}
+        self._board.log_scalars(step, fresh)
+        self._wandb.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
-        records = [self._record(trajectory) for trajectory in batch[:MAX_SAMPLES]]
-        lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
-        (self.path / "samples" / f"{split}_{step}.jsonl").write_text(lines, encoding="utf-8")
-        shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
-        text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
-        # TensorBoard renders Markdown, in which indented text is literal.
-        self._board.add_text(f"samples/{split}", textwrap.indent(text, "    ", lambda _: True), step)
-
-    def _record(self, trajectory: Trajectory) -> dict[str, Any]:
-        return {
-            "prompt": self._tokenizer.decode(trajectory.prompt.tokens, special=True),
-            "response": self._tokenizer.decode(trajectory.response),
-            "reward": trajectory.reward,
-            "finish": trajectory.finish,
-            "data_source": trajectory.prompt.data_source,
-            "group": trajectory.group,
-            **({"messages": trajectory.messages} if trajectory.messages else {}),
-            **({"failure": trajectory.failure} if trajectory.failure else {}),
-        }
+        records = []
+        with self.failures.tolerated("samples/"):
+            records = [sample_record(trajectory, self._tokenizer) for trajectory in batch[:MAX_SAMPLES]]
+            self.failures.make_folder(self.path / "samples")
+            lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
+            replace_text(self.path / "samples" / f"{split}_{step}.jsonl", lines)
+        if records:
+            shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
+            text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
+            self._board.log_text(step, f"samples/{split}", text)
 
     def _set_aside(self, names: Sequence[str], opening: str) -> None:
         if found := [name for name in names if (self.path / name).exists()]:
@@ -165,6 +212,7 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
         except OSError as error:
             raise InputError(f"cannot write to run.dir={path}: {error}") from None
         folder = RunFolder(recipe, tokenizer, notice)
+        stack.enter_context(collecting(folder.failures))
         stack.push(lambda kind, *_: folder.close(failed=kind not in (None, Stopped)))
         yield folder
 
