@@ -30,7 +30,7 @@ Encode = Callable[[Prompt], Prompt]  # gives it its tokens
 class Entry(NamedTuple):
     origin: str
     prompt: Prompt  # it has no tokens if that is left until it is drawn
-    size: int  # its tokens, or else the most that it can have
+    size: int  # its tokens, or else the most that it can have, or the least if that is over the limit
     late: bool  # its tokens might have been left, so the digest holds its messages
     stated: tuple[Any, dict[str, Any]] | None = None  # as `Row.stated`
 
@@ -47,6 +47,7 @@ class Part:
     dropped: int = 0  # as too long
     first_dropped: list[str] = field(default_factory=list)
     shortest_dropped: int = 0
+    dropped_unread: bool = False  # one was so long that only its beginning was tokenised
 
 
 class PromptTable(Sequence[Prompt]):
@@ -144,6 +145,7 @@ class _Summary:
             origin, prompt, size, late, stated = entry
             if size > limit:
                 part.dropped, part.shortest_dropped = part.dropped + 1, min(part.shortest_dropped or size, size)
+                part.dropped_unread |= not len(prompt.tokens)
                 part.first_dropped += [origin] * (len(part.first_dropped) < _SHOWN)
                 continue
             self._firsts.setdefault(prompt.data_source, self._count + len(kept))

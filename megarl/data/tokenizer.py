@@ -29,6 +29,8 @@ from megarl.weights.files.folder import TokenizerChanges
 _HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
 _ADDED_TOKENS = 4  # that a tokenizer may put around a text: its start and end marks, and a leading space
+_PIECE_CHARS = 1 << 16
+_TOKENS_OF_A_CUT = 64  # more than cutting a text in the middle of a word or a tag can add
 _AWKWARD_TEXT = 'a "b" <c> & \\ \N{EURO SIGN}\n\td'
 _TAIL_TOKENS = 32  # enough of a prompt's end to hold a mark that opens reasoning
 _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a template shows it
@@ -145,6 +147,18 @@ class Tokenizer:
                 raise InputError(f"{row.origin}: the prompt comes to no tokens")
             prompts.append(row.as_prompt(np.array(ids, np.int32)))
         return prompts
+
+    def tokens_past(self, text: str, limit: int) -> int | None:
+        """A number of tokens over `limit` that a very long text has at least. None if it has to be tokenised to tell.
+
+        Tokenising takes 200 bytes for each character, so this goes a piece at a time, and stops at the limit.
+        """
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS) if len(text) > _PIECE_CHARS else ():
+            count += len(self._encode(text[start : start + _PIECE_CHARS])["input_ids"]) - _TOKENS_OF_A_CUT
+            if count > limit:
+                return count
+        return None
 
     def most_tokens(self, row: Row, tools: Tools = ()) -> int | None:
         """A bound that costs no rendering or tokenising, if there is one: each token takes a byte or more."""

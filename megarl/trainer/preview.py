@@ -97,12 +97,12 @@ class _Preview:
         """The sequence's text, cut wherever training starts or stops. The first span is never trained."""
         tokens = np.append(trajectory.prompt.tokens, trajectory.response)
         ends = len(trajectory.prompt.tokens) + np.flatnonzero(np.diff(trajectory.sampled, prepend=False))
-        # Whole beginnings are decoded, since a tokenizer may drop a space at the start of a text.
-        texts = ["", *(self.tokenizer.decode(tokens[:end], special=True) for end in [*ends, len(tokens)])]
-        return [
-            {"text": texts[number + 1][len(texts[number]) :], "trained": number % 2 == 1}
-            for number in range(len(texts) - 1)
-        ]
+        edges, spans = [0, 0, *ends, len(tokens)], []
+        for number, (before, start, stop) in enumerate(zip(edges, edges[1:], edges[2:], strict=False)):
+            # Each is decoded after the one before it, since a tokenizer may drop a space at the start of a text.
+            earlier, both = (self.tokenizer.decode(tokens[before:end], special=True) for end in (start, stop))
+            spans.append({"text": both[len(earlier) :], "trained": number % 2 == 1})
+        return spans
 
     def _reward_fields(self, score: Score) -> Report:
         if score.value is None:

@@ -1,6 +1,7 @@
 """Rendering messages with a chat template, in the form that this template can write, so that none is left out."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -189,9 +190,9 @@ class ChatTemplate:
             return
         words = {index: f"zq{index}qz" for index, message in enumerate(messages) if not message.get("tool_calls")}
         marked = [message | {"content": words[i]} if i in words else message for i, message in enumerate(messages)]
-        text = self._render(marked, True, tools)
+        written = set(re.findall(r"zq\d+qz", self._render(marked, True, tools)))
         for index, word in words.items():
-            if word not in text:
+            if word not in written:
                 raise InputError(
                     f"the chat template leaves out message {index + 1}, whose role is {messages[index]['role']}; "
                     "change the message, or give another template with model.chat_template"

@@ -64,7 +64,7 @@ class ExampleMaker:
         for entry in entries:
             earlier = len(examples)
             for conversation, example in self._tokenised(entry):
-                if length_of(example) > self.max_tokens:
+                if not example:
                     too_long.append(conversation.origin)
                 else:
                     examples.append(example)
@@ -81,9 +81,10 @@ class ExampleMaker:
         return Examples(examples, sizes, np.array(keys, np.uint64), len(too_long))
 
     def _tokenised(self, entry: ReadEntry) -> Iterator[tuple[Conversation, Example]]:
+        """The example of a conversation that is too long is empty."""
         for conversation in entry.conversations:
             try:
-                example = to_trajectories(conversation, self.tokenizer, self.tools)
+                example = to_trajectories(conversation, self.tokenizer, self.tools, self.max_tokens)
             except InputError as error:
                 entry.reading.reject(error)
                 continue

@@ -118,15 +118,17 @@ class PromptMaker:
     def _blocks(self, files: list[Path], reading: Reading) -> Iterator[Block]:
         """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
         with ThreadPoolExecutor(1) as thread:
-            waiting, early = [], _TOKENISED_ROWS
+            waiting, early, limit = [], _TOKENISED_ROWS, self.recipe.data.max_prompt_tokens
             for block in _in_blocks(itertools.islice(_rows(files, self.recipe, reading), self.most_rows)):
                 lazy = {id(row) for row in block[max(early, 0) :] if self._is_harmless(row)}
                 now, texts = self._rendered([row for row in block if id(row) not in lazy], reading)
                 good = lazy | set(map(id, now))
                 rows = [row for row in block if id(row) in good]
-                left = [id(row) in lazy for row in rows]
-                made = thread.submit(self.tokenizer.encoded, now, texts)
-                waiting.append(self._entries(rows, left, early, made))
+                past = {id(row): self.tokenizer.tokens_past(text, limit) for row, text in zip(now, texts, strict=True)}
+                sizes = [self.harmless_tokens if id(row) in lazy else past[id(row)] for row in rows]
+                texts = [text for row, text in zip(now, texts, strict=True) if past[id(row)] is None]
+                made = thread.submit(self.tokenizer.encoded, [row for row in now if past[id(row)] is None], texts)
+                waiting.append(self._entries(rows, sizes, early, made))
                 early -= len(rows)
                 if len(waiting) > 1:
                     yield list(waiting.pop(0))
@@ -149,12 +151,14 @@ class PromptMaker:
         bound = self.tokenizer.most_tokens(row, self.tools)
         return bound is not None and bound <= self.harmless_tokens
 
-    def _entries(self, rows: list[Row], left: list[bool], early: int, made: Future[list[Prompt]]) -> Iterator[Entry]:
-        """`made` has the prompts of the rows that are not left until they are drawn."""
+    def _entries(
+        self, rows: list[Row], sizes: list[int | None], early: int, made: Future[list[Prompt]]
+    ) -> Iterator[Entry]:
+        """`made` has the rows with no size. The others are left until they are drawn, or are far too long."""
         prompts = iter(made.result())
-        for index, (row, is_left) in enumerate(zip(rows, left, strict=True)):
-            prompt = row.as_prompt(_NO_TOKENS) if is_left else next(prompts)
-            size = self.harmless_tokens if is_left else len(prompt.tokens)
+        for index, (row, bound) in enumerate(zip(rows, sizes, strict=True)):
+            prompt = next(prompts) if bound is None else row.as_prompt(_NO_TOKENS)
+            size = len(prompt.tokens) if bound is None else bound
             yield Entry(row.origin, prompt, size, index >= early, row.stated)
 
     def _tokenised(self, prompt: Prompt) -> Prompt:
@@ -182,9 +186,12 @@ class PromptMaker:
         return digest.hexdigest()[:32]
 
     def of_record(self, record: dict[str, Any], limit: int) -> Prompt | None:
-        (prompt,) = self.tokenizer.prompts(
-            [_checked(to_row("a row of data.generator", record), self.recipe)], self.tools
-        )
+        rows = [_checked(to_row("a row of data.generator", record), self.recipe)]
+        texts = self.tokenizer.rendered(rows, self.tools)
+        if self.tokenizer.tokens_past(texts[0], limit):
+            self.notice(f"Dropped a row of data.generator: it has {len(texts[0])} characters, and {limit} tokens fit")
+            return None
+        (prompt,) = self.tokenizer.encoded(rows, texts)
         if len(prompt.tokens) > limit:
             self.notice(f"Dropped a row of data.generator: it has {len(prompt.tokens)} tokens, and {limit} fit")
             return None
@@ -194,7 +201,10 @@ class PromptMaker:
 def _check_some_are_left(name: str, parts: list[Part], limit: int) -> None:
     if parts and not any(part.kept for part in parts):
         shortest = min(part.shortest_dropped for part in parts)
-        raise InputError(f"every prompt of {name} is over data.max_prompt_tokens={limit}; the shortest has {shortest}")
+        more = " or more" if any(part.dropped_unread for part in parts) else ""
+        raise InputError(
+            f"every prompt of {name} is over data.max_prompt_tokens={limit}; the shortest has {shortest}{more}"
+        )
 
 
 def _rows(files: list[Path], recipe: Recipe, reading: Reading) -> Iterator[Row]:
