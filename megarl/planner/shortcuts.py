@@ -1,6 +1,7 @@
 """Which of the trainer's savings a model gets. One that lacks a saving needs far more memory for a long sample."""
 
 import functools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megarl.config.schema import Recipe
@@ -32,27 +33,38 @@ class Savings(NamedTuple):
 
 def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
     """A model in the weight map has them all. Any other is tried as the FSDP2 back end will try it, with torch."""
-    if not model.listed:
-        return Savings()
+    return _tried(_path_of(recipe, role), model)[0] if model.listed else Savings()
+
+
+def packing_notices(recipe: Recipe, models: Mapping[str, Architecture]) -> Iterator[str]:
+    """One for each model whose sequences cannot be packed, with the reason. A judge only generates."""
+    paths = {_path_of(recipe, role): model for role, model in models.items() if model.listed and role != "judge"}
+    for path, model in paths.items():
+        if reason := _tried(path, model)[1]:
+            yield f"Sequence packing is off for {path}, so each micro-batch is one sequence, which is slower: {reason}"
+
+
+def _path_of(recipe: Recipe, role: str) -> str:
     paths = {
         "critic": recipe.critic and recipe.critic.path,
         "reward": recipe.reward.model,
         "judge": recipe.reward.judge and recipe.reward.judge.model,
     }
-    return _tried(paths.get(role) or recipe.model.path, model)
+    return paths.get(role) or recipe.model.path
 
 
 @functools.lru_cache(16)
-def _tried(path: str, model: Architecture) -> Savings:
+def _tried(path: str, model: Architecture) -> tuple[Savings, str | None]:
+    """The savings, and why packing is not one of them."""
     import torch
 
-    from megarl.training.fsdp.shortcuts import find_shortcuts
+    from megarl.training.fsdp.shortcuts import probe_model
     from megarl.weights.hf_model import skeleton
 
     folder = fetch_config(path, "model")
-    shortcuts, config = find_shortcuts(folder), skeleton(folder, torch.float32).config
+    (shortcuts, reason), config = probe_model(folder), skeleton(folder, torch.float32).config
     scores = None
     if not shortcuts.packing and config._attn_implementation == "eager" and hasattr(config, "num_attention_heads"):
         sinks = any(tensor.name.endswith(".sinks") for tensor in model.listed)
         scores = Scores(capped=bool(getattr(config, "attn_logit_softcapping", None)), upcast=not sinks)
-    return Savings(shortcuts.packing, shortcuts.chunked_head or model.scalar_head, scores)
+    return Savings(shortcuts.packing, shortcuts.chunked_head or model.scalar_head, scores), reason

@@ -21,6 +21,7 @@ from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.models import Models, recipe_models
 from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.plan import memory_warning
+from megarl.planner.shortcuts import packing_notices
 from megarl.rewards import code
 from megarl.rewards.sandbox import sandbox_obstacle
 from megarl.trainer.preflight.job import Job
@@ -84,7 +85,7 @@ def build_job(
     """The part of `prepare` that does not look at this machine's devices. Raises InputError."""
     architecture = models["actor"]
     folder = open_model(recipe.model.path, architecture, "model.path")
-    for text in folder.notices():
+    for text in (*folder.notices(), *packing_notices(recipe, models)):
         notice(text)
     tokenizer = tokenizer_of(recipe, folder.tokenizer_path, notice)
     folder = replace(folder, tokenizer_changes=tokenizer.changes())

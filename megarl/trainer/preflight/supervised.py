@@ -13,6 +13,7 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.obstacles import check_models
+from megarl.planner.shortcuts import packing_notices
 from megarl.trainer.preflight.examples import Example, ExampleMaker, ReadEntry, read_entries
 from megarl.trainer.preflight.prepare import warn_of_memory
 from megarl.trainer.preflight.prompts import tokenizer_of
@@ -68,7 +69,7 @@ def build_sft_job(
         folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed
     )
     check_spec(actor)
-    for text in folder.notices():
+    for text in (*folder.notices(), *packing_notices(recipe, {"actor": folder.architecture})):
         notice(text)
     maker = ExampleMaker(tokenizer, schemas_of(describe_tools(recipe.agent, recipe.sandbox)), actor.max_tokens, notice)
     train, val = maker.of_entries("data.train", files[0]), maker.of_entries("data.val", files[1])
