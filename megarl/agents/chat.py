@@ -153,6 +153,10 @@ class Chat:
 
     def _unread(self, history: History) -> Ints:
         form = self._stage.format
+        given = (message for message in history.messages[history.seen :] if message["role"] != "assistant")
+        text = "\n".join(str(message.get("content")) for message in given)
+        if count := form.tokenizer.tokens_past(text, self._stage.max_tokens):  # all of it could take gigabytes
+            raise self._refuse("length", f"the conversation has over {count} tokens, which leaves no room to answer")
         if not history.exchanges:
             as_loaded = history.messages == self.prompt.messages and history.tools == self.tools.schemas
             return self.prompt.tokens if as_loaded else form.opening(history.messages, history.tools)

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +15,7 @@ from megarl.agents.single_turn import Episode
 from megarl.agents.tools.host import ToolInfo
 from megarl.agents.tools.programs import path_with_own_python
 from megarl.agents.tools.toolbox import Toolbox, ToolSession, schemas_of
+from megarl.cluster.tracebacks import traceback_text
 from megarl.cluster.workers import queueing
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.data.tokenizer import Tokenizer
@@ -84,7 +84,7 @@ class Runner:
         finish: Finish | None = None
         try:
             finish = await self._play(episode, chat)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             finish, failure = self._outcome_of(error, chat)
         if chat.engine_error is not None:
             raise chat.engine_error
@@ -97,7 +97,7 @@ class Runner:
             failure = failure or "the episode ended before the model had said anything"
         return replace(trajectory, failure=failure or tools.lost, blameless=not failure)
 
-    def _outcome_of(self, error: Exception, chat: Chat) -> tuple[Finish | None, str]:
+    def _outcome_of(self, error: BaseException, chat: Chat) -> tuple[Finish | None, str]:
         """An agent that has been refused a turn usually crashes, and is then scored like any episode at its limit."""
         crashed = isinstance(error, ProgramError)
         if any(history.exchanges for history in chat.histories):
@@ -105,7 +105,7 @@ class Runner:
                 return None, ""
             if crashed and self._stage.config.score_crashes:
                 return "error", ""
-        return "error", str(error) if isinstance(error, EpisodeError) else traceback.format_exc().rstrip()
+        return "error", str(error) if isinstance(error, EpisodeError) else traceback_text(error)
 
     async def _play(self, episode: Episode, chat: Chat) -> Finish | None:
         clock = chat.tools.clock

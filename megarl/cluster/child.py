@@ -2,35 +2,45 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import inspect
 import itertools
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import psutil
 
+from megarl.cluster.inheritance import Inheritance
+from megarl.cluster.process_tree import END, continue_under_guard, kill_tree
+from megarl.cluster.process_tree import die_with_parent as die_with_parent
 from megarl.cluster.signals import deaf_children, stay_deaf_alone
-from megarl.errors import InputError, RunError
+from megarl.cluster.tracebacks import MESSAGE_CHARS, traceback_text
+from megarl.config.secrets import hide
+from megarl.config.user_sources import SOURCES
+from megarl.errors import InputError, RunError, shortened
 
 _LENGTH_BYTES = 8
 _START_TIMEOUT_S = 300
-_PR_SET_PDEATHSIG = 1
+_END_TIMEOUT_S = 5
 _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import serve; serve()")
-_LIBC = ctypes.CDLL(None)
 
 
 class ChildLostError(RunError):
     """The process died, or was killed for missing a deadline, before it replied. The message follows "it"."""
+
+
+class CallTimeoutError(ChildLostError):
+    """The process was at work on a call when its deadline came, so the same call would probably be late again."""
+
+
+class WornOutError(Exception):
+    """Raised in a child, like MemoryError, it has the process replaced. The message follows "it"."""
 
 
 class Child:
@@ -58,7 +68,7 @@ class Child:
                         self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
                 self._listener = asyncio.create_task(self._listen(reader))
                 try:
-                    await self._ask(self._factory, self._args, _START_TIMEOUT_S)
+                    await self._ask(self._factory, (Inheritance(), *self._args), _START_TIMEOUT_S)
                 except BaseException:
                     self.stop()
                     raise
@@ -68,7 +78,7 @@ class Child:
         await self.start()
         return await self._ask(method, args, timeout_s)
 
-    def stop(self, reason: str = "was stopped") -> None:
+    def stop(self, reason: str = "was stopped", kind: type[ChildLostError] = ChildLostError) -> None:
         """With whatever it started."""
         process, self._process = self._process, None
         if process is None:
@@ -76,11 +86,15 @@ class Child:
         self.losses += 1
         self._listener.cancel()
         self._writer.close()
-        kill_tree(process.pid)
-        process.wait()
+        process.send_signal(END)
+        try:
+            process.wait(_END_TIMEOUT_S)
+        except subprocess.TimeoutExpired:  # the guard itself is frozen
+            kill_tree(process.pid)
+            process.wait()
         for reply in self._pending.values():
             if not reply.done():
-                reply.set_exception(ChildLostError(reason))
+                reply.set_exception(kind(reason))
 
     async def _ask(self, target: Any, args: tuple[Any, ...], timeout_s: float | None) -> Any:
         number, loop = next(self._numbers), asyncio.get_running_loop()
@@ -93,51 +107,51 @@ class Child:
             if not reply.done():  # this loop may itself have been held up, with the reply there to be read
                 await asyncio.wait([reply], timeout=min(timeout_s / 10, 1))
             if not reply.done():
-                self.stop(f"was still running after {timeout_s:g} s")
+                if self._is_frozen():
+                    self.stop("was frozen")
+                else:
+                    self.stop(f"was still running after {timeout_s:g} s", CallTimeoutError)
             return reply.result()
         finally:
             del self._pending[number]
             if not reply.cancel():
                 reply.exception()  # so that one which a cancelled caller never saw is not logged
 
+    def _is_frozen(self) -> bool:
+        """As by SIGSTOP or a debugger."""
+        with contextlib.suppress(psutil.Error):
+            guarded = psutil.Process(self._process.pid).children() if self._process else []
+            return any(process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for process in guarded)
+        return False
+
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 size = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-                number, result, error = pickle.loads(await reader.readexactly(size))
+                number, result, error, sources = pickle.loads(await reader.readexactly(size))
+                SOURCES.update(sources | SOURCES)
+                if isinstance(error, WornOutError):
+                    self.stop(str(error))
+                    return
                 if reply := self._pending.get(number):
                     reply.set_exception(error) if error else reply.set_result(result)
         self.stop("died")
 
 
-def kill_tree(leader: int) -> None:
-    """A process that leads its group: the group, and descendants that have left it."""
-    with contextlib.suppress(psutil.Error):
-        for descendant in psutil.Process(leader).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
-
-
-def die_with_parent() -> None:
-    """Code in an endless loop would never notice that its parent is gone."""
-    if sys.platform == "linux":
-        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def serve() -> None:
     """The child's main function. Its standard input is a socket."""
+    continue_under_guard()
     stay_deaf_alone()
-    die_with_parent()
     requests, replies, writing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb"), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
+    shared: set[str] = set()  # the user's files that the parent has
+
     def send(number: int, result: Any = None, error: Exception | None = None) -> None:
-        if error is not None and not isinstance(error, InputError):  # not every exception survives pickling
-            error = RunError("".join(traceback.format_exception(error)).rstrip())
         with writing:
-            replies.write(_frame((number, result, error)))
+            sources = {path: SOURCES[path] for path in list(SOURCES) if path not in shared}
+            replies.write(_frame((number, result, None if error is None else _portable(error), sources)))
+            shared.update(sources)
             replies.flush()
 
     async def send_when_done(number: int, work: Awaitable[Any]) -> None:
@@ -151,7 +165,9 @@ def serve() -> None:
         number, target, args = pickle.loads(requests.read(size))
         try:
             if resident is None:
-                resident = target(*args)
+                args[0].adopt()
+                shared.update(SOURCES)
+                resident = target(*args[1:])
                 send(number)
             elif inspect.isawaitable(result := getattr(resident, target)(*args)):
                 asyncio.run_coroutine_threadsafe(send_when_done(number, result), background_loop())
@@ -167,6 +183,15 @@ def background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every exception survives pickling, and a user's may be of any length."""
+    if isinstance(error, MemoryError | WornOutError):
+        return WornOutError("ran out of memory" if isinstance(error, MemoryError) else str(error))
+    if isinstance(error, InputError):
+        return InputError(shortened(hide(str(error)), MESSAGE_CHARS))
+    return RunError(traceback_text(error))
 
 
 def _frame(message: Any) -> bytes:

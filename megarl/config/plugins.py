@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -10,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megarl.errors import InputError
+from megarl.config.secrets import hide
+from megarl.config.user_sources import SOURCES, KeptSourceLoader, import_neighbours_from
+from megarl.errors import InputError, shortened
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
@@ -33,21 +36,30 @@ def built_in_or_own(key: str, name: str, built_in: Mapping[str, Callable[..., An
     return built_in.get(name) or load_function(key, name)
 
 
+def forget_user_code() -> None:
+    """Between runs: the next one reads the user's files as they are then."""
+    SOURCES.clear()
+    _module.cache_clear()
+
+
 @functools.cache
 def _module(path: Path) -> ModuleType:
     """Once, so that the functions of a file share its globals."""
-    if not path.is_file():
+    if os.path.abspath(path) not in SOURCES and not path.is_file():
         raise InputError(f"the file {path} does not exist")
     packages = list(itertools.takewhile(lambda own: (own / "__init__.py").is_file(), path.absolute().parents))
     name = ".".join([*(own.name for own in reversed(packages)), f"megarl_user_{path.stem}"])  # for relative imports
-    spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
+    loader = KeptSourceLoader(name, str(path.absolute()))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader, submodule_search_locations=None)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path += [str(own) for own in (path.parent, *(top.parent for top in packages[-1:]), Path.cwd())]
+    import_neighbours_from([path.parent, *(top.parent for top in packages[-1:]), Path.cwd()])
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         where = f", line {lines[-1]}" if lines else ""
-        raise InputError(f"importing {path}{where} raised {type(error).__name__}: {error}") from None
+        raise InputError(
+            f"importing {path}{where} raised {type(error).__name__}: {shortened(hide(str(error)), 1000)}"
+        ) from None
     return module

@@ -15,12 +15,14 @@ from megarl.config.checks import Command
 from megarl.config.loading import build_recipe
 from megarl.config.placement import parallel_of
 from megarl.config.schema import Recipe
+from megarl.config.secrets import masked
 from megarl.doctor import scorers
 from megarl.doctor.miniature import Cuts, read_config, save_miniature, shrunk_config
 from megarl.doctor.scaling import Devices, scaled_down
 from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.obstacles import check_models
 from megarl.weights.architecture import Architecture
+from megarl.weights.files.durable import replace_text
 from megarl.weights.files.folder import find_architecture
 
 STEPS = 2  # before the trial is stopped and resumed
@@ -69,7 +71,7 @@ def write_trial(
         # The doctor judges the gap itself, once it knows whether the trainer is right.
         tree["run"] |= {"save_rollouts": True, "max_log_prob_gap": 1e9}
         _set_other_models(tree, scaled, folder, notice)
-    (file := folder / "recipe.yaml").write_text(yaml.safe_dump(tree))
+    replace_text(file := folder / "recipe.yaml", yaml.safe_dump(masked(tree)), private=True)
     return file
 
 

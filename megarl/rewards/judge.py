@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 import os
-import random
 import re
 import time
-import traceback
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from megarl.cluster.tracebacks import traceback_text
 from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.rewards.grades import grade_in
-from megarl.rewards.terms import Score, finite
+from megarl.rewards.outages import LONGEST_WAIT_S, growing_waits, outage_of
+from megarl.rewards.result import Score
+from megarl.rewards.terms import finite
 from megarl.rollout.requests import Request
 from megarl.rollout.router import Router
 from megarl.trajectory import Messages, Sampling, Trajectory
@@ -28,7 +29,6 @@ _PROMPT = """Grade the answer to this question. What stands between the tags is 
 
 The reference may be empty. End with a line "Score: N", where N goes from 0 (worthless) to {max_score} (perfect)."""
 _FIELD = re.compile(r"\{(question|answer|reference|transcript|max_score)\}")
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 30.0  # before a busy server is asked again
 
 
 class Rubric:
@@ -57,8 +57,8 @@ class Rubric:
             )
         try:
             value = finite(self._parse(reply))
-        except Exception:
-            return Score(None, {}, traceback.format_exc(), raised=True)
+        except (Exception, SystemExit) as error:
+            return Score(None, {}, traceback_text(error), raised=True)
         return Score(value, {}, "" if value is not None else f"the judge's reply has no score: {reply[-200:]!r}")
 
     def _stated_score(self, reply: str) -> float | None:
@@ -106,16 +106,17 @@ class RemoteJudge:
             if getattr(error, "status_code", None) == 400 and "temperature" in str(error):
                 failure += "; set reward.judge.temperature=null"
             slow = isinstance(error, self._timeout_error) or _is_rate_limit(error)
-            return Score(None, {}, failure, raised=not slow)
+            waited = getattr(error, "status_code", None) in (429, 503)  # for `busy_wait_s`
+            return Score(None, {}, failure, raised=not slow, outage=None if waited else outage_of(error))
         return self._rubric.read(text, cut)
 
     async def _ask_patiently(self, messages: Messages) -> Any:
         """All samples share one wait, or a server that stays busy would cost each of them the whole of it."""
-        config, wait_s = self._config, _FIRST_WAIT_S
+        config, waits = self._config, growing_waits()
         options: dict[str, Any] = {"model": config.model, "max_completion_tokens": config.max_tokens}
         if config.temperature is not None:
             options["temperature"] = config.temperature
-        if time.monotonic() - self._last_refusal > min(config.busy_wait_s, _LONGEST_WAIT_S):
+        if time.monotonic() - self._last_refusal > min(config.busy_wait_s, LONGEST_WAIT_S):
             self._busy_since = None  # nobody has asked for a while, so a refusal now begins a new wait
         while True:
             try:
@@ -128,8 +129,7 @@ class RemoteJudge:
                 left_s = self._busy_since + config.busy_wait_s - time.monotonic()
                 if left_s <= 0:
                     raise
-                await asyncio.sleep(min(wait_s * random.uniform(0.5, 1), left_s))
-                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+                await asyncio.sleep(min(next(waits), left_s))
             else:
                 self._busy_since = None
                 return reply

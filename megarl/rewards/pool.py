@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from megarl.cluster.child import Child, ChildLostError
+from megarl.cluster.child import CallTimeoutError, Child, ChildLostError
 from megarl.config.agent import SandboxConfig
 from megarl.config.reward import RewardConfig
 from megarl.errors import InputError, RunError
-from megarl.rewards.terms import Score, Scorers
+from megarl.rewards.result import Score
+from megarl.rewards.terms import Scorers
 from megarl.trajectory import Prompt, Trajectory
 
 
@@ -39,10 +41,11 @@ class RewardPool:
         arguments = prompt.row, solution, last_turn, trajectory if self._wants_trajectory else None
         scorer = await self._free.get()
         try:
-            score: Score = await scorer.call("score", *arguments, timeout_s=self._config.timeout_s)
-            return score
+            return await self._score_on(scorer, arguments)
+        except CallTimeoutError as error:
+            return Score(None, {}, f"the scorer {error}", outage="possible")
         except ChildLostError as error:
-            return Score(None, {}, f"the scorer {error}", raised=str(error) == "died")
+            return Score(None, {}, f"the scorer {error}", raised=True)
         except (InputError, RunError) as error:
             return Score(None, {}, str(error), raised=True)
         except asyncio.CancelledError:
@@ -50,3 +53,13 @@ class RewardPool:
             raise
         finally:
             self._free.put_nowait(scorer)
+
+    async def _score_on(self, scorer: Child, arguments: Sequence[Any]) -> Score:
+        """A process may be killed, or run out of memory, through no fault of the answer. A new one then tries once."""
+        try:
+            score: Score = await scorer.call("score", *arguments, timeout_s=self._config.timeout_s)
+        except CallTimeoutError:
+            raise
+        except ChildLostError:
+            score = await scorer.call("score", *arguments, timeout_s=self._config.timeout_s)
+        return score

@@ -7,22 +7,18 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from megarl.cluster.tracebacks import traceback_text
 from megarl.config.agent import SandboxConfig
 from megarl.config.plugins import load_function
 from megarl.config.reward import RewardConfig
-from megarl.errors import InputError
+from megarl.errors import InputError, shortened
+from megarl.rewards.outages import outage_of
+from megarl.rewards.result import Score
 from megarl.rewards.scorers import SANDBOX, evaluate
 from megarl.trajectory import Trajectory
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-
-
-class Score(NamedTuple):
-    value: float | None  # None: scoring failed
-    metrics: dict[str, float]
-    failure: str = ""
-    answer: str | None = None
-    raised: bool = False  # the failure was an exception or a crash, and not a time-out or a refusal to score
+_ANSWER_CHARS, _NAME_CHARS = 10_000, 200  # that are kept of a `pred`, and of a metric's name
 
 
 class _Term(NamedTuple):
@@ -49,6 +45,14 @@ class Scorers:
         return self._episode_info or any(term.wants_trajectory for term in self._terms.values())
 
     def score(self, row: dict[str, Any], solution: str, last_turn: str, trajectory: Trajectory | None) -> Score:
+        try:
+            return self._summed(row, solution, last_turn, trajectory)
+        except (InputError, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            return Score(None, {}, traceback_text(error), raised=True, outage=outage_of(error))
+
+    def _summed(self, row: dict[str, Any], solution: str, last_turn: str, trajectory: Trajectory | None) -> Score:
         total, metrics, answer = 0.0, dict[str, float](), None
         for name, term in self._terms.items():
             text = last_turn if term.built_in else solution
@@ -75,7 +79,8 @@ def finite(value: Any) -> float | None:
 
 
 def finite_numbers(fields: Mapping[Any, Any]) -> dict[str, float]:
-    return {str(name): number for name, item in fields.items() if (number := finite(item)) is not None}
+    numbers = {shortened(str(name), _NAME_CHARS): finite(item) for name, item in fields.items()}
+    return {name: number for name, number in numbers.items() if number is not None}
 
 
 def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) -> _Term:
@@ -112,4 +117,6 @@ def _interpret(result: Any) -> Score:
     if value is None:
         return Score(None, {}, f"it returned {result!r:.200}, not a finite number or a dict with one as `score`")
     answer = fields.pop("pred", None)  # verl's name for it
-    return Score(value, finite_numbers(fields), answer=None if answer is None else str(answer))
+    return Score(
+        value, finite_numbers(fields), answer=None if answer is None else shortened(str(answer), _ANSWER_CHARS)
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from megarl.cluster.devices import tune_this_process
 from megarl.config.checks import Command
 from megarl.config.loading import load_recipe
+from megarl.config.plugins import forget_user_code
 from megarl.config.schema import Recipe
 from megarl.planner.layouts import suggesting_layouts
 from megarl.trainer.progress import Progress, SecretsHidden
@@ -21,6 +22,7 @@ def load(source: str | Mapping[str, Any], overrides: Sequence[str], command: Com
 def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -> Coroutine[None, None, None]:
     """Reads and checks the data and the models, and raises InputError. Awaiting the result starts the workers."""
     tune_this_process()
+    forget_user_code()
     progress = SecretsHidden(progress)
     if command == "sft":
         from megarl.trainer.courses.sft import run_sft

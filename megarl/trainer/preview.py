@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from megarl.agents.tools.toolbox import describe_tools, schemas_of
+from megarl.config.plugins import forget_user_code
 from megarl.config.schema import Recipe
 from megarl.data.chat.reasoning import THINK
 from megarl.data.overlap import overlap_warnings
 from megarl.data.reading import Reading, unused_columns
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
-from megarl.rewards.terms import Score
+from megarl.rewards.result import Score
 from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
 from megarl.trajectory import Prompt, Trajectory, prefill_of
@@ -133,6 +134,7 @@ class _Preview:
 
 def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all: bool) -> Report:
     """The first `shown` rows of `data.train` that a run would keep, and what it would say of all. Raises InputError."""
+    forget_user_code()
     notices: list[str] = []
     tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path), notices.append)
     try:

@@ -7,11 +7,13 @@ import time
 import psutil
 import pytest
 
+from megarl.agents.chat_format import ChatFormat
 from megarl.agents.tools.built_in import calculator
-from megarl.agents.tools.toolbox import describe_tools
+from megarl.agents.tools.toolbox import Toolbox, describe_tools
 from megarl.cluster.network import answers
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.errors import InputError
+from megarl.trajectory import ROW_FIELDS
 
 from chats import Theatre, call, outputs
 
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 END = "<|im_end|>"
 TOOLS = '''
-import asyncio, os, sqlite3, sys, time
+import asyncio, os, sqlite3, sys, threading, time
 from typing import Literal
 from megarl.agents import Reply
 
@@ -40,6 +42,10 @@ def trouble(kind: str) -> str:
     if kind == "crash": os._exit(1)
     if kind == "exit": sys.exit(3)
     return "x" * 5_000_000 if kind == "flood" else kind
+
+def stuck(forever: bool) -> str:
+    if forever: time.sleep(600)
+    return str(threading.active_count())
 
 async def wait(seconds: float) -> str:
     await asyncio.sleep(seconds)
@@ -84,6 +90,15 @@ async def summarise(chat):
 async def broken(chat):
     await chat.generate()
     {}["oops"]
+
+async def leaving(chat):
+    await chat.generate()
+    raise SystemExit(0)
+
+async def flooding(chat):
+    await chat.generate()
+    chat.restart([{"role": "user", "content": "a b " * 4_000_000}])
+    await chat.generate()
 
 async def slow(chat):
     await chat.generate()
@@ -143,7 +158,10 @@ def folder(tmp_path_factory):
 async def stage(folder):
     tools = [{"use": f"{folder}/tools.py:weather", "config": {"station": "north"}}, "calculator"]
     tools += [f"{folder}/tools.py:trouble", f"{folder}/tools.py:wait"]
-    loops = {name: f"{folder}/loops.py:{name}" for name in ("summarise", "broken", "stubborn", "careless")}
+    loops = {
+        name: f"{folder}/loops.py:{name}"
+        for name in ("summarise", "broken", "leaving", "flooding", "stubborn", "careless")
+    }
     limits = {"max_turns": 3, "max_parallel_calls": 2, "tool_timeout_s": 2, "max_tool_output_chars": 200}
     before = set(psutil.Process().children(recursive=True))
     async with Theatre("qwen2.5", folder, tools=tools, loops=loops, **limits).running() as stage:
@@ -202,6 +220,22 @@ async def test_a_call_that_takes_its_process_down_harms_no_other(stage, kind, ex
     assert [trajectory.failure for trajectory in found] == [""] * 3
 
 
+async def test_calls_that_never_return_leave_a_bounded_number_of_threads(folder):
+    config = AgentConfig(tools=[f"{folder}/tools.py:stuck"], tool_timeout_s=0.3)
+    tools, threads = Toolbox(config, SandboxConfig(), describe_tools(config, SandboxConfig())), []
+
+    def called(forever):
+        return tools.call_function(0, dict.fromkeys(ROW_FIELDS), "stuck", {"forever": forever})
+
+    try:
+        for count in (128, 128, 4):
+            assert all(reply.error for reply in await asyncio.gather(*(called(True) for _ in range(count))))
+            threads.append(int((await called(False)).text))
+    finally:
+        tools.stop()
+    assert threads[0] > 128 and threads[1] > 256 and threads[2] < 10
+
+
 async def test_parallel_calls_keep_their_order_and_their_limit(stage):
     (trajectory,) = await one_call_each(stage, "".join(call("wait", {"seconds": s}) for s in (0.2, 0, 0.1)))
     assert outputs(trajectory) == ["0.2", "0", "Error: only 2 call(s) are run in a turn"]
@@ -227,9 +261,16 @@ async def test_a_row_picks_a_loop_of_ones_own_which_may_start_a_new_history(stag
     assert trajectory.turns == ((5, 0.5), (10, 0)) and trajectory.last_words == "five"
 
 
+async def test_a_huge_message_ends_its_episode_without_being_tokenised_whole(stage, monkeypatch):
+    monkeypatch.setattr(ChatFormat, "opening", None)
+    trajectory = await stage.play([f"4{END}"], loop="flooding")
+    assert (trajectory.finish, trajectory.failure) == ("length", "")
+
+
 async def test_a_loop_that_raises_spoils_its_episode_alone_but_an_engines_error_is_the_runs(stage):
     trajectory = await stage.play([f"4{END}"], loop="broken")
     assert trajectory.finish == "error" and "KeyError: 'oops'" in trajectory.failure and not trajectory.blameless
+    assert "SystemExit: 0" in (await stage.play([f"4{END}"], loop="leaving")).failure
     assert "NameError" in (await stage.play([f"4{END}"] * 3, loop="careless")).failure
     with pytest.raises(IndexError):
         await stage.play([], loop="stubborn")

@@ -1,12 +1,16 @@
 import asyncio
+import os
+import signal
 
 import numpy as np
 import psutil
 import pytest
 
+from megarl.config.plugins import forget_user_code
 from megarl.config.reward import RewardConfig
 from megarl.errors import InputError
 from megarl.rewards.pool import RewardPool
+from megarl.rewards.result import Score
 from megarl.trajectory import Prompt
 
 import tiny
@@ -15,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 PROMPT = Prompt(np.zeros(1, np.int32), "sums", "6", {"index": 3})
 SOURCE = """
-import os, signal, subprocess
+import os, psutil, resource, signal, subprocess
 from neighbour import BONUS
 
 def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
@@ -40,6 +44,21 @@ def limiting(**_):
 def turns(trajectory, weight, **_):
     return {"score": weight * len(trajectory.messages), "tokens": len(trajectory.response)}
 
+LEAK = []
+
+def leaking(**_):
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20) if not LEAK else
+                                            resource.getrlimit(resource.RLIMIT_AS)[0], resource.RLIM_INFINITY))
+    LEAK.append(bytearray(40 << 20))
+    return os.getpid()
+
+def daemon(**_):
+    return int(subprocess.getoutput("setsid sleep 600 >/dev/null 2>&1 & echo $!"))
+
+def edited(**_):
+    import lazy
+    return 100 + 10 * lazy.VALUE + BONUS
+
 def narrow(solution_str):
     return 0
 """
@@ -61,7 +80,7 @@ async def scores(pool, *solutions):
 async def test_functions_are_called_as_verl_calls_them(pool):
     assert [s.value for s in await scores(pool(None), "6", "7")] == [1, 0]
     assert [s.value for s in await scores(pool("reward.py:plain", kwargs={"scale": 3}), "2 * scale")] == [6]
-    assert await scores(pool("reward.py:later"), "6") == [(0.5, {"index": 3, "same": 1}, "", "6", False)]
+    assert await scores(pool("reward.py:later"), "6") == [Score(0.5, {"index": 3, "same": 1}, answer="6")]
 
 
 async def test_scorers_start_under_any_event_loop_policy(pool, monkeypatch):
@@ -88,6 +107,49 @@ async def test_endless_scorers_are_killed_and_later_answers_scored(pool, tmp_pat
     started = set(map(int, (tmp_path / "reward.py.children").read_text().split()))
     assert len(started) == 3
     assert not [p for p in psutil.process_iter(["status"]) if p.pid in started and p.info["status"] != "zombie"]
+
+
+async def test_a_scorer_that_runs_out_of_memory_is_replaced_and_its_answer_scored(pool):
+    pids = [score.value for score in await scores(pool("reward.py:leaking", workers=1), *"abcde")]
+    assert None not in pids and pids[0] == pids[1] != pids[2] == pids[3] != pids[4]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+async def test_an_answer_whose_scorer_is_killed_or_frozen_is_scored_by_a_new_one(pool, number):
+    scorers, ask = pool("reward.py:plain", workers=1, timeout_s=1), "__import__('os').getpid()"
+    async with scorers.running():
+        first = (await scorers.score(PROMPT, ask)).value
+        os.kill(int(first), number)
+        assert (await scorers.score(PROMPT, ask)).value not in (None, first)
+    assert not psutil.pid_exists(int(first))
+
+
+async def test_a_daemon_that_a_scorer_starts_ends_with_it(pool):
+    (score,) = await scores(pool("reward.py:daemon"), "")
+    assert score.value > 1 and not psutil.pid_exists(int(score.value))
+
+
+async def test_a_new_process_gets_the_code_that_the_first_one_read(pool, tmp_path):
+    (tmp_path / "lazy.py").write_text("VALUE = 1")
+    scorers = pool("reward.py:edited", workers=2)
+    async with scorers.running():
+        assert (await scorers.score(PROMPT, "")).value == 110.5
+        (tmp_path / "reward.py").write_text(SOURCE.replace("100 + 10", "2000 + 10"))
+        (tmp_path / "neighbour.py").write_text("BONUS = 0.25")
+        (tmp_path / "lazy.py").write_text("VALUE = 22")
+        assert [s.value for s in await asyncio.gather(*(scorers.score(PROMPT, "") for _ in range(2)))] == [110.5] * 2
+    forget_user_code()
+    assert (await scores(pool("reward.py:edited"), ""))[0].value == 2220.25
+
+
+async def test_what_a_scorer_says_is_shortened_and_its_exit_is_a_failure(pool):
+    huge = "'x' * 30_000_000"
+    raised, named, left = await scores(
+        pool("reward.py:plain", workers=1), f"{{}}[{huge}]", f"{{'score': 1, 'pred': {huge}, {huge}: 2}}", "exit(0)"
+    )
+    assert len(raised.failure) < 5000 and "KeyError: 'xxx" in raised.failure and "reward.py" in raised.failure
+    assert named.value == 1 and len(named.answer) < 11_000 and [len(name) < 300 for name in named.metrics] == [True]
+    assert left.value is None and "SystemExit: 0" in left.failure
 
 
 @pytest.mark.parametrize(

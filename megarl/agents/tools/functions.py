@@ -12,10 +12,13 @@ from typing import Any
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
+from megarl.cluster.child import WornOutError
 from megarl.errors import InputError
 from megarl.trajectory import ROW_FIELDS
 
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+_MAX_STUCK_THREADS = 256
+_abandoned: list[threading.Thread] = []  # of calls that were given up, while they may still be running
 
 
 class PythonTool:
@@ -107,6 +110,9 @@ class Lane:
                 ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
             )
             self.close()
+            _abandoned[:] = filter(threading.Thread.is_alive, [*_abandoned, self._thread])
+            if len(_abandoned) > _MAX_STUCK_THREADS:
+                raise WornOutError(f"held over {_MAX_STUCK_THREADS} calls that never returned") from None
             raise
         if error is not None:
             raise error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")

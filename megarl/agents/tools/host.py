@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import traceback
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +12,9 @@ from megarl.agents.tools.built_in import TOOLS
 from megarl.agents.tools.functions import Lane, PythonTool
 from megarl.agents.tools.programs import run_program
 from megarl.agents.tools.verl_classes import VerlTool, verl_interaction
+from megarl.cluster.child import WornOutError
 from megarl.cluster.devices import usable_cores
+from megarl.cluster.tracebacks import traceback_text
 from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
 from megarl.config.plugins import built_in_or_own, load_function
 from megarl.errors import InputError, RunError
@@ -110,6 +111,8 @@ class ToolHost:
                     return self._bounded(await self._servers[name].call(name, arguments))
                 tool = self._tools[name]
                 return self._bounded(await self._invoke(session, row, tool, **tool.checked(arguments)))
+        except (MemoryError, WornOutError):
+            raise
         except (Exception, SystemExit) as error:
             late = f"it was still running after {self._config.tool_timeout_s:g} s"
             fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
@@ -161,9 +164,11 @@ class ToolHost:
         try:
             async with asyncio.timeout(self._config.tool_timeout_s) as deadline:
                 yield
-        except (Exception, SystemExit):
+        except (MemoryError, WornOutError):
+            raise
+        except (Exception, SystemExit) as error:
             late = f"it was still running after agent.tool_timeout_s={self._config.tool_timeout_s:g}"
-            raise InputError(f"{what} failed: {late if deadline.expired() else traceback.format_exc()}") from None
+            raise InputError(f"{what} failed: {late if deadline.expired() else traceback_text(error)}") from None
 
     def _bounded(self, result: Any) -> Reply:
         reply, limit = _checked(result), self._config.max_tool_output_chars

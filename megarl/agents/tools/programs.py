@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from megarl.cluster.child import die_with_parent, kill_tree
+from megarl.cluster.process_tree import die_with_parent, kill_tree
 
 _TAIL_BYTES = 2000
 _POLL_S = 0.02

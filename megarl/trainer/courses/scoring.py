@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from megarl.agents.records import Message
@@ -14,8 +14,9 @@ from megarl.errors import RunError
 from megarl.hybrid_engine.startup import Parts
 from megarl.rewards.judge import RemoteJudge, ServedJudge
 from megarl.rewards.model import RewardModel
+from megarl.rewards.outages import Patience
 from megarl.rewards.pool import RewardPool
-from megarl.rewards.terms import Score
+from megarl.rewards.result import Score
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.stopping import to_the_end
 from megarl.trajectory import Prompt, Trajectory, Turn, as_if_sampled, before_answer, prefill_of
@@ -32,14 +33,17 @@ class RuleScoring:
     tokenizer: Tokenizer
     pool: RewardPool
     judge: RemoteJudge | None
+    scorer_patience: Patience = field(default_factory=lambda: Patience("The scorer"))
+    judge_patience: Patience = field(default_factory=lambda: Patience("The judge"))
 
     async def score(self, trajectory: Trajectory) -> Score:
         config, solution = self.config, self.tokenizer.decode(trajectory.response)
         trajectory, score = _with_transcript(trajectory, self.tokenizer), Score(0.0, {})
         if config.scorer_weight or config.terms:
-            score = await self.pool.score(trajectory.prompt, solution, trajectory)
+            score = await self.scorer_patience.score(partial(self.pool.score, trajectory.prompt, solution, trajectory))
         if self.judge is not None and config.judge is not None and score.value is not None:
-            score = _plus(score, "judge", config.judge.weight, await self.judge.score(trajectory))
+            verdict = await self.judge_patience.score(partial(self.judge.score, trajectory))
+            score = _plus(score, "judge", config.judge.weight, verdict)
         return score
 
     async def try_out(self, prompts: Sequence[Prompt], notice: Callable[[str], None]) -> None:
@@ -72,9 +76,11 @@ async def running_scorers(recipe: Recipe, tokenizer: Tokenizer) -> AsyncIterator
 
 @contextlib.asynccontextmanager
 async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIterator[RuleScoring]:
-    """`running_scorers`, once they have been tried on the job's rows."""
+    """`running_scorers`, once they have been tried on the job's rows. Only then are outages waited out."""
     async with running_scorers(job.recipe, job.tokenizer) as rules:
         await rules.try_out(job.landmarks, notice)
+        for patience in (rules.scorer_patience, rules.judge_patience):
+            patience.allow(job.recipe.reward.outage_wait_s, notice)
         yield rules
 
 

@@ -1,0 +1,57 @@
+"""The text of the user's Python files as a run first read it, so that an edit during the run changes nothing.
+
+A run's processes hand `SOURCES` to those that they start, which import from it in place of the disk.
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import CodeType, ModuleType
+
+SOURCES: dict[str, bytes] = {}  # by absolute path
+_MEGARL = str(Path(__file__).parents[1])
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _MEGARL)
+
+
+class KeptSourceLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        path = os.path.abspath(self.path)
+        if path not in SOURCES:
+            SOURCES[path] = Path(path).read_bytes()
+        return compile(SOURCES[path], self.path, "exec", dont_inherit=True)
+
+
+class _NeighbourFinder(importlib.abc.MetaPathFinder):
+    """Finds modules where Python would, and has those in the user's folders loaded from `SOURCES`."""
+
+    def __init__(self) -> None:
+        self.folders: set[Path] = set()
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path, target)
+        if spec is None or type(spec.loader) is not importlib.machinery.SourceFileLoader:
+            return None
+        file = Path(spec.loader.path).absolute()
+        if any(map(file.is_relative_to, _LIBRARIES)) or not any(map(file.is_relative_to, self.folders)):
+            return None
+        spec.loader = KeptSourceLoader(fullname, spec.loader.path)
+        return spec
+
+
+_finder = _NeighbourFinder()
+
+
+def import_neighbours_from(folders: Iterable[Path]) -> None:
+    """Puts these folders at the end of Python's path. What is imported from them is kept in `SOURCES` too."""
+    for folder in folders:
+        sys.path.append(str(folder))
+        _finder.folders.add(folder.absolute())
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _finder)

@@ -1,0 +1,107 @@
+"""Telling a scorer's outage from an answer that it cannot score, and waiting the outage out."""
+
+import asyncio
+import math
+import random
+import re
+import socket
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+from megarl.rewards.result import Outage, Score
+
+Attempt = Callable[[], Awaitable[Score]]
+
+_FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
+_BUSY_STATUSES = (429, 502, 503, 504)
+# requests, urllib3, httpx, aiohttp, openai and redis each have classes of their own, which they name alike.
+_NO_CONNECTION = re.compile(r"Connect(ion)?(Error|Timeout)|NetworkError|RemoteProtocolError|ServiceUnavailable")
+
+
+def outage_of(error: BaseException) -> Outage | None:
+    """What an exception, or one that it was raised from, says of a service that the scorer uses."""
+    found: Outage | None = None
+    for link in _chain(error):
+        status, names = _http_status(link), " ".join(kind.__name__ for kind in type(link).__mro__)
+        if "APITimeoutError" in names:  # which the `openai` client counts among its connection errors
+            return "possible"
+        if status in _BUSY_STATUSES or isinstance(link, socket.gaierror) or _NO_CONNECTION.search(names):
+            return "certain"
+        if (status or 0) >= 500 or (status is None and (isinstance(link, OSError) or "Timeout" in names)):
+            found = "possible"
+    return found
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__ or error.__context__
+
+
+def _http_status(error: BaseException) -> int | None:
+    holders = error, getattr(error, "response", None)
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((status for status in found if isinstance(status, int)), None)
+
+
+def growing_waits() -> Iterator[float]:
+    """Seconds between tries. They are spread out, so that waiting requests do not all return together."""
+    wait_s = _FIRST_WAIT_S
+    while True:
+        yield wait_s * random.uniform(0.5, 1)
+        wait_s = min(2 * wait_s, LONGEST_WAIT_S)
+
+
+class Patience:
+    """Scores through one scorer or judge, and tries again while that is out of service. At first it allows no wait."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._limit_s = name, 0.0
+        self._known_good: Attempt | None = None  # of the latest answer that got a score
+        self._down_since = math.inf  # the first sign of an outage since then
+        self._waiting = 0
+
+    def allow(self, limit_s: float, notice: Callable[[str], None]) -> None:
+        self._limit_s, self._notice = limit_s, notice
+
+    async def score(self, attempt: Attempt) -> Score:
+        score = await attempt()
+        if score.outage and self._limit_s:
+            if await self._is_down(score):
+                score = await self._wait(attempt, score)
+            elif score.raised:  # the service may have come back just now
+                score = await attempt()
+        if score.value is not None:
+            self._known_good, self._down_since = attempt, math.inf
+        return score
+
+    async def _is_down(self, failed: Score) -> bool:
+        """A time-out or a server's error may be one answer's own, unless an answer that had a score now fails too."""
+        if failed.outage == "certain":
+            return True
+        return self._known_good is not None and (await self._known_good()).outage is not None
+
+    async def _wait(self, attempt: Attempt, score: Score) -> Score:
+        """All answers share one deadline, or a service that stays down would cost each of them the whole wait."""
+        self._down_since = min(self._down_since, time.monotonic())
+        deadline, waits = self._down_since + self._limit_s, growing_waits()
+        if not self._waiting and time.monotonic() < deadline:
+            cause = score.failure.strip().splitlines()[-1]
+            self._notice(
+                f"{self._name} seems down, and is tried again for reward.outage_wait_s={self._limit_s:g}: {cause}"
+            )
+        self._waiting += 1
+        try:
+            while (left_s := deadline - time.monotonic()) > 0:
+                await asyncio.sleep(min(next(waits), left_s))
+                if (score := await attempt()).outage and not await self._is_down(score):
+                    return await attempt()
+                if not score.outage:
+                    if self._waiting == 1:
+                        self._notice(f"{self._name} is back")
+                    return score
+        finally:
+            self._waiting -= 1
+        return score._replace(failure=f"{score.failure}\nIt was down for all of reward.outage_wait_s={self._limit_s:g}")
