@@ -1,6 +1,5 @@
 """Training from Python. Import these names from `megarl`."""
 
-import asyncio
 import os
 import time
 from collections.abc import Mapping
@@ -9,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.cli.signals import saving_before_fatal_signals
 from megarl.cli.view import Lines
 from megarl.config.secrets import hiding_in_errors
 from megarl.report.files import metric_lines
 from megarl.trainer.commands import load, prepared
 from megarl.trainer.progress import Progress
-from megarl.trainer.stopping import Stop
+from megarl.trainer.stopping import Stop, run_without_exits
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ def train(
     loaded = load(recipe if isinstance(recipe, Mapping) else os.fspath(recipe), overrides, "train")
     stop = Stop(time.time())
     work = prepared(loaded, "train", Lines() if progress is None else progress, stop)
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own already has an event loop
+    # A notebook's own thread already has an event loop.
+    with saving_before_fatal_signals(stop), ThreadPoolExecutor(1) as thread:
         try:
-            thread.submit(asyncio.run, work).result()
+            thread.submit(run_without_exits, work).result()
         except KeyboardInterrupt:
             stop.request("SIGINT")
             raise

@@ -142,16 +142,15 @@ def _start(recipe: "Recipe", command: "Command") -> None:
 
 
 def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> None:
-    import asyncio
-
     from megarl.cli.view import open_view
     from megarl.trainer.commands import prepared
+    from megarl.trainer.stopping import run_without_exits
 
     with open_view() as view:
         view.phase("loading the data and the model")
         work = prepared(recipe, command, view, signals.stop)
         signals.working = True
-        asyncio.run(work)
+        run_without_exits(work)
 
 
 def main() -> None:

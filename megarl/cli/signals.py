@@ -1,12 +1,14 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C: the first stops the run in order, and the second ends it at once."""
+"""SIGTERM, SIGUSR1, SIGHUP and Ctrl-C: the first stops the run in order, and the second ends it at once."""
 
 import contextlib
 import os
 import signal
+import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn, Self
 
-from megarl.cluster.signals import STOP_SIGNALS
+from megarl.cluster.signals import STOP_SIGNALS, is_under_nohup
 from megarl.trainer.stopping import Stop
 
 _SAME_SIGNAL_S = 0.02  # `timeout` signals its child and then its whole group, so one request may arrive twice
@@ -24,7 +26,8 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+            if not is_under_nohup(number):
+                signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,8 +44,32 @@ class StopSignals:
             hint = ". A second signal exits at once" if self._second_exits else ""
             _say(f"{name}: {'saving and ' if self._resumable else ''}stopping{hint}")
             self.stop.request(name)
+        elif number == signal.SIGHUP:  # a closing terminal sends several, and none is a wish to lose the step
+            return
         elif self._second_exits and time.monotonic() - self._first > _SAME_SIGNAL_S:
             _leave(f"error: ended at once by a second signal, {name}", 1)
+
+
+@contextlib.contextmanager
+def saving_before_fatal_signals(stop: Stop) -> Iterator[None]:
+    """For a run inside a user's program. A signal that would end the program stops the run, and ends it afterwards."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    fatal = [number for number in STOP_SIGNALS if on_main_thread and signal.getsignal(number) == signal.SIG_DFL]
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        stop.request(signal.Signals(number).name)
+
+    for number in fatal:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _say(message: str) -> None:

@@ -6,7 +6,12 @@ import signal
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+def is_under_nohup(number: int) -> bool:
+    """Whether this is SIGHUP, and the user has asked for the run to outlive its terminal."""
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
 
 
 @contextlib.contextmanager

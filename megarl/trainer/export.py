@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
+from megarl.errors import RunError
 from megarl.training.group import LearnerGroup
 from megarl.training.learner import Learner, LearnerSpec
 from megarl.training.world import World
@@ -49,7 +51,10 @@ class FileWriter:
             unpack(exchange.inbox(index).data, step.unpack, tensors)
         if path is not None:
             tensors = tensors if adapter else _as_stored(spec, tensors)
-            save_file(tensors, path, metadata={"format": "pt"})
+            try:
+                save_file(tensors, path, metadata={"format": "pt"})
+            except SafetensorError as error:  # its form of a full disk
+                raise RunError(f"cannot write {path.name}: {error}") from None
         return list(tensors)
 
 
@@ -64,10 +69,19 @@ def _as_stored(spec: LearnerSpec, tensors: dict[str, torch.Tensor]) -> dict[str,
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """The folder appears only when it is whole."""
-    spec, lora, itemsize = actor.spec, actor.spec.config.lora, getattr(torch, actor.spec.dtype).itemsize
-    model, partial = spec.architecture.in_words(itemsize), folder.with_name(f".{folder.name}.partial")
+    partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
+    try:
+        await _fill(partial, actor, cluster, file_bytes)
+        publish_folder(partial, folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+async def _fill(partial: Path, actor: LearnerGroup, cluster: ClusterConfig, file_bytes: int) -> None:
+    spec, lora, itemsize = actor.spec, actor.spec.config.lora, getattr(torch, actor.spec.dtype).itemsize
+    model = spec.architecture.in_words(itemsize)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
     sources = trainer_layouts(model, len(writers.workers), spec.config)
     bucket = int(cluster.bucket_mib * 2**20) // itemsize
@@ -83,7 +97,6 @@ async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path
         await _write(writers, spec.saved, [held[base] for base in sources], files, place, bucket)
         write_adapter_settings(spec, place)
         copy_companions(spec.model, place)
-    publish_folder(partial, folder)
 
 
 def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:

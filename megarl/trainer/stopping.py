@@ -5,12 +5,13 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import TypeVar
 
 import psutil
 
-from megarl.errors import Stopped
+from megarl.cluster.tracebacks import traceback_text
+from megarl.errors import RunError, Stopped
 
 R = TypeVar("R")
 _OUT_OF_TIME = "the time limit"
@@ -92,3 +93,19 @@ async def to_the_end(work: Awaitable[R]) -> R:
     except asyncio.CancelledError:
         await task
         raise
+
+
+def run_without_exits(work: Coroutine[None, None, None]) -> None:
+    """`asyncio.run`, where a `sys.exit` in the user's code is an error like any other.
+
+    asyncio would leave the event loop at once, and the command would end with that status, which is often 0.
+    """
+    with asyncio.Runner() as runner:
+        task = runner.get_loop().create_task(work)
+        while not task.done():
+            with contextlib.suppress(SystemExit):  # it also reaches whoever awaits the task that raised it
+                runner.get_loop().run_until_complete(task)
+    try:
+        task.result()
+    except SystemExit as error:
+        raise RunError(f"the run's code called sys.exit:\n{traceback_text(error)}") from None

@@ -16,7 +16,6 @@ from megarl.trainer.checkpoints.folder import Checkpoint
 from megarl.trainer.checkpoints.manifest import Experiment, RunState
 from megarl.trainer.checkpoints.saving import Checkpoints
 from megarl.trainer.courses.interface import Course
-from megarl.trainer.export import export_actor
 from megarl.trainer.logs.prometheus import Monitor
 from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.loop import Trainer
@@ -77,11 +76,6 @@ class Supervisor:
                 await trainer.run(state)
             finally:
                 self._progressed |= checkpoints.step > state.step
-            checkpoints.prune()  # now that the last step has its validation
-            self.progress.phase("writing the model")
-            await course.devices.reclaim("weights")
-            with self.folder.new_model(self.experiment.steps) as path:
-                await export_actor(course.trained[0], self.recipe.cluster, path)
         self.progress.notice(f"Done. The trained model is in {self.folder.model}, and {REPORT} is beside it")
 
     async def _resume(self, checkpoints: Checkpoints, candidates: Iterator[Checkpoint]) -> RunState:

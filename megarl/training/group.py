@@ -25,6 +25,7 @@ class LearnerGroup:
         self, spec: LearnerSpec, world: WorkerGroup[World], ranks: WorkerGroup[Learner], peak_flops: float, packs: bool
     ) -> None:
         self._packs = packs
+        self.updates_begun = 0
         self.spec, self.world, self.ranks, self.peak_flops = spec, world, ranks, peak_flops
         devices, parallel = len(ranks.workers), spec.config.parallel
         self._places = [megatron_coordinates(rank, devices, parallel) for rank in range(devices)]
@@ -69,12 +70,18 @@ class LearnerGroup:
             updates = [*updates[:first], *[await self.with_old_log_probs(later) for later in updates[first:]]]
         reports, flops = [], 0.0
         for shares in [self._split(update) for update in updates] * passes:
+            self.updates_begun += 1
             replies = await self.ranks.scatter(Learner.update, [(own, objective, lr) for own in self._by_rank(shares)])
             reports.append([replies[rank] for rank in self._speakers])
             flops += sum(update_flops(self.spec.architecture, share, self.spec.trains_weights) for share in shares)
         seconds = time.perf_counter() - started
         speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
         return merged_metrics(role, reports) | {f"{role}/lr": lr} | speed
+
+    async def unchanged_since(self, updates_begun: int) -> bool:
+        """Whether the weights are as they were at that count. It raises if any rank is lost."""
+        stepped = any(await self.ranks.call(Learner.last_update_stepped))
+        return self.updates_begun == updates_begun or (self.updates_begun == updates_begun + 1 and not stepped)
 
     def _split(self, batch: Sequence[Trajectory]) -> list[list[MicroBatch]]:
         cap, parallel = self.spec.config.max_tokens_per_microbatch, self.spec.config.parallel

@@ -82,6 +82,7 @@ class Learner(ABC):
 
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
+        self._stepped = False  # the latest update got as far as changing the weights
         self._offloaders: dict[Part, Offloader] = {
             "weights": Offloader(not spec.trains_weights),
             "optimizer": Offloader(),
@@ -134,6 +135,7 @@ class Learner(ABC):
 
     def update(self, micro_batches: Sequence[MicroBatch], objective: Objective, lr: float) -> Totals:
         """One optimizer update from the sum of all ranks' weighted losses."""
+        self._stepped = False
         self._check_present("weights", "optimizer")
         tally = Tally()
 
@@ -150,8 +152,13 @@ class Learner(ABC):
         grad_norm = self.trained.grad_norm()
         if math.isfinite(grad_norm):
             limit = self.spec.config.optimizer.max_grad_norm or math.inf
+            self._stepped = True
             self.trained.step(lr, min(limit / (grad_norm + 1e-6), 1.0))
         return tally.totals(grad_norm, overall)
+
+    def last_update_stepped(self) -> bool:
+        """False if the latest update was skipped, or failed before the optimizer's step."""
+        return self._stepped
 
     def offload(self, part: Part) -> None:
         """As much of it as the recipe offloads. Gradients are dropped, since each update begins by zeroing them."""

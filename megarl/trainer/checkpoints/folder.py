@@ -5,7 +5,7 @@ import itertools
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,17 +79,22 @@ class CheckpointFolder:
         publish_folder(partial, final := self.path / f"step_{manifest.state.step}")
         return final
 
-    def prune(self, last: int, best: int, scores: Mapping[int, float]) -> None:
-        """Keep the `last` newest, and the `best` with the highest scores. One that is not whole counts as neither."""
+    def prune(self, last: int, best: int, scores: Mapping[int, float], spared: Container[int] = ()) -> None:
+        """Keep the `last` newest, and the `best` with the highest scores. One that is not whole counts as neither.
+
+        An extra checkpoint stays while it is the newest, or fills a place among the `last` that would be empty.
+        """
         found, whole = {}, []
         for step, path in self.steps().items():
             with contextlib.suppress(DamagedError):
                 found[step] = Checkpoint(path, read_manifest(path))
                 check_files(path, found[step].manifest)
                 whole.append(step)
-        ranked = sorted((step for step in whole if step in scores), key=scores.__getitem__, reverse=True)
-        for step in found.keys() - whole[:last] - set(ranked[:best]):
-            if whole and step < whole[0]:
+        regular = [step for step in whole if not found[step].manifest.extra]
+        ranked = sorted((step for step in regular if step in scores), key=scores.__getitem__, reverse=True)
+        kept = {*[*regular, *(step for step in whole if step not in regular)][:last], *ranked[:best]}
+        for step in found.keys() - kept:
+            if whole and step < whole[0] and (step not in spared or found[step].manifest.extra):
                 _remove(found[step])
 
 

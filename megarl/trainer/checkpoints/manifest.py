@@ -12,6 +12,7 @@ from megarl.errors import DamagedError
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 EXPORT = "hf"  # a resume does not need it, so a user may move it away
+_MAX_BYTES = 256 << 20  # a sampler's state may have a number for each of millions of rows
 
 
 class _Record(BaseModel):
@@ -49,6 +50,7 @@ class Manifest(_Record):
     state: RunState
     updates: dict[str, int]  # Adam's count, by role
     experiment: Experiment
+    extra: bool = False  # saved by the clock or after a failure, so it takes no other checkpoint's place
     files: dict[str, StoredFile] = {}
 
 
@@ -63,6 +65,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST
     try:
+        if file.stat().st_size > _MAX_BYTES:
+            raise DamagedError(f"{file} is over the limit of {_MAX_BYTES >> 20} MiB")
         content = json.loads(file.read_bytes())
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise DamagedError(

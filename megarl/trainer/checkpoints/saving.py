@@ -43,7 +43,8 @@ class Checkpoints:
         self._recipe, self._experiment, self._folder, self._roles = recipe, experiment, folder, roles
         self._notice = notice
         self._pending: asyncio.Task[None] | None = None
-        self.step = 0  # of the newest that was loaded or begun
+        self.step = 0  # of the newest that was loaded or begun, and has not failed
+        self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest that is whole
         shapes = [shape for group, _ in roles.values() for shape in group.spec.saved.tensors().values()]
         self.save_s = sum(map(math.prod, shapes)) * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / recipe.cluster.nodes
 
@@ -71,14 +72,19 @@ class Checkpoints:
         for role, (group, ranks) in self._roles.items():
             async with _on_devices(group):
                 await ranks.call(StateFiles.load, checkpoint.path / role, checkpoint.manifest.updates[role])
-        self.step = checkpoint.manifest.state.step
+        self.step = self._saved_step = checkpoint.manifest.state.step
 
     def is_due(self, step: int) -> bool:
         """Once there is any checkpoint, the last step needs one, or a finished run would look like a stopped one."""
         every = self._recipe.run.save_every
         return bool(every or self.step) if step == self._experiment.steps else bool(every and step % every == 0)
 
-    async def save(self, state: RunState, in_background: bool) -> None:
+    def is_due_by_the_clock(self) -> bool:
+        """The time counts from the end of the last save, so that slow saves do not follow each other at once."""
+        run, idle = self._recipe.run, self._pending is None
+        return bool(run.save_every) and idle and time.monotonic() - self._saved_at >= (run.save_interval_s or math.inf)
+
+    async def save(self, state: RunState, in_background: bool, extra: bool = False) -> None:
         """Returns once the models may change again. `finish` waits for the rest."""
         await self.finish()
         started, run, cluster = time.perf_counter(), self._recipe.run, self._recipe.cluster
@@ -93,7 +99,7 @@ class Checkpoints:
                     updates[role] = max(await ranks.call(StateFiles.begin_save, partial / role, *options))
             if run.save_hf:
                 await export_actor(self._roles["actor"][0], cluster, partial / EXPORT)
-        manifest = Manifest(state=state, updates=updates, experiment=self._experiment)
+        manifest = Manifest(state=state, updates=updates, experiment=self._experiment, extra=extra)
         self.step, self._pending = state.step, asyncio.create_task(self._complete(partial, manifest, started))
 
     def raise_failure(self) -> None:
@@ -110,10 +116,13 @@ class Checkpoints:
     async def salvage(self) -> None:
         """After a failure elsewhere, give the save under way its chance. A rank may be stuck, so not for ever."""
         if self._pending is not None:
+            pending, self._pending = self._pending, None
             try:
-                await asyncio.wait_for(self._pending, 2 * self.save_s + 30)
+                if not pending.cancelled():
+                    await asyncio.wait_for(pending, 2 * self.save_s + 30)
             except (RunError, TimeoutError) as error:
                 self._notice(str(error) or f"Gave up on the checkpoint of step {self.step}")
+        self.step = self._saved_step
 
     def prune(self) -> None:
         run, rows = self._recipe.run, self._folder.read_metrics()
@@ -122,8 +131,10 @@ class Checkpoints:
             hint = did_you_mean(run.best_metric or "", {name for row in rows.values() for name in row})
             self._notice(f"Pruning nothing: no step has run.best_metric={run.best_metric}{hint}")
             return
+        # A checkpoint whose metrics are lost may be the best one.
+        unranked = self._folder.checkpoints.steps().keys() - rows.keys() if run.keep_best else ()
         try:
-            self._folder.checkpoints.prune(run.keep_checkpoints, run.keep_best, scores)
+            self._folder.checkpoints.prune(run.keep_checkpoints, run.keep_best, scores, unranked)
         except OSError as error:
             self._notice(f"Could not remove an old checkpoint: {error}")
 
@@ -132,6 +143,7 @@ class Checkpoints:
             chunks = {role: await ranks.call(StateFiles.finish_save) for role, (_, ranks) in self._roles.items()}
             final = await to_the_end(asyncio.to_thread(self._commit, partial, manifest, chunks))
         self.save_s = time.perf_counter() - started
+        self._saved_step, self._saved_at = manifest.state.step, time.monotonic()
         self._notice(f"Saved {final}")
         await to_the_end(asyncio.to_thread(self.prune))
 
