@@ -24,6 +24,12 @@ class Footprint:
     shared_memory: set[Path]
     folders: set[Path]
 
+    def merged(self, later: "Footprint") -> "Footprint":
+        """A later footprint lacks the files and the orphans of any descendant that has died since."""
+        return Footprint(
+            self.processes | later.processes, self.shared_memory | later.shared_memory, self.folders | later.folders
+        )
+
 
 def note_temporary_folder(folder: Path) -> None:
     """Make a folder part of this process's footprint."""

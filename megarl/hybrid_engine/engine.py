@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from megarl.cluster.workers import WorkerGroup, cancel_all, together
-from megarl.errors import RunError, WorkerLostError
+from megarl.errors import RunError, Stopped, WorkerLostError
 from megarl.hybrid_engine.replicas import Replicas
 from megarl.hybrid_engine.sender import Sender
 from megarl.rollout.engine import Engine
@@ -72,6 +72,8 @@ class HybridEngine:
         self.version = -1  # of the weights that the engines serve: the number of steps that have trained them
         self.metrics: dict[str, float] = {}  # of the latest publication
         self.probe: Request | None = None  # in split placement: what each replica answers at once with new weights
+        # It may raise Stopped, while a publication waits for a new replica. That can outlast a job's last warning.
+        self.raise_if_stopping: Callable[[], None] = lambda: None
         self._probed: list[Stretch] = []
         self._actors_pool, self._reward_pool = asyncio.Lock(), asyncio.Lock()
         self._publishing = asyncio.Lock()
@@ -202,7 +204,7 @@ class HybridEngine:
         making_room = not self.options.split and not self._replicas.complete
         if making_room:
             await _offload(self.actor, "weights")
-        await self._replicas.admit_replacements()
+        await self._replicas.admit_replacements(self.raise_if_stopping)
         if making_room:
             await _restore(self.actor, "weights")
 
@@ -235,6 +237,8 @@ class HybridEngine:
             try:
                 await _restore(self.actor, "weights")
                 await self._publish(self.version)
+            except Stopped:
+                return  # the same stop cancels the requests
             except Exception as error:
                 self._replicas.refuse(EnginesLostError(str(error)) if isinstance(error, WorkerLostError) else error)
 

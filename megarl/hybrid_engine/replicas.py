@@ -14,6 +14,7 @@ from megarl.rollout.router import Roster, Router
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 _LAST_SLEEP_TIMEOUT_S = 15
+_STOP_CHECK_INTERVAL_S = 0.5
 
 
 class Replicas:
@@ -58,14 +59,15 @@ class Replicas:
             await place.wait_until_ended()
         return [replies[number] for number in sorted(replies)]
 
-    async def admit_replacements(self) -> None:
+    async def admit_replacements(self, raise_if_stopping: Callable[[], None]) -> None:
         """Shared devices must have room for an engine to start. Raises WorkerLostError if one cannot be replaced.
 
         On devices of their own, replacements that are still starting are waited for only if no replica is running.
         """
         starting = [place.replace() for place in self._places if place.worker is None]
         if starting and (self._shared or not self._started()):
-            await asyncio.wait(starting)
+            while (await asyncio.wait(starting, timeout=_STOP_CHECK_INTERVAL_S))[1]:
+                raise_if_stopping()
         for place in self._places:
             place.raise_failure()
         self._members = self._started()

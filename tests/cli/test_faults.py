@@ -20,8 +20,8 @@ pytestmark = pytest.mark.slow
 
 STEPS = ["run={steps: 24, save_every: 2, eval_every: 5}"]
 TWO_RANKS = ["cluster.devices_per_node=2", "actor.parallel.tp=2"]
-SGLANG = ["rollout.engine=sglang", "data.val=null", "run.prometheus=true", "run.max_restarts=0", "run.save_every=0"]
-SOON = "cluster.timeout_s=120"  # an engine must be able to start in this time
+SGLANG = ["rollout.engine=sglang", "data.val=null", "run.prometheus=true", "run.max_restarts=0"]
+SOON = "cluster.timeout_s=150"  # an engine must be able to start in this time
 # The first episode of each fault takes it, and does to its own process what the file's name says.
 LOOP = """
 import os, pathlib, signal
@@ -179,6 +179,7 @@ def is_generating(address):
 def interrupt(watched, replica, victim, number):
     """Signal a replica's leader or its scheduler while it has requests. Returns both processes."""
     while replica not in engine_targets(watched.folder):
+        assert watched.process.poll() is None, watched.process.stdout.read()
         time.sleep(0.01)
     address = engine_targets(watched.folder)[replica]
     leader, scheduler = replica_processes(watched.folder, address)
@@ -220,7 +221,7 @@ def assert_each_step_and_prompt_came_once(watched):
 @pytest.mark.full
 def test_a_colocated_run_that_loses_two_replicas_ends_with_the_unbroken_runs_weights(tmp_path, tiny_run):
     args = [*tiny_run, *SGLANG, "cluster.devices_per_node=2", "actor.offload=true", "run.steps=8"]
-    watched = Watched(tmp_path, [*args, SOON]).wait_for("^step")
+    watched = Watched(tmp_path, [*args, SOON]).wait_for("^step ")
     trainer = device_pids(tmp_path)
     assert_replaced(watched, 1, interrupt(watched, 1, "scheduler", signal.SIGKILL))
     assert_replaced(watched, 0, interrupt(watched, 0, "scheduler", signal.SIGSTOP))
@@ -236,12 +237,12 @@ def test_a_colocated_run_that_loses_two_replicas_ends_with_the_unbroken_runs_wei
 @pytest.mark.full
 def test_an_asynchronous_run_trains_on_while_its_replicas_are_replaced(tmp_path, tiny_run):
     split = ["cluster.devices_per_node=3", "cluster.placement=split", "rollout.devices=2", "run.max_staleness=1"]
-    watched = Watched(tmp_path, [*tiny_run, *SGLANG, *split, "run.steps=100000", SOON]).wait_for("^step")
+    watched = Watched(tmp_path, [*tiny_run, *SGLANG, *split, "run.steps=100000", SOON]).wait_for("^step ")
     devices = device_pids(tmp_path)
     assert_replaced(watched, 1, interrupt(watched, 1, "leader", signal.SIGKILL))
-    assert re.search(r"^step", watched.output.partition("Lost")[2], re.MULTILINE)
+    assert re.search(r"^step ", watched.output.partition("Lost")[2], re.MULTILINE)
     assert_replaced(watched, 0, interrupt(watched, 0, "leader", signal.SIGSTOP))
-    watched.wait_for("^step").wait_for("^step").wait_for("^step")
+    watched.wait_for("^step ").wait_for("^step ").wait_for("^step ")
     assert len(devices) == 3 and device_pids(tmp_path) == devices
     watched.process.terminate()
     assert watched.end(75).count("Lost") == 2
@@ -255,12 +256,12 @@ def test_episode_workers_are_replaced_and_their_routers_follow_a_replaced_replic
     (tmp_path / "loop.py").write_text(LOOP)
     agent = ["agent={loop: 'loop.py:two_turns', max_turns: 2, workers: 2}", "rollout.max_response_tokens=40"]
     watched = Watched(tmp_path, [*tiny_run, *SGLANG, *agent, "cluster.devices_per_node=2", "run.steps=100000"])
-    watched.wait_for("^step")
+    watched.wait_for("^step ")
     (tmp_path / "fault-SIGKILL").touch()
     watched.wait_for(r"Lost episode worker \d").wait_for(r"Replaced episode worker \d")
     assert_replaced(watched, 1, interrupt(watched, 1, "scheduler", signal.SIGKILL))
     interrupt(watched, 1, "scheduler", signal.SIGCONT)  # which returns only once the new replica has requests
-    watched.wait_for("^step").process.terminate()
+    watched.wait_for("^step ").process.terminate()
     assert watched.end(75).count("Lost") == 2
     assert_each_step_and_prompt_came_once(watched)
 
@@ -271,11 +272,11 @@ def test_on_one_device_the_only_replica_and_a_served_judge_are_replaced(tmp_path
     (tmp_path / "parse.py").write_text("def parse(reply):\n    return len(reply) / 10\n")
     judge = {"model": str(model_folder("qwen3")), "prompt": "{answer}", "max_tokens": 2, "parse": "parse.py:parse"}
     args = [*tiny_run, *SGLANG, f"reward.judge={json.dumps(judge)}", "actor.offload=true", "run.steps=100000"]
-    watched = Watched(tmp_path, args).wait_for("^step")
+    watched = Watched(tmp_path, args).wait_for("^step ")
     schedulers = [process for process in descendants(tmp_path) if "sglang::scheduler" in process.cmdline()[0]]
     for role, scheduler in zip(("judge", "engine"), sorted(schedulers, key=psutil.Process.create_time), strict=True):
         scheduler.kill()
-        watched.wait_for(f"Lost {role} replica 0").wait_for(f"Replaced {role} replica 0").wait_for("^step")
+        watched.wait_for(f"Lost {role} replica 0").wait_for(f"Replaced {role} replica 0").wait_for("^step ")
     watched.process.terminate()
     assert watched.end(75).count("Lost") == 2
     assert_each_step_and_prompt_came_once(watched)

@@ -14,7 +14,7 @@ from megarl.agents.single_turn import Episode, single_turn
 from megarl.algorithms.algorithm import Algorithm
 from megarl.cluster.workers import Worker
 from megarl.config.schema import AlgorithmConfig
-from megarl.errors import RunError
+from megarl.errors import RunError, Stopped
 from megarl.hybrid_engine.startup import Parts
 from megarl.rollout.engine import Engine
 from megarl.training.learner import Learner
@@ -96,6 +96,14 @@ async def serving(cluster, folder, engine, devices, split=0):
     async with rigs.parts_on(cluster, devices, spec, engine, split=split, notice=notices.append) as parts:
         await parts.hybrid_engine.publish()
         yield Rig(parts, notices)
+
+
+def is_spawned(process):
+    """Whether an engine's library started it, and it is still importing."""
+    try:
+        return "--multiprocessing-fork" in process.cmdline()
+    except psutil.NoSuchProcess:
+        return False
 
 
 def responses(batch):
@@ -185,6 +193,24 @@ class TestColocated:
         await rig.parts.actor.ranks.call(Learner.require, "weights", "optimizer")
         frozen.assert_gone()
         assert all(not awake for _, awake in await rig.hybrid.engines.call(Engine.status))
+
+    @pytest.mark.full
+    async def test_a_stop_does_not_wait_for_a_replica_that_is_starting(self, rig):
+        def spawned():
+            return {child for child in psutil.Process().children(recursive=True) if is_spawned(child)}
+
+        def stop_once_it_has_children():
+            starting.update(spawned() - before)
+            if starting:
+                raise Stopped("a signal")
+
+        before, starting = spawned(), set()
+        rig.hybrid.raise_if_stopping = stop_once_it_has_children
+        with pytest.raises(Stopped):
+            await rig.hybrid.publish()
+        await rig.hybrid.reclaim("weights", "optimizer")
+        await rig.parts.actor.ranks.call(Learner.require, "weights", "optimizer")
+        assert not any(rigs.is_running(process.pid) for process in starting)
 
 
 @pytest.mark.full

@@ -138,7 +138,8 @@ class _FurtherProcess(_RayProcess):
                 raise WorkerLostError(f"{self.name} was killed, but its processes {left} have not ended")
 
     async def _survey(self) -> None:
-        self._footprint = await self.request_aside("survey")
+        found: Footprint = await self.request_aside("survey")
+        self._footprint = self._footprint.merged(found) if self._footprint else found
 
 
 class RayCluster(Cluster):

@@ -34,6 +34,7 @@ async def run_rl(job: Job, progress: Progress, stop: Stop) -> None:
     @contextlib.asynccontextmanager
     async def start(resuming: bool) -> AsyncIterator[Course]:
         async with _workers(job.resuming() if resuming else job, rewards, progress) as (parts, experience):
+            parts.hybrid_engine.raise_if_stopping = stop.raise_if_due
             yield _Reinforcement(job, parts, experience, folder)
 
     async with open_rule_scoring(job, progress.notice) as rewards:
