@@ -91,8 +91,7 @@ class Rank:
         head = 0.0
         if self.stage == self.parallel.pp - 1:
             logits, most = 0 if model.scalar_head else rows * table, HEAD_CHUNK[work.device]
-            following = min(max(logits - most, 0), most)  # in the run's type, and then in fp32
-            head = 8 * min(logits, most) + (4 if self.itemsize == 4 else 6) * following
+            head = min(logits, most) * (4 + self.itemsize if work.device == "cuda" else 8)  # with their gradient
             if not work.savings.chunked_head:  # all logits and their log-softmax in fp32, and what entropy needs
                 head = _WHOLE_HEAD_BYTES * logits
             head += rows * model.hidden * (8 + 2 * self.itemsize)

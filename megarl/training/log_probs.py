@@ -1,6 +1,5 @@
 """The heads: values, or log-probs and entropy a slice of the vocabulary at a time, so that full logits never exist."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megarl.data.packing import HEAD_CHUNK
+from megarl.training.kernels import kernels_for
 
 
 class ValueHead(nn.Linear):
@@ -40,20 +40,12 @@ def log_probs_and_entropy(
     return result
 
 
-def _chunks(hidden: Tensor, weight: Tensor, temperature: float, shard: VocabShard) -> Iterator[tuple[slice, Tensor]]:
-    """Row ranges of the head, each with its fp32 logits [tokens, rows]."""
+def _chunks(hidden: Tensor, shard: VocabShard) -> list[slice]:
+    """The ranges of the head's rows whose logits exist together."""
     width = max((shard.chunk_elements or HEAD_CHUNK[hidden.device.type]) // max(len(hidden), 1), 1)
     if width > 128:
         width -= width % 128  # GPU matrix kernels are fast on aligned sizes only
-    for start in range(0, shard.size, width):
-        rows = slice(start, min(start + width, shard.size))
-        yield rows, (hidden @ weight[rows].T).float().div_(temperature)
-
-
-def _columns(labels: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-    """Each label's column in a chunk, [tokens, 1], and whether it falls in that chunk at all, [tokens]."""
-    inside = (labels >= rows.start) & (labels < rows.stop)
-    return ((labels - rows.start) * inside)[:, None], inside
+    return [slice(start, min(start + width, shard.size)) for start in range(0, shard.size, width)]
 
 
 def _merge(parts: Tensor) -> Tensor:
@@ -70,14 +62,11 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
     ) -> tuple[Tensor, Tensor]:
-        parts = []
-        for rows, logits in _chunks(hidden, weight, temperature, shard):
-            columns, inside = _columns(labels, rows)
-            chosen = logits.gather(1, columns)[:, 0] * inside
-            peak = logits.amax(1)
-            masses = logits.sub_(peak[:, None]).exp()
-            mass = masses.sum(1)
-            parts.append(torch.stack([peak + mass.log(), peak + masses.mul_(logits).sum(1) / mass, chosen]))
+        kernels = kernels_for(hidden)
+        parts = [
+            kernels.logit_summary(kernels.fp32_product(hidden, weight[rows].T), labels - rows.start, temperature)
+            for rows in _chunks(hidden, shard)
+        ]
         summary = _merge(torch.stack(parts))
         if shard.group is not None and shard.group.size() > 1:
             gathered = [torch.empty_like(summary) for _ in range(shard.group.size())]
@@ -98,17 +87,14 @@ class _ChunkedHead(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             weight_grad = torch.empty_like(weight)
             weight_grad[ctx.shard.size :] = 0
-        for rows, logits in _chunks(hidden, weight, ctx.temperature, ctx.shard):
-            # d log_prob / dz = onehot - p, and d entropy / dz = -p (z - mean).
-            factor = -by_log_prob[:, None]
-            if by_entropy is not None:
-                factor = (logits - mean[:, None]).mul_(-by_entropy[:, None]).add_(factor)
-            logit_grad = logits.sub_(normaliser[:, None]).exp_().mul_(factor)
-            columns, inside = _columns(labels, rows)
-            logit_grad = logit_grad.scatter_add_(1, columns, (by_log_prob * inside)[:, None]).to(hidden.dtype)
+        kernels, by_token = kernels_for(hidden), (normaliser, mean, by_log_prob, by_entropy)
+        for rows in _chunks(hidden, ctx.shard):
+            logits = kernels.fp32_product(hidden, weight[rows].T)
+            logit_grad = kernels.logit_grad(logits, labels - rows.start, ctx.temperature, *by_token, hidden.dtype)
             hidden_grad += logit_grad @ weight[rows]
             if weight_grad is not None:
                 torch.mm(logit_grad.T, hidden, out=weight_grad[rows])
+            del logits, logit_grad  # before the next chunk's exist
         if ctx.shard.group is not None and ctx.shard.group.size() > 1:
             dist.all_reduce(hidden_grad, group=ctx.shard.group)
         return hidden_grad.to(hidden.dtype), weight_grad, None, None, None

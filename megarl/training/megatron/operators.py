@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+
+from megarl.training.kernels import kernels_for
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -14,7 +15,7 @@ def swiglu(both: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on [..., width], whose two halves form the pairs. `cos` and `sin` are [..., width / 2]."""
+    """RoPE on [rows, 1, heads, width], whose two halves form the pairs. `cos` and `sin` are [rows, 1, 1, width / 2]."""
     output: Tensor = _Rotate.apply(heads, cos, sin)  # type: ignore[no-untyped-call]
     return output
 
@@ -31,37 +32,24 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
         ctx.save_for_backward(both)
-        gate, up = both.chunk(2, -1)
-        return silu(gate).mul_(up)
+        return kernels_for(both).swiglu(both)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
         (both,), (grad,) = ctx.saved_tensors, grads
-        both_grad = torch.empty_like(both)
-        (gate, up), (gate_grad, up_grad) = both.chunk(2, -1), both_grad.chunk(2, -1)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
-        torch.ops.aten.silu.out(gate, out=up_grad).mul_(grad)
-        return both_grad
+        return kernels_for(both).swiglu_grad(both, grad)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(heads, cos, sin, 1)
+        return kernels_for(heads).rotate(heads, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(grads[0], cos, sin, -1), None, None
-
-
-def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    output = heads.new_empty(heads.shape)
-    (x, y), (new_x, new_y) = heads.chunk(2, -1), output.chunk(2, -1)
-    torch.mul(x, cos, out=new_x).addcmul_(y, sin, value=-direction)
-    torch.mul(y, cos, out=new_y).addcmul_(x, sin, value=direction)
-    return output
+        return kernels_for(cos).rotate(grads[0], cos, sin, -1), None, None
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -161,6 +161,13 @@ def _summing_in_fp32(product):
     return run
 
 
+def _unrounded_product(left, right, out_dtype):
+    """Only CUDA has the `mm` with an `out_dtype`."""
+    if out_dtype != torch.float32 or not left.dtype == right.dtype == torch.bfloat16:
+        raise RuntimeError("the rehearsal's `out_dtype` is for products of bf16 matrices, into fp32")
+    return left.float() @ right.float()
+
+
 def _index_add_(target, dim, index, source, **options):
     """On CUDA this and `scatter_add_` add atomically, in the tensor's type, in an order that differs in each call."""
     order = torch.randperm(len(index), generator=_races)
@@ -179,12 +186,33 @@ OPERATORS = {
     aten.histc.default: _histc,
     aten.index_add_.default: _index_add_,
     aten.scatter_add_.default: _scatter_add_,
+    aten.mm.dtype: _unrounded_product,
     **{
         variant: _summing_in_fp32(product.default)
         for product in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
         for variant in (product.default, product.out)
     },
 }
+
+
+def replace_triton_kernels(fused):
+    """By megarl's plain versions, in fp32. `tests/gpu/test_kernels.py` runs the real ones in an interpreter."""
+    from megarl.training.kernels import plain
+
+    def in_fp32(function):
+        @functools.wraps(function)
+        def run(first, *others):
+            wide = (x.float() if isinstance(x, torch.Tensor) else x for x in (first, *others))
+            return function(*wide).to(first.dtype)
+
+        return run
+
+    for function in (
+        *map(in_fp32, (plain.swiglu, plain.swiglu_grad, plain.rotate)),
+        plain.logit_summary,
+        plain.logit_grad,
+    ):
+        setattr(fused, function.__name__, kernel(function))
 
 
 def install():
