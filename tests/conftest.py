@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -148,3 +149,11 @@ def previewed(tmp_path):
         return preview(recipe, sft, 100, answer, read_all=False)
 
     return run
+
+
+@pytest.fixture
+def own_temporary_folder(monkeypatch):
+    """TMPDIR for the commands that a test starts. It is short, or Ray and SGLang would use /tmp for their sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield folder

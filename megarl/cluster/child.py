@@ -18,7 +18,6 @@ import psutil
 
 from megarl.cluster.inheritance import Inheritance
 from megarl.cluster.process_tree import END, continue_under_guard, kill_tree
-from megarl.cluster.process_tree import die_with_parent as die_with_parent
 from megarl.cluster.signals import deaf_children, stay_deaf_alone
 from megarl.cluster.tracebacks import MESSAGE_CHARS, traceback_text
 from megarl.config.secrets import hide

@@ -18,9 +18,7 @@ _temporary_folders: set[Path] = set()
 
 @dataclass(frozen=True)
 class Footprint:
-    processes: dict[
-        int, float
-    ]  # by pid, the seconds from boot to its start, which tell it from a later owner of the pid
+    processes: dict[int, float]  # each pid's start, in seconds from boot, which tells it from a later owner of the pid
     shared_memory: set[Path]
     folders: set[Path]
 

@@ -54,6 +54,6 @@ class Host:
             return await result if inspect.isawaitable(result) else result
         except (InputError, RunError):
             raise
-        except Exception as error:  # as text, since not every exception survives pickling
+        except (Exception, SystemExit) as error:  # as text, since not every exception survives pickling
             network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # torch's, for NCCL and stores
             raise (WorkerLostError if network else RunError)(traceback.format_exc().rstrip()) from error

@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from megarl.cluster.devices import DeviceKind, find_local_devices, usable_cores, worker_environment
 from megarl.cluster.host import Host
 from megarl.cluster.network import LOOPBACK
 from megarl.cluster.ray.runtime import joined_ray, private_ray
+from megarl.cluster.temporary import TemporaryFolder
 from megarl.cluster.workers import Cluster, Node, Process
 from megarl.config.schema import ClusterConfig
 
@@ -37,10 +36,10 @@ async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator
     """No process outlives the block."""
     address = ray_address(config)
     if address is None and config.devices == 1:
-        with tempfile.TemporaryDirectory(prefix="megarl-", ignore_cleanup_errors=True) as scratch:
+        with contextlib.closing(TemporaryFolder("megarl-")) as scratch:
             host = Host(worker_environment(kind, None, LOOPBACK))
             try:
-                yield _LocalCluster(Node(0, LOOPBACK, Path(scratch)), host, config.timeout_s)
+                yield _LocalCluster(Node(0, LOOPBACK, scratch.path), host, config.timeout_s)
             finally:
                 await host.clear()
         return

@@ -7,19 +7,16 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from megarl.cluster.temporary import NODE_LOCAL, TemporaryFolder
 from megarl.errors import InputError
 
-NODE_LOCAL = Path("/tmp")
 # A socket's path has at most 107 bytes. The longest name is vLLM's, with 37, and our folder's has 16.
 _LONGEST_TMPDIR_BYTES = 50
 
 
-def socket_folder() -> tempfile.TemporaryDirectory[str]:
+def socket_folder() -> TemporaryFolder:
     """A private one whose path is short enough, which the TMPDIR of many Slurm sites is not."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR_BYTES
-    return tempfile.TemporaryDirectory(
-        prefix="megarl-", dir=None if is_short else NODE_LOCAL, ignore_cleanup_errors=True
-    )
+    return TemporaryFolder("megarl-", _LONGEST_TMPDIR_BYTES)
 
 
 @contextlib.contextmanager

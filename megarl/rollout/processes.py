@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
@@ -27,8 +26,8 @@ class EngineProcesses:
         self._library, self._has_ranks_below, self._loop = library, has_ranks_below, asyncio.get_running_loop()
         self._death: asyncio.Future[str] = self._loop.create_future()
         self._sentinels: list[int] = []
-        self._sockets = socket_folder()
-        note_temporary_folder(Path(self._sockets.name))
+        self.folder = socket_folder()
+        note_temporary_folder(self.folder.path)
         self.all: list[psutil.Process] = []
 
     @contextlib.contextmanager
@@ -37,7 +36,7 @@ class EngineProcesses:
         # They are spawned, and would each run the main script again, which may be one that calls `megarl.train`.
         main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
-            with deaf_children(), temporary_files_in(self._sockets.name):
+            with deaf_children(), temporary_files_in(str(self.folder.path)):
                 yield
         except BaseException:
             self._adopt(before)
@@ -73,7 +72,7 @@ class EngineProcesses:
         for child in multiprocessing.active_children():
             if any(child.pid == process.pid for process in self.all):
                 child.join(10)
-        self._sockets.cleanup()
+        self.folder.close()
 
     def _adopt(self, before: set[multiprocessing.process.BaseProcess]) -> None:
         for child in set(multiprocessing.active_children()) - before:

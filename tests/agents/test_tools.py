@@ -212,7 +212,9 @@ async def test_whatever_a_call_does_becomes_a_bounded_error_and_the_episode_goes
         assert trajectory.episode_metrics == {"tool_calls": 1, "tool_errors": 1, "timed_out": 0}
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("crash", "process died"), ("hold", "still running")])
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("crash", "process died"), pytest.param("hold", "still running", marks=pytest.mark.full)]
+)
 async def test_a_call_that_takes_its_process_down_harms_no_other(stage, kind, expected):
     found = await one_call_each(stage, *(call("trouble", {"kind": own}) for own in ("nap", kind, "nap")))
     first, guilty, last = (outputs(trajectory)[0] for trajectory in found)

@@ -73,7 +73,7 @@ async def test_a_failure_is_reported_without_waiting_for_a_stuck_rank(ray_cluste
     ("config", "message"),
     [
         ({"nodes": 2}, "cluster.nodes=2 asks for more than the 1 node"),
-        ({"devices_per_node": 4096, "device": "cpu"}, r"devices_per_node=4096 asks for more than the \d+ CPU devices"),
+        ({"devices_per_node": 1000, "device": "cpu"}, r"devices_per_node=1000 asks for more than the \d+ CPU devices"),
         ({"devices_per_node": 99, "device": "cuda"}, r"devices_per_node=99 asks for more than the \d+ GPU"),
     ],
 )

@@ -98,7 +98,7 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
         case("vllm", "qwen2-yarn", 1, 1, 1, 1, pytest.mark.full),
         case("sglang", "gpt2", 1, 1, 1, 1, pytest.mark.full, **FSDP, **LORA),
         case("sglang", "mixtral", 1, {"ep": 2}, 2, 2, pytest.mark.full),
-        case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1)),
+        case("sglang", "qwen3-moe", 1, {"pp": 2}, 2, (2, 2, 1), pytest.mark.full),
         case("sglang", "deepseek-fp8", 2, {"ep": 2}, 2, (2, 2, 2), pytest.mark.full),
         case("sglang", "qwen3-moe", 2, {"ep": 2, "pp": 2}, 4, (4, 2, 2), pytest.mark.full),
         case("sglang", "deepseek-plain", 1, {"cp": 2}, 2, 2, pytest.mark.full),

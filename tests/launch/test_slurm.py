@@ -310,6 +310,7 @@ def test_a_limit_too_short_for_a_step_fails_the_job_and_does_not_requeue_it(slur
     assert job.end() == ("FAILED", 0) and "the time limit came before" in job.log(), job.log()
 
 
+@pytest.mark.full
 def test_a_node_that_never_joins_is_named(slurm, tmp_path, tiny_run):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\n[ "$SLURMD_NODENAME" != n2 ] && exec {sys.executable} "$@"\n')

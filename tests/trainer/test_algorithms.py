@@ -33,8 +33,8 @@ def learned(folder):
 
 @pytest.mark.parametrize(
     ("name", "sign"),
-    [pytest.param(name, 1, marks=() if name in ("grpo", "dapo", "remax") else pytest.mark.full) for name in PRESETS]
-    + [pytest.param(name, -1, marks=() if name in ("grpo", "ppo") else pytest.mark.full) for name in PRESETS],
+    [pytest.param(name, 1, marks=() if name in ("grpo", "remax") else pytest.mark.full) for name in PRESETS]
+    + [pytest.param(name, -1, marks=() if name in ("ppo",) else pytest.mark.full) for name in PRESETS],
 )
 async def test_each_preset_learns_and_does_not_with_its_advantages_negated(recipe, tmp_path, monkeypatch, name, sign):
     estimate = Algorithm.with_advantages

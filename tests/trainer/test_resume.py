@@ -64,7 +64,7 @@ async def stopped(recipe, phase, count=1):
     "overrides",
     [
         pytest.param(DYNAMIC, id="grpo"),
-        pytest.param(ADAPTIVE, id="mixture-sampler-generator"),
+        pytest.param(ADAPTIVE, id="mixture-sampler-generator", marks=pytest.mark.full),
         pytest.param((*PPO, "run.updates_per_step=2"), id="ppo", marks=pytest.mark.full),
         pytest.param((*PPO, "model.dtype=bfloat16", "actor.offload=true"), id="ppo-bf16-offload"),
     ],
@@ -207,7 +207,7 @@ async def test_supervised_training_and_a_replay_resume_too(recipe, tmp_path):
     assert outcome(tmp_path / "replay")["model"] == outcome(tmp_path / "run")["model"]
 
 
-@pytest.mark.parametrize("source", ["recipe", "slurm"])
+@pytest.mark.parametrize("source", [pytest.param("recipe", marks=pytest.mark.full), "slurm"])
 async def test_a_time_limit_leaves_room_to_save(recipe, tmp_path, monkeypatch, source):
     """On a clock that only a step's training moves, by 100 s."""
     start = psutil.Process().create_time()

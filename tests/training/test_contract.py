@@ -226,8 +226,13 @@ async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(sta
     [
         pytest.param(LEARNERS["fsdp"], [Kind("qwen3", 3, FSDP), Kind("qwen3", 2, {"parallel": {"tp": 2}})], id="fsdp"),
         pytest.param(LEARNERS["megatron"], [Kind("qwen3", 4, FSDP | {"fsdp_size": 2})], id="megatron"),
-        pytest.param(Kind("glm-moe", 4, FSDP | {"fsdp_size": 2}), [Kind("glm-moe", 1, FSDP)], id="fsdp-unmapped"),
-        pytest.param(LEARNERS["fsdp-lora"], [Kind("gpt2", 1, FSDP | LORA)], id="fsdp-lora"),
+        pytest.param(
+            Kind("glm-moe", 4, FSDP | {"fsdp_size": 2}),
+            [Kind("glm-moe", 1, FSDP)],
+            id="fsdp-unmapped",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(LEARNERS["fsdp-lora"], [Kind("gpt2", 1, FSDP | LORA)], id="fsdp-lora", marks=pytest.mark.full),
         pytest.param(
             LEARNERS["megatron-lora"],
             [Kind("qwen2", 2, LORA | {"parallel": {"pp": 2}}), Kind("qwen2", 2, FSDP | LORA)],

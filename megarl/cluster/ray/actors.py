@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from megarl.cluster.devices import DeviceKind, disable_expandable_segments, rank_order, usable_cores, worker_environment
 from megarl.cluster.footprint import Footprint, erase, own_footprint
 from megarl.cluster.host import Host
+from megarl.cluster.inheritance import Inheritance
 from megarl.cluster.network import LOOPBACK
 from megarl.cluster.ray.inventory import explain_shortage
 from megarl.cluster.workers import Cluster, Node, Process, together, wait_for_all
@@ -53,7 +54,15 @@ class _Whereabouts:
 class _RayHost(Host):
     """`gpus` are those that it shares with device processes. A device process gets its own from Ray."""
 
-    def __init__(self, config: ClusterConfig, kind: DeviceKind, cores: Mapping[str, int], gpus: str | None) -> None:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        kind: DeviceKind,
+        cores: Mapping[str, int],
+        gpus: str | None,
+        inherited: Inheritance,
+    ) -> None:
+        inherited.adopt()
         self._address = ray.util.get_node_ip_address() if config.nodes > 1 else LOOPBACK
         own_cores = min(usable_cores(), cores.get(ray.get_runtime_context().get_node_id(), usable_cores()))
         environment = worker_environment(kind, max(own_cores // config.devices_per_node, 1), self._address)
@@ -229,4 +238,5 @@ class RayCluster(Cluster):
             max_concurrency=_CONCURRENT_CALLS,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=bundle),
         )
-        return actor_class.remote(self._config, self._kind, self._cores, gpus)
+        # Ray stores these arguments, so they hold no secret. The driver hides those in the output that Ray forwards.
+        return actor_class.remote(self._config, self._kind, self._cores, gpus, Inheritance(secret_masks={}))

@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -16,6 +15,7 @@ import psutil
 from megarl.cluster.network import answers, is_loopback, join_address, own_address, split_address
 from megarl.cluster.ray.reaper import Reaper
 from megarl.cluster.signals import deaf_children
+from megarl.cluster.temporary import TemporaryFolder
 from megarl.errors import InputError, RunError
 
 # Ray 2.61 honours this on Linux too: the node's address is then 127.0.0.1, found without a route look-up.
@@ -88,13 +88,13 @@ def own_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager
             reaper.watch(child.pid for child in psutil.Process().children() if child not in before)
 
     # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would not leave room for.
-    folder = tempfile.mkdtemp(prefix="ray", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
-    with deaf_children():
-        reaper = Reaper([folder])
-    try:
-        yield folder, starting()
-    finally:
-        reaper.reap()
+    with contextlib.closing(TemporaryFolder("ray", longest_tmpdir=19)) as folder:
+        with deaf_children():
+            reaper = Reaper([str(folder.path)])
+        try:
+            yield str(folder.path), starting()
+        finally:
+            reaper.reap()
 
 
 def object_store_bytes() -> int:

@@ -23,7 +23,9 @@ class Server:
             self.engine = _launch(arguments)
         self.guard = self.processes.guard
         self.manager = self.engine.tokenizer_manager  # Engine's own methods refuse to run inside an event loop
-        self._shared_files = {file for process in self.processes.all for file in _shared_files(process.pid)}
+        self.processes.folder.adopt_shared_memory(
+            file for process in self.processes.all for file in _shared_files(process.pid)
+        )
         if self.manager is not None:  # a replica has one, on its first node
             self.manager._subprocess_watchdog.stop()
             _start_reply_loop(self.manager, asyncio.get_running_loop())
@@ -32,8 +34,6 @@ class Server:
         for task in self.manager.asyncio_tasks if self.manager else ():
             task.cancel()
         self.processes.close()
-        for file in self._shared_files:
-            file.unlink(missing_ok=True)
 
 
 def _launch(arguments: dict[str, Any]) -> Any:

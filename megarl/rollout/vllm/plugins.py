@@ -3,7 +3,7 @@
 import logging
 import os
 
-from megarl.cluster import child
+from megarl.cluster import process_tree
 
 CPU_VARIABLE, PARENT_VARIABLE = "MEGARL_VLLM_ON_CPU", "MEGARL_VLLM_PARENT"
 
@@ -19,7 +19,7 @@ def select_platform() -> str | None:
 def die_with_parent() -> None:
     """vLLM 0.35.0's engine core would outlive a killed one."""
     if os.environ.get(PARENT_VARIABLE, str(os.getpid())) != str(os.getpid()):
-        child.die_with_parent()
+        process_tree.die_with_parent()
         try:
             os.kill(int(os.environ[PARENT_VARIABLE]), 0)
         except ProcessLookupError:  # it died while this process was importing

@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -38,7 +39,7 @@ def build_learner(spec: LearnerSpec, world: World) -> Learner:
 
 @functools.cache
 def _import_megatron(device: str) -> None:
-    with _without_fallback_notices():
+    with _without_fallback_notices(), _without_wandb():
         if device == "cpu":
             from megarl.training.megatron import cpu
 
@@ -51,6 +52,18 @@ def _import_megatron(device: str) -> None:
     warnings.filterwarnings("ignore", r"The \.grad attribute of a Tensor that is not a leaf", module=r"megatron\.")
     for logger, advice in _ADVICE_FOR_DEVELOPERS.items():
         logging.getLogger(logger).addFilter(functools.partial(_lacks, advice))
+
+
+@contextlib.contextmanager
+def _without_wandb() -> Iterator[None]:
+    """Megatron imports it for loggers that megarl does not use. On every rank it would leave two temporary folders."""
+    if is_hidden := "wandb" not in sys.modules:
+        sys.modules["wandb"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["wandb"]
 
 
 def _lacks(text: str, record: logging.LogRecord) -> bool:
