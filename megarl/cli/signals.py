@@ -39,13 +39,13 @@ class StopSignals:
             return
         if not self.working:
             _leave(f"Stopped by {name} before the start", os.EX_TEMPFAIL if self._resumable else 1)
-        if self._first is None:
+        if number == signal.SIGHUP:  # it counts as neither the first nor the second: more follow a closing terminal
+            self.stop.request(name)
+        elif self._first is None:
             self._first = time.monotonic()
             hint = ". A second signal exits at once" if self._second_exits else ""
             _say(f"{name}: {'saving and ' if self._resumable else ''}stopping{hint}")
             self.stop.request(name)
-        elif number == signal.SIGHUP:  # a closing terminal sends several, and none is a wish to lose the step
-            return
         elif self._second_exits and time.monotonic() - self._first > _SAME_SIGNAL_S:
             _leave(f"error: ended at once by a second signal, {name}", 1)
 

@@ -9,11 +9,12 @@ Place = tuple[Any, ...]  # the keys and list indexes that lead to a value
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CERTAIN = re.compile(
-    r"pass(words?|wd|phrase)|secrets?\b|credential|authorization|\bcookies?\b|\bbearer\b|\bjwt\b|connection string"
+    r"pass(words?|wd|phrase)|secrets?$|secret (access )?key|credential|authorization"
+    r"|\bcookies?\b|\bbearer\b|\bjwt\b|connection string"
     r"|(api|access|private|license|subscription|auth|encryption|signing|master) ?keys?\b"
     r"|(api|access|auth|refresh|session|hf|hub|bot) ?token\b|^token$|\bo?auth$"
 )
-_POSSIBLE = re.compile(r"(key|token)$|\b(keys|pwd|pass|pat|sig|signature|dsn|webhook)$")
+_POSSIBLE = re.compile(r"(key|token)$|\b(keys|pwd|pass|pat|sig|signature|dsn|webhook)$|\b(secrets?|auth)\b")
 _ABOUT_ONE = re.compile(r"\b(env|var|variable|file|path|dir|name|url|type|mode|length|len|weight|penalty|ttl)$")
 _OF_A_MODEL = re.compile(
     r"\b(eos|bos|pad|unk|sep|cls|mask|stop|end|start|special|image|video|per|max|min|next|first|last) token$"
@@ -30,7 +31,11 @@ _ASSIGNMENTS = (
     re.compile(rf"""(?:^|[{{,"'] ?){_NAME}["']?: ?"""),
 )
 _VALUE = re.compile(r"""(?:(?:Bearer|Basic|Token) )?(?:"([^"]+)|'([^']+)|([^\s"'&,{}\[\]]+))""")
-_USER_INFO = re.compile(r"://(?:[^\s/:@]*:)?([^\s/]+)@")
+_USER_INFO = re.compile(r"://(?:(?:\$\{env:\w+\}|[^\s/:@])*+:)?([^\s/]+)@")
+_WELL_KNOWN = re.compile(
+    r"(?<![\w/-])(?:Bearer ([\w.~+/=-]{12,}+)|(sk-(?=[\w-]{0,40}[A-Z]|[0-9a-f]{32})[\w-]{12,}+|(?:hf|ghp)_[^\W_]{30,}+"
+    r"|xoxb-[\w-]{12,}+))"
+)
 _IN_QUERY = re.compile(r"[?&](?:key|sig|code)=([^\s&#\"']+)")
 
 
@@ -62,6 +67,7 @@ def credentials_in_text(text: str) -> Iterator[str]:
     """As in `https://user:PASSWORD@host`, `?token=TOKEN`, `--api-key KEY` or `Authorization: Bearer KEY`."""
     if "://" in text:
         yield from (*_USER_INFO.findall(text), *_IN_QUERY.findall(text))
+    yield from (bearer or key for bearer, key in _WELL_KNOWN.findall(text))
     for pattern in _ASSIGNMENTS:
         searched = 0  # no value is read twice, or `token=token=...` would take quadratic time
         for name in pattern.finditer(text):
@@ -81,7 +87,8 @@ def credentials_in(tree: Any, place: Place = (), whole: bool = False) -> Iterato
     elif isinstance(tree, list | tuple):
         for index, (before, value) in enumerate(zip([None, *tree], tree, strict=False)):
             follows_flag = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before) and str(value)[:1] != "-"
-            named = bool(follows_flag) and is_credential(before, value)
+            follows_name = len(tree) == 2 and isinstance(before, str) and before.lower() == "authorization"
+            named = bool(follows_flag or follows_name) and is_credential(before, value)
             yield from credentials_in(value, (*place, index), whole or named)
     elif whole and tree not in (None, "") and not isinstance(tree, bool):
         yield place, str(tree)

@@ -69,7 +69,9 @@ def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), 
         recipe = build_recipe(tree, command)
         overridden = {override.partition("=")[0].strip() for override in overrides}
         recipe = _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
-        return recipe.referring_to(traced_references(references, recipe.model_dump())) if references else recipe
+        return (
+            recipe.referring_to(traced_references(references, recipe.model_dump(mode="json"))) if references else recipe
+        )
 
 
 def check_values(tree: dict[str, Any]) -> None:
@@ -258,7 +260,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _shown(value: Any, key: str = "") -> str:
-    return shortened(repr(secrets.hidden_everywhere(secrets.masked({key: value})[key])), _LONGEST_QUOTE)
+    return shortened(repr(secrets.masked({key: secrets.hidden_everywhere(value)})[key]), _LONGEST_QUOTE)
 
 
 def _suggestion(unknown: str, keys: list[str]) -> str:

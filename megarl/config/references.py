@@ -64,7 +64,8 @@ def traced_references(references: References, resolved: Any) -> References:
     for place in values:
         by_keys.setdefault(_shorthand(place), []).append(place)
     for given, (written, text) in references.items():
-        for place in by_keys.get(_shorthand(given), []):
+        alike = by_keys.get(_shorthand(given), [])
+        for place in [place for place in alike if _as_text(place) == _as_text(given)] or alike:
             value = values[place]
             before, filled, after = value.rpartition(text) if isinstance(value, str) and text else ("", "", "")
             found[place] = Reference(before + written + after if filled else written, value)
@@ -86,7 +87,12 @@ def with_references(resolved: Any, references: References) -> Any:
     return with_leaves(resolved, changes)
 
 
+def _as_text(place: Place) -> Place:
+    """JSON turns a dictionary's keys into text."""
+    return tuple(map(str, place))
+
+
 def _shorthand(place: Place) -> Place:
     """The same for all ways to write a key: one item may stand for a list, and a text for a tool's `use`."""
-    keys = tuple(key for key in place if key != 0)
+    keys = tuple(key for key in _as_text(place) if key != "0")
     return keys[:-1] if keys[0] == "agent" and keys[-1] == "use" and len(keys) <= 4 else keys

@@ -5,6 +5,7 @@ A run's processes hand `SOURCES` to those that they start, which import from it 
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import os
 import site
 import sys
@@ -36,13 +37,24 @@ class _NeighbourFinder(importlib.abc.MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(fullname, path, target)
-        if spec is None or type(spec.loader) is not importlib.machinery.SourceFileLoader:
+        if spec is None or spec.origin is None:  # it may have been moved away during the run
+            return _kept_spec(fullname, sys.path if path is None else path)
+        if type(spec.loader) is not importlib.machinery.SourceFileLoader:
             return None
         file = Path(spec.loader.path).absolute()
         if any(map(file.is_relative_to, _LIBRARIES)) or not any(map(file.is_relative_to, self.folders)):
             return None
         spec.loader = KeptSourceLoader(fullname, spec.loader.path)
         return spec
+
+
+def _kept_spec(fullname: str, folders: Iterable[str]) -> importlib.machinery.ModuleSpec | None:
+    name = fullname.rpartition(".")[2]
+    for folder in folders:
+        for file in (os.path.abspath(os.path.join(folder, end)) for end in (f"{name}/__init__.py", f"{name}.py")):
+            if file in SOURCES:
+                return importlib.util.spec_from_file_location(fullname, file, loader=KeptSourceLoader(fullname, file))
+    return None
 
 
 _finder = _NeighbourFinder()

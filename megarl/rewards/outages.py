@@ -23,7 +23,8 @@ def outage_of(error: BaseException) -> Outage | None:
     found: Outage | None = None
     for link in _chain(error):
         status, names = _http_status(link), " ".join(kind.__name__ for kind in type(link).__mro__)
-        if "APITimeoutError" in names:  # which the `openai` client counts among its connection errors
+        # These count as connection errors, but one slow answer causes them too, as does a pipe to the model's program.
+        if isinstance(link, BrokenPipeError | ConnectionResetError) or "APITimeoutError" in names:
             return "possible"
         if status in _BUSY_STATUSES or isinstance(link, socket.gaierror) or _NO_CONNECTION.search(names):
             return "certain"
@@ -69,10 +70,9 @@ class Patience:
     async def score(self, attempt: Attempt) -> Score:
         score = await attempt()
         if score.outage and self._limit_s:
-            if await self._is_down(score):
-                score = await self._wait(attempt, score)
-            elif score.raised:  # the service may have come back just now
-                score = await attempt()
+            self._down_since = min(self._down_since, time.monotonic())
+            # If it is up, it may have come back only since this answer failed.
+            score = await (self._wait(attempt, score) if await self._is_down(score) else attempt())
         if score.value is not None:
             self._known_good, self._down_since = attempt, math.inf
         return score
@@ -81,7 +81,10 @@ class Patience:
         """A time-out or a server's error may be one answer's own, unless an answer that had a score now fails too."""
         if failed.outage == "certain":
             return True
-        return self._known_good is not None and (await self._known_good()).outage is not None
+        if self._known_good is not None and (await self._known_good()).outage:
+            return True
+        self._down_since = math.inf
+        return False
 
     async def _wait(self, attempt: Attempt, score: Score) -> Score:
         """All answers share one deadline, or a service that stays down would cost each of them the whole wait."""

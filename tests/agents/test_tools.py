@@ -40,6 +40,7 @@ def trouble(kind: str) -> str:
     while kind == "spin": pass
     if kind == "hold": 9**9**9  # never lets go of the interpreter
     if kind == "crash": os._exit(1)
+    if kind == "greed": [0] * 10**17
     if kind == "exit": sys.exit(3)
     return "x" * 5_000_000 if kind == "flood" else kind
 
@@ -220,6 +221,11 @@ async def test_a_call_that_takes_its_process_down_harms_no_other(stage, kind, ex
     first, guilty, last = (outputs(trajectory)[0] for trajectory in found)
     assert (first, last) == ("nap", "nap") and expected in guilty
     assert [trajectory.failure for trajectory in found] == [""] * 3
+
+
+async def test_a_call_that_asks_for_absurd_memory_costs_no_process(stage):
+    (trajectory,) = await one_call_each(stage, call("trouble", {"kind": "greed"}))
+    assert outputs(trajectory)[0].startswith("Error: MemoryError")
 
 
 async def test_calls_that_never_return_leave_a_bounded_number_of_threads(folder):

@@ -116,6 +116,8 @@ def test_a_terminal_that_closes(job):
     os.close(theirs)
     time.sleep(0.05)
     process.send_signal(signal.SIGHUP)  # as the shell does too
+    time.sleep(0.05)
+    process.terminate()  # as the session's manager does then
     job.ended(process, 75)
     assert (job.run / "report.html").exists()
     job.assert_goes_on_after(3)

@@ -54,6 +54,10 @@ def test_names_of_credentials_are_told_from_names_of_settings():
         (["-H", f"Authorization: Bearer {KEY}"], ["-H", "Authorization: Bearer ***"]),
         (f"HF_TOKEN={KEY} python a.py --password 'two words'", "HF_TOKEN=*** python a.py --password '***'"),
         (f'{{"user": "ann", "api_key": "{KEY}"}}', '{"user": "ann", "api_key": "***"}'),
+        ({"prod": KEY, "keys": {"a": "hf_" + "aB" * 17}}, {"prod": "***", "keys": {"a": "***"}}),
+        ({"auth_header": "Abc123defGH"}, {"auth_header": "***"}),
+        ([["Authorization", "Basic YW5u"], ["Accept", "json"]], [["Authorization", "***"], ["Accept", "json"]]),
+        ({"secret_word": "apple", "secret_number": 1000, "folder": "sk-learn-experiments"}, None),
         ("hf://openai/gsm8k@main/train*", None),
         ("Guess the secret: it is a word. {answer}", None),
         ({"max_tokens": 5, "eos_token": "<|im_end|>", "api_key": None}, None),
@@ -77,6 +81,16 @@ def test_a_variable_that_holds_an_ordinary_word_renames_no_key_or_metric(monkeyp
     recipe = load_recipe(BASE, ["run.dir=runs/${env:PART}"])
     assert recipe.without_secrets().keys() == recipe.model_dump().keys()
     assert secrets.hide_in_name("actor/grad_norm") == "actor/grad_norm"
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{"headers": [["Authorization", "${env:K}"], ["Accept", "json"]]}, {"url": "https://${env:K}@host"}]
+)
+def test_a_reference_is_written_back_in_its_own_place_alone(monkeypatch, kwargs):
+    monkeypatch.setenv("K", KEY)
+    recipe = load_recipe(BASE | {"reward": {"function": "f.py:f", "kwargs": kwargs | {"shards": {1: "${env:K}"}}}})
+    written = kwargs | {"shards": {"1": "${env:K}"}}
+    assert recipe.as_written()["reward"]["kwargs"] == written and not secrets.spelt_out(recipe.as_written())
 
 
 def test_a_variable_reaches_the_recipe_and_stays_a_reference_in_its_file(tmp_path, monkeypatch):

@@ -69,6 +69,10 @@ def test_a_bug_is_no_outage(error):
     assert outage_of(error) is None
 
 
+def test_a_pipe_to_a_program_that_has_ended_may_be_one_answers_fault():
+    assert outage_of(BrokenPipeError()) == outage_of(ConnectionResetError()) == "possible"
+
+
 class Service:
     """It fails so many calls from now on, and always fails the answer "poison"."""
 
@@ -82,7 +86,7 @@ class Service:
         self.calls.append(answer)
         self.failures -= 1
         if self.failures >= 0 or answer == "poison":
-            return Score(None, {}, "Traceback\nOSError: down", raised=True, outage=self.kind)
+            return Score(None, {}, "Traceback\nOSError: down", outage=self.kind)
         return Score(float(len(answer)), {})
 
     async def scores(self, *answers):
@@ -129,6 +133,15 @@ async def test_the_wait_ends_and_later_answers_do_not_begin_it_again():
     await service.scores("c")
     service.failures = 1
     assert (await service.scores("d"))[0].value == 1
+
+
+async def test_one_answers_fault_does_not_use_up_the_wait_for_a_later_outage():
+    service = Service("possible", 0.2)
+    await service.scores("known")
+    await service.scores("poison")
+    await asyncio.sleep(0.25)
+    service.failures = 2
+    assert (await service.scores("a"))[0].value == 1
 
 
 def test_waits_double_up_to_a_limit(monkeypatch):

@@ -135,10 +135,11 @@ async def test_a_new_process_gets_the_code_that_the_first_one_read(pool, tmp_pat
     async with scorers.running():
         assert (await scorers.score(PROMPT, "")).value == 110.5
         (tmp_path / "reward.py").write_text(SOURCE.replace("100 + 10", "2000 + 10"))
-        (tmp_path / "neighbour.py").write_text("BONUS = 0.25")
+        (tmp_path / "neighbour.py").unlink()
         (tmp_path / "lazy.py").write_text("VALUE = 22")
         assert [s.value for s in await asyncio.gather(*(scorers.score(PROMPT, "") for _ in range(2)))] == [110.5] * 2
     forget_user_code()
+    (tmp_path / "neighbour.py").write_text("BONUS = 0.25")
     assert (await scores(pool("reward.py:edited"), ""))[0].value == 2220.25
 
 

@@ -6,6 +6,7 @@ import resource
 
 import pytest
 
+from megarl.config import secrets
 from megarl.errors import RunError, WorkerLostError
 from megarl.hybrid_engine.engine import HybridEngine
 from megarl.rewards import outages
@@ -185,3 +186,12 @@ async def test_the_best_checkpoint_outlives_the_loss_of_the_metrics(recipe, tmp_
     (tmp_path / "run/metrics.jsonl").write_text("")
     await train(recipe(*keys, "run.steps=3"))
     assert 1 in saved_steps(tmp_path / "run")
+
+
+async def test_a_known_secret_makes_the_recipe_private_and_may_be_in_the_best_metric(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(secrets, "_masks", {})
+    monkeypatch.setenv("JUDGE_API_KEY", "grad_norm2")
+    (tmp_path / "rewards.py").write_text("def digits(word, **_):\n    return {'score': 1, word: 1}\n")
+    keys = "run={save_every: 1, keep_checkpoints: 1, keep_best: 1, best_metric: reward/grad_norm2/mean}"
+    assert "Pruning nothing" not in await train(recipe(keys, "reward.kwargs={word: grad_norm2}"))
+    assert (tmp_path / "run/config.yaml").stat().st_mode & 0o777 == 0o600

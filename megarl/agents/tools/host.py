@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from megarl.agents.tools.mcp import McpServer
 
 Row = dict[str, Any]  # as `Prompt.row` gives it
+_SPARE_BYTES = 256 << 20
 
 
 class ToolInfo(NamedTuple):
@@ -111,9 +112,8 @@ class ToolHost:
                     return self._bounded(await self._servers[name].call(name, arguments))
                 tool = self._tools[name]
                 return self._bounded(await self._invoke(session, row, tool, **tool.checked(arguments)))
-        except (MemoryError, WornOutError):
-            raise
         except (Exception, SystemExit) as error:
+            _raise_if_worn_out(error)
             late = f"it was still running after {self._config.tool_timeout_s:g} s"
             fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
             return self._bounded(Reply(f"Error: {fault}", error=True))
@@ -164,9 +164,8 @@ class ToolHost:
         try:
             async with asyncio.timeout(self._config.tool_timeout_s) as deadline:
                 yield
-        except (MemoryError, WornOutError):
-            raise
         except (Exception, SystemExit) as error:
+            _raise_if_worn_out(error)
             late = f"it was still running after agent.tool_timeout_s={self._config.tool_timeout_s:g}"
             raise InputError(f"{what} failed: {late if deadline.expired() else traceback_text(error)}") from None
 
@@ -176,6 +175,14 @@ class ToolHost:
             return reply
         ends = text[: limit - limit // 2], text[len(text) - limit // 2 :]
         return replace(reply, text=f"\n[{excess} characters left out]\n".join(ends), error=True)
+
+
+def _raise_if_worn_out(error: BaseException) -> None:
+    """The model may ask a tool for an absurd amount of memory. The process has leaked if a little is refused too."""
+    if isinstance(error, WornOutError):
+        raise error
+    if isinstance(error, MemoryError):
+        bytes(_SPARE_BYTES)
 
 
 def _checked(result: Any) -> Reply:

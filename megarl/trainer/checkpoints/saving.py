@@ -12,6 +12,7 @@ from typing import Self
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import Recipe
+from megarl.config.secrets import hide_in_name
 from megarl.errors import InputError, RunError, WorkerLostError, did_you_mean
 from megarl.hybrid_engine.engine import turn
 from megarl.trainer.checkpoints.folder import Checkpoint
@@ -177,6 +178,6 @@ def _score(row: Mapping[str, float], metric: str | None) -> float | None:
     rewards = [value for name, value in row.items() if name.startswith("val-core/") and "/reward/mean@" in name]
     if metric is None and rewards:
         return fmean(rewards)
-    name = metric or "-val/loss"
+    name = hide_in_name(metric or "-val/loss")  # as it is logged
     value = row.get(name.removeprefix("-"), math.nan)
     return None if math.isnan(value) else -value if name.startswith("-") else value

@@ -86,7 +86,7 @@ class RunFolder:
         if file.exists() and file.read_bytes() == text.encode():
             return
         self._set_aside(["config.yaml"], "The earlier")
-        replace_text(file, text, private=bool(secrets.spelt_out(self._recipe)))
+        replace_text(file, text, private=bool(secrets.spelt_out(self._recipe)) or secrets.hide(text) != text)
 
     def _protect_earlier_configs(self) -> None:
         """Earlier releases let anyone read a `config.yaml` with a secret, and so may a copy of the folder."""
