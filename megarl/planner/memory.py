@@ -91,7 +91,8 @@ class Rank:
         head = 0.0
         if self.stage == self.parallel.pp - 1:
             logits, most = 0 if model.scalar_head else rows * table, HEAD_CHUNK[work.device]
-            head = min(logits, most) * (4 + self.itemsize if work.device == "cuda" else 8)  # with their gradient
+            beside = self.itemsize if work.trained else 0  # their gradient. torch's operators need an fp32 copy
+            head = min(logits, most) * (4 + (beside if work.device == "cuda" else 4))
             if not work.savings.chunked_head:  # all logits and their log-softmax in fp32, and what entropy needs
                 head = _WHOLE_HEAD_BYTES * logits
             head += rows * model.hidden * (8 + 2 * self.itemsize)
