@@ -35,7 +35,7 @@ def generate(folder: Path, size_bytes: float) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from megarl.weights.families import read_architecture
+    from megarl.models.families import read_architecture
     from megarl.weights.files.hugging_face import plan_files, write_file_index
 
     model = read_architecture(_CONFIG)

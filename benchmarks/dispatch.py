@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from megarl.cluster.launch import open_cluster
-from megarl.cluster.stash import Stash
+from megarl.cluster.object_store import ObjectReference
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.loading import load_recipe
 from megarl.config.schema import ClusterConfig
@@ -29,8 +29,8 @@ RANKS, TOKENS, GROUP, SIZES = 64, 4096, 16, (4096, 8192, 16384)
 
 
 class Rank:
-    def routes(self, groups: int) -> list[Stash[Choices]]:
-        return [Stash(np.zeros((GROUP * TOKENS, 1, 2), np.uint8)) for _ in range(groups)]
+    def routes(self, groups: int) -> list[ObjectReference[Choices]]:
+        return [ObjectReference(np.zeros((GROUP * TOKENS, 1, 2), np.uint8)) for _ in range(groups)]
 
     def update(self, micro_batches: list[MicroBatch], *_: Any) -> SimpleNamespace:
         self._rows = sum(map(count_rows, micro_batches))
@@ -54,8 +54,8 @@ def scored_batch(size: int) -> list[Trajectory]:
 
 async def main() -> None:
     from megarl.algorithms.algorithm import Algorithm
-    from megarl.training.group import LearnerGroup
-    from megarl.training.learner import LearnerSpec
+    from megarl.learners.group import LearnerGroup
+    from megarl.learners.learner import LearnerSpec
 
     recipe = load_recipe("deepseek_v3_671b", ["actor.parallel={tp: 1, pp: 1}", "actor.max_tokens_per_microbatch=16384"])
     folder, algorithm = ModelFolder(Path(), recipe_models(recipe)["actor"], {}, {}), Algorithm(recipe.algorithm, TOKENS)
@@ -69,8 +69,10 @@ async def main() -> None:
         for size, replaying in ((size, replaying) for replaying in (False, True) for size in SIZES):
             batch = scored_batch(size)
             if replaying:
-                stashes = [stash for own in await ranks.call(Rank.routes, size // GROUP // RANKS) for stash in own]
-                spans = ((stashes[t.group], t.sample * TOKENS, (t.sample + 1) * TOKENS - 1) for t in batch)
+                references = [
+                    reference for own in await ranks.call(Rank.routes, size // GROUP // RANKS) for reference in own
+                ]
+                spans = ((references[t.group], t.sample * TOKENS, (t.sample + 1) * TOKENS - 1) for t in batch)
                 batch = [replace(t, routes=(Routes((own,), b"alike"),)) for t, own in zip(batch, spans, strict=True)]
             started = time.perf_counter()
             await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), objective, 0.0)

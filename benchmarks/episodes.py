@@ -62,7 +62,7 @@ async def measure(scratch: Path) -> tuple[float, float]:
     from megarl.cli.view import open_view
     from megarl.config.loading import load_recipe
     from megarl.rollout.requests import Request
-    from megarl.trainer.courses.rl import started
+    from megarl.trainer.loops.rl import started
     from megarl.trainer.preflight.prepare import prepare
 
     rows = (json.dumps({"prompt": f"{number:03}", "answer": 5}) + "\n" for number in range(_PROMPTS))

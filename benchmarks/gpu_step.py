@@ -159,8 +159,8 @@ def fitted(file: str, overrides: list[str]) -> tuple[Recipe, Row]:
 async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
     """Each step's metrics, and the peak bytes of each phase after the first step."""
     from megarl.trainer.checkpoints.manifest import RunState
-    from megarl.trainer.courses.learning import Learning
-    from megarl.trainer.courses.rl import started
+    from megarl.trainer.loops.learning import Learning
+    from megarl.trainer.loops.rl import started
     from megarl.trainer.preflight.prepare import prepare
 
     job, steps, state = prepare(recipe, print), list[Row](), RunState()

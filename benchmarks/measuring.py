@@ -109,7 +109,7 @@ def matrix_rates(device: str, dtype: str) -> list[float]:
     """FLOP/s of some seconds' worth of large square products."""
     import torch
 
-    from megarl.training.flops import product_rates
+    from megarl.learners.flops import product_rates
 
     size, repeats = (8192, 200) if device == "cuda" else (2048, 25)
     return product_rates(torch.device(device), getattr(torch, dtype), size, repeats)

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from megarl.config.loading import load_recipe
+from megarl.learners.flops import update_flops
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare
-from megarl.training.flops import update_flops
 from megarl.trajectory import Trajectory
 
 from measuring import MEGARL, REWARDS, Row, begin, gsm8k_recipe, matrix_rates, report, watch, write_prompts

@@ -49,13 +49,13 @@ def _with_filler(real: bool) -> dict[str, Any]:
         filler = [batch[0].with_fields(token_weight=0.0)] if real else []
         return [[*share, filler] for share in split_batch(batch, *sizes)]
 
-    return {"training.group.split_batch": split}
+    return {"learners.group.split_batch": split}
 
 
 _UNSHARED = dict.fromkeys(("data.batching.by_prompt", "data.packing.by_prompt"), lambda batch: [[t] for t in batch])
 _FULL_LOGITS = {
-    "training.megatron.model.select_rows": lambda rows, _: rows,
-    "training.megatron.model.PackedGPT.head": _whole_head,
+    "learners.megatron.model.select_rows": lambda rows, _: rows,
+    "learners.megatron.model.PackedGPT.head": _whole_head,
 }
 _KEEP_ALL = {"algorithms.algorithm.Algorithm._worth_computing": lambda _, update: update}
 
@@ -70,7 +70,7 @@ def _replaced(names: Mapping[str, Any]) -> Iterator[None]:
 
 async def compare(job: "Job") -> None:
     from megarl.algorithms.algorithm import Algorithm
-    from megarl.trainer.courses.rl import started
+    from megarl.trainer.loops.rl import started
 
     if job.recipe.cluster.devices > 1:
         sys.exit("the savings can be turned off only in this process; use one device")

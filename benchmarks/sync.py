@@ -36,7 +36,7 @@ class Gatherer:
         return int(self._exchange._outbox.nbytes + sum(inbox.data.nbytes for inbox in self._exchange.inboxes))
 
     def change_weights(self) -> None:
-        for parameter in self._learner.holding.parameters.values():
+        for parameter in self._learner.parameter_shards.parameters.values():
             parameter.detach().mul_(1.01)
 
     async def send(self, load_format: str | None) -> None:
@@ -65,7 +65,7 @@ class Gatherer:
         from megarl.weights.sync.buckets import as_matrix
 
         read, pieces = self._learner.reader(), dict[str, list[Any]]()
-        for piece in self._learner.holding.layout.pieces:
+        for piece in self._learner.parameter_shards.layout.pieces:
             pieces.setdefault(piece.tensor, []).append(piece)
         bucket: list[tuple[str, Any]] = []
         for name, shape in self._learner.spec.architecture.tensors().items():
@@ -97,7 +97,7 @@ async def compare(job: "Job") -> None:
 
     from megarl.rollout.engine import Engine
     from megarl.rollout.requests import Request
-    from megarl.trainer.courses.rl import started
+    from megarl.trainer.loops.rl import started
 
     bucket_mib, request = job.recipe.cluster.bucket_mib, Request(job.train[0].tokens, job.actor.sampling, 0, 0)
     async with started(job, Quiet(), "") as (_, parts, _):
@@ -106,8 +106,8 @@ async def compare(job: "Job") -> None:
         gatherer = await WorkerGroup.create("gatherer", parts.actor.ranks.processes, Gatherer, [residents])
 
         async def answer() -> list[float]:
-            (stretch,) = await hybrid.engines.call(Engine.probe, request)
-            return stretch.log_probs
+            (partial,) = await hybrid.engines.call(Engine.probe, request)
+            return partial.log_probs
 
         await hybrid.publish()
         with PeakMemory([child.pid for child in psutil.Process().children(recursive=True)]) as memory:

@@ -13,7 +13,7 @@ from megarl.config.placement import place
 from megarl.planner.models import recipe_models
 from megarl.weights.layout import Box, Layout, intersect, volume
 from megarl.weights.sync.plan import Round
-from megarl.weights.sync.wiring import INBOXES, Wiring
+from megarl.weights.sync.spec import INBOXES, SyncSpec
 
 
 def written_once(rounds: list[Round], target: Layout) -> bool:
@@ -39,14 +39,14 @@ def written_once(rounds: list[Round], target: Layout) -> bool:
 def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     recipe = load_recipe(name, overrides)
     started, sizes = time.perf_counter(), (recipe.actor, recipe.rollout.parallel)
-    wiring = Wiring(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, "sglang")
-    transfer = wiring.transfer(recipe.cluster.bucket_mib)
-    transfer.rounds(len(wiring.members) - 1)
+    sync_spec = SyncSpec(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, "sglang")
+    transfer = sync_spec.transfer(recipe.cluster.bucket_mib)
+    transfer.rounds(len(sync_spec.members) - 1)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"one of {len(wiring.members)} ranks: {time.perf_counter() - started:.1f} s, {peak_gb:.2f} GB in all")
+    print(f"one of {len(sync_spec.members)} ranks: {time.perf_counter() - started:.1f} s, {peak_gb:.2f} GB in all")
 
     loads, unmatched, busiest = [], Counter[tuple[int, ...]](), 0
-    for device, target in enumerate(wiring.targets):
+    for device, target in enumerate(sync_spec.targets):
         rounds = transfer.rounds(device)
         if not written_once(rounds, target):
             sys.exit(f"device {device} does not get each element once")
@@ -55,9 +55,9 @@ def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
             unmatched.subtract((index, peer, device, stop - start) for peer, start, stop in step.receives)
         loads.append(sum(step.outbox_used for step in rounds))
         busiest = max(busiest, loads[-1], sum(step.inbox_used for step in rounds))
-    if any(unmatched.values()) or 2 * sum(loads) != wiring.minimum_bytes():
+    if any(unmatched.values()) or 2 * sum(loads) != sync_spec.minimum_bytes():
         sys.exit("a send has no receive in its round, or more moves than must")
-    senders, least = len(wiring.placement.of("actor")), 2 * INBOXES * busiest / recipe.cluster.bucket_mib / 2**20
+    senders, least = len(sync_spec.placement.of("actor")), 2 * INBOXES * busiest / recipe.cluster.bucket_mib / 2**20
     print("all ranks: each element is written once, each send has its receive, and the minimum moves")
     print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
     print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} inboxes")

@@ -11,9 +11,9 @@ import sys
 from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
 from megarl.cli.view import open_view
 from megarl.config.loading import load_recipe
-from megarl.trainer.courses.rl import started
 from megarl.trainer.export import export_actor
 from megarl.trainer.logs.metrics import batch_metrics
+from megarl.trainer.loops.rl import started
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trajectory import by_group
 

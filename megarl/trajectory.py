@@ -65,7 +65,7 @@ class Sampling:
     routes: bool = False  # the engine reports which experts it chose
 
 
-class StashedChoices(Hashable, Protocol):
+class StoredChoices(Hashable, Protocol):
     def open(self) -> Choices: ...
 
 
@@ -73,7 +73,7 @@ class StashedChoices(Hashable, Protocol):
 class Routes:
     """The experts that an engine chose for each input of a sequence. Only a learner opens them."""
 
-    spans: tuple[tuple[StashedChoices, int, int], ...] = ()  # ranges of rows
+    spans: tuple[tuple[StoredChoices, int, int], ...] = ()  # ranges of rows
     opening: bytes = b""  # a digest of those for the first request's prompt
 
     @property

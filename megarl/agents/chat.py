@@ -11,7 +11,7 @@ import numpy as np
 
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.endpoint import Address, Endpoint
-from megarl.agents.history import Exchange, History, join
+from megarl.agents.history import History, RecordedTurn, join
 from megarl.agents.records import Call, LimitReached, Message, Reply
 from megarl.agents.single_turn import Episode
 from megarl.agents.tools.toolbox import ToolSession
@@ -25,7 +25,7 @@ from megarl.trajectory import Finish, Ints, Messages, Prompt, Trajectory, prefil
 
 
 @dataclass(frozen=True)
-class Stage:
+class EpisodeContext:
     """What all episodes of a process share."""
 
     config: AgentConfig
@@ -40,7 +40,7 @@ class Chat:
     done: bool  # a tool or an interaction has ended the episode
     metrics: Counter[str]
 
-    def __init__(self, episode: Episode, stage: Stage, tools: ToolSession) -> None:
+    def __init__(self, episode: Episode, stage: EpisodeContext, tools: ToolSession) -> None:
         self.prompt, self.done, self.metrics, self.tools = episode.prompt, False, Counter(), tools
         self.limit: LimitReached | None = None  # what has refused the latest turn
         self.engine_error: Exception | None = None  # the run's to handle, even if a loop has caught it
@@ -48,7 +48,7 @@ class Chat:
         self._histories = [History(list(self.prompt.messages), tools.schemas)]
         self._current = self._histories[0]
         self._turns = self._calls = 0
-        self._last: Exchange | None = None
+        self._last: RecordedTurn | None = None
         self._early_reward = 0.0
 
     @property
@@ -111,7 +111,7 @@ class Chat:
         self._histories.append(History(list(messages), tools, errors_as_text))
         return self._histories[-1]
 
-    async def speak(self, history: History, max_tokens: int | None, stop: Sequence[str]) -> Exchange:
+    async def speak(self, history: History, max_tokens: int | None, stop: Sequence[str]) -> RecordedTurn:
         if history.busy:
             raise RuntimeError("the model is still speaking in this history")
         if self._turns >= self._config.max_turns:
@@ -137,7 +137,7 @@ class Chat:
         if not len(completion.tokens):
             raise self._refuse("length", "the engine had no room to answer")
         prefill = prefill_of(history.messages) if read is self.prompt.tokens else None
-        self._last = Exchange(number, read, *self._understood(context, completion, history, stop, prefill))
+        self._last = RecordedTurn(number, read, *self._understood(context, completion, history, stop, prefill))
         self._last.reward, self._early_reward = self._early_reward, 0.0
         history.exchanges.append(self._last)
         if prefill is not None:

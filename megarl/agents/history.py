@@ -14,7 +14,7 @@ from megarl.trajectory import Finish, Ints, Messages, Routes, Trajectory, Turn
 
 
 @dataclass
-class Exchange:
+class RecordedTurn:
     """A turn, with what the model read before it."""
 
     number: int  # among the episode's turns
@@ -29,7 +29,7 @@ class History:
     messages: Messages
     tools: Tools
     errors_as_text: bool = False  # a call that cannot be read stays content, as a server would return it
-    exchanges: list[Exchange] = field(default_factory=list)
+    exchanges: list[RecordedTurn] = field(default_factory=list)
     seen: int = 0  # messages after these are tokenised only if the model speaks again
     busy: bool = False
 

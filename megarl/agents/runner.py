@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from megarl.agents.chat import Chat, Stage
+from megarl.agents.chat import Chat, EpisodeContext
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.clock import EpisodeClock
 from megarl.agents.endpoint import Endpoint
@@ -54,7 +54,7 @@ class RunnerSpec:
 
 class Runner:
     def __init__(self, spec: RunnerSpec, router: Router) -> None:
-        self._stage = Stage(spec.config, spec.chat_format(), router, Endpoint(), spec.max_tokens)
+        self._stage = EpisodeContext(spec.config, spec.chat_format(), router, Endpoint(), spec.max_tokens)
         self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
         self._clocks: set[EpisodeClock] = set()  # of the episodes under way
 

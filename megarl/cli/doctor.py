@@ -24,7 +24,7 @@ from megarl.doctor.imports import import_failure
 from megarl.errors import InputError
 from megarl.planner.hardware import GIB, local_gpu
 from megarl.planner.phases import gib
-from megarl.rewards.sandbox import sandbox_obstacle
+from megarl.rewards.sandbox import why_no_sandbox
 
 _NAMED = ("torch", "megatron-core", "ray", "transformers")
 _OPTIONAL = ("sglang", "vllm", "transformer-engine")
@@ -178,7 +178,7 @@ def _machine(on_gpu: bool) -> Iterator[Finding]:
         text = "not found, and SGLang and vLLM build FlashInfer's kernels with it"
         yield Finding("problem", "nvcc", text, "load a CUDA 13 toolkit, or set CUDA_HOME")
     try:
-        sandbox_obstacle(SandboxConfig())
+        why_no_sandbox(SandboxConfig())
         yield Finding("ok", "sandbox", "bubblewrap works")
     except InputError as error:
         yield Finding("note", "sandbox", *str(error).rsplit(". ", 1))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.cluster.stash import Stash
+from megarl.cluster.object_store import ObjectReference
 from megarl.errors import InputError, RunError, WorkerLostError
 
 
@@ -32,9 +32,9 @@ class Host:
     async def call(self, key: int, method: str, args: Sequence[Any]) -> Any:
         return await self._run(getattr(self._objects[key], method), args)
 
-    async def stash(self, value: Any) -> Stash[Any]:
+    async def put(self, value: Any) -> ObjectReference[Any]:
         """Hold a value for another process. A stash is lost with the process that made it."""
-        return Stash(value)
+        return ObjectReference(value)
 
     async def clear(self, keys: Collection[int] | None = None) -> None:
         """Drop these objects or else all, newest first, closing those that have a `close`."""
@@ -46,7 +46,13 @@ class Host:
         gc.collect()  # models lie in reference cycles, and keep their memory and their process groups' threads
 
     def _resolved(self, arg: Any) -> Any:
-        return self._objects[arg.key] if isinstance(arg, Resident) else arg.open() if isinstance(arg, Stash) else arg
+        return (
+            self._objects[arg.key]
+            if isinstance(arg, Resident)
+            else arg.open()
+            if isinstance(arg, ObjectReference)
+            else arg
+        )
 
     async def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:

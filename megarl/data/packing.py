@@ -33,7 +33,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class Share:
+class ContextShare:
     """One context rank's part of a pack. Its keys index the rows of all context ranks, one rank after the other."""
 
     pack: Pack
@@ -72,14 +72,16 @@ def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
     )
 
 
-def context_share(packed: Pack, rank: int, ranks: int) -> Share:
+def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
     """Each segment is cut into `2 * ranks` runs, and a rank takes an early and a late one, so all do equal work.
 
     The odd rows are dealt in turn, so that every rank has equally many if `ranks` divides the pack's.
     """
     if ranks == 1:
         rows, places = np.arange(len(packed.tokens)), np.arange(len(packed.labels))
-        return Share(packed, rows, packed.query_lengths, packed.key_lengths, packed.key_rows, places, packed.predictors)
+        return ContextShare(
+            packed, rows, packed.query_lengths, packed.key_lengths, packed.key_rows, places, packed.predictors
+        )
     turns = np.array([*range(ranks), *reversed(range(ranks, 2 * ranks))])  # by run: its owner, or that plus `ranks`
     edges = np.cumsum([0, *packed.query_lengths])
     sizes = np.diff((edges[:, None] - turns + 2 * ranks - 1) // (2 * ranks), axis=0)  # [segments, runs]
@@ -92,15 +94,15 @@ def context_share(packed: Pack, rank: int, ranks: int) -> Share:
             keys.append(gathered[seen[: len(seen) - own[run + 1 :].sum()]])
     places = np.flatnonzero(gathered[packed.predictors] // each == rank)
     rows, predictors = order[rank * each : (rank + 1) * each], gathered[packed.predictors[places]] % each
-    return Share(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors)
+    return ContextShare(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors)
 
 
 def routes_of(packed: Pack, layers: slice) -> NDArray[np.int16] | None:
     """The engine's experts, [rows, layers, chosen], with -1 for padding. None if no trajectory has any."""
-    opened, routes = functools.cache(lambda stash: stash.open()[:, layers]), None
+    opened, routes = functools.cache(lambda stored: stored.open()[:, layers]), None
     for trajectory, (prompt_start, answer_start) in zip(packed.trajectories, packed.starts, strict=True):
         if trajectory.routes and trajectory.sampled_count:
-            own = np.concatenate([opened(stash)[start:stop] for stash, start, stop in trajectory.routes[0].spans])
+            own = np.concatenate([opened(stored)[start:stop] for stored, start, stop in trajectory.routes[0].spans])
             routes = np.full((len(packed.tokens), *own.shape[1:]), -1, np.int16) if routes is None else routes
             prompt = len(trajectory.prompt.tokens)
             routes[prompt_start : prompt_start + prompt] = own[:prompt]

@@ -39,7 +39,7 @@ Block = Sequence[Entry]
 
 
 @dataclass
-class Part:
+class SourceSummary:
     """What became of the rows of one entry of `data.train` or `data.val`."""
 
     reading: Reading
@@ -57,15 +57,15 @@ class PromptTable(Sequence[Prompt]):
         *self._batches, last = (reader.get_batch(index) for index in range(reader.num_record_batches))
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
         self.longest: int  # no prompt has more tokens
-        self.parts: list[Part]
+        self.parts: list[SourceSummary]
         self.digests: dict[str, str]  # of the rows, for a checkpoint to tell whether they have changed
         self.keys: Keys  # of the prompts, to compare with another table's
-        self.parts, self._landmarks, self.longest, self.digests, self.keys = pickle.loads(last["fields"][0].as_py())
+        self.parts, self._probe_prompts, self.longest, self.digests, self.keys = pickle.loads(last["fields"][0].as_py())
 
     @property
-    def landmarks(self) -> list[Prompt]:
+    def probe_prompts(self) -> list[Prompt]:
         """For checks: the first of each data source and, of those tokenised, the shortest and the highest token's."""
-        return [self[index] for index in self._landmarks]
+        return [self[index] for index in self._probe_prompts]
 
     def conversations(self) -> Iterator[Messages]:
         return (pickle.loads(fields)[3] for batch in self._batches for fields in batch["fields"].to_pylist())
@@ -92,7 +92,7 @@ def write_table(sink: pa.NativeFile, parts: Iterable[tuple[Reading, Iterable[Blo
     summary = _Summary()
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
         for reading, blocks in parts:
-            summary.parts.append(Part(reading))
+            summary.parts.append(SourceSummary(reading))
             for block in blocks:
                 kept = [entry.prompt for entry in summary.add(block, limit)]
                 fields = [pickle.dumps((p.data_source, p.ground_truth, p.extra_info, p.messages, p.loop)) for p in kept]
@@ -134,7 +134,7 @@ def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> 
 
 class _Summary:
     def __init__(self) -> None:
-        self.parts, self._count, self._longest, self._digest = list[Part](), 0, 0, hashlib.sha256()
+        self.parts, self._count, self._longest, self._digest = list[SourceSummary](), 0, 0, hashlib.sha256()
         self._added_digest, self._keys = hashlib.sha256(), array.array("Q")
         self._firsts: dict[str, int] = {}
         self._extremes: list[tuple[int, int]] = []  # each a measure, and minus the row that has it
@@ -165,8 +165,8 @@ class _Summary:
         part.kept, self._count = part.kept + len(kept), self._count + len(kept)
         return kept
 
-    def stored(self) -> tuple[list[Part], list[int], int, dict[str, str], Keys]:
-        landmarks = sorted({*self._firsts.values(), *(-row for _, row in self._extremes)})
+    def stored(self) -> tuple[list[SourceSummary], list[int], int, dict[str, str], Keys]:
+        probe_prompts = sorted({*self._firsts.values(), *(-row for _, row in self._extremes)})
         digests = {"data.train": self._digest, "the other columns of data.train": self._added_digest}
         texts = {name: digest.hexdigest()[:32] for name, digest in digests.items()}
-        return self.parts, landmarks, self._longest, texts, np.frombuffer(self._keys, np.uint64)
+        return self.parts, probe_prompts, self._longest, texts, np.frombuffer(self._keys, np.uint64)

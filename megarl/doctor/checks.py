@@ -11,15 +11,15 @@ import torch
 from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.objectives import LikelihoodObjective, Objective, with_equal_token_weights
 from megarl.doctor import tolerances
-from megarl.doctor.reference import Reference, Tensors, adapter_gradient
-from megarl.doctor.states import State
+from megarl.doctor.reference import ReferenceModel, Tensors, adapter_gradient
+from megarl.doctor.states import TrainingState
 from megarl.doctor.tolerances import Deviation, relative_errors, worst
+from megarl.learners.learner import LearnerSpec
 from megarl.report.files import metric_lines
 from megarl.trainer.checkpoints.folder import CheckpointFolder
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.supervised import SupervisedJob
-from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Floats, Trajectory
 
 
@@ -94,13 +94,13 @@ class Checks:
         largest = np.inf if has_experts else float(rounding.max())
         return tolerances.BF16_MARGIN * float(rounding.mean()), tolerances.BF16_MARGIN * largest
 
-    def _reference_gradient(self, dtype: torch.dtype, state: State) -> Tensors:
+    def _reference_gradient(self, dtype: torch.dtype, state: TrainingState) -> Tensors:
         reference, architecture = self._reference(self._actor.model.path, dtype), self._actor.architecture
         gradient = reference.gradient(*self._first_update(reference), architecture)
         lora = self._actor.config.lora
         return adapter_gradient(gradient, state.weights, architecture, lora) if lora else gradient
 
-    def _first_update(self, reference: Reference) -> tuple[Sequence[Trajectory], Objective]:
+    def _first_update(self, reference: ReferenceModel) -> tuple[Sequence[Trajectory], Objective]:
         """At step 1 the KL's reference equals the actor, and a new critic gives every token a value of zero."""
         recipe, batch = self._job.recipe, self._batch(1)
         if isinstance(self._job, SupervisedJob):
@@ -114,8 +114,8 @@ class Checks:
         batch = list(map(annotated, batch, reference.log_probs(batch)))
         return algorithm.weighted(algorithm.with_advantages(batch), 1)[0], algorithm.objective
 
-    def _reference(self, folder: Path, dtype: torch.dtype) -> Reference:
-        return Reference(folder, dtype, self._actor.sampling.temperature)
+    def _reference(self, folder: Path, dtype: torch.dtype) -> ReferenceModel:
+        return ReferenceModel(folder, dtype, self._actor.sampling.temperature)
 
     def _batch(self, step: int) -> list[Trajectory]:
         if isinstance(self._job, SupervisedJob):
@@ -125,9 +125,9 @@ class Checks:
     def _metrics(self, step: int) -> dict[str, float]:
         return next(row for row, _ in metric_lines(self._folder) if row.get("step") == step)
 
-    def _state(self, spec: LearnerSpec, step: int) -> State:
-        return State.read(CheckpointFolder(self._folder / "checkpoints").steps()[step] / spec.role, spec.saved)
+    def _state(self, spec: LearnerSpec, step: int) -> TrainingState:
+        return TrainingState.read(CheckpointFolder(self._folder / "checkpoints").steps()[step] / spec.role, spec.saved)
 
 
-def _change(before: State, after: State) -> Tensors:
+def _change(before: TrainingState, after: TrainingState) -> Tensors:
     return {name: weight - before.weights[name] for name, weight in after.weights.items()}

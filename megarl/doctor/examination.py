@@ -20,8 +20,8 @@ from megarl.doctor.hardware import devices_at_hand
 from megarl.doctor.tolerances import Deviation
 from megarl.doctor.trial import STEPS, write_trial
 from megarl.errors import InputError, RunError, Stopped
-from megarl.trainer.courses.rl import run_rl
-from megarl.trainer.courses.sft import run_sft
+from megarl.trainer.loops.rl import run_rl
+from megarl.trainer.loops.sft import run_sft
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trainer.preflight.supervised import SupervisedJob, prepare_sft

@@ -14,8 +14,8 @@ import transformers
 
 from megarl.config.loading import RECIPES
 from megarl.errors import InputError
-from megarl.weights.architecture import Architecture, Experts
-from megarl.weights.families import read_architecture
+from megarl.models.architecture import Architecture, Experts
+from megarl.models.families import read_architecture
 from megarl.weights.files.folder import PREDICTION_LAYERS, fetch_config, find_architecture, read_json
 
 Config = dict[str, Any]

@@ -12,14 +12,14 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.algorithms.objectives import Objective
 from megarl.config.schema import LoraConfig
+from megarl.models.architecture import Architecture
 from megarl.trajectory import Floats, Trajectory
 from megarl.weights.adapters import adapted_tensors, factor_names
-from megarl.weights.architecture import Architecture
 
 Tensors = dict[str, Tensor]
 
 
-class Reference:
+class ReferenceModel:
     def __init__(self, folder: Path, dtype: torch.dtype, temperature: float) -> None:
         self._temperature = temperature
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(

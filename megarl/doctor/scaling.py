@@ -15,12 +15,12 @@ from megarl.errors import InputError
 _GIVEN_UP_FIRST = ("reward", "reference", "critic", "rollout")  # pools, when there are fewer devices than pools
 
 
-class Devices(NamedTuple):
+class DeviceCounts(NamedTuple):
     nodes: int
     per_node: int
 
 
-def scaled_down(recipe: Recipe, at_hand: Devices, command: Command) -> Recipe:
+def scaled_down(recipe: Recipe, at_hand: DeviceCounts, command: Command) -> Recipe:
     """The recipe on as many of these devices as it can use. Each new size divides the recipe's own.
 
     So whatever the real sizes can cut evenly, the new ones can too.
@@ -28,13 +28,15 @@ def scaled_down(recipe: Recipe, at_hand: Devices, command: Command) -> Recipe:
     if recipe.cluster.nodes <= at_hand.nodes and recipe.cluster.devices_per_node <= at_hand.per_node:
         return recipe
     pools = {"actor": recipe.cluster.devices} if command == "sft" else pool_sizes(recipe)
-    most = Devices(min(at_hand.nodes, recipe.cluster.nodes), min(at_hand.per_node, recipe.cluster.devices_per_node))
+    most = DeviceCounts(
+        min(at_hand.nodes, recipe.cluster.nodes), min(at_hand.per_node, recipe.cluster.devices_per_node)
+    )
     for budget in range(most.nodes * most.per_node, 1, -1):
         sizes = _shrunk_pools(pools, budget)
         for devices in _arrangements(sum(sizes.values()), most):
             with contextlib.suppress(InputError):  # as when a tensor-parallel group would straddle two nodes
                 return build_recipe(_laid_out(recipe, pools, sizes, devices), command)
-    return build_recipe(_laid_out(recipe, pools, {"actor": 1}, Devices(1, 1)), command)
+    return build_recipe(_laid_out(recipe, pools, {"actor": 1}, DeviceCounts(1, 1)), command)
 
 
 def _shrunk_pools(pools: dict[str, int], budget: int) -> dict[str, int]:
@@ -53,14 +55,14 @@ def _shrunk_pools(pools: dict[str, int], budget: int) -> dict[str, int]:
         sizes[smallest] = grown[smallest]
 
 
-def _arrangements(total: int, most: Devices) -> Iterator[Devices]:
+def _arrangements(total: int, most: DeviceCounts) -> Iterator[DeviceCounts]:
     """On as many nodes as possible first, since the network between them is what most often fails."""
     for nodes in range(most.nodes, 0, -1):
         if total % nodes == 0 and total // nodes <= most.per_node:
-            yield Devices(nodes, total // nodes)
+            yield DeviceCounts(nodes, total // nodes)
 
 
-def _laid_out(recipe: Recipe, pools: dict[str, int], sizes: dict[str, int], devices: Devices) -> dict[str, Any]:
+def _laid_out(recipe: Recipe, pools: dict[str, int], sizes: dict[str, int], devices: DeviceCounts) -> dict[str, Any]:
     tree = recipe.model_dump()
     tree["cluster"] |= {"nodes": devices.nodes, "devices_per_node": devices.per_node}
     for role in ("actor", "critic", "reference", "reward"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megarl.config.schema import OptimizerConfig
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.files.megatron import ChunkReader, Regions
 from megarl.weights.files.megatron_index import OPTIMIZER
 from megarl.weights.layouts.cuts import whole_layout
@@ -17,7 +17,7 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class State:
+class TrainingState:
     """All in fp32, by canonical name."""
 
     weights: Tensors
@@ -38,7 +38,7 @@ class State:
         has_master = any(key.startswith(master) for key in reader.tensors)
         return cls(*map(tensors, (master if has_master else "", f"{OPTIMIZER}exp_avg.", f"{OPTIMIZER}exp_avg_sq.")))
 
-    def gradient(self, before: "State | None", config: OptimizerConfig) -> Tensors:
+    def gradient(self, before: "TrainingState | None", config: OptimizerConfig) -> Tensors:
         """Of the update that led here from `before`, or from the start."""
         beta = config.betas[0]
         return {
@@ -46,11 +46,11 @@ class State:
             for name, moment in self.first_moment.items()
         }
 
-    def after_adam(self, gradient: Tensors, updates_made: int, config: OptimizerConfig) -> "State":
+    def after_adam(self, gradient: Tensors, updates_made: int, config: OptimizerConfig) -> "TrainingState":
         """After one more update by torch's own Adam."""
         weights = {name: tensor.clone() for name, tensor in self.weights.items()}
         adam = torch.optim.Adam(weights.values(), config.lr, config.betas, config.eps, foreach=False)
-        after = State(weights, {}, {})
+        after = TrainingState(weights, {}, {})
         for name, weight in weights.items():
             after.first_moment[name] = first = self.first_moment[name].clone()
             after.second_moment[name] = second = self.second_moment[name].clone()

@@ -18,10 +18,10 @@ from megarl.config.schema import Recipe
 from megarl.config.secrets import masked
 from megarl.doctor import scorers
 from megarl.doctor.miniature import Cuts, read_config, save_miniature, shrunk_config
-from megarl.doctor.scaling import Devices, scaled_down
+from megarl.doctor.scaling import DeviceCounts, scaled_down
+from megarl.models.architecture import Architecture
 from megarl.planner.layouts import suggesting_layouts
-from megarl.planner.obstacles import check_models
-from megarl.weights.architecture import Architecture
+from megarl.planner.validation import check_models
 from megarl.weights.files.durable import replace_text
 from megarl.weights.files.folder import find_architecture
 
@@ -37,7 +37,7 @@ _CACHE_LIMITS = {"sglang": {"max_total_tokens": 1 << 16}, "vllm": {"num_gpu_bloc
 
 
 def write_trial(
-    recipe: Recipe, command: Command, device: str, at_hand: Devices, folder: Path, notice: Callable[[str], None]
+    recipe: Recipe, command: Command, device: str, at_hand: DeviceCounts, folder: Path, notice: Callable[[str], None]
 ) -> Path:
     """Write the models, the data and the recipe of the trial into `folder`, and return the recipe's file.
 

@@ -12,11 +12,11 @@ from megarl.cluster.workers import WorkerGroup, cancel_all, together
 from megarl.errors import RunError, Stopped, WorkerLostError
 from megarl.hybrid_engine.replicas import Replicas
 from megarl.hybrid_engine.sender import Sender
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import Learner, OffloadPart
 from megarl.rollout.engine import Engine
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.router import EnginesLostError
-from megarl.training.group import LearnerGroup
-from megarl.training.learner import Learner, Part
 from megarl.trajectory import Prompt, as_if_sampled
 
 _NOT_SERVING = "no engine replica is running; publish the weights first"
@@ -30,23 +30,23 @@ class HybridOptions:
 
 
 @contextlib.asynccontextmanager
-async def turn(role: LearnerGroup, *parts: Part) -> AsyncIterator[None]:
+async def turn(role: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
     """Puts these parts of any model but the actor on the devices. Any engine there must have made room."""
     await _restore(role, *parts)
     yield
-    await park(role)
+    await offload_all(role)
 
 
-async def park(role: LearnerGroup) -> None:
+async def offload_all(role: LearnerGroup) -> None:
     await _offload(role, "optimizer", "weights")
 
 
-async def _offload(role: LearnerGroup, *parts: Part) -> None:
+async def _offload(role: LearnerGroup, *parts: OffloadPart) -> None:
     for part in parts:
         await role.ranks.call(Learner.offload, part)
 
 
-async def _restore(role: LearnerGroup, *parts: Part) -> None:
+async def _restore(role: LearnerGroup, *parts: OffloadPart) -> None:
     if role.spec.offloaded:
         for part in parts:
             await role.ranks.call(Learner.restore, part)
@@ -74,7 +74,7 @@ class HybridEngine:
         self.probe: Request | None = None  # in split placement: what each replica answers at once with new weights
         # It may raise Stopped, while a publication waits for a new replica. That can outlast a job's last warning.
         self.raise_if_stopping: Callable[[], None] = lambda: None
-        self._probed: list[Stretch] = []
+        self._probed: list[PartialCompletion] = []
         self._actors_pool, self._reward_pool = asyncio.Lock(), asyncio.Lock()
         self._publishing = asyncio.Lock()
         self._serving = False  # the engines are meant to generate, and the actor's weights are those of `version`
@@ -100,13 +100,13 @@ class HybridEngine:
             await self.publish()
 
     @contextlib.asynccontextmanager
-    async def lend(self, role: LearnerGroup) -> AsyncIterator[None]:
+    async def swap_in(self, role: LearnerGroup) -> AsyncIterator[None]:
         """A frozen model's turn."""
         async with self._room_for(role), turn(role, "weights"):
             yield
 
     @contextlib.asynccontextmanager
-    async def lend_to_engines(self, guest: "HybridEngine") -> AsyncIterator[None]:
+    async def swap_in_engines(self, guest: "HybridEngine") -> AsyncIterator[None]:
         """The turn of another model's engines, such as a judge's. They get their weights anew, and sleep afterwards."""
         async with self._room_for(guest.actor):
             self._guest_engines = guest
@@ -127,7 +127,7 @@ class HybridEngine:
         async with self._actors_pool:
             serving, self._serving = self._serving, False  # after an error there would be no room to publish
             if not self.options.split:
-                await self._replicas.call(Engine.doze)
+                await self._replicas.call(Engine.release_kv_cache)
             self._guest = role
             yield
             self._guest = None
@@ -138,13 +138,16 @@ class HybridEngine:
     async def probe_gap(self) -> float:
         """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
         assert self.probe is not None
-        prompt, tokens = Prompt(self.probe.prompt), [np.array(stretch.tokens, np.int32) for stretch in self._probed]
+        prompt, tokens = (
+            Prompt(self.probe.prompt),
+            [np.array(completion.tokens, np.int32) for completion in self._probed],
+        )
         found = await self.actor.outputs([as_if_sampled(prompt, own, sample=i) for i, own in enumerate(tokens)])
         return float(
             np.max([np.abs(own - said.log_probs).mean() for own, said in zip(found, self._probed, strict=True)])
         )
 
-    async def reclaim(self, *parts: Part) -> None:
+    async def reclaim(self, *parts: OffloadPart) -> None:
         """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices.
 
         It also works after an error in any other method. Replicas that do not go to sleep promptly are killed.
@@ -153,7 +156,7 @@ class HybridEngine:
         if self._guest_engines is not None:
             await self._guest_engines._stand_down()
         if self._guest is not None:
-            await park(self._guest)
+            await offload_all(self._guest)
         self._guest = self._guest_engines = None
         await _restore(self.actor, *parts)
 

@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 
 from megarl.cluster.allocator import shareable_memory
-from megarl.training.learner import Learner
-from megarl.training.world import World
+from megarl.learners.learner import Learner
+from megarl.learners.world import World
 from megarl.weights.sync.buckets import reader
 from megarl.weights.sync.exchange import Exchange
-from megarl.weights.sync.receiver import Link
-from megarl.weights.sync.wiring import INBOXES, Wiring
+from megarl.weights.sync.receiver import ReceiverSpec
+from megarl.weights.sync.spec import INBOXES, SyncSpec
 
 
 @dataclass(frozen=True)
-class Duty:
-    wiring: Wiring
+class SenderSpec:
+    sync_spec: SyncSpec
     member: int  # this device's place in it
     bucket_mib: float
     folder: Path  # the model's
@@ -28,17 +28,17 @@ class Duty:
 class Sender:
     """It works out its own rounds. A rollout device has no learner, and only receives."""
 
-    def __init__(self, learner: Learner | None, world: World, duty: Duty) -> None:
-        wiring, self._learner = duty.wiring, learner
-        group = world.bridge(duty.member, len(wiring.members), duty.bridge) if duty.bridge else world.exchange_group
-        like = torch.empty(0, dtype=getattr(torch, duty.dtype), device=world.device)
-        rounds, target = wiring.rounds(duty.bucket_mib, duty.member), wiring.targets[duty.member]
+    def __init__(self, learner: Learner | None, world: World, spec: SenderSpec) -> None:
+        sync_spec, self._learner = spec.sync_spec, learner
+        group = world.bridge(spec.member, len(sync_spec.members), spec.bridge) if spec.bridge else world.exchange_group
+        like = torch.empty(0, dtype=getattr(torch, spec.dtype), device=world.device)
+        rounds, target = sync_spec.rounds(spec.bucket_mib, spec.member), sync_spec.targets[spec.member]
         read = learner.reader() if learner else reader({})
         with shareable_memory():
-            self._exchange = Exchange(read, rounds, group, like, INBOXES, duty.shared)
-        staged = (duty.folder, wiring.model) if wiring.staged else None
-        self._shared = duty.shared
-        self._link = Link([], target.shapes, target.filled(), [step.unpack for step in rounds], staged)
+            self._exchange = Exchange(read, rounds, group, like, INBOXES, spec.shared)
+        staged = (spec.folder, sync_spec.model) if sync_spec.staged else None
+        self._shared = spec.shared
+        self._link = ReceiverSpec([], target.shapes, target.filled(), [step.unpack for step in rounds], staged)
 
     def rounds(self) -> int:
         return len(self._link.rounds)

@@ -11,16 +11,16 @@ from megarl.cluster.rendezvous import new_ports, new_rendezvous
 from megarl.cluster.replaceable import Replaceable
 from megarl.cluster.workers import Cluster, Process, Worker, WorkerGroup, new_path, together
 from megarl.config.placement import Placement
-from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, park
+from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, offload_all
 from megarl.hybrid_engine.replicas import Replicas
-from megarl.hybrid_engine.sender import Duty, Sender
+from megarl.hybrid_engine.sender import Sender, SenderSpec
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import LearnerSpec
+from megarl.learners.world import World
 from megarl.rollout.backends import ENGINES
 from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.router import Router
-from megarl.training.group import LearnerGroup
-from megarl.training.learner import LearnerSpec
-from megarl.training.world import World
-from megarl.weights.sync.wiring import Wiring
+from megarl.weights.sync.spec import SyncSpec
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ async def start_learners(
         for spec in (spec for spec in (*others, actor) if placement.of(spec.role) == pool):
             started[spec.role] = await LearnerGroup.start(spec, world)
             if spec is not actor:
-                await park(started[spec.role])
+                await offload_all(started[spec.role])
 
     await together(start_pool(pool) for pool in dict.fromkeys(placement.of(spec.role) for spec in (actor, *others)))
     return started.pop(actor.role), started
@@ -77,12 +77,12 @@ async def start_parts(
         await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
-        _, (actor, parked) = await together([supply.start_engines(), learners_starting])
+        _, (actor, offloaded) = await together([supply.start_engines(), learners_starting])
     else:
         await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
-        actor, parked = await start_learners(cluster, placement, learner, others)
-    parts = replace(await supply.connect(actor), others=parked)
-    return parts if judge is None else replace(parts, judge=await judging.connect(parked["judge"]))
+        actor, offloaded = await start_learners(cluster, placement, learner, others)
+    parts = replace(await supply.connect(actor), others=offloaded)
+    return parts if judge is None else replace(parts, judge=await judging.connect(offloaded["judge"]))
 
 
 @dataclass
@@ -100,33 +100,36 @@ class _Supply:
     def __post_init__(self) -> None:
         learner, engine = self._learner, self._engine
         itemsize = getattr(torch, learner.dtype).itemsize
-        self._wiring = Wiring(
+        self._sync_spec = SyncSpec(
             learner.architecture, itemsize, self._placement, learner.config, engine.parallel, engine.name
         )
         self._backend = ENGINES[engine.name]
         self._senders: WorkerGroup[Sender] | None = None  # once the learner has started
         self._places = [
             Replaceable(self._name(i), self._cluster, partial(self._spawn, i), partial(self._build, i), self._notice)
-            for i in range(len(self._wiring.replicas))
+            for i in range(len(self._sync_spec.replicas))
         ]
 
     async def start_engines(self) -> None:
         await together(place.start() for place in self._places)
 
     async def connect(self, source: LearnerGroup) -> Parts:
-        split, embedded, wiring = self._placement.split, self._backend.embedded, self._wiring
-        processes = [self._cluster.processes[device] for device in wiring.members]
+        split, embedded, sync_spec = self._placement.split, self._backend.embedded, self._sync_spec
+        processes = [self._cluster.processes[device] for device in sync_spec.members]
         receivers, url = [], None
         if split:
             worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
         shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not embedded, url
-        args = [(*own, Duty(wiring, member, *shared)) for member, own in enumerate([*source.residents(), *receivers])]
+        args = [
+            (*own, SenderSpec(sync_spec, member, *shared))
+            for member, own in enumerate([*source.residents(), *receivers])
+        ]
         self._senders = senders = await WorkerGroup.create("sync rank", processes, Sender, args)
         (rounds,) = set(await senders.call(Sender.rounds))
         replicas = Replicas(self._places, embedded, not split, self._notice)
         await together(self._link(number, engine) for number, engine in enumerate(replicas.members.workers))
-        options = HybridOptions(rounds, wiring.minimum_bytes(), split)
+        options = HybridOptions(rounds, sync_spec.minimum_bytes(), split)
         return Parts(source, {}, replicas.router, HybridEngine(source, senders, replicas, options))
 
     def _name(self, number: int) -> str:
@@ -134,7 +137,7 @@ class _Supply:
 
     def _devices(self, number: int) -> list[int]:
         """A replica's, by rank."""
-        return [self._wiring.members[member] for member in self._wiring.replicas[number]]
+        return [self._sync_spec.members[member] for member in self._sync_spec.replicas[number]]
 
     def _spawn(self, number: int) -> list[Process]:
         """A replica has a process on each of its nodes."""
@@ -170,7 +173,7 @@ class _Supply:
     async def _link(self, number: int, engine: Worker[Engine]) -> None:
         """Tell each of a replica's ranks how its weights will arrive."""
         assert self._senders is not None
-        senders = WorkerGroup([self._senders.workers[member] for member in self._wiring.replicas[number]])
+        senders = WorkerGroup([self._senders.workers[member] for member in self._sync_spec.replicas[number]])
         links = [new_path(process, "link") for process in senders.processes]
         await senders.scatter(Sender.leave_link, [(link,) for link in links])
         await engine.call(Engine.connect, links)

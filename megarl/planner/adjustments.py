@@ -6,14 +6,14 @@ from megarl.config.checks import check_layout
 from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import LayoutError
 from megarl.config.schema import Recipe
+from megarl.models.families import UnmappedError
 from megarl.planner.changes import Changes, changed, differing, parallel_changes
 from megarl.planner.hardware import likely_device
 from megarl.planner.layouts import nearest_layouts
 from megarl.planner.models import recipe_models
-from megarl.planner.obstacles import check_models
 from megarl.planner.phases import Budget
 from megarl.planner.search import remedies, search
-from megarl.weights.families import UnmappedError
+from megarl.planner.validation import check_models
 
 
 def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:

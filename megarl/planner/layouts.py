@@ -11,10 +11,10 @@ from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import LayoutError, parallel_of, pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
+from megarl.models.architecture import Architecture
 from megarl.planner.changes import Changes, as_overrides, changed, differing, parallel_changes
 from megarl.planner.models import Models, recipe_models
-from megarl.planner.obstacles import check_models
-from megarl.weights.architecture import Architecture
+from megarl.planner.validation import check_models
 
 _SUGGESTIONS = 3
 _MOST_DEVICES, _MOST_TRIED = 16_384, 2000  # beyond them, looking for suggestions would hold a refusal up

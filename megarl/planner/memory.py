@@ -8,9 +8,9 @@ from typing import NamedTuple
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.data.packing import HEAD_CHUNK
+from megarl.models.architecture import Architecture
 from megarl.planner.shortcuts import Savings
 from megarl.weights.adapters import adapter_of
-from megarl.weights.architecture import Architecture
 from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import round_up
 from megarl.weights.layouts.engines import ENGINE_LAYOUTS
@@ -22,7 +22,7 @@ _PREFILL_TOKENS = 2048  # of the transformers engine's longest pass
 _WHOLE_HEAD_BYTES = 16  # for each logit
 
 
-class State(NamedTuple):
+class StateBytes(NamedTuple):
     weights: int
     gradients: int
     optimizer: int
@@ -43,14 +43,14 @@ class Rank:
     def chunks(self) -> list[range]:
         return stage_chunks(self.model, self.parallel, self.stage)
 
-    def state(self, trained: bool) -> State:
+    def state(self, trained: bool) -> StateBytes:
         if not (trained and self.lora):
             return self._state(trained)
         layers = sum(map(len, self.chunks)) / self.model.layers
         adapter = 4 * int(adapter_of(self.model, self.lora).parameter_count() * layers)
-        return State(self._state(trained=False).weights + adapter, adapter, 2 * adapter)
+        return StateBytes(self._state(trained=False).weights + adapter, adapter, 2 * adapter)
 
-    def _state(self, trained: bool) -> State:
+    def _state(self, trained: bool) -> StateBytes:
         """Exact, with the padding of Megatron's buffers."""
         alignment = _PARAMETER_ALIGNMENT if trained else 1
         model, copies = self.model, self.devices // self.parallel.pp
@@ -70,10 +70,10 @@ class Rank:
             buffers += [(dense, dense_copies), (experts, copies // self.parallel.ep)]
             constants += 4 * fixed
         if not trained:
-            return State(sum(size for size, _ in buffers) * self.itemsize + constants, 0, 0)
+            return StateBytes(sum(size for size, _ in buffers) * self.itemsize + constants, 0, 0)
         padded = [(round_up(size, math.lcm(ranks, _BUFFER_ALIGNMENT)), ranks) for size, ranks in buffers]
         total, own = sum(size for size, _ in padded), sum(size // ranks for size, ranks in padded)
-        return State(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * own)
+        return StateBytes(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * own)
 
     def activations(self, work: "Work") -> int:
         """An estimate of the peak of all else, during a pass."""
@@ -124,9 +124,9 @@ class ShardedRank(Rank):
 
     shards: int = 1
 
-    def _state(self, trained: bool) -> State:
+    def _state(self, trained: bool) -> StateBytes:
         own = sum(map(math.prod, fsdp_layout(self.model, 0, self.shards).shapes.values()))
-        return State(4 * own, 4 * own, 8 * own) if trained else State(self.itemsize * own, 0, 0)
+        return StateBytes(4 * own, 4 * own, 8 * own) if trained else StateBytes(self.itemsize * own, 0, 0)
 
     def activations(self, work: "Work") -> int:
         """With what is gathered: the tables, and two layers. Their gradients are whole too, until they are divided."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from megarl.config.loading import RECIPES
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
-from megarl.weights.architecture import Architecture
-from megarl.weights.families import read_architecture
+from megarl.models.architecture import Architecture
+from megarl.models.families import read_architecture
 from megarl.weights.files.folder import find_architecture, read_json
 
 Models = dict[str, Architecture]  # by role

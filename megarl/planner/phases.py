@@ -10,11 +10,11 @@ from megarl.config.placement import learner_config, place, place_actor
 from megarl.config.schema import Recipe
 from megarl.planner import reserves
 from megarl.planner.hardware import GIB, Device
-from megarl.planner.memory import Rank, State, Work, cache_per_token, decoding_bytes, engine_weights, rank_of
+from megarl.planner.memory import Rank, StateBytes, Work, cache_per_token, decoding_bytes, engine_weights, rank_of
 from megarl.planner.models import Models
 from megarl.planner.shortcuts import savings_of
 from megarl.weights.layouts.cuts import round_up
-from megarl.weights.sync.wiring import INBOXES
+from megarl.weights.sync.spec import INBOXES
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets")  # the run's own tensors
 _TRAINED = ("actor", "critic")
@@ -160,7 +160,7 @@ class Budget:
     def _roles(self, pool: str) -> list[str]:
         return [role for role in self.models if self.placement.of(role) == self.placement.of(pool)]
 
-    def _state(self, role: str, stage: int) -> State:
+    def _state(self, role: str, stage: int) -> StateBytes:
         return self.rank(role, stage).state(role in _TRAINED)
 
     def _offloaded(self, role: str) -> frozenset[str]:

@@ -10,11 +10,11 @@ from megarl.errors import InputError
 from megarl.planner.changes import as_overrides, changed
 from megarl.planner.hardware import Device
 from megarl.planner.models import Models, recipe_models
-from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.phases import PARTS, Budget, Phase
 from megarl.planner.reserves import RESERVES
 from megarl.planner.search import remedies, search
-from megarl.weights.sync.wiring import Wiring
+from megarl.planner.validation import check_engine, check_models
+from megarl.weights.sync.spec import SyncSpec
 
 _RANKED = 5
 
@@ -59,7 +59,9 @@ def make_plan(
         "phases": [_phase(phase) for phase in budget.phases],
         "sequences_in_cache": budget.sequences_in_cache(),
         "host_bytes": budget.host_bytes(),
-        "sync_bytes": 0 if sft else Wiring(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
+        "sync_bytes": 0
+        if sft
+        else SyncSpec(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
     }
     layouts = [
         {

@@ -9,8 +9,8 @@ from typing import Any
 from megarl.config.parallel import EngineParallel
 from megarl.config.schema import LearnerConfig
 from megarl.errors import InputError
+from megarl.models.architecture import Architecture
 from megarl.planner.hardware import GIB
-from megarl.weights.architecture import Architecture
 
 MIB = 1 << 20
 RESERVES = ("context", "communicators", "engine", "fragmentation")

@@ -12,10 +12,10 @@ from megarl.errors import InputError
 from megarl.planner.changes import Changes, changed, differing, parallel_changes
 from megarl.planner.hardware import Device
 from megarl.planner.layouts import engine_layouts, learner_layouts
-from megarl.planner.memory import State, rank_of
+from megarl.planner.memory import StateBytes, rank_of
 from megarl.planner.models import Models
-from megarl.planner.obstacles import check_models, engine_obstacle, learner_obstacle
 from megarl.planner.phases import Budget
+from megarl.planner.validation import check_models, engine_layout_error, learner_layout_error
 from megarl.weights.layouts.cuts import round_up
 from megarl.weights.layouts.trainers import fsdp_shards
 
@@ -68,7 +68,7 @@ def _search(
     base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device, sft)
     candidates = []
     layouts = learner_layouts(len(base.placement.of("actor")), _CHUNKS)
-    usable = (own for own in layouts if own.cp <= 16 and not learner_obstacle("", own, models["actor"]))
+    usable = (own for own in layouts if own.cp <= 16 and not learner_layout_error("", own, models["actor"]))
     for parallel in usable if recipe.actor.backend == "megatron" else [ParallelConfig()]:
         if _has_room(base, parallel):
             caps = [recipe.actor.max_tokens_per_microbatch] if sft else _caps(recipe, parallel)
@@ -91,7 +91,7 @@ def _has_room(base: Budget, parallel: ParallelConfig) -> bool:
     return sum(_middle_state(base, parallel)[:2]) < base.device.memory
 
 
-def _middle_state(base: Budget, parallel: ParallelConfig) -> State:
+def _middle_state(base: Budget, parallel: ParallelConfig) -> StateBytes:
     config, devices = base.recipe.actor.model_copy(update={"parallel": parallel}), len(base.placement.of("actor"))
     return rank_of(base.models["actor"], config, devices, parallel.pp // 2, base.itemsize).state(trained=True)
 
@@ -163,7 +163,7 @@ def _engine_changes(recipe: Recipe, models: Models, device: Device, most: float)
     sizes, found = pool_sizes(recipe), []
     parallel_engine = recipe.rollout.engine_on(device.kind) != "transformers"
     options = engine_layouts(sizes.get("rollout", sizes["actor"]) if parallel_engine else 1)
-    valid = [own for own in options if not engine_obstacle("", own, models["actor"])]
+    valid = [own for own in options if not engine_layout_error("", own, models["actor"])]
     for tp, same_size in itertools.groupby(valid, lambda own: own.tp):
         layouts = list(same_size)
         for parallel in (own for own in layouts if own.ep == layouts[-1].ep):  # whole experts make larger products

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megarl.config.schema import Recipe
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.files.folder import fetch_config
 
 
@@ -58,7 +58,7 @@ def _tried(path: str, model: Architecture) -> tuple[Savings, str | None]:
     """The savings, and why packing is not one of them."""
     import torch
 
-    from megarl.training.fsdp.shortcuts import probe_model
+    from megarl.learners.fsdp.shortcuts import probe_model
     from megarl.weights.hf_model import skeleton
 
     folder = fetch_config(path, "model")

@@ -8,7 +8,7 @@ from typing import Any
 from megarl.errors import InputError
 from megarl.rewards.choices import multiple_choice
 from megarl.rewards.expressions import UNITS, has_words, opens_with_words, values_in
-from megarl.rewards.final_answer import Answer, final_answer, last_number
+from megarl.rewards.final_answer import FinalAnswer, final_answer, last_number
 from megarl.rewards.marks import by_precedence, listed_with, marks_in
 from megarl.rewards.numbers import exact_value
 from megarl.rewards.texts import first_sentence, plain_text, without_reason
@@ -32,7 +32,7 @@ def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
     """Right when the marked number, or else the last, is the answer."""
     truths = _numbers(ground_truth)
     number = last_number(solution) if solution else None
-    result = _by_value(Answer([] if number is None else [number]), truths)
+    result = _by_value(FinalAnswer([] if number is None else [number]), truths)
     return {"score": result["score"], "pred": result["pred"]}
 
 
@@ -139,7 +139,7 @@ def _last_unit(text: str) -> str | None:
     return _SAME_UNITS.get(unit, unit)
 
 
-def _has_another_unit(answer: Answer, truth: str) -> bool:
+def _has_another_unit(answer: FinalAnswer, truth: str) -> bool:
     unit = None if _is_number(truth) else _unit_of_measure(truth)
     return unit is not None and _last_unit(answer.text) not in (None, unit)
 
@@ -155,7 +155,7 @@ def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
     return {"score": 1.0, "pred": truth, "format": float(any(mark.kind != "phrase" for mark in marks))}
 
 
-def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
+def _by_value(answer: FinalAnswer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
     if not answer.text and not answer.values:
         return _no_answer()
     comparable = [truth for truth in truths if not _has_another_unit(answer, truth)]
@@ -171,7 +171,7 @@ def _by_value(answer: Answer, truths: list[str], in_any_order: bool = False) -> 
     return {"score": float(matched is not None), "pred": pred or None, "format": float(answer.is_marked)}
 
 
-def _fits(answer: Answer, truth: str, in_any_order: bool) -> bool:
+def _fits(answer: FinalAnswer, truth: str, in_any_order: bool) -> bool:
     """Whether all that the answer lists is the truth, or the truth is a list and the answer is that list."""
     given, expected = answer.values, values_in(truth)
     if not given or not expected or len(given) > _MOST_VALUES:

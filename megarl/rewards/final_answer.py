@@ -60,14 +60,14 @@ _BETWEEN_ITEMS = re.compile(r"[$*]*(?:[,;] ?|,? and | |\n\n?)[$*]*")
 _RANGE = re.compile(r"(?i)(?:\bbetween \$?#\S?(?: [a-z]+)? and |(?<!from )(?<!from \$)#%? to |#-)\$?$")
 
 
-class Answer(NamedTuple):
+class FinalAnswer(NamedTuple):
     values: list[str]  # as LaTeX. There are several if the reply lists several, and none if it gives only words
     text: str = ""  # as it was marked
     is_marked: bool = False  # by more than the phrase "the answer is"
     is_hedged: bool = False  # its values are joined by "or"
 
 
-def final_answer(reply: str, *, any_expression: bool) -> Answer:
+def final_answer(reply: str, *, any_expression: bool) -> FinalAnswer:
     """The last answer that the reply marks, else its last number or, with `any_expression`, its last expression."""
     return _marked_answer(reply) or _unmarked_answer(reply, any_expression)
 
@@ -79,7 +79,7 @@ def last_number(reply: str) -> str | None:
     return answer.values[-1] if answer.values and not is_several else None
 
 
-def _marked_answer(reply: str) -> Answer | None:
+def _marked_answer(reply: str) -> FinalAnswer | None:
     """The first mark, by precedence, that gives a value directly. Failing that, one that opens a sentence."""
     marks = marks_in(reply)
     in_a_sentence = None
@@ -92,21 +92,21 @@ def _marked_answer(reply: str) -> Answer | None:
         if len(texts) > 1:
             values = [value for text in texts for value in _read_mark(mark._replace(text=text))[0]]
         is_hedged = len(values) > 1 and _OR.search(reply, marks[max(index - 1, 0)].start, mark.end + 20) is not None
-        answer = Answer(list(dict.fromkeys(values)), ", ".join(texts), mark.kind != "phrase", is_hedged)
+        answer = FinalAnswer(list(dict.fromkeys(values)), ", ".join(texts), mark.kind != "phrase", is_hedged)
         if is_direct:
             return answer
         in_a_sentence = answer
     return in_a_sentence
 
 
-def _unmarked_answer(reply: str, any_expression: bool) -> Answer:
+def _unmarked_answer(reply: str, any_expression: bool) -> FinalAnswer:
     if exact_value(reply) is not None:
-        return Answer([reply], reply)
+        return FinalAnswer([reply], reply)
     working = _without_markdown_numbers(with_plain_digits(reply))
     values = _last_numbers(working)
     if any_expression and len(values) < 2:
         values = _last_expressions(working) or values
-    return Answer(values, reply, is_hedged=len(values) > 1 and _OR.search(working[-100:]) is not None)
+    return FinalAnswer(values, reply, is_hedged=len(values) > 1 and _OR.search(working[-100:]) is not None)
 
 
 def _read_mark(mark: Mark) -> tuple[list[str], bool]:

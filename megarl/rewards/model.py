@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megarl.data.tokenizer import Tokenizer
-from megarl.training.group import LearnerGroup
+from megarl.learners.group import LearnerGroup
 from megarl.trajectory import Prompt, Trajectory, as_if_sampled, before_answer
 from megarl.weights.files.folder import read_json
 

@@ -34,11 +34,11 @@ class Run(NamedTuple):
 
 def run_python(code: str, config: SandboxConfig, stdin: str = "") -> Run:
     """Raises InputError if there is no working sandbox, and `config` does not allow going without."""
-    return _run(code, stdin, config, isolated=sandbox_obstacle(config) is None)
+    return _run(code, stdin, config, isolated=why_no_sandbox(config) is None)
 
 
 @functools.cache
-def sandbox_obstacle(config: SandboxConfig) -> str | None:
+def why_no_sandbox(config: SandboxConfig) -> str | None:
     """Why code will run unsandboxed, if it will. Raises InputError where it may not, or cannot run at all."""
     trial = config.model_copy(update={"timeout_s": _TRIAL_TIMEOUT_S})
 
@@ -49,15 +49,15 @@ def sandbox_obstacle(config: SandboxConfig) -> str | None:
             return str(error)
         return None if run.stdout == "42\n" else run.stderr.strip()[-300:] or f"exit status {run.status}"
 
-    obstacle = failure(isolated=True) if shutil.which("bwrap") else "bwrap is not installed"
-    if obstacle and not config.allow_unsandboxed:
+    problem = failure(isolated=True) if shutil.which("bwrap") else "bwrap is not installed"
+    if problem and not config.allow_unsandboxed:
         raise InputError(
-            f"the model's code needs a sandbox, and that does not work here: {obstacle}. Install bubblewrap and allow "
+            f"the model's code needs a sandbox, and that does not work here: {problem}. Install bubblewrap and allow "
             "user namespaces, or set sandbox.allow_unsandboxed=true to run the code with this user's rights"
         )
-    if obstacle and (broken := failure(isolated=False)):
+    if problem and (broken := failure(isolated=False)):
         raise InputError(f"sandbox.python={_python(config)} does not run: {broken}")
-    return obstacle
+    return problem
 
 
 def _run(code: str, stdin: str, config: SandboxConfig, isolated: bool) -> Run:

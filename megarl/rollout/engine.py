@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from megarl.cluster.stash import Stash
+from megarl.cluster.object_store import ObjectReference
 from megarl.cluster.workers import Process, queueing
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
-from megarl.rollout.requests import Answer, Completion, Request, Stretch, completions_of
+from megarl.models.architecture import Architecture
+from megarl.rollout.requests import Answer, Completion, PartialCompletion, Request, completions_of
 from megarl.trajectory import Choices
-from megarl.weights.architecture import Architecture
 
 Memory = Literal["weights", "cache"]
 _ABORT_INTERVAL_S = 0.5
@@ -104,10 +104,10 @@ class Engine(ABC):
                 await self._advance(unfinished)
         finally:
             self.counts.ended += len(requests)
-        return await completions_of(answers, self._stash)
+        return await completions_of(answers, self._put)
 
-    async def _stash(self, routes: Choices) -> Stash[Choices]:
-        return Stash(routes)
+    async def _put(self, routes: Choices) -> ObjectReference[Choices]:
+        return ObjectReference(routes)
 
     async def _advance(self, answers: list[Answer]) -> None:
         if (version := self._version) is None:
@@ -117,14 +117,14 @@ class Engine(ABC):
         self._running += 1
         self._idle.clear()
         try:
-            stretches = await self._generate([answer.rest() for answer in answers], version)
+            partials = await self._generate([answer.rest() for answer in answers], version)
         finally:
             self._running -= 1
             if not self._running:
                 self._idle.set()
-        for answer, stretch in zip(answers, stretches, strict=True):
-            answer.add(stretch, version)
-            self.counts.generated_tokens += len(stretch.tokens)
+        for answer, partial in zip(answers, partials, strict=True):
+            answer.add(partial, version)
+            self.counts.generated_tokens += len(partial.tokens)
         if self._paused is None and any(answer.finish is None for answer in answers):
             raise RunError("the engine abandoned a request")
 
@@ -135,7 +135,7 @@ class Engine(ABC):
         await self._give_up("cache", "weights")
 
     @queueing
-    async def doze(self) -> None:
+    async def release_kv_cache(self) -> None:
         """Let running requests end, then free the KV cache alone. `wake` undoes it."""
         self._awake = False
         await self._idle.wait()
@@ -157,7 +157,7 @@ class Engine(ABC):
         await self._finish_update(version)
         self._version = version
 
-    async def probe(self, request: Request) -> Stretch:
+    async def probe(self, request: Request) -> PartialCompletion:
         """After an update that paused answers, and before `wake` lets them go on, so it waits behind none."""
         assert self._version is not None
         return (await self._generate([request], self._version))[0]
@@ -192,14 +192,14 @@ class Engine(ABC):
 
     @abstractmethod
     async def connect(self, links: Sequence[Path]) -> None:
-        """Where each rank's `Link` was left. By the first update, each has checked its layout against its model."""
+        """Read each rank's `ReceiverSpec` from these files. Ranks check their layouts before the first update."""
 
     @abstractmethod
     async def load_round(self, index: int) -> None:
         """Copy each rank's inbox into its parameters. The reply acknowledges the inboxes."""
 
     @abstractmethod
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]: ...
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]: ...
 
     @abstractmethod
     def _decoding_progress(self) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megarl.cluster.stash import Stash
+from megarl.cluster.object_store import ObjectReference
 from megarl.errors import RunError
 from megarl.trajectory import Choices, Finish, Floats, Ints, Routes, Sampling
 
@@ -35,7 +35,7 @@ class Completion:
         return Completion(self.tokens[:count], self.log_probs[:count], self.versions[:count], "stop", routes)
 
 
-class Stretch(NamedTuple):
+class PartialCompletion(NamedTuple):
     """What a request produced under one version of the weights."""
 
     tokens: list[int]
@@ -63,14 +63,14 @@ class Answer:
         prompt = np.append(request.prompt, np.array(self.tokens, np.int32))
         return Request(prompt, sampling, seed, request.group, known_routes=len(prompt) - 1)
 
-    def add(self, stretch: Stretch, version: int) -> None:
-        self.tokens += stretch.tokens
-        self.log_probs += stretch.log_probs
-        self.versions += [version] * len(stretch.tokens)
-        self.routes += stretch.routes if stretch.tokens else ()
+    def add(self, partial: PartialCompletion, version: int) -> None:
+        self.tokens += partial.tokens
+        self.log_probs += partial.log_probs
+        self.versions += [version] * len(partial.tokens)
+        self.routes += partial.routes if partial.tokens else ()
         sampling = self.request.sampling  # an abort can meet a request at its last token
         stopped = bool(self.tokens) and self.tokens[-1] in sampling.stop_tokens
-        self.finish = stretch.finish or (
+        self.finish = partial.finish or (
             "stop" if stopped else "length" if len(self.tokens) >= sampling.max_tokens else None
         )
 
@@ -81,7 +81,7 @@ class Answer:
 
 
 async def completions_of(
-    answers: Sequence[Answer], make_stash: Callable[[Choices], Awaitable[Stash[Choices]]]
+    answers: Sequence[Answer], put: Callable[[Choices], Awaitable[ObjectReference[Choices]]]
 ) -> list[Completion]:
     """The routes of all of them are stashed together."""
     completions, start = [answer.completion() for answer in answers], 0
@@ -89,13 +89,13 @@ async def completions_of(
         return completions
     joined: Choices = np.concatenate([part for answer in answers for part in answer.routes])
     joined = joined.astype(np.uint8 if joined.max() < 256 else np.int16)
-    stash = await make_stash(joined)
+    stored = await put(joined)
     for index, answer in enumerate(answers):
         prompt, rows = len(answer.request.prompt) - answer.request.known_routes, sum(map(len, answer.routes))
         if answer.request.sampling.routes and answer.tokens:
             if rows != prompt + len(answer.tokens) - 1:
                 raise RunError(f"the engine gave {rows} rows of routes for {prompt + len(answer.tokens) - 1} inputs")
             digest = hashlib.sha256(np.sort(joined[start : start + prompt]).astype(np.int16).tobytes()).digest()
-            completions[index] = replace(completions[index], routes=Routes(((stash, start, start + rows),), digest))
+            completions[index] = replace(completions[index], routes=Routes(((stored, start, start + rows),), digest))
         start += rows
     return completions

@@ -13,13 +13,13 @@ from typing import Any, Literal
 
 from torch import nn
 
-from megarl.cluster.stash import Stash
+from megarl.cluster.object_store import ObjectReference
 from megarl.errors import RunError
 from megarl.rollout.engine import Engine, EngineSpec, Site
 from megarl.rollout.metrics import LibraryMetrics
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.trajectory import Choices
-from megarl.weights.sync.receiver import Link, Receiver, StagingReceiver
+from megarl.weights.sync.receiver import Receiver, ReceiverSpec, StagingReceiver
 
 Command = Literal["connect", "begin", "load", "finish"]
 Argument = list[str] | int | None  # every rank's link, a version, a round, or nothing
@@ -44,9 +44,9 @@ class ServedEngine(Engine):
     async def load_round(self, index: int) -> None:
         await self._command("load", index)
 
-    async def _stash(self, routes: Choices) -> Stash[Choices]:
+    async def _put(self, routes: Choices) -> ObjectReference[Choices]:
         """In the keeper, so that the answers which this replica has given can still be trained on if it is lost."""
-        return await self._keeper.request("stash", routes) if self._keeper else Stash(routes)
+        return await self._keeper.request("put", routes) if self._keeper else ObjectReference(routes)
 
     async def _begin_update(self, version: int) -> None:
         await self._settle()
@@ -55,20 +55,20 @@ class ServedEngine(Engine):
             self._unsent_links = []
         await self._command("begin", version)
 
-    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
         """A failure waits for the other requests, so that none is running in the library when this ends."""
-        stretches = []
+        partials = []
         for reply in await asyncio.gather(*(self._complete(own, version) for own in requests), return_exceptions=True):
             if isinstance(reply, BaseException):
                 raise reply
-            stretches.append(reply)
-        return stretches
+            partials.append(reply)
+        return partials
 
     @abstractmethod
     def _launch(self, spec: EngineSpec, site: Site) -> None: ...
 
     @abstractmethod
-    async def _complete(self, request: Request, version: int) -> Stretch: ...
+    async def _complete(self, request: Request, version: int) -> PartialCompletion: ...
 
     @abstractmethod
     async def _settle(self) -> None:
@@ -76,10 +76,12 @@ class ServedEngine(Engine):
 
     @abstractmethod
     async def _command(self, name: Command, argument: Argument = None) -> None:
-        """Have every rank `obey`. Raises RunError with their failures."""
+        """Have every rank `handle_weight_update`. Raises RunError with their failures."""
 
 
-def obey(model: nn.Module, rank: int, name: Command, argument: Any, rebuild: Callable[[], object]) -> str | None:
+def handle_weight_update(
+    model: nn.Module, rank: int, name: Command, argument: Any, rebuild: Callable[[], object]
+) -> str | None:
     """Runs in a rank. `rebuild` renews what the library derives from the weights.
 
     A failure is returned as text: SGLang would die of an exception, and vLLM would not wait for the other ranks.
@@ -87,7 +89,7 @@ def obey(model: nn.Module, rank: int, name: Command, argument: Any, rebuild: Cal
     try:
         match name:
             case "connect":
-                link = Link.collect(Path(argument[rank]))
+                link = ReceiverSpec.collect(Path(argument[rank]))
                 _receivers[model] = StagingReceiver(model, link, *link.staged) if link.staged else Receiver(model, link)
             case "begin":
                 _receivers[model].begin(argument)

@@ -25,14 +25,14 @@ def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -
     forget_user_code()
     progress = SecretsHidden(progress)
     if command == "sft":
-        from megarl.trainer.courses.sft import run_sft
+        from megarl.trainer.loops.sft import run_sft
         from megarl.trainer.preflight.supervised import prepare_sft
 
         return run_sft(prepare_sft(recipe, progress.notice), progress, stop)
     from megarl.trainer.preflight.prepare import prepare
 
     job = prepare(recipe, progress.notice)
-    from megarl.trainer.courses import evaluation, replay, rl
+    from megarl.trainer.loops import evaluation, replay, rl
 
     run = evaluation.run_evaluation if command == "eval" else replay.run_replay if recipe.run.replay else rl.run_rl
     return run(job, progress, stop)

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
-from megarl.training.group import LearnerGroup
-from megarl.training.learner import Learner, LearnerSpec
-from megarl.training.world import World
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import Learner, LearnerSpec
+from megarl.learners.world import World
+from megarl.models.architecture import Architecture, Shape
 from megarl.weights.adapters import adapter_layout, peft_settings
-from megarl.weights.architecture import Architecture, Shape
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.durable import publish_folder
 from megarl.weights.files.folder import write_json
@@ -42,7 +42,7 @@ class FileWriter:
         """Returns the names in the file."""
         learner, spec = self._learner, self._learner.spec
         learner.require("weights")
-        read = reader(learner.trained.holding.parameters) if adapter else learner.reader()
+        read = reader(learner.optimizer.parameter_shards.parameters) if adapter else learner.reader()
         like = torch.empty(0, dtype=torch.float32 if adapter else getattr(torch, spec.dtype), device=learner.device)
         exchange = Exchange(read, rounds, self._group, like)
         tensors = {name: torch.empty(shape, dtype=like.dtype) for name, shape in shapes.items()}

@@ -8,12 +8,12 @@ from megarl.config.schema import Recipe
 from megarl.errors import RunError, Stopped
 from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.checkpoints.saving import Checkpoints
-from megarl.trainer.courses.interface import Batch, Course
 from megarl.trainer.export import export_actor
 from megarl.trainer.guards import reason_to_halt, skipped_in_a_row
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
 from megarl.trainer.logs.profiling import traced
 from megarl.trainer.logs.run_folder import RunFolder
+from megarl.trainer.loops.interface import Batch, Course
 from megarl.trainer.progress import Progress
 from megarl.trainer.stopping import Stop, to_the_end
 
@@ -151,8 +151,8 @@ class Trainer:
         """After a failure. A further one here is only a notice, so that the first is what the user is told."""
         await self._checkpoints.salvage()
         try:
-            if self._state.step > self._checkpoints.step and (obstacle := await self._why_not_whole()):
-                self._progress.notice(f"Step {self._state.step} cannot be saved, since {obstacle}")
+            if self._state.step > self._checkpoints.step and (problem := await self._why_not_whole()):
+                self._progress.notice(f"Step {self._state.step} cannot be saved, since {problem}")
             else:
                 await self._save_last_step(extra=True)
         except Exception as error:

@@ -113,7 +113,7 @@ class _Preview:
         return {"reward": score.value, "reward_parts": whole | score.metrics, "answer": score.answer}
 
     async def _scores(self, prompts: Sequence[Prompt], answer: str) -> list[Score]:
-        from megarl.trainer.courses.scoring import running_scorers
+        from megarl.trainer.loops.scoring import running_scorers
 
         reward = self.recipe.reward
         if reward.model is not None:

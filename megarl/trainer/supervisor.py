@@ -15,10 +15,10 @@ from megarl.trainer.checkpoints.changes import changes, check_resumable
 from megarl.trainer.checkpoints.folder import Checkpoint
 from megarl.trainer.checkpoints.manifest import Experiment, RunState
 from megarl.trainer.checkpoints.saving import Checkpoints
-from megarl.trainer.courses.interface import Course
 from megarl.trainer.logs.prometheus import Monitor
 from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.loop import Trainer
+from megarl.trainer.loops.interface import Course
 from megarl.trainer.progress import Progress
 from megarl.trainer.stopping import Stop
 

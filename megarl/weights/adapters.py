@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.config.schema import LoraConfig
 from megarl.errors import InputError
-from megarl.weights.architecture import SCORE, Architecture, Listed
+from megarl.models.architecture import SCORE, Architecture, Listed
 from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import whole_layout
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from megarl.errors import InputError
-from megarl.weights.architecture import HEAD, SCORE, Architecture, Listed
+from megarl.models.architecture import HEAD, SCORE, Architecture, Listed
 from megarl.weights.files.folder import ModelFolder, untied_error
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.errors import RunError
-from megarl.weights.architecture import Shape
+from megarl.models.architecture import Shape
 
 Range = tuple[int, int]  # start, stop
 Box = tuple[Range, ...]

@@ -9,10 +9,10 @@ from megarl.config.loading import build_recipe, load_recipe
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import parallel_of, place
 from megarl.errors import InputError
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.layouts.megatron import megatron_layouts
-from megarl.weights.sync.wiring import place_replicas
+from megarl.weights.sync.spec import place_replicas
 
 LARGE = "cluster={nodes: 64, devices_per_node: 8}"
 

@@ -11,14 +11,14 @@ import torch
 from megarl.config.loading import load_recipe
 from megarl.doctor.examination import examine_recipe
 from megarl.errors import InputError, RunError
+from megarl.learners import state_files
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import Learner
+from megarl.learners.state_files import StateFiles
 from megarl.trainer import export
 from megarl.trainer.checkpoints.folder import CheckpointFolder
-from megarl.trainer.courses.experience import Experience
+from megarl.trainer.loops.experience import Experience
 from megarl.trainer.stopping import Stop
-from megarl.training import state_files
-from megarl.training.group import LearnerGroup
-from megarl.training.learner import Learner
-from megarl.training.state_files import StateFiles
 
 import commands
 
@@ -138,9 +138,9 @@ def a_full_disk(monkeypatch):
 
 
 def norm_weights_that_are_not_loaded(monkeypatch):
-    def reset(learner, holding):
-        original(learner, holding)
-        next(weight for name, weight in holding.parameters.items() if "final_layernorm" in name).data.fill_(1)
+    def reset(learner, parameter_shards):
+        original(learner, parameter_shards)
+        next(weight for name, weight in parameter_shards.parameters.items() if "final_layernorm" in name).data.fill_(1)
 
     original = Learner._load
     monkeypatch.setattr(Learner, "_load", reset)
@@ -178,7 +178,7 @@ def a_forgotten_count_of_updates(monkeypatch):
 
 def a_forgotten_moment(monkeypatch):
     def forget(files, _):
-        for shard in files._learner.trained.optimizer_shards():
+        for shard in files._learner.optimizer.optimizer_shards():
             shard.states["exp_avg"].zero_()
 
     after(monkeypatch, StateFiles, "load", forget)

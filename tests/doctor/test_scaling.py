@@ -5,13 +5,13 @@ import pytest
 from megarl.config.loading import RECIPES, load_recipe
 from megarl.config.placement import pool_sizes
 from megarl.doctor.miniature import shrunk_config
-from megarl.doctor.scaling import Devices, scaled_down
+from megarl.doctor.scaling import DeviceCounts, scaled_down
 from megarl.doctor.trial import cuts_of
-from megarl.planner.obstacles import check_models
-from megarl.weights.families import read_architecture
+from megarl.models.families import read_architecture
+from megarl.planner.validation import check_models
 from megarl.weights.files.folder import read_json
 
-AT_HAND = [Devices(*sizes) for sizes in [(1, 1), (1, 2), (1, 3), (1, 6), (1, 8), (2, 8), (3, 8), (8, 4), (64, 8)]]
+AT_HAND = [DeviceCounts(*sizes) for sizes in [(1, 1), (1, 2), (1, 3), (1, 6), (1, 8), (2, 8), (3, 8), (8, 4), (64, 8)]]
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.yaml")))
@@ -42,7 +42,7 @@ def test_each_shipped_recipe_has_a_miniature_with_its_head_sizes_that_fits_any_d
     ],
 )
 def test_each_kind_of_parallelism_is_kept_while_the_devices_allow(name, at_hand, actor, engine):
-    scaled = scaled_down(load_recipe(name), Devices(*at_hand), "train")
+    scaled = scaled_down(load_recipe(name), DeviceCounts(*at_hand), "train")
     assert (scaled.cluster.nodes, scaled.cluster.devices_per_node) == at_hand
     assert (scaled.actor.parallel.model_dump(exclude_defaults=True), scaled.rollout.parallel) == (actor, engine)
 
@@ -64,4 +64,4 @@ def test_roles_keep_devices_of_their_own_while_there_are_enough(devices, pools):
         "reference.devices=4",
         "rollout.devices=4",
     ]
-    assert pool_sizes(scaled_down(load_recipe("quickstart", keys), Devices(1, devices), "train")) == pools
+    assert pool_sizes(scaled_down(load_recipe("quickstart", keys), DeviceCounts(1, devices), "train")) == pools

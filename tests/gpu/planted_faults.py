@@ -16,21 +16,21 @@ QUICKEST_FIRST = sorted(ROOT.glob("tests/gpu/test_*.py"), key=lambda file: file.
 # The file, its text, and what takes that text's place.
 FAULTS = {
     "the loss's weights stay on the host": (
-        "training/learner.py",
+        "learners/learner.py",
         "return torch.sum(terms.loss * weights)",
         "return torch.sum(terms.loss * weights.cpu())",
     ),
-    "an array is made of a device tensor": ("training/learner.py", ".cpu().numpy()", ".numpy()"),
+    "an array is made of a device tensor": ("learners/learner.py", ".cpu().numpy()", ".numpy()"),
     "the rotary frequencies stay on the host": (
-        "training/megatron/model.py",
+        "learners/megatron/model.py",
         "rotary_frequencies(model).to(device)",
         "rotary_frequencies(model)",
     ),
-    "flash attention gets int64 offsets": ("training/attention.py", "np.int32", "np.int64"),
-    "offload buffers are not pinned": ("training/offload.py", 'pin_memory=storage.device.type == "cuda"', ""),
+    "flash attention gets int64 offsets": ("learners/attention.py", "np.int32", "np.int64"),
+    "offload buffers are not pinned": ("learners/offload.py", 'pin_memory=storage.device.type == "cuda"', ""),
     "offloaded memory stays in torch's cache": ("cluster/devices.py", "torch.cuda.empty_cache()", "pass"),
     "a shared bucket lies in an expandable segment": ("cluster/allocator.py", "    _set_expanding(False)\n", ""),
-    "NCCL is given a host tensor": ("training/world.py", "torch.zeros(1, device=self.device)", "torch.zeros(1)"),
+    "NCCL is given a host tensor": ("learners/world.py", "torch.zeros(1, device=self.device)", "torch.zeros(1)"),
     "sampling uses a host generator": ("rollout/transformers/sampling.py", "Generator(device)", "Generator()"),
     "sampled tokens are read before their copy ends": ("cluster/transfers.py", "copied.synchronize()", "pass"),
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megarl.training.world import World
+from megarl.learners.world import World
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from megarl.doctor.examination import examine_recipe
+from megarl.learners.group import LearnerGroup
 from megarl.trainer.stopping import Stop
-from megarl.training.group import LearnerGroup
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from megarl.training import kernels
+from megarl.learners import kernels
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -19,7 +19,7 @@ each_type = pytest.mark.parametrize("dtype", [torch.float32] if INTERPRETED else
 
 @pytest.fixture
 def fused():
-    from megarl.training.kernels import fused
+    from megarl.learners.kernels import fused
 
     torch.manual_seed(0)
     return fused
@@ -123,7 +123,7 @@ def test_the_kernels_pass_in_the_interpreter():
 )
 def test_each_kernel_compiles_for_hopper(name, types, constants, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from megarl.training.kernels import fused
+    from megarl.learners.kernels import fused
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel, constants = getattr(fused, name), {"BLOCK": 1024} | constants

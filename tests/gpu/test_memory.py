@@ -6,9 +6,9 @@ import torch
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
-from megarl.hybrid_engine.sender import Duty, Sender
-from megarl.training.learner import Learner
-from megarl.training.offload import Offloader
+from megarl.hybrid_engine.sender import Sender, SenderSpec
+from megarl.learners.learner import Learner
+from megarl.learners.offload import Offloader
 
 import rigs
 import tiny
@@ -61,12 +61,12 @@ async def test_a_trainer_can_reuse_freed_memory_for_larger_tensors(model_folder)
 
 async def test_the_buckets_of_a_sync_can_be_shared_and_pin_none_of_the_cache(model_folder):
     spec = rigs.learner_spec(model_folder("qwen2"), device="cuda")
-    wiring = rigs.wiring(spec, "sglang")
+    sync_spec = rigs.sync_spec(spec, "sglang")
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
         reserved = reserved_from_now()
         torch.empty(500 * MIB, dtype=torch.uint8, device="cuda")
-        duty = Duty(wiring, 0, 8, spec.model.path, spec.dtype, shared=True, bridge=None)
-        await WorkerGroup.create("sync rank", actor.ranks.processes, Sender, [(*actor.residents()[0], duty)])
+        spec = SenderSpec(sync_spec, 0, 8, spec.model.path, spec.dtype, shared=True, bridge=None)
+        await WorkerGroup.create("sync rank", actor.ranks.processes, Sender, [(*actor.residents()[0], spec)])
         assert reserved()[0] < 64 * MIB
 
 

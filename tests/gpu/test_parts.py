@@ -17,8 +17,8 @@ from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
 from megarl.data.packing import context_share, pack
-from megarl.training.attention import PackedInputs, packed_attention
-from megarl.training.state_files import StateFiles
+from megarl.learners.attention import PackedInputs, packed_attention
+from megarl.learners.state_files import StateFiles
 from megarl.weights.files.megatron import write_index
 from megarl.weights.sync.buckets import Bucket
 

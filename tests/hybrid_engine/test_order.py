@@ -9,10 +9,10 @@ import pytest
 from megarl.cluster.launch import open_cluster
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
-from megarl.hybrid_engine.engine import park
-from megarl.rollout.requests import Request, Stretch
-from megarl.training.group import LearnerGroup
-from megarl.training.learner import Learner
+from megarl.hybrid_engine.engine import offload_all
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import Learner
+from megarl.rollout.requests import PartialCompletion, Request
 
 import rigs
 
@@ -86,13 +86,13 @@ async def test_each_round_is_sent_while_the_one_before_is_copied(rig, monkeypatc
 
 async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
     frozen = await LearnerGroup.start(replace(rig.actor.spec, role="reward", frozen=True), rig.actor.world)
-    await park(frozen)
+    await offload_all(frozen)
     process, calls = rig.actor.world.processes[0], []
     request = process.request
     with monkeypatch.context() as patch:
         patch.setattr(process, "request", lambda *args: calls.append(args[2]) or request(*args))
-        async with rig.hybrid_engine.lend(frozen):
-            assert calls == ["doze", "restore"]
+        async with rig.hybrid_engine.swap_in(frozen):
+            assert calls == ["release_kv_cache", "restore"]
             with pytest.raises(RunError, match="asleep"):
                 await rig.router.generate(REQUEST)
     assert calls[-2:] == ["offload", "wake"]
@@ -140,7 +140,7 @@ async def test_paused_calls_go_on_oldest_first_whatever_order_their_aborts_took(
         begun.append(requests[0].group)
         await aborted.wait()
         await asyncio.sleep(0.01 * (3 - requests[0].group))
-        return [Stretch([], [], "length" if version else None)]
+        return [PartialCompletion([], [], "length" if version else None)]
 
     monkeypatch.setattr(engine, "_generate", newest_ends_first)
     monkeypatch.setattr(engine, "_abort", aborted.set)

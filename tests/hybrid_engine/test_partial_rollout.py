@@ -75,6 +75,6 @@ def assert_routes_are_the_models(model, trajectory, chosen):
     """At the inputs from which the `chosen` tokens were sampled."""
     inputs = torch.tensor([[*trajectory.prompt.tokens, *trajectory.response[:-1]]]).long()
     expected = torch.stack(model(inputs, output_router_logits=True).router_logits, 1).topk(2).indices.numpy()
-    found = np.concatenate([stash.open()[start:stop] for stash, start, stop in trajectory.routes[0].spans])
+    found = np.concatenate([reference.open()[start:stop] for reference, start, stop in trajectory.routes[0].spans])
     assert found.shape == expected.shape
     np.testing.assert_equal(*(np.sort(own[-len(chosen) :][chosen]) for own in (found, expected)))

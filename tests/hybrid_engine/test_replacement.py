@@ -16,8 +16,8 @@ from megarl.cluster.workers import Worker
 from megarl.config.schema import AlgorithmConfig
 from megarl.errors import RunError, Stopped
 from megarl.hybrid_engine.startup import Parts
+from megarl.learners.learner import Learner
 from megarl.rollout.engine import Engine
-from megarl.training.learner import Learner
 from megarl.trajectory import Prompt, Sampling
 
 import rigs

@@ -15,8 +15,8 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.config.schema import AlgorithmConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.sender import Sender
+from megarl.learners.learner import Learner
 from megarl.rollout.engine import Engine
-from megarl.training.learner import Learner
 from megarl.trajectory import Prompt, Sampling
 
 import reference
@@ -165,7 +165,7 @@ def largest_gap(batch):
 
 async def test_seeds_repeat_samples_and_differ_within_a_group(rig):
     first, other = await generate(rig, seed=1), await generate(rig, seed=2)
-    for method in (Engine.doze, Engine.wake):  # which must leave the weights as they are
+    for method in (Engine.release_kv_cache, Engine.wake):  # which must leave the weights as they are
         await rig.hybrid_engine.engines.call(method)
     fewer = await generate(rig, seed=1, samples=1)
     assert len({t.response.tobytes() for t in first + other}) == len(first + other)

@@ -7,7 +7,7 @@ import pytest
 from megarl.config.agent import SandboxConfig
 from megarl.errors import InputError
 from megarl.rewards.code import unit_tests
-from megarl.rewards.sandbox import run_python, sandbox_obstacle
+from megarl.rewards.sandbox import run_python, why_no_sandbox
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_with_no_sandbox_code_runs_only_if_that_is_allowed(monkeypatch):
     with pytest.raises(InputError, match=r"bwrap is not installed.*sandbox\.allow_unsandboxed"):
         run_python("print(1)", SandboxConfig(memory_mib=999))
     allowed = SandboxConfig(allow_unsandboxed=True)
-    assert run_python("print(1)", allowed).stdout == "1\n" and sandbox_obstacle(allowed)
+    assert run_python("print(1)", allowed).stdout == "1\n" and why_no_sandbox(allowed)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
 from megarl.errors import WorkerLostError
-from megarl.rollout.requests import Answer, Request, Stretch
+from megarl.rollout.requests import Answer, PartialCompletion, Request
 from megarl.rollout.router import EnginesLostError, Roster, Router
 from megarl.trajectory import Sampling
 
@@ -93,8 +93,8 @@ async def test_the_request_of_a_lost_replica_that_cannot_be_replaced_fails(repli
 
 def test_an_answer_that_goes_on_has_a_new_seed_and_what_is_left_of_its_limit():
     answer = Answer(Request(np.array([5], np.int32), Sampling(1.0, 4, (2,)), seed=7, group=0))
-    answer.add(Stretch([8, 9], [-1.0, -2.0], None), version=3)
+    answer.add(PartialCompletion([8, 9], [-1.0, -2.0], None), version=3)
     rest = answer.rest()
     assert (rest.prompt.tolist(), rest.sampling.max_tokens, rest.seed != 7) == ([5, 8, 9], 2, True)
-    answer.add(Stretch([2], [-3.0], None), version=4)  # aborted as it stopped
+    answer.add(PartialCompletion([2], [-3.0], None), version=4)  # aborted as it stopped
     assert (answer.completion().versions.tolist(), answer.finish) == ([3, 3, 4], "stop")

@@ -13,16 +13,20 @@ class LearnerProbe:
 
     def weights(self):
         self.learner.require()
-        return {name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.holding.parameters.items()}
+        return {
+            name: p.detach().float().cpu().numpy().copy()
+            for name, p in self.learner.parameter_shards.parameters.items()
+        }
 
     def trained_weights(self):
         self.learner.require()
         return {
-            name: p.detach().float().cpu().numpy().copy() for name, p in self.learner.trained.holding.parameters.items()
+            name: p.detach().float().cpu().numpy().copy()
+            for name, p in self.learner.optimizer.parameter_shards.parameters.items()
         }
 
     def set_adapter(self, factors):
-        for name, own in self.learner.trained.holding.parameters.items():
+        for name, own in self.learner.optimizer.parameter_shards.parameters.items():
             own.copy_(factors[name].detach())
 
     def gradients(self):
@@ -30,7 +34,7 @@ class LearnerProbe:
         import torch.distributed as dist
 
         if not hasattr(self.learner, "_optimizer"):  # FSDP, or an adapter
-            trained = self.learner.trained
+            trained = self.learner.optimizer
             return {name: trained._gradient(name).cpu().numpy().copy() for name in trained._weights}
         for buffer in self.learner._optimizer.buffers:
             for bucket, group in ((bucket, buffer.data_parallel_group) for bucket in buffer.buckets):
@@ -38,14 +42,14 @@ class LearnerProbe:
                 dist.all_gather(shares, shares[group.rank()].clone(), group=group)
         return {
             name: p.main_grad.cpu().numpy().copy()
-            for name, p in self.learner.holding.parameters.items()
+            for name, p in self.learner.parameter_shards.parameters.items()
             if p.requires_grad
         }
 
     def storage_bytes(self):
         """Counted from the library's own objects, not from the learner's list of what it offloads."""
         if not hasattr(self.learner, "_optimizer") and not self.learner.spec.frozen:  # FSDP, or an adapter
-            trained, fsdp = self.learner.trained, hasattr(self.learner, "_sharded")
+            trained, fsdp = self.learner.optimizer, hasattr(self.learner, "_sharded")
             modules = [self.learner._model] if fsdp else self.learner._chunks
             tensors = {
                 "weights": [p.to_local() if fsdp else p for module in modules for p in module.parameters()],
@@ -93,7 +97,7 @@ class LearnerProbe:
         return {"fused_layers": any(name.endswith("layer_norm_weight") for name in names), "adam": adam}
 
     def dtypes(self):
-        parameter = next(iter(self.learner.holding.parameters.values()))
+        parameter = next(iter(self.learner.parameter_shards.parameters.values()))
         return str(parameter.dtype), str(parameter.main_grad.dtype)
 
 

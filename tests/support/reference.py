@@ -5,7 +5,7 @@ import statistics
 import torch
 import transformers
 
-from megarl.weights.families import FAMILIES
+from megarl.models.families import FAMILIES
 
 
 def load(folder):

@@ -16,11 +16,11 @@ from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import AlgorithmConfig, LearnerConfig
 from megarl.hybrid_engine.startup import start_learners, start_parts
+from megarl.learners.learner import LearnerSpec
+from megarl.learners.state_files import StateFiles
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.commands import prepared
 from megarl.trainer.stopping import Stop
-from megarl.training.learner import LearnerSpec
-from megarl.training.state_files import StateFiles
 from megarl.trajectory import Sampling
 from megarl.weights.adapters import adapter_layout
 from megarl.weights.files.folder import find_architecture, open_folder
@@ -30,7 +30,7 @@ from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.buckets import as_matrix
-from megarl.weights.sync.wiring import Wiring
+from megarl.weights.sync.spec import SyncSpec
 
 from probes import LearnerProbe
 from tiny import EOS
@@ -58,10 +58,10 @@ def engine_spec(learner, tp=1, engine="transformers", **args):
     )
 
 
-def wiring(learner, engine):
+def sync_spec(learner, engine):
     """Of a sync on one device."""
     itemsize, placement = getattr(torch, learner.dtype).itemsize, Placement(1, {"actor": range(1)})
-    return Wiring(learner.architecture, itemsize, placement, learner.config, EngineParallel(1), engine)
+    return SyncSpec(learner.architecture, itemsize, placement, learner.config, EngineParallel(1), engine)
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ _OPERATORS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", 
 _METHODS = {"tolist", "numpy", "cpu", "__array__"}  # which on a CPU never reach the dispatcher
 _UPLOADS = {"tensor", "as_tensor", "new_tensor"}  # from pageable memory, which waits for the stream
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (megarl, torch))
-_ADAPTER = f"{_PACKAGE}/training/megatron/cpu.py"  # Megatron's own calls pass through it, on a CPU alone
+_ADAPTER = f"{_PACKAGE}/learners/megatron/cpu.py"  # Megatron's own calls pass through it, on a CPU alone
 
 
 @contextlib.contextmanager

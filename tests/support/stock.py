@@ -17,8 +17,8 @@ class StockMegatron:
         from megatron.core.transformer.identity_op import IdentityOp
         from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-        from megarl.training.megatron import cpu
-        from megarl.training.megatron.layers import RMSNorm, layer_spec
+        from megarl.learners.megatron import cpu
+        from megarl.learners.megatron.layers import RMSNorm, layer_spec
 
         importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")
         for name, module in list(sys.modules.items()):
@@ -62,7 +62,7 @@ class StockMegatron:
         from megatron.core import dist_checkpointing
         from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-        from megarl.training.megatron.learner import layout_name
+        from megarl.learners.megatron.learner import layout_name
 
         wanted = self.model.sharded_state_dict(metadata=self.metadata)
         for name, entry in wanted.items():
@@ -71,7 +71,7 @@ class StockMegatron:
         self.model.load_state_dict(dist_checkpointing.load(wanted, str(folder)))
         found = {name: t for name, t in self.model.state_dict().items() if "_extra_state" not in name and t is not None}
         return {
-            layout_name(name, 0, self.learner.holding.layout.shapes): t.float().numpy().copy()
+            layout_name(name, 0, self.learner.parameter_shards.layout.shapes): t.float().numpy().copy()
             for name, t in found.items()
         }
 

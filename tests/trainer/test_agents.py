@@ -11,9 +11,9 @@ import transformers
 from megarl.config.loading import build_recipe
 from megarl.data.batching import count_rows
 from megarl.errors import InputError
-from megarl.trainer.courses.evaluation import run_evaluation
-from megarl.trainer.courses.sft import run_sft
 from megarl.trainer.logs.rollouts import load_rollouts
+from megarl.trainer.loops.evaluation import run_evaluation
+from megarl.trainer.loops.sft import run_sft
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trainer.preflight.supervised import prepare_sft
 from megarl.trainer.stopping import Stop

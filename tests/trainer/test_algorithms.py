@@ -12,10 +12,10 @@ import transformers
 from megarl.algorithms.algorithm import Algorithm
 from megarl.config.algorithm import PRESETS
 from megarl.errors import InputError, RunError
-from megarl.trainer.courses.evaluation import run_evaluation
+from megarl.learners.learner import Learner
+from megarl.trainer.loops.evaluation import run_evaluation
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trainer.stopping import Stop
-from megarl.training.learner import Learner
 
 import tiny
 from rigs import Notices, column, read_jsonl, train

@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from megarl.errors import InputError
+from megarl.learners.fsdp.network import Shortcuts
+from megarl.learners.fsdp.shortcuts import find_shortcuts
 from megarl.planner.hardware import named_device
 from megarl.planner.plan import make_plan
 from megarl.trainer.preflight.prepare import prepare
-from megarl.training.fsdp.network import Shortcuts
-from megarl.training.fsdp.shortcuts import find_shortcuts
 from megarl.weights.files.megatron_index import read_index
 
 import reference

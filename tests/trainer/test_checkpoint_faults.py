@@ -12,9 +12,9 @@ import pytest
 
 from megarl.cluster.memory import free_host_bytes
 from megarl.errors import InputError, RunError
+from megarl.learners import state_files
 from megarl.trainer.checkpoints import folder as checkpoint_folder
 from megarl.trainer.checkpoints import saving
-from megarl.training import state_files
 from megarl.weights.files import durable
 
 from rigs import Notices, column, outcome, saved_steps, train

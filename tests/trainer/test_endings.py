@@ -9,14 +9,14 @@ import pytest
 from megarl.config import secrets
 from megarl.errors import RunError, WorkerLostError
 from megarl.hybrid_engine.engine import HybridEngine
+from megarl.learners.megatron.learner import MegatronLearner
+from megarl.learners.megatron.optimizer import ShardedAdam
 from megarl.rewards import outages
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.checkpoints.folder import CheckpointFolder
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest, RunState
-from megarl.trainer.courses.experience import Experience
-from megarl.trainer.courses.learning import Learning
-from megarl.training.megatron.learner import MegatronLearner
-from megarl.training.megatron.optimizer import ShardedAdam
+from megarl.trainer.loops.experience import Experience
+from megarl.trainer.loops.learning import Learning
 
 from rigs import Notices, column, outcome, saved_steps, train
 

@@ -34,6 +34,6 @@ def test_a_probe_that_raises_gives_its_error(packing_notices, monkeypatch):
     def needs_a_gpu(folder):
         raise RuntimeError("this kernel needs a GPU")
 
-    monkeypatch.setattr("megarl.training.fsdp.shortcuts._miniature", needs_a_gpu)
+    monkeypatch.setattr("megarl.learners.fsdp.shortcuts._miniature", needs_a_gpu)
     (notice,) = packing_notices("gemma2")
     assert "RuntimeError: this kernel needs a GPU" in notice

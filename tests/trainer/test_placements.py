@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 from megarl.errors import RunError, Stopped
 from megarl.trainer.checkpoints.manifest import read_manifest
-from megarl.trainer.courses import rl
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
+from megarl.trainer.loops import rl
 from megarl.trainer.stopping import Stop
 
 import tiny

@@ -52,11 +52,11 @@ def test_a_second_load_tokenises_nothing_and_gives_the_same(load, tmp_path):
     assert notices[0] == notices[1] and notices[0].startswith("Dropped 3 of 7")
 
 
-def test_the_landmarks_have_every_source_and_extreme(load, tmp_path):
+def test_the_probe_prompts_have_every_source_and_extreme(load, tmp_path):
     texts = ["aaa", "aaa", "aaa", "aaaaa", "aaa", "a", "aaa", "a~a", "aaa"]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text, "data_source": "ab"[i > 1]} for i, text in enumerate(texts)])
     table = load()[0]
-    found = [(own.messages[0]["content"], own.data_source) for own in table.landmarks]
+    found = [(own.messages[0]["content"], own.data_source) for own in table.probe_prompts]
     assert found == [("aaa", "a"), ("aaa", "b"), ("a", "b"), ("a~a", "b")] and table.longest == len(table[3].tokens)
 
 

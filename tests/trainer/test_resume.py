@@ -16,7 +16,7 @@ from megarl.config.loading import build_recipe
 from megarl.errors import InputError, RunError, Stopped
 from megarl.trainer.checkpoints.folder import find_model
 from megarl.trainer.checkpoints.manifest import read_manifest
-from megarl.trainer.courses.sft import run_sft
+from megarl.trainer.loops.sft import run_sft
 from megarl.trainer.preflight.supervised import prepare_sft
 from megarl.trainer.stopping import Stop
 from megarl.weights.files.convert import to_hugging_face, to_megatron
@@ -229,7 +229,7 @@ async def test_a_time_limit_leaves_room_to_save(recipe, tmp_path, monkeypatch, s
 
 async def test_non_finite_gradients_are_skipped_and_several_in_a_row_stop_the_run(recipe, tmp_path, monkeypatch):
     await train(recipe("run.steps=1"))  # which also adapts Megatron to the CPU before its import below
-    from megarl.training.megatron.optimizer import ShardedAdam
+    from megarl.learners.megatron.optimizer import ShardedAdam
 
     finite, norm = iter([False, False, True, False, False, False]), ShardedAdam.grad_norm
     monkeypatch.setattr(ShardedAdam, "grad_norm", lambda self: norm(self) * (1 if next(finite) else float("nan")))

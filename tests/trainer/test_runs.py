@@ -11,9 +11,9 @@ from megarl.config.loading import build_recipe, load_recipe
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, RunError
 from megarl.rollout.transformers.engine import TransformersEngine
-from megarl.trainer.courses.scoring import open_rule_scoring
 from megarl.trainer.logs.rollouts import load_rollouts
 from megarl.trainer.logs.run_folder import open_run_folder
+from megarl.trainer.loops.scoring import open_rule_scoring
 from megarl.trainer.preflight.prepare import prepare
 
 import peft_adapters
@@ -147,7 +147,7 @@ async def test_sampling_keys_reach_the_engine(recipe, tmp_path):
 
 def test_megatron_keys_reach_megatron(recipe):
     job = prepare(recipe("actor.recompute=full", "actor.megatron_args.recompute_num_layers=2"), print)
-    from megarl.training.megatron.config import transformer_config  # once `prepare` has adapted Megatron
+    from megarl.learners.megatron.config import transformer_config  # once `prepare` has adapted Megatron
 
     config = transformer_config(job.actor)
     assert (config.recompute_granularity, config.recompute_num_layers) == ("full", 2)
@@ -181,7 +181,7 @@ async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_
 
 
 async def test_a_scorer_is_tried_before_any_device_is_taken(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("megarl.trainer.courses.rl.open_cluster", lambda *_: 1 / 0)
+    monkeypatch.setattr("megarl.trainer.loops.rl.open_cluster", lambda *_: 1 / 0)
     with pytest.raises(RunError, match=r"(?s)trial answer.*KeyError: 'a bug in the scorer'"):
         await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
     with pytest.raises(ZeroDivisionError):

@@ -10,7 +10,7 @@ from megarl.data.conversations import read_conversations
 from megarl.data.supervised import to_trajectories
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
-from megarl.trainer.courses.sft import run_sft
+from megarl.trainer.loops.sft import run_sft
 from megarl.trainer.preflight.supervised import prepare_sft
 from megarl.trainer.stopping import Stop
 from megarl.weights.files.folder import find_architecture, open_folder

@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from megarl.errors import InputError
-from megarl.weights.architecture import Llama3Scaling
-from megarl.weights.families import FAMILIES, read_architecture
-from megarl.weights.layouts.megatron import megatron_tp_obstacle
+from megarl.models.architecture import Llama3Scaling
+from megarl.models.families import FAMILIES, read_architecture
+from megarl.weights.layouts.megatron import megatron_tp_error
 
 import reference
 import tiny
@@ -71,5 +71,5 @@ def test_what_would_not_be_honoured_is_refused(change, message):
 
 def test_a_tensor_parallel_size_must_cut_heads_and_mlp():
     model = read_architecture(tiny.SIZES | {"model_type": "llama", "intermediate_size": 76})
-    obstacles = [megatron_tp_obstacle(model, tp) for tp in (1, 2, 3, 4, 6, 8)]
-    assert obstacles == [None, None, "2 key-value heads", None, "8 attention heads", "MLP width of 76"]
+    problems = [megatron_tp_error(model, tp) for tp in (1, 2, 3, 4, 6, 8)]
+    assert problems == [None, None, "2 key-value heads", None, "8 attention heads", "MLP width of 76"]

@@ -1,4 +1,4 @@
-"""Conversion in this process. tests/training/test_state_files.py holds the format against Megatron itself."""
+"""Conversion in this process. tests/learners/test_state_files.py holds the format against Megatron itself."""
 
 import errno
 import json

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
-from megarl.weights.architecture import EMBEDDING, HEAD
+from megarl.models.architecture import EMBEDDING, HEAD
 from megarl.weights.files import loading
 from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.layout import slices

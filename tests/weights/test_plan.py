@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.errors import RunError
-from megarl.weights.architecture import Architecture
-from megarl.weights.families import read_architecture
+from megarl.models.architecture import Architecture
+from megarl.models.families import read_architecture
 from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.layouts.megatron import megatron_layouts
-from megarl.weights.sync.plan import MAX_PEERS, Message, Round, plan_transfer
-from megarl.weights.sync.wiring import minimum_elements, place_replicas
+from megarl.weights.sync.plan import MAX_PEERS, PeerSpan, Round, plan_transfer
+from megarl.weights.sync.spec import minimum_elements, place_replicas
 
 import tiny
 
@@ -254,7 +254,7 @@ def test_plans_for_experts_are_exact_and_minimal_too(name, data):
 
 def test_the_simulator_notices_a_deadlock():
     def send_then_receive(peer):
-        return [Round(sends=[Message(peer, 0, 1)]), Round(receives=[Message(peer, 0, 1)])]
+        return [Round(sends=[PeerSpan(peer, 0, 1)]), Round(receives=[PeerSpan(peer, 0, 1)])]
 
     assert complete_with_blocking_sends([send_then_receive(1), send_then_receive(0)]) is None
 

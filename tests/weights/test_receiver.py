@@ -4,7 +4,7 @@ import torch
 from megarl.errors import RunError
 from megarl.weights.sync.buckets import Bucket
 from megarl.weights.sync.plan import Slot
-from megarl.weights.sync.receiver import Link, Receiver
+from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def inbox():
 
 def receive(model, inbox, shapes=None):
     """Three rows of two arrive; the fourth is padding."""
-    link = Link(
+    link = ReceiverSpec(
         [inbox.handle(False)], shapes or {"weight": (4, 2)}, {"weight": 6}, [[Slot("weight", ((0, 3), (0, 2)), 0)]]
     )
     receiver = Receiver(model, link)

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megarl.errors import InputError
-from megarl.training.rotary import rotary_frequencies
-from megarl.weights.families import UnmappedError, read_architecture
+from megarl.learners.rotary import rotary_frequencies
+from megarl.models.families import UnmappedError, read_architecture
 from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.files.loading import loader
 from megarl.weights.layouts.cuts import whole_layout

@@ -24,7 +24,7 @@ from megarl.trajectory import Messages
 if TYPE_CHECKING:
     from megarl.agents.tools.mcp import McpServer
 
-Row = dict[str, Any]  # as `Prompt.row` gives it
+RowFields = dict[str, Any]  # as `Prompt.row` gives it
 _SPARE_BYTES = 256 << 20
 
 
@@ -87,7 +87,7 @@ class ToolHost:
                 infos.append(ToolInfo(schema, False, False, entry.max_concurrent))
         return infos
 
-    async def open(self, session: int, row: Row, interaction: str | None) -> None:
+    async def open(self, session: int, row: RowFields, interaction: str | None) -> None:
         """Builds the episode's instances."""
         extra = row["extra_info"]
         given = {tool: (extra.get("tools_kwargs") or {}).get(name) or {} for name, tool in self._tools.items()}
@@ -103,7 +103,7 @@ class ToolHost:
                 if hasattr(instance.value, "start"):
                     await instance.lane.run(instance.value.start)
 
-    async def call(self, session: int, row: Row, name: str, arguments: dict[str, Any]) -> Reply:
+    async def call(self, session: int, row: RowFields, name: str, arguments: dict[str, Any]) -> Reply:
         """Whatever goes wrong is the model's to read."""
         deadline = asyncio.timeout(self._config.tool_timeout_s)
         try:
@@ -118,7 +118,7 @@ class ToolHost:
             fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
             return self._bounded(Reply(f"Error: {fault}", error=True))
 
-    async def interact(self, session: int, row: Row, name: str, messages: Messages) -> Reply:
+    async def interact(self, session: int, row: RowFields, name: str, messages: Messages) -> Reply:
         async with self._deadline(f"the interaction {name}"):
             reply = await self._invoke(session, row, self._interactions[name], messages)
             if not isinstance(reply, str | Reply | None):
@@ -146,7 +146,7 @@ class ToolHost:
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    async def _invoke(self, session: int, row: Row, tool: PythonTool, /, *args: Any, **kwargs: Any) -> Any:
+    async def _invoke(self, session: int, row: RowFields, tool: PythonTool, /, *args: Any, **kwargs: Any) -> Any:
         if tool.stateful:
             instance = self._sessions[session][tool]
             return await instance.lane.run(instance.value.__call__, *args, **kwargs)

@@ -12,7 +12,7 @@ import torch
 
 from megarl.errors import RunError
 from megarl.rollout.engine import EngineSpec, Memory, Site
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.server import Server
@@ -44,7 +44,7 @@ class SGLangEngine(ServedEngine):
     def close(self) -> None:
         self._server.close()
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
         self._drained = False
         return await self._server.guard(self._complete_all(requests, version))
 
@@ -63,7 +63,7 @@ class SGLangEngine(ServedEngine):
     def _abort(self) -> None:
         self._manager.abort_request(abort_all=True)
 
-    async def _complete(self, request: Request, version: int) -> Stretch:
+    async def _complete(self, request: Request, version: int) -> PartialCompletion:
         sampling = request.sampling
         parameters = {
             "temperature": sampling.temperature,
@@ -91,7 +91,7 @@ class SGLangEngine(ServedEngine):
         entries = meta.get("output_token_logprobs") or []
         tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
         routes = [self._routes(meta.get("routed_experts") or "")] if sampling.routes else []
-        return Stretch(tokens, log_probs, None if finish == "abort" else finish, routes)
+        return PartialCompletion(tokens, log_probs, None if finish == "abort" else finish, routes)
 
     def _routes(self, encoded: str) -> Choices:
         """SGLang has a place for every layer, dense ones too."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from megarl.rollout.served import obey
+from megarl.rollout.served import handle_weight_update
 
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
@@ -19,7 +19,7 @@ def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> No
     from sglang.srt.model_loader.loader import post_load_weights  # which SGLang skips after a custom loader
 
     (name, argument, failure_file), group = json.loads(named_tensors[0][0]), get_tp_group()
-    failure = obey(model, group.rank_in_group, name, argument, partial(post_load_weights, model))
+    failure = handle_weight_update(model, group.rank_in_group, name, argument, partial(post_load_weights, model))
     failures = [failure] * group.world_size
     if group.world_size > 1:  # also a barrier, or rank 0's reply could free an inbox that another rank is still reading
         torch.distributed.all_gather_object(failures, failure, group.cpu_group)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from megarl.cluster.transfers import to_device
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.kv_cache import KVCache, Span
-from megarl.rollout.transformers.sampling import Row, Sampler
+from megarl.rollout.transformers.sampling import DecodingRow, TokenSampler
 from megarl.trajectory import Ints
 
 _CACHES = ("past_key_values", "cache_params")  # as transformers' models call theirs
@@ -21,10 +21,10 @@ _PREFILL_TOKENS = 2048  # of one pass, unless a single prompt has more
 
 
 @torch.inference_mode()
-def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
+def decode(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
     """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
     by_prompt = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
-    sampler = Sampler([requests[i] for i in by_prompt], [stretches[i] for i in by_prompt], model.device)
+    sampler = TokenSampler([requests[i] for i in by_prompt], [partials[i] for i in by_prompt], model.device)
     cache = KVCache([len(row.request.prompt) for row in sampler.rows], model.device)
     routed = any(request.sampling.routes for request in requests)
     tokens = sampler.draw(*_prefill(model, cache, sampler.rows, routed))
@@ -39,7 +39,7 @@ def decode(model: Any, requests: Sequence[Request], stretches: list[Stretch]) ->
 
 
 @torch.inference_mode()
-def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]) -> Iterator[None]:
+def decode_any(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
     """`decode` through the model's own attention and cache. Only prompts of one length go together, unpadded."""
     takes = inspect.signature(model.forward).parameters
     options = {"use_cache": any(name in takes for name in _CACHES)} | (
@@ -47,7 +47,7 @@ def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]
     )
     for length in dict.fromkeys(len(request.prompt) for request in requests):
         own = [index for index, request in enumerate(requests) if len(request.prompt) == length]
-        sampler = Sampler([requests[i] for i in own], [stretches[i] for i in own], model.device)
+        sampler = TokenSampler([requests[i] for i in own], [partials[i] for i in own], model.device)
         tokens = to_device(np.stack([requests[i].prompt for i in own]).astype(np.int64), model.device)
         cache = dict[str, Any]()
         while sampler.going():
@@ -57,7 +57,7 @@ def decode_any(model: Any, requests: Sequence[Request], stretches: list[Stretch]
             yield
 
 
-def _prefill(model: Any, cache: KVCache, rows: list[Row], routed: bool) -> tuple[Tensor, Tensor | None]:
+def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) -> tuple[Tensor, Tensor | None]:
     """For each row, the logits of its first token and the experts of its prompt's last. It is given the others'."""
     prompts = [row.request.prompt for row in rows]
     spans, logits, routes = _spans(prompts), [], []

@@ -13,10 +13,10 @@ from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
-from megarl.weights.sync.receiver import Link, Receiver
+from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
 _FEW_ROWS = 64
@@ -36,21 +36,23 @@ class TransformersEngine(Engine):
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
         self._model, self._decode = _empty_model(spec), decode_any if spec.architecture.listed else decode
         self._decoding = asyncio.Lock()  # one KV cache at a time
-        self._waiting: dict[object, dict[Request, Stretch]] = {}  # calls, oldest first
+        self._waiting: dict[object, dict[Request, PartialCompletion]] = {}  # calls, oldest first
         self._aborts = self._steps = 0
 
     async def connect(self, links: Sequence[Path]) -> None:
         (link,) = links
-        self._receiver = Receiver(self._model, Link.collect(link))
+        self._receiver = Receiver(self._model, ReceiverSpec.collect(link))
 
     async def load_round(self, index: int) -> None:
         self._receiver.load(index)
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
         """Calls that are waiting for their turn, as those of tool episodes do, join to fill a batch."""
-        stretches = {request: Stretch([], [], None, []) for request in requests}  # their tokens show how they ended
+        partials = {
+            request: PartialCompletion([], [], None, []) for request in requests
+        }  # their tokens show how they ended
         aborts, key = self._aborts, object()
-        self._waiting[key] = stretches
+        self._waiting[key] = partials
         try:
             async with self._decoding:
                 joined = dict(self._waiting.pop(key, {}))
@@ -63,7 +65,7 @@ class TransformersEngine(Engine):
                     await asyncio.sleep(0)  # this may be the driver's event loop
         finally:
             self._waiting.pop(key, None)
-        return [stretches[request] for request in requests]
+        return [partials[request] for request in requests]
 
     def _decoding_progress(self) -> float:
         return self._steps

@@ -10,34 +10,36 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.cluster.transfers import Mailbox, to_device
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.trajectory import Choices
 
 
 @dataclass
-class Row:
+class DecodingRow:
     request: Request
-    stretch: Stretch
+    partial: PartialCompletion
     generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
     stopped: bool = False  # as far as the host has seen
 
     def add_routes(self, routes: Choices) -> None:
-        assert isinstance(self.stretch.routes, list)
+        assert isinstance(self.partial.routes, list)
         if self.request.sampling.routes:
-            self.stretch.routes.append(routes)
+            self.partial.routes.append(routes)
 
 
-class Sampler:
+class TokenSampler:
     """On a GPU a stop token is seen two tokens late. What a row is given meanwhile is thrown away."""
 
-    def __init__(self, requests: Sequence[Request], stretches: Sequence[Stretch], device: torch.device) -> None:
+    def __init__(
+        self, requests: Sequence[Request], partials: Sequence[PartialCompletion], device: torch.device
+    ) -> None:
         self.rows = [
-            Row(request, stretch, torch.Generator(device).manual_seed(request.seed))
-            for request, stretch in zip(requests, stretches, strict=True)
+            DecodingRow(request, partial, torch.Generator(device).manual_seed(request.seed))
+            for request, partial in zip(requests, partials, strict=True)
         ]
         temperatures = np.array([request.sampling.temperature or 1.0 for request in requests], np.float32)
         self._temperatures, self._drawn = to_device(temperatures, device), 0
-        self._mailbox: Mailbox[tuple[list[Row], tuple[int, ...] | None]] | None = None
+        self._mailbox: Mailbox[tuple[list[DecodingRow], tuple[int, ...] | None]] | None = None
 
     def draw(self, logits: Tensor, routes: Tensor | None = None) -> Tensor:
         """A token for each row, [rows, 1], by the Gumbel-max trick. A greedy row reports log-probs at temperature 1.
@@ -71,13 +73,13 @@ class Sampler:
         self.rows, self._temperatures = [self.rows[old] for old in order], self._temperatures[index]
 
 
-def _note(arrived: Iterable[tuple[tuple[list[Row], tuple[int, ...] | None], NDArray[Any]]]) -> None:
+def _note(arrived: Iterable[tuple[tuple[list[DecodingRow], tuple[int, ...] | None], NDArray[Any]]]) -> None:
     for (rows, route_shape), results in arrived:
         for row, result in zip(rows, results, strict=True):
             if not row.stopped:
-                sampling, tokens = row.request.sampling, row.stretch.tokens
+                sampling, tokens = row.request.sampling, row.partial.tokens
                 if route_shape is not None:
                     row.add_routes(result[2:].astype(np.int16).reshape(1, *route_shape))
                 tokens.append(int(result[0]))
-                row.stretch.log_probs.append(float(result[1]))
+                row.partial.log_probs.append(float(result[1]))
                 row.stopped = tokens[-1] in sampling.stop_tokens or len(tokens) >= sampling.max_tokens

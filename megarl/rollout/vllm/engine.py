@@ -9,7 +9,7 @@ from typing import TypeVar
 from megarl.errors import RunError, WorkerLostError
 from megarl.rollout.engine import EngineSpec, Memory, Site
 from megarl.rollout.processes import EngineProcesses
-from megarl.rollout.requests import Request, Stretch
+from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.vllm import settings
 from megarl.rollout.vllm.plugins import PARENT_VARIABLE
@@ -42,10 +42,10 @@ class VLLMEngine(ServedEngine):
         self._llm.shutdown(timeout=0)
         self._processes.close()
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[Stretch]:
+    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
         return await self._guard(self._complete_all(requests, version))
 
-    async def _complete(self, request: Request, version: int) -> Stretch:
+    async def _complete(self, request: Request, version: int) -> PartialCompletion:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
@@ -71,7 +71,7 @@ class VLLMEngine(ServedEngine):
             raise RunError(f"vLLM ended a request with {output.finish_reason}")
         tokens = list(output.token_ids)
         log_probs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or (), strict=True)]
-        return Stretch(tokens, log_probs, None if output.finish_reason == "abort" else output.finish_reason)
+        return PartialCompletion(tokens, log_probs, None if output.finish_reason == "abort" else output.finish_reason)
 
     def _decoding_progress(self) -> float:
         """The tokens of the requests under way. vLLM gathers them here at every step."""

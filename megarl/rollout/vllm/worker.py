@@ -4,12 +4,14 @@ from typing import Any
 
 from megarl.errors import RunError
 from megarl.rollout.room import check_room, parameter_bytes
-from megarl.rollout.served import Argument, Command, obey
+from megarl.rollout.served import Argument, Command, handle_weight_update
 
 
 class WeightSync:
     def megarl_sync(self: Any, name: Command, argument: Argument) -> str | None:
-        return obey(self.get_model(), self.rank, name, argument, self.model_runner.on_target_weights_replaced)
+        return handle_weight_update(
+            self.get_model(), self.rank, name, argument, self.model_runner.on_target_weights_replaced
+        )
 
     def megarl_shortage(self: Any, part: str) -> str | None:
         """Why the part cannot be taken back, if it cannot. vLLM would not wait for the other ranks after an error."""

@@ -15,8 +15,8 @@ from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
 from megarl.config.secrets import hidden_everywhere, masked, may_stand_for
 from megarl.errors import InputError
+from megarl.learners.learner import LearnerSpec
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest
-from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Ints
 from megarl.weights.files.folder import MergedAdapter, ModelFolder
 from megarl.weights.files.loading import loader
@@ -63,22 +63,22 @@ def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
     """Raises InputError where going on would make no sense."""
     before, advice = _comparable(saved.experiment, now), "choose another run.dir"
     if before.command != now.command:
-        obstacle = f"`megarl {before.command}`"
+        problem = f"`megarl {before.command}`"
     elif before.digests["model.path"] != now.digests["model.path"]:
-        obstacle = f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
+        problem = f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
     elif "critic.path" in now.digests and "critic" not in saved.updates:
-        obstacle = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
+        problem = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
     elif "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
-        obstacle = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
+        problem = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
     elif role := next(
         (own for own in saved.updates if now.recipe[own] and _adapter(before, own) != _adapter(now, own)), None
     ):
-        obstacle = f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
+        problem = f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
     elif saved.state.step > now.steps:
-        obstacle, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
+        problem, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
     else:
         return
-    raise InputError(f"run.dir={folder} holds a run of {obstacle}; {advice}")
+    raise InputError(f"run.dir={folder} holds a run of {problem}; {advice}")
 
 
 def changes(before: Experiment, now: Experiment) -> dict[str, str]:

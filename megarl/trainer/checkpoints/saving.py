@@ -15,13 +15,13 @@ from megarl.config.schema import Recipe
 from megarl.config.secrets import hide_in_name
 from megarl.errors import InputError, RunError, WorkerLostError, did_you_mean
 from megarl.hybrid_engine.engine import turn
+from megarl.learners.group import LearnerGroup
+from megarl.learners.state_files import StateFiles
 from megarl.trainer.checkpoints.folder import Checkpoint
 from megarl.trainer.checkpoints.manifest import EXPORT, Experiment, Manifest, RunState
 from megarl.trainer.export import export_actor, write_adapter_settings
 from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.stopping import to_the_end
-from megarl.training.group import LearnerGroup
-from megarl.training.state_files import StateFiles
 from megarl.weights.files.hugging_face import copy_settings
 from megarl.weights.files.megatron import write_index
 from megarl.weights.files.megatron_index import Chunk

@@ -9,8 +9,8 @@ from torch import profiler
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import RunConfig
 from megarl.errors import RunError
+from megarl.learners.group import LearnerGroup
 from megarl.trainer.logs.failures import current_failures
-from megarl.training.group import LearnerGroup
 
 
 class Tracer:

@@ -19,7 +19,7 @@ from megarl.errors import InputError, RunError
 from megarl.rollout.engine import Engine
 from megarl.rollout.metrics import export_engine
 from megarl.rollout.router import Router
-from megarl.trainer.courses.interface import Course, Engines
+from megarl.trainer.loops.interface import Course, Engines
 from megarl.trainer.progress import Progress
 from megarl.weights.files.durable import replace_text
 

@@ -13,8 +13,8 @@ from megarl.trajectory import Prompt, Sampling
 
 if TYPE_CHECKING:
     from megarl.agents.runner import RunnerSpec
+    from megarl.learners.learner import LearnerSpec
     from megarl.rollout.engine import EngineSpec
-    from megarl.training.learner import LearnerSpec
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Job:
         return place(self.recipe)
 
     @property
-    def landmarks(self) -> list[Prompt]:
-        return self.train.landmarks + self.val.landmarks
+    def probe_prompts(self) -> list[Prompt]:
+        return self.train.probe_prompts + self.val.probe_prompts
 
     def resuming(self) -> "Job":
         """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""

@@ -11,15 +11,15 @@ from megarl.config.checks import Command
 from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
 from megarl.errors import InputError, RunError
+from megarl.models.architecture import Architecture
 from megarl.planner.hardware import GPUS, Device
 from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.models import Models, recipe_models
-from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.phases import Budget
 from megarl.planner.plan import memory_warning
+from megarl.planner.validation import check_engine, check_models
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import build_job, check_inputs
-from megarl.weights.architecture import Architecture
 from megarl.weights.files.folder import ModelFolder, open_folder, open_settings
 
 Notice = Callable[[str], None]
@@ -114,12 +114,12 @@ def _open_without_download(model: str, architecture: Architecture, key: str = "m
 async def _try_scorers(job: Job, notice: Notice) -> None:
     """A remote judge is left alone, since it may only be reachable from the job."""
     from megarl.rewards.pool import RewardPool
-    from megarl.trainer.courses.scoring import RuleScoring
+    from megarl.trainer.loops.scoring import RuleScoring
 
     pool = RewardPool(job.recipe.reward, job.recipe.sandbox)
     async with pool.running():
         try:
-            await RuleScoring(job.recipe.reward, job.tokenizer, pool, None).try_out(job.landmarks, notice)
+            await RuleScoring(job.recipe.reward, job.tokenizer, pool, None).try_out(job.probe_prompts, notice)
         except RunError as error:
             raise InputError(str(error)) from None
 

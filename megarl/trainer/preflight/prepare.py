@@ -19,11 +19,11 @@ from megarl.errors import InputError
 from megarl.planner.hardware import local_gpu, named_device
 from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.models import Models, recipe_models
-from megarl.planner.obstacles import check_engine, check_models
 from megarl.planner.plan import memory_warning
 from megarl.planner.shortcuts import packing_notices
+from megarl.planner.validation import check_engine, check_models
 from megarl.rewards import code
-from megarl.rewards.sandbox import sandbox_obstacle
+from megarl.rewards.sandbox import why_no_sandbox
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prompts import Files, PromptMaker, checked_files, tokenizer_of
 from megarl.trainer.preflight.roles import OpenModel, end_tokens, with_other_roles
@@ -32,8 +32,8 @@ from megarl.trajectory import Prompt, Sampling
 from megarl.weights.files.folder import ModelFolder, open_folder
 
 if TYPE_CHECKING:
+    from megarl.learners.learner import LearnerSpec
     from megarl.rollout.engine import EngineSpec
-    from megarl.training.learner import LearnerSpec
 
 
 _ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
@@ -61,7 +61,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
     check_engine(recipe, recipe.rollout.engine_on(device))
     warn_of_memory(recipe, models, device, notice)
     job = build_job(recipe, train_files, val_files, models, device, open_folder, notice)
-    _check_sandbox(recipe, job.landmarks, notice)
+    _check_sandbox(recipe, job.probe_prompts, notice)
     return job
 
 
@@ -122,8 +122,8 @@ def build_job(
 def _check_sandbox(recipe: Recipe, prompts: list[Prompt], notice: Callable[[str], None]) -> None:
     scores_code = recipe.reward.uses_built_in and any(prompt.data_source in code.SOURCES for prompt in prompts)
     runs_code = scores_code or any(entry.use == "python" for entry in recipe.agent.tools or [])
-    if runs_code and (obstacle := sandbox_obstacle(recipe.sandbox)):
-        notice(f"Warning: the model's code will run unsandboxed, with this user's rights, since {obstacle}")
+    if runs_code and (problem := why_no_sandbox(recipe.sandbox)):
+        notice(f"Warning: the model's code will run unsandboxed, with this user's rights, since {problem}")
 
 
 def _check_own_functions(recipe: Recipe) -> None:
@@ -157,9 +157,9 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
 def _specs(
     recipe: Recipe, folder: ModelFolder, device: DeviceKind, sampling: Sampling, longest: int
 ) -> tuple["LearnerSpec", "EngineSpec"]:
+    from megarl.learners.backends import check_spec
+    from megarl.learners.learner import LearnerSpec
     from megarl.rollout.backends import ENGINES
-    from megarl.training.backends import check_spec
-    from megarl.training.learner import LearnerSpec
 
     engine, alone = engine_spec(recipe, folder, device, longest), recipe.cluster.placement == "split"
     actor = LearnerSpec(folder, recipe.actor, engine.dtype, device, sampling, alone=alone, seed=recipe.run.seed)

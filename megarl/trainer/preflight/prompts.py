@@ -20,7 +20,7 @@ from megarl.config.agent import SINGLE_TURN
 from megarl.config.schema import Recipe
 from megarl.data.files.columns import Columns
 from megarl.data.files.sources import Split, find_files
-from megarl.data.prompt_table import Block, Entry, Part, PromptTable, cached, in_memory, write_table
+from megarl.data.prompt_table import Block, Entry, PromptTable, SourceSummary, cached, in_memory, write_table
 from megarl.data.reading import Reading, dropped_notice, notices
 from megarl.data.rows import Row, to_row
 from megarl.data.shapes import check_counts_from_zero
@@ -198,7 +198,7 @@ class PromptMaker:
         return prompt
 
 
-def _check_some_are_left(name: str, parts: list[Part], limit: int) -> None:
+def _check_some_are_left(name: str, parts: list[SourceSummary], limit: int) -> None:
     if parts and not any(part.kept for part in parts):
         shortest = min(part.shortest_dropped for part in parts)
         more = " or more" if any(part.dropped_unread for part in parts) else ""

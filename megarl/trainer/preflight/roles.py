@@ -11,16 +11,16 @@ from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.models.architecture import Architecture
 from megarl.planner.models import Models
-from megarl.planner.obstacles import engine_obstacle
+from megarl.planner.validation import engine_layout_error
 from megarl.trainer.preflight.job import Job, ServedJudgeSpec
 from megarl.trainer.preflight.sizes import check_tokens
 from megarl.trajectory import Sampling, before_answer
-from megarl.weights.architecture import Architecture
 from megarl.weights.files.folder import ModelFolder, find_architecture
 
 if TYPE_CHECKING:
-    from megarl.training.learner import LearnerSpec
+    from megarl.learners.learner import LearnerSpec
 
 OpenModel = Callable[[str, Architecture, str], ModelFolder]  # as `open_folder`
 
@@ -40,7 +40,7 @@ def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> t
 
 
 def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
-    from megarl.training.backends import check_spec
+    from megarl.learners.backends import check_spec
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
     if recipe.loads_reference:
@@ -68,8 +68,8 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
     key = "reward.judge.model"
     if model.scalar_head:
         raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
-    if obstacle := engine_obstacle("reward.judge", EngineParallel(config.tp), model):
-        raise InputError(obstacle)
+    if problem := engine_layout_error("reward.judge", EngineParallel(config.tp), model):
+        raise InputError(problem)
     if config.tp > 1 and ENGINES[job.engine.name].embedded:
         raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang or vllm")
     room = min(config.max_prompt_tokens, model.context - config.max_tokens)

@@ -6,9 +6,9 @@ from megarl.config.schema import Recipe
 from megarl.data.prompt_table import PromptTable
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.models.architecture import Architecture
 from megarl.planner.models import Models
 from megarl.trajectory import Ints
-from megarl.weights.architecture import Architecture
 
 
 def harmless_tokens(recipe: Recipe, models: Models, tokenizer: Tokenizer) -> int:
@@ -21,7 +21,7 @@ def harmless_tokens(recipe: Recipe, models: Models, tokenizer: Tokenizer) -> int
 
 def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> int:
     """Returns a length that no sequence of the run passes."""
-    check_vocabulary(model, (prompt.tokens for table in tables for prompt in table.landmarks))
+    check_vocabulary(model, (prompt.tokens for table in tables for prompt in table.probe_prompts))
     prompt, response = max(table.longest for table in tables), recipe.rollout.max_response_tokens
     for name, limit in (("max_position_embeddings", model.max_positions), ("sliding_window", model.sliding_window)):
         if limit is not None and prompt + response > limit:

@@ -11,17 +11,17 @@ from megarl.config.schema import Recipe
 from megarl.data.overlap import overlap_warnings
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
+from megarl.learners.backends import check_spec
+from megarl.learners.learner import LearnerSpec
+from megarl.models.architecture import Architecture
 from megarl.planner.layouts import suggesting_layouts
-from megarl.planner.obstacles import check_models
 from megarl.planner.shortcuts import packing_notices
+from megarl.planner.validation import check_models
 from megarl.trainer.preflight.examples import Example, ExampleMaker, ReadEntry, read_entries
 from megarl.trainer.preflight.prepare import warn_of_memory
 from megarl.trainer.preflight.prompts import tokenizer_of
 from megarl.trainer.preflight.sizes import check_vocabulary
-from megarl.training.backends import check_spec
-from megarl.training.learner import LearnerSpec
 from megarl.trajectory import Sampling
-from megarl.weights.architecture import Architecture
 from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
 
 Files = tuple[list[ReadEntry], list[ReadEntry]]  # of `data.train` and of `data.val`

@@ -9,8 +9,8 @@ from typing import Any
 
 from megarl.config.limits import MAX_INDEX_BYTES, MAX_SETTINGS_BYTES, check_size
 from megarl.errors import InputError, located
-from megarl.weights.architecture import EMBEDDING, HEAD, Architecture, Shape
-from megarl.weights.families import UnmappedError, fp8_block, read_architecture
+from megarl.models.architecture import EMBEDDING, HEAD, Architecture, Shape
+from megarl.models.families import UnmappedError, fp8_block, read_architecture
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 from megarl.weights.files.hub import download
 from megarl.weights.files.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megarl.weights.architecture import Architecture
-from megarl.weights.families import FAMILIES
+from megarl.models.architecture import Architecture
+from megarl.models.families import FAMILIES
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.folder import (
     INDEX,

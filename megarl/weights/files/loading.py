@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.weights.architecture import EMBEDDING, HEAD, SCORE
+from megarl.models.architecture import EMBEDDING, HEAD, SCORE
 from megarl.weights.files.folder import SCALES, ModelFolder, untied_error
 from megarl.weights.files.megatron import ChunkReader, Regions
 from megarl.weights.files.merging import Read, merged_part

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.errors import DamagedError, RunError
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.files.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
 from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
 

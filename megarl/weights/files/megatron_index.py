@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from megarl.config.limits import MAX_METADATA_BYTES, check_size
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
-from megarl.weights.architecture import Architecture, Shape
+from megarl.models.architecture import Architecture, Shape
 from megarl.weights.layout import Box, Layout
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import EXPERT, Coordinates, megatron_layout
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class IndexedTensor:
     shape: Shape
     dtype: str
     chunks: list[Chunk]
@@ -68,7 +68,7 @@ def stored_shapes(model: Architecture) -> dict[str, Shape]:
     return shapes
 
 
-def read_index(folder: Path) -> dict[str, StoredTensor]:
+def read_index(folder: Path) -> dict[str, IndexedTensor]:
     check_size(folder / METADATA, MAX_METADATA_BYTES)
     try:
         content = (folder / METADATA).read_bytes()
@@ -89,7 +89,7 @@ def read_index(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _tensors(metadata: dict[str, Any]) -> Iterator[tuple[str, StoredTensor]]:
+def _tensors(metadata: dict[str, Any]) -> Iterator[tuple[str, IndexedTensor]]:
     spans = {(at.state["fqn"], at.state.get("offset")): span.state for at, span in metadata["storage_data"].items()}
     for key, entry in metadata["state_dict_metadata"].items():
         if "chunks" in entry.state:  # the others are pickled objects, which hold no weights
@@ -98,7 +98,7 @@ def _tensors(metadata: dict[str, Any]) -> Iterator[tuple[str, StoredTensor]]:
                 box = tuple((start, start + size) for start, size in zip(chunk["offsets"], chunk["sizes"], strict=True))
                 span = spans[key, chunk["offsets"]]
                 chunks.append(Chunk(key, box, dtype, span["relative_path"], span["offset"], span["length"]))
-            yield key, StoredTensor(entry.state["size"], dtype, chunks)
+            yield key, IndexedTensor(entry.state["size"], dtype, chunks)
 
 
 class _Inert:

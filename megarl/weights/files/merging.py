@@ -5,7 +5,7 @@ from collections.abc import Callable
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.weights.architecture import Shape
+from megarl.models.architecture import Shape
 from megarl.weights.files.headers import StoredTensor
 from megarl.weights.files.peft_adapter import Change
 from megarl.weights.layout import Box, slices

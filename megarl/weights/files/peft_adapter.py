@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import InputError
-from megarl.weights.architecture import Architecture, Shape
+from megarl.models.architecture import Architecture, Shape
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.layout import Layout, Range, part
 
 
@@ -46,14 +46,14 @@ def qkv_kinds(model: Architecture) -> tuple[str, ...]:
     return () if model.latent else ("weight", "bias") if model.qkv_bias else ("weight",)
 
 
-def heads_obstacle(model: Architecture, tp: int) -> str | None:
+def heads_error(model: Architecture, tp: int) -> str | None:
     """What in the attention cannot be cut `tp` ways, if anything."""
     if model.kv_heads % tp and tp % model.kv_heads and not model.latent:
         return f"{model.kv_heads} key-value heads"
     return f"{model.heads} attention heads" if model.heads % tp else None
 
 
-def mlp_obstacle(model: Architecture, tp: int) -> str | None:
+def mlp_error(model: Architecture, tp: int) -> str | None:
     """The same for the MLPs that every token passes through."""
     if len(model.expert_layers) < model.layers and model.intermediate % tp:
         return f"MLP width of {model.intermediate}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from megarl.config.parallel import EngineParallel
-from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, Architecture, Experts, mlp_tensors
+from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, Architecture, Experts, mlp_tensors
 from megarl.weights.layout import Layout, part
 from megarl.weights.layouts.cuts import add_mlp, qkv_kinds, qkv_share, round_up, whole_layout
 

@@ -9,9 +9,9 @@ import itertools
 from typing import NamedTuple
 
 from megarl.config.parallel import ParallelConfig
-from megarl.weights.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, SCORE, Architecture, mlp_tensors
+from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, SCORE, Architecture, mlp_tensors
 from megarl.weights.layout import Layout, part
-from megarl.weights.layouts.cuts import add_mlp, heads_obstacle, mlp_obstacle, qkv_kinds, qkv_share, round_up
+from megarl.weights.layouts.cuts import add_mlp, heads_error, mlp_error, qkv_kinds, qkv_share, round_up
 
 EXPERT = "mlp.experts.local_experts."  # then the expert's number on its rank
 CONSTANT = "mlp.router.expert_bias"
@@ -120,13 +120,13 @@ def megatron_copies(model: Architecture, parallel: ParallelConfig, at: Coordinat
     return copies | ({"output_layer.weight"} if model.tied else set())
 
 
-def megatron_tp_obstacle(model: Architecture, tp: int) -> str | None:
+def megatron_tp_error(model: Architecture, tp: int) -> str | None:
     """What in the model cannot be cut `tp` ways, if anything."""
     widths = {"rows of queries, keys and values": _qkv_rows(model)}
     if latent := model.latent:  # Megatron builds these cut, before they are replaced
         widths = {"latent queries": latent.query_rank or 0, "latent keys": latent.kv_rank + latent.rope_dim}
     uneven = (f"{width} {name}" for name, width in widths.items() if width % tp)
-    return heads_obstacle(model, tp) or mlp_obstacle(model, tp) or next(uneven, None)
+    return heads_error(model, tp) or mlp_error(model, tp) or next(uneven, None)
 
 
 def _qkv_rows(model: Architecture) -> int:

@@ -5,7 +5,7 @@ import math
 
 from megarl.config.parallel import EngineParallel
 from megarl.config.schema import LearnerConfig
-from megarl.weights.architecture import Architecture
+from megarl.models.architecture import Architecture
 from megarl.weights.layout import Layout
 from megarl.weights.layouts.engines import transformers_layout
 from megarl.weights.layouts.megatron import megatron_layouts

@@ -23,7 +23,7 @@ class Slot(NamedTuple):
     offset: int
 
 
-class Message(NamedTuple):
+class PeerSpan(NamedTuple):
     """A span of a bucket that goes to, or comes from, one peer."""
 
     peer: int
@@ -36,8 +36,8 @@ class Round:
     """One device's part in one round, in the order of its fields."""
 
     pack: list[Slot] = field(default_factory=list)  # source parameters to the outbox
-    sends: list[Message] = field(default_factory=list)
-    receives: list[Message] = field(default_factory=list)
+    sends: list[PeerSpan] = field(default_factory=list)
+    receives: list[PeerSpan] = field(default_factory=list)
     keep: list[Slot] = field(default_factory=list)  # source parameters straight to this device's inbox
     unpack: list[Slot] = field(default_factory=list)  # the inbox to target parameters
     outbox_used: int = 0
@@ -99,11 +99,11 @@ class Transfer:
                     step.unpack.append(Slot(target.parameter, target.locate(box), step.inbox_used + offset))
                 offset += volume(box)
             if device != receiver:
-                step.sends.append(Message(receiver, step.outbox_used, step.outbox_used + size))
+                step.sends.append(PeerSpan(receiver, step.outbox_used, step.outbox_used + size))
                 step.outbox_used += size
                 continue
             if device != sender:
-                step.receives.append(Message(sender, step.inbox_used, step.inbox_used + size))
+                step.receives.append(PeerSpan(sender, step.inbox_used, step.inbox_used + size))
             step.inbox_used += size
         return rounds
 

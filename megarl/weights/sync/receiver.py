@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.weights.architecture import Architecture, Shape
+from megarl.models.architecture import Architecture, Shape
 from megarl.weights.layout import check_shapes, volume
 from megarl.weights.sync.buckets import Bucket, BucketHandle, in_words, unpack
 from megarl.weights.sync.plan import Slot
 
 
 @dataclass(frozen=True)
-class Link:
+class ReceiverSpec:
     """All that one engine rank is told, once, about how its weights will arrive."""
 
     inboxes: list[BucketHandle]  # which the rounds take in turn
@@ -32,14 +32,14 @@ class Link:
         file.write_bytes(pickle.dumps(self))
 
     @staticmethod
-    def collect(file: Path) -> "Link":
-        link: Link = pickle.loads(file.read_bytes())
+    def collect(file: Path) -> "ReceiverSpec":
+        link: ReceiverSpec = pickle.loads(file.read_bytes())
         file.unlink()
         return link
 
 
 class Receiver:
-    def __init__(self, model: nn.Module, link: Link) -> None:
+    def __init__(self, model: nn.Module, link: ReceiverSpec) -> None:
         self._model, self._link = model, link
         self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in link.inboxes]
         self._dtype = dtype = self._inboxes[0].data.dtype
@@ -86,7 +86,7 @@ class Receiver:
 class StagingReceiver:
     """For a model outside the weight map: each layer is put together, and handed to the model's `load_weights`."""
 
-    def __init__(self, model: Any, link: Link, folder: Path, architecture: Architecture) -> None:
+    def __init__(self, model: Any, link: ReceiverSpec, folder: Path, architecture: Architecture) -> None:
         from megarl.weights.hf_model import storing
 
         self._model, self._link, self._inboxes = model, link, [Bucket.open(handle) for handle in link.inboxes]

@@ -197,7 +197,7 @@ OPERATORS = {
 
 def replace_triton_kernels(fused):
     """By megarl's plain versions, in fp32. `tests/gpu/test_kernels.py` runs the real ones in an interpreter."""
-    from megarl.training.kernels import plain
+    from megarl.learners.kernels import plain
 
     def in_fp32(function):
         @functools.wraps(function)

@@ -49,5 +49,5 @@ def install():
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code would be kernels
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # Transformer Engine then loads no CUDA library on import
     sys.meta_path.insert(0, AfterImport("torch", start_rehearsal))
-    sys.meta_path.insert(0, AfterImport("megarl.training.kernels.fused", supply_triton_kernels))
+    sys.meta_path.insert(0, AfterImport("megarl.learners.kernels.fused", supply_triton_kernels))
     sys.meta_path.insert(0, AfterImport("transformer_engine.common", supply_te_kernels))

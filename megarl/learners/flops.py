@@ -1,0 +1,54 @@
+"""The arithmetic that an update needs, and what a device could do at best."""
+
+import time
+from collections.abc import Iterable
+
+import torch
+
+from megarl.data.batching import MicroBatch, by_prompt, count_rows, response_rows
+from megarl.models.architecture import Architecture
+
+# Dense bf16 rates from NVIDIA's data sheets. The first name found in the device's own applies.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_LONG_ENOUGH_S = 0.005  # for a product to fill a GPU, and for its launch not to count
+
+
+def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
+    """Forward and backward, for the tokens really computed. Recomputation does not count."""
+    per_pair = model.layers * model.heads * (model.head_dim + model.value_dim)
+    products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
+    for micro_batch in micro_batches:
+        attended = 0
+        for family in by_prompt(micro_batch):
+            prompt = len(family[0].prompt.tokens)
+            attended += prompt * (prompt + 1) // 2
+            attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
+        products += model.products_per_token() * count_rows(micro_batch)
+        attention += per_pair * attended
+        products += head_rows * model.hidden * sum(trajectory.sampled_count for trajectory in micro_batch)
+    return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """In a second: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
+    if device.type == "cpu":
+        return max(product_rates(device, dtype, 768, 4))
+    if dtype == torch.bfloat16:
+        name = torch.cuda.get_device_name(device)
+        if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
+            return known * 1e12
+    for size in (1024, 2048, 4096, 8192):
+        rate = max(product_rates(device, dtype, size, 4))
+        if 2 * size**3 / rate > _LONG_ENOUGH_S:
+            break
+    return rate
+
+
+def product_rates(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> list[float]:
+    """FLOP/s of each of these square products, into memory that is already there."""
+    (matrix, product), rates = torch.rand(2, size, size, device=device).to(dtype), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        rates.append(2 * size**3 / (time.perf_counter() - start))
+    return rates

@@ -1,0 +1,109 @@
+"""One FSDP2 rank: its shards of a transformers model, and the passes over them."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from megarl.data.packing import Pack, context_share
+from megarl.learners.attention import PackedInputs
+from megarl.learners.fsdp.network import Network, Shortcuts, layers_of
+from megarl.learners.fsdp.shortcuts import find_shortcuts
+from megarl.learners.fsdp.unused import reduce_unused_parameters
+from megarl.learners.learner import Learner, LearnerSpec, PackLoss
+from megarl.learners.lora import Adapter, LowRank
+from megarl.learners.optimizer import LocalAdam, ParameterShards
+from megarl.learners.world import World
+from megarl.weights.hf_model import give_memory, skeleton
+from megarl.weights.layout import check_shapes
+from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
+from megarl.weights.sync.buckets import as_matrix
+
+
+class FSDPLearner(Learner):
+    """Trained shards are in fp32, and are their own master copy. They are gathered in the run's type."""
+
+    def __init__(self, spec: LearnerSpec, world: World) -> None:
+        super().__init__(spec, world.device)
+        model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
+        self._shortcuts = find_shortcuts(spec.model.path) if model.listed else Shortcuts()
+        self._model = skeleton(spec.model.path, getattr(torch, spec.dtype), config_changes=dict(model.config_changes))
+        if not model.listed:  # as under Megatron, the padding token's row is trained too
+            self._model.get_input_embeddings().padding_idx = None
+        width = model.hidden if model.scalar_head else None
+        self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)
+        self._shard(world.size // shards, shards)
+        self._sharded: dict[str, Any] = dict(self._model.named_parameters())
+        self.outputs([[]])  # FSDP may move its shards in its first pass
+
+        layout, constants = fsdp_layout(model, world.rank % shards, shards), model.constants()
+        live = {name: own.to_local() for name, own in self._sharded.items()}
+        live |= {name: self._model.get_buffer(name) for name in constants}
+        parameters = {name: as_matrix(own) for name, own in live.items()}
+        check_shapes(layout.shapes, {name: own.shape for name, own in parameters.items()}, "transformers")
+        copies = set(parameters) if world.rank >= shards else constants if world.rank else set()
+        self.parameter_shards = ParameterShards(layout, parameters, copies, constants)
+        self._load(self.parameter_shards)
+        if spec.config.lora:
+            self._adapt()
+        elif not spec.frozen:
+            self.optimizer = LocalAdam(
+                self.parameter_shards, self._gradient, spec.config, world.size // shards, self.device
+            )
+
+    def packs_sequences(self) -> bool:
+        return self._shortcuts.packing
+
+    def _shard(self, replicas: int, shards: int) -> None:
+        """A layer at a time, so that no more than one is ever whole."""
+        spec, dtype = self.spec, getattr(torch, self.spec.dtype)
+        sizes = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        kept = torch.float32 if spec.trains_weights else dtype
+        uses = Counter(own for _, own in self._network.named_parameters(remove_duplicate=False))
+        layers = [layer for layer in layers_of(self._model) if all(uses[own] == 1 for own in layer.parameters())]
+        self._network.requires_grad_(spec.trains_weights)
+        for layer in layers if spec.config.recompute == "full" else ():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        for unit in (*layers, self._network):
+            give_memory(unit, lambda like: torch.zeros(like.shape, dtype=kept, device=self.device))
+            sharded = fully_shard(unit, mesh=mesh, mp_policy=policy)
+            sharded.set_gradient_divide_factor(1.0)  # losses arrive weighted
+            sharded.set_force_sum_reduction_for_comms(True)
+            reduce_unused_parameters(sharded)
+
+    def _adapt(self) -> None:
+        spec, whole = self.spec, fsdp_layout(self.spec.architecture, 0, 1)
+        assert dist.group.WORLD is not None
+        self.adapter = Adapter(spec.architecture, whole, whole, spec.config, spec.seed, self.device, dist.group.WORLD)
+        self.optimizer = self.adapter.optimizer
+        for name, term in self.adapter.terms.items():
+            self._model.get_submodule(name.removesuffix(".weight")).register_forward_hook(functools.partial(_add, term))
+
+    def _gradient(self, name: str) -> Tensor | None:
+        grad = self._sharded[name].grad
+        return None if grad is None else as_matrix(grad.to_local())
+
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
+        for parameter in self._sharded.values() if backward else ():
+            parameter.grad = None
+        for index, packed in enumerate(packs):
+            self._network.set_requires_all_reduce(index == len(packs) - 1)  # replicas add up once, at the end
+            value = loss(packed, self._network(PackedInputs.of(context_share(packed, 0, 1), self.device)))
+            if backward:
+                value.backward()
+        for unit in self._network.modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()  # without a backward pass, the outermost stays whole
+        return {}
+
+
+def _add(term: LowRank, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + term.up(term.down(inputs[0].to(output.dtype))) if term.enabled else output

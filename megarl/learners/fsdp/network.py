@@ -1,0 +1,79 @@
+"""A transformers model that takes a pack, and gives log-probs or values at its sampled tokens."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from megarl.learners.attention import PackedInputs, packed_attention
+from megarl.learners.log_probs import ValueHead, VocabShard, log_probs_and_entropy
+from megarl.learners.rows import select_rows
+
+ATTENTION = "megarl_packed"
+_NOT_IMPLEMENTED = ("softcap", "s_aux", "position_bias", "alibi")
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Which of megarl's savings leave a model's result as it is."""
+
+    packing: bool = True  # tokens meet only in plain attention, so a micro-batch can hold many sequences
+    chunked_head: bool = True  # the logits are the last hidden states times a matrix
+
+
+class Network(nn.Module):
+    def __init__(self, model: Any, shortcuts: Shortcuts, temperature: float, value_width: int | None = None) -> None:
+        """With a `value_width`, the model's own head gives way to a scalar one."""
+        super().__init__()
+        self.model, self._shortcuts, self._temperature, self._values = model, shortcuts, temperature, bool(value_width)
+        if shortcuts.packing:
+            transformers.AttentionInterface.register(ATTENTION, _attention)
+            model.config._attn_implementation = ATTENTION
+        if value_width:
+            for name in [name for name, child in model.named_children() if child is not model.base_model]:
+                delattr(model, name)
+            model.score = ValueHead(value_width, model.dtype, "meta")
+
+    def forward(self, inputs: PackedInputs) -> tuple[Tensor, ...]:
+        """Log-probs and entropy, or values; each [sampled], in fp32."""
+        if self._values:
+            return (self.model.score(self.predicting(inputs)).sum(1),)  # FSDP wants no view
+        if self._shortcuts.chunked_head:
+            weight = self.model.get_output_embeddings().weight
+            hidden = self.predicting(inputs).to(weight.dtype)  # some models keep theirs in fp32
+            return log_probs_and_entropy(hidden, weight, inputs.labels, self._temperature, VocabShard(0, len(weight)))
+        table = (self._logits(inputs).float() / self._temperature).log_softmax(-1)
+        return table.gather(1, inputs.labels[:, None]).sum(1), -(table.exp() * table).sum(-1)
+
+    def predicting(self, inputs: PackedInputs) -> Tensor:
+        """The last hidden states that predict a sampled token."""
+        return select_rows(self.model.base_model(**self._arguments(inputs))[0][0], inputs.predictors)
+
+    def _logits(self, inputs: PackedInputs) -> Tensor:
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            kept: Tensor = self.model(**self._arguments(inputs), logits_to_keep=inputs.predictors).logits[0]
+            return kept
+        return select_rows(self.model(**self._arguments(inputs)).logits[0], inputs.predictors)
+
+    def _arguments(self, inputs: PackedInputs) -> dict[str, Any]:
+        packed = {"position_ids": inputs.positions[None], "pack": inputs} if self._shortcuts.packing else {}
+        return {"input_ids": inputs.tokens[None], "use_cache": False, **packed}
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any, pack: PackedInputs, **options: Any
+) -> tuple[Tensor, None]:
+    """For transformers' `AttentionInterface`: [1, heads, rows, width] to [1, rows, heads, width]."""
+    if mask is not None or any(options.get(name) is not None for name in _NOT_IMPLEMENTED):
+        raise NotImplementedError(f"{type(module).__name__} is not plain attention")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    query, key, value = (own[0].transpose(0, 1) for own in (query, key, value))
+    return packed_attention(query, key, value, pack, scale, options.get("sliding_window"))[None], None
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """The list with the most parameters."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda own: sum(p.numel() for p in own.parameters()), default=nn.ModuleList())

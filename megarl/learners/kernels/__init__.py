@@ -1,0 +1,54 @@
+"""The memory-bound work between matrix products, in two versions with the same functions.
+
+`plain` is written in torch's operators and runs anywhere. `fused` makes one pass over memory where `plain` makes
+several, and needs a GPU.
+"""
+
+import functools
+import warnings
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megarl.learners.kernels import plain
+
+
+class Kernels(Protocol):
+    """`plain` documents each function."""
+
+    def swiglu(self, both: Tensor) -> Tensor: ...
+    def swiglu_grad(self, both: Tensor, grad: Tensor) -> Tensor: ...
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor: ...
+    def fp32_product(self, left: Tensor, right: Tensor) -> Tensor: ...
+    def logit_summary(self, logits: Tensor, columns: Tensor, temperature: float) -> Tensor: ...
+    def logit_grad(
+        self,
+        logits: Tensor,
+        columns: Tensor,
+        temperature: float,
+        normaliser: Tensor,
+        mean: Tensor,
+        by_log_prob: Tensor,
+        by_entropy: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor: ...
+
+
+def kernels_for(tensor: Tensor) -> Kernels:
+    return _gpu_kernels() if tensor.is_cuda else plain
+
+
+@functools.cache
+def _gpu_kernels() -> Kernels:
+    """Triton builds its launcher with a C compiler and Python's headers, which a runtime image may lack."""
+    try:
+        from megarl.learners.kernels import fused
+
+        fused.swiglu(torch.ones(1, 2, device="cuda"))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"Training is slower, since Triton cannot build its kernels here: {error}", stacklevel=1)
+        return plain
+    return fused

@@ -1,0 +1,100 @@
+"""The heads: values, or log-probs and entropy a slice of the vocabulary at a time, so that full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megarl.data.packing import HEAD_CHUNK
+from megarl.learners.kernels import kernels_for
+
+
+class ValueHead(nn.Linear):
+    """[tokens, width] to [tokens, 1], in fp32. It starts at zero."""
+
+    def __init__(self, width: int, dtype: torch.dtype, device: str | None = None) -> None:
+        super().__init__(width, 1, bias=False, dtype=dtype, device=device)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self.weight.float().T
+
+
+@dataclass(frozen=True)
+class VocabShard:
+    """This rank's part of the head: `size` real rows for the tokens from `start` on. Rows after those are padding."""
+
+    start: int
+    size: int
+    group: dist.ProcessGroup | None = None  # the ranks that hold the other parts
+    chunk_elements: int | None = None  # the most logits that exist at once, if not the device's `HEAD_CHUNK`
+
+
+def log_probs_and_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
+) -> tuple[Tensor, Tensor]:
+    """hidden [tokens, width] and labels [tokens] are the same on every rank. Both results are [tokens], in fp32."""
+    result: tuple[Tensor, Tensor] = _ChunkedHead.apply(hidden, weight, labels - shard.start, temperature, shard)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _chunks(hidden: Tensor, shard: VocabShard) -> list[slice]:
+    """The ranges of the head's rows whose logits exist together."""
+    width = max((shard.chunk_elements or HEAD_CHUNK[hidden.device.type]) // max(len(hidden), 1), 1)
+    if width > 128:
+        width -= width % 128  # GPU matrix kernels are fast on aligned sizes only
+    return [slice(start, min(start + width, shard.size)) for start in range(0, shard.size, width)]
+
+
+def _merge(parts: Tensor) -> Tensor:
+    """[parts, 3, tokens] to [3, tokens]: the log-sum-exp, the expected logit, and the label's logit."""
+    normalisers, means, chosen = parts.unbind(1)
+    total = normalisers.logsumexp(0)
+    return torch.stack([total, (normalisers.softmax(0) * means).sum(0), chosen.sum(0)])
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Cutting the vocabulary, not the tokens, makes each row of the weight's gradient the result of one product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
+    ) -> tuple[Tensor, Tensor]:
+        kernels = kernels_for(hidden)
+        parts = [
+            kernels.logit_summary(kernels.fp32_product(hidden, weight[rows].T), labels - rows.start, temperature)
+            for rows in _chunks(hidden, shard)
+        ]
+        summary = _merge(torch.stack(parts))
+        if shard.group is not None and shard.group.size() > 1:
+            gathered = [torch.empty_like(summary) for _ in range(shard.group.size())]
+            dist.all_gather(gathered, summary, group=shard.group)
+            summary = _merge(torch.stack(gathered))
+        normaliser, mean, chosen = summary
+        ctx.save_for_backward(hidden, weight, labels, normaliser, mean)
+        ctx.temperature, ctx.shard = temperature, shard
+        ctx.set_materialize_grads(False)
+        return chosen - normaliser, normaliser - mean
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, normaliser, mean = ctx.saved_tensors
+        by_log_prob = torch.zeros_like(mean) if grads[0] is None else grads[0] / ctx.temperature
+        by_entropy = None if grads[1] is None else grads[1] / ctx.temperature
+        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), None
+        if ctx.needs_input_grad[1]:
+            weight_grad = torch.empty_like(weight)
+            weight_grad[ctx.shard.size :] = 0
+        kernels, by_token = kernels_for(hidden), (normaliser, mean, by_log_prob, by_entropy)
+        for rows in _chunks(hidden, ctx.shard):
+            logits = kernels.fp32_product(hidden, weight[rows].T)
+            logit_grad = kernels.logit_grad(logits, labels - rows.start, ctx.temperature, *by_token, hidden.dtype)
+            hidden_grad += logit_grad @ weight[rows]
+            if weight_grad is not None:
+                torch.mm(logit_grad.T, hidden, out=weight_grad[rows])
+            del logits, logit_grad  # before the next chunk's exist
+        if ctx.shard.group is not None and ctx.shard.group.size() > 1:
+            dist.all_reduce(hidden_grad, group=ctx.shard.group)
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None

@@ -1,0 +1,170 @@
+"""From an architecture and a recipe to Megatron's configuration objects."""
+
+import dataclasses
+import fnmatch
+import importlib.util
+from typing import Any
+
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+from megarl.config.checks import check_keys
+from megarl.errors import InputError
+from megarl.learners.learner import LearnerSpec
+from megarl.learners.megatron.layers import uses_transformer_engine
+
+# Settings that Megatron would accept, as patterns, by the reason why they cannot be honoured.
+_REFUSED = {
+    "it would change what the model computes": """
+        rotary_* no_rope_freq mrope_section window_* softmax_* qk_* attention_output_gate multi_latent_attention
+        experimental_attention_variant layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
+        glu_linear_offset *glu_interleave* activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
+    """,
+    "routing follows from the model, with aux_loss_coef and algorithm.routing_replay": """
+        num_moe_experts moe_router_* moe_aux_* moe_z_* moe_input_jitter_eps moe_enable_routing_replay *capacity*
+        moe_token_drop* moe_apply_probs_on_input moe_latent_size moe_shared_expert_gate moe_layer_recompute
+        overlap_moe_* overlap_dispatch_* moe_extended_tp moe_use_legacy_grouped_gemm
+    """,
+    "megarl divides the context itself, by `parallel.cp`": "*context_parallel* cp_comm_type",
+    "the pipeline follows from `parallel`, with its vpp, first_layers and last_layers": """
+        virtual_pipeline_* num_layers_in_* pipeline_model_parallel_layout account_for_* microbatch_group_size_*
+    """,
+    "megarl trains in float32 or bfloat16": "fp16 fp8* fp4* *autocast* quant_recipe",
+    "it reaches only code that megarl replaces": """
+        attention_backend attention_softmax_in_fp32 masked_softmax_fusion apply_query_key_layer_scaling
+        cross_entropy_* defer_embedding_wgrad_compute *init_method_std use_te_activation_func
+    """,
+    "micro-batches vary in length": "*cuda_graph* tp_comm_*",
+}
+
+
+def transformer_config(spec: LearnerSpec) -> TransformerConfig:
+    fixed, given = _fixed_settings(spec), spec.config.megatron_args
+    section = "critic.megatron_args" if spec.role == "critic" else "actor.megatron_args"
+    kind = MLATransformerConfig if spec.architecture.latent else TransformerConfig
+    check_keys(section, given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron")
+    for key in given:
+        if key in fixed:
+            raise InputError(f"{section}.{key} cannot be set: it follows from the model and the recipe")
+        for reason, patterns in _REFUSED.items():
+            if any(fnmatch.fnmatch(key, pattern) for pattern in patterns.split()):
+                raise InputError(f"{section}.{key} cannot be set: {reason}")
+    if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
+        raise InputError(f"{section}.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
+    if spec.architecture.experts and "moe" in (given.get("recompute_modules") or ()):
+        raise InputError(f"{section}.recompute_modules cannot hold moe, which would route by another micro-batch")
+    try:
+        return kind(**(_default_settings(spec) | given | fixed))
+    except (AssertionError, ValueError, TypeError) as error:
+        if not given:
+            raise
+        raise InputError(f"Megatron refuses {section}: {error}") from None
+
+
+def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
+    model, parallel, dtype = spec.architecture, spec.config.parallel, getattr(torch, spec.dtype)
+    return {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden,
+        "ffn_hidden_size": model.intermediate,
+        "num_attention_heads": model.heads,
+        "num_query_groups": model.kv_heads,
+        "kv_channels": model.head_dim,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": model.qkv_bias,
+        "qk_layernorm": model.qk_norm,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": spec.dtype == "bfloat16",
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep if model.experts else 1,
+        "expert_tensor_parallel_size": 1,
+        "transformer_impl": "transformer_engine" if uses_transformer_engine(spec) else "local",
+        **_pipeline_settings(spec),
+        **_expert_settings(spec),
+        **_latent_settings(spec),
+        "variable_seq_lengths": True,
+        # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
+        "calculate_per_token_loss": True,
+        "finalize_model_grads_func": _finalize if spec.trains_weights else None,
+        # Weights are loaded next. Skipping initialisation instead would leave 0.16.1's shards unmarked as
+        # tensor parallel, and the gradient norm too small.
+        "perform_initialization": True,
+        **dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), torch.nn.init.zeros_),
+    }
+
+
+def _finalize(model: Any, _tokens: Any = None, **options: Any) -> None:
+    finalize_model_grads(model, None, **options)
+
+
+def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
+    parallel = spec.config.parallel
+    if parallel.pp == 1:
+        return {}
+    chunks = [["decoder"] * size for size in parallel.chunks(spec.architecture.layers)]
+    settings = {
+        "pipeline_model_parallel_layout": [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]],
+        "batch_p2p_sync": False,  # a wait for the whole device after each transfer, which only an old torch needs
+    }
+    # With two stages both neighbours are one rank, and batched sends to it get crossed.
+    interleaved = {
+        "virtual_pipeline_model_parallel_size": parallel.vpp,
+        "overlap_p2p_comm": True,
+        "batch_p2p_comm": False,
+    }
+    return settings | interleaved if parallel.vpp > 1 else settings
+
+
+def _expert_settings(spec: LearnerSpec) -> dict[str, Any]:
+    if (experts := (model := spec.architecture).experts) is None:
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_router_topk": experts.chosen,
+        "moe_router_pre_softmax": True,  # unused, as Megatron's router is, but one expert a token demands it
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_ffn_hidden_size": experts.width,
+        "moe_shared_expert_intermediate_size": experts.shared_width or None,
+        "moe_layer_freq": [int(i in model.expert_layers) for i in range(model.layers)] if experts.dense_layers else 1,
+        "moe_grouped_gemm": uses_transformer_engine(spec),
+        "sequence_parallel": spec.config.parallel.tp > 1,
+    }
+
+
+def _latent_settings(spec: LearnerSpec) -> dict[str, Any]:
+    if (latent := spec.architecture.latent) is None:
+        return {}
+    return {
+        "q_lora_rank": latent.query_rank,
+        "kv_lora_rank": latent.kv_rank,
+        "qk_head_dim": spec.architecture.head_dim - latent.rope_dim,
+        "qk_pos_emb_head_dim": latent.rope_dim,
+        "v_head_dim": latent.value_dim,
+        "rope_type": "rope",  # `LatentAttention` supplies the angles
+        "apply_rope_fusion": False,
+        "sequence_parallel": spec.config.parallel.tp > 1,
+    }
+
+
+def _default_settings(spec: LearnerSpec) -> dict[str, Any]:
+    recompute: dict[str, dict[str, Any]] = {
+        "none": {},
+        "selective": {"recompute_granularity": "selective"},
+        "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+    }
+    return {
+        "sequence_parallel": spec.config.parallel.tp > 1,
+        "moe_token_dispatcher_type": "alltoall",  # variable lengths rule out Megatron's default, even in a dense model
+        **recompute[spec.config.recompute],
+    }

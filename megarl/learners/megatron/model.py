@@ -1,0 +1,110 @@
+"""Megatron's GPT model, taking a pack and giving log-probs or values at its sampled tokens."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from megarl.cluster.transfers import to_device
+from megarl.data.packing import ContextShare, Pack, context_share, routes_of
+from megarl.learners.attention import PackedInputs
+from megarl.learners.learner import LearnerSpec
+from megarl.learners.log_probs import ValueHead, VocabShard, log_probs_and_entropy
+from megarl.learners.megatron.combining import use_ordered_sums
+from megarl.learners.megatron.layers import PackCarrier, block_spec, use_lean_swiglu, uses_transformer_engine
+from megarl.learners.megatron.router import ExpertRouter, RouterTally, Routing
+from megarl.learners.rotary import attention_scales, rotary_frequencies
+from megarl.learners.rows import select_rows
+from megarl.weights.layout import part
+from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
+
+
+class PackedGPT(GPTModel):  # type: ignore[misc]
+    """One chunk of a pipeline stage."""
+
+    def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device, chunk: int) -> None:
+        model, parallel = spec.architecture, spec.config.parallel
+        layers = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())[chunk]
+        super().__init__(
+            config,
+            block_spec(model, uses_transformer_engine(spec), layers),
+            vocab_size=megatron_vocab(model, parallel.tp),
+            max_sequence_length=model.max_positions,
+            pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
+            post_process=parallel_state.is_pipeline_last_stage() and chunk == parallel.vpp - 1,
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",  # the carrier has the angles
+            vp_stage=chunk if parallel.vpp > 1 else None,
+        )
+        self._model, self._device, self._temperature = model, device, spec.sampling.temperature
+        if model.scalar_head and self.post_process:
+            # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
+            self.output_layer = ValueHead(model.hidden, config.params_dtype)
+        use_ordered_sums()
+        self._routed = [number for number in layers if number in model.expert_layers]
+        for number, layer in zip(layers, self.decoder.layers, strict=True):
+            if experts := model.experts_in(number):
+                layer.mlp.router = ExpertRouter(config, experts, number, spec.config.aux_loss_coef)
+                layer.register_forward_pre_hook(_hand_to_router, with_kwargs=True)
+                for parameter in layer.mlp.experts.parameters():
+                    parameter.allreduce = False  # at ep=1 Megatron would not sum their gradients over tensor ranks
+            elif not config.bias_activation_fusion:
+                use_lean_swiglu(layer.mlp)
+        self._frequencies = rotary_frequencies(model).to(device).repeat(2)  # not a buffer, so that it stays fp32
+        self._tensor_group = parallel_state.get_tensor_model_parallel_group()
+        self._context_group = parallel_state.get_context_parallel_group()
+        start, stop = part(self.vocab_size, self._tensor_group.rank(), parallel.tp)
+        self._shard = VocabShard(start, min(stop, model.vocab) - start, self._tensor_group)
+
+    def carrier(self, packed: Pack, tally: RouterTally) -> PackCarrier:
+        share = context_share(packed, self._context_group.rank(), self._context_group.size())
+        inputs, (amplitude, scale) = PackedInputs.of(share, self._device), attention_scales(self._model)
+        angles = torch.outer(inputs.positions.float(), self._frequencies)[:, None, None]
+        routing = self._routing(packed, share, tally) if self._routed else None
+        half, dtype = angles.chunk(2, -1)[0], self.config.params_dtype
+        rotation = None if self._model.latent else (half.cos().to(dtype), half.sin().to(dtype))
+        return PackCarrier(
+            inputs=inputs, angles=angles, rotation=rotation, amplitude=amplitude, scale=scale, routing=routing
+        )
+
+    def _routing(self, packed: Pack, share: ContextShare, tally: RouterTally) -> Routing:
+        rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
+        first = self._routed[0] - self._model.expert_layers.start
+        routes, replayed = routes_of(packed, slice(first, first + len(self._routed))), {}
+        if routes is not None:
+            replayed = dict(zip(self._routed, to_device(routes[rows], self._device).unbind(1), strict=True))
+        weight = sum(t.token_weight * t.sampled_count for t in packed.trajectories) / len(self._model.expert_layers)
+        return Routing(to_device(rows < packed.real_rows, self._device), replayed, weight, tally)
+
+    def forward(self, carrier: PackCarrier) -> Tensor:
+        """Hidden states [rows, 1, hidden] for the next stage or, on the last, those that predict a sampled token."""
+        hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
+        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
+        output: Tensor = self.decoder(hidden, None, packed_seq_params=carrier)
+        if not self.post_process:
+            return output
+        if self.config.sequence_parallel:
+            # The head gives each rank its input's whole gradient, so the backward pass here must split, not sum.
+            output = tensor_parallel.gather_from_sequence_parallel_region(output, tensor_parallel_output_grad=False)
+        return select_rows(output.squeeze(1), carrier.inputs.predictors)
+
+    def head(self, predicting: Tensor, carrier: PackCarrier) -> tuple[Tensor, ...]:
+        """Log-probs and entropy, or values; each [sampled], in fp32, for the whole pack."""
+        if self._model.scalar_head:
+            outputs: tuple[Tensor, ...] = (self.output_layer(predicting)[:, 0],)
+        else:
+            weight = self.shared_embedding_or_output_weight() if self._model.tied else self.output_layer.weight
+            outputs = log_probs_and_entropy(predicting, weight, carrier.inputs.labels, self._temperature, self._shard)
+        if self._context_group.size() == 1:
+            return outputs
+        # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
+        placed = (own.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, own) for own in outputs)
+        return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)
+
+
+def _hand_to_router(layer: Any, _: Any, arguments: dict[str, Any]) -> None:
+    layer.mlp.router.routing = arguments["packed_seq_params"].routing

@@ -1,0 +1,187 @@
+"""Rewards for trajectories: scorers and a remote judge as each one ends, then models on the devices for all at once."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from megarl.agents.records import Message
+from megarl.cluster.workers import together
+from megarl.config.reward import RewardConfig
+from megarl.config.schema import Recipe
+from megarl.data.tokenizer import Tokenizer
+from megarl.errors import RunError
+from megarl.hybrid_engine.startup import Parts
+from megarl.rewards.judge import RemoteJudge, ServedJudge
+from megarl.rewards.model import RewardModel
+from megarl.rewards.outages import Patience
+from megarl.rewards.pool import RewardPool
+from megarl.rewards.result import Score
+from megarl.trainer.preflight.job import Job
+from megarl.trainer.stopping import to_the_end
+from megarl.trajectory import Prompt, Trajectory, Turn, as_if_sampled, before_answer, prefill_of
+
+_TRIAL_SOURCES = 8
+_MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a run should outlive that
+
+
+@dataclass(frozen=True)
+class RuleScoring:
+    """All that needs no device."""
+
+    config: RewardConfig
+    tokenizer: Tokenizer
+    pool: RewardPool
+    judge: RemoteJudge | None
+    scorer_patience: Patience = field(default_factory=lambda: Patience("The scorer"))
+    judge_patience: Patience = field(default_factory=lambda: Patience("The judge"))
+
+    async def score(self, trajectory: Trajectory) -> Score:
+        config, solution = self.config, self.tokenizer.decode(trajectory.response)
+        trajectory, score = _with_transcript(trajectory, self.tokenizer), Score(0.0, {})
+        if config.scorer_weight or config.terms:
+            score = await self.scorer_patience.score(partial(self.pool.score, trajectory.prompt, solution, trajectory))
+        if self.judge is not None and config.judge is not None and score.value is not None:
+            verdict = await self.judge_patience.score(partial(self.judge.score, trajectory))
+            score = _plus(score, "judge", config.judge.weight, verdict)
+        return score
+
+    async def try_out(self, prompts: Sequence[Prompt], notice: Callable[[str], None]) -> None:
+        """On a row of each data source, answered with its ground truth. Raises RunError if a scorer raises."""
+        firsts = {prompt.data_source: prompt for prompt in reversed(prompts)}
+        for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
+            truth = "" if prompt.ground_truth is None else f"{prompt.ground_truth}"[:200].strip()
+            score = await self.score_text(prompt, truth or "0")
+            trial = f"on a trial answer to a row of data_source {source}"
+            if score.raised:
+                raise RunError(f"scoring failed {trial}: {score.failure}")
+            if score.value is None:
+                notice(f"Warning: scoring failed {trial}: {score.failure}")
+
+    async def score_text(self, prompt: Prompt, answer: str) -> Score:
+        """As if the model had generated `answer` in one turn."""
+        tokens = self.tokenizer.encode(answer)
+        turns = (Turn(len(tokens), 0.0),) if prompt.loop else ()
+        return await self.score(replace(as_if_sampled(prompt, tokens), turns=turns))
+
+
+@contextlib.asynccontextmanager
+async def running_scorers(recipe: Recipe, tokenizer: Tokenizer) -> AsyncIterator[RuleScoring]:
+    config = recipe.reward
+    pool = RewardPool(config, recipe.sandbox)
+    judge = RemoteJudge(config.judge) if config.judge and config.judge.url else None
+    async with pool.running(), judge.running() if judge else contextlib.nullcontext():
+        yield RuleScoring(config, tokenizer, pool, judge)
+
+
+@contextlib.asynccontextmanager
+async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIterator[RuleScoring]:
+    """`running_scorers`, once they have been tried on the job's rows. Only then are outages waited out."""
+    async with running_scorers(job.recipe, job.tokenizer) as rules:
+        await rules.try_out(job.probe_prompts, notice)
+        for patience in (rules.scorer_patience, rules.judge_patience):
+            patience.allow(job.recipe.reward.outage_wait_s, notice)
+        yield rules
+
+
+class Scoring:
+    def __init__(self, job: Job, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
+        config = job.recipe.reward
+        self._config, self._tokenizer, self._rules, self._notice = config, job.tokenizer, rules, notice
+        self._bad_batches = 0  # in a row
+        self._hybrid, self._judge_engine = parts.hybrid_engine, parts.judge.hybrid_engine if parts.judge else None
+        self._on_devices: list[tuple[str, float, Callable[[list[Trajectory]], Awaitable[list[Score]]]]] = []
+        if job.reward_tokenizer is not None:
+            model = RewardModel(parts.others["reward"], job.reward_tokenizer)
+            self._on_devices.append(("model", config.model_weight, partial(self._by_model, model)))
+        if job.judge is not None and parts.judge is not None and config.judge is not None:
+            own = job.judge
+            judge = ServedJudge(config.judge, parts.judge.router, own.tokenizer, own.sampling, own.max_prompt_tokens)
+            self._on_devices.append(("judge", config.judge.weight, partial(self._by_judge, judge)))
+
+    async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
+        """Runs the episodes concurrently. A trajectory whose scoring fails gets no reward."""
+        failures = _Failures(len(episodes), self._config.max_failure_rate)
+
+        async def run(episode: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
+            trajectory = await episode()
+            if trajectory.failure:
+                return failures.noted(trajectory)
+            return failures.noted(self._with_turns(_with_score(trajectory, await self._rules.score(trajectory))))
+
+        batch: list[Trajectory] = await together(map(run, episodes))
+        for name, weight, score_all in self._on_devices:
+            good = {i: _with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
+            scores = await to_the_end(score_all(list(good.values())))  # it has to give the devices back
+            for (index, t), score in zip(good.items(), scores, strict=True):
+                total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
+                batch[index] = failures.noted(_with_score(batch[index], total))
+        self._bad_batches = self._bad_batches + 1 if failures.count > self._config.max_failure_rate * len(batch) else 0
+        if self._bad_batches >= _MAX_BAD_BATCHES:
+            raise RunError(
+                f"over reward.max_failure_rate={self._config.max_failure_rate:g} of the episodes have failed in "
+                f"{_MAX_BAD_BATCHES} batches in a row. The first of the last: {failures.first}"
+            )
+        if failures.count:
+            self._notice(f"Scoring failed for {failures.count} of {len(batch)} answers. The first: {failures.first}")
+        return batch
+
+    async def _by_model(self, model: RewardModel, batch: list[Trajectory]) -> list[Score]:
+        async with self._hybrid.swap_in(model.learner):
+            values = await model.scores(batch)
+        failure = "it is too long for the reward model or its micro-batch, or its score is not finite"
+        return [Score(value, {}, failure if value is None else "") for value in values]
+
+    async def _by_judge(self, judge: ServedJudge, batch: list[Trajectory]) -> list[Score]:
+        assert self._judge_engine is not None
+        async with self._hybrid.swap_in_engines(self._judge_engine):
+            return await judge.scores(batch)
+
+    def _with_turns(self, trajectory: Trajectory) -> Trajectory:
+        if trajectory.reward is None or not trajectory.turns:
+            return trajectory
+        weight, earned = self._config.turn_weight, sum(turn.reward for turn in trajectory.turns)
+        return replace(
+            trajectory,
+            reward=trajectory.reward + weight * earned,
+            reward_metrics=trajectory.reward_metrics | {"turn_reward": earned},
+            turns=tuple(Turn(turn.end, weight * turn.reward) for turn in trajectory.turns),
+        )
+
+
+def _with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
+    """A single turn has none until a scorer needs it. The turn includes what the prompt has prefilled."""
+    if trajectory.messages:
+        return trajectory
+    prompt = trajectory.prompt
+    turn = tokenizer.turn_text(prompt.tokens, trajectory.response, prefill_of(prompt.messages))
+    said, thought = tokenizer.answer_and_reasoning(turn)
+    return replace(trajectory, messages=[*before_answer(prompt.messages), Message(said, reasoning=thought).as_dict()])
+
+
+def _plus(score: Score, name: str, weight: float, part: Score) -> Score:
+    if score.value is None or part.value is None:
+        return part
+    return score._replace(value=score.value + weight * part.value, metrics=score.metrics | {name: part.value})
+
+
+def _with_score(trajectory: Trajectory, score: Score) -> Trajectory:
+    scored = {"reward": score.value, "reward_metrics": score.metrics, "answer": score.answer, "failure": score.failure}
+    return replace(trajectory, **scored, blameless=False)  # type: ignore[arg-type]
+
+
+class _Failures:
+    def __init__(self, total: int, max_rate: float) -> None:
+        self._total, self._max_rate, self._blamed = total, max_rate, list[str]()
+        self.count, self.first = 0, ""
+
+    def noted(self, trajectory: Trajectory) -> Trajectory:
+        if trajectory.reward is None:
+            self.count, self.first = self.count + 1, self.first or trajectory.failure
+            self._blamed += [] if trajectory.blameless else [trajectory.failure]
+            if len(self._blamed) > self._max_rate * self._total:
+                raise RunError(
+                    f"scoring failed for over reward.max_failure_rate={self._max_rate:g} of {self._total} answers. "
+                    f"The first: {self._blamed[0]}"
+                )
+        return trajectory

@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from megarl.data.packing import context_share, pack
+from megarl.learners.attention import PackedInputs, packed_attention
+from megarl.learners.rows import select_rows
+
+from tiny import trajectory
+
+
+def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
+    packed = pack([trajectory(range(200), range(3), sample=i) for i in range(32)], 1)
+    inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu"))
+    query, key, value = (torch.randn(len(packed.tokens), heads, 32, requires_grad=True) for heads in (4, 2, 2))
+    made = {}
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                made[StorageWeakRef(result.untyped_storage())] = len(result.untyped_storage())
+            return result
+
+    with Allocations():
+        output = packed_attention(query, key, value, inputs, 0.2)
+    repeated = len(packed.key_rows) * key[0].nbytes
+    assert max(made.values()) == repeated > 20 * key.nbytes
+    assert sum(size for storage, size in made.items() if not storage.expired()) < repeated / 2
+    output.sum().backward()
+    assert key.grad.any()
+
+
+def test_a_recomputed_layer_keeps_none_of_its_queries_keys_or_values():
+    packed = pack([trajectory(range(20), range(3), sample=i) for i in range(4)], 1)
+    inputs, made = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
+    hidden = torch.randn(len(packed.tokens), 2, 32, requires_grad=True)
+
+    def layer(hidden):
+        projected = [hidden * factor for factor in (1, 2, 3)]
+        made.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in projected)
+        return packed_attention(*projected, inputs, 0.2)
+
+    output = checkpoint(layer, hidden, use_reentrant=False)
+    assert [storage.expired() for storage in made] == [True] * 3
+    recomputed, kept = (torch.autograd.grad(result.square().sum(), hidden) for result in (output, layer(hidden)))
+    torch.testing.assert_close(recomputed, kept, rtol=0, atol=0)
+
+
+def test_a_repeated_rows_gradient_is_added_up_in_fp32():
+    tensor = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
+    select_rows(tensor, torch.zeros(1024, dtype=torch.long)).sum().backward()
+    assert tensor.grad.tolist() == [[1024, 1024]]  # in bf16, 256 + 1 is 256
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_on_a_gpu_a_whole_pack_is_one_flash_attention_call():
+    """Tensors that only have a shape can be on a GPU that is not there."""
+    packed = pack([trajectory(range(group, 20), range(5), group, i) for group in range(3) for i in range(4)], 1)
+    inputs, called = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.append(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with FakeTensorMode():
+        fields = {name: own for name, own in vars(inputs).items() if torch.is_tensor(own)}
+        moved = {name: torch.empty(own.shape, dtype=own.dtype, device="cuda") for name, own in fields.items()}
+        tensors = [
+            torch.empty(len(packed.tokens), heads, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2, 2)
+        ]
+        with Calls():
+            packed_attention(*tensors, replace(inputs, **moved), 0.2)
+    assert [name for name in called if "att" in name] == ["_varlen_attn"]
