@@ -8,7 +8,7 @@ from megarl.agents.call_formats import PARSERS, Parser, json_call
 from megarl.agents.records import TOOL_NAME, Call, Message
 from megarl.config.plugins import load_function
 from megarl.data.chat import probes
-from megarl.data.chat.reasoning import HARMONY, THINK, Marks, split_reasoning
+from megarl.data.chat.reasoning import HARMONY, THINK, ReasoningDelimiters, split_reasoning
 from megarl.data.chat.turns import TurnFormat
 from megarl.data.tokenizer import Tools
 from megarl.errors import InputError
@@ -18,9 +18,9 @@ _MAX_DEPTH = 32
 
 def parser_for(turns: TurnFormat) -> str:
     """The built-in parser that reads back a call as the chat template writes it. Raises InputError."""
-    if not turns.template.takes_tools:
+    if not turns.template.supports_tools:
         return "hermes"  # in whose format megarl then writes the tools
-    text = turns.written([probes.ASKING], probes.CALLING, probes.TOOLS).text
+    text = turns.written([probes.USER_MESSAGE], probes.TOOL_CALL_MESSAGE, probes.TOOLS).text
     for end in (*turns.endings.of_calls, *turns.endings.of_answers, turns.endings.after_calls):
         text = text.partition(end)[0] if end else text
     for name in PARSERS:
@@ -33,14 +33,14 @@ def parser_for(turns: TurnFormat) -> str:
     )
 
 
-def find_parser(name: str, marks: Marks = THINK) -> Parser:
+def find_parser(name: str, marks: ReasoningDelimiters = THINK) -> Parser:
     """Its calls are safe to pass on, and none comes from inside reasoning, which `marks` delimit."""
     parser = PARSERS.get(name) or (load_function("agent.parser", name) if ":" in name else _from_sglang(name))
     # A parser of Harmony reads the channels itself, since a call can be on any of them.
     return partial(_outside_reasoning, parser, THINK if marks == HARMONY else marks)
 
 
-def _outside_reasoning(parser: Parser, marks: Marks, text: str, tools: Tools) -> Message:
+def _outside_reasoning(parser: Parser, marks: ReasoningDelimiters, text: str, tools: Tools) -> Message:
     said, thought = split_reasoning(text, marks)
     message = parser(said, tools)
     return Message(

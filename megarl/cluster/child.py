@@ -38,7 +38,7 @@ class CallTimeoutError(ChildLostError):
     """The process was at work on a call when its deadline came, so the same call would probably be late again."""
 
 
-class WornOutError(Exception):
+class UnhealthyProcessError(Exception):
     """Raised in a child, like MemoryError, it has the process replaced. The message follows "it"."""
 
 
@@ -129,7 +129,7 @@ class Child:
                 size = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
                 number, result, error, sources = pickle.loads(await reader.readexactly(size))
                 SOURCES.update(sources | SOURCES)
-                if isinstance(error, WornOutError):
+                if isinstance(error, UnhealthyProcessError):
                     self.stop(str(error))
                     return
                 if reply := self._pending.get(number):
@@ -186,8 +186,8 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 def _portable(error: Exception) -> Exception:
     """Not every exception survives pickling, and a user's may be of any length."""
-    if isinstance(error, MemoryError | WornOutError):
-        return WornOutError("ran out of memory" if isinstance(error, MemoryError) else str(error))
+    if isinstance(error, MemoryError | UnhealthyProcessError):
+        return UnhealthyProcessError("ran out of memory" if isinstance(error, MemoryError) else str(error))
     if isinstance(error, InputError):
         return InputError(shortened(hide(str(error)), MESSAGE_CHARS))
     return RunError(traceback_text(error))

@@ -38,7 +38,7 @@ def interface_with(address: str) -> str | None:
     return "lo" if is_loopback(address) else next(owners, None)
 
 
-def answers(address: str, port: int, timeout_s: float = 5) -> bool:
+def accepts_connections(address: str, port: int, timeout_s: float = 5) -> bool:
     try:
         socket.create_connection((address, port), timeout_s).close()
     except OSError:

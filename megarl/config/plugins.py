@@ -30,7 +30,7 @@ def load_function(key: str, reference: str) -> Callable[..., Any]:
     return function
 
 
-def built_in_or_own(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+def built_in_or_custom(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
     if name not in built_in and ":" not in name:
         raise InputError(f"{key}={name} must be FILE.py:NAME or one of {', '.join(built_in)}")
     return built_in.get(name) or load_function(key, name)

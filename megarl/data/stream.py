@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from megarl.config.plugins import built_in_or_own
+from megarl.config.plugins import built_in_or_custom
 from megarl.config.schema import DataConfig
 from megarl.data.curricula import GENERATORS, SAMPLERS, Generator, Outcome, Sampler
 from megarl.errors import InputError, RunError
@@ -165,7 +165,7 @@ def _build(
 ) -> Any:
     if name is None:
         return None
-    kind = built_in_or_own(f"data.{key}", name, built_in)
+    kind = built_in_or_custom(f"data.{key}", name, built_in)
     try:
         plugin = kind(*args, **kwargs)
     except Exception as error:

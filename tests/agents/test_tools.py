@@ -10,7 +10,7 @@ import pytest
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.tools.built_in import calculator
 from megarl.agents.tools.toolbox import Toolbox, describe_tools
-from megarl.cluster.network import answers
+from megarl.cluster.network import accepts_connections
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.errors import InputError
 from megarl.trajectory import ROW_FIELDS
@@ -337,7 +337,7 @@ async def test_an_mcp_server_is_reached_by_url(folder):
         Theatre("qwen2.5", folder, tools=tools)
     with subprocess.Popen([sys.executable, folder / "server.py", str(port)]) as server:
         try:
-            while not answers("127.0.0.1", port) and server.poll() is None:
+            while not accepts_connections("127.0.0.1", port) and server.poll() is None:
                 time.sleep(0.1)
             async with Theatre("qwen2.5", folder, tools=tools).running() as stage:
                 assert outputs(await stage.play([call("divide", {"a": 12, "b": 4}) + END, f"3{END}"])) == ["3"]

@@ -12,7 +12,7 @@ from typing import Any
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from megarl.cluster.child import WornOutError
+from megarl.cluster.child import UnhealthyProcessError
 from megarl.errors import InputError
 from megarl.trajectory import ROW_FIELDS
 
@@ -112,7 +112,7 @@ class Lane:
             self.close()
             _abandoned[:] = filter(threading.Thread.is_alive, [*_abandoned, self._thread])
             if len(_abandoned) > _MAX_STUCK_THREADS:
-                raise WornOutError(f"held over {_MAX_STUCK_THREADS} calls that never returned") from None
+                raise UnhealthyProcessError(f"held over {_MAX_STUCK_THREADS} calls that never returned") from None
             raise
         if error is not None:
             raise error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")

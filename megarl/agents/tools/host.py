@@ -12,11 +12,11 @@ from megarl.agents.tools.built_in import TOOLS
 from megarl.agents.tools.functions import Lane, PythonTool
 from megarl.agents.tools.programs import run_program
 from megarl.agents.tools.verl_classes import VerlTool, verl_interaction
-from megarl.cluster.child import WornOutError
+from megarl.cluster.child import UnhealthyProcessError
 from megarl.cluster.devices import usable_cores
 from megarl.cluster.tracebacks import traceback_text
 from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
-from megarl.config.plugins import built_in_or_own, load_function
+from megarl.config.plugins import built_in_or_custom, load_function
 from megarl.errors import InputError, RunError
 from megarl.rewards.terms import finite, finite_numbers
 from megarl.trajectory import Messages
@@ -62,7 +62,7 @@ class ToolHost:
         self._sessions: dict[int, dict[PythonTool, _Instance]] = {}
         self._programs: dict[int, asyncio.Task[Any]] = {}
         for entry in (entry for entry in config.tools or [] if entry.use):
-            target = built_in_or_own("agent.tools", str(entry.use), TOOLS)
+            target = built_in_or_custom("agent.tools", str(entry.use), TOOLS)
             settings = entry.config | ({"sandbox": sandbox} if entry.use == "python" else {})
             key, for_verl = f"agent.tools: {entry.use}", hasattr(target, "execute") and hasattr(target, "release")
             if entry.tool_schema and not for_verl:
@@ -179,7 +179,7 @@ class ToolHost:
 
 def _raise_if_worn_out(error: BaseException) -> None:
     """The model may ask a tool for an absurd amount of memory. The process has leaked if a little is refused too."""
-    if isinstance(error, WornOutError):
+    if isinstance(error, UnhealthyProcessError):
         raise error
     if isinstance(error, MemoryError):
         bytes(_SPARE_BYTES)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from megarl.cluster.devices import usable_cores
-from megarl.cluster.network import answers, is_loopback, join_address, own_address
+from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address
 from megarl.cluster.ray.limits import raise_limits
 from megarl.cluster.ray.runtime import import_ray, joined_ray, object_store_bytes, own_ray_processes
 from megarl.errors import RunError
@@ -47,7 +47,7 @@ def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: 
 def wait_for_head(head: tuple[str, int], timeout_s: float) -> bool:
     """A node that gives up is named by the head, if there is one."""
     deadline = time.monotonic() + timeout_s
-    while not (found := answers(*head)) and time.monotonic() < deadline:
+    while not (found := accepts_connections(*head)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     return found
 
@@ -56,7 +56,7 @@ def wait_for_end(head: tuple[str, int]) -> None:
     """Until the head has failed to answer three times in a row."""
     missed = 0
     while missed < 3:
-        missed = 0 if answers(*head, timeout_s=20) else missed + 1
+        missed = 0 if accepts_connections(*head, timeout_s=20) else missed + 1
         time.sleep(_POLL_S)
 
 

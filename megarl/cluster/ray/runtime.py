@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.network import answers, is_loopback, join_address, own_address, split_address
+from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address, split_address
 from megarl.cluster.ray.reaper import Reaper
 from megarl.cluster.signals import deaf_children
 from megarl.cluster.temporary import TemporaryFolder
@@ -60,7 +60,7 @@ def joined_ray(address: str) -> Iterator[None]:
                 f"the Ray address {address} is not the HOST:PORT of a head node, or its host is unknown; "
                 "megarl runs on a node of the cluster, as under `ray job submit`"
             ) from None
-        if not answers(host, port):  # Ray would go on trying for minutes
+        if not accepts_connections(host, port):  # Ray would go on trying for minutes
             raise InputError(f"no Ray answers at {address}; start it, or unset cluster.address and RAY_ADDRESS")
         address, loopback = join_address(host, port), is_loopback(host)
         options["_node_ip_address"] = own_address(host)  # or Ray looks up the route to a public DNS server

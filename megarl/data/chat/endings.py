@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from megarl.data.chat import probes
-from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING, ASKING_AGAIN, CALLING, RETURNING, TOOLS
+from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING_AGAIN, RETURNING, TOOL_CALL_MESSAGE, TOOLS, USER_MESSAGE
 from megarl.data.chat.reasoning import REASONING_FIELDS
 from megarl.data.chat.template import ChatTemplate
 
@@ -25,13 +25,15 @@ class Endings:
 
 
 def find_endings(template: ChatTemplate, tokens_in: TokensIn, eos: str) -> Endings:
-    last = template.probe([ASKING, ANSWERING])
+    last = template.probe([USER_MESSAGE, ANSWERING])
     if ANSWER not in last:
         return Endings(after_answer=eos, after_calls=eos)
     ending = last.rpartition(ANSWER)[2]
-    to_user = _between(template.probe([ASKING, ANSWERING, ASKING_AGAIN], True), ANSWER, probes.FOLLOW_UP)
-    call_ending = template.probe([ASKING, CALLING], False, TOOLS).rpartition(probes.ARGUMENT)[2]
-    to_output = _between(template.probe([ASKING, CALLING, RETURNING], True, TOOLS), probes.ARGUMENT, probes.OUTPUT)
+    to_user = _between(template.probe([USER_MESSAGE, ANSWERING, ASKING_AGAIN], True), ANSWER, probes.FOLLOW_UP)
+    call_ending = template.probe([USER_MESSAGE, TOOL_CALL_MESSAGE], False, TOOLS).rpartition(probes.ARGUMENT)[2]
+    to_output = _between(
+        template.probe([USER_MESSAGE, TOOL_CALL_MESSAGE, RETURNING], True, TOOLS), probes.ARGUMENT, probes.OUTPUT
+    )
 
     if not tokens_in(ending):
         before_user = _through_first_token(to_user, tokens_in)
@@ -46,7 +48,7 @@ def find_endings(template: ChatTemplate, tokens_in: TokensIn, eos: str) -> Endin
             opens_next_message=True,
         )
 
-    reasoned = template.probe([ASKING, ANSWERING | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)])
+    reasoned = template.probe([USER_MESSAGE, ANSWERING | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)])
     within_turns = set(tokens_in(_between(reasoned, probes.THOUGHT, ANSWER)))
     after_users = {eos, *tokens_in(_between(last, probes.QUESTION, ANSWER))[:1]} - within_turns
     end = next((token for token in tokens_in(ending) if token in after_users), tokens_in(ending)[-1])

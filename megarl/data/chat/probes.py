@@ -7,11 +7,11 @@ QUESTION, FOLLOW_UP, ANSWER, THOUGHT, RULES = "zqasked", "zqfollowed", "zqanswer
 TOOL, ARGUMENT, OUTPUT = "zqtool", "zqargued", "zqreturned"
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how templates spell the tokens around a message
 
-ASKING: dict[str, Any] = {"role": "user", "content": QUESTION}
+USER_MESSAGE: dict[str, Any] = {"role": "user", "content": QUESTION}
 ASKING_AGAIN: dict[str, Any] = {"role": "user", "content": FOLLOW_UP}
 ANSWERING: dict[str, Any] = {"role": "assistant", "content": ANSWER}
 CALL_ARGUMENTS = {"text": ARGUMENT}
-CALLING: dict[str, Any] = {
+TOOL_CALL_MESSAGE: dict[str, Any] = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "c00000000", "type": "function", "function": {"name": TOOL, "arguments": CALL_ARGUMENTS}}],

@@ -9,7 +9,7 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the keys of
 
 
 @dataclass(frozen=True)
-class Marks:
+class ReasoningDelimiters:
     """The texts that open and close reasoning."""
 
     opening: str
@@ -28,22 +28,22 @@ class Marks:
         return re.compile(rf"{re.escape(self.opening)}(.*?)(?:{re.escape(self.closing)}|\Z)", re.DOTALL)
 
 
-THINK = Marks("<think>", "</think>")
-HARMONY = Marks("<|channel|>analysis<|message|>", "<|end|>", closes_only_reasoning=False)
+THINK = ReasoningDelimiters("<think>", "</think>")
+HARMONY = ReasoningDelimiters("<|channel|>analysis<|message|>", "<|end|>", closes_only_reasoning=False)
 # Each after a text that shows a template or a vocabulary to use it.
 KNOWN_MARKS = {
     "<|channel|>": HARMONY,
-    "to=self": Marks("to=self<|message|>", "<|eom|>", closes_only_reasoning=False),
-    "<|content_thinking|>": Marks("<|content_thinking|>", "<|end_message|>", closes_only_reasoning=False),
-    "<|channel>": Marks("<|channel>thought", "<channel|>"),
-    "[THINK]": Marks("[THINK]", "[/THINK]"),
-    "<|START_THINKING|>": Marks("<|START_THINKING|>", "<|END_THINKING|>"),
-    "<seed:think>": Marks("<seed:think>", "</seed:think>"),
-    "\u25c1think\u25b7": Marks("\u25c1think\u25b7", "\u25c1/think\u25b7"),
+    "to=self": ReasoningDelimiters("to=self<|message|>", "<|eom|>", closes_only_reasoning=False),
+    "<|content_thinking|>": ReasoningDelimiters("<|content_thinking|>", "<|end_message|>", closes_only_reasoning=False),
+    "<|channel>": ReasoningDelimiters("<|channel>thought", "<channel|>"),
+    "[THINK]": ReasoningDelimiters("[THINK]", "[/THINK]"),
+    "<|START_THINKING|>": ReasoningDelimiters("<|START_THINKING|>", "<|END_THINKING|>"),
+    "<seed:think>": ReasoningDelimiters("<seed:think>", "</seed:think>"),
+    "\u25c1think\u25b7": ReasoningDelimiters("\u25c1think\u25b7", "\u25c1/think\u25b7"),
 }
 
 
-def split_reasoning(text: str, marks: Marks = THINK) -> tuple[str, str]:
+def split_reasoning(text: str, marks: ReasoningDelimiters = THINK) -> tuple[str, str]:
     """What is said and what is thought. `<think>` counts beside any other marks, since prompts teach it to models."""
     said, thought = marks.split(text)
     if marks == THINK:
@@ -56,7 +56,7 @@ def reasoning_in_field(message: dict[str, Any]) -> str | None:
     return next((message[key] for key in REASONING_FIELDS if message.get(key) and isinstance(message[key], str)), None)
 
 
-def take_reasoning(message: dict[str, Any], marks: Marks) -> tuple[str | None, dict[str, Any]]:
+def take_reasoning(message: dict[str, Any], marks: ReasoningDelimiters) -> tuple[str | None, dict[str, Any]]:
     """An assistant message's reasoning, from a field or from the start of its content, and the message without it."""
     plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
     if (thought := reasoning_in_field(message)) is not None:

@@ -7,8 +7,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from megarl.data.chat import probes
-from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING, CALLING, RETURNING, THOUGHT
-from megarl.data.chat.reasoning import KNOWN_MARKS, REASONING_FIELDS, THINK, Marks, reasoning_in_field, take_reasoning
+from megarl.data.chat.probes import ANSWER, ANSWERING, RETURNING, THOUGHT, TOOL_CALL_MESSAGE, USER_MESSAGE
+from megarl.data.chat.reasoning import (
+    KNOWN_MARKS,
+    REASONING_FIELDS,
+    THINK,
+    ReasoningDelimiters,
+    reasoning_in_field,
+    take_reasoning,
+)
 from megarl.data.chat.tool_text import arguments_as_text, with_tools_as_text
 from megarl.errors import InputError
 from megarl.trajectory import Messages
@@ -59,21 +66,21 @@ class ChatTemplate:
             return ""
 
     @cached_property
-    def takes_tools(self) -> bool:
+    def supports_tools(self) -> bool:
         """Whether the template lists tools, and writes calls and outputs. Otherwise megarl writes them as text."""
-        return self._call_form is not None and probes.TOOL in self._probe_as_given([ASKING], True, probes.TOOLS)
+        return self._call_form is not None and probes.TOOL in self._probe_as_given([USER_MESSAGE], True, probes.TOOLS)
 
     def drops_text_beside_calls(self, tools: Tools) -> bool:
         """Whether a message that has both text and tool calls loses its text, as with Llama 3.1's template."""
-        return self._drops_text_beside_calls and (self.takes_tools or not tools)
+        return self._drops_text_beside_calls and (self.supports_tools or not tools)
 
     @cached_property
     def _drops_text_beside_calls(self) -> bool:
-        written = self.probe([ASKING, CALLING | {"content": ANSWER}])
+        written = self.probe([USER_MESSAGE, TOOL_CALL_MESSAGE | {"content": ANSWER}])
         return probes.ARGUMENT in written and ANSWER not in written
 
     @cached_property
-    def marks(self) -> Marks:
+    def marks(self) -> ReasoningDelimiters:
         """What opens and closes reasoning: the marks that the template or the vocabulary has, or else `<think>`."""
         source, vocabulary = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
         in_template = [marks for sign, marks in KNOWN_MARKS.items() if sign in source]
@@ -88,15 +95,15 @@ class ChatTemplate:
         reads = (key for key in REASONING_FIELDS if THOUGHT in self._answer_with({key: THOUGHT}))
         return next(reads, None)
 
-    def _written_marks(self) -> Marks | None:
+    def _written_marks(self) -> ReasoningDelimiters | None:
         """The tags that the template puts on either side of reasoning."""
         before, _, after = self._answer_with(dict.fromkeys(REASONING_FIELDS, THOUGHT)).partition(THOUGHT)
         openings, closings = probes.TAG.findall(before), probes.TAG.findall(after.partition(ANSWER)[0])
-        return Marks(openings[-1], closings[0]) if openings and closings else None
+        return ReasoningDelimiters(openings[-1], closings[0]) if openings and closings else None
 
     def _answer_with(self, fields: dict[str, str]) -> str:
         """What the template writes after a question, for an answer with these fields."""
-        return self._probe_as_given([ASKING, ANSWERING | fields]).rpartition(probes.QUESTION)[2]
+        return self._probe_as_given([USER_MESSAGE, ANSWERING | fields]).rpartition(probes.QUESTION)[2]
 
     @cached_property
     def _reads_think_tags(self) -> bool:
@@ -114,7 +121,7 @@ class ChatTemplate:
             except InputError:
                 return False
 
-        return not writes(ASKING) and writes(_in_parts(ASKING))
+        return not writes(USER_MESSAGE) and writes(_in_parts(USER_MESSAGE))
 
     @cached_property
     def _roles_of_rules(self) -> set[str]:
@@ -122,7 +129,7 @@ class ChatTemplate:
         return {
             role
             for role in ("system", "developer")
-            if probes.RULES in self._probe_as_given([{"role": role, "content": probes.RULES}, ASKING], True)
+            if probes.RULES in self._probe_as_given([{"role": role, "content": probes.RULES}, USER_MESSAGE], True)
         }
 
     @cached_property
@@ -130,7 +137,9 @@ class ChatTemplate:
         """None if the template cannot write a tool call and its output."""
         for no_content, as_text in itertools.product((False, True), repeat=2):
             form = _CallForm(as_text, no_content)
-            written = self._probe_as_given([ASKING, form.applied(CALLING), RETURNING], True, probes.TOOLS)
+            written = self._probe_as_given(
+                [USER_MESSAGE, form.applied(TOOL_CALL_MESSAGE), RETURNING], True, probes.TOOLS
+            )
             if probes.ARGUMENT in written and probes.OUTPUT in written:
                 return form
         return None
@@ -144,7 +153,7 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: Messages, for_generation: bool, tools: Tools) -> str:
-        listed = tools if tools and self.takes_tools else ()
+        listed = tools if tools and self.supports_tools else ()
         return str(self._apply(self._adapted(messages, tools), for_generation, listed))
 
     def _adapted(self, messages: Messages, tools: Tools) -> Messages:
@@ -168,7 +177,7 @@ class ChatTemplate:
     def _with_own_calls(self, messages: Messages, tools: Tools) -> Messages:
         if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             return messages
-        if self._call_form is None or (tools and not self.takes_tools):
+        if self._call_form is None or (tools and not self.supports_tools):
             return with_tools_as_text(messages, tools)
         return list(map(self._call_form.applied, messages))
 

@@ -85,9 +85,9 @@ class TurnFormat:
 
     @cached_property
     def _frame_tags(self) -> set[str]:
-        before = self.template.probe([probes.ASKING], True).rpartition(probes.QUESTION)[2]
+        before = self.template.probe([probes.USER_MESSAGE], True).rpartition(probes.QUESTION)[2]
         reasoned = probes.ANSWERING | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)
-        turn = self.template.probe([probes.ASKING, reasoned]).rpartition(probes.QUESTION)[2]
+        turn = self.template.probe([probes.USER_MESSAGE, reasoned]).rpartition(probes.QUESTION)[2]
         return set(probes.TAG.findall(turn.removeprefix(self._split(before).header)))
 
     def _unended(self, history: Messages, message: dict[str, Any], tools: Tools) -> WrittenTurn:
@@ -129,7 +129,7 @@ class TurnFormat:
         text = self.template.render([*history, message], False, tools)
         if text.startswith(before.header):
             return text.removeprefix(before.header)
-        short = [probes.ASKING]
+        short = [probes.USER_MESSAGE]
         header = self._generation_prompt(short, tools).header.rpartition(probes.QUESTION)[2]
         text = self.template.render([*short, message], False, tools).partition(probes.QUESTION)[2]
         if not text.startswith(header):
