@@ -15,20 +15,23 @@ _expanding = False
 
 
 def start_expanding() -> None:
-    """Unless the user's own allocator settings rule it out."""
+    """Turn on expandable segments in this process, unless the user's allocator settings rule them out."""
     if not {"expandable_segments:False", "backend:cudaMallocAsync"} & set(_user_options()):
         _set_expanding(True)
 
 
 def stop_expanding() -> None:
-    """Goes back to the user's own settings."""
+    """Undo `start_expanding`, and go back to the user's allocator settings."""
     if _expanding:
         _set_expanding("expandable_segments:True" in _user_options())
 
 
 @contextlib.contextmanager
 def shareable_memory() -> Iterator[None]:
-    """What the block allocates can be shared with another process, and pins no larger piece of the cache."""
+    """Turn off expandable segments in the block, so that its CUDA allocations can be shared with another process.
+
+    The cache is emptied first, so that a small allocation does not pin a larger cached segment.
+    """
     torch.cuda.empty_cache()
     if not _expanding:
         yield
@@ -46,7 +49,10 @@ def _user_options() -> list[str]:
 
 
 def _set_expanding(on: bool) -> None:
-    """torch resets the options that a call leaves out, so the user's are given again."""
+    """Turn expandable segments on or off.
+
+    torch resets any option that a call leaves out, so the user's are repeated.
+    """
     global _expanding
     others = [option for option in _user_options() if not option.startswith("expandable_segments:")]
     torch._C._accelerator_setAllocatorSettings(",".join([*others, f"expandable_segments:{on}"]))

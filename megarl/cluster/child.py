@@ -1,4 +1,4 @@
-"""An object in a process of its own, which can be killed: the place for code that may never return."""
+"""Running an object in a child process that can be killed. This is the place for code that may never return."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.inheritance import Inheritance
+from megarl.cluster.inheritance import InheritedState
 from megarl.cluster.process_tree import END, continue_under_guard, kill_tree
-from megarl.cluster.signals import deaf_children, stay_deaf_alone
+from megarl.cluster.signals import deaf_children, ignore_stop_signals_here
 from megarl.cluster.tracebacks import MESSAGE_CHARS, traceback_text
 from megarl.config.secrets import hide
 from megarl.config.user_sources import SOURCES
@@ -31,22 +31,29 @@ _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"
 
 
 class ChildLostError(RunError):
-    """The process died, or was killed for missing a deadline, before it replied. The message follows "it"."""
+    """A child process died, or was killed for missing a deadline, before it replied.
+
+    The message is a predicate such as "died", which the caller puts after a subject of its own.
+    """
 
 
 class CallTimeoutError(ChildLostError):
-    """The process was at work on a call when its deadline came, so the same call would probably be late again."""
+    """A child process was still working on a call at its deadline, so a retry would probably time out too."""
 
 
 class UnhealthyProcessError(Exception):
-    """Raised in a child, like MemoryError, it has the process replaced. The message follows "it"."""
+    """Raised inside a child process to have that process replaced, as a MemoryError does.
+
+    The message is a predicate such as "ran out of memory", which the caller puts after a subject of its own.
+    """
 
 
 class Child:
-    """`factory(*args)` is built on the first call, and again after a loss.
+    """A handle on the object `factory(*args)` in a child process, which starts on the first call and after a loss.
 
-    Plain methods run on the main thread, one at a time, and may use signals. Async ones run concurrently on another.
-    It is not an asyncio subprocess: importing SGLang replaces the event loop policy, after which those cannot start.
+    The object's synchronous methods run one at a time on the main thread, and may use signals. Async ones run
+    concurrently on another thread. The process is not an asyncio subprocess, because importing SGLang replaces the
+    event loop policy, after which those cannot start.
     """
 
     def __init__(self, factory: Callable[..., Any], *args: Any) -> None:
@@ -55,7 +62,7 @@ class Child:
         self._starting = asyncio.Lock()
         self._numbers = itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
-        self.losses = 0  # whoever keeps state in the object can tell from this that it is gone
+        self.losses = 0  # how often the process has ended; a change tells a caller that the object's state is gone
 
     async def start(self) -> None:
         async with self._starting:
@@ -67,18 +74,22 @@ class Child:
                         self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
                 self._listener = asyncio.create_task(self._listen(reader))
                 try:
-                    await self._ask(self._factory, (Inheritance(), *self._args), _START_TIMEOUT_S)
+                    await self._request(self._factory, (InheritedState(), *self._args), _START_TIMEOUT_S)
                 except BaseException:
                     self.stop()
                     raise
 
     async def call(self, method: str, *args: Any, timeout_s: float | None) -> Any:
-        """Raises ChildLostError, an InputError of the method's, or RunError with the traceback of any other."""
+        """Call a method of the object, and return its result. The process is killed if it takes over `timeout_s`.
+
+        Raises ChildLostError if the process is lost. If the method raises InputError, that is passed on, and any other
+        exception becomes a RunError with the traceback.
+        """
         await self.start()
-        return await self._ask(method, args, timeout_s)
+        return await self._request(method, args, timeout_s)
 
     def stop(self, reason: str = "was stopped", kind: type[ChildLostError] = ChildLostError) -> None:
-        """With whatever it started."""
+        """Kill the child process and every process that it started. Pending calls fail with `kind(reason)`."""
         process, self._process = self._process, None
         if process is None:
             return
@@ -88,14 +99,14 @@ class Child:
         process.send_signal(END)
         try:
             process.wait(_END_TIMEOUT_S)
-        except subprocess.TimeoutExpired:  # the guard itself is frozen
+        except subprocess.TimeoutExpired:  # the guard process itself is frozen
             kill_tree(process.pid)
             process.wait()
         for reply in self._pending.values():
             if not reply.done():
                 reply.set_exception(kind(reason))
 
-    async def _ask(self, target: Any, args: tuple[Any, ...], timeout_s: float | None) -> Any:
+    async def _request(self, target: Any, args: tuple[Any, ...], timeout_s: float | None) -> Any:
         number, loop = next(self._numbers), asyncio.get_running_loop()
         self._writer.write(_frame((number, target, args)))
         reply = self._pending[number] = loop.create_future()
@@ -103,7 +114,7 @@ class Child:
             await asyncio.wait([reply], timeout=timeout_s)
             if timeout_s is None:
                 return reply.result()
-            if not reply.done():  # this loop may itself have been held up, with the reply there to be read
+            if not reply.done():  # this event loop may itself have been held up, with the reply waiting to be read
                 await asyncio.wait([reply], timeout=min(timeout_s / 10, 1))
             if not reply.done():
                 if self._is_frozen():
@@ -114,10 +125,10 @@ class Child:
         finally:
             del self._pending[number]
             if not reply.cancel():
-                reply.exception()  # so that one which a cancelled caller never saw is not logged
+                reply.exception()  # retrieve it, or asyncio would log an exception that a cancelled caller never saw
 
     def _is_frozen(self) -> bool:
-        """As by SIGSTOP or a debugger."""
+        """Return whether the child process is suspended, as by SIGSTOP or a debugger."""
         with contextlib.suppress(psutil.Error):
             guarded = psutil.Process(self._process.pid).children() if self._process else []
             return any(process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for process in guarded)
@@ -133,18 +144,21 @@ class Child:
                     self.stop(str(error))
                     return
                 if reply := self._pending.get(number):
-                    reply.set_exception(error) if error else reply.set_result(result)
+                    if error:
+                        reply.set_exception(error)
+                    else:
+                        reply.set_result(result)
         self.stop("died")
 
 
 def serve() -> None:
-    """The child's main function. Its standard input is a socket."""
+    """Run the child process: build the object, then answer calls to it. Standard input is a socket to the parent."""
     continue_under_guard()
-    stay_deaf_alone()
+    ignore_stop_signals_here()
     requests, replies, writing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb"), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
-    shared: set[str] = set()  # the user's files that the parent has
+    shared: set[str] = set()  # paths of the user's source files that the parent already has
 
     def send(number: int, result: Any = None, error: Exception | None = None) -> None:
         with writing:
@@ -159,16 +173,16 @@ def serve() -> None:
         except Exception as error:
             send(number, error=error)
 
-    resident = None
+    instance = None
     while size := int.from_bytes(requests.read(_LENGTH_BYTES)):
         number, target, args = pickle.loads(requests.read(size))
         try:
-            if resident is None:
+            if instance is None:
                 args[0].adopt()
                 shared.update(SOURCES)
-                resident = target(*args[1:])
+                instance = target(*args[1:])
                 send(number)
-            elif inspect.isawaitable(result := getattr(resident, target)(*args)):
+            elif inspect.isawaitable(result := getattr(instance, target)(*args)):
                 asyncio.run_coroutine_threadsafe(send_when_done(number, result), background_loop())
             else:
                 send(number, result)
@@ -178,14 +192,14 @@ def serve() -> None:
 
 @functools.cache
 def background_loop() -> asyncio.AbstractEventLoop:
-    """In a child, where its async methods run."""
+    """Return the event loop on which a child process runs its object's async methods. The first call starts it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 def _portable(error: Exception) -> Exception:
-    """Not every exception survives pickling, and a user's may be of any length."""
+    """Convert an exception to one that is safe to send to the parent: picklable, of bounded length, without secrets."""
     if isinstance(error, MemoryError | UnhealthyProcessError):
         return UnhealthyProcessError("ran out of memory" if isinstance(error, MemoryError) else str(error))
     if isinstance(error, InputError):
@@ -194,5 +208,6 @@ def _portable(error: Exception) -> Exception:
 
 
 def _frame(message: Any) -> bytes:
+    """Pickle a message, and prefix it with its length."""
     payload = pickle.dumps(message)
     return len(payload).to_bytes(_LENGTH_BYTES) + payload

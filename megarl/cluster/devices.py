@@ -1,4 +1,4 @@
-"""What this machine has, and the environment that each device's process gets."""
+"""Detecting this machine's devices, and the environment variables and allocator settings of a worker process."""
 
 import ctypes
 import ipaddress
@@ -13,16 +13,17 @@ from megarl.errors import InputError
 DeviceKind = Literal["cpu", "cuda"]
 
 _MIN_CPU_DEVICES = 16  # so that a laptop can try real parallel layouts, though it has fewer cores
-_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # without them, page faults take a fifth of an update on a CPU
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # without huge pages, page faults take a fifth of an update on a CPU
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which under Slurm or Docker are fewer than the machine's."""
+    """Return how many cores this process may use, which under Slurm or Docker is fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def find_local_devices(cluster: ClusterConfig) -> DeviceKind:
+    """Resolve `cluster.device` on this machine. Raises InputError if the recipe asks for more than it has."""
     if cluster.nodes > 1:
         raise InputError(
             f"cluster.nodes={cluster.nodes} asks for more than the 1 node available; "
@@ -43,13 +44,16 @@ def find_local_devices(cluster: ClusterConfig) -> DeviceKind:
 
 
 def tune_this_process() -> None:
-    """Before torch allocates anything. The user's own settings stand."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once set, starting a process draws no warning
+    """Set default environment variables for speed, unless the user has set them. Call before torch allocates memory."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once this is set, forking prints no warning
     os.environ.setdefault(_HUGE_PAGES, "1")
 
 
 def give_back_free_memory(kind: str) -> None:
-    """From this process's allocator to the system. No other process can use a cache, and a heap fragments."""
+    """Return this process's cached free memory (torch's CUDA cache, or the C heap's) to the system.
+
+    No other process can use cached memory, and a heap fragments.
+    """
     if kind == "cuda":
         import torch
 
@@ -59,11 +63,15 @@ def give_back_free_memory(kind: str) -> None:
 
 
 def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> dict[str, str]:
-    """For a process on this machine, which the run's other nodes reach at `address`, if it has any."""
+    """Return the environment variables for a worker process on this machine.
+
+    `address` is where the run's other nodes reach this one, or the loopback address if there are no others.
+    """
     environment = {_HUGE_PAGES: os.environ.get(_HUGE_PAGES, "1")}
-    environment |= {} if threads is None else {"OMP_NUM_THREADS": str(threads)}
+    if threads is not None:
+        environment["OMP_NUM_THREADS"] = str(threads)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        # gloo would take the address of the host's name, which is often a loopback one.
+        # By default gloo uses the address of the host's name, which is often a loopback address.
         if (interface := interface_with(address)) and (is_loopback(address) or os.environ.get(variable, "lo") == "lo"):
             environment[variable] = interface
     if kind == "cpu":
@@ -77,7 +85,7 @@ def worker_environment(kind: DeviceKind, threads: int | None, address: str) -> d
 
 
 def without_expandable_segments() -> dict[str, str]:
-    """The variables that ask for it, each with the value that it would otherwise have."""
+    """Return the allocator variables that turn on expandable segments, each with that option removed from its value."""
     found = {}
     for variable in _ALLOCATOR_VARIABLES:
         options = os.environ.get(variable, "").split(",")
@@ -88,13 +96,16 @@ def without_expandable_segments() -> dict[str, str]:
 
 
 def disable_expandable_segments() -> list[str]:
-    """CUDA IPC and SGLang's memory saver both fail with it. Returns the variables changed; call before CUDA starts."""
+    """Remove expandable segments from this process's environment, and return the names of the variables changed.
+
+    CUDA IPC and SGLang's memory saver both fail with that option. Call this before CUDA starts.
+    """
     os.environ.update(changed := without_expandable_segments())
     return list(changed)
 
 
 def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:
-    """Their indices by node address and then by GPU, from each one's address, bundle and GPU.
+    """Return the indices of `processes`, each an (address, bundle, GPU), sorted by node address and then by GPU.
 
     Ray hands out nodes and GPUs in no fixed order, and neighbouring ranks should be on neighbouring devices.
     """
@@ -103,7 +114,7 @@ def rank_order(processes: Sequence[tuple[str, int, str]]) -> list[int]:
         address, bundle, gpu = processes[index]
         try:
             return ipaddress.ip_address(address).packed, bundle, len(gpu), gpu
-        except ValueError:  # Ray takes a host name too
+        except ValueError:  # Ray also accepts a host name as an address
             return address.encode(), bundle, len(gpu), gpu
 
     return sorted(range(len(processes)), key=key)

@@ -10,10 +10,10 @@ from megarl.cluster.network import family_of, join_address
 
 
 class Exporter:
-    """On a port that the system chooses."""
+    """An HTTP server that gives Prometheus the metrics from `collect`, on a port that the system chooses."""
 
     def __init__(self, host: str, collect: Callable[[], Iterable[Metric]]) -> None:
-        class Server(socketserver.ThreadingTCPServer):  # unlike HTTPServer, it asks no DNS server for its name
+        class Server(socketserver.ThreadingTCPServer):  # unlike HTTPServer, this does no DNS look-up of its name
             address_family, daemon_threads = family_of(host), True
 
         self.collect, registry = collect, CollectorRegistry()

@@ -1,4 +1,4 @@
-"""What a worker process has on its node, so that a neighbour can remove all of it once the worker is dead or frozen."""
+"""Recording a worker's processes and files, so that another process can remove them if it dies or freezes."""
 
 import contextlib
 import shutil
@@ -9,47 +9,54 @@ from pathlib import Path
 
 import psutil
 
-# Of SGLang, of Python's `shared_memory` as vLLM uses it, of NCCL and of OpenMP. A killed process leaves them behind.
+# The shared memory files of SGLang, of Python's `shared_memory` as vLLM uses it, of NCCL and of OpenMP. A killed
+# process leaves them behind.
 _SHARED_MEMORY = tuple(f"/dev/shm/{prefix}" for prefix in ("sgl", "psm_", "nccl-", "__KMP_REGISTERED_LIB_"))
-_SAME_START_S = 1.5  # the boot time is known to a second
+_SAME_START_S = 1.5  # tolerance for start times, since the boot time is known only to a second
 _POLL_S = 0.02
 _temporary_folders: set[Path] = set()
 
 
 @dataclass(frozen=True)
 class Footprint:
-    processes: dict[int, float]  # each pid's start, in seconds from boot, which tells it from a later owner of the pid
+    """What a worker occupies on its node: its process tree, shared memory files and temporary folders."""
+
+    # Start time in seconds from boot, by pid. The time tells a process from a later one with its pid.
+    processes: dict[int, float]
     shared_memory: set[Path]
     folders: set[Path]
 
     def merged(self, later: "Footprint") -> "Footprint":
-        """A later footprint lacks the files and the orphans of any descendant that has died since."""
+        """Return the union with a later footprint, which lacks the files and orphans of descendants that have died."""
         return Footprint(
             self.processes | later.processes, self.shared_memory | later.shared_memory, self.folders | later.folders
         )
 
 
 def note_temporary_folder(folder: Path) -> None:
-    """Make a folder part of this process's footprint."""
+    """Register a folder in this process's footprint, so that it is removed if the process has to be killed."""
     _temporary_folders.add(folder)
 
 
-def own_footprint() -> Footprint:
-    """This process and its descendants. Once it is dead, its orphans could no longer be traced to it."""
+def current_footprint() -> Footprint:
+    """Return the footprint of this process and its descendants.
+
+    It must be taken in advance: once this process is dead, its orphans can no longer be traced to it.
+    """
     processes, starts = _with_descendants([psutil.Process()]), {}
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            starts[process.pid] = _start(process)
+            starts[process.pid] = _start_time_s(process)
     return Footprint(starts, _shared_memory(processes), set(_temporary_folders))
 
 
 def erase(footprint: Footprint, timeout_s: float) -> list[int]:
-    """Kill the processes and any descendants, and remove their files. Returns the pids that did not end in time."""
+    """Kill a footprint's processes and their descendants, and remove their files. Return the pids that did not end."""
     known = []
     for pid, start in footprint.processes.items():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            if abs(_start(process) - start) < _SAME_START_S:
+            if abs(_start_time_s(process) - start) < _SAME_START_S:
                 known.append(process)
     processes = _with_descendants(known)
     files = footprint.shared_memory | _shared_memory(processes)
@@ -67,12 +74,15 @@ def erase(footprint: Footprint, timeout_s: float) -> list[int]:
     return [process.pid for process in processes if _holds_memory(process)]
 
 
-def _start(process: psutil.Process) -> float:
+def _start_time_s(process: psutil.Process) -> float:
     return float(process.create_time() - psutil.boot_time())
 
 
 def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """Without multiprocessing's resource tracker, which removes the others' semaphores after them, and then exits."""
+    """Return the processes and all their descendants, except multiprocessing's resource tracker.
+
+    The tracker is spared because it removes the others' semaphores once they have died, and then exits.
+    """
     found = set()
     for root in roots:
         with contextlib.suppress(psutil.Error):
@@ -88,7 +98,10 @@ def _is_resource_tracker(process: psutil.Process) -> bool:
 
 
 def _shared_memory(processes: Iterable[psutil.Process]) -> set[Path]:
-    """From `maps`, since psutil's `memory_maps` walks every page."""
+    """Return the /dev/shm files that the processes have mapped.
+
+    This reads `/proc/PID/maps`, since psutil's `memory_maps` walks every page.
+    """
     files = set()
     for process in processes:
         with contextlib.suppress(OSError):
@@ -99,7 +112,10 @@ def _shared_memory(processes: Iterable[psutil.Process]) -> set[Path]:
 
 
 def _holds_memory(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its main thread has ended, but keeps its GPU until the last thread has."""
+    """Return whether a process may still hold memory.
+
+    A process shows as a zombie once its main thread has ended, but keeps its GPU memory until its last thread has.
+    """
     try:
         return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     except psutil.Error:

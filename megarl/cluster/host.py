@@ -1,4 +1,4 @@
-"""What runs inside a worker process: a table of objects, and calls to them."""
+"""The server side of a worker process: it holds objects by key, and runs the driver's calls to their methods."""
 
 import gc
 import inspect
@@ -13,14 +13,17 @@ from megarl.errors import InputError, RunError, WorkerLostError
 
 
 @dataclass(frozen=True)
-class Resident:
-    """As an argument, stands for another object in the same process."""
+class HostedObject:
+    """A placeholder in a call's arguments that the worker process replaces with one of the objects that it holds."""
 
     key: int
 
 
 class Host:
-    """Every method is async so that, as a Ray actor, all of them run on one thread for the process's life."""
+    """Holds the objects of one worker process, and creates, calls and closes them for the driver.
+
+    Every method is async so that, in a Ray actor, all of them run on one thread for the life of the process.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)  # before the first call imports torch, which reads some of it
@@ -33,26 +36,28 @@ class Host:
         return await self._run(getattr(self._objects[key], method), args)
 
     async def put(self, value: Any) -> ObjectReference[Any]:
-        """Hold a value for another process. A stash is lost with the process that made it."""
+        """Put a value in the object store on behalf of another process, and return its reference.
+
+        A reference is lost with the process that made it, so a replaceable worker asks a longer-lived one to make it.
+        """
         return ObjectReference(value)
 
     async def clear(self, keys: Collection[int] | None = None) -> None:
-        """Drop these objects or else all, newest first, closing those that have a `close`."""
+        """Drop the objects with these keys, or all of them, newest first. Those with a `close` method are closed."""
         for key in [key for key in reversed(self._objects) if keys is None or key in keys]:
-            resident = self._objects.pop(key, None)
-            if hasattr(resident, "close"):
-                await self._run(resident.close, ())
-            del resident
-        gc.collect()  # models lie in reference cycles, and keep their memory and their process groups' threads
+            hosted = self._objects.pop(key, None)
+            if hasattr(hosted, "close"):
+                await self._run(hosted.close, ())
+            del hosted
+        gc.collect()  # models are in reference cycles, which would keep their memory and their process groups' threads
 
     def _resolved(self, arg: Any) -> Any:
-        return (
-            self._objects[arg.key]
-            if isinstance(arg, Resident)
-            else arg.open()
-            if isinstance(arg, ObjectReference)
-            else arg
-        )
+        """Return the object or value that an argument refers to, or the argument itself if it is no reference."""
+        if isinstance(arg, HostedObject):
+            return self._objects[arg.key]
+        if isinstance(arg, ObjectReference):
+            return arg.open()
+        return arg
 
     async def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:
@@ -60,6 +65,7 @@ class Host:
             return await result if inspect.isawaitable(result) else result
         except (InputError, RunError):
             raise
-        except (Exception, SystemExit) as error:  # as text, since not every exception survives pickling
-            network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # torch's, for NCCL and stores
+        except (Exception, SystemExit) as error:  # sent on as text, since not every exception survives pickling
+            # torch's base class for NCCL and store errors.
+            network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
             raise (WorkerLostError if network else RunError)(traceback.format_exc().rstrip()) from error

@@ -1,4 +1,4 @@
-"""What each process of a run takes over from the one that starts it."""
+"""The state that each new process of a run takes over from its parent: the user's source files and secret masks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,8 +9,11 @@ from megarl.config.user_sources import SOURCES
 
 
 @dataclass(frozen=True, repr=False)
-class Inheritance:
-    """Build it in the parent, and call `adopt` in the new process before any of the user's code runs there."""
+class InheritedState:
+    """The user's source files and the masks for secrets, as a parent process passes them to a new one.
+
+    Build this in the parent, and call `adopt` in the new process before any of the user's code runs there.
+    """
 
     user_sources: Mapping[str, bytes] = field(default_factory=SOURCES.copy)
     secret_masks: Mapping[str, str] = field(default_factory=secrets.remembered)

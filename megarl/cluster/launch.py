@@ -1,4 +1,4 @@
-"""A run's processes: the driver's own for one device, and Ray actors for more or on a cluster."""
+"""Starting a run's worker processes. One local device uses the driver's own process, and all else uses Ray actors."""
 
 import contextlib
 import os
@@ -16,13 +16,16 @@ from megarl.config.schema import ClusterConfig
 
 
 def ray_address(config: ClusterConfig) -> str | None:
-    """Of the cluster to join, if there is one. `ray job submit` sets the variable."""
+    """Return the address of the Ray cluster to join, or None. It is `cluster.address`, or else RAY_ADDRESS.
+
+    `ray job submit` sets that variable.
+    """
     address = config.address or os.environ.get("RAY_ADDRESS")
     return None if address == "local" else address or None
 
 
 def find_devices(config: ClusterConfig) -> DeviceKind:
-    """Resolve `cluster.device`, and refuse a request for more than exists."""
+    """Resolve `cluster.device` to "cpu" or "cuda". Raises InputError if the recipe wants more devices than exist."""
     if (address := ray_address(config)) is None:
         return find_local_devices(config)
     with joined_ray(address):
@@ -33,7 +36,7 @@ def find_devices(config: ClusterConfig) -> DeviceKind:
 
 @contextlib.asynccontextmanager
 async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator[Cluster]:
-    """No process outlives the block."""
+    """Start one process for each device, and yield them as a `Cluster`. No process outlives the block."""
     address = ray_address(config)
     if address is None and config.devices == 1:
         with contextlib.closing(TemporaryFolder("megarl-")) as scratch:
@@ -43,7 +46,8 @@ async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator
             finally:
                 await host.clear()
         return
-    with joined_ray(address) if address else private_ray(usable_cores(), config.devices * (kind == "cuda")):
+    gpus = config.devices if kind == "cuda" else 0
+    with joined_ray(address) if address else private_ray(usable_cores(), gpus):
         from megarl.cluster.ray.actors import open_ray_cluster
 
         async with open_ray_cluster(config, kind) as cluster:
@@ -51,7 +55,7 @@ async def open_cluster(config: ClusterConfig, kind: DeviceKind) -> AsyncIterator
 
 
 class _LocalProcess:
-    """Some of the objects in the driver's own process. Calls run on its thread, so a breakpoint works anywhere."""
+    """A `Process` whose objects live in the driver's own process. Calls run on its thread, so breakpoints work."""
 
     def __init__(self, node: Node, host: Host, timeout_s: float) -> None:
         self.node, self._host, self.timeout_s = node, host, timeout_s
@@ -63,11 +67,13 @@ class _LocalProcess:
         return await getattr(self._host, method)(*args)
 
     async def end(self) -> None:
-        """Close its objects, which kill their own child processes."""
+        """Close the objects that were created through this handle. They kill their own child processes."""
         await self._host.clear(self._keys)
 
 
 class _LocalCluster(Cluster):
+    """The cluster of a single-device run without Ray, in which every `Process` is the driver's own."""
+
     def __init__(self, node: Node, host: Host, timeout_s: float) -> None:
         self._new_process = partial(_LocalProcess, node, host, timeout_s)
         self.processes = [self._new_process()]

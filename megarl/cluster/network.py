@@ -1,4 +1,4 @@
-"""Addresses and interfaces, found without sending anything."""
+"""Helpers for network addresses and interfaces. Finding an address or an interface sends no packet."""
 
 import socket
 
@@ -12,7 +12,7 @@ def is_loopback(address: str) -> bool:
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """`HOST:PORT` as a numeric address and a port. Raises ValueError or OSError."""
+    """Resolve `HOST:PORT` to a numeric address, IPv4 if there is one, and a port. Raises ValueError or OSError."""
     host, _, port = address.rpartition(":")
     found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), int(port)
@@ -27,18 +27,20 @@ def family_of(address: str) -> socket.AddressFamily:
 
 
 def own_address(peer: str) -> str:
-    """The address of this machine that `peer` would see. Connecting a datagram socket only looks up the route."""
+    """Return the address of this machine that `peer` would see. Connecting a UDP socket only looks up the route."""
     with socket.socket(family_of(peer), socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 1))
         return str(probe.getsockname()[0])
 
 
 def interface_with(address: str) -> str | None:
+    """Return the name of the network interface that has this address, or None if none has."""
     owners = (name for name, entries in psutil.net_if_addrs().items() if any(e.address == address for e in entries))
     return "lo" if is_loopback(address) else next(owners, None)
 
 
 def accepts_connections(address: str, port: int, timeout_s: float = 5) -> bool:
+    """Return whether a server accepts TCP connections at this address and port."""
     try:
         socket.create_connection((address, port), timeout_s).close()
     except OSError:

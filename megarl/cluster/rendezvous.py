@@ -1,4 +1,4 @@
-"""Where the members of a torch process group meet. No port is chosen ahead of time, and no shared disk is needed."""
+"""Rendezvous for torch process groups. No port is chosen ahead of time, and no shared disk is needed."""
 
 import contextlib
 import datetime
@@ -20,7 +20,10 @@ _blocks = itertools.count(secrets.randbelow(len(_PORT_BLOCKS)))
 
 
 async def new_rendezvous(members: Sequence[Process]) -> str:
-    """A URL for one group: a file if its members share a node, and otherwise a store in the first one's process."""
+    """Return the URL at which a new process group's members meet.
+
+    It names a file if they share a node, and otherwise a TCP store that is started in the first member's process.
+    """
     if len({member.node for member in members}) == 1:
         return new_path(members[0], "rendezvous").as_uri()
     servers = await WorkerGroup.create("rendezvous", members[:1], _StoreServer, [(members[0].node.address,)])
@@ -28,12 +31,13 @@ async def new_rendezvous(members: Sequence[Process]) -> str:
 
 
 async def new_ports(process: Process) -> str:
-    """`HOST:PORT` on the process's node, for a library that takes that port and the next few."""
+    """Return a free `HOST:PORT` on the process's node, for a library that takes that port and the next few."""
     finders = await WorkerGroup.create("ports", [process], _PortFinder, [()])
     return await finders.workers[0].call(_PortFinder.find, process.node.address, next(_blocks))
 
 
 def open_store(url: str, size: int, timeout: datetime.timedelta) -> "Store":
+    """Open the torch store at a URL from `new_rendezvous`, for a group with `size` members."""
     from urllib.parse import unquote
 
     import torch.distributed as dist
@@ -44,7 +48,7 @@ def open_store(url: str, size: int, timeout: datetime.timedelta) -> "Store":
 
 
 class _StoreServer:
-    """It listens on the node's cluster address alone, where torch would take every interface."""
+    """Hosts a torch TCPStore that listens only on the node's cluster address. torch would bind every interface."""
 
     def __init__(self, address: str) -> None:
         import torch.distributed as dist
@@ -63,7 +67,11 @@ class _StoreServer:
 
 class _PortFinder:
     def find(self, address: str, block: int) -> str:
-        """Below the range from which the system hands out ports. Another job starts elsewhere, by chance."""
+        """Return `HOST:PORT` for the first port of a block of free ports, trying block number `block` first.
+
+        The blocks lie below the range from which the system hands out ports. Each job starts at a random block, so two
+        jobs are unlikely to collide.
+        """
         for attempt in range(len(_PORT_BLOCKS)):
             first = _PORT_BLOCKS[(block + attempt * 97) % len(_PORT_BLOCKS)]
             with contextlib.suppress(OSError):

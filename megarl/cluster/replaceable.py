@@ -13,7 +13,10 @@ MAX_REPLACEMENTS = 3
 
 
 class Replaceable(Generic[T]):
-    """`spawn` makes the worker's processes, and `build` starts the worker in them. Both run again for a replacement."""
+    """Manages one worker that is restarted when it is lost, up to `MAX_REPLACEMENTS` times in a row.
+
+    `spawn` makes the worker's processes, and `build` starts the worker in them. Both run again for a replacement.
+    """
 
     def __init__(
         self,
@@ -24,9 +27,9 @@ class Replaceable(Generic[T]):
         notice: Callable[[str], None],
     ) -> None:
         self.name, self._cluster, self._spawn, self._build, self._notice = name, cluster, spawn, build, notice
-        self.worker: Worker[T] | None = None  # from a loss until the replacement has started
+        self.worker: Worker[T] | None = None  # None from a loss until the replacement has started
         self._processes: Sequence[Process] = ()
-        self._losses, self._cause = 0, ""  # in a row, and the reason for the latest
+        self._losses, self._cause = 0, ""  # the number of losses in a row, and the reason for the latest
         self._ending: asyncio.Task[None] | None = None
         self._replacing: asyncio.Task[None] | None = None
 
@@ -35,18 +38,18 @@ class Replaceable(Generic[T]):
         self.worker = await self._build(self._processes)
 
     def lose(self, cause: str) -> None:
-        """Tell the user, and begin to kill what is left of the worker."""
+        """Record that the worker is lost, tell the user, and begin to kill what is left of it."""
         self._notice(f"Lost {self.name}: {cause}")
         self._losses, self._cause = self._losses + 1, cause
         self.worker = None
         self._end_processes()
 
     def mark_healthy(self) -> None:
-        """The worker has done real work, so its next loss is not one in a row."""
+        """Reset the count of losses in a row. Call this when the worker has completed real work."""
         self._losses = 0
 
     async def wait_until_ended(self) -> None:
-        """Until the processes of a lost worker are gone, and their memory is free. Raises WorkerLostError."""
+        """Wait until a lost worker's processes are gone and their memory is free. Raises WorkerLostError."""
         if self._ending is not None:
             await asyncio.shield(self._ending)
 
@@ -57,17 +60,17 @@ class Replaceable(Generic[T]):
         return self._replacing
 
     def raise_failure(self) -> None:
-        """Raises WorkerLostError if `replace` has given up."""
+        """Raise WorkerLostError if `replace` has given up on this worker."""
         if self._replacing is not None and self._replacing.done():
             self._replacing.result()
 
     async def cancel_replacement(self) -> None:
-        """Processes that are still starting are killed."""
+        """Cancel a replacement that is under way, and kill the processes that it was starting."""
         replacing, self._replacing = self._replacing, None
         await cancel_all([replacing] if replacing else [])
 
     async def close(self) -> None:
-        """Leave no task running. The cluster ends any processes that remain."""
+        """Cancel all background tasks. The cluster ends any processes that remain."""
         await self.cancel_replacement()
         await cancel_all([self._ending] if self._ending else [])
 
@@ -78,7 +81,8 @@ class Replaceable(Generic[T]):
                 raise WorkerLostError(f"{self.name} was lost {self._losses} times in a row. Last, {self._cause}")
             try:
                 await self.start()
-            except (InputError, RunError) as error:  # the first worker started, so new ones all round may too
+            # The first worker did start, so another try or a restart of the whole run may work.
+            except (InputError, RunError) as error:
                 self.lose(str(error))
             except asyncio.CancelledError:
                 self._end_processes()

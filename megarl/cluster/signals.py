@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop. They are for the driver, which needs its workers alive to save."""
+"""Keeping the stop signals (SIGINT, SIGTERM and others) from workers, which the driver needs alive to save."""
 
 import contextlib
 import os
@@ -10,27 +10,31 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def is_under_nohup(number: int) -> bool:
-    """Whether this is SIGHUP, and the user has asked for the run to outlive its terminal."""
+    """Return whether the signal is SIGHUP and is ignored, which means that the run is to outlive its terminal."""
     return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
 
 
 @contextlib.contextmanager
 def deaf_children() -> Iterator[None]:
-    """Processes that this thread starts inside the block, and theirs, never get these signals.
+    """Block the stop signals in every process that this thread starts inside the block, and in their descendants.
 
-    A terminal, `timeout` and Slurm all signal whole groups of processes.
+    A terminal, `timeout` and Slurm all signal whole process groups, and only the driver should react.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
-        resource_tracker.ensure_running()  # whenever it starts, it unblocks two of them
+        resource_tracker.ensure_running()  # started now, since starting it unblocks SIGINT and SIGTERM
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def stay_deaf_alone() -> None:
-    """For a deaf process that runs a user's code, which may want to end children of its own with these signals."""
+def ignore_stop_signals_here() -> None:
+    """Ignore the stop signals in this process, but let its children receive them again.
+
+    This is for a process that started with the signals blocked and runs a user's code, which may want to end its own
+    children with them.
+    """
 
     def restore() -> None:
         for number in STOP_SIGNALS:

@@ -13,10 +13,17 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 class TemporaryFolder:
-    """A private folder with an owner's file in it, which this process keeps locked while it lives."""
+    """A private temporary folder that a later run removes if this process is killed before it calls `close`.
+
+    This process keeps a file in the folder locked while it lives, which is how other runs can tell.
+    """
 
     def __init__(self, prefix: str, longest_tmpdir: int | None = None) -> None:
-        """It lies in /tmp if TMPDIR has more bytes than `longest_tmpdir`, since a socket's path must be short."""
+        """Create the folder in TMPDIR, after removing any abandoned ones.
+
+        If TMPDIR's path has more bytes than `longest_tmpdir`, the folder goes in /tmp, since a socket's path must be
+        short.
+        """
         given = Path(tempfile.gettempdir())
         for parent in {given, NODE_LOCAL}:
             _remove_abandoned(parent)
@@ -28,7 +35,7 @@ class TemporaryFolder:
             Path(self._owner.name).rename(self.path / _owner_file())
 
     def adopt_shared_memory(self, files: Iterable[Path]) -> None:
-        """These files of /dev/shm go when the folder does."""
+        """Register files in /dev/shm to be deleted when this folder is removed."""
         print(*(file.name for file in files), file=self._owner, flush=True)
 
     def close(self) -> None:
@@ -37,14 +44,17 @@ class TemporaryFolder:
 
 
 def _owner_file() -> str:
-    """Named after this boot of this machine. If TMPDIR is shared, another machine's lock may not show here."""
+    """Return the name of the lock file, which includes this machine's boot id.
+
+    If TMPDIR is shared, another machine's lock may not show here, so its folders must not be taken for abandoned.
+    """
     return f".megarl-owner-{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
 def _remove_abandoned(parent: Path) -> None:
     with contextlib.suppress(OSError):
         for folder in [*parent.glob("megarl-*"), *parent.glob("ray*")]:
-            with contextlib.suppress(OSError):  # among others, the lock is held
+            with contextlib.suppress(OSError):  # for example, its owner still holds the lock
                 if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
                     with (folder / _owner_file()).open("r+") as owner:
                         fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""An exception from a user's code as text that is short enough to send, print and store."""
+"""Formatting an exception from a user's code as text that is short enough to send, print and store."""
 
 import traceback
 
@@ -10,6 +10,9 @@ _PART_CHARS = 1000  # of one frame or one exception's message, so that a long me
 
 
 def traceback_text(error: BaseException) -> str:
-    """Secrets are hidden first, since one that is cut in two would not be found."""
+    """Return an exception's traceback, shortened and with secrets masked.
+
+    Secrets are masked first, since one that is cut in two would not be found.
+    """
     parts = (shortened(hide(part), _PART_CHARS) for part in traceback.format_exception(error))
     return shortened("".join(parts).rstrip(), MESSAGE_CHARS)

@@ -14,35 +14,41 @@ _LAG = {"cpu": 0, "cuda": 2}
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy a NumPy array to the device as a tensor. On CUDA the copy is asynchronous, from pinned memory."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class Mailbox(Generic[Label]):
-    """Results on their way to the host. On a GPU it reads each two posts late, when it has work queued behind it.
+    """Copies small result tensors from the device to the host asynchronously, each with a label.
 
-    The lag is fixed, and not whatever has arrived, so that what the host does next does not depend on timing.
+    On a GPU each result is read two posts later, when the device already has more work queued. The lag is fixed, and
+    not whatever has arrived, so that what the host does next does not depend on timing.
     """
 
     def __init__(self, like: Tensor) -> None:
-        """No post may be longer than `like`."""
+        """Allocate host buffers with the shape and dtype of `like`. No posted tensor may be longer than `like`."""
         self._lag, self._posts = _LAG[like.device.type], 0
         self._slots = torch.empty(self._lag + 1, *like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
         self._arrays = self._slots.numpy()
-        self._travelling: deque[tuple[Label, NDArray[Any], torch.Event | None]] = deque()
+        self._in_flight: deque[tuple[Label, NDArray[Any], torch.Event | None]] = deque()
 
     def post(self, label: Label, tensor: Tensor) -> Iterator[tuple[Label, NDArray[Any]]]:
-        """Yields the result that is now due, which the next post overwrites."""
+        """Start copying `tensor` to the host, and return an iterator over the earlier result that is now due, if any.
+
+        The next post overwrites that result's array.
+        """
         place = self._posts % len(self._slots), slice(len(tensor))
         self._posts += 1
         self._slots[place].copy_(tensor, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
-        self._travelling.append((label, self._arrays[place], copied))
+        self._in_flight.append((label, self._arrays[place], copied))
         return self.empty(keep=self._lag)
 
     def empty(self, keep: int = 0) -> Iterator[tuple[Label, NDArray[Any]]]:
-        while len(self._travelling) > keep:
-            label, array, copied = self._travelling.popleft()
+        """Wait for and yield the pending results as (label, array), oldest first, until only `keep` remain."""
+        while len(self._in_flight) > keep:
+            label, array, copied = self._in_flight.popleft()
             if copied is not None:
                 copied.synchronize()
             yield label, array

@@ -1,4 +1,4 @@
-"""The driver's handles on objects in worker processes. Every wait has a name and a deadline."""
+"""The driver's handles for calling objects in worker processes. Every wait has a deadline and a name for its error."""
 
 import asyncio
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, overload
 
-from megarl.cluster.host import Resident
+from megarl.cluster.host import HostedObject
 from megarl.errors import RunError, WorkerLostError
 
 T = TypeVar("T")
@@ -18,13 +18,13 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _keys = itertools.count()
 _queueing_methods: set[Callable[..., Any]] = set()
-_PROGRESS_CHECKS = 10  # in each `cluster.timeout_s`
+_PROGRESS_CHECKS = 10  # how often `progress()` is polled in each `cluster.timeout_s`
 
 
 def queueing(method: Method) -> Method:
-    """Marks a worker's method whose calls may wait their turn for any length of time.
+    """Mark a worker's method as one whose calls may queue for any length of time.
 
-    Such a call is late only when the value of the object's `progress()` has not changed for `cluster.timeout_s`.
+    Such a call times out only when the value of the object's `progress()` has not changed for `cluster.timeout_s`.
     """
     _queueing_methods.add(method)
     return method
@@ -32,12 +32,16 @@ def queueing(method: Method) -> Method:
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of the run."""
+
     number: int
     address: str  # where the run's other nodes reach it
     scratch: Path  # a private folder that its processes share
 
 
 class Process(Protocol):
+    """A handle on one worker process: a Ray actor, or the driver's own process."""
+
     node: Node
     timeout_s: float
 
@@ -46,29 +50,35 @@ class Process(Protocol):
 
 
 def new_path(process: Process, label: str) -> Path:
-    """A name in the scratch folder of the process's node that has not been used."""
+    """Return a new, unused path in the scratch folder of the process's node."""
     return process.node.scratch / f"{label}-{next(_keys)}"
 
 
 class Cluster(ABC):
+    """A run's worker processes: one for each device, and auxiliary ones that are started on request."""
+
     processes: Sequence[Process]  # one for each device, by node and then by device
 
     @abstractmethod
     def process_on(self, devices: Sequence[int]) -> Process:
-        """A further process that sees these devices of one node, in this order."""
+        """Start an auxiliary process that sees these devices of one node, in this order."""
 
     @abstractmethod
     def process_beside(self, device: int, name: str) -> Process:
-        """A further process on a device's node, which sees no GPU."""
+        """Start an auxiliary process, which sees no GPU, on the node of this device."""
 
     @abstractmethod
     async def end(self, processes: Sequence[Process]) -> None:
-        """Kill further processes, even frozen ones, with all that they started. On return their memory is free."""
+        """Kill auxiliary processes, even frozen ones, with all their descendants. On return their memory is free."""
 
 
 @dataclass(frozen=True)
 class Worker(Generic[T]):
-    """One object of type T. Methods are named through their class: `worker.call(Learner.update, ...)`."""
+    """A handle on one object of type T in a worker process.
+
+    Its methods are named through their class, so that mypy checks the arguments: `worker.call(Learner.offload,
+    "weights")`.
+    """
 
     name: str
     process: Process
@@ -91,7 +101,10 @@ class Worker(Generic[T]):
 
 @dataclass(frozen=True)
 class WorkerGroup(Generic[T]):
-    """Objects of one type, called together. Replies come in rank order, and the first failure ends the wait."""
+    """Handles on objects of one type in several processes, which are called together.
+
+    Replies come in rank order, and the first failure ends the wait.
+    """
 
     workers: Sequence[Worker[T]]
 
@@ -113,7 +126,7 @@ class WorkerGroup(Generic[T]):
     @overload
     async def call(self, method: Callable[[T, *Args], R], /, *args: *Args) -> list[R]: ...
     async def call(self, method: Callable[..., Any], /, *args: *Args) -> list[Any]:
-        """The same arguments for every worker."""
+        """Call a method on every worker with the same arguments, and return the results in rank order."""
         return await _call_each(self.workers, method, [args] * len(self.workers))
 
     @overload
@@ -121,14 +134,14 @@ class WorkerGroup(Generic[T]):
     @overload
     async def scatter(self, method: Callable[[T, *Args], R], args: Iterable[tuple[*Args]]) -> list[R]: ...
     async def scatter(self, method: Callable[..., Any], args: Iterable[Sequence[Any]]) -> list[Any]:
-        """Each worker's own arguments."""
+        """Call a method on every worker, each with its own tuple from `args`, and return the results in rank order."""
         return await _call_each(self.workers, method, args)
 
 
 async def _create_each(workers: Sequence[Worker[T]], factory: Callable[..., T], args: Iterable[Sequence[Any]]) -> None:
     requests = {
-        worker.name: worker.process.request("create", worker.key, factory, _portable(own))
-        for worker, own in zip(workers, args, strict=True)
+        worker.name: worker.process.request("create", worker.key, factory, _portable(worker_args))
+        for worker, worker_args in zip(workers, args, strict=True)
     }
     await wait_for_all("start-up", requests, workers[0].process.timeout_s)
 
@@ -137,8 +150,8 @@ async def _call_each(
     workers: Sequence[Worker[T]], method: Callable[..., Any], args: Iterable[Sequence[Any]]
 ) -> list[Any]:
     requests = {
-        worker.name: worker.process.request("call", worker.key, method.__name__, _portable(own))
-        for worker, own in zip(workers, args, strict=True)
+        worker.name: worker.process.request("call", worker.key, method.__name__, _portable(worker_args))
+        for worker, worker_args in zip(workers, args, strict=True)
     }
     if method in _queueing_methods:
         return await together(_while_progressing(worker, method.__name__, requests[worker.name]) for worker in workers)
@@ -146,6 +159,7 @@ async def _call_each(
 
 
 async def _while_progressing(worker: Worker[T], phase: str, request: Awaitable[R]) -> R:
+    """Await a queueing call for as long as the worker's `progress()` keeps changing. Raises WorkerLostError."""
     process, reply = worker.process, asyncio.ensure_future(_named(worker.name, phase, request))
     latest, unchanged = None, 0
     try:
@@ -164,7 +178,11 @@ async def _while_progressing(worker: Worker[T], phase: str, request: Awaitable[R
 
 
 async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout_s: float) -> list[R]:
-    """Await requests by worker name. One rank's failure can leave the others stuck, so none is waited out."""
+    """Await requests, which are keyed by worker name, and return their results in order.
+
+    One rank's failure can leave the others stuck, so the first failure is raised at once. After `timeout_s`,
+    WorkerLostError names the workers that are late.
+    """
     tasks = [asyncio.ensure_future(_named(name, phase, request)) for name, request in requests.items()]
     replies = asyncio.gather(*tasks)
     try:
@@ -178,7 +196,10 @@ async def wait_for_all(phase: str, requests: Mapping[str, Awaitable[R]], timeout
 
 
 async def together(works: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like `asyncio.gather`, but the first failure cancels the rest, and they have ended by the time it is raised."""
+    """Run awaitables concurrently and return their results, as `asyncio.gather` does.
+
+    The first failure cancels the rest, and they have ended by the time that it is raised.
+    """
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -187,12 +208,14 @@ async def together(works: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended. Their exceptions are discarded."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _named(name: str, phase: str, request: Awaitable[R]) -> R:
+    """Await a request, adding the worker's name and the phase to the message of any RunError."""
     try:
         return await request
     except RunError as error:
@@ -200,4 +223,5 @@ async def _named(name: str, phase: str, request: Awaitable[R]) -> R:
 
 
 def _portable(args: Sequence[Any]) -> list[Any]:
-    return [Resident(arg.key) if isinstance(arg, Worker) else arg for arg in args]
+    """Replace each `Worker` among the arguments with a placeholder that its process resolves to the object."""
+    return [HostedObject(arg.key) if isinstance(arg, Worker) else arg for arg in args]

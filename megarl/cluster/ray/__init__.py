@@ -1,1 +1,1 @@
-"""Ray: the only package that imports it."""
+"""The Ray back end of the cluster. This is the only package that imports Ray."""

@@ -1,4 +1,4 @@
-"""What the Ray cluster that this process is connected to has, against what a recipe wants."""
+"""Comparing the nodes and GPUs of the connected Ray cluster with what a recipe asks for."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from megarl.errors import InputError
 
 @dataclass(frozen=True)
 class RayNode:
+    """One node of the Ray cluster, with its total resources."""
+
     id: str
     name: str
     alive: bool
@@ -28,7 +30,7 @@ def list_nodes() -> list[RayNode]:
 
 
 def check_inventory(config: ClusterConfig) -> DeviceKind:
-    """Resolve `cluster.device`, and refuse a request for more than the cluster has, busy or not."""
+    """Resolve `cluster.device`. Raises InputError if the recipe wants more than the Ray cluster has, busy or not."""
     nodes = [node for node in list_nodes() if node.alive]
     has_gpus = any(node.gpus for node in nodes)
     kind: DeviceKind = "cuda" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "cpu"
@@ -39,12 +41,12 @@ def check_inventory(config: ClusterConfig) -> DeviceKind:
 
 
 def explain_shortage(config: ClusterConfig, gpus: int) -> str:
-    """For a placement that has not been granted."""
+    """Return the error message for a placement group that Ray has not granted: what was wanted, and what is free."""
     from ray._private.state import available_resources_per_node
 
     free, nodes = available_resources_per_node(), list_nodes()
     room = [free.get(node.id, {}) for node in nodes if node.alive]
-    fitting = sum(own.get("CPU", 0) >= 1 and own.get("GPU", 0) >= gpus for own in room)
+    fitting = sum(resources.get("CPU", 0) >= 1 and resources.get("GPU", 0) >= gpus for resources in room)
     lost = sorted({node.name for node in nodes} - {node.name for node in nodes if node.alive})
     return (
         f"{_wanted(config, gpus)}, and after cluster.join_timeout_s={config.join_timeout_s:g} the Ray cluster has "

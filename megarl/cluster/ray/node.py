@@ -1,4 +1,4 @@
-"""One node of a Ray cluster that belongs to a single job."""
+"""Starting and watching one node of a Ray cluster that belongs to a single job, such as a Slurm job."""
 
 import contextlib
 import time
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from megarl.cluster.devices import usable_cores
 from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address
 from megarl.cluster.ray.limits import raise_limits
-from megarl.cluster.ray.runtime import import_ray, joined_ray, object_store_bytes, own_ray_processes
+from megarl.cluster.ray.runtime import import_ray, joined_ray, managed_ray_processes, object_store_bytes
 from megarl.errors import RunError
 
 _POLL_S = 1
@@ -15,7 +15,11 @@ _POLL_S = 1
 
 @contextlib.contextmanager
 def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: int | None) -> Iterator[None]:
-    """Every port but the head's is the system's choice, so jobs can share a machine. The token is RAY_AUTH_TOKEN."""
+    """Run a Ray node on this machine for the duration of the block, as the head or as a worker that joins `head`.
+
+    The system chooses every port but the head's, so jobs can share a machine. Nodes authenticate with the token in
+    RAY_AUTH_TOKEN.
+    """
     raise_limits()
     import_ray(is_loopback(head[0]))
     from ray._private import services
@@ -25,7 +29,7 @@ def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: 
     address = head[0] if is_head else own_address(head[0])
     # Even when it is given the address, Ray 2.61 would look up the route to a public DNS server.
     vars(services)["node_ip_address_from_perspective"] = lambda _=None: address
-    with own_ray_processes() as (folder, starting):
+    with managed_ray_processes() as (folder, starting):
         settings = RayParams(
             node_ip_address=address,
             node_name=name,
@@ -45,7 +49,10 @@ def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: 
 
 
 def wait_for_head(head: tuple[str, int], timeout_s: float) -> bool:
-    """A node that gives up is named by the head, if there is one."""
+    """Wait until the head node accepts connections, and return whether it did so in time.
+
+    A node that gives up need not report that: the head, if there is one, names the nodes that did not join.
+    """
     deadline = time.monotonic() + timeout_s
     while not (found := accepts_connections(*head)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
@@ -53,7 +60,7 @@ def wait_for_head(head: tuple[str, int], timeout_s: float) -> bool:
 
 
 def wait_for_end(head: tuple[str, int]) -> None:
-    """Until the head has failed to answer three times in a row."""
+    """Block until the head node has gone, which is when it has refused or missed three connections in a row."""
     missed = 0
     while missed < 3:
         missed = 0 if accepts_connections(*head, timeout_s=20) else missed + 1
@@ -61,6 +68,7 @@ def wait_for_end(head: tuple[str, int]) -> None:
 
 
 def wait_for_nodes(head: tuple[str, int], names: Sequence[str], timeout_s: float) -> None:
+    """Wait until all the named nodes have joined the head. Raises RunError, naming those that have not."""
     deadline = time.monotonic() + timeout_s
     with joined_ray(join_address(*head)):
         from megarl.cluster.ray.inventory import list_nodes

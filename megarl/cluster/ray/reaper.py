@@ -1,7 +1,7 @@
-"""Ending Ray's processes, also after a driver that is killed outright.
+"""Killing Ray's processes at the end of a run, even if the driver is killed with SIGKILL.
 
-Most of Ray 2.61 dies with its driver, but two agents spend a further minute trying to report that, and a stopped
-worker would stay for ever.
+Most of Ray 2.61 dies with its driver, but two agents spend a further minute trying to report that, and a stopped worker
+would stay for ever.
 """
 
 import contextlib
@@ -17,14 +17,17 @@ _SURVEY_INTERVAL_S = 2
 
 
 class Reaper:
-    """A process that waits for this one to end or to call `reap`. It then kills those it was told of, and theirs."""
+    """A helper process that kills the watched processes and their descendants, and then removes `folders`.
+
+    It acts when this process calls `reap`, or ends for any reason.
+    """
 
     def __init__(self, folders: Sequence[str]) -> None:
         command = [sys.executable, "-P", "-m", __name__, *folders]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
     def watch(self, pids: Iterable[int]) -> None:
-        """Call once."""
+        """Tell the reaper which processes to kill. This may be called only once."""
         print(*pids, file=self._process.stdin, flush=True)
 
     def reap(self) -> None:
@@ -32,12 +35,12 @@ class Reaper:
 
 
 def _reap(folders: Sequence[str]) -> None:
-    watched: set[psutil.Process] = set()  # psutil will not mistake a later owner of a pid for them
+    watched: set[psutil.Process] = set()  # psutil will not confuse these with later processes that reuse a pid
     for pid in sys.stdin.readline().split():
         with contextlib.suppress(psutil.NoSuchProcess):
             watched.add(psutil.Process(int(pid)))
     ended = False
-    while not ended:  # by the end, orphans can no longer be traced to their parents
+    while not ended:  # track descendants all along, since by the end orphans can no longer be traced to their parents
         watched = _with_descendants(watched)
         ended = bool(select.select([sys.stdin], [], [], _SURVEY_INTERVAL_S)[0])
     for process in _with_descendants(watched):

@@ -1,4 +1,4 @@
-"""Connecting to Ray: a private one that is confined to this machine, or a cluster that already runs."""
+"""Connecting to Ray: either a private instance that is confined to this machine, or a cluster that already runs."""
 
 import contextlib
 import logging
@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address, split_address
+from megarl.cluster.object_store import LocalObject, set_object_store
 from megarl.cluster.ray.reaper import Reaper
 from megarl.cluster.signals import deaf_children
 from megarl.cluster.temporary import TemporaryFolder
@@ -24,7 +25,10 @@ _MIN_OBJECT_STORE_BYTES = 256 << 20
 
 
 def import_ray(loopback: bool) -> ModuleType:
-    """Ray reads its settings on import, so nothing else in megarl may import it first."""
+    """Configure Ray through the environment, then import and return it. `loopback` confines it to this machine.
+
+    Ray reads its settings on import, so nothing else in megarl may import it first.
+    """
     if loopback:
         if "ray" in sys.modules and os.environ.get(_CONFINED) != "0":
             raise RunError(f"Ray was imported before megarl could confine it to this machine; run with {_CONFINED}=0")
@@ -39,9 +43,10 @@ def import_ray(loopback: bool) -> ModuleType:
 
 @contextlib.contextmanager
 def private_ray(cores: int, gpus: int) -> Iterator[None]:
+    """Start a Ray instance on this machine's loopback interface, and connect to it for the duration of the block."""
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     ray = import_ray(loopback=True)
-    with own_ray_processes() as (folder, starting), contextlib.ExitStack() as connection:
+    with managed_ray_processes() as (folder, starting), contextlib.ExitStack() as connection:
         with starting:
             sizes = {"num_cpus": cores, "num_gpus": gpus, "object_store_memory": object_store_bytes()}
             connection.enter_context(_connected(ray, "local", **sizes, include_dashboard=False, _temp_dir=folder))
@@ -50,7 +55,10 @@ def private_ray(cores: int, gpus: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[None]:
-    """`address` is `HOST:PORT`, or `auto` for the cluster that this machine belongs to."""
+    """Connect to a running Ray cluster for the duration of the block. Raises InputError if that fails.
+
+    `address` is `HOST:PORT`, or `auto` for the cluster that this machine belongs to.
+    """
     options, loopback = {}, False
     if address != "auto":
         try:
@@ -75,8 +83,11 @@ def joined_ray(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def own_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager[None]]]:
-    """A folder for Ray, and a block to start it in. What starts there ends with the outer block, or this process."""
+def managed_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager[None]]]:
+    """Yield a temporary folder for Ray, and a context manager inside which to start Ray's processes.
+
+    The processes that start there are killed when the outer block ends, or when this process does.
+    """
 
     @contextlib.contextmanager
     def starting() -> Iterator[None]:
@@ -98,7 +109,11 @@ def own_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextManager
 
 
 def object_store_bytes() -> int:
-    """Only token batches and experts' routes pass through the store, and Ray would claim 30% of the machine."""
+    """Return the size of Ray's object store: a tenth of the memory, or half of the free /dev/shm if that is less.
+
+    It is never under 256 MiB. Only token batches and MoE routes pass through the store, and by default Ray would claim
+    30% of the machine.
+    """
     memory = psutil.virtual_memory().total
     shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
     return max(_MIN_OBJECT_STORE_BYTES, min(memory // 10, shared.f_bavail * shared.f_frsize // 2 if shared else memory))
@@ -106,21 +121,30 @@ def object_store_bytes() -> int:
 
 @contextlib.contextmanager
 def _connected(ray: ModuleType, address: str, **options: Any) -> Iterator[None]:
+    """Connect this process to Ray for the block, during which `ObjectReference` uses Ray's object store."""
+    from megarl.cluster.ray.object_store import RayObject  # it imports Ray, which `import_ray` must do first
+
     if ray.is_initialized():
         raise RunError("this process is already connected to a Ray; megarl makes its own connection")
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, **options)
-        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit without saving
+        if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's handler would exit without saving
             signal.signal(signal.SIGTERM, on_sigterm)
+        set_object_store(RayObject)
         yield
     finally:
+        set_object_store(LocalObject)
         ray.shutdown()
 
 
 @contextlib.contextmanager
 def _without_api_server() -> Iterator[None]:
-    """Ray 2.61 starts it even with the dashboard off, and it probes cloud metadata services. No setting stops that."""
+    """Keep Ray from starting its API server inside the block.
+
+    Ray 2.61 starts that server even with the dashboard off, and it probes cloud metadata services. No setting stops
+    that.
+    """
     from ray._private.node import Node
 
     original = Node.start_api_server
