@@ -1,4 +1,4 @@
-"""The recipe's sections for episodes: loops, tools, interactions and the sandbox."""
+"""The recipe's `agent` and `sandbox` sections: multi-turn loops, tools, interactions, and running the model's code."""
 
 from typing import Annotated, Any, Self
 
@@ -21,13 +21,13 @@ _PROGRAMS_AT_ONCE = 32
 
 
 class ToolConfig(Section):
-    """One entry of `agent.tools` or `agent.interactions`. Text alone stands for `use`."""
+    """One entry of `agent.tools` or `agent.interactions`. A plain string is short for `{use: STRING}`."""
 
     use: Text | None = None  # a built-in name, or FILE.py:NAME
     mcp: Command | Text | None = None  # a server's command, or its URL
     name: Text | None = None
-    config: dict[str, Any] = Field({})  # arguments that the model does not see; for a server, its environment
-    only: list[Text] | None = None  # of a server's tools
+    config: dict[str, Any] = Field({})  # arguments that the model does not see; for an MCP server, its environment
+    only: list[Text] | None = None  # which of an MCP server's tools to offer
     max_concurrent: Count | None = None
     tool_schema: dict[str, Any] | None = None  # for a class that was written for verl
 
@@ -53,6 +53,8 @@ _Entries = Annotated[list[ToolConfig] | None, BeforeValidator(lambda v: [v] if i
 
 
 class AgentConfig(Section):
+    """The recipe's `agent` section, which configures multi-turn episodes."""
+
     tools: _Entries = Field(None, description="`calculator`, `python`, `FILE.py:NAME` or `{mcp: ...}`, or a list.")
     interactions: _Entries = Field(None, description="Simulated users or environments, as `FILE.py:NAME`, or a list.")
     command: Command | None = Field(None, description="A program to run as each episode, against its chat endpoint.")
@@ -81,16 +83,21 @@ class AgentConfig(Section):
 
     @property
     def default_loop(self) -> str:
-        return self.loop or (PROGRAM if self.command else TOOL_LOOP if self.tools or self.interactions else SINGLE_TURN)
+        """The name of the agent loop for rows that have no `agent_name`."""
+        if self.loop:
+            return self.loop
+        if self.command:
+            return PROGRAM
+        return TOOL_LOOP if self.tools or self.interactions else SINGLE_TURN
 
     @property
     def loop_names(self) -> list[str]:
-        """Those that a row may ask for."""
+        """The loop names that a row's `agent_name` may have."""
         return [SINGLE_TURN, TOOL_LOOP, *([PROGRAM] if self.command else []), *self.loops]
 
     @property
     def own_loops(self) -> dict[str, str]:
-        """References by name."""
+        """The user's custom loops: each one's `FILE.py:NAME`, by its name."""
         return self.loops | ({self.loop: self.loop} if self.loop and self.loop not in self.loop_names else {})
 
     @property
@@ -98,6 +105,7 @@ class AgentConfig(Section):
         return bool(self.tools or self.interactions or self.command or self.own_loops)
 
     def episodes_at_once(self, workers: int) -> int | None:
+        """Return how many multi-turn episodes may run at once on this many workers, or None for no limit."""
         return self.max_episodes or (_PROGRAMS_AT_ONCE * max(workers, 1) if self.command else None)
 
     @model_validator(mode="after")
@@ -117,6 +125,8 @@ class AgentConfig(Section):
 
 
 class SandboxConfig(Section):
+    """The recipe's `sandbox` section, which limits the code that the model writes."""
+
     timeout_s: ProgramSeconds = Field(5.0, description="For one run of a model's code: a `python` call, or one test.")
     memory_mib: MemoryMib = Field(1024, description="The address space of each of its processes.")
     python: Text | None = Field(None, description="The interpreter. null: the system's, or else megarl's own.")

@@ -15,7 +15,7 @@ from megarl.config.fields import (
     UpToOne,
 )
 
-# Each algorithm as the parts in which it differs from the defaults below, which are GRPO's.
+# Each preset lists only the keys in which it differs from the defaults below, which are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"scale_by_std": False, "loss_aggregation": "constant"},
@@ -34,6 +34,8 @@ BUILT_IN = {"advantage": ("grpo", "rloo", "remax", "returns", "gae"), "loss": ("
 
 
 class AlgorithmConfig(Section):
+    """The recipe's `algorithm` section: the advantage, the loss, the KL term and the off-policy correction."""
+
     name: Text = Field("grpo", description="A preset, which sets the other keys; see [Algorithms](algorithms.md).")
     advantage: Text = Field("grpo", description="`grpo`, `rloo`, `remax`, `returns`, `gae`, or `FILE.py:NAME`.")
     scale_by_std: bool = Field(True, description="Divide a group's centred rewards by their standard deviation.")
@@ -92,11 +94,12 @@ class AlgorithmConfig(Section):
         return self
 
     def _conditions(self) -> dict[str, tuple[bool, str]]:
-        own = self.advantage not in BUILT_IN["advantage"]  # a user's function may read any of its kind's keys
+        """Return, for each key that is not always read, whether it applies now, and the condition in words."""
+        custom = self.advantage not in BUILT_IN["advantage"]  # a user's advantage function may read any advantage key
         return {
-            "scale_by_std": (own or self.advantage == "grpo", "advantage is grpo"),
-            "gamma": (own or self.advantage in ("returns", "remax", "gae"), "advantage is returns, remax or gae"),
-            "gae_lambda": (own or self.advantage == "gae", "advantage is gae"),
+            "scale_by_std": (custom or self.advantage == "grpo", "advantage is grpo"),
+            "gamma": (custom or self.advantage in ("returns", "remax", "gae"), "advantage is returns, remax or gae"),
+            "gae_lambda": (custom or self.advantage == "gae", "advantage is gae"),
             "dual_clip": (self.loss != "cispo", "loss is ppo or gspo"),
             **dict.fromkeys(("kl_in", "kl_estimator", "kl_target"), (self.kl_coef > 0, "kl_coef is above 0")),
             "overlong_tokens": (self.overlong_penalty > 0, "overlong_penalty is above 0"),
@@ -110,8 +113,10 @@ class AlgorithmConfig(Section):
 
     @property
     def compares_within_groups(self) -> bool:
+        """Whether the algorithm compares the responses to one prompt, and so needs more than one of them."""
         return self.advantage in ("grpo", "rloo") or self.max_sampling_rounds > 1
 
     @property
     def estimator(self) -> str:
+        """The KL estimator, with `auto` resolved: k3 in the loss, and k1 in the reward."""
         return {"loss": "k3", "reward": "k1"}[self.kl_in] if self.kl_estimator == "auto" else self.kl_estimator

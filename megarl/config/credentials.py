@@ -1,11 +1,11 @@
-"""Telling which of a recipe's values are credentials, from the names that they are given under."""
+"""Detecting which of a recipe's values are credentials, mostly from the names that they are given under."""
 
 import functools
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-Place = tuple[Any, ...]  # the keys and list indexes that lead to a value
+KeyPath = tuple[Any, ...]  # the keys and list indexes that lead to a value
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CERTAIN = re.compile(
@@ -41,17 +41,26 @@ _IN_QUERY = re.compile(r"[?&](?:key|sig|code)=([^\s&#\"']+)")
 
 @functools.lru_cache(4096)
 def _likelihood(name: str) -> Literal["no", "possible", "certain", "variable"]:
-    """Whether a name is a credential's. `variable` is the key that takes the name of a variable with one."""
+    """Return how likely a name is to be a credential's.
+
+    "variable" is for `api_key_env`, which should hold the name of an environment variable, and not the key.
+    """
     words = " ".join(_WORD.findall(name.rpartition(".")[2][-200:])).lower()
     if words == "api key env":
         return "variable"
     if _ABOUT_ONE.search(words) or _OF_A_MODEL.search(words):
         return "no"
-    return "certain" if _CERTAIN.search(words) else "possible" if _POSSIBLE.search(words) else "no"
+    if _CERTAIN.search(words):
+        return "certain"
+    return "possible" if _POSSIBLE.search(words) else "no"
 
 
 def is_credential(name: object, value: Any) -> bool:
-    """`api_key` always names one, `max_tokens` and `api_key_env` never, and `judge_key` if its value could be one."""
+    """Return whether a named value is a credential.
+
+    `api_key` always is one and `max_tokens` never. `judge_key` is one if its value looks like a key, and `api_key_env`
+    only if its value cannot be a variable's name.
+    """
     if value is None or isinstance(value, bool) or not isinstance(name, str):
         return False
     likelihood = _likelihood(name)
@@ -64,7 +73,10 @@ def is_credential(name: object, value: Any) -> bool:
 
 
 def credentials_in_text(text: str) -> Iterator[str]:
-    """As in `https://user:PASSWORD@host`, `?token=TOKEN`, `--api-key KEY` or `Authorization: Bearer KEY`."""
+    """Yield the credentials that are embedded in a text.
+
+    Examples are `https://user:PASSWORD@host`, `?token=TOKEN`, `--api-key KEY` and `Authorization: Bearer KEY`.
+    """
     if "://" in text:
         yield from (*_USER_INFO.findall(text), *_IN_QUERY.findall(text))
     yield from (bearer or key for bearer, key in _WELL_KNOWN.findall(text))
@@ -77,11 +89,15 @@ def credentials_in_text(text: str) -> Iterator[str]:
                     yield value
 
 
-def credentials_in(tree: Any, place: Place = (), whole: bool = False) -> Iterator[tuple[Place, str]]:
-    """Each credential in nested dictionaries and lists, with the place of the value that is or contains it."""
+def credentials_in(tree: Any, place: KeyPath = (), whole: bool = False) -> Iterator[tuple[KeyPath, str]]:
+    """Yield each credential in nested dictionaries and lists, with the key path of the value that holds it.
+
+    With `whole`, every value in `tree` counts as a credential, because a key above it names one.
+    """
     if isinstance(tree, dict):
         for key, value in tree.items():
-            if key != "tool_schema":  # it describes arguments to the model, and one may be called `password`
+            # A tool's schema describes arguments to the model, and one may be called `password`.
+            if key != "tool_schema":
                 named = place not in _NAMED_BY_USERS and is_credential(key, value)
                 yield from credentials_in(value, (*place, key), whole or named)
     elif isinstance(tree, list | tuple):

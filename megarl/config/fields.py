@@ -1,4 +1,4 @@
-"""The kinds of value that recipe keys take."""
+"""The base class of recipe sections, and the bounded types that recipe keys take."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,8 @@ OWN_OFFLOAD = "Whether its weights leave the device between turns, or `auto`. nu
 
 
 class Section(BaseModel):
+    """The base class of every recipe section. It is immutable, and rejects unknown keys, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -20,7 +22,10 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def only(allowed: object, reason: str) -> AfterValidator:
-    """For a key that has one workable value, so that no other is accepted and then ignored."""
+    """Return a validator that accepts only `allowed`, and explains any other value with `reason`.
+
+    This is for a key that has one workable value, so that no other is accepted and then ignored.
+    """
 
     def check(value: object) -> object:
         if value != allowed:
@@ -36,7 +41,7 @@ def _not_vanishing(value: float) -> float:
     return value
 
 
-# Every number has bounds, well beyond real use. Those of a kind that only sets a threshold leave room for "never".
+# Every number has bounds, well beyond real use. A type that only sets a threshold leaves room for "never".
 MAX_DEVICES, MAX_SAMPLES_PER_STEP = 1 << 17, 1 << 22
 _SMALLEST, _LARGEST = 1e-30, 1e30  # both they and their inverses are finite in float32
 _LONGEST_S = 1e9  # clocks that count nanoseconds in 64 bits end at 9e9

@@ -20,9 +20,9 @@ _MAX_INTEGER_BITS = 4096  # Python refuses to print an integer of over 4,300 dig
 
 
 def check_size(file: Path, limit: int) -> None:
-    """Raises InputError if the file is over the limit, or is a device or a pipe, which may have no end."""
+    """Raise InputError if a file has over `limit` bytes, or is a device or a pipe, which may have no end."""
     if not os.path.exists(file) or file.is_dir():
-        return  # whoever reads it says so
+        return  # the code that reads the file reports this
     if not file.is_file():
         raise InputError(f"{file} is not a regular file")
     if (size := file.stat().st_size) > limit:
@@ -30,7 +30,10 @@ def check_size(file: Path, limit: int) -> None:
 
 
 def plain_copy(recipe: Any) -> Any:
-    """A recipe as dictionaries, lists and texts. Raises InputError if it is past the limits of a recipe's file."""
+    """Copy a recipe into plain dictionaries, lists and scalars, with paths as text.
+
+    Raises InputError if it exceeds the limits on size and depth that apply to a recipe file.
+    """
     values = chars = 0
 
     def copied(value: Any, depth: int) -> Any:

@@ -1,4 +1,4 @@
-"""A model's parallel sizes, and how its layers are divided along the pipeline."""
+"""A model's parallel sizes, and how its layers are divided among pipeline stages."""
 
 from typing import NamedTuple, Self
 
@@ -12,7 +12,10 @@ from megarl.config.fields import (
 
 
 class EngineParallel(NamedTuple):
-    """A replica's `tp` devices form `ep` groups for its experts, and `dp` groups for its attention."""
+    """The parallel sizes of one engine replica, which has `tp` devices in all.
+
+    Those same devices form `ep` groups for expert parallelism, and `dp` groups for data-parallel attention.
+    """
 
     tp: int = 1
     ep: int = 1
@@ -20,6 +23,8 @@ class EngineParallel(NamedTuple):
 
 
 class ParallelConfig(Section):
+    """A trained or frozen model's tensor, pipeline, context and expert parallel sizes."""
+
     tp: Devices = Field(1, description="Tensor parallel size, with sequence parallelism.")
     pp: Devices = Field(1, description="Pipeline stages. The devices left over are data parallel.")
     vpp: Layers = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
@@ -32,12 +37,12 @@ class ParallelConfig(Section):
 
     @property
     def copy_size(self) -> int:
-        """The devices of one data-parallel copy."""
+        """The number of devices that hold one data-parallel copy of the model."""
         return self.tp * self.cp * self.pp
 
     @property
     def row_multiple(self) -> int:
-        """A micro-batch is padded to this, since its rows are cut evenly."""
+        """The multiple to which a micro-batch's tokens are padded, since TP and CP ranks split them evenly."""
         return self.tp * self.cp
 
     @model_validator(mode="after")
@@ -48,9 +53,10 @@ class ParallelConfig(Section):
         return self
 
     def chunks(self, layers: int) -> list[int]:
-        """Each chunk's layers, in the model's order; chunk i lies on stage i % pp. Raises ValueError.
+        """Return the number of layers in each pipeline chunk, in the model's order. Chunk i lies on stage i % pp.
 
-        What does not divide evenly goes to the last chunk least, and then to the first, since they have other work.
+        Leftover layers go to the middle chunks, then to the first, and to the last least, since those two also hold the
+        embedding and the head. Raises ValueError if the layers cannot be divided as asked.
         """
         count = self.pp * self.vpp
         sizes = {index: size for index, size in ((0, self.first_layers), (count - 1, self.last_layers)) if size}

@@ -5,23 +5,25 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from megarl.config.credentials import Place
+from megarl.config.credentials import KeyPath
 from megarl.errors import InputError
 
-REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
-MAX_VARIABLE_CHARS = 1 << 20  # that the variables of one recipe may add to it
+ENV_REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}", re.ASCII)
+MAX_VARIABLE_CHARS = 1 << 20  # the most text that environment variables may add to one recipe
 
 
-class Reference(NamedTuple):
+class EnvReference(NamedTuple):
+    """A recipe value that uses `${env:NAME}`: the text as it was written, and the value that it came to."""
+
     written: str  # as in `${env:DATA}/train.jsonl`
     value: Any
 
 
-References = Mapping[Place, Reference]
+References = Mapping[KeyPath, EnvReference]
 
 
-def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """Each value that is neither a dictionary nor a list, with its place."""
+def leaves(tree: Any, place: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the key path and the value of everything in a nested tree that is neither a dictionary nor a list."""
     if isinstance(tree, dict | list | tuple):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(value, (*place, key))
@@ -29,8 +31,8 @@ def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         yield place, tree
 
 
-def with_leaves(tree: Any, changes: Mapping[Place, Any], place: Place = ()) -> Any:
-    """A copy, with other values in some places."""
+def with_leaves(tree: Any, changes: Mapping[KeyPath, Any], place: KeyPath = ()) -> Any:
+    """Return a copy of a nested tree in which the values at the key paths in `changes` are replaced."""
     if isinstance(tree, dict):
         return {key: with_leaves(value, changes, (*place, key)) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -39,12 +41,15 @@ def with_leaves(tree: Any, changes: Mapping[Place, Any], place: Place = ()) -> A
 
 
 def find_references(tree: Any) -> References:
-    """The texts that name a variable, with their values. Raises InputError if a variable is not set."""
+    """Find each `${env:NAME}` in a recipe, and return the filled-in texts by key path.
+
+    Raises InputError if a variable is not set.
+    """
     found, added = {}, 0
     for place, text in leaves(tree):
         if not isinstance(text, str) or "${env:" not in text:
             continue
-        key, names = ".".join(map(str, place)), REFERENCE.findall(text)
+        key, names = ".".join(map(str, place)), ENV_REFERENCE.findall(text)
         if len(names) != text.count("${env:"):
             raise InputError(f"{key} has a reference that is not of the form ${{env:NAME}}; there are no defaults")
         for name in names:
@@ -53,14 +58,17 @@ def find_references(tree: Any) -> References:
             added += len(os.environ[name])
         if added > MAX_VARIABLE_CHARS:
             raise InputError(f"{key}: the recipe's variables are over the limit of {MAX_VARIABLE_CHARS >> 20} MiB")
-        found[place] = Reference(text, REFERENCE.sub(lambda match: os.environ[match[1]], text))
+        found[place] = EnvReference(text, ENV_REFERENCE.sub(lambda match: os.environ[match[1]], text))
     return found
 
 
 def traced_references(references: References, resolved: Any) -> References:
-    """Where they ended up in the resolved recipe, in which a text may have become a number, a list or a longer path."""
+    """Return the `${env:NAME}` references again, keyed by where they ended up in the validated recipe.
+
+    Validation may have turned a text into a number, a list or a longer path, and the critic inherits from the actor.
+    """
     values, found = dict(leaves(resolved)), {}
-    by_keys: dict[Place, list[Place]] = {}
+    by_keys: dict[KeyPath, list[KeyPath]] = {}
     for place in values:
         by_keys.setdefault(_shorthand(place), []).append(place)
     for given, (written, text) in references.items():
@@ -68,7 +76,7 @@ def traced_references(references: References, resolved: Any) -> References:
         for place in [place for place in alike if _as_text(place) == _as_text(given)] or alike:
             value = values[place]
             before, filled, after = value.rpartition(text) if isinstance(value, str) and text else ("", "", "")
-            found[place] = Reference(before + written + after if filled else written, value)
+            found[place] = EnvReference(before + written + after if filled else written, value)
     for (section, *rest), reference in list(found.items()):
         if section == "actor" and values.get(inherited := ("critic", *rest)) == reference.value:
             found.setdefault(inherited, reference)
@@ -76,7 +84,7 @@ def traced_references(references: References, resolved: Any) -> References:
 
 
 def with_references(resolved: Any, references: References) -> Any:
-    """The resolved recipe, with each reference back in place of its value, unless that has been replaced since."""
+    """Return the resolved recipe with each `${env:NAME}` put back, except where the value has since been replaced."""
     values, changes = dict(leaves(resolved)), {}
     for place, (written, value) in references.items():
         now = values.get(place)
@@ -87,12 +95,15 @@ def with_references(resolved: Any, references: References) -> Any:
     return with_leaves(resolved, changes)
 
 
-def _as_text(place: Place) -> Place:
-    """JSON turns a dictionary's keys into text."""
+def _as_text(place: KeyPath) -> KeyPath:
+    """Return a key path with every key as text, as JSON would leave it."""
     return tuple(map(str, place))
 
 
-def _shorthand(place: Place) -> Place:
-    """The same for all ways to write a key: one item may stand for a list, and a text for a tool's `use`."""
+def _shorthand(place: KeyPath) -> KeyPath:
+    """Return a form of a key path that is the same for every way to write that key.
+
+    One item may stand for a list, and a plain string for a tool's `use`.
+    """
     keys = tuple(key for key in _as_text(place) if key != "0")
     return keys[:-1] if keys[0] == "agent" and keys[-1] == "use" and len(keys) <= 4 else keys

@@ -26,10 +26,12 @@ from megarl.config.fields import (
 )
 from megarl.config.parallel import ParallelConfig
 
-PARTS = ("rule", "model", "judge", "turn_reward")  # of a reward, as its metrics name them
+PARTS = ("rule", "model", "judge", "turn_reward")  # the names under which metrics report the parts of a reward
 
 
 class JudgeConfig(Section):
+    """The recipe's `reward.judge` section: an LLM judge, behind a URL or served by megarl."""
+
     model: Text = Field(description="Its name at `url`. With no `url`, a model that megarl serves.")
     url: Text | None = Field(None, description="An OpenAI-compatible server, up to and with `/v1`.")
     weight: Weight = Field(1.0, description="What its score, from 0 to 1, is multiplied by.")
@@ -66,12 +68,16 @@ class JudgeConfig(Section):
 
 
 class TermConfig(Section):
+    """One entry of `reward.terms`: a further reward function, with its weight."""
+
     function: Text
     weight: Weight = 1.0
     kwargs: dict[str, Any] = Field({})
 
 
 class RewardConfig(Section):
+    """The recipe's `reward` section: the reward function, further terms, a reward model and a judge."""
+
     function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
     kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
     episode_info: bool = Field(
@@ -113,10 +119,12 @@ class RewardConfig(Section):
 
     @property
     def scorer_weight(self) -> float:
+        """The weight of the main reward function. By default it is 0 if only a model or a judge is given, else 1."""
         if self.rule_weight is not None:
             return self.rule_weight
-        return float(self.function is not None or (self.model is None and self.judge is None))
+        return 1.0 if self.function is not None or (self.model is None and self.judge is None) else 0.0
 
     @property
     def uses_built_in(self) -> bool:
+        """Whether rows are scored by the built-in scorer for their `data_source`."""
         return self.function is None and self.scorer_weight != 0

@@ -13,13 +13,14 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from megarl.config.credentials import Place, credentials_in, credentials_in_text, is_credential
-from megarl.config.references import REFERENCE, References, leaves, with_leaves
+from megarl.config.credentials import KeyPath, credentials_in, credentials_in_text, is_credential
+from megarl.config.references import ENV_REFERENCE, References, leaves, with_leaves
 from megarl.errors import InputError
 
 HIDDEN = "***"
 _MASK = re.compile(rf"{re.escape(HIDDEN)}|\$\{{env:\w+\}}")
-# Searching free text for anything shorter would garble it. Up to the second length, a secret must stand as a word.
+# Secrets under 4 characters are not searched for, since that would garble free text. Those under 8 are masked only
+# where they stand as a whole word.
 _SHORTEST, _SHORTEST_INSIDE_A_WORD = 4, 8
 # Placeholders for a key, and words that megarl's own texts are full of.
 _COMMON_WORDS = {"none", "null", "true", "false", "auto", "empty", "train", "test", "eval", "model", "data", "user"}
@@ -31,12 +32,12 @@ _masks: dict[str, str] = {}  # what is shown in place of each spelling of each s
 
 
 def remembered() -> Mapping[str, str]:
-    """Each secret with its mask, for `remember` in another process."""
+    """Return this process's secrets with their masks, to be passed to `remember` in another process."""
     return _masks
 
 
 def remember(masks: Mapping[str, str]) -> None:
-    """From now on `hide` replaces each of these texts with its mask, also where it is quoted or escaped."""
+    """Register secrets with their masks. From now on `hide` replaces them, even where they are quoted or escaped."""
     global _masks
     added = {
         spelling: mask
@@ -49,14 +50,19 @@ def remember(masks: Mapping[str, str]) -> None:
 
 
 def remember_text(text: str) -> None:
-    """The credentials in a word of the command line, which a message may quote before it has been parsed."""
+    """Register the credentials in one command-line argument, which an error may quote before it has been parsed."""
     remember(dict.fromkeys(itertools.islice(credentials_in_text(text), _MOST_CREDENTIALS), HIDDEN))
 
 
 def remember_recipe(tree: Any, references: References | None = None) -> None:
-    """Its credentials, the variables that it names, and the environment's credentials, which its code may use."""
-    names = [name for reference in (references or {}).values() for name in REFERENCE.findall(reference.written)]
-    names = [name for name in names if not re.fullmatch(r"[\d.e+-]{0,7}", os.environ[name])]  # a setting's number
+    """Register a recipe's secrets, so that `hide` masks them.
+
+    They are its credentials, the values of the environment variables that it names, and the credentials in the
+    environment, which the user's code may use.
+    """
+    names = [name for reference in (references or {}).values() for name in ENV_REFERENCE.findall(reference.written)]
+    # A short number is a setting, not a secret.
+    names = [name for name in names if not re.fullmatch(r"[\d.e+-]{0,7}", os.environ[name])]
     names += [name for place, name in leaves(tree) if place[-1:] == ("api_key_env",) and str(name) in os.environ]
     names += [
         name for name, text in os.environ.items() if len(text) >= _SHORTEST_INSIDE_A_WORD and is_credential(name, text)
@@ -69,7 +75,7 @@ def remember_recipe(tree: Any, references: References | None = None) -> None:
 
 
 def hide(text: str) -> str:
-    """The text with a mask in place of each secret that is remembered."""
+    """Return the text with every registered secret replaced by its mask."""
     for secret, mask in _masks.items():
         if secret not in text:
             continue
@@ -81,13 +87,16 @@ def hide(text: str) -> str:
 
 
 def hide_in_name(name: str) -> str:
-    """For a key or a metric. Programs look those up, so one of plain words stays even if a secret is such a word."""
+    """Mask secrets in a dictionary key or a metric's name.
+
+    Programs look such names up, so one of plain lower-case words is kept even if a secret is such a word.
+    """
     return name if _PLAIN_NAME.fullmatch(name) else hide(name)
 
 
-def spelt_out(tree: Any) -> dict[Place, list[str]]:
-    """The credentials of a recipe that are not given by reference, by the place of the value that holds them."""
-    found: dict[Place, list[str]] = {}
+def spelt_out(tree: Any) -> dict[KeyPath, list[str]]:
+    """Return the credentials that a recipe writes out literally, and not as `${env:NAME}`, by key path."""
+    found: dict[KeyPath, list[str]] = {}
     for place, text in credentials_in(tree):
         if not _MASK.fullmatch(_SCHEME.sub("", text)):
             found.setdefault(place, []).append(text)
@@ -95,22 +104,21 @@ def spelt_out(tree: Any) -> dict[Place, list[str]]:
 
 
 def masked(tree: Any) -> Any:
-    """A copy of a recipe, or of part of one, with `***` in place of each credential, however short."""
+    """Return a copy of a recipe, or of part of one, with `***` in place of each credential, however short."""
     values, changes = dict(leaves(tree)), {}
     for place, texts in spelt_out(tree).items():
         text = str(values[place])
         for secret in sorted(texts, key=len, reverse=True):
-            text = (
-                text.replace(secret, HIDDEN)
-                if len(secret) >= _SHORTEST_INSIDE_A_WORD
-                else _without_word(text, secret, HIDDEN)
-            )
+            if len(secret) >= _SHORTEST_INSIDE_A_WORD:
+                text = text.replace(secret, HIDDEN)
+            else:
+                text = _without_word(text, secret, HIDDEN)
         changes[place] = text
     return with_leaves(tree, changes)
 
 
 def hidden_everywhere(tree: Any) -> Any:
-    """A copy of nested dictionaries and lists, with `hide` applied to each text in them."""
+    """Return a copy of nested dictionaries and lists, with the secrets in every key and text masked."""
     if isinstance(tree, dict):
         return {
             hide_in_name(key) if isinstance(key, str) else key: hidden_everywhere(value) for key, value in tree.items()
@@ -121,7 +129,7 @@ def hidden_everywhere(tree: Any) -> Any:
 
 
 def may_stand_for(shown: Any, value: Any) -> bool:
-    """Whether a text with masks in it could be this value with its secrets hidden."""
+    """Return whether `shown`, a text with masks in it, could be `value` with its secrets hidden."""
     if not isinstance(shown, str) or not _MASK.search(shown) or isinstance(value, dict | list | None):
         return False
     (first, *middle, last), text = _MASK.split(shown), str(value)
@@ -149,6 +157,7 @@ def _without_word(text: str, word: str, mask: str) -> str:
 
 
 def _spellings(secret: str) -> Iterator[str]:
+    """Yield the forms in which a secret may appear in text: plain, escaped for Python or JSON, and URL-encoded."""
     for text in {secret.strip(), _SCHEME.sub("", secret.strip())}:
         yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1], urllib.parse.unquote(text))
         yield urllib.parse.quote(text, safe="", errors="replace")

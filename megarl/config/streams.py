@@ -1,4 +1,4 @@
-"""Standard output and error that show no secret, and that outlive their reader."""
+"""Wrapping standard output and error so that they mask secrets, and do not fail when their reader has gone."""
 
 import errno
 import os
@@ -12,6 +12,8 @@ _READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET, errno.EBADF)  # as 
 
 
 class _GuardedStream:
+    """A text stream that masks secrets in what it writes, and drops its output once nobody reads it."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream, self.is_log = stream, False
 
@@ -42,9 +44,9 @@ class _GuardedStream:
 
 
 def guard_streams(are_logs: bool = False) -> None:
-    """Guard `sys.stdout` and `sys.stderr` for the life of the process.
+    """Wrap `sys.stdout` and `sys.stderr` for the life of the process, so that they mask secrets.
 
-    Output that has no reader is dropped. Any other failure, such as a full disk, is raised unless they `are_logs`.
+    Output that has no reader is dropped. Any other failure, such as a full disk, is raised unless `are_logs`.
     """
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115  (None if the command began with it closed)
@@ -54,7 +56,10 @@ def guard_streams(are_logs: bool = False) -> None:
 
 
 def _discard_output(broken: int) -> None:
-    """Libraries write to the descriptors directly, and new processes inherit them. Both may lead to one reader."""
+    """Redirect a broken file descriptor to /dev/null, along with stdout or stderr if it leads to the same reader.
+
+    This is done to the descriptors because libraries write to them directly, and new processes inherit them.
+    """
     same = [descriptor for descriptor in (1, 2) if descriptor != broken and _same_file(descriptor, broken)]
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in (broken, *same):

@@ -1,6 +1,6 @@
-"""The text of the user's Python files as a run first read it, so that an edit during the run changes nothing.
+"""Snapshots of the user's Python files as a run first read them, so that an edit during the run changes nothing.
 
-A run's processes hand `SOURCES` to those that they start, which import from it in place of the disk.
+A run's processes hand `SOURCES` to those that they start, which import from it and not from the disk.
 """
 
 import importlib.abc
@@ -19,7 +19,9 @@ _MEGARL = str(Path(__file__).parents[1])
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _MEGARL)
 
 
-class KeptSourceLoader(importlib.machinery.SourceFileLoader):
+class SnapshotLoader(importlib.machinery.SourceFileLoader):
+    """An import loader that takes a module's source from `SOURCES`, reading the file only the first time."""
+
     def get_code(self, fullname: str) -> CodeType:
         path = os.path.abspath(self.path)
         if path not in SOURCES:
@@ -28,7 +30,7 @@ class KeptSourceLoader(importlib.machinery.SourceFileLoader):
 
 
 class _NeighbourFinder(importlib.abc.MetaPathFinder):
-    """Finds modules where Python would, and has those in the user's folders loaded from `SOURCES`."""
+    """An import hook that finds modules where Python would, and loads those in the user's folders from `SOURCES`."""
 
     def __init__(self) -> None:
         self.folders: set[Path] = set()
@@ -37,14 +39,14 @@ class _NeighbourFinder(importlib.abc.MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(fullname, path, target)
-        if spec is None or spec.origin is None:  # it may have been moved away during the run
+        if spec is None or spec.origin is None:  # the file may have been moved away during the run
             return _kept_spec(fullname, sys.path if path is None else path)
         if type(spec.loader) is not importlib.machinery.SourceFileLoader:
             return None
         file = Path(spec.loader.path).absolute()
         if any(map(file.is_relative_to, _LIBRARIES)) or not any(map(file.is_relative_to, self.folders)):
             return None
-        spec.loader = KeptSourceLoader(fullname, spec.loader.path)
+        spec.loader = SnapshotLoader(fullname, spec.loader.path)
         return spec
 
 
@@ -53,7 +55,7 @@ def _kept_spec(fullname: str, folders: Iterable[str]) -> importlib.machinery.Mod
     for folder in folders:
         for file in (os.path.abspath(os.path.join(folder, end)) for end in (f"{name}/__init__.py", f"{name}.py")):
             if file in SOURCES:
-                return importlib.util.spec_from_file_location(fullname, file, loader=KeptSourceLoader(fullname, file))
+                return importlib.util.spec_from_file_location(fullname, file, loader=SnapshotLoader(fullname, file))
     return None
 
 
@@ -61,7 +63,7 @@ _finder = _NeighbourFinder()
 
 
 def import_neighbours_from(folders: Iterable[Path]) -> None:
-    """Puts these folders at the end of Python's path. What is imported from them is kept in `SOURCES` too."""
+    """Append these folders to `sys.path`. Modules that are imported from them are snapshotted in `SOURCES` too."""
     for folder in folders:
         sys.path.append(str(folder))
         _finder.folders.add(folder.absolute())

@@ -1,4 +1,4 @@
-"""YAML with the scalars that people expect: `1e-6` is a number, `010` is ten, and `no` or a date is text."""
+"""Reading and writing YAML with the scalars that people expect: `1e-6` is a number, `010` is ten, and `no` is text."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import webencodings
 import yaml
 from yamlcore import CommonConstructor, CommonResolver
 
-from megarl.config.references import REFERENCE
+from megarl.config.references import ENV_REFERENCE
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
 MAX_CHARS = 4 << 20  # of all keys and values, with each alias written out
@@ -25,7 +25,10 @@ _HINTS = {
 
 
 class _Loader(yaml.CSafeLoader, CommonResolver):  # type: ignore[misc]
-    """YAML 1.2's core schema, on libyaml, which unlike the Python scanner accepts a tab after a colon."""
+    """A loader for YAML 1.2's core schema.
+
+    It uses libyaml, which unlike PyYAML's scanner accepts a tab after a colon.
+    """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012  (PyYAML's own class-level table, which is YAML 1.1's)
 
@@ -43,7 +46,7 @@ class _Loader(yaml.CSafeLoader, CommonResolver):  # type: ignore[misc]
 
 
 class _Dumper(yaml.SafeDumper, CommonResolver):  # type: ignore[misc]
-    """Quotes any text that YAML 1.1 or `parse` would take for something else."""
+    """A dumper that quotes any text which YAML 1.1 or `parse` would read as another type."""
 
 
 for _schema in (_Loader, _Dumper):
@@ -55,20 +58,20 @@ _Loader.add_constructor(_TAG + "int", CommonConstructor.construct_yaml_int_core)
 
 
 class _HydraLoader(_Loader):
-    """To OmegaConf, `no` and `off` are false."""
+    """A loader for Hydra's files, in which `yes`, `no`, `on` and `off` are booleans, as OmegaConf reads them."""
 
 
 _HydraLoader.add_implicit_resolver(_TAG + "bool", re.compile(r"(?i)(yes|no|on|off)$"), None)
 
 
 def read(path: Path, for_hydra: bool = False) -> Any:
-    """Raises OSError or ValueError."""
+    """Read and parse a YAML file. Raises OSError or ValueError."""
     with path.open("rb") as file:
         return parse(file.read(MAX_BYTES + 1), for_hydra)
 
 
 def parse(text: str | bytes, for_hydra: bool = False) -> Any:
-    """Raises ValueError, with the line, if the text is not YAML. Bytes may be UTF-8 or UTF-16."""
+    """Parse YAML, given as text or as UTF-8 or UTF-16 bytes. Raises ValueError, with the line, if it is invalid."""
     if len(text) > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
     if isinstance(text, bytes):
@@ -78,7 +81,7 @@ def parse(text: str | bytes, for_hydra: bool = False) -> Any:
             raise ValueError(f"it is not UTF-8 text ({error})") from None
     # Text pasted from a web page has no-break spaces, which YAML would take as part of a key.
     text = _KEY.sub(lambda key: key[0].replace("\N{NO-BREAK SPACE}", " "), text)
-    text = REFERENCE.sub(_DISGUISE, text)
+    text = ENV_REFERENCE.sub(_DISGUISE, text)
     try:
         _check_size(text)
         return yaml.load(text, _HydraLoader if for_hydra else _Loader)

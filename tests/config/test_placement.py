@@ -45,12 +45,12 @@ def test_64_nodes_of_8_by_hand():
 
 
 def test_sizes_that_a_model_does_not_give_are_the_actors():
-    own = (
+    overrides = (
         "algorithm={name: ppo, kl_coef: 1}",
         "critic={devices: 8, parallel: {pp: 2}}",
         "reward={model: x, devices: 8}",
     )
-    built = recipe(LARGE, "actor.parallel.tp=4", "reference={devices: 8, parallel: {pp: 2}}", *own)
+    built = recipe(LARGE, "actor.parallel.tp=4", "reference={devices: 8, parallel: {pp: 2}}", *overrides)
     sizes = [parallel_of(built, role) for role in ("critic", "reference", "reward")]
     assert [(size.tp, size.pp) for size in sizes] == [(4, 2), (4, 2), (4, 1)]
 

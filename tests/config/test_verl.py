@@ -302,7 +302,7 @@ def test_a_folder_that_verl_would_treat_otherwise_is_refused(tmp_path):
 )
 def test_lora_has_verls_defaults_and_the_critic_only_its_own(words, actor, critic):
     recipe = load_recipe(translate(words.replace("M.", "actor_rollout_ref.model.").split()).recipe, command="plan")
-    found = [own.lora and own.lora.model_dump(exclude={"export"}) for own in (recipe.actor, recipe.critic)]
+    found = [role.lora and role.lora.model_dump(exclude={"export"}) for role in (recipe.actor, recipe.critic)]
     assert found == [actor, critic]
 
 

@@ -1,1 +1,1 @@
-"""A verl command line as a recipe. `keys.yaml` says what becomes of each key."""
+"""Translating a verl command line into a megarl recipe. `keys.yaml` says what becomes of each of verl's keys."""

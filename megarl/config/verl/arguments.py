@@ -1,4 +1,4 @@
-"""Hydra's command line and config files, as far as verl's users use them."""
+"""Parsing Hydra's command line and config files, as far as verl's users use them."""
 
 import datetime
 import itertools
@@ -23,21 +23,24 @@ _OPTIONS = {
     "-cd": "path",
 }
 _BUILT_IN: dict[str, dict[str, Any]] = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
-_OWN = "megarl."
+_MEGARL_PREFIX = "megarl."
 _PLAIN = re.compile(r"(?!0\d+$)[\w.+-]*")  # may be a number or a constant, which 0107 is not
 _TIGHT_COLON = re.compile(r"""("[^"]*"|'[^']*')|([{,]\s*[\w.]+):(?![\s/])""")
-_REFERENCE = re.compile(r"\$\{(?!env:)([^${}]*)\}")  # `${env:NAME}` is the recipe's own, and passes through
+_INTERPOLATION = re.compile(r"\$\{(?!env:)([^${}]*)\}")  # `${env:NAME}` is the recipe's own, and passes through
 _MOST_REFERENCES = 16  # that a value may pass through
 _MOST_CONFIGS, _MOST_LOOK_UPS = 256, 10_000  # files that `defaults` may lead to; references in all of one value
 
 
 @dataclass
 class Arguments:
+    """The settings of a verl command line, merged from its config files and its overrides."""
+
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key. A later one has replaced an earlier
     overrides: list[str] = field(default_factory=list)  # of the recipe, given as `megarl.KEY=VALUE`
     configs: int = 0  # files read
 
     def assign(self, key: str, value: Any) -> None:
+        """Set a dotted key, or each key of a nested dictionary under it. The latest assignment goes last in order."""
         if value and isinstance(value, dict):
             for name, item in value.items():
                 self.assign(f"{key}.{name}".lstrip("."), item)
@@ -47,9 +50,9 @@ class Arguments:
 
 
 def read_arguments(words: Sequence[str]) -> Arguments:
-    """Raises InputError."""
+    """Parse the arguments of `verl.trainer.main_ppo`, and the config files that they name. Raises InputError."""
     options, settings, found = dict[str, str](), list[str](), Arguments()
-    for word in (queue := (own.strip() for own in words if own.strip())):
+    for word in (queue := (given.strip() for given in words if given.strip())):
         option, equals, value = word.partition("=")
         if option in _OPTIONS:
             options[_OPTIONS[option]] = value if equals else next(queue, "")
@@ -62,10 +65,10 @@ def read_arguments(words: Sequence[str]) -> Arguments:
     _add_config(found, options.get("name", "ppo_trainer"), Path(options.get("path", ".")).expanduser(), ())
     for setting in settings:
         key, _, text = (part.strip() for part in setting.lstrip("+~").partition("="))
-        if key.startswith(_OWN):
-            found.overrides.append(f"{key.removeprefix(_OWN)}={text}")
+        if key.startswith(_MEGARL_PREFIX):
+            found.overrides.append(f"{key.removeprefix(_MEGARL_PREFIX)}={text}")
         elif setting.startswith("~"):
-            found.values = {own: x for own, x in found.values.items() if not f"{own}.".startswith(f"{key}.")}
+            found.values = {name: item for name, item in found.values.items() if not f"{name}.".startswith(f"{key}.")}
         else:
             found.assign(key, _value(setting, text))
     secrets.remember_recipe(found.values)
@@ -73,7 +76,10 @@ def read_arguments(words: Sequence[str]) -> Arguments:
 
 
 def resolved(key: str, value: Any, look_up: Callable[[str], Any]) -> Any:
-    """With OmegaConf's `${...}` filled in. `look_up` raises KeyError."""
+    """Return the value of `key` with OmegaConf's `${...}` interpolations filled in. Raises InputError.
+
+    `look_up` returns another key's value, or raises KeyError.
+    """
     look_ups = itertools.count(1)
 
     def counted(name: str) -> Any:
@@ -89,22 +95,27 @@ def _resolved(key: str, value: Any, look_up: Callable[[str], Any], depth: int) -
         return {name: _resolved(key, item, look_up, depth) for name, item in value.items()}
     if isinstance(value, list):
         return [_resolved(key, item, look_up, depth) for item in value]
-    while isinstance(value, str) and (match := _REFERENCE.search(value)):
+    while isinstance(value, str) and (match := _INTERPOLATION.search(value)):
         if (depth := depth + 1) > _MOST_REFERENCES or len(value) > yaml_text.MAX_BYTES:
             raise InputError(f"{key} refers to itself, or through over {_MOST_REFERENCES} other values")
-        name, found = _referred(key, match[1].strip(), look_up)
+        name, found = _interpolated(key, match[1].strip(), look_up)
         found = _resolved(name, found, look_up, depth)
         value = found if match[0] == value else f"{value[: match.start()]}{found}{value[match.end() :]}"
     return value
 
 
-def _referred(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[str, Any]:
+def _interpolated(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[str, Any]:
+    """Evaluate one `${...}`, and return the key that it refers to and that key's value."""
     resolver, _, rest = reference.partition(":")
     if resolver == "now":
         return key, datetime.datetime.now().strftime(rest)
     name, has_default, default = (rest if resolver in ("oc.env", "oc.select") else reference).partition(",")
-    if resolver == "oc.env" and name in os.environ and any(is_credential(own, os.environ[name]) for own in (key, name)):
-        return key, f"${{env:{name}}}"  # so that the recipe does not spell it out
+    if (
+        resolver == "oc.env"
+        and name in os.environ
+        and any(is_credential(label, os.environ[name]) for label in (key, name))
+    ):
+        return key, f"${{env:{name}}}"  # kept as `${env:NAME}`, so that the recipe does not hold the secret
     if dots := len(name) - len(name.lstrip(".")):
         name = ".".join([*key.split(".")[:-dots], name[dots:]])
     try:
@@ -116,21 +127,25 @@ def _referred(key: str, reference: str, look_up: Callable[[str], Any]) -> tuple[
 
 
 def _value(setting: str, text: str) -> Any:
+    """Parse the text after `=` in an override as Hydra would. `setting` is quoted in error messages."""
     if text[:1] not in ("[", "{", "'", '"') and not _PLAIN.fullmatch(text):
         return text
     try:
-        spaced = _TIGHT_COLON.sub(lambda own: own[1] or f"{own[2]}: ", text) if text.startswith("{") else text
+        spaced = _TIGHT_COLON.sub(lambda match: match[1] or f"{match[2]}: ", text) if text.startswith("{") else text
         if text.startswith("["):  # YAML would take a reference's braces for its own
             spaced = re.sub(r"(?<=[\[,])\s*([^\[\],'\"]*\$\{[^\[\],'\"]*)", r"'\1'", spaced)
-        value = None if text == "None" else yaml_text.parse(spaced) if text != "-" else text
+        if text == "None":
+            return None
+        value = text if text == "-" else yaml_text.parse(spaced)
     except ValueError as error:
         raise InputError(f"cannot read the value in `{quoted(setting)}`: {error}") from None
     return _value(setting, value) if isinstance(value, str) and value != text and value.startswith("[") else value
 
 
 def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ...], section: str = "") -> None:
+    """Merge a Hydra config file, and those in its `defaults`, into `found`. `above` are the files that led here."""
     name = name.removesuffix(".yaml")
-    if not (file := folder / f"{name}.yaml").is_file() or (name in _BUILT_IN and _is_verls_own(file, above)):
+    if not (file := folder / f"{name}.yaml").is_file() or (name in _BUILT_IN and _is_built_in_config(file, above)):
         if name not in _BUILT_IN:
             raise InputError(f"there is no config {file}; verl's own are {' and '.join(_BUILT_IN)}. See --config-path")
         found.assign("", _BUILT_IN[name])
@@ -148,7 +163,9 @@ def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ..
         raise InputError(f"{file} must hold sections such as `data:` and `trainer:`")
     for entry in _defaults(file, tree.pop("defaults", None)):
         if isinstance(entry, dict):
-            for group, choice in ((str(key).removeprefix("override ").lstrip("/"), own) for key, own in entry.items()):
+            for group, choice in (
+                (str(key).removeprefix("override ").lstrip("/"), item) for key, item in entry.items()
+            ):
                 if (folder / group / f"{choice}.yaml").is_file():
                     _add_config(found, str(choice), folder / group, (*above, file), group.replace("/", "."))
                 else:
@@ -159,12 +176,16 @@ def _add_config(found: Arguments, name: str, folder: Path, above: tuple[Path, ..
             _add_config(found, entry.lstrip("/"), folder, (*above, file), section)
 
 
-def _is_verls_own(file: Path, above: tuple[Path, ...]) -> bool:
-    """A user's file may have the name of the config that it builds on, and a script may point into verl's checkout."""
+def _is_built_in_config(file: Path, above: tuple[Path, ...]) -> bool:
+    """Return whether a file with a built-in config's name should be read as that built-in config.
+
+    A user's file may have the name of the config that it builds on, and a script may point into verl's checkout.
+    """
     return file in above or file.resolve().parent.parts[-3:] == ("verl", "trainer", "config")
 
 
 def _defaults(file: Path, given: Any) -> Iterator[str | dict[str, Any]]:
-    if not isinstance(given := given or [], list) or not all(isinstance(own, str | dict) for own in given):
+    given = given or []
+    if not isinstance(given, list) or not all(isinstance(entry, str | dict) for entry in given):
         raise InputError(f"the `defaults` of {file} must be a list of configs")
     yield from given if "_self_" in given else [*given, "_self_"]

@@ -1,7 +1,8 @@
-"""The few translations that need arithmetic. Each takes a key's value, the key, and a way to read the others.
+"""The functions that `keys.yaml` names as `rule`, for those of verl's keys whose translation needs code.
 
-It returns the recipe key's value, or None to set nothing. An entry with no `to` gets a mapping of recipe keys.
-It raises ValueError, with the reason, to refuse.
+Each takes a verl key's value, the key, and a function that reads other verl keys. It returns the recipe key's value, or
+None to set nothing. For an entry with no `to`, it returns a mapping of recipe keys to values. To refuse, it raises
+ValueError with the reason.
 """
 
 import math
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config.agent import SINGLE_TURN, TOOL_LOOP
-from megarl.config.verl.tool_files import find_reference, read_interactions, read_tools
+from megarl.config.verl.tool_files import find_import_path, read_interactions, read_tools
 
 Read = Callable[[str], Any]
 _UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
@@ -23,22 +24,23 @@ _MEGATRON_LAYERS = {
 
 
 class Mismatch(ValueError):
-    """Sizes that do not suit each other. They stop a run, and not the printing of its recipe."""
+    """Two of verl's sizes do not suit each other. This stops a run, but not `megarl verl --print`."""
 
 
 def at_most_one(clip: float, _key: str, _read: Read) -> float:
-    """No ratio is below 0, so more clips no more."""
+    """Cap `clip_ratio_low` at 1. No probability ratio is below 0, so a larger value would clip nothing more."""
     return min(clip, 1.0)
 
 
 def updates(mini_batch: int, _key: str, read: Read) -> int:
-    """Both sizes count prompts."""
+    """Convert `ppo_mini_batch_size` to the number of updates per step. Both of verl's batch sizes count prompts."""
     if (batch := read("data.train_batch_size")) % mini_batch:
         raise Mismatch(f"it must divide data.train_batch_size={batch}")
     return int(batch // mini_batch)
 
 
 def sampling_rounds(batches: int, _key: str, read: Read) -> int:
+    """Convert DAPO's `max_num_gen_batches` to `algorithm.max_sampling_rounds`. In verl, 0 means no limit."""
     size = read("data.train_batch_size")
     return (
         max(math.ceil(batches * (read("data.gen_batch_size") or size) / size), 2) if batches > 0 else _UNLIMITED_ROUNDS
@@ -46,34 +48,41 @@ def sampling_rounds(batches: int, _key: str, read: Read) -> int:
 
 
 def drawn_at_once(prompts: int, _key: str, read: Read) -> dict[str, Any]:
+    """Check `data.gen_batch_size`, which may differ from the training batch only when groups are filtered."""
     if prompts != read("data.train_batch_size") and not read("algorithm.filter_groups.enable"):
         raise Mismatch("without algorithm.filter_groups, it must equal data.train_batch_size")
     return {}
 
 
 def holds_every_sample(tokens: int, _key: str, read: Read) -> dict[str, Any]:
+    """Check that the rollout's `max_model_len` has room for the longest prompt and response. It sets nothing."""
     if tokens < (longest := read("data.max_prompt_length") + read("data.max_response_length")):
         raise Mismatch(f"it would cut answers to long prompts; remove it, or make it {longest}")
     return {}
 
 
 def epochs(count: int, _key: str, read: Read) -> dict[str, Any]:
-    """Given both, verl stops at the earlier."""
+    """Translate `trainer.total_epochs`. With `total_training_steps` too, it is a cap: verl stops at the earlier."""
     return {"run.max_epochs" if read("trainer.total_training_steps") else "run.epochs": count}
 
 
 def interval(steps: int, _key: str, _read: Read) -> int:
+    """Translate `test_freq` or `save_freq`. For "never", verl has -1 and megarl has 0."""
     return max(steps, 0)
 
 
 def truncated_weights(threshold: Any, _key: str, _read: Read) -> dict[str, Any]:
+    """Translate the rollout correction's threshold into truncated importance weights."""
     if "_" in str(threshold):
         raise ValueError("a band of weights is not offered; see algorithm.correction=mask")
     return {"algorithm.correction": "truncate", "algorithm.correction_limit": threshold}
 
 
 def overlong_penalty(buffer: int, _key: str, read: Read) -> dict[str, Any]:
-    """The same line, from where it starts to the limit that answers really have."""
+    """Translate DAPO's overlong buffer, keeping the penalty's start and slope.
+
+    verl's ramp ends at `max_resp_len`, and megarl's at the real limit on a response, `data.max_response_length`.
+    """
     limit = read("data.max_response_length")
     if (tokens := limit - (read("reward.reward_kwargs.max_resp_len") or limit) + buffer) <= 0:
         return {}
@@ -82,27 +91,32 @@ def overlong_penalty(buffer: int, _key: str, read: Read) -> dict[str, Any]:
 
 
 def replica_size(tp: int, _key: str, read: Read) -> int:
+    """Return the devices in one engine replica: verl's rollout TP size times its data-parallel size."""
     return 1 if read("ROLLOUT.name") == "hf" else tp * int(read("ROLLOUT.data_parallel_size") or 1)
 
 
 def if_pipelined(value: int, _key: str, read: Read) -> int | None:
+    """Pass on a pipeline setting only if the actor has more than one pipeline stage."""
     return value if value and read("ACTOR.megatron.pipeline_model_parallel_size") > 1 else None
 
 
 def token_cap(per_device: int, _key: str, read: Read) -> int:
-    """It counts over the ranks that share a sequence, and holds the longest sample under any layout."""
+    """Convert `ppo_max_token_len_per_gpu` to megarl's cap on the tokens in a micro-batch.
+
+    megarl's cap counts over all ranks that share a sequence, and must hold the longest sample under any layout.
+    """
     sharing = max(read(f"ACTOR.{key}_parallel_size") or 1 for key in ("ulysses_sequence", "megatron.context"))
     longest = read("data.max_prompt_length") + read("data.max_response_length")
     return int(max(per_device * sharing, -(-longest // 384) * 384))
 
 
 def recomputation(enabled: bool, _key: str, read: Read) -> str | None:
-    """verl's Megatron has another key for it."""
+    """Translate `enable_gradient_checkpointing`. Under Megatron it is ignored, since verl has another key there."""
     return "full" if enabled and "megatron" not in (read("model_engine"), read("ACTOR.strategy")) else None
 
 
 def lora_targets(names: Any, _key: str, _read: Read) -> list[str] | None:
-    """Megatron's fused layers become their parts, each with an adapter of its own."""
+    """Translate LoRA's `target_modules`. Megatron's fused layers become their parts, each with its own adapter."""
     if names == "all-linear" or set(names) == _MEGATRON_LAYERS.keys():
         return None
     return [
@@ -111,20 +125,22 @@ def lora_targets(names: Any, _key: str, _read: Read) -> list[str] | None:
 
 
 def share_of_lr(share: float, key: str, read: Read) -> float | None:
+    """Convert `min_lr_ratio` to an absolute minimum learning rate."""
     return share * float(read(key.replace("min_lr_ratio", "lr"))) or None
 
 
 def critic_warmup(first_step: int, _key: str, read: Read) -> int | None:
-    """verl's number is the first step, counted from 1, in which the actor learns."""
+    """Convert `trainer.critic_warmup`, the first step (from 1) in which the actor learns, to a count of steps."""
     if first_step > 1 and read("algorithm.adv_estimator") != "gae":
         raise ValueError("there is no critic, so those steps would train nothing")
     return first_step - 1 if first_step > 1 else None
 
 
 def reward_function(path: str, _key: str, read: Read) -> str:
+    """Convert `custom_reward_function`'s path and name to `FILE.py:NAME`."""
     name = read("reward.custom_reward_function.name")
     if path.startswith("pkg://"):
-        return find_reference(f"{path.removeprefix('pkg://').replace('/', '.')}.{name}", Path())
+        return find_import_path(f"{path.removeprefix('pkg://').replace('/', '.')}.{name}", Path())
     return f"{path.removeprefix('file://')}:{name}"
 
 
@@ -137,15 +153,20 @@ def interactions(path: str, _key: str, _read: Read) -> list[dict[str, Any]]:
 
 
 def episodes(loop: str, _key: str, read: Read) -> dict[str, Any]:
-    """verl adds no turn's reward to the score. It hands them to the reward function."""
+    """Translate verl's multi-turn settings into the agent loop and its limit on turns.
+
+    `reward.turn_weight` is 0, since verl adds no turn's reward to the score but hands them to the reward function.
+    """
     assistant, user = (
         read(f"ROLLOUT.multi_turn.max_{role}_turns") or _UNLIMITED_TURNS for role in ("assistant", "user")
     )
-    loop = loop if loop != "unset" else TOOL_LOOP if read("ROLLOUT.multi_turn.enable") else SINGLE_TURN
+    if loop == "unset":
+        loop = TOOL_LOOP if read("ROLLOUT.multi_turn.enable") else SINGLE_TURN
     return {"agent.loop": loop, "agent.max_turns": min(assistant, user + 1), "reward.turn_weight": 0.0}
 
 
 def loggers(names: Any, _key: str, read: Read) -> dict[str, str] | None:
+    """Return the `run.wandb` settings if `trainer.logger` lists wandb, and otherwise None."""
     if "wandb" not in ([names] if isinstance(names, str) else names):
         return None
     return {"project": str(read("trainer.project_name")), "name": str(read("trainer.experiment_name"))}

@@ -1,4 +1,4 @@
-"""Applying the table to a command line. Every key in it is translated, listed as having no effect, or refused."""
+"""Applying `keys.yaml` to a verl command line. Every key is translated, listed as having no effect, or refused."""
 
 import functools
 import json
@@ -20,20 +20,24 @@ _SAVING_LOGGERS = {"console", "tensorboard", "wandb", "file"}
 
 @dataclass(frozen=True)
 class Translation:
-    recipe: dict[str, Any]  # unchecked
+    """The recipe that a verl command line translates to, with what the user should be told about it."""
+
+    recipe: dict[str, Any]  # not yet validated
     no_effect: dict[str, list[str]]  # the keys as they were given, by reason
-    mismatches: list[str]
+    mismatches: list[str]  # messages about sizes that do not suit each other
     only_validates: bool
     resumes: bool
 
 
 @functools.cache
 def table() -> dict[str, Any]:
+    """Return the contents of `keys.yaml`."""
     loaded: dict[str, Any] = yaml_text.read(Path(__file__).with_name("keys.yaml"))
     return loaded
 
 
 def short_name(key: str) -> str:
+    """Return a verl key as `keys.yaml` spells it, with a prefix such as `ACTOR` for `actor_rollout_ref.actor`."""
     for section in ("short_names", "spellings"):
         for old, new in table()[section].items():
             if f"{key}.".startswith(old):
@@ -42,36 +46,52 @@ def short_name(key: str) -> str:
 
 
 def long_name(key: str) -> str:
+    """Return a key of `keys.yaml` as verl spells it in full."""
     for long, short in reversed(table()["short_names"].items()):
         key = key.replace(short, long)
     return key
 
 
 def translate(words: Sequence[str]) -> Translation:
-    """Raises InputError, which names every key that is refused."""
+    """Translate verl's command-line arguments into a recipe. Raises InputError, which names every refused key."""
     arguments = read_arguments(words)
-    work = _Work(arguments.values)
-    work.run()
-    if work.refusals:
-        raise InputError("\n  ".join([f"{len(work.refusals)} of verl's settings cannot be honoured:", *work.refusals]))
-    if "function" in work.recipe.get("reward", {}):
-        assign(work.recipe, "reward.episode_info", True)
-    assign(work.recipe, "data.bad_rows", "drop")  # verl checks no row, and its own MATH file has two without an answer
-    if "lora" in work.recipe.get("actor", {}) and work.read("algorithm.adv_estimator") == "gae":
-        critic = work.recipe.setdefault("critic", {})  # which in verl does not follow the actor
+    translator = _Translator(arguments.values)
+    translator.run()
+    if translator.refusals:
+        raise InputError(
+            "\n  ".join([f"{len(translator.refusals)} of verl's settings cannot be honoured:", *translator.refusals])
+        )
+    if "function" in translator.recipe.get("reward", {}):
+        assign(translator.recipe, "reward.episode_info", True)
+    assign(
+        translator.recipe, "data.bad_rows", "drop"
+    )  # verl checks no row, and its own MATH file has two without an answer
+    if "lora" in translator.recipe.get("actor", {}) and translator.read("algorithm.adv_estimator") == "gae":
+        critic = translator.recipe.setdefault(
+            "critic", {}
+        )  # in verl the critic does not inherit the actor's LoRA settings
         critic["lora"] = {"targets": None} | critic["lora"] if "lora" in critic else None
     for override in arguments.overrides:
-        apply_override(work.recipe, override)
-    resumes = work.read("trainer.resume_mode") != "disable"
-    return Translation(work.recipe, dict(work.no_effect), work.mismatches, bool(work.read("trainer.val_only")), resumes)
+        apply_override(translator.recipe, override)
+    resumes = translator.read("trainer.resume_mode") != "disable"
+    return Translation(
+        translator.recipe,
+        dict(translator.no_effect),
+        translator.mismatches,
+        bool(translator.read("trainer.val_only")),
+        resumes,
+    )
 
 
-class _Work:
+class _Translator:
+    """Translates one set of verl's values, collecting the recipe and the keys that are ignored or refused."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._given: dict[str, Any] = {}
         self._spelt: dict[str, list[str]] = defaultdict(list)
         for key, value in values.items():
-            self._spelt[name := short_name(key)].append(key)
+            name = short_name(key)
+            self._spelt[name].append(key)
             self._given[name] = self._given.get(name) if value is None else value
         self.recipe: dict[str, Any] = {}
         self.no_effect: dict[str, list[str]] = defaultdict(list)
@@ -79,7 +99,7 @@ class _Work:
         self.mismatches: list[str] = []
 
     def read(self, key: str) -> Any:
-        """The value that verl would use."""
+        """Return the value that verl would use for a key: the given one or its default, interpolated. Else None."""
         if key == "episodes":
             return any(self.read(f"ROLLOUT.multi_turn.{kind}_config_path") for kind in ("tool", "interaction"))
         known = key in self._given or "default" in table()["translated"].get(key, {})
@@ -88,7 +108,8 @@ class _Work:
     def run(self) -> None:
         left = dict.fromkeys(self._given)
         for pattern, entry in table()["translated"].items():
-            for key in [own for own in left if fnmatchcase(own, pattern)] if "*" in pattern else [pattern]:
+            matching = [key for key in left if fnmatchcase(key, pattern)] if "*" in pattern else [pattern]
+            for key in matching:
                 left.pop(key, None)
                 self._translate(key, entry, key[len(pattern) - 1 :])
         for key in left:
@@ -101,7 +122,10 @@ class _Work:
             self.no_effect["metrics go to the run folder, TensorBoard and wandb"].append(f"trainer.logger={name}")
 
     def _look_up(self, key: str) -> Any:
-        """Raises KeyError for a key that was not given, and whose default is not in the table."""
+        """Return a key's given value or its default in the table, not interpolated.
+
+        Raises KeyError if it has neither.
+        """
         key = short_name(key)
         default = table()["translated"].get(key, {}).get("default")
         if key not in self._given and default is None:
@@ -120,13 +144,20 @@ class _Work:
         except (TypeError, ArithmeticError, AttributeError):
             self._refuse(key, "it, or a value that is used with it, is not of the kind that verl takes")
         except ValueError as error:
-            (self.mismatches if isinstance(error, rules.Mismatch) else self.refusals).append(self._faulted(key, error))
+            messages = self.mismatches if isinstance(error, rules.Mismatch) else self.refusals
+            messages.append(self._problem_text(key, error))
         else:
-            settings = {entry["to"].replace("*", rest): value} if "to" in entry else value if "rule" in entry else {}
+            if "to" in entry:
+                settings = {entry["to"].replace("*", rest): value}
+            elif "rule" in entry:
+                settings = value
+            else:
+                settings = {}
             for target in (target for target in settings if settings[target] is not None):
                 assign(self.recipe, target, settings[target])
 
     def _unmet(self, conditions: dict[str, Any]) -> Iterator[str]:
+        """Yield, in words, each of an entry's `when` conditions that does not hold."""
         for key, wanted in conditions.items():
             value = self.read(key)
             if not (value in wanted if isinstance(wanted, list) else (bool(value) and value != -1) == wanted):
@@ -137,6 +168,7 @@ class _Work:
                 )
 
     def _classify(self, key: str) -> None:
+        """Ignore or refuse a key that has no translation, as the table's other sections say."""
         if other := table()["same_as"].get(key):
             if (value := self.read(key)) not in (None, self.read(other)) and self._applies(key):
                 self._refuse(key, f"it must equal {long_name(other)}, which is {_shown(self.read(other))}")
@@ -144,7 +176,7 @@ class _Work:
                 self._ignore(key, "it is not used")
             return
         for reason, patterns in table()["refused"].items():
-            for allowed in (patterns[own] for own in patterns if fnmatchcase(key, own)):
+            for allowed in (patterns[pattern] for pattern in patterns if fnmatchcase(key, pattern)):
                 value = self.read(key) if self._applies(key) else None
                 if value in allowed or value is None or (value is False and allowed != [True]):
                     self._ignore(key, "megarl does as this value says" if self._applies(key) else "it is not used")
@@ -153,11 +185,15 @@ class _Work:
                 return
         reasons = (why for why, patterns in table()["no_effect"].items() if any(fnmatchcase(key, p) for p in patterns))
         helps = "." not in key and any(f"${{{key}}}" in str(value) for value in self._given.values())
-        idle = "only other keys use it" if helps else "it has no value" if self._given[key] is None else None
+        idle = None
+        if helps:
+            idle = "only other keys use it"
+        elif self._given[key] is None:
+            idle = "it has no value"
         if found := next(reasons, idle):
             self._ignore(key, found)
         else:
-            known = [long_name(own) for section in ("translated", "same_as") for own in table()[section]]
+            known = [long_name(name) for section in ("translated", "same_as") for name in table()[section]]
             self.refusals.append(
                 f"{self._spelt[key][-1]}: megarl does not know this key{did_you_mean(long_name(key), known, 0.85)}"
             )
@@ -170,9 +206,9 @@ class _Work:
             self.no_effect[reason] += self._spelt[key]
 
     def _refuse(self, key: str, reason: str) -> None:
-        self.refusals.append(self._faulted(key, reason))
+        self.refusals.append(self._problem_text(key, reason))
 
-    def _faulted(self, key: str, reason: object) -> str:
+    def _problem_text(self, key: str, reason: object) -> str:
         spelt = self._spelt[key][-1] if key in self._given else f"by default, {long_name(key)}"
         return f"{spelt}={_shown(secrets.masked({key: self.read(key)})[key])}: {reason}"
 
@@ -181,7 +217,7 @@ def _chosen(value: Any, choices: dict[Any, Any], why: str | None) -> Any:
     if not isinstance(value, list | dict) and value in choices:
         return value if choices[value] == "*" else choices[value]
     if "*" not in choices:
-        offered = " or ".join(_shown(own) for own in choices if own not in ("unset", "???"))
+        offered = " or ".join(_shown(choice) for choice in choices if choice not in ("unset", "???"))
         raise ValueError(f"{why or 'that is not offered'}; use {offered}")
     return value
 
