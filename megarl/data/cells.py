@@ -1,7 +1,8 @@
-"""One value of a row: numbers as text, and lists or objects that a table holds as text."""
+"""Cleaning up single values of a data row: numbers that a table made floats, and lists or objects stored as text."""
 
 import ast
 import json
+import math
 import re
 from typing import Any
 
@@ -14,21 +15,29 @@ _PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _NUMPY_GAP = re.compile(r"array\(|[}'\d]\s+[{'\d]")  # Python would join `'a' 'b'` into one text
 
 
-def whole(value: Any) -> Any:
-    """A table with one gap or fraction in a column of numbers makes 13 into 13.0, and the gap into NaN."""
+def undo_float(value: Any) -> Any:
+    """Undo a table's conversion of integers to floats: return 13 for 13.0, None for NaN, and other values unchanged.
+
+    One missing value or fraction in a column of integers is enough for pandas to make them all floats.
+    """
     if not isinstance(value, float):
         return value
-    return None if value != value else int(value) if value.is_integer() and abs(value) < 2**53 else value
+    if math.isnan(value):
+        return None
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def as_text(value: Any) -> str:
-    """Empty for a gap."""
-    value = whole(value)
+    """Return a cell's value as text, with 13.0 as "13" and a missing value as the empty string."""
+    value = undo_float(value)
     return "" if value is None else str(value)
 
 
-def parsed(text: str, column: str) -> Any:
-    """JSON or, if the first quote is a single one, Python's spelling, which pandas writes. Raises InputError."""
+def parse_json_cell(text: str, column: str) -> Any:
+    """Parse a cell's text as JSON or, if its first quote is a single one, as the Python literal that pandas writes.
+
+    Raises InputError, which names `column`.
+    """
     is_python = bool(_PYTHON_SPELLING.match(text))
     try:
         if is_python and len(text) > _LONGEST_LITERAL:
@@ -43,6 +52,6 @@ def parsed(text: str, column: str) -> Any:
     return value
 
 
-def structured(value: Any, column: str, *openings: str) -> Any:
-    """The value, parsed if it is text that begins with one of `openings`."""
-    return parsed(value, column) if isinstance(value, str) and value.lstrip().startswith(openings) else value
+def parse_if_json(value: Any, column: str, *openings: str) -> Any:
+    """Parse a cell as JSON if it is text that begins with one of `openings`, and otherwise return it unchanged."""
+    return parse_json_cell(value, column) if isinstance(value, str) and value.lstrip().startswith(openings) else value

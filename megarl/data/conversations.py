@@ -1,4 +1,4 @@
-"""What a record means for supervised training: a conversation, and which of its messages are trained."""
+"""Turning data records into SFT examples: a conversation, and which of its messages are trained on."""
 
 import contextlib
 import math
@@ -7,14 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from megarl.data.cells import as_text, structured
+from megarl.data.cells import as_text, parse_if_json
 from megarl.data.chat.template import Tools
 from megarl.data.files.columns import Columns, Record
 from megarl.data.files.sources import Split, find_files
 from megarl.data.messages import as_messages, is_trained, read_prompt
 from megarl.data.reading import Reading
-from megarl.data.rows import filled
-from megarl.data.shapes import TRUTH_IN_PROMPT, Choices, answer_texts, ask, check_counts_from_zero, writes_the_answer
+from megarl.data.rows import filled_column_names
+from megarl.data.shapes import (
+    TRUTH_IN_PROMPT,
+    Choices,
+    answer_texts,
+    build_prompt,
+    check_counts_from_zero,
+    writes_the_answer,
+)
 from megarl.errors import InputError, located
 from megarl.trajectory import Messages, before_answer, prefill_of
 
@@ -24,21 +31,23 @@ _REPLACED = "the response takes the place of the assistant's last message"
 
 @dataclass(frozen=True)
 class Conversation:
-    origin: str
+    """One SFT example: a row's messages, and which of them count in the loss."""
+
+    origin: str  # the file and position, for error messages
     messages: Messages
     trained: tuple[int, ...]  # the indexes of the assistant's messages that are trained
-    tools: Tools | None = None  # the row's own
+    tools: Tools | None = None  # the row's own tool schemas, if it has any
     prefill: str = ""  # the start of the first trained message, which belongs to the prompt
-    unused: tuple[str, ...] = ()  # columns
-    remark: str | None = None  # what the user should know of how it was read
+    unused: tuple[str, ...] = ()  # the names of the columns that were not used
+    remark: str | None = None  # a note for the user on how the row was read
 
     def offered(self, recipe_tools: Tools) -> Tools:
-        """The tools in this conversation's prompt: the row's own, or else the recipe's."""
+        """Return the tools that this conversation's prompt offers: the row's own, or else the recipe's."""
         return recipe_tools if self.tools is None else self.tools
 
 
 def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split: Split = "train") -> list[Conversation]:
-    """Raises InputError if any row is bad."""
+    """Read all SFT conversations from these sources. Raises InputError if any row is bad."""
     reading = Reading()
     found = [conversation for source in sources for conversation in conversations_of(source, columns, split, reading)]
     reading.check()
@@ -46,6 +55,7 @@ def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split:
 
 
 def conversations_of(source: str, columns: Columns, split: Split, reading: Reading) -> Iterator[Conversation]:
+    """Yield the conversations of one source. Bad rows are skipped, and counted in `reading`."""
     return reading.rows(find_files(source, split), columns, partial(_conversation, columns=columns))
 
 
@@ -54,18 +64,18 @@ def _conversation(origin: str, record: Record, columns: Columns) -> Conversation
         meanings = columns.meanings(tuple(record))
         fields = meanings.fields(record)
         source = "messages" if "messages" in fields else "prompt"
-        # A list of messages is the whole conversation, unless the recipe calls it the prompt of a response.
+        # A list of messages is the whole conversation, unless the recipe names it as the prompt and there is a
+        # response.
         is_whole = source == "messages" and not (columns.prompt and meanings.columns_for("response"))
         if not is_whole and not ("response" in fields and (source in fields or columns.template)):
             named = meanings.columns_for("response") and (meanings.columns_for(source) or columns.template)
             advice = "" if named else ". Name other columns with data.prompt_column and data.answer_column"
-            raise InputError(
-                f"a row needs `messages`, or `prompt` and `response`; this one has {filled(record)}{advice}"
-            )
-        prompt, choices, left = ask(record, fields, meanings, columns.template, source)
+            present = filled_column_names(record)
+            raise InputError(f"a row needs `messages`, or `prompt` and `response`; this one has {present}{advice}")
+        prompt, choices, unused_fields = build_prompt(record, fields, meanings, columns.template, source)
         messages, first, prefill, remark = as_messages(prompt), 0, "", None
         if is_whole:
-            left += tuple(meaning for meaning in ("prompt", "response") if meaning in fields)
+            unused_fields += tuple(meaning for meaning in ("prompt", "response") if meaning in fields)
         else:
             response = _response(fields["response"], messages, choices)
             if source == "messages" and prefill_of(messages) is not None:
@@ -80,7 +90,7 @@ def _conversation(origin: str, record: Record, columns: Columns) -> Conversation
             remark = TRUTH_IN_PROMPT
         elif any(_is_empty(messages[index]) for index in trained):
             remark = "a trained message is empty, which teaches the model to say nothing"
-        unused = (*meanings.unused, *meanings.columns_for(*left))
+        unused = (*meanings.unused, *meanings.columns_for(*unused_fields))
         return Conversation(origin, messages, trained, _tools(fields), prefill, unused, remark)
 
 
@@ -98,6 +108,7 @@ def _is_empty(message: dict[str, Any]) -> bool:
 
 
 def _response(value: Any, prompt: Messages, choices: Choices | None) -> Messages:
+    """Convert a row's `response`, which may be text, a number or messages, to the messages that follow the prompt."""
     if isinstance(value, dict) and isinstance(texts := answer_texts(value), list) and texts:
         value = texts[0]
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
@@ -114,14 +125,17 @@ def _response(value: Any, prompt: Messages, choices: Choices | None) -> Messages
 
 
 def _reply(messages: Messages, prompt: Messages) -> Messages | None:
-    """The messages from the assistant's first on. Preference data repeats the prompt before them."""
+    """Return a response's messages without the copy of the prompt that preference data puts first.
+
+    Returns None unless what remains begins with an assistant message.
+    """
     asked = [message for message in prompt if message["role"] != "system"]
     rest = messages[len(asked) :] if messages[: len(asked)] == asked else messages
     return rest if rest and rest[0]["role"] == "assistant" else None
 
 
 def _label(value: str | float, choices: Choices) -> str:
-    """MMLU gives the right choice by its index, and the prompt shows it under a letter."""
+    """Return a multiple-choice answer as its label. MMLU gives an index, and the prompt shows letters."""
     check_counts_from_zero(value, choices)
     text, labels = as_text(value), list(choices)
     if text in labels or not text.isdecimal() or int(text) >= len(labels):
@@ -132,7 +146,7 @@ def _label(value: str | float, choices: Choices) -> str:
 
 
 def _tools(fields: Record) -> Tools | None:
-    tools = structured(fields.get("tools"), "tools", "[")
+    tools = parse_if_json(fields.get("tools"), "tools", "[")
     if tools in (None, ""):
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):

@@ -1,4 +1,4 @@
-"""The built-in sampler and generator, and what a user's own must offer."""
+"""Curricula: the protocols for `data.sampler` and `data.generator`, and the built-in ones."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,7 +11,7 @@ from megarl.trajectory import Prompt
 
 
 class Outcome(NamedTuple):
-    """How one drawn prompt fared."""
+    """The rewards that one prompt's responses got in a step, as a sampler or a generator is told them."""
 
     row: int | None  # its position among the training prompts; None for a generated one
     prompt: Prompt
@@ -19,39 +19,39 @@ class Outcome(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Built as `Sampler(prompts, **data.sampler_args)`."""
+    """Chooses which training rows each step uses. It is built as `Sampler(prompts, **data.sampler_args)`."""
 
     state: Any  # all that it must remember, as JSON data. A resumed run assigns it
 
     def choose(self, rows: range, count: int, random: np.random.Generator) -> ArrayLike:
-        """So many of these rows."""
+        """Return `count` row indices from the range `rows`."""
 
     def observe(self, results: Sequence[Outcome]) -> None:
-        """Called once for each step."""
+        """Learn from the outcomes of a step's prompts. This is called once for each step."""
 
 
 class Generator(Protocol):
-    """Built as `Generator(**data.generator_args)`."""
+    """Makes up new training problems as the run goes. It is built as `Generator(**data.generator_args)`."""
 
     state: Any
 
     def generate(self, count: int, random: np.random.Generator) -> Sequence[dict[str, Any]]:
-        """Up to so many rows, in a data file's columns. The files supply the rest."""
+        """Return up to `count` new rows, as dicts with a data file's columns. The data files supply the rest."""
 
     def observe(self, results: Sequence[Outcome]) -> None: ...
 
 
 class PassRate:
-    """Prefers rows that are solved about half of the time, since a group with equal rewards teaches nothing.
+    """A sampler that prefers rows solved about half of the time, since a group with equal rewards teaches nothing.
 
-    A row's weight is `floor` + 4p(1 - p), for a moving average p of its pass rate. An unseen row has the most.
+    A row's weight is `floor` + 4p(1 - p), for a moving average p of its pass rate. An unseen row has the highest.
     """
 
     def __init__(self, _prompts: Sequence[Prompt], threshold: float = 0.5, floor: float = 0.05, memory: float = 0.5):
         if not (floor > 0 and 0 <= memory < 1):
             raise ValueError("floor must be above 0, and memory from 0 to below 1")
         self._threshold, self._floor, self._memory = float(threshold), floor, memory
-        self.state: dict[str, float] = {}  # by row
+        self.state: dict[str, float] = {}  # each row's pass rate, by its index
 
     def choose(self, rows: range, count: int, random: np.random.Generator) -> ArrayLike:
         rates = np.full(len(rows), 0.5)
@@ -69,7 +69,7 @@ class PassRate:
 
 
 class HarderSums:
-    """Sums of two numbers up to `largest`, which doubles whenever a step's mean reward on them reaches `target`."""
+    """A generator of sums of two numbers up to `largest`, which doubles when a step's mean reward reaches `target`."""
 
     def __init__(self, largest: int = 20, target: float = 0.7, share: float = 0.5, system: str = "Answer briefly."):
         if not (largest >= 1 and 0 < share <= 1):
@@ -90,7 +90,9 @@ class HarderSums:
         ]
 
     def observe(self, results: Sequence[Outcome]) -> None:
-        current = [own.rewards for own in results if own.row is None and own.prompt.extra_info == self.state]
+        current = [
+            outcome.rewards for outcome in results if outcome.row is None and outcome.prompt.extra_info == self.state
+        ]
         if current and fmean(map(fmean, current)) >= self._target:
             self.state = {"largest": min(2 * self.state["largest"], 10**18)}
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from megarl.data.cells import as_text, parsed, structured
+from megarl.data.cells import as_text, parse_if_json, parse_json_cell
 from megarl.errors import InputError
 from megarl.trajectory import Messages
 
@@ -26,11 +26,15 @@ _LIST_END = re.compile(r"\}\s*\]")
 
 
 def as_messages(prompt: str | Messages) -> Messages:
+    """Return a prompt as a list of messages. Plain text becomes one user message."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def read_prompt(value: Any, column: str) -> str | Messages:
-    """Text, or messages, which a table may hold as JSON text. Raises InputError."""
+    """Read a cell as a prompt: plain text, or a list of messages, which may be stored as JSON text.
+
+    Messages are converted to OpenAI's form. Raises InputError, which names `column`.
+    """
     if isinstance(value, str):
         value = _messages_in(value, column)
     elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -45,7 +49,10 @@ def read_prompt(value: Any, column: str) -> str | Messages:
 
 
 def is_trained(message: dict[str, Any]) -> bool:
-    """Whether a message is the assistant's and has no mask of 0. Raises InputError."""
+    """Return whether SFT trains on a message: it is the assistant's, and has no mask such as `weight` set to 0.
+
+    Raises InputError for a mask that is neither 0 nor 1.
+    """
     if message["role"] != "assistant":
         return False
     masks = {key: message[key] for key in _MASKS if message.get(key) is not None}
@@ -56,14 +63,14 @@ def is_trained(message: dict[str, Any]) -> bool:
 
 
 def _messages_in(text: str, column: str) -> str | list[Any]:
-    """The text itself, unless all of it spells a list of messages. A question may well begin with JSON."""
+    """Parse a text if all of it is a list of messages, and otherwise return it: a question may begin with JSON."""
     surely = _OPENS_MESSAGES.match(text)
     if not surely and not _OPENS_OBJECTS.match(text):
         return text
     if not text.rstrip().endswith("]") and (not surely or _LIST_END.search(text)):
         return text
     try:
-        found = parsed(text, column)
+        found = parse_json_cell(text, column)
     except InputError:
         if surely:
             raise
@@ -81,6 +88,7 @@ def _has_text(message: dict[str, Any]) -> bool:
 
 
 def _message(given: Any, where: str) -> dict[str, Any]:
+    """Convert one message to OpenAI's form, with text as its content. `where` names it in errors."""
     if not isinstance(given, dict) or not _has_role(given):
         raise InputError(f"{where} must be an object with `role` and `content`")
     names = {} if "role" in given else {"from": "role", "value": "content"}  # ShareGPT's
@@ -90,12 +98,12 @@ def _message(given: Any, where: str) -> dict[str, Any]:
         raise InputError(f"{where} has the role {message['role']!r:.100}; use system, user, assistant or tool")
     message["role"] = _ROLES[role]
     if role == "function_call":  # LLaMA-Factory's turn with calls
-        calls = structured(message.get("content"), "function_call", "{", "[")
+        calls = parse_if_json(message.get("content"), "function_call", "{", "[")
         message |= {"content": "", "tool_calls": list(map(_as_call, calls if isinstance(calls, list) else [calls]))}
     elif message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form
-        message["tool_calls"] = [_as_call(structured(message.pop("function_call"), "function_call", "{"))]
+        message["tool_calls"] = [_as_call(parse_if_json(message.pop("function_call"), "function_call", "{"))]
     if message.get("tool_calls"):
-        message["tool_calls"] = _calls(structured(message["tool_calls"], "tool_calls", "["), where)
+        message["tool_calls"] = _calls(parse_if_json(message["tool_calls"], "tool_calls", "["), where)
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         message |= _from_parts(content, where)
@@ -107,7 +115,7 @@ def _message(given: Any, where: str) -> dict[str, Any]:
 
 
 def _from_parts(parts: list[dict[str, Any]], where: str) -> dict[str, str]:
-    """A message's `content`, and its `reasoning_content` if a part has that."""
+    """Join content parts into a message's `content`, and its `reasoning_content` if any part is reasoning."""
     texts, thoughts = [], []
     for part in parts:
         kind = str(part["type"])
@@ -127,7 +135,7 @@ def _as_call(function: Any) -> dict[str, Any]:
 
 
 def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """With arguments as objects. OpenAI gives them as JSON text, which a template would encode again."""
+    """Validate tool calls, and decode their arguments. OpenAI gives JSON text, which a template would encode again."""
     objects = isinstance(calls, list) and all(isinstance(call, dict) for call in calls)
     if not objects or not all(isinstance(call.get("function", call), dict) for call in calls):
         raise InputError(f"{where} must have a list of objects as its `tool_calls`")
@@ -141,7 +149,7 @@ def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
     text = function.get("arguments")
     if not isinstance(text, str):
         return function
-    arguments = structured(text.strip() or "{}", "arguments", "{")
+    arguments = parse_if_json(text.strip() or "{}", "arguments", "{")
     if not isinstance(arguments, dict):
         raise InputError(f"a tool call's `arguments` must be a JSON object, and are {text!r:.100}")
     return function | {"arguments": arguments}

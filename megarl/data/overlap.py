@@ -12,12 +12,13 @@ Keys = NDArray[np.uint64]
 
 
 def prompt_key(messages: Messages) -> int:
-    """Equal for prompts that differ only in their system message, or in the space around a message."""
+    """Return a 64-bit hash of a prompt that ignores its system message and the whitespace around each message."""
     texts = [(message.get("content") or "").strip() for message in messages if message["role"] != "system"]
     return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(errors="replace"), digest_size=8).digest())
 
 
 def overlap_warnings(train: Keys, val: Keys) -> Iterator[str]:
+    """Yield a warning if any validation prompt's hash is also among the training prompts' hashes."""
     if shared := int(np.isin(val, train).sum()):
         yield (
             f"Warning: {shared} of the {len(val)} prompts of data.val are also in data.train, "

@@ -1,4 +1,4 @@
-"""Prompts in one Arrow file, which is mapped and not read. A large one is kept for later runs."""
+"""Storing tokenised prompts in one Arrow file. A large table is memory-mapped, and cached on disk for later runs."""
 
 import array
 import bisect
@@ -24,14 +24,16 @@ from megarl.trajectory import Messages, Prompt
 _SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
 _UNUSED_FOR_S = 30 * 86400
 _SHOWN = 3
-Encode = Callable[[Prompt], Prompt]  # gives it its tokens
+Encode = Callable[[Prompt], Prompt]  # tokenises a prompt that was stored without tokens
 
 
 class Entry(NamedTuple):
+    """One prompt on its way into a `PromptTable`."""
+
     origin: str
-    prompt: Prompt  # it has no tokens if that is left until it is drawn
-    size: int  # its tokens, or else the most that it can have, or the least if that is over the limit
-    late: bool  # its tokens might have been left, so the digest holds its messages
+    prompt: Prompt  # without tokens if tokenising is deferred until it is drawn
+    size: int  # its token count; if not tokenised, an upper bound, or a lower bound that is over the limit
+    late: bool  # tokenising may be deferred, so the digest covers its messages and not its tokens
     stated: tuple[Any, dict[str, Any]] | None = None  # as `Row.stated`
 
 
@@ -40,34 +42,41 @@ Block = Sequence[Entry]
 
 @dataclass
 class SourceSummary:
-    """What became of the rows of one entry of `data.train` or `data.val`."""
+    """How many rows of one entry of `data.train` or `data.val` were kept and how many dropped."""
 
     reading: Reading
     kept: int = 0
-    dropped: int = 0  # as too long
+    dropped: int = 0  # rows that were dropped for being too long
     first_dropped: list[str] = field(default_factory=list)
     shortest_dropped: int = 0
-    dropped_unread: bool = False  # one was so long that only its beginning was tokenised
+    dropped_unread: bool = False  # a dropped row was so long that only its beginning was tokenised
 
 
 class PromptTable(Sequence[Prompt]):
+    """A read-only sequence of prompts in an Arrow file. A prompt stored without tokens is tokenised on access."""
+
     def __init__(self, source: pa.NativeFile, encode: Encode) -> None:
-        """Raises ArrowException if the file is not whole."""
+        """Open a file that `write_table` wrote. Raises ArrowException if the file is incomplete."""
         reader, self._encode = pa.ipc.open_file(source), encode
         *self._batches, last = (reader.get_batch(index) for index in range(reader.num_record_batches))
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
         self.longest: int  # no prompt has more tokens
         self.parts: list[SourceSummary]
-        self.digests: dict[str, str]  # of the rows, for a checkpoint to tell whether they have changed
-        self.keys: Keys  # of the prompts, to compare with another table's
+        self.digests: dict[str, str]  # hashes of the rows, so that a resumed run can tell whether they have changed
+        self.keys: Keys  # a hash of each prompt, to find those that another table has too
         self.parts, self._probe_prompts, self.longest, self.digests, self.keys = pickle.loads(last["fields"][0].as_py())
 
     @property
     def probe_prompts(self) -> list[Prompt]:
-        """For checks: the first of each data source and, of those tokenised, the shortest and the highest token's."""
+        """A few prompts for the start-up checks.
+
+        They are the first of each data source and, among those already tokenised, the shortest and the one with the
+        largest token id.
+        """
         return [self[index] for index in self._probe_prompts]
 
     def conversations(self) -> Iterator[Messages]:
+        """Yield every prompt's messages, without tokenising any."""
         return (pickle.loads(fields)[3] for batch in self._batches for fields in batch["fields"].to_pylist())
 
     def __len__(self) -> int:
@@ -79,16 +88,16 @@ class PromptTable(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if isinstance(index, slice):
-            return [self[own] for own in range(len(self))[index]]
+            return [self[row] for row in range(len(self))[index]]
         index = range(len(self))[index]
         number = bisect.bisect(self._starts, index) - 1
-        tokens, fields = (own[index - self._starts[number]].as_py() for own in self._batches[number].columns)
+        tokens, fields = (column[index - self._starts[number]].as_py() for column in self._batches[number].columns)
         prompt = Prompt(np.frombuffer(tokens, np.int32).copy(), *pickle.loads(fields))
         return prompt if tokens else self._encode(prompt)
 
 
 def write_table(sink: pa.NativeFile, parts: Iterable[tuple[Reading, Iterable[Block]]], limit: int) -> None:
-    """Prompts of over `limit` tokens are left out. The last batch is the summary."""
+    """Write prompts to an Arrow file, leaving out those of over `limit` tokens. The last batch holds the summary."""
     summary = _Summary()
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
         for reading, blocks in parts:
@@ -102,16 +111,20 @@ def write_table(sink: pa.NativeFile, parts: Iterable[tuple[Reading, Iterable[Blo
 
 
 def in_memory(write: Callable[[pa.NativeFile], None], encode: Encode) -> PromptTable:
+    """Build a `PromptTable` in memory, from the file that `write` writes."""
     write(sink := pa.BufferOutputStream())
     return PromptTable(pa.BufferReader(sink.getvalue()), encode)
 
 
 def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> PromptTable:
-    """Raises OSError if the cache cannot be written."""
+    """Open the cached table for `key`, first creating it with `write` if there is none.
+
+    Raises OSError if the cache cannot be written.
+    """
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl" / "prompts"
     file = folder / f"{key}.arrow"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder.stat().st_uid != os.geteuid():  # its files hold pickles
+    if folder.stat().st_uid != os.geteuid():  # the files hold pickles, so only our own are safe to load
         raise PermissionError(f"{folder} is another user's")
     with contextlib.suppress(OSError, pa.ArrowException):
         table = PromptTable(pa.memory_map(str(file)), encode)
@@ -133,28 +146,34 @@ def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> 
 
 
 class _Summary:
+    """Accumulates a table's counts, hashes and probe prompts while its rows are written."""
+
     def __init__(self) -> None:
         self.parts, self._count, self._longest, self._digest = list[SourceSummary](), 0, 0, hashlib.sha256()
         self._added_digest, self._keys = hashlib.sha256(), array.array("Q")
         self._firsts: dict[str, int] = {}
-        self._extremes: list[tuple[int, int]] = []  # each a measure, and minus the row that has it
+        # (score, -row) for the shortest prompt, and for the one with the largest token id.
+        self._extremes: list[tuple[int, int]] = []
 
     def add(self, block: Block, limit: int) -> list[Entry]:
+        """Count a block of entries into the latest source, and return those of at most `limit` tokens."""
         part, kept = self.parts[-1], list[Entry]()
         for entry in block:
             origin, prompt, size, late, stated = entry
             if size > limit:
                 part.dropped, part.shortest_dropped = part.dropped + 1, min(part.shortest_dropped or size, size)
                 part.dropped_unread |= not len(prompt.tokens)
-                part.first_dropped += [origin] * (len(part.first_dropped) < _SHOWN)
+                if len(part.first_dropped) < _SHOWN:
+                    part.first_dropped.append(origin)
                 continue
             self._firsts.setdefault(prompt.data_source, self._count + len(kept))
             content = repr(prompt.messages).encode() if late else prompt.tokens.tobytes()
-            told = prompt.ground_truth, prompt.extra_info
-            content += repr((prompt.data_source, *(stated or told))).encode()
-            self._digest.update(len(content).to_bytes(8) + content)  # checkpoints hold it, so it cannot change
+            scorer_inputs = prompt.ground_truth, prompt.extra_info
+            content += repr((prompt.data_source, *(stated or scorer_inputs))).encode()
+            # Checkpoints store this digest, so its formula must not change.
+            self._digest.update(len(content).to_bytes(8) + content)
             if stated:
-                self._added_digest.update(repr(told).encode())
+                self._added_digest.update(repr(scorer_inputs).encode())
             self._keys.append(prompt_key(prompt.messages))
             kept.append(entry)
         for row, (_, prompt, size, _, _) in enumerate(kept, self._count):

@@ -1,4 +1,4 @@
-"""`data.prompt_template`: a prompt with `{column}` where a row's values go."""
+"""Filling `data.prompt_template`, a prompt with `{column}` wherever a row's value goes."""
 
 import functools
 import re
@@ -13,18 +13,23 @@ _ADVICE = "name a column as {question}, and write a literal brace twice"
 
 
 class _Piece(NamedTuple):
+    """One stretch of a template: literal text, and the column whose value follows it, if any."""
+
     text: str  # what comes before the value
     column: str | None
     keys: tuple[str, ...] = ()  # into a list or an object, as in {choices[0]}
 
 
 def columns_in(template: str) -> list[str]:
-    """Raises InputError for a template that cannot be read."""
+    """Return the column names that a template uses. Raises InputError if the template cannot be parsed."""
     return [piece.column for piece in _pieces(template) if piece.column]
 
 
 def fill(template: str, values: dict[str, Any], as_text: Callable[[str, Any], str]) -> str:
-    """`values` are by the template's names, and `as_text` writes one of them. Raises InputError."""
+    """Return the template with one row's values filled in. Raises InputError.
+
+    `values` is keyed by the names in the template, and `as_text` converts a column's value to text.
+    """
     parts, size = [], 0
     for text, column, keys in _pieces(template):
         parts.append(text)

@@ -1,4 +1,4 @@
-"""What became of a file's rows as they were read, and what the user is told of it."""
+"""Counting a data source's good and bad rows as they are read, and the notices that tell the user about them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,17 +11,19 @@ from megarl.data.files.readers import read_records
 from megarl.errors import InputError, WholeFileError
 
 _SHOWN = 3
-_HOPELESS = 100  # a file that opens with so many bad rows has the wrong columns, and is not read to its end
+_MAX_OPENING_BAD_ROWS = 100  # a file that opens with so many bad rows has the wrong columns, and is not read to its end
 
 
-class _Read(Protocol):
+class _InterpretedRow(Protocol):
+    """What `Reading` needs from an interpreted row, whether for RL or for SFT."""
+
     @property
     def unused(self) -> tuple[str, ...]: ...
     @property
     def remark(self) -> str | None: ...
 
 
-ReadRow = TypeVar("ReadRow", bound=_Read)
+ReadRow = TypeVar("ReadRow", bound=_InterpretedRow)
 
 
 @dataclass
@@ -33,12 +35,15 @@ class Reading:
     bad: int = 0
     first_bad: list[str] = field(default_factory=list)
     unused: dict[str, None] = field(default_factory=dict)  # the columns' names, in order
-    remarks: Counter[str] = field(default_factory=Counter)  # how many rows each holds for
+    remarks: Counter[str] = field(default_factory=Counter)  # the number of rows that each remark applies to
 
     def rows(
         self, files: Sequence[Path], columns: Columns, interpret: Callable[[str, Record], ReadRow]
     ) -> Iterator[ReadRow]:
-        """The good rows. Some of the files may be empty, as shards can be. Call `check` afterwards."""
+        """Yield the files' good rows, each converted by `interpret`, and count the bad ones. Call `check` afterwards.
+
+        Some of the files may be empty, as shards can be.
+        """
         for file in files:
             for origin, record in read_records(file, columns, self._count_bad):
                 try:
@@ -58,12 +63,12 @@ class Reading:
             raise InputError(f"the data file {files[0]} has no rows")
 
     def reject(self, error: InputError) -> None:
-        """Count as bad a row that was read, and then failed."""
+        """Count a row as bad that was read as good but failed a later step, such as tokenising."""
         self.good -= 1
         self._count_bad(error)
 
     def check(self) -> None:
-        """Raises InputError if a row was bad and `data.bad_rows` is `refuse`, or if every row was bad."""
+        """Raise InputError if every row was bad, or if any was and `data.bad_rows` is `refuse`."""
         if self.bad and not self.good:
             raise InputError(self.first_bad[0] + (f"\nAll {self.bad} rows are bad." if self.bad > 1 else ""))
         if self.bad and not self.drops_bad_rows:
@@ -75,8 +80,8 @@ class Reading:
         self.bad += 1
         if len(self.first_bad) < _SHOWN:
             self.first_bad.append(str(error))
-        if self.bad == _HOPELESS and not self.good and not self.drops_bad_rows:
-            raise InputError(f"{self.first_bad[0]}\nThe first {_HOPELESS} rows are all bad.")
+        if self.bad == _MAX_OPENING_BAD_ROWS and not self.good and not self.drops_bad_rows:
+            raise InputError(f"{self.first_bad[0]}\nThe first {_MAX_OPENING_BAD_ROWS} rows are all bad.")
 
 
 def unused_columns(readings: Iterable[Reading]) -> list[str]:
@@ -84,7 +89,7 @@ def unused_columns(readings: Iterable[Reading]) -> list[str]:
 
 
 def notices(key: str, readings: Sequence[Reading], fate_of_unused: str) -> Iterator[str]:
-    """What the start of a run says about `data.train` or `data.val`."""
+    """Yield the start-up notices about `data.train` or `data.val`: dropped rows, unused columns, and remarks."""
     if bad := sum(reading.bad for reading in readings):
         first = [fault for reading in readings for fault in reading.first_bad]
         yield dropped_notice(key, bad, sum(reading.good for reading in readings), "data.bad_rows=drop", first)

@@ -1,4 +1,4 @@
-"""A prompt from a row's columns: an instruction with its input, a question with its context or choices, a history."""
+"""Building a prompt from a row's columns: an instruction and input, a question with context or choices, a history."""
 
 import contextlib
 import json
@@ -6,8 +6,8 @@ import re
 import string
 from typing import Any, NamedTuple
 
-from megarl.data.cells import as_text, structured
-from megarl.data.files.columns import VISUAL, Meanings, Record, plain_name
+from megarl.data.cells import as_text, parse_if_json
+from megarl.data.files.columns import VISUAL, ColumnMeanings, Record, plain_name
 from megarl.data.messages import NO_VISION, as_messages, read_prompt
 from megarl.data.prompt_template import fill
 from megarl.errors import InputError, WholeFileError
@@ -15,27 +15,34 @@ from megarl.trajectory import Messages
 
 Choices = dict[str, str]  # texts by label
 TRUTH_IN_PROMPT = "data.prompt_template writes the answer into the prompt. For a literal brace, write it twice"
-_ANSWERS = ("ground_truth", "answer", "reference", "response")  # the meanings of columns that hold one
+_ANSWERS = ("ground_truth", "answer", "reference", "response")  # the meanings of the columns that hold an answer
 _CHOICE_LISTS = ("choices", "options", "endings")
 _LABEL = re.compile(r"\(?(?:[A-Za-z]|\d{1,2})\)?")
 _LABELLED_TEXT = re.compile(r"\s*\(?[Aa1] ?[.):].*(?<!\w)[Bb2] ?[.):]", re.DOTALL)
 _PARTS = frozenset(("input", "context", "choices", "history", "system", *VISUAL))
 
 
-class Asked(NamedTuple):
+class BuiltPrompt(NamedTuple):
+    """A prompt that was built from a row, with the multiple-choice options that it shows, if any."""
+
     prompt: str | Messages
     choices: Choices | None = None
     unused: tuple[str, ...] = ()  # meanings whose values had no place in the prompt
 
 
-def ask(record: Record, fields: Record, meanings: Meanings, template: str | None, source: str) -> Asked:
-    """`fields` are the record's values by meaning, and `source` is the one that holds the prompt, without a template.
+def build_prompt(
+    record: Record, fields: Record, meanings: ColumnMeanings, template: str | None, source: str
+) -> BuiltPrompt:
+    """Build a row's prompt, from the template or from its prompt, context, choices, history and system columns.
 
-    Raises InputError.
+    `fields` are the record's values by meaning, and `source` is the meaning that holds the prompt when there is no
+    template. Raises InputError.
     """
-    prompt, choices = _filled(template, record, meanings) if template else (read_prompt(fields[source], source), None)
+    prompt, choices = (
+        _fill_template(template, record, meanings) if template else (read_prompt(fields[source], source), None)
+    )
     if _PARTS.isdisjoint(fields):
-        return Asked(prompt, choices)
+        return BuiltPrompt(prompt, choices)
     if any(fields.get(column) not in (None, [], "", "[]") for column in VISUAL):
         raise InputError(NO_VISION)
     in_template = {meanings.of[name][0] for name in meanings.in_template.values() if name in meanings.of}
@@ -52,21 +59,21 @@ def ask(record: Record, fields: Record, meanings: Meanings, template: str | None
             del parts["history"]
     if isinstance(parts.get("system"), str) and as_messages(prompt)[0]["role"] != "system":
         prompt = [{"role": "system", "content": parts.pop("system")}, *as_messages(prompt)]
-    return Asked(prompt, choices, (*doubtful, *(name for name in parts if name not in VISUAL)))
+    return BuiltPrompt(prompt, choices, (*doubtful, *(name for name in parts if name not in VISUAL)))
 
 
 def answer_texts(value: Any) -> Any:
-    """SQuAD's `answers` hold the accepted texts beside their positions."""
+    """Return the list of accepted texts from a SQuAD `answers` value. Any other value is returned unchanged."""
     return value["text"] if isinstance(value, dict) and isinstance(value.get("text"), list) else value
 
 
-def writes_the_answer(meanings: Meanings) -> bool:
-    """Whether `data.prompt_template` names the column of the ground truth or the response."""
+def writes_the_answer(meanings: ColumnMeanings) -> bool:
+    """Return whether `data.prompt_template` uses the column of the ground truth or the response."""
     return not set(meanings.in_template.values()).isdisjoint(meanings.columns_for(*_ANSWERS))
 
 
 def check_counts_from_zero(answer: Any, choices: Choices) -> None:
-    """An index is counted from 0, as in MMLU. Raises WholeFileError for one that shows a file to count from 1."""
+    """Raise WholeFileError if an answer's index shows that the file counts choices from 1. MMLU counts from 0."""
     if (text := as_text(answer)) == str(len(choices)) and text not in (*choices, *choices.values()):
         raise WholeFileError(
             f"the answer is {text}, of {text} choices, so the file seems to count them from 1; "
@@ -75,14 +82,20 @@ def check_counts_from_zero(answer: Any, choices: Choices) -> None:
 
 
 def _picks_one(fields: Record) -> bool:
-    """Whether the answer shows columns `A`, `B`, ... to be choices. They might as well be the numbers of a sum."""
+    """Return whether the answer names one of the columns `A`, `B`, ..., which shows them to be choices.
+
+    Otherwise they might as well be the numbers of a sum.
+    """
     answer = as_text(next((fields[name] for name in _ANSWERS if name in fields), None)).strip()
     choices = fields.get("choices", {})
     return answer.strip("().").upper() in choices or (answer in choices.values() and not re.match(r"\W*\d", answer))
 
 
 def _question(text: str, parts: Record) -> tuple[str, Choices | None]:
-    """The parts that are written are taken out of `parts`."""
+    """Add the context, input and choices to a question's text, and return it with the choices.
+
+    Each part that is written is removed from `parts`.
+    """
     if context := _paragraphs(parts.get("context")):
         text = f"{context}\n\n{text}"
         del parts["context"]
@@ -94,7 +107,9 @@ def _question(text: str, parts: Record) -> tuple[str, Choices | None]:
     if (choices := _choices(given)) is None:
         return text, None
     del parts["choices"]
-    listed = all(re.search(rf"\b{re.escape(label)}[.):]\s*{re.escape(own)}", text) for label, own in choices.items())
+    listed = all(
+        re.search(rf"\b{re.escape(label)}[.):]\s*{re.escape(choice)}", text) for label, choice in choices.items()
+    )
     return text if listed else f"{text}\n\n{_lines(choices)}", choices
 
 
@@ -105,8 +120,11 @@ def _paragraphs(value: Any) -> str | None:
 
 
 def _choices(given: Any) -> Choices | None:
-    """From a list of texts, an object of texts by label, or ARC's object of two lists. None for anything else."""
-    given = structured(given, "choices", "{", "[")
+    """Parse multiple-choice options into texts by label, or return None if `given` is not such options.
+
+    It may be a list of texts, an object of texts by label, or ARC's object of two lists.
+    """
+    given = parse_if_json(given, "choices", "{", "[")
     if isinstance(given, dict) and isinstance(given.get("text"), list) and isinstance(given.get("label"), list):
         labels, texts = given["label"], given["text"]
     elif isinstance(given, dict):
@@ -121,9 +139,9 @@ def _choices(given: Any) -> Choices | None:
     if not all(_LABEL.fullmatch(as_text(label)) for label in labels):
         return None
     choices = dict(zip(map(as_text, labels), map(as_text, texts), strict=True))
-    own_labels = {label: re.match(rf"\(?{re.escape(label)}[.):]\s*", text) for label, text in choices.items()}
-    if all(own_labels.values()):  # as in AQuA: "A)21"
-        return {label: choices[label][found.end() :] for label, found in own_labels.items() if found}
+    label_prefixes = {label: re.match(rf"\(?{re.escape(label)}[.):]\s*", text) for label, text in choices.items()}
+    if all(label_prefixes.values()):  # as in AQuA: "A)21"
+        return {label: choices[label][found.end() :] for label, found in label_prefixes.items() if found}
     return choices
 
 
@@ -132,9 +150,12 @@ def _lines(choices: Choices) -> str:
 
 
 def _history(given: Any) -> Messages | None:
-    """Earlier turns, as messages or as LLaMA-Factory's pairs. None for anything else, such as a patient's history."""
+    """Parse earlier turns, given as messages or as LLaMA-Factory's pairs.
+
+    Returns None for any other value, since a column called `history` may also hold a patient's history.
+    """
     with contextlib.suppress(InputError):  # text may open with a bracket
-        given = structured(given, "history", "[")
+        given = parse_if_json(given, "history", "[")
     if not isinstance(given, list):
         return None
     if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in given):
@@ -145,7 +166,7 @@ def _history(given: Any) -> Messages | None:
     return as_messages(read_prompt(given, "history"))
 
 
-def _filled(template: str, record: Record, meanings: Meanings) -> tuple[str, Choices | None]:
+def _fill_template(template: str, record: Record, meanings: ColumnMeanings) -> tuple[str, Choices | None]:
     values = {name: record[column] for name, column in meanings.in_template.items()}
     text = fill(template, values, _as_written)
     if all(map(_is_blank, values.values())):
@@ -154,7 +175,10 @@ def _filled(template: str, record: Record, meanings: Meanings) -> tuple[str, Cho
 
 
 def _shown_choices(template: str, column: str, value: Any) -> Choices | None:
-    """The choices that a template writes: as `{choices}`, or one by one after labels, as in `A) {endings[0]}`."""
+    """Return the choices that a template shows for a column, or None if it shows none.
+
+    A template shows them as `{choices}`, or one by one after labels, as in `A) {endings[0]}`.
+    """
     if f"{{{column}}}" in template:
         return _choices(value) if plain_name(column) in _CHOICE_LISTS else None
     found = re.findall(rf"(?<!\w)(\w)[.):] *\{{{re.escape(column)}\[(\d+)]}}", template)
@@ -163,6 +187,7 @@ def _shown_choices(template: str, column: str, value: Any) -> Choices | None:
 
 
 def _as_written(column: str, value: Any) -> str:
+    """Return a column's value as the text that goes into a prompt."""
     if plain_name(column) in _CHOICE_LISTS and (choices := _choices(value)):
         return _lines(choices)
     if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "content"} <= value[0].keys():

@@ -1,4 +1,4 @@
-"""The endless, seeded order of training prompts: files mixed by weight, a sampler's rows, a generator's problems."""
+"""The endless, seeded stream of training prompts: files mixed by weight, a sampler's rows, a generator's problems."""
 
 import contextlib
 import itertools
@@ -22,14 +22,14 @@ _Source = int | dict[str, Any]  # a row's position, or a generated record
 
 
 class _Epochs:
-    """Each visits every row once."""
+    """An endless order over a range of rows, in which each epoch visits every row once, shuffled if asked."""
 
     def __init__(self, rows: range, seed: int, shuffle: bool, salt: int = 0) -> None:
         self._rows, self._seed, self._shuffle, self._salt = rows, seed, shuffle, salt
         self._epoch, self.drawn = -1, 0
 
     def draw(self, count: int) -> list[int]:
-        """A draw may span epochs, so no row is ever left over."""
+        """Return the next `count` rows. A draw may span epochs, so no row is ever left over."""
         self.drawn += count
         return [self.row(number) for number in range(self.drawn - count, self.drawn)]
 
@@ -42,7 +42,10 @@ class _Epochs:
 
 
 class PromptStream(Generic[P]):
-    """`sizes` counts each file's prompts. `make` turns a generated record into a prompt, or None if it is too long."""
+    """Supplies each step's prompts in a seeded order that a checkpoint can resume. Every draw has a running number.
+
+    `sizes` counts each file's prompts. `make` turns a generated record into a prompt, or None if it is too long.
+    """
 
     def __init__(
         self,
@@ -53,23 +56,26 @@ class PromptStream(Generic[P]):
         make: Callable[[dict[str, Any]], P | None] = lambda _: None,
     ) -> None:
         self.drawn, self.untrained = 0, set[int]()  # the draw numbers below `drawn` that no step has used up
-        self._prompts, self._seed, self._again = prompts, seed, deque[int]()
+        self._prompts, self._seed, self._to_repeat = prompts, seed, deque[int]()
         self._unmixed = _Epochs(range(len(prompts)), seed, config.shuffle)  # for a draw whose source is not recorded
         edges = [0, *itertools.accumulate(sizes if config.weights else [len(prompts)])]
         self._parts = [range(start, stop) for start, stop in itertools.pairwise(edges)]
         self._shares = np.array(config.weights or [1.0]) / sum(config.weights or [1.0])
         self._orders = [_Epochs(rows, seed, config.shuffle, salt=i) for i, rows in enumerate(self._parts)]
-        self._credit = np.zeros(len(self._parts))  # draws that each part is owed
+        self._credit = np.zeros(len(self._parts))  # the draws that each file is owed under `data.weights`
         self._config, self._make = config, make
-        self._sources: dict[int, _Source] = {}  # of the untrained draws
+        self._sources: dict[int, _Source] = {}  # the row or generated record behind each untrained draw
         self._sampler: Sampler | None = _build("sampler", config.sampler, SAMPLERS, config.sampler_args, prompts)
         self._generator: Generator | None = _build("generator", config.generator, GENERATORS, config.generator_args)
 
     def resume(self, drawn: int, untrained: Iterable[int], state: Mapping[str, Any]) -> None:
-        """What the recipe has since added or changed starts afresh."""
+        """Restore the stream from a checkpoint. The draws in `untrained` are handed out again first.
+
+        A mixture, sampler or generator that the recipe has since added or changed starts afresh.
+        """
         self.drawn, self.untrained = drawn, set(untrained)
-        self._again = deque(sorted(self.untrained))
-        state = json.loads(json.dumps(state))  # a plug-in may change its part in place
+        self._to_repeat = deque(sorted(self.untrained))
+        state = json.loads(json.dumps(state))  # a copy, since a plug-in may change its part in place
         positions = state.get("positions", [drawn])
         if len(positions) == len(self._parts):
             self._credit += state.get("credit", 0)
@@ -81,17 +87,18 @@ class PromptStream(Generic[P]):
                 plugin.state = state[self._label(key)]
 
     def state(self) -> dict[str, Any]:
+        """Return the mixture's, the sampler's and the generator's state as JSON data, for a checkpoint."""
         if self._config.weights is None and not self._plugins():
             return {}
         sources = {str(number): source for number, source in self._sources.items()}
-        own = {"positions": [o.drawn for o in self._orders], "credit": self._credit.tolist(), "sources": sources}
+        mixture = {"positions": [o.drawn for o in self._orders], "credit": self._credit.tolist(), "sources": sources}
         plugins = {self._label(key): getattr(plugin, "state", None) for key, plugin in self._plugins()}
-        copy: dict[str, Any] = _as_json(own | plugins, "the `state` of data.sampler and data.generator")
+        copy: dict[str, Any] = _as_json(mixture | plugins, "the `state` of data.sampler and data.generator")
         return copy
 
     def draw(self, count: int) -> dict[int, P]:
-        """The next prompts by draw number, beginning with any that an earlier attempt drew and did not train on."""
-        numbers = [self._again.popleft() for _ in range(min(count, len(self._again)))]
+        """Return the next `count` prompts by draw number, beginning with any that a resumed run had not trained on."""
+        numbers = [self._to_repeat.popleft() for _ in range(min(count, len(self._to_repeat)))]
         new = range(self.drawn, self.drawn + count - len(numbers))
         self.drawn = new.stop
         self.untrained.update(new)
@@ -99,16 +106,19 @@ class PromptStream(Generic[P]):
         return {number: self._prompt(number) for number in (*numbers, *new)}
 
     def observe(self, trajectories: Iterable[Trajectory]) -> None:
-        """Before their draws are used up."""
+        """Tell the sampler and the generator the rewards of a step's prompts. Call this before `use_up`."""
+        if not self._plugins():
+            return
         results = []
-        for group in by_group(t for t in trajectories if t.reward is not None) if self._plugins() else ():
+        for group in by_group(t for t in trajectories if t.reward is not None):
             source, rewards = self._sources.get(group[0].group), [t.reward or 0.0 for t in group]
             results.append(Outcome(source if isinstance(source, int) else None, group[0].prompt, rewards))
         for key, plugin in self._plugins():
-            with _blaming(key):
+            with _reporting_errors_of(key):
                 plugin.observe(results)
 
     def use_up(self, numbers: Iterable[int]) -> None:
+        """Mark these draws as consumed, so that a resumed run does not repeat them."""
         self.untrained.difference_update(numbers)
         self._sources = {number: source for number, source in self._sources.items() if number in self.untrained}
 
@@ -128,15 +138,16 @@ class PromptStream(Generic[P]):
         return self._prompts[self._unmixed.row(number)] if made is None else made
 
     def _next_part(self) -> int:
-        """The one most behind its share, so that every step has the mixture's proportions."""
+        """Return the index of the file furthest behind its weight, so that every step keeps the mixture."""
         self._credit += self._shares
-        self._credit[part := int(self._credit.argmax())] -= 1
+        part = int(self._credit.argmax())
+        self._credit[part] -= 1
         return part
 
     def _rows(self, part: int, count: int, random: np.random.Generator) -> list[int]:
         if self._sampler is None:
             return self._orders[part].draw(count)
-        with _blaming("sampler"):
+        with _reporting_errors_of("sampler"):
             rows = list(map(operator.index, np.asarray(self._sampler.choose(self._parts[part], count, random))))
         if len(rows) != count or any(row not in self._parts[part] for row in rows):
             raise InputError(f"data.sampler was asked for {count} of {self._parts[part]}, and chose {rows!r:.200}")
@@ -145,14 +156,17 @@ class PromptStream(Generic[P]):
     def _generated(self, count: int, random: np.random.Generator) -> list[dict[str, Any]]:
         if self._generator is None or not count:
             return []
-        with _blaming("generator"):
+        with _reporting_errors_of("generator"):
             records = list(self._generator.generate(count, random))
         if len(records) > count or not all(isinstance(record, dict) for record in records):
             raise InputError(f"data.generator was asked for up to {count} rows as dicts, and gave {records!r:.200}")
         return [record for record in _as_json(records, "the rows of data.generator") if self._make(record) is not None]
 
     def _label(self, key: str) -> str:
-        """With the class's name, so that another does not get its state."""
+        """Return the checkpoint key for a plug-in's state.
+
+        It has the class's name, so another class does not get it.
+        """
         return f"{key} {getattr(self._config, key).rpartition(':')[2]}"
 
     def _plugins(self) -> list[tuple[str, Sampler | Generator]]:
@@ -177,7 +191,8 @@ def _build(
 
 
 @contextlib.contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _reporting_errors_of(key: str) -> Iterator[None]:
+    """Turn an exception from the user's sampler or generator into a RunError that names its recipe key."""
     try:
         yield
     except Exception:
@@ -185,7 +200,10 @@ def _blaming(key: str) -> Iterator[None]:
 
 
 def _as_json(value: Any, what: str) -> Any:
-    """As a checkpoint would give it back, so that a resumed run sees the same."""
+    """Return a value after a round trip through JSON, so that a run sees the same before and after a resume.
+
+    Raises InputError, which names `what`, if the value is not JSON data.
+    """
 
     def plain(item: Any) -> Any:
         if isinstance(item, np.generic | np.ndarray):
@@ -195,8 +213,9 @@ def _as_json(value: Any, what: str) -> Any:
     def check_keys(item: Any) -> None:
         if isinstance(item, dict) and (other := [key for key in item if not isinstance(key, str)]):
             raise TypeError(f"the key {other[0]!r} would come back as text; make it one")
-        for member in item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ():
-            check_keys(member)
+        if isinstance(item, dict | list | tuple):
+            for member in item.values() if isinstance(item, dict) else item:
+                check_keys(member)
 
     try:
         check_keys(value)

@@ -26,9 +26,9 @@ from megarl.errors import InputError, located
 from megarl.trajectory import Ints, Messages, Prompt, before_answer, prefill_of
 from megarl.weights.files.folder import TokenizerChanges
 
-_HIDDEN = f"x{secrets.token_hex(8)}y"  # a template that quotes or trims text leaves this as it is
+_HIDDEN = f"x{secrets.token_hex(8)}y"  # a placeholder that survives a template's quoting and trimming
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one, as when an emoji is cut in two
-_ADDED_TOKENS = 4  # that a tokenizer may put around a text: its start and end marks, and a leading space
+_ADDED_TOKENS = 4  # the most that a tokenizer puts around a text: its start and end tokens, and a leading space
 _PIECE_CHARS = 1 << 16
 _TOKENS_OF_A_CUT = 64  # more than cutting a text in the middle of a word or a tag can add
 _AWKWARD_TEXT = 'a "b" <c> & \\ \N{EURO SIGN}\n\td'
@@ -38,42 +38,48 @@ _TOKENIZER_FILES = ("token", "vocab", "merges", "tekken", "special_tokens", "add
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template: renders messages, tokenises them, and decodes what the model generates."""
+
     def __init__(self, folder: Path, template_args: Mapping[str, Any], template_file: str | None = None) -> None:
-        """`template_file` holds a chat template to use in place of the folder's. Raises InputError."""
-        self._own_template = None if template_file is None else read_template(Path(template_file))
+        """Load the tokenizer in `folder`. `template_file` replaces its chat template. Raises InputError."""
+        self._custom_template = None if template_file is None else read_template(Path(template_file))
         self._tokenizer, self._class_misreads = load_tokenizer(folder)
-        if self._own_template is not None:
-            self._tokenizer.chat_template = self._own_template
+        if self._custom_template is not None:
+            self._tokenizer.chat_template = self._custom_template
         self._folder, self._template_args = folder, template_args
         self.size = len(self._tokenizer)
-        self._frames: dict[tuple[Any, ...], int | None] = {}
+        self._template_overheads: dict[tuple[Any, ...], int | None] = {}
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         if template_file is not None and not self.turns.template.probe([{"role": "user", "content": "?"}], True):
             opened = [{"role": "system", "content": "?"}, {"role": "user", "content": "?"}]
-            self.render(f"model.chat_template={template_file}", opened, True)  # raises, unless it needs that opening
+            # Raises the template's error, unless the template merely needs a system message.
+            self.render(f"model.chat_template={template_file}", opened, True)
 
     @cached_property
     def turns(self) -> TurnFormat:
-        """Only for a model with a chat template."""
+        """The format of the assistant's turns. Use this only if the model has a chat template."""
         template, eos = ChatTemplate(self._tokenizer, self._template_args), self._tokenizer.eos_token or ""
         return TurnFormat(template, find_endings(template, self._added_tokens_in, eos), eos)
 
     def end_tokens(self, with_calls: bool) -> set[int]:
-        """The tokenizer's EOS, and the tokens with which the chat template ends an answer or, if asked, a tool call."""
+        """Return the ids of the tokens that end generation: EOS, and those with which the template ends an answer.
+
+        `with_calls` adds those that end a tool call.
+        """
         texts = [*_CALL_ENDS] if with_calls else []
         if self.templated:
             texts += self.turns.endings.of_answers + (self.turns.endings.of_calls if with_calls else ())
         return {token for token in (self._tokenizer.eos_token_id, *map(self.token, texts)) if token is not None}
 
     def changes(self) -> TokenizerChanges:
-        """What an export must say for another program to read and stop as this tokenizer does."""
+        """Return what an exported model's files must change so that other programs tokenise and stop as megarl does."""
         special = {name: str(token) for name, token in self._tokenizer.special_tokens_map.items()}
         ends = tuple(sorted(self.end_tokens(with_calls=True)))
-        return TokenizerChanges(ends, self._own_template, special if self._class_misreads else None)
+        return TokenizerChanges(ends, self._custom_template, special if self._class_misreads else None)
 
     def has_the_vocabulary_of(self, folder: Path) -> bool:
-        """Whether each of these tokens has the same id in another model's tokenizer."""
+        """Return whether every token of this tokenizer has the same id in the tokenizer in `folder`."""
         return bool(self._tokenizer.get_vocab().items() <= Tokenizer(folder, {})._tokenizer.get_vocab().items())
 
     @property
@@ -85,18 +91,20 @@ class Tokenizer:
         return str(self._tokenizer.chat_template or "")
 
     def token(self, text: str) -> int | None:
-        """The id of a token such as `<|call|>`, if the model has it."""
+        """Return the id of an added token such as `<|call|>`, or None if the model lacks it."""
         found: int | None = self._tokenizer.get_added_vocab().get(text)
         return found
 
     def prompts(self, rows: Sequence[Row], tools: Tools = ()) -> list[Prompt]:
+        """Render and tokenise rows, and return their prompts."""
         return self.encoded(rows, self.rendered(rows, tools))
 
     def rendered(self, rows: Sequence[Row], tools: Tools = ()) -> list[str]:
-        """Rows that name a loop are offered the tools."""
+        """Return each row's prompt as text. Only rows that name an agent loop are offered the tools."""
         chats = [as_messages(row.prompt) for row in rows]
         if self.templated and rows and not tools and all(chat[-1]["role"] != "assistant" for chat in chats):
-            with contextlib.suppress(InputError):  # one by one, the row that fails is named
+            # On an error, fall back to one row at a time, which names the row that fails.
+            with contextlib.suppress(InputError):
                 texts = self.turns.template.render_prompts(chats)
                 if not any(not text.isascii() and _SURROGATE.search(text) for text in texts):
                     return texts
@@ -105,14 +113,14 @@ class Tokenizer:
         ]
 
     def prompt_text(self, origin: str, messages: Messages, tools: Tools = ()) -> str:
-        """The text that the model continues. A last message of the assistant's is left open."""
+        """Render the prompt that the model continues. A last assistant message is left open, as a prefill."""
         with located(origin):
             if self.templated:
                 return _whole_characters(self.turns.prompt(messages, tools))
             return _whole_characters(_plain(before_answer(messages)) + (prefill_of(messages) or ""))
 
     def written_turn(self, origin: str, history: Messages, message: dict[str, Any], tools: Tools = ()) -> WrittenTurn:
-        """An assistant's message as the model should generate it, after what it then reads."""
+        """Render an assistant's message as an SFT target, together with the context that the model reads before it."""
         with located(origin):
             if self.templated:
                 turn = self.turns.written(history, message, tools)
@@ -122,7 +130,10 @@ class Tokenizer:
             return WrittenTurn(*map(_whole_characters, turn))
 
     def turn_text(self, context: Ints, tokens: Ints, prefill: str | None = None) -> str:
-        """A generated turn with its special tokens, from where it began: the prompt may hold its first part."""
+        """Decode a generated turn with its special tokens, including any start of it that was in the prompt.
+
+        That start is a prefill or an opening `<think>`. `context` is the prompt's tokens.
+        """
         end = self.decode(context[-_TAIL_TOKENS:], special=True)
         if self.templated:
             begun = self.turns.begun(end, prefill)
@@ -135,12 +146,13 @@ class Tokenizer:
         return begun + joined[len(os.path.commonprefix([end, joined])) :]  # noqa: RUF071  (they are not paths)
 
     def answer_and_reasoning(self, turn: str) -> tuple[str, str]:
-        """Both parts of `turn_text`, as a reader would be shown them."""
-        said, thought = split_reasoning(turn, self.turns.marks if self.templated else THINK)
-        answer = self.without_markup(said)
-        return answer.lstrip() if said != turn else answer, self._special.sub("", thought)
+        """Split a turn's text, from `turn_text`, into its answer and its reasoning, both without special tokens."""
+        without_reasoning, thought = split_reasoning(turn, self.turns.marks if self.templated else THINK)
+        answer = self.without_markup(without_reasoning)
+        return answer.lstrip() if without_reasoning != turn else answer, self._special.sub("", thought)
 
     def encoded(self, rows: Sequence[Row], texts: list[str]) -> list[Prompt]:
+        """Tokenise the rows' rendered `texts`, and return their prompts. Raises InputError if one has no tokens."""
         prompts = []
         for row, ids in zip(rows, self._encode_many(texts), strict=True):
             if not ids:
@@ -149,36 +161,47 @@ class Tokenizer:
         return prompts
 
     def tokens_past(self, text: str, limit: int) -> int | None:
-        """A number of tokens over `limit` that a very long text has at least. None if it has to be tokenised to tell.
+        """Cheaply detect a text that is far over `limit` tokens, and return a lower bound on its token count.
 
-        Tokenising takes 200 bytes for each character, so this goes a piece at a time, and stops at the limit.
+        Returns None if the text must be tokenised in full to tell. Tokenising takes 200 bytes for each character, so
+        this goes a piece at a time, and stops at the limit.
         """
+        if len(text) <= _PIECE_CHARS:
+            return None
         count = 0
-        for start in range(0, len(text), _PIECE_CHARS) if len(text) > _PIECE_CHARS else ():
+        for start in range(0, len(text), _PIECE_CHARS):
             count += len(self._encode(text[start : start + _PIECE_CHARS])["input_ids"]) - _TOKENS_OF_A_CUT
             if count > limit:
                 return count
         return None
 
     def most_tokens(self, row: Row, tools: Tools = ()) -> int | None:
-        """A bound that costs no rendering or tokenising, if there is one: each token takes a byte or more."""
+        """Return an upper bound on a row's prompt tokens without rendering or tokenising it, or None if there is none.
+
+        The bound counts bytes, since each token covers at least one.
+        """
         messages = as_messages(row.prompt)
         if any(len(message) > 2 or "content" not in message for message in messages):
             return None
-        said = [message for message in messages if message["role"] == "assistant"]
-        if said and (messages[-1]["role"] == "assistant" or any("</think>" in message["content"] for message in said)):
+        answers = [message for message in messages if message["role"] == "assistant"]
+        if answers and (
+            messages[-1]["role"] == "assistant" or any("</think>" in message["content"] for message in answers)
+        ):
             return None  # reasoning may be written in longer marks than it came in
         key = row.loop is not None, tuple(message["role"] for message in messages)
-        if key not in self._frames:
-            self._frames[key] = self._frame(row.origin, key[1], tools if row.loop else ())
-        text, frame = "".join(message["content"] for message in messages), self._frames[key]
-        if frame is None or not text.strip() or (not text.isascii() and _SURROGATE.search(text)):
+        if key not in self._template_overheads:
+            self._template_overheads[key] = self._template_overhead(row.origin, key[1], tools if row.loop else ())
+        text, overhead = "".join(message["content"] for message in messages), self._template_overheads[key]
+        if overhead is None or not text.strip() or (not text.isascii() and _SURROGATE.search(text)):
             return None
         forms = () if text.isascii() else (text, unicodedata.normalize("NFKC", text))
-        return frame + max((len(form.encode()) for form in forms), default=len(text))
+        return overhead + max((len(form.encode()) for form in forms), default=len(text))
 
-    def _frame(self, origin: str, roles: Sequence[str], tools: Tools) -> int | None:
-        """The bytes that the template puts around such messages, unless it repeats or escapes their text."""
+    def _template_overhead(self, origin: str, roles: Sequence[str], tools: Tools) -> int | None:
+        """Return the most tokens that the template adds around messages with these roles, counted as bytes.
+
+        Returns None if the template refuses them, or repeats or escapes their text.
+        """
         sizes = []
         for content in ("a", _AWKWARD_TEXT):
             try:
@@ -189,7 +212,7 @@ class Tokenizer:
         return sizes[0] + _ADDED_TOKENS if sizes[0] == sizes[1] else None
 
     def fingerprint(self) -> bytes:
-        """It changes with anything that changes a prompt's tokens. Some templates write the date."""
+        """Return a hash of all that affects a prompt's tokens, including today's date if the template writes it."""
         import transformers
 
         dated = datetime.date.today() if "strftime_now" in self.template else None
@@ -202,7 +225,10 @@ class Tokenizer:
     def encode_untrusted(
         self, origin: str, messages: Messages, tools: Tools = (), cut: Callable[[str], str] = lambda text: text
     ) -> Ints:
-        """The rendered messages, or `cut` of them, where a user's or tool's text cannot pass for a special token."""
+        """Render and tokenise messages so that no text from a user or a tool can become a special token.
+
+        `cut` selects the part of the rendered text to tokenise.
+        """
         spelt: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
@@ -222,27 +248,30 @@ class Tokenizer:
         return np.array(tokens, np.int32)
 
     def encode(self, text: str) -> Ints:
-        """As it stands, with no template and no token added."""
+        """Tokenise text as it stands, with no chat template and no special token added."""
         return np.array(self._tokenizer.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False), np.int32)
 
     def without_markup(self, text: str) -> str:
-        """Generated text without special tokens, or what else the template puts around an answer."""
+        """Return generated text without special tokens, or the other markup that the template puts around an answer."""
         return self._special.sub("", self.turns.without_frame(text) if self.templated else text)
 
     def encode_with_offsets(self, origin: str, text: str) -> tuple[Ints, Ints]:
-        """Rendered text as tokens [tokens], and the characters that each covers [tokens, 2]."""
+        """Tokenise rendered text. Return the ids [tokens], and the character span that each covers [tokens, 2]."""
         encoded = self._encode(text, return_offsets_mapping=True)
         if not encoded["input_ids"] or "offset_mapping" not in encoded:
             raise InputError(f"{origin}: the tokenizer gives no tokens with offsets for this text")
         return np.array(encoded["input_ids"], np.int32), np.array(encoded["offset_mapping"], np.int32)
 
     def decode(self, tokens: Ints, special: bool = False) -> str:
-        """Some models have more logits than tokens. Such ids can be sampled, and decode to nothing."""
+        """Decode tokens to text, keeping special tokens only if `special`.
+
+        Some models have more logits than tokens. Ids past the vocabulary can be sampled, and decode to nothing.
+        """
         text: str = self._tokenizer.decode(tokens[tokens < self.size].tolist(), skip_special_tokens=not special)
         return text
 
     def render(self, origin: str, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
-        """`for_generation` ends the text where the assistant's next message would begin."""
+        """Render messages as text. With `for_generation`, add the generation prompt. `origin` begins any error."""
         with located(origin):
             if self.templated:
                 return _whole_characters(self.turns.template.render(messages, for_generation, tools))
@@ -260,7 +289,10 @@ class Tokenizer:
         return self._tokenizer(text, add_special_tokens=not self.templated, verbose=False, **options)
 
     def _encode_many(self, texts: list[str]) -> list[list[int]]:
-        """Without offsets, and with the opening that all share tokenised once. No token spans a special one."""
+        """Tokenise many texts quickly: without offsets, and with their common prefix tokenised only once.
+
+        The prefix is cut at a special token, which is safe because no other token spans one.
+        """
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if len(texts) < 2 or backend is None:
             return [self._encode(text)["input_ids"] for text in texts]
@@ -268,14 +300,15 @@ class Tokenizer:
         shared = os.path.commonprefix(texts) if self.templated else ""  # noqa: RUF071  (they are not paths)
         cut = max((match.start() for match in self._special.finditer(shared)), default=0)
         opening = self._encode(shared[:cut])["input_ids"] if cut else []
-        if cut and opening + self._encode(texts[0][cut:])["input_ids"] != first:  # the token takes in a space before it
+        # The special token absorbs a space before it.
+        if cut and opening + self._encode(texts[0][cut:])["input_ids"] != first:
             cut, opening = 0, []
         rests = backend.encode_batch_fast([text[cut:] for text in texts], add_special_tokens=not self.templated)
         return [opening + rest.ids for rest in rests]
 
 
 def _plain(messages: Messages) -> str:
-    """Without a template, a prompt is one text."""
+    """Return the prompt for a model with no chat template, which must be a single user message."""
     if [message["role"] for message in messages] != ["user"]:
         raise InputError(
             "the model has no chat template for messages; give `prompt` as text, or set model.chat_template"
@@ -284,6 +317,7 @@ def _plain(messages: Messages) -> str:
 
 
 def _whole_characters(text: str) -> str:
+    """Return the text, or raise InputError if it holds half of a surrogate pair."""
     if broken := _SURROGATE.search(text):
         raise InputError(f"the text holds {broken[0]!a}, which is half of a character")
     return text

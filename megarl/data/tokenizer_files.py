@@ -1,4 +1,4 @@
-"""Loading a folder's tokenizer as its author saved it."""
+"""Loading a model's tokenizer and chat template from files, with the splitting rules that its author saved."""
 
 import json
 from pathlib import Path
@@ -24,16 +24,19 @@ _VARIED_TEXT = (
 )
 
 
-class Loaded(NamedTuple):
-    tokenizer: Any  # transformers'
+class LoadedTokenizer(NamedTuple):
+    """A loaded tokenizer, and whether transformers would have rebuilt it wrongly."""
+
+    tokenizer: Any  # a transformers tokenizer
     class_misreads: bool  # the class that the folder names would split text otherwise than `tokenizer.json` does
 
 
-def load_tokenizer(folder: Path) -> Loaded:
-    """transformers 5 rebuilds a tokenizer by the rules of its class, and takes only the vocabulary from the file.
+def load_tokenizer(folder: Path) -> LoadedTokenizer:
+    """Load the tokenizer in `folder`, with the rules from its `tokenizer.json`. Raises InputError.
 
-    A byte-level vocabulary under `LlamaTokenizerFast`, as DeepSeek's distilled models have, then loses every space.
-    So the rules are put back from `tokenizer.json`. Raises InputError.
+    transformers 5 rebuilds a tokenizer by the rules of its class, and takes only the vocabulary from the file. A
+    byte-level vocabulary under `LlamaTokenizerFast`, as DeepSeek's distilled models have, then loses every space. So
+    the rules are put back from `tokenizer.json`.
     """
     # Without this check transformers builds an empty tokenizer from config.json.
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
@@ -49,17 +52,20 @@ def load_tokenizer(folder: Path) -> Loaded:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None or not (folder / "tokenizer.json").is_file():
-            return Loaded(tokenizer, False)
-        by_class, saved = _reading(tokenizer), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            return LoadedTokenizer(tokenizer, False)
+        by_class, saved = _round_trip(tokenizer), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         for step in _PIPELINE:
             setattr(backend, step, getattr(saved, step))
-        return Loaded(tokenizer, _reading(tokenizer) != by_class)
+        return LoadedTokenizer(tokenizer, _round_trip(tokenizer) != by_class)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
 
 
 def read_template(file: Path) -> str:
-    """A Jinja file, or the `chat_template` of a JSON file such as `tokenizer_config.json`. Raises InputError."""
+    """Read a chat template from a Jinja file, or from a JSON file such as `tokenizer_config.json`.
+
+    Raises InputError.
+    """
     try:
         file.stat()  # so that the message for a missing file names the key
         text, limit = "", MAX_SETTINGS_BYTES if file.suffix == ".json" else MAX_TEMPLATE_BYTES
@@ -79,6 +85,7 @@ def read_template(file: Path) -> str:
     return template
 
 
-def _reading(tokenizer: Any) -> tuple[list[int], str]:
+def _round_trip(tokenizer: Any) -> tuple[list[int], str]:
+    """Encode and decode a varied sample text, so that two tokenizers' rules can be compared."""
     ids = tokenizer.encode(_VARIED_TEXT.format(end=tokenizer.eos_token or ""), add_special_tokens=False, verbose=False)
     return ids, tokenizer.decode(ids)

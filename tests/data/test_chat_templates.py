@@ -121,7 +121,7 @@ async def test_a_base_model_stops_after_sft_when_transformers_serves_it(recipe, 
     assert reply["generated_text"][-1]["content"] == "It is 13."
 
 
-@pytest.mark.parametrize("own", [None, PLAIN_TEXT])
+@pytest.mark.parametrize("models_template", [None, PLAIN_TEXT])
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -131,8 +131,10 @@ async def test_a_base_model_stops_after_sft_when_transformers_serves_it(recipe, 
         ("tokenizer_config.json", json.dumps({"chat_template": CHATML}).encode("utf-8-sig")),
     ],
 )
-def test_a_chat_template_of_ones_own_is_used_and_exported(recipe, tmp_path, own, name, content):
-    end = base_model(tmp_path / "model", own, ("<|im_start|>", "<|im_end|>")).convert_tokens_to_ids("<|im_end|>")
+def test_a_chat_template_of_ones_own_is_used_and_exported(recipe, tmp_path, models_template, name, content):
+    end = base_model(tmp_path / "model", models_template, ("<|im_start|>", "<|im_end|>")).convert_tokens_to_ids(
+        "<|im_end|>"
+    )
     (tmp_path / name).write_bytes(content)
     job = prepare(recipe(f"model={{path: {tmp_path}/model, chat_template: {tmp_path / name}}}"), print)
     text = "<|im_start|>user\n0 + 0<|im_end|>\n<|im_start|>assistant\n"

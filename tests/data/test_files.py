@@ -81,7 +81,7 @@ FORMS = {
     "index column.csv": table(["", "prompt", "answer", ""], [(i, *pair, "") for i, pair in enumerate(PAIRS)]),
     "all quoted.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined, in another order.csv": table(rows=PAIRS[:1])
-    + table(["Answer", "Prompt"], [own[::-1] for own in PAIRS[1:]]),
+    + table(["Answer", "Prompt"], [pair[::-1] for pair in PAIRS[1:]]),
     "odd types.parquet": parquet(
         {
             "prompt": [prompt.encode() for prompt, _ in PAIRS],
@@ -109,7 +109,9 @@ def test_a_cell_may_hold_messages_or_an_object_and_dotted_columns_nest(tmp_path,
 
 
 def test_a_system_column_opens_the_prompt_and_a_row_may_spell_known_names(tmp_path):
-    (row,) = read_rows([save(tmp_path / "a.csv", table(["system", "query"], [[own["content"] for own in MESSAGES]]))])
+    (row,) = read_rows(
+        [save(tmp_path / "a.csv", table(["system", "query"], [[message["content"] for message in MESSAGES]]))]
+    )
     assert row.prompt == MESSAGES
     rows = [*PAIRS, ("question", "answer")]
     assert pairs(save(tmp_path / "b.csv", table(["text", "answer"], rows)), Columns("text")) == rows

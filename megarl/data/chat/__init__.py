@@ -1,1 +1,1 @@
-"""Chat templates. What a template can write is found by rendering small conversations, never from a model's name."""
+"""Chat templates. What a template can do is found by rendering small probe conversations, never from a model's name."""

@@ -1,38 +1,54 @@
-"""The tokens with which a chat template ends an assistant's turn."""
+"""Finding the tokens with which a chat template ends an assistant's turn."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from megarl.data.chat import probes
-from megarl.data.chat.probes import ANSWER, ANSWERING, ASKING_AGAIN, RETURNING, TOOL_CALL_MESSAGE, TOOLS, USER_MESSAGE
+from megarl.data.chat.probes import (
+    ANSWER,
+    ASSISTANT_MESSAGE,
+    FOLLOW_UP_MESSAGE,
+    TOOL_CALL_MESSAGE,
+    TOOL_OUTPUT_MESSAGE,
+    TOOLS,
+    USER_MESSAGE,
+)
 from megarl.data.chat.reasoning import REASONING_FIELDS
 from megarl.data.chat.template import ChatTemplate
 
-TokensIn = Callable[[str], list[str]]  # the tokenizer's added tokens in a text, in order
+TokensIn = Callable[[str], list[str]]  # returns the tokenizer's added tokens that occur in a text, in order
 
 
 @dataclass(frozen=True)
 class Endings:
-    """All are texts. A template that ends a turn with no token gets the tokenizer's EOS."""
+    """How a chat template ends an assistant's turn, as token strings and not ids.
+
+    A template that ends a turn with no token gets the tokenizer's EOS.
+    """
 
     of_answers: tuple[str, ...] = ()  # generation stops at these tokens
     of_calls: tuple[str, ...] = ()  # and at these, when there are tools
     in_history: str | None = None  # the token that closes an answer once another message follows
     after_answer: str = ""  # what SFT adds to an answer that the template leaves open
-    after_calls: str = ""
+    after_calls: str = ""  # the same, for a turn with tool calls
     opens_next_message: bool = False  # as with GLM, whose turn ends at the next role's token
     surplus: str = ""  # what the template writes after the last turn's end token, and no model should
 
 
 def find_endings(template: ChatTemplate, tokens_in: TokensIn, eos: str) -> Endings:
-    last = template.probe([USER_MESSAGE, ANSWERING])
+    """Work out a template's end-of-turn tokens by rendering probe conversations with it."""
+    last = template.probe([USER_MESSAGE, ASSISTANT_MESSAGE])
     if ANSWER not in last:
         return Endings(after_answer=eos, after_calls=eos)
     ending = last.rpartition(ANSWER)[2]
-    to_user = _between(template.probe([USER_MESSAGE, ANSWERING, ASKING_AGAIN], True), ANSWER, probes.FOLLOW_UP)
+    to_user = _between(
+        template.probe([USER_MESSAGE, ASSISTANT_MESSAGE, FOLLOW_UP_MESSAGE], True), ANSWER, probes.FOLLOW_UP
+    )
     call_ending = template.probe([USER_MESSAGE, TOOL_CALL_MESSAGE], False, TOOLS).rpartition(probes.ARGUMENT)[2]
     to_output = _between(
-        template.probe([USER_MESSAGE, TOOL_CALL_MESSAGE, RETURNING], True, TOOLS), probes.ARGUMENT, probes.OUTPUT
+        template.probe([USER_MESSAGE, TOOL_CALL_MESSAGE, TOOL_OUTPUT_MESSAGE], True, TOOLS),
+        probes.ARGUMENT,
+        probes.OUTPUT,
     )
 
     if not tokens_in(ending):
@@ -48,7 +64,7 @@ def find_endings(template: ChatTemplate, tokens_in: TokensIn, eos: str) -> Endin
             opens_next_message=True,
         )
 
-    reasoned = template.probe([USER_MESSAGE, ANSWERING | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)])
+    reasoned = template.probe([USER_MESSAGE, ASSISTANT_MESSAGE | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)])
     within_turns = set(tokens_in(_between(reasoned, probes.THOUGHT, ANSWER)))
     after_users = {eos, *tokens_in(_between(last, probes.QUESTION, ANSWER))[:1]} - within_turns
     end = next((token for token in tokens_in(ending) if token in after_users), tokens_in(ending)[-1])
@@ -72,6 +88,6 @@ def _between(text: str, first: str, second: str) -> str:
 
 
 def _through_first_token(text: str, tokens_in: TokensIn) -> str:
-    """The text's opening token with the space before it. Empty if the text opens otherwise."""
+    """Return the text up to the end of its first token, or "" if it does not open with an added token."""
     token = next(iter(tokens_in(text)), None)
     return text[: text.index(token) + len(token)] if token and text.lstrip().startswith(token) else ""

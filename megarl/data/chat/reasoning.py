@@ -1,4 +1,4 @@
-"""Telling a model's reasoning from its answer, in a message and in generated text."""
+"""Separating a model's reasoning from its answer, in a message and in generated text."""
 
 import functools
 import re
@@ -10,14 +10,14 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the keys of
 
 @dataclass(frozen=True)
 class ReasoningDelimiters:
-    """The texts that open and close reasoning."""
+    """The delimiters that open and close a model's reasoning, such as `<think>` and `</think>`."""
 
     opening: str
     closing: str
     closes_only_reasoning: bool = True  # False where the same token also closes other parts of a turn
 
     def split(self, text: str) -> tuple[str, str]:
-        """A turn without its reasoning, and that reasoning. Reasoning that is never closed runs to the end."""
+        """Return a turn's text without its reasoning, and that reasoning. Unclosed reasoning runs to the end."""
         head, closing, _ = text.partition(self.closing)
         if closing and self.closes_only_reasoning and self.opening not in head:
             text = self.opening + text
@@ -30,8 +30,8 @@ class ReasoningDelimiters:
 
 THINK = ReasoningDelimiters("<think>", "</think>")
 HARMONY = ReasoningDelimiters("<|channel|>analysis<|message|>", "<|end|>", closes_only_reasoning=False)
-# Each after a text that shows a template or a vocabulary to use it.
-KNOWN_MARKS = {
+# Each key is a string whose presence in a template or a vocabulary shows that the model uses those delimiters.
+KNOWN_DELIMITERS = {
     "<|channel|>": HARMONY,
     "to=self": ReasoningDelimiters("to=self<|message|>", "<|eom|>", closes_only_reasoning=False),
     "<|content_thinking|>": ReasoningDelimiters("<|content_thinking|>", "<|end_message|>", closes_only_reasoning=False),
@@ -44,20 +44,27 @@ KNOWN_MARKS = {
 
 
 def split_reasoning(text: str, marks: ReasoningDelimiters = THINK) -> tuple[str, str]:
-    """What is said and what is thought. `<think>` counts beside any other marks, since prompts teach it to models."""
-    said, thought = marks.split(text)
+    """Split a turn's text into its answer and its reasoning.
+
+    `<think>` tags count as well as `marks`, since prompts teach them to models that have other delimiters.
+    """
+    answer, thought = marks.split(text)
     if marks == THINK:
-        return said, thought
-    said, in_tags = THINK.split(said)
-    return said, f"{thought}\n{in_tags}".strip()
+        return answer, thought
+    answer, in_tags = THINK.split(answer)
+    return answer, f"{thought}\n{in_tags}".strip()
 
 
 def reasoning_in_field(message: dict[str, Any]) -> str | None:
+    """Return the reasoning that a message holds in a field such as `reasoning_content`, or None."""
     return next((message[key] for key in REASONING_FIELDS if message.get(key) and isinstance(message[key], str)), None)
 
 
 def take_reasoning(message: dict[str, Any], marks: ReasoningDelimiters) -> tuple[str | None, dict[str, Any]]:
-    """An assistant message's reasoning, from a field or from the start of its content, and the message without it."""
+    """Return an assistant message's reasoning, or None, and the message without it.
+
+    The reasoning comes from a field of the message, or from the start of its content.
+    """
     plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
     if (thought := reasoning_in_field(message)) is not None:
         return thought, plain
@@ -71,7 +78,7 @@ def take_reasoning(message: dict[str, Any], marks: ReasoningDelimiters) -> tuple
 
 
 def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
-    """The message with a field's reasoning at the start of its content, for a template that reads no such field."""
+    """Move a message's reasoning from its field into `<think>` tags, for a template that reads no such field."""
     if (thought := reasoning_in_field(message)) is None:
         return message
     plain = take_reasoning(message, THINK)[1]

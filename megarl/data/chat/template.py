@@ -1,4 +1,4 @@
-"""Rendering messages with a chat template, in the form that this template can write, so that none is left out."""
+"""Rendering messages with a chat template, after adapting them to the form that it expects so that none is dropped."""
 
 import itertools
 import re
@@ -7,9 +7,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from megarl.data.chat import probes
-from megarl.data.chat.probes import ANSWER, ANSWERING, RETURNING, THOUGHT, TOOL_CALL_MESSAGE, USER_MESSAGE
+from megarl.data.chat.probes import (
+    ANSWER,
+    ASSISTANT_MESSAGE,
+    THOUGHT,
+    TOOL_CALL_MESSAGE,
+    TOOL_OUTPUT_MESSAGE,
+    USER_MESSAGE,
+)
 from megarl.data.chat.reasoning import (
-    KNOWN_MARKS,
+    KNOWN_DELIMITERS,
     REASONING_FIELDS,
     THINK,
     ReasoningDelimiters,
@@ -24,10 +31,10 @@ Tools = Sequence[dict[str, Any]]  # schemas, as OpenAI writes them
 
 
 class _CallForm(NamedTuple):
-    """How a template wants a message with tool calls. DeepSeek's need both."""
+    """The form in which a template expects a message with tool calls. DeepSeek's templates need both flags."""
 
     arguments_as_text: bool
-    no_content: bool  # it writes the calls only if the content is None
+    no_content: bool  # the template writes the calls only if the content is None
 
     def applied(self, message: dict[str, Any]) -> dict[str, Any]:
         if not message.get("tool_calls"):
@@ -38,28 +45,28 @@ class _CallForm(NamedTuple):
 
 
 class ChatTemplate:
-    """A model's chat template, with what rendering small conversations has shown about it."""
+    """A model's chat template, with what probe conversations have shown about its tools, roles and reasoning."""
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-        """`tokenizer` is one of transformers', with a template. `arguments` are passed to that template."""
+        """`tokenizer` is a transformers tokenizer that has a chat template. `arguments` are passed to that template."""
         self._tokenizer, self._arguments = tokenizer, arguments
         self._checked_shapes: set[int] = set()
 
     def render(self, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
-        """`for_generation` ends the text where the assistant's next message would begin. Raises InputError."""
+        """Render messages as text. With `for_generation`, add the generation prompt. Raises InputError."""
         if for_generation:
             self._check_all_are_written(messages, tools)
         return self._render(messages, for_generation, tools)
 
     def render_prompts(self, conversations: Sequence[Messages]) -> list[str]:
-        """`render` for generation and without tools, of many at once. Raises InputError."""
+        """Render many conversations in one call, each with the generation prompt and no tools. Raises InputError."""
         for messages in conversations:
             self._check_all_are_written(messages, ())
         texts: list[str] = self._apply([self._adapted(messages, ()) for messages in conversations], True, ())
         return texts
 
     def probe(self, messages: Messages, for_generation: bool = False, tools: Tools = ()) -> str:
-        """As `render`, but empty if the template refuses the messages."""
+        """Render messages as `render` does, but return "" if the template refuses them."""
         try:
             return self._render(messages, for_generation, tools)
         except InputError:
@@ -67,11 +74,11 @@ class ChatTemplate:
 
     @cached_property
     def supports_tools(self) -> bool:
-        """Whether the template lists tools, and writes calls and outputs. Otherwise megarl writes them as text."""
+        """Whether the template can write tool schemas, calls and outputs. If not, megarl writes them as plain text."""
         return self._call_form is not None and probes.TOOL in self._probe_as_given([USER_MESSAGE], True, probes.TOOLS)
 
     def drops_text_beside_calls(self, tools: Tools) -> bool:
-        """Whether a message that has both text and tool calls loses its text, as with Llama 3.1's template."""
+        """Return whether a message with both text and tool calls loses its text, as with Llama 3.1's template."""
         return self._drops_text_beside_calls and (self.supports_tools or not tools)
 
     @cached_property
@@ -81,39 +88,39 @@ class ChatTemplate:
 
     @cached_property
     def marks(self) -> ReasoningDelimiters:
-        """What opens and closes reasoning: the marks that the template or the vocabulary has, or else `<think>`."""
+        """The reasoning delimiters that the template or the vocabulary has, or else `<think>` tags."""
         source, vocabulary = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
-        in_template = [marks for sign, marks in KNOWN_MARKS.items() if sign in source]
+        in_template = [marks for sign, marks in KNOWN_DELIMITERS.items() if sign in source]
         if in_template or THINK.closing in source:
             return in_template[0] if in_template else THINK
-        in_vocabulary = [marks for sign, marks in KNOWN_MARKS.items() if sign in vocabulary]
+        in_vocabulary = [marks for sign, marks in KNOWN_DELIMITERS.items() if sign in vocabulary]
         return self._written_marks() or (in_vocabulary[0] if in_vocabulary else THINK)
 
     @cached_property
     def reasoning_field(self) -> str | None:
-        """The key of a message from which the template writes its reasoning."""
+        """The message key from which the template reads reasoning, such as `reasoning_content`, or None."""
         reads = (key for key in REASONING_FIELDS if THOUGHT in self._answer_with({key: THOUGHT}))
         return next(reads, None)
 
     def _written_marks(self) -> ReasoningDelimiters | None:
-        """The tags that the template puts on either side of reasoning."""
+        """Return the tags that the template puts on either side of reasoning, or None if it has none."""
         before, _, after = self._answer_with(dict.fromkeys(REASONING_FIELDS, THOUGHT)).partition(THOUGHT)
         openings, closings = probes.TAG.findall(before), probes.TAG.findall(after.partition(ANSWER)[0])
         return ReasoningDelimiters(openings[-1], closings[0]) if openings and closings else None
 
     def _answer_with(self, fields: dict[str, str]) -> str:
-        """What the template writes after a question, for an answer with these fields."""
-        return self._probe_as_given([USER_MESSAGE, ANSWERING | fields]).rpartition(probes.QUESTION)[2]
+        """Return what the template writes after a question, for an assistant message with these fields."""
+        return self._probe_as_given([USER_MESSAGE, ASSISTANT_MESSAGE | fields]).rpartition(probes.QUESTION)[2]
 
     @cached_property
     def _reads_think_tags(self) -> bool:
-        """False if reasoning in a message's content would be written as part of the answer."""
+        """Whether the template treats `<think>` tags in a message's content as reasoning, not as part of the answer."""
         written = self._answer_with({"content": f"{THINK.opening}{THOUGHT}{THINK.closing}{ANSWER}"})
         return self.marks == THINK and (self.reasoning_field is None or written.count(THINK.closing) == 1)
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some vision models' templates write nothing for content that is not a list of parts."""
+        """Whether content must be a list of parts. Some vision models' templates write nothing for a plain string."""
 
         def writes(message: dict[str, Any]) -> bool:
             try:
@@ -124,8 +131,8 @@ class ChatTemplate:
         return not writes(USER_MESSAGE) and writes(_in_parts(USER_MESSAGE))
 
     @cached_property
-    def _roles_of_rules(self) -> set[str]:
-        """Which of `system` and `developer` the template writes."""
+    def _system_roles(self) -> set[str]:
+        """The subset of the roles `system` and `developer` that the template writes."""
         return {
             role
             for role in ("system", "developer")
@@ -134,17 +141,18 @@ class ChatTemplate:
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
-        """None if the template cannot write a tool call and its output."""
+        """The form in which the template writes a tool call and its output, or None if it cannot."""
         for no_content, as_text in itertools.product((False, True), repeat=2):
             form = _CallForm(as_text, no_content)
             written = self._probe_as_given(
-                [USER_MESSAGE, form.applied(TOOL_CALL_MESSAGE), RETURNING], True, probes.TOOLS
+                [USER_MESSAGE, form.applied(TOOL_CALL_MESSAGE), TOOL_OUTPUT_MESSAGE], True, probes.TOOLS
             )
             if probes.ARGUMENT in written and probes.OUTPUT in written:
                 return form
         return None
 
     def _probe_as_given(self, messages: Messages, for_generation: bool = False, tools: Tools = ()) -> str:
+        """Render messages without adapting their roles, calls or reasoning. Return "" if the template refuses them."""
         try:
             return str(
                 self._apply(list(map(_in_parts, messages)) if self._wants_parts else messages, for_generation, tools)
@@ -157,13 +165,14 @@ class ChatTemplate:
         return str(self._apply(self._adapted(messages, tools), for_generation, listed))
 
     def _adapted(self, messages: Messages, tools: Tools) -> Messages:
+        """Rewrite the messages' reasoning, tool calls, system prompt and content into the template's own forms."""
         if tools or any(message["role"] != "user" for message in messages):
-            messages = list(map(self._with_own_reasoning, messages))
-            messages = self._with_own_rules(self._with_own_calls(messages, tools))
+            messages = list(map(self._adapt_reasoning, messages))
+            messages = self._adapt_system_prompt(self._adapt_tool_calls(messages, tools))
         return list(map(_in_parts, messages)) if self._wants_parts else messages
 
-    def _with_own_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Reasoning under the key that this template reads."""
+    def _adapt_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Return the message with its reasoning under the key that this template reads."""
         if message["role"] != "assistant":
             return message
         thought, plain = take_reasoning(message, self.marks)
@@ -174,26 +183,32 @@ class ChatTemplate:
             return message | {field: thought}
         return plain | {"content": plain["content"].lstrip()} | ({field: thought.strip()} if thought.strip() else {})
 
-    def _with_own_calls(self, messages: Messages, tools: Tools) -> Messages:
+    def _adapt_tool_calls(self, messages: Messages, tools: Tools) -> Messages:
         if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             return messages
         if self._call_form is None or (tools and not self.supports_tools):
             return with_tools_as_text(messages, tools)
         return list(map(self._call_form.applied, messages))
 
-    def _with_own_rules(self, messages: Messages) -> Messages:
-        """A template with no system role gets that text at the start of the first user message."""
+    def _adapt_system_prompt(self, messages: Messages) -> Messages:
+        """Give the system prompt a role that the template writes.
+
+        If it has none, prepend it to the first user message.
+        """
         first, *rest = messages
-        if first["role"] not in ("system", "developer") or first["role"] in self._roles_of_rules:
+        if first["role"] not in ("system", "developer") or first["role"] in self._system_roles:
             return messages
-        if "system" in self._roles_of_rules:
+        if "system" in self._system_roles:
             return [first | {"role": "system"}, *rest]
         if rest and rest[0]["role"] == "user":
             return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
         return [first | {"role": "user"}, *rest]
 
     def _check_all_are_written(self, messages: Messages, tools: Tools) -> None:
-        """Templates skip roles that they do not know. Each sequence of roles is tried once."""
+        """Raise InputError if the template would drop a message, as templates do with roles that they do not know.
+
+        Each sequence of roles is checked only once.
+        """
         shape = hash((bool(tools), *(message["role"] for message in messages)))
         if shape in self._checked_shapes:
             return

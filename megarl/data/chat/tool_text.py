@@ -1,4 +1,4 @@
-"""Tools for a chat template that has no place for them: Hermes's format, written into ordinary messages."""
+"""Tool use for chat templates that do not support it: Hermes's format, written into ordinary messages."""
 
 import itertools
 import json
@@ -15,7 +15,10 @@ To use one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>"
 
 
 def with_tools_as_text(messages: Messages, tools: Sequence[dict[str, Any]]) -> Messages:
-    """The offer of tools joins the system message, calls join their message's text, and a user gives the outputs."""
+    """Rewrite a conversation so that it needs no tool support from the template.
+
+    The tools' schemas go into the system message, calls into their message's text, and outputs into a user message.
+    """
     written: Messages = []
     for is_output, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_output:
@@ -32,7 +35,7 @@ def with_tools_as_text(messages: Messages, tools: Sequence[dict[str, Any]]) -> M
 
 
 def arguments_as_text(function: dict[str, Any]) -> str:
-    """A tool call's arguments as JSON text. `function` is the part of the call that has its name."""
+    """Return a tool call's arguments as JSON text. `function` is the part of the call that has its name."""
     arguments = function.get("arguments", {})
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 

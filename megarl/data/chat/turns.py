@@ -1,4 +1,4 @@
-"""An assistant's turn as the model would generate it: writing one for training, beginning one, and reading one."""
+"""The exact text of an assistant's turn under a chat template, for SFT targets, prefilled prompts and parsing."""
 
 import re
 import secrets
@@ -12,24 +12,30 @@ from megarl.data.chat.template import ChatTemplate, Tools
 from megarl.errors import InputError
 from megarl.trajectory import Messages, prefill_of
 
-_HERE = f"h{secrets.token_hex(8)}"  # marks where a prefilled answer stops
+_PREFILL_END = f"h{secrets.token_hex(8)}"  # marks where a prefilled answer stops
 _LONGEST_TAIL = 100  # characters of reasoning marks and space at the end of a generation prompt
 # Harmony and its kin give each part of a turn a header that holds words as well as special tokens.
 _HEADER = re.compile(r"(?:\A|<\|start\|>)(?:(?!<\|start\|>|<\|message\|>).){0,200}<\|message\|>|<\|start\|>assistant")
 
 
 class WrittenTurn(NamedTuple):
+    """One assistant turn as text, split into the model's input and the target that it should generate."""
+
     context: str  # what the model reads
     text: str  # what it then generates, through its end token
 
 
 class _GenerationPrompt(NamedTuple):
+    """A rendered conversation that ends with the template's generation prompt."""
+
     text: str
     header: str  # the text without the reasoning marks at its end
-    opens_reasoning: bool
+    opens_reasoning: bool  # the text ends inside the reasoning, as after `<think>`
 
 
 class TurnFormat:
+    """Renders assistant turns exactly as the model would generate them after its template's generation prompt."""
+
     def __init__(self, template: ChatTemplate, endings: Endings, eos: str) -> None:
         self.template, self.endings, self.marks = template, endings, template.marks
         self._last_tokens = tuple(filter(None, (*endings.of_answers, *endings.of_calls, eos)))
@@ -39,15 +45,18 @@ class TurnFormat:
         self._marks_at_end = re.compile(rf"(?:{empty}|(?P<open>{opening}))\s*\Z")
 
     def written(self, history: Messages, message: dict[str, Any], tools: Tools = ()) -> WrittenTurn:
-        """An assistant's message after the generation prompt, with any reasoning, even if the template cuts that."""
-        context, text = self._unended(history, message, tools)
+        """Render an assistant's message as a training target, with the context that precedes it.
+
+        The target includes the message's reasoning even if the template would remove it, and ends with the end token.
+        """
+        context, text = self._render_turn(history, message, tools)
         text = text.rstrip().removesuffix(self.endings.surplus).rstrip()
         if not text.endswith(self._last_tokens):
             text += self.endings.after_calls if message.get("tool_calls") else self.endings.after_answer
         return WrittenTurn(context, text)
 
     def prompt(self, messages: Messages, tools: Tools = ()) -> str:
-        """The text that the model continues. A last message of the assistant's is left open."""
+        """Render the prompt that the model continues. A last assistant message is left open, as a prefill."""
         prefill = prefill_of(messages)
         if prefill is None:
             return self.template.render(messages, True, tools)
@@ -56,19 +65,19 @@ class TurnFormat:
             return self.template.render(history, True, tools)
         if history and (begun := self._unfinished_reasoning(prefill)) is not None:
             return "".join(self._reasoning_begun(self._generation_prompt(history, tools), begun))
-        marked = last | {"content": prefill + _HERE}
+        marked = last | {"content": prefill + _PREFILL_END}
         text = self.template.render([*history, marked], False, tools)
         if history:
             before, has_reasoning = self._generation_prompt(history, tools), take_reasoning(last, self.marks)[0]
             # An answer without reasoning needs none of the opening that the generation prompt may have.
             if has_reasoning or not text.startswith(before.header if before.opens_reasoning else before.text):
-                text = "".join(self._unended(history, marked, tools))
-        if _HERE not in text:
+                text = "".join(self._render_turn(history, marked, tools))
+        if _PREFILL_END not in text:
             raise InputError("the chat template does not write the assistant's last message, so it cannot be continued")
-        return text.rpartition(_HERE)[0]
+        return text.rpartition(_PREFILL_END)[0]
 
     def begun(self, end_of_prompt: str, prefill: str | None) -> str:
-        """The part of the model's turn that its prompt holds: a prefilled answer, or the opening of its reasoning."""
+        """Return the start of the model's turn that is already in its prompt: a prefill, or an opening `<think>`."""
         if prefill:
             begun = self._unfinished_reasoning(prefill)
             return prefill if begun is None else self.marks.opening + begun
@@ -76,7 +85,7 @@ class TurnFormat:
         return opened[0] if opened else ""
 
     def without_frame(self, text: str) -> str:
-        """Generated text without the headers and tags that the template puts around an answer."""
+        """Return generated text without the headers and tags that the template puts around an answer."""
         if "<|message|>" in self._frame_tags:
             text = _HEADER.sub("", text)
         for tag in self._frame_tags:
@@ -86,11 +95,12 @@ class TurnFormat:
     @cached_property
     def _frame_tags(self) -> set[str]:
         before = self.template.probe([probes.USER_MESSAGE], True).rpartition(probes.QUESTION)[2]
-        reasoned = probes.ANSWERING | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)
+        reasoned = probes.ASSISTANT_MESSAGE | dict.fromkeys(REASONING_FIELDS, probes.THOUGHT)
         turn = self.template.probe([probes.USER_MESSAGE, reasoned]).rpartition(probes.QUESTION)[2]
         return set(probes.TAG.findall(turn.removeprefix(self._split(before).header)))
 
-    def _unended(self, history: Messages, message: dict[str, Any], tools: Tools) -> WrittenTurn:
+    def _render_turn(self, history: Messages, message: dict[str, Any], tools: Tools) -> WrittenTurn:
+        """Render a message as `written` does, but leave its ending as the template wrote it."""
         before, marks = self._generation_prompt(history, tools), self.marks
         if marks == THINK and self.template.reasoning_field is None:
             message = with_think_tags(message)
@@ -103,29 +113,34 @@ class TurnFormat:
             return WrittenTurn(before.text, whole.removeprefix(prefilled))
 
         if thought is None or not thought.strip():
-            said = self._empty_reasoning.sub("", whole)
+            answer = self._empty_reasoning.sub("", whole)
             if before.opens_reasoning:
-                return WrittenTurn(before.text, marks.closing + said)
-            return WrittenTurn(before.text, said.lstrip() if before.text[-1].isspace() else said)
+                return WrittenTurn(before.text, marks.closing + answer)
+            return WrittenTurn(before.text, answer.lstrip() if before.text[-1].isspace() else answer)
         if keeps_thought:
             rest = whole.lstrip().removeprefix(marks.opening)
         else:
-            said = self._empty_reasoning.sub("", self._after_header(before, history, plain, tools))
-            rest = (
-                thought + marks.closing + said
-                if marks == THINK
-                else f"\n{thought.strip()}\n{marks.closing}{said.lstrip()}"
-            )
+            answer = self._empty_reasoning.sub("", self._after_header(before, history, plain, tools))
+            if marks == THINK:
+                rest = thought + marks.closing + answer
+            else:
+                rest = f"\n{thought.strip()}\n{marks.closing}{answer.lstrip()}"
         return self._reasoning_begun(before, rest)
 
     def _reasoning_begun(self, before: _GenerationPrompt, rest: str) -> WrittenTurn:
-        """A turn in which `rest` follows the opening mark. A generation prompt that skips reasoning is cut back."""
+        """Return a turn in which `rest` follows the delimiter that opens reasoning.
+
+        If the generation prompt skips reasoning with an empty block, that block is removed from the context.
+        """
         if not before.opens_reasoning:
             return WrittenTurn(before.header, self.marks.opening + rest)
         return WrittenTurn(before.text, rest.lstrip("\n") if before.text.endswith("\n") else rest)
 
     def _after_header(self, before: _GenerationPrompt, history: Messages, message: dict[str, Any], tools: Tools) -> str:
-        """The message as the template writes it. If that changes what precedes it, a short history stands in."""
+        """Return the template's text for the message alone, without the history and the assistant's header.
+
+        If adding the message changes how the template renders the history, a short probe history is used in its place.
+        """
         text = self.template.render([*history, message], False, tools)
         if text.startswith(before.header):
             return text.removeprefix(before.header)
@@ -144,7 +159,7 @@ class TurnFormat:
         return _GenerationPrompt(text, text[: found.start()] if found else text, bool(found and found["open"]))
 
     def _unfinished_reasoning(self, prefill: str) -> str | None:
-        """What follows the opening mark, if the prefill stops inside its reasoning."""
+        """Return the text after the opening delimiter if the prefill stops inside its reasoning, and otherwise None."""
         for marks in (self.marks, THINK):
             if prefill.lstrip().startswith(marks.opening) and marks.closing not in prefill:
                 return prefill.partition(marks.opening)[2]

@@ -1,4 +1,4 @@
-"""Which of a file's columns holds what. Case, stray spaces and the usual other names make no difference."""
+"""Mapping a data file's column names to their meanings (prompt, answer and so on), ignoring case and stray spaces."""
 
 import functools
 import re
@@ -11,11 +11,11 @@ from megarl.errors import InputError
 Record = dict[str, Any]
 VISUAL = ("images", "videos", "image", "video")
 CHOICE_COLUMNS = tuple("abcdefghij")
-# For each meaning: the name that wins, and then others of which a file may have one.
+# The column names for each meaning. The first name wins. Without it, a file may have only one of the others.
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
 _ANSWER = ("answer", "ground_truth", "final_answer", "solution", "target", "label")
 _RESPONSE = ("response", "completion", "output", "solution", "answer")
-# For each meaning, the first of these that a file has.
+# For these meanings, the first name that a file has is used.
 _CONVERSATION = ("messages", "conversations", "conversation")
 _ANSWER_KEYS = ("answerkey", "answer_key", "answers")  # of ARC and SQuAD
 _BESIDE_A_PROMPT = {"system": ("system", "system_prompt"), "history": ("history",)}
@@ -29,19 +29,27 @@ _KNOWN = {
 
 
 def plain_name(name: str) -> str:
+    """Normalise a column name: lower case, with underscores for spaces and dashes.
+
+    What follows a dot is kept as it is.
+    """
     head, dot, rest = name.replace("\ufeff", "").strip().partition(".")
     return re.sub(r"[\s-]+", "_", head.casefold()) + dot + rest
 
 
-class Meanings(NamedTuple):
-    """What the columns of one header are for."""
+class ColumnMeanings(NamedTuple):
+    """The meaning of each column in one header, such as "prompt" or "answer"."""
 
-    of: dict[str, tuple[str, str]]  # by column: its meaning, and its key within that if it is one part
+    # By column: its meaning, and the key after the dot in a name like `extra_info.level`.
+    of: dict[str, tuple[str, str]]
     unused: tuple[str, ...]
     in_template: dict[str, str]  # the column for each name in `data.prompt_template`
 
     def fields(self, record: Record) -> Record:
-        """The values that have a meaning, under that meaning. `extra_info.level` goes inside `extra_info`."""
+        """Return a record's values keyed by meaning, without missing ones.
+
+        `extra_info.level` goes inside `extra_info`.
+        """
         found: Record = {}
         for name, (outer, inner) in self.of.items():
             value = record[name]
@@ -54,12 +62,16 @@ class Meanings(NamedTuple):
         return found
 
     def columns_for(self, *meanings: str) -> list[str]:
+        """Return the names of the columns that have any of these meanings."""
         return [name for name, (outer, _) in self.of.items() if outer in meanings]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the recipe gives, if any. In supervised data, `answer` names the response."""
+    """The recipe's settings for reading columns: the prompt's and the answer's names, or a prompt template.
+
+    In supervised data, `answer` names the response's column.
+    """
 
     prompt: str | None = None
     answer: str | None = None
@@ -67,6 +79,7 @@ class Columns:
     template: str | None = None
 
     def knows(self, name: str) -> bool:
+        """Return whether a column name is one that megarl recognises, or that the recipe names."""
         return plain_name(name).partition(".")[0] in self._known or plain_name(name) in self._known
 
     @functools.cached_property
@@ -75,8 +88,8 @@ class Columns:
         return _KNOWN | {plain_name(name) for name in given if name}
 
     @functools.lru_cache(64)  # noqa: B019  (it has no state, and few instances)
-    def meanings(self, names: tuple[str, ...]) -> Meanings:
-        """Raises InputError."""
+    def meanings(self, names: tuple[str, ...]) -> ColumnMeanings:
+        """Decide what each of a header's columns means. Raises InputError if one is missing or ambiguous."""
         header = _Header(names, self)
         in_template = {name: header.named(name, "data.prompt_template") for name in columns_in(self.template or "")}
         chosen = self._for_sft(header) if self.supervised else self._for_rl(header)
@@ -93,10 +106,13 @@ class Columns:
             if name is not None and name not in found:
                 found[name] = meaning, ""
         unused = tuple(name for name in names if name not in found and name not in in_template.values())
-        return Meanings(found, unused, in_template)
+        return ColumnMeanings(found, unused, in_template)
 
     def _for_sft(self, header: "_Header") -> dict[str, str | None]:
-        """Beside `messages`, only the columns `prompt` and `response` can hold another kind of row."""
+        """Choose the columns of SFT data, by meaning.
+
+        In a file with `messages`, a row of the other kind is read only from columns named `prompt` and `response`.
+        """
         pair = header.first(_PROMPT) and header.first(_RESPONSE)
         messages = None if self.prompt or self.template else header.first(_CONVERSATION[:1] if pair else _CONVERSATION)
         if messages:
@@ -106,13 +122,17 @@ class Columns:
         return self._prompt(header) | {"response": response}
 
     def _for_rl(self, header: "_Header") -> dict[str, str | None]:
-        """A row's `ground_truth` wins over `reward_model.ground_truth`, that over `answer`, and that over the rest."""
+        """Choose the columns of RL data, by meaning.
+
+        For the ground truth, the column that the recipe names wins over `reward_model.ground_truth`, that over
+        `answer`, and that over the rest.
+        """
         prompt = self._prompt(header)
         if self.answer and not self.answer.startswith("reward_model."):
             return {"ground_truth": header.choose("answer", self.answer, ())} | prompt
         if any(name.startswith("reward_model") for name in header.plain):
             return {"answer": header.first(_ANSWER)} | prompt
-        both = header.plain.keys() >= set(_ANSWER[:2])  # of those two, neither wins
+        both = header.plain.keys() >= set(_ANSWER[:2])  # a file with both `answer` and `ground_truth` is ambiguous
         if answer := header.choose("answer", None, ("", *_ANSWER[:2]) if both else _ANSWER):
             return {"answer": answer} | prompt
         conversation = () if "messages" in prompt else _CONVERSATION
@@ -129,6 +149,8 @@ class Columns:
 
 
 class _Header:
+    """A file's column names, for looking up by their normalised form."""
+
     def __init__(self, names: tuple[str, ...], columns: Columns) -> None:
         self._names, self.plain = names, dict[str, str]()
         for name in names:
@@ -137,9 +159,11 @@ class _Header:
                 raise InputError(f"the columns {first!r} and {name!r} have the same name")
 
     def first(self, usual: tuple[str, ...]) -> str | None:
+        """Return the file's own name for the first of these columns that it has, or None."""
         return next((self.plain[name] for name in usual if name in self.plain), None)
 
     def named(self, name: str, key: str) -> str:
+        """Return the file's own name for a column that the recipe's `key` names. Raises InputError if it is missing."""
         if plain_name(name) not in self.plain:
             literal = ". For a literal brace, write it twice" if key == "data.prompt_template" else ""
             raise InputError(
@@ -148,6 +172,7 @@ class _Header:
         return self.plain[plain_name(name)]
 
     def choose(self, what: str, given: str | None, usual: tuple[str, ...]) -> str | None:
+        """Return the column that the recipe gives, or else a usual one. Raises InputError if that is ambiguous."""
         if given:
             return self.named(given, f"data.{what}_column")
         found = [self.plain[name] for name in usual if name in self.plain]
@@ -159,7 +184,7 @@ class _Header:
         return found[0] if found else None
 
     def groups(self, outer_names: tuple[str, ...]) -> dict[str, tuple[str, str]]:
-        """The columns with these names, whole or in parts such as `extra_info.level`."""
+        """Return the columns with these names or with parts of them, such as `extra_info.level`, as (name, part)."""
         found = {}
         for plain, name in self.plain.items():
             outer, _, inner = plain.partition(".")

@@ -1,4 +1,4 @@
-"""Which line of a CSV or TSV file is its header, and which character separates its cells."""
+"""Finding which line of a CSV or TSV file is its header, and which character separates its cells."""
 
 import csv
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from megarl.data.files.columns import Columns
 from megarl.errors import InputError
 
-HEADER_WITHIN = 20  # lines
+HEADER_WITHIN = 20  # the header must be among this many first lines
 SAMPLE_LINES = 2 * HEADER_WITHIN
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 10_000  # characters
@@ -15,7 +15,7 @@ _LONGEST_HEADER = 10_000  # characters
 
 @dataclass(frozen=True)
 class Header:
-    """A line taken as a header."""
+    """One line of the file, parsed as a candidate for its header."""
 
     index: int  # the number of lines above it
     delimiter: str
@@ -23,14 +23,15 @@ class Header:
     known: int  # how many different cells name a column that megarl knows
 
     @property
-    def names(self) -> int:
-        return _filled(self.cells)
+    def name_count(self) -> int:
+        return _count_filled(self.cells)
 
 
 def find_header(path: Path, lines: list[str], columns: Columns, usual_delimiter: str) -> Header:
-    """The first of `lines`, the file's first `SAMPLE_LINES`, that names a known column and is not plainly a title.
+    """Find the header: the first line that names a known column and is not plainly a title.
 
-    The lines above it are skipped, so where they could be rows, it raises InputError.
+    `lines` are the file's first `SAMPLE_LINES`. The lines above the header are skipped, so this raises InputError if
+    they could be rows.
     """
     candidates = [_as_header(index, line, columns, usual_delimiter) for index, line in enumerate(lines[:HEADER_WITHIN])]
     if not (candidates := [candidate for candidate in candidates if candidate.known]):
@@ -58,17 +59,17 @@ def find_header(path: Path, lines: list[str], columns: Columns, usual_delimiter:
 
 
 def _as_header(index: int, line: str, columns: Columns, usual_delimiter: str) -> Header:
-    """The line, split at whichever delimiter shows the most known names."""
+    """Parse a line as a header, with whichever delimiter shows the most known column names."""
     readings = []
     for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
         cells = _cells(line, delimiter)
         readings.append(Header(index, delimiter, cells, len(set(filter(columns.knows, cells)))))
-    return max(readings, key=lambda header: (header.known > 0, header.names > 1, header.known))
+    return max(readings, key=lambda header: (header.known > 0, header.name_count > 1, header.known))
 
 
 def _could_replace(later: Header, header: Header, lines: list[str]) -> bool:
-    """Whether `later` says more than `header` does, and has rows of its own shape below it."""
-    says_more = later.known > header.known or (header.names == 1 and later.names > 1)
+    """Return whether `later` is a more informative header than `header`, and has rows of its own shape below it."""
+    says_more = later.known > header.known or (header.name_count == 1 and later.name_count > 1)
     if not says_more or later.index not in _rows_below(header, lines):  # it may be inside a quoted cell
         return False
     fitting = [_fits(cells, later) for cells in _rows_below(later, lines).values()]
@@ -76,48 +77,48 @@ def _could_replace(later: Header, header: Header, lines: list[str]) -> bool:
 
 
 def _is_title(header: Header, later: Header, lines: list[str]) -> bool:
-    """Whether `header`, such as a lone `Question`, can only be a title above `later`: it has no rows of its own."""
+    """Return whether `header`, such as a lone `Question`, has no rows of its own and so is a title above `later`."""
     rows = _rows_below(header, lines)
     if _reads_as_prose(later, lines) or any(_fits(cells, header) for at, cells in rows.items() if at < later.index):
         return False
-    return header.names == 1 or not _fits(rows[later.index], header)
+    return header.name_count == 1 or not _fits(rows[later.index], header)
 
 
 def _reads_as_prose(header: Header, lines: list[str]) -> bool:
-    """Whether the line is punctuated as `Rhyme with these; problem; solution` is."""
-    return header.known < header.names and f"{header.delimiter} " in lines[header.index]
+    """Return whether a line is punctuated like a sentence, as `Rhyme with these; problem; solution` is."""
+    return header.known < header.name_count and f"{header.delimiter} " in lines[header.index]
 
 
 def _is_among_rows(header: Header, lines: list[str]) -> bool:
-    """Whether the line may be a row with a word such as `problem` in it, in a file that has no header."""
-    if header.index == 0 or header.known > 1 or header.names == 1:
+    """Return whether a line may just be a row that contains a word such as `problem`, in a file with no header."""
+    if header.index == 0 or header.known > 1 or header.name_count == 1:
         return False
     if header.index == 1 and not any(" " in name.strip() for name in header.cells):  # a title, and then `id,prompt`
         return False
-    return all(_filled(_cells(line, header.delimiter)) == header.names for line in lines[: header.index])
+    return all(_count_filled(_cells(line, header.delimiter)) == header.name_count for line in lines[: header.index])
 
 
 def _rows_below(header: Header, lines: list[str]) -> dict[int, list[str]]:
-    """The rows that are not blank, by the index of the line on which each starts."""
+    """Return the non-blank rows below a header, keyed by the index of the line on which each starts."""
     below = (line[:_LONGEST_HEADER].rstrip("\n") + "\n" for line in lines[header.index + 1 :])
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True)
     rows, start = {}, header.index + 1
     for cells in reader:
-        if _filled(cells):
+        if _count_filled(cells):
             rows[start] = cells
         start = header.index + 1 + reader.line_num
     return rows
 
 
 def _fits(cells: list[str], header: Header) -> bool:
-    """Whether a row reaches the header's last name, and has nothing beyond it."""
+    """Return whether a row reaches the header's last named column, and has nothing beyond it."""
     width = max(index for index, name in enumerate(header.cells) if name.strip()) + 1
-    return len(cells) >= width and not _filled(cells[width:])
+    return len(cells) >= width and not _count_filled(cells[width:])
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:_LONGEST_HEADER].rstrip()], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text as it was written, and an empty one has no value."""
+"""Reading CSV and TSV files as spreadsheets save them. Every cell stays text, and an empty one becomes None."""
 
 import csv
 import functools
@@ -30,11 +30,11 @@ def _read_delimited(path: Path, columns: Columns, on_bad_row: BadRowHandler, usu
     rows = _rows(path, itertools.chain(sample[header.index :], lines), header.delimiter, header.index)
     table = _Table(*next(rows), header.delimiter, columns)
     for origin, cells in rows:
-        if table.is_header(cells):  # joined files repeat it, perhaps in another order
+        if table.is_header(cells):  # concatenated files repeat the header, perhaps in another order
             table = _Table(origin, cells, header.delimiter, columns)
         elif header.delimiter == "|" and _MARKDOWN_RULE.fullmatch("".join(cells)):
             continue
-        elif fault := table.fault_in(cells):
+        elif fault := table.error_in(cells):
             on_bad_row(InputError(f"{origin}: {fault}"))
         else:
             yield origin, table.record(cells)
@@ -45,7 +45,7 @@ read_tsv = functools.partial(_read_delimited, usual_delimiter="\t")
 
 
 class _Table:
-    """What a header means for the rows below it."""
+    """A CSV header, which checks the rows below it and turns them into records."""
 
     def __init__(self, origin: str, header: list[str], delimiter: str, columns: Columns) -> None:
         self._delimiter, self._width = delimiter, len(header)
@@ -69,8 +69,8 @@ class _Table:
             return False
         return sorted(map(plain_name, cells)) == self._plain_header
 
-    def fault_in(self, cells: list[str]) -> str | None:
-        """Why the cells are not a row of this table, if they are not."""
+    def error_in(self, cells: list[str]) -> str | None:
+        """Return why these cells are not a valid row of this table, or None if they are."""
         if len(cells) != self._width and (len(cells) <= self._last_named or any(cells[self._width :])):
             return (
                 f"the row has {len(cells)} cell(s), and the header {self._width}; text that holds "
@@ -94,7 +94,7 @@ class _Table:
 
 
 def _rows(path: Path, lines: Iterator[str], delimiter: str, lines_above: int) -> Iterator[tuple[str, list[str]]]:
-    """The position and the cells of each row that is not blank. A cell is trimmed unless it is in quotes."""
+    """Yield the position and the cells of each non-blank row. A cell's whitespace is trimmed unless it is quoted."""
     row_lines: list[str] = []
 
     def remembered() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A JSON file of any size as ijson's events, with line numbers and with all that Python's `json` module writes."""
+"""Streaming a JSON file of any size as ijson events, with line numbers and with Python's extensions such as NaN."""
 
 import itertools
 import json
@@ -32,16 +32,19 @@ _CLEARER = {
 
 
 class RowTooLargeError(InputError):
-    """More than the limit for a row has been read since `JsonEvents.start_row`."""
+    """Raised when more text than a row may have has been read since `JsonEvents.start_row`."""
 
 
 class JsonEvents:
-    """Iterate over `events`, and call `value` to build the value that an event starts. Raises InputError."""
+    """A streaming parser for one JSON file. Raises InputError for invalid JSON.
+
+    Iterate over `events`, and call `value` to build the whole value that an event starts.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.line = 1  # of the latest event
-        self.repeated_key: str | None = None  # one that an object has had twice since `start_row`
+        self.repeated_key: str | None = None  # a key that an object has had twice since `start_row`
         self.events = itertools.chain.from_iterable(self._events_by_line())
         self._row_chars = 0
 
@@ -50,10 +53,11 @@ class JsonEvents:
         return f"{self.path}, line {self.line}"
 
     def start_row(self) -> None:
+        """Reset the size limit and `repeated_key` for a new row."""
         self._row_chars, self.repeated_key = 0, None
 
     def value(self, kind: str, scalar: Any) -> Any:
-        """The row, or other value within a row's limits, that starts with the event `(kind, scalar)`."""
+        """Read and return the whole value that starts with the event `(kind, scalar)`, within a row's limits."""
         if kind in _CONTAINERS:
             return self.fill(_CONTAINERS[kind](), depth=1)
         return float(scalar) if type(scalar) is Decimal else scalar
@@ -81,7 +85,7 @@ class JsonEvents:
         return container
 
     def _events_by_line(self) -> Iterator[list[Event]]:
-        """ijson is sent a line at a time, since its events and errors carry no position."""
+        """Yield the file's events a line at a time, keeping `line` up to date: ijson reports no positions itself."""
         events = ijson.sendable_list()
         parser, blank = ijson.basic_parse_coro(events, multiple_values=True), True
         try:
@@ -109,7 +113,7 @@ class JsonEvents:
             raise InputError(f"{self.origin}: a number has too many digits") from None
 
     def _pieces(self) -> Iterator[tuple[str, str]]:
-        """The file as pairs: text that ijson can read, and the token after it that ijson cannot, if there is one."""
+        """Yield the file as pairs: text that ijson can read, and the token after it that ijson cannot, or ""."""
         waiting = ""
         for chunk in chunks_of(self.path):
             self._row_chars += len(chunk)
@@ -126,12 +130,12 @@ class JsonEvents:
 
 
 def _split_at_unsupported(text: str) -> Iterator[tuple[str, str]]:
-    """`text` as the pairs that `JsonEvents._pieces` yields. It must start outside any string."""
+    """Split text into the pairs that `JsonEvents._pieces` yields. The text must start outside any string."""
     start = 0
     if any(mark in text for mark in _UNSUPPORTED):
         for match in _STRING_OR_UNSUPPORTED.finditer(text):
             token = match[0]
-            if match["unfinished"]:  # a fault, which ijson will report
+            if match["unfinished"]:  # an unterminated string, which ijson will report
                 break
             if not token.startswith('"') or "\\ud" in token or "\\uD" in token:
                 yield text[start : match.start()], token.removeprefix("\ufeff")
@@ -140,7 +144,7 @@ def _split_at_unsupported(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _cause(error: Exception) -> str:
-    """The first line of a parser's message. ijson's may be bytes."""
+    """Return a clear one-line message for one of ijson's errors, whose own message may be bytes."""
     message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
     cause = re.sub(r"^(parse|lexical) error: ", "", message.splitlines()[0]).rstrip(".")
     return _CLEARER.get(cause, f"this is not JSON: {cause}")

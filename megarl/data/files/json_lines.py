@@ -1,4 +1,4 @@
-"""JSONL: one JSON object on each line."""
+"""Reading JSONL files, which have one JSON object on each line."""
 
 import json
 from collections import Counter
@@ -31,7 +31,7 @@ def read_jsonl(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Recor
 
 
 def _record(line: str) -> Record:
-    """Raises ValueError."""
+    """Parse one line as a JSON object. Raises ValueError, with a message for the user."""
     try:
         value, end = _DECODER.raw_decode(line)
         if end < len(line):

@@ -1,4 +1,4 @@
-"""The rows of a JSON file: a list of objects, an object with such a list in it, or objects one after another."""
+"""Reading a JSON file's rows: a list of objects, an object with such a list in it, or objects one after another."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +29,7 @@ def read_json(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Record
 
 
 def _row_starts(stream: JsonEvents, rows_key: str | None, columns: Columns) -> Iterator[Event]:
-    """The first event of each row. The caller reads the rest of the row from `stream`."""
+    """Yield the first event of each row. The caller reads the rest of the row from `stream`."""
     if (first := next(stream.events, None)) is None:
         return
     if rows_key is not None:
@@ -59,7 +59,7 @@ def _until(kind: str, stream: JsonEvents) -> Iterator[Event]:
 
 
 def _key_of_rows(path: Path, columns: Columns) -> str | None:
-    """If the file is one object around its rows, as in `{"version": 1, "data": [...]}`, the key of those rows."""
+    """Return the key of the rows if the file wraps them in an object, as `{"data": [...]}` does, and otherwise None."""
     if (members := _only_object(path)) is None:
         return None
     lists = [key for key, value in members.items() if _holds_rows(value, columns) and not columns.knows(key)]
@@ -77,7 +77,10 @@ def _key_of_rows(path: Path, columns: Columns) -> str | None:
 
 
 def _only_object(path: Path) -> Record | None:
-    """The object that makes up the whole file, if one does. Of a large one, only as much as a row may hold."""
+    """Return the file's content if it is a single JSON object, and otherwise None.
+
+    Of a large object, only as much is read as one row may hold.
+    """
     stream = JsonEvents(path)
     members: Record = {}
     if next(stream.events, None) != ("start_map", None):
@@ -91,7 +94,7 @@ def _only_object(path: Path) -> Record | None:
 
 
 def _holds_rows(value: Any, columns: Columns) -> bool:
-    """Whether `value` is a list in which an object has a column that megarl knows."""
+    """Return whether `value` is a list in which some object has a column that megarl knows."""
     return isinstance(value, list) and any(isinstance(row, dict) and any(map(columns.knows, row)) for row in value)
 
 

@@ -1,4 +1,4 @@
-"""Parquet files as plain Python records."""
+"""Reading Parquet files as plain Python records."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,10 @@ _BATCH_ROWS = 1024
 
 
 def read_parquet(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Records:
-    """Every column is in each record. One that megarl has no use for is None if it holds bytes, as an image does."""
+    """Yield each row of a Parquet file as its position and a dict of all columns.
+
+    A binary column that megarl has no use for, such as an image, is not read, and its values are None.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -47,13 +50,16 @@ def _holds_bytes(kind: Any) -> bool:
 
 
 def _batches(file: Any, names: list[str] | None) -> Iterator[Any]:
-    """Small batches, each within one row group: Arrow cannot join nested columns of over 2 GB."""
+    """Yield the file in small batches, each within one row group: Arrow cannot join nested columns of over 2 GB."""
     for group in range(file.num_row_groups):
         yield from file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=names)
 
 
 def _values_of(batch: Any, columns: Columns) -> tuple[dict[str, list[Any]], dict[int, str]]:
-    """Each column's values, and the fault of each row that is past a limit. Only known columns count towards those."""
+    """Return a batch's values by column, and an error message for each row that is too large or too deeply nested.
+
+    Only the columns that megarl knows count towards those limits.
+    """
     values: dict[str, list[Any]] = {}
     faults: dict[int, str] = {}
     known = batch.select([index for index, name in enumerate(batch.schema.names) if columns.knows(name)])
@@ -64,7 +70,9 @@ def _values_of(batch: Any, columns: Columns) -> tuple[dict[str, list[Any]], dict
             values[name] = _unused_values(column)
             continue
         values[name] = (column if name.startswith(("image", "video")) else _as_typed(column)).to_pylist()
-        for row, value in enumerate(values[name] if column.type.num_fields else ()):
+        if not column.type.num_fields:  # not nested, so it has no filler nulls
+            continue
+        for row, value in enumerate(values[name]):
             try:
                 values[name][row] = _without_nulls(value, depth=2)
             except RecursionError:
@@ -73,7 +81,7 @@ def _values_of(batch: Any, columns: Columns) -> tuple[dict[str, list[Any]], dict
 
 
 def _as_typed(column: Any) -> Any:
-    """Bytes as text, and 0.1 in 32 bits as 0.1."""
+    """Cast a binary column to text, and a float32 one to float64 by way of text, so that 0.1 stays 0.1."""
     import pyarrow as pa
 
     if column.type == pa.binary():
@@ -82,7 +90,10 @@ def _as_typed(column: Any) -> Any:
 
 
 def _without_nulls(value: Any, depth: int) -> Any:
-    """Arrow gives every row the fields of all rows, and the filler nulls would leak into chat templates."""
+    """Remove the None fields from a nested value. Raises RecursionError if it nests too deeply.
+
+    Arrow gives every row the fields of all rows, and the filler nulls would leak into chat templates.
+    """
     if not isinstance(value, dict | list):
         return value
     if depth > MAX_DEPTH:
@@ -93,7 +104,10 @@ def _without_nulls(value: Any, depth: int) -> Any:
 
 
 def _unused_values(column: Any) -> list[Any]:
-    """A column that only the reward may read, as JSON data. A value that Python cannot hold is None."""
+    """Return the values of a column that megarl only passes on to the reward function, as JSON data.
+
+    A value that Python cannot represent becomes None.
+    """
     import pyarrow as pa
 
     try:
@@ -105,7 +119,7 @@ def _unused_values(column: Any) -> list[Any]:
 
 
 def _as_json_data(value: Any) -> Any:
-    """Without Arrow's filler nulls, and with dates, decimals and the like as text."""
+    """Convert a value to JSON data: drop Arrow's filler nulls, and write dates, decimals and the like as text."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):

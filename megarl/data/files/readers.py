@@ -1,4 +1,4 @@
-"""Data files of every format as plain Python records."""
+"""Reading a data file of any supported format as plain Python records."""
 
 import zlib
 from collections.abc import Callable
@@ -24,13 +24,14 @@ FORMATS: dict[str, Callable[[Path, Columns, BadRowHandler], Records]] = {
 
 
 def format_of(path: Path) -> str:
+    """Return a file's lower-case extension, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_records(file: str | Path, columns: Columns | None = None, on_bad_row: BadRowHandler = refuse_row) -> Records:
-    """Each row of a file with its position, under the file's own names for its columns.
+    """Yield each row of a data file as its position and a dict under the file's own column names.
 
-    `on_bad_row` is called for a fault that is confined to one row, and the row is skipped if it returns. A fault of
+    `on_bad_row` is called for an error that is confined to one row, and the row is skipped if it returns. An error in
     the whole file, or one after which the next row cannot be found, raises InputError.
     """
     path = Path(file)

@@ -1,4 +1,4 @@
-"""What the reader of every format yields, and what it does with a row that it cannot read."""
+"""Types and limits that the readers of all file formats share."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,12 +16,12 @@ TOO_DEEP = f"the row nests over {MAX_DEPTH} deep"
 
 
 def refuse_row(error: InputError) -> None:
-    """The default `BadRowHandler`: stop at the first bad row."""
+    """Raise a bad row's error. This is the default `BadRowHandler`, which stops at the first bad row."""
     raise error from None
 
 
 def too_deep(value: Any) -> bool:
-    """Whether lists and objects nest more than `MAX_DEPTH` deep in `value`, which counts as the first level."""
+    """Return whether lists and objects nest more than `MAX_DEPTH` deep in `value`, which counts as the first level."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         members = (container.values() if isinstance(container, dict) else container for container in level)

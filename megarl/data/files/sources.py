@@ -1,4 +1,4 @@
-"""From what a recipe names (a file, a folder, a pattern, or a data set on the hub) to data files."""
+"""Resolving a recipe's data source (a file, a folder, a glob pattern, or a data set on the hub) to data files."""
 
 import glob
 import os
@@ -16,7 +16,10 @@ _HUB = re.compile(r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision
 
 
 def find_files(source: str | Path, split: Split = "train") -> list[Path]:
-    """The data files that `source` names, in the order of their names. Raises InputError."""
+    """Return the data files that `source` names, sorted by name. Raises InputError.
+
+    For a folder or a data set on the hub, `split` selects among files that are named by split.
+    """
     path = _download(str(source), split) if str(source).startswith("hf://") else Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return [path]
@@ -33,7 +36,7 @@ def find_files(source: str | Path, split: Split = "train") -> list[Path]:
 
 
 def _data_files(paths: Iterable[Path], root: Path | None = None) -> list[Path]:
-    """Hidden files, and those that `datasets` and Spark write about their data, are not data."""
+    """Return the data files among `paths`, sorted. Hidden files and `datasets`' or Spark's metadata are left out."""
 
     def wanted(path: Path) -> bool:
         names = path.relative_to(root).parts if root else [path.name]
@@ -47,7 +50,7 @@ def _data_files(paths: Iterable[Path], root: Path | None = None) -> list[Path]:
 
 
 def _of_split(source: str | Path, folder: Path, files: list[Path], split: Split) -> list[Path]:
-    """Where names say which split a file is of, they are heeded, so that no test row is trained on."""
+    """Return the files of a folder that belong to `split`, going by their names, so that no test row is trained on."""
     if not files:
         raise InputError(f"{source} holds no {split} file that ends in {', '.join(FORMATS)}, with or without .gz")
     names = [str(file.relative_to(folder)) for file in files]
@@ -58,6 +61,7 @@ def _of_split(source: str | Path, folder: Path, files: list[Path], split: Split)
 
 
 def _distinct(source: str | Path, files: list[Path]) -> list[Path]:
+    """Return the files, or raise InputError if two differ only in format and so may hold the same rows."""
     seen: dict[Path, Path] = {}
     for file in files:
         if (first := seen.setdefault(file.with_name(file.name.removesuffix(".gz")).with_suffix(""), file)) != file:
@@ -66,6 +70,7 @@ def _distinct(source: str | Path, files: list[Path]) -> list[Path]:
 
 
 def _download(source: str, split: Split) -> Path:
+    """Download the files of an `hf://` source, skipping other splits, and return their local path or pattern."""
     if not (match := _HUB.fullmatch(source.rstrip("/"))):
         raise InputError(f"{source} must have the form hf://OWNER/NAME, which may go on with a folder, file or pattern")
     inside = match["inside"] or ""

@@ -1,4 +1,4 @@
-"""A data file as bytes, as text and as lines, gzipped or not."""
+"""Opening a data file, gzipped or not, as bytes, as text or as lines."""
 
 import gzip
 import io
@@ -17,13 +17,19 @@ _NOT_TEXT = "this is not UTF-8 text; save the file as UTF-8"
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """The file's content, unpacked. The name is no guide: a browser may have unpacked a file and kept its `.gz`."""
+    """Open a file for reading bytes, decompressing it if its content is gzip.
+
+    The name is ignored, since a browser may have unpacked a file and kept its `.gz`.
+    """
     packed = filetype.guess_mime(path) == "application/gzip"
     return cast(IO[bytes], gzip.open(path)) if packed else path.open("rb")
 
 
 def chunks_of(path: Path) -> Iterator[str]:
-    """The file's text in pieces, with `\\n` for every line ending. It is UTF-8 unless a byte-order mark says UTF-16."""
+    r"""Yield a file's text in chunks, with `\n` for every line ending.
+
+    The file is read as UTF-8 unless a byte-order mark says UTF-16.
+    """
     line, at_start, newlines = 1, True, io.IncrementalNewlineDecoder(None, translate=True)
     with open_bytes(path) as file:
         try:
@@ -43,7 +49,7 @@ def chunks_of(path: Path) -> Iterator[str]:
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Each line of the file, ending in `\\n`. A line over the limit for a row stops the reading at once."""
+    r"""Yield each line of a file, ending in `\n`. A line over the size limit for a row raises InputError at once."""
     number, unfinished = 1, ""
     for chunk in chunks_of(path):
         *lines, unfinished = (unfinished + chunk).split("\n")
