@@ -1,4 +1,4 @@
-"""Scorers, and the processes that run them. Only `score` is public."""
+"""Reward functions (scorers), judges, and the processes that run them. Only `score` is public."""
 
 from megarl.rewards.scorers import score
 

@@ -1,4 +1,8 @@
-"""The scorers that compare a reply's answer with the ground truth, by value or as text."""
+"""The built-in scorers that compare a response's answer with the ground truth, by value or as text.
+
+Each returns a dict with `score` (0 or 1) and `pred` (the answer that it found). Most add `format`, which is 1 if the
+response marked its answer, as with a box or `####`.
+"""
 
 import re
 import string
@@ -29,7 +33,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+")
 
 
 def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """Right when the marked number, or else the last, is the answer."""
+    """Score the quick start's sums: 1 if the marked number, or else the last number, equals the ground truth."""
     truths = _numbers(ground_truth)
     number = last_number(solution) if solution else None
     result = _by_value(FinalAnswer([] if number is None else [number]), truths)
@@ -37,28 +41,29 @@ def sums(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 
 def gsm8k(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """Right when the marked answer, or else the last number, has the value of the ground truth, which is a number.
+    """Score GSM8K: 1 if the marked answer, or else the last number, equals the ground truth, which is a number.
 
-    `format` says whether it was marked, so that learning the format does not pass for learning arithmetic.
+    `format` says whether the answer was marked, so that learning the format does not pass for learning arithmetic.
     """
     truths = _numbers(ground_truth)
     return _by_value(final_answer(solution, any_expression=False), truths) if solution else _no_answer()
 
 
 def math(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """Right when the marked answer, or else the last expression, has the value of the ground truth."""
+    """Score a maths problem: 1 if the marked answer, or else the last expression, equals the ground truth."""
     if not solution:
         check_truth(ground_truth)
         return _no_answer()
     truths = accepted_answers(ground_truth)
-    if all(not values_in(truth) or opens_with_words(truth) for truth in truths):  # \text{July 4}
+    # A truth in words, such as \text{July 4}.
+    if all(not values_in(truth) or opens_with_words(truth) for truth in truths):
         return _by_text(solution, truths, lambda text: _normalised(text).strip("()"))
     truths = [reading for truth in truths for reading in _with_commas_as_in_latex(truth)]
     return _by_value(final_answer(solution, any_expression=True), truths, in_any_order=True)
 
 
 def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """For rows with no `data_source`: a number or a formula by its value, and any other answer by its text."""
+    """Score a row that has no `data_source`: compare a number or a formula by value, and any other answer as text."""
     if not solution:
         check_truth(ground_truth)
         return _no_answer()
@@ -69,8 +74,8 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
         result = _by_text(solution, truths, _normalised)
         for truth in truths:
             if not result["score"]:
-                result = _other_than_by_text(solution, truth) or result
-                if result["score"]:  # it votes with the answers that are spelled as the truth is
+                result = _by_kind_of_truth(solution, truth) or result
+                if result["score"]:  # so that all right answers count as one in a majority vote
                     result["pred"] = _normalised(truth)
     if not result["score"] and str(ground_truth).startswith("["):
         as_a_whole = _by_text(solution, [str(ground_truth)], _normalised)  # the list may itself be the answer
@@ -79,7 +84,7 @@ def plain_answer(solution: str, ground_truth: Any) -> dict[str, Any]:
 
 
 def exact_match(solution: str, ground_truth: Any) -> dict[str, Any]:
-    """Right when the marked text, or else the whole reply, is one of the accepted answers."""
+    """Score question answering: 1 if the marked text, or else the whole response, is one of the accepted answers."""
     if isinstance(ground_truth, Mapping) and ground_truth.get("target") is None and not is_squad(ground_truth):
         raise InputError("the ground truth must be an answer, a list of them, or have such a `target`")
     if not solution:
@@ -93,7 +98,10 @@ def _no_answer() -> dict[str, Any]:
 
 
 def _with_commas_as_in_latex(truth: str) -> list[str]:
-    """The readings of a truth in which a comma is no decimal mark: `1,2` is a list, and `100,200` may be one."""
+    """Return the ways to read a LaTeX truth, in which a comma is never a decimal mark.
+
+    `1,2` is a list, and `100,200` is either one number or a list.
+    """
     if not _BARE_LIST.fullmatch(truth):
         return [truth]
     as_list = truth.replace(",", ", ")
@@ -111,8 +119,11 @@ def _is_number(truth: str) -> bool:
     return exact_value(truth.removesuffix("%")) is not None
 
 
-def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
-    """The result for a truth that is yes or no, a choice's letter, a measure or a formula. None for other words."""
+def _by_kind_of_truth(solution: str, truth: str) -> dict[str, Any] | None:
+    """Score against a truth that is yes or no, a choice's letter, a quantity with a unit, or a formula.
+
+    Returns None if the truth is any other text, or if the response gives no answer of that kind.
+    """
     if truth.casefold() in _YES_OR_NO:
         return _yes_or_no(solution, truth.casefold())
     if re.fullmatch("[A-J]", truth):
@@ -126,7 +137,7 @@ def _other_than_by_text(solution: str, truth: str) -> dict[str, Any] | None:
 
 
 def _unit_of_measure(truth: str) -> str | None:
-    """The unit of a truth such as `5 kg` or `4:30 p.m.`. None for `2g + 2m`, whose letters are variables."""
+    """Return the unit of a truth such as `5 kg` or `4:30 p.m.`, or None, as for `2g + 2m`, which has variables."""
     number = _UNIT.sub("", plain_text(truth))
     return _last_unit(truth) if _is_number(number.replace(":", "")) else None
 
@@ -145,7 +156,10 @@ def _has_another_unit(answer: FinalAnswer, truth: str) -> bool:
 
 
 def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
-    """BoolQ's `True` is answered by "Yes, it is.", but not by a reply that offers both words."""
+    """Return a full score if the response opens with the right one of yes and no, and otherwise None.
+
+    "Yes, it is." matches BoolQ's `True`. A response that offers both words matches neither.
+    """
     marks = marks_in(solution)
     text = " or ".join(listed_with(solution, marks, by_precedence(solution, marks)[0])) if marks else solution
     opening = re.match(r"(yes|no|true|false)(?:[.,!:;]|$)", text := _normalised(text))
@@ -156,11 +170,13 @@ def _yes_or_no(solution: str, truth: str) -> dict[str, Any] | None:
 
 
 def _by_value(answer: FinalAnswer, truths: list[str], in_any_order: bool = False) -> dict[str, Any]:
+    """Score an extracted answer by comparing its values with each accepted truth."""
     if not answer.text and not answer.values:
         return _no_answer()
     comparable = [truth for truth in truths if not _has_another_unit(answer, truth)]
-    matched = next((truth for truth in comparable if _fits(answer, truth, in_any_order)), None)
-    # A right answer votes as the truth, since math-verify knows more ways to be equal than a key can.
+    matched = next((truth for truth in comparable if _matches_truth(answer, truth, in_any_order)), None)
+    # A right answer's `pred` is the truth's, so that right answers agree in a majority vote: math-verify knows more
+    # ways to be equal than `value_key` can express.
     values = answer.values if matched is None else values_in(matched)
     if values and comparable:
         keys = list(dict.fromkeys(map(value_key, values[:_MOST_VALUES])))
@@ -171,8 +187,8 @@ def _by_value(answer: FinalAnswer, truths: list[str], in_any_order: bool = False
     return {"score": float(matched is not None), "pred": pred or None, "format": float(answer.is_marked)}
 
 
-def _fits(answer: FinalAnswer, truth: str, in_any_order: bool) -> bool:
-    """Whether all that the answer lists is the truth, or the truth is a list and the answer is that list."""
+def _matches_truth(answer: FinalAnswer, truth: str, in_any_order: bool) -> bool:
+    """Return whether every value in the answer equals the truth, or the truth is a list and the answer is that list."""
     given, expected = answer.values, values_in(truth)
     if not given or not expected or len(given) > _MOST_VALUES:
         return _normalised(answer.text).strip("()") == _normalised(truth).strip("()") != ""
@@ -180,7 +196,7 @@ def _fits(answer: FinalAnswer, truth: str, in_any_order: bool) -> bool:
     if len(expected) == 1 and same_value(given[-1], expected[0]) and all(same_value(given[-1], one) for one in given):
         return True
     if _BARE_LIST.fullmatch(truth) and not _THOUSANDS.fullmatch(truth):
-        expected = truth.split(",")  # not 2.3, then, but 2 and 3
+        expected = truth.split(",")  # read `2,3` as the list 2 and 3, not as the decimal 2.3
     is_collection = re.search(r",|\\pm|\\cup|\\mp", expected[0]) and exact_value(expected[0]) is None
     if (len(expected) > 1 or is_collection) and len(given) == 1 and _BARE_LIST.fullmatch(given[0]):
         given = given[0].split(",")
@@ -195,7 +211,7 @@ def _fits(answer: FinalAnswer, truth: str, in_any_order: bool) -> bool:
 
 
 def _by_text(reply: str, truths: list[str], normalise: Callable[[str], str]) -> dict[str, Any]:
-    """Compares the marked text, with or without the reason that follows it, or else the whole reply."""
+    """Score by comparing text: the marked answer, with or without the reason that follows it, or the whole response."""
     marks = marks_in(reply)
     # "The answer is" is as often followed by a remark as by an answer, so every other mark comes first.
     firm = [index for index in by_precedence(reply, marks) if marks[index].kind != "phrase"]
@@ -219,6 +235,6 @@ def _normalised(text: str) -> str:
 
 
 def _bare_words(text: str) -> str:
-    """Without case, punctuation or articles, as question answering is usually scored, unless nothing would be left."""
+    """Remove case, punctuation and articles, as question answering metrics do, unless nothing would be left."""
     text = _normalised(text)
     return " ".join(word for word in _PUNCTUATION.sub("", text).split() if word not in ("a", "an", "the")) or text

@@ -1,4 +1,4 @@
-"""The scorer for multiple-choice questions: which choice the ground truth means, and which the reply picks."""
+"""The scorer for multiple-choice questions: which choice the ground truth names, and which one the response picks."""
 
 import re
 import string
@@ -14,7 +14,7 @@ from megarl.rewards.truths import after_reasoning
 
 _LETTERS = tuple("ABCDEFGHIJ")
 _LONGEST_CHOICE = 5000
-# Looser than a mark, so only for a reply in which no mark names a choice.
+# Phrases such as "I choose B". They are weaker than an answer mark, so they count only if no mark names a choice.
 _ANNOUNCED = re.compile(
     r"(?i:\b(?:option|choice|letter)(?: is\b|:)|\b(?:choose|select|pick|go with|answer)\b)[ :*]*(?=(.{1,200}))"
     r"|(?<![^\s*])(\(?\w\)?)\** is (?:the )?(?:correct|right|best|answer)\b"
@@ -28,26 +28,31 @@ _INITIALS = re.compile(rf" (?:[A-Z]\.? ){{1,2}}(?!(?i:{HEDGE}|(?:{_AFTER_A_LABEL
 
 
 class _Choices(NamedTuple):
+    """One question's choices: their labels, and their texts if the row gives them."""
+
     labels: tuple[str, ...]
-    texts: tuple[str, ...] = ()  # in the form of `_comparable`. Empty if the row does not give them
+    texts: tuple[str, ...] = ()  # as `_comparable` normalises them. Empty if the row does not give them
     written: Sequence[Any] = ()  # the texts as the row gives them
 
 
 def has_choices(extra_info: Any) -> bool:
-    """Whether the row's prompt shows choices that megarl laid out itself."""
+    """Return whether a row's `extra_info` has `choice_labels`, which megarl adds when it lists a prompt's choices."""
     return isinstance(extra_info, Mapping) and extra_info.get("choice_labels") is not None
 
 
 def multiple_choice(solution: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
-    """Right when the reply picks the right choice and no other, by its label or, if the row has them, its text."""
+    """Score a multiple-choice question: 1 if the response picks the right choice and no other.
+
+    It may pick by label or, if the row has the choices' texts, by text.
+    """
     if isinstance(ground_truth, str):
         ground_truth = after_reasoning(ground_truth)
     if has_choices(extra_info):
         choices = _choices_of(extra_info)
-        right = _meant_by(ground_truth, choices)
+        right = _right_labels(ground_truth, choices)
     else:
         choices, right = _Choices(_LETTERS), {_letter_of(ground_truth)}
-    picked = _picked(solution, choices) if solution else set()
+    picked = _picked_labels(solution, choices) if solution else set()
     answer = picked.pop() if len(picked) == 1 else None
     return {"score": float(answer in right), "pred": answer, "format": float(answer is not None)}
 
@@ -67,13 +72,16 @@ def _letter_of(ground_truth: Any) -> str:
     return truth
 
 
-def _meant_by(ground_truth: Any, choices: _Choices) -> set[str]:
-    """The labels of the right choices. There are several only if they have the same text."""
+def _right_labels(ground_truth: Any, choices: _Choices) -> set[str]:
+    """Return the labels of the choices that the ground truth names, by label, index or text. Raises InputError.
+
+    There are several only if they have the same text.
+    """
     truth = str(ground_truth).strip()
     if truth in choices.labels:
         return {truth}
     by_text = {label for label, text in zip(choices.labels, choices.written, strict=True) if str(text).strip() == truth}
-    by_text = by_text or _with_text(truth, choices)
+    by_text = by_text or _labels_with_text(truth, choices)
     if re.fullmatch(r"[0-9]{1,3}(?:\.0)?", truth) and int(float(truth)) < len(choices.labels):
         by_index = choices.labels[int(float(truth))]
         is_surely_an_index = isinstance(ground_truth, int) and all(isinstance(text, str) for text in choices.written)
@@ -83,7 +91,7 @@ def _meant_by(ground_truth: Any, choices: _Choices) -> set[str]:
                 f"choice {min(by_text)}; write the label of the right choice"
             )
         return {by_index}
-    right = by_text or _named(truth, choices)
+    right = by_text or _labels_named_in(truth, choices)
     if not right or (len(right) > 1 and not by_text):
         message = (
             f"the ground truth {ground_truth!r} is not one of the labels {', '.join(choices.labels)}, an index from 0 "
@@ -99,36 +107,36 @@ def _meant_by(ground_truth: Any, choices: _Choices) -> set[str]:
     return right
 
 
-def _picked(reply: str, choices: _Choices) -> set[str]:
-    """The labels that the reply offers as its answer."""
+def _picked_labels(reply: str, choices: _Choices) -> set[str]:
+    """Return the labels of the choices that the response offers as its answer."""
     marks = marks_in(reply)
     for index in by_precedence(reply, marks):
-        if _named(marks[index].text, choices):
-            return {label for text in listed_with(reply, marks, index) for label in _named(text, choices)}
+        if _labels_named_in(marks[index].text, choices):
+            return {label for text in listed_with(reply, marks, index) for label in _labels_named_in(text, choices)}
     for announced in reversed(_ANNOUNCED.findall(reply)[-8:]):
-        if named := _named("".join(announced), choices):
+        if named := _labels_named_in("".join(announced), choices):
             return named
     lines = [line for line in reply.split("\n") if line.strip()]
     for ends in (lines[:2], lines[:-3:-1]):  # the reply opens or closes with a choice
-        named_by_line = [_named(line, choices, is_unmarked=True) for line in ends]
+        named_by_line = [_labels_named_in(line, choices, is_unmarked=True) for line in ends]
         if named_by_line and named_by_line[0]:
             return set().union(*named_by_line)
     return set(_MENTIONED.findall(reply)) & set(choices.labels)
 
 
-def _named(text: str, choices: _Choices, is_unmarked: bool = False) -> set[str]:
-    """The label that a text opens with, and all that it lists with it. Otherwise, the choice that has this text.
+def _labels_named_in(text: str, choices: _Choices, is_unmarked: bool = False) -> set[str]:
+    """Return the label that a text opens with and any listed beside it, or else the label of the choice with this text.
 
-    In a line that nothing marks as the answer, a label counts only if punctuation sets it off.
+    With `is_unmarked`, for a line that nothing marks as the answer, a label counts only if punctuation sets it off.
     """
     text = plain_text(text[:_LONGEST_CHOICE]).lstrip("*_ ")
     patterns, labels = _patterns(choices.labels), {label.upper(): label for label in choices.labels}
-    by_text = _with_text(text, choices) or _with_text(without_reason(first_sentence(text)), choices)
+    by_text = _labels_with_text(text, choices) or _labels_with_text(without_reason(first_sentence(text)), choices)
     opening = patterns.opening.match(text)
     if opening is None:
         return set(sorted(by_text)[:1])
     label, rest = labels[(opening["label"] or opening["lower"]).upper()], text[opening.end() :]
-    if not rest or label in _with_text(rest.lstrip(" .:-"), choices):
+    if not rest or label in _labels_with_text(rest.lstrip(" .:-"), choices):
         return {label}
     if by_text:  # such as the choice "B cells"
         return set(sorted(by_text)[:1])
@@ -148,8 +156,11 @@ def _named(text: str, choices: _Choices, is_unmarked: bool = False) -> set[str]:
     return {label, *("".join(other) for other in others)}
 
 
-def _with_text(text: str, choices: _Choices) -> set[str]:
-    """The labels of the choices that have this text. Case counts only where it tells choices apart, as in Aa and aa."""
+def _labels_with_text(text: str, choices: _Choices) -> set[str]:
+    """Return the labels of the choices that have this text.
+
+    Case counts only where it tells choices apart, as with `Aa` and `aa`.
+    """
     wanted = _comparable(text)
     found = [index for index, choice in enumerate(choices.texts) if choice == wanted]
     if len(found) > 1:
@@ -160,11 +171,14 @@ def _with_text(text: str, choices: _Choices) -> set[str]:
 
 
 def _comparable(text: str) -> str:
-    is_plain = text.replace(" ", "").isalpha()  # the common case, and every row is checked at start-up
+    # A fast path for the common case, since every row is checked at start-up.
+    is_plain = text.replace(" ", "").isalpha()
     return " ".join(text.casefold().split()) if is_plain else vote_key(plain_text(text).casefold())
 
 
 class _Patterns(NamedTuple):
+    """Regular expressions that find one set of choice labels in a text."""
+
     opening: re.Pattern[str]  # a label at the start of a text
     listed: re.Pattern[str]  # a further label that is offered after the first
     only_labels: re.Pattern[str]

@@ -1,4 +1,4 @@
-"""Scoring a program against unit tests, in the sandbox."""
+"""The scorer for coding problems, which runs a response's program against unit tests in the sandbox."""
 
 import ast
 import contextlib
@@ -26,8 +26,11 @@ print("\\n" + _json.dumps(_function(*_json.load(_sys.stdin))))
 
 
 def unit_tests(solution: str, ground_truth: Any, sandbox: SandboxConfig) -> dict[str, Any]:
-    """Right when the last Python block, or else the whole reply, passes every test. The first failure ends them."""
-    tests = _tests(ground_truth)
+    """Score a program: 1 if the response's last Python block, or else all of it, passes every test.
+
+    The first failure ends the tests.
+    """
+    tests = _parse_tests(ground_truth)
     fenced = [(language.lower(), body) for language, body in _FENCE.findall(solution)]
     blocks = [body for name, body in fenced if name in ("py", "python", "python3")]
     blocks = blocks or [body for name, body in fenced if not name]
@@ -35,7 +38,8 @@ def unit_tests(solution: str, ground_truth: Any, sandbox: SandboxConfig) -> dict
     return {"score": float(bool(code.strip()) and all(test(code, sandbox) for test in tests)), "format": bool(blocks)}
 
 
-def _tests(ground_truth: Any) -> list[_Test]:
+def _parse_tests(ground_truth: Any) -> list[_Test]:
+    """Parse the ground truth into tests: `assert` statements, stdin and stdout pairs, or a function's calls."""
     given = ground_truth
     if isinstance(given, str) and given.lstrip()[0] in "{[":
         with contextlib.suppress(ValueError):
@@ -43,16 +47,19 @@ def _tests(ground_truth: Any) -> list[_Test]:
     if isinstance(given, list) and given and all(isinstance(line, str) for line in given):
         given = "\n".join(given)
     if isinstance(given, str) and "assert" in given:
-        return [partial(_asserts, _runnable(given))]
+        return [partial(_passes_asserts, _with_test_calls(given))]
     inputs, outputs = (given.get(key) if isinstance(given, dict) else None for key in ("inputs", "outputs"))
     if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
         raise InputError("the ground truth must be `assert` statements, or have equally many `inputs` and `outputs`")
-    check = partial(_returns, given["fn_name"]) if given.get("fn_name") else _prints
+    check = partial(_returns_expected, given["fn_name"]) if given.get("fn_name") else _prints_expected
     return [partial(check, *case) for case in zip(inputs, outputs, strict=True)]
 
 
-def _runnable(tests: str) -> str:
-    """With a call of each `test_...` function. Tests in which no assert would run are refused: all code would pass."""
+def _with_test_calls(tests: str) -> str:
+    """Return the tests' source with a call of each `test_...` function appended.
+
+    Raises InputError for tests in which no assert would run, since any program would pass them.
+    """
     try:
         body = ast.parse(tests).body
     except (SyntaxError, ValueError) as error:
@@ -66,19 +73,24 @@ def _runnable(tests: str) -> str:
     return "\n".join([tests, *calls])
 
 
-def _asserts(tests: str, code: str, sandbox: SandboxConfig) -> bool:
-    proof = secrets.token_hex(8)  # that the tests ran to their end, which an early `exit(0)` would not show
+def _passes_asserts(tests: str, code: str, sandbox: SandboxConfig) -> bool:
+    # Printed last, to show that the tests ran to their end and no `exit(0)` cut them short.
+    proof = secrets.token_hex(8)
     run = run_python(f"{code}\n\n{tests}\n\nprint({proof!r})\n", sandbox)
     return run.status == 0 and run.stdout.endswith(f"{proof}\n")
 
 
-def _prints(given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
+def _prints_expected(given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
+    """Return whether the program, with `given` as standard input, prints `expected`. Whitespace is ignored."""
     run = run_python(code, sandbox, _lines(given))
     return run.status == 0 and run.stdout.split() == _lines(expected).split()
 
 
-def _returns(name: str, given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
-    """Data sets give arguments as a list, or as JSON text with one on each line. APPS wraps a result in a list."""
+def _returns_expected(name: str, given: Any, expected: Any, code: str, sandbox: SandboxConfig) -> bool:
+    """Return whether the program's function `name`, called with the arguments `given`, returns `expected`.
+
+    Data sets give arguments as a list, or as JSON text with one on each line. APPS wraps a result in a list.
+    """
     if isinstance(given, str):
         given, expected = [json.loads(line) for line in given.splitlines()], json.loads(expected)
     run = run_python(f"from typing import *\n{code}\n{_CALL.format(name=name)}", sandbox, json.dumps(given))

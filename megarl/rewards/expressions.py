@@ -1,4 +1,4 @@
-"""The numbers and expressions in a short text, apart from its words, units and style."""
+"""Extracting the numbers and mathematical expressions from a short text, leaving out its words, units and style."""
 
 import re
 
@@ -26,7 +26,7 @@ _LETTERS = re.compile(
     r"(?P<command>\\(?:begin|end|operatorname|mathbb)\{\w+\*?\}|\\[A-Za-z]+|\\\\)"
     r"|(?P<quoted>\"[^\"]*\")|(?P<bare>[ap]\.m\b\.?|[^\W\d_²³\u0370-\u03ff]+(?:'[a-z]+)?)"
 )
-_GAP = "\0"  # stands where words were
+_GAP = "\0"  # a placeholder where words have been removed
 _UNIT_REMAINS = re.compile(rf"[/-]? ?{_GAP}(?:\^\{{?-?\d\}}?|/[a-z]\b|\\cdot(?= ?{_GAP})|[ /{_GAP}])*")
 IS_VALUE = re.compile(r"\d|\\[A-Za-z]|[A-Za-z] ?[-+^=<>/] ?\w")
 # "not 4", "half of 4", "4 squared" and "4 or more" name a number without giving it as the answer.
@@ -45,30 +45,34 @@ _MINUS = re.compile(r"\"?\b(?:minus|negative)\b\"? *(?=[\d\\])")
 
 
 def values_in(latex: str) -> list[str]:
-    """Every value in a box or a ground truth: `["5"]` of `5 \\text{ cm}`, and `["4", "5"]` of `4 or 5`."""
+    r"""Return the values in a boxed answer or a ground truth, each as LaTeX.
+
+    `5 \text{ cm}` gives `["5"]`, and `4 or 5` gives `["4", "5"]`.
+    """
     if len(latex) > MAX_DIGITS:
         return []
     if exact_value(latex) is not None:
         return [latex.strip()]
-    text = prepared(latex)
+    text = normalised_latex(latex)
     return [] if is_bound(text) else [item for found in expressions_in(text) for item in list_items(found)]
 
 
 def is_bound(text: str) -> bool:
-    """Whether a text names a number without giving it as the answer, as "at least 4" does."""
+    """Return whether a text names a number without giving it as the answer, as "at least 4" does."""
     return _BOUND.search(" ".join(text.replace('"', " ").split())) is not None
 
 
 def has_words(text: str) -> bool:
-    return _GAP in _LETTERS.sub(_gap_for_word, prepared(text))
+    """Return whether a text has words or units in it, as opposed to only numbers, variables and functions."""
+    return _GAP in _LETTERS.sub(_gap_for_word, normalised_latex(text))
 
 
 def opens_with_words(text: str) -> bool:
-    return _LETTERS.sub(_gap_for_word, prepared(text)).lstrip().startswith(_GAP)
+    return _LETTERS.sub(_gap_for_word, normalised_latex(text)).lstrip().startswith(_GAP)
 
 
-def prepared(text: str) -> str:
-    """LaTeX without style, currency or degrees, in which the words of each `\\text{}` stand in double quotes."""
+def normalised_latex(text: str) -> str:
+    r"""Normalise LaTeX: remove style, currency and degrees, and put each word of a `\text{}` in double quotes."""
 
     def unwrapped(command: re.Match[str]) -> str:
         inner, before = command[1], command.string[: command.start()]
@@ -87,23 +91,26 @@ def prepared(text: str) -> str:
 
 
 def expressions_in(text: str) -> list[str]:
-    """The stretches of mathematics between the words of a prepared text."""
-    stretches = _UNIT_REMAINS.sub(_GAP, _LETTERS.sub(_gap_for_word, text)).split(_GAP)
+    """Return the mathematical expressions between the words of a text that `normalised_latex` has returned."""
+    spans = _UNIT_REMAINS.sub(_GAP, _LETTERS.sub(_gap_for_word, text)).split(_GAP)
     if chain := _EQUATED_INTEGERS.fullmatch(text):
         return [chain[1].replace("=", ", ")]
-    trimmed = [_trimmed(stretch) for stretch in stretches]
-    return [stretch for stretch in trimmed if IS_VALUE.search(stretch) or (stretch and len(stretches) == 1)]
+    trimmed = [_trimmed(span) for span in spans]
+    return [span for span in trimmed if IS_VALUE.search(span) or (span and len(spans) == 1)]
 
 
 def list_items(expression: str) -> list[str]:
-    """The members of a list with no brackets around it, such as `4, 5` or `4 5`. Anything else is one item."""
+    """Split a list with no brackets around it, such as `4, 5` or `4 5`, into its items. Anything else is one item."""
     if exact_value(expression.removesuffix("%")) is not None:
         return [expression]
     if re.fullmatch(r"-?[\d.]+(?: [\d.]+)+", expression):
         return expression.split()
     items, depth = [""], 0
     for token in re.findall(r"(?<![\d,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)|\\[lr]angle|.", expression):
-        depth += (token in ("(", "[", "{", "\\langle")) - (token in (")", "]", "}", "\\rangle"))
+        if token in ("(", "[", "{", "\\langle"):
+            depth += 1
+        elif token in (")", "]", "}", "\\rangle"):
+            depth -= 1
         if token in (",", ";") and depth == 0:
             items.append("")
         else:
@@ -117,7 +124,7 @@ def _multiplied_out(scaled: re.Match[str]) -> str:
 
 
 def _gap_for_word(letters: re.Match[str]) -> str:
-    """A gap if the letters are a word or a unit, and the letters themselves if they are variables or a function."""
+    """Return `_GAP` if the matched letters are a word or a unit, and keep them if they are variables or a function."""
     bare = letters["bare"]
     if bare is None:
         return letters["command"] or _GAP
@@ -131,7 +138,7 @@ def _gap_for_word(letters: re.Match[str]) -> str:
 
 
 def _is_word(letters: str, before: str, after: str) -> bool:
-    """Whether letters are a word, as in "5 men", and not a product of variables, as in `2ab`."""
+    """Return whether letters are a word, as in "5 men", and not a product of variables, as in `2ab`."""
     if not letters.isascii() or len(letters) > 3 or letters in ("or", "and", "not"):
         return True
     if re.search(r"(?:[\d{}]|[+*/^=_] ?|- |\\[a-z]+ )$", before) or re.match(r" ?[+*/^=_}]|[\d(]| - ", after):
@@ -142,13 +149,16 @@ def _is_word(letters: str, before: str, after: str) -> bool:
     return len(letters) == 3 or _SHORT_WORDS.fullmatch(letters) is not None
 
 
-def _trimmed(stretch: str) -> str:
-    """Without the punctuation of the sentence around it. Of a calculation with numbers alone, only the result."""
-    stretch = re.sub(r"^(?:[\s,;:=*_')}]|\.(?!\d))+", "", stretch).rstrip(" ,;:.*_?'({")
-    if stretch.count("(") + stretch.count("[") != stretch.count(")") + stretch.count("]"):
-        stretch = stretch.removeprefix("(").removesuffix(")")
-    if stretch.count("}") > stretch.count("{"):  # the end of a JSON object
-        stretch = stretch.removesuffix("}").strip()
-    left, _, result = stretch.rpartition("=")
+def _trimmed(span: str) -> str:
+    """Strip the sentence's punctuation from around an expression.
+
+    Of a calculation with numbers alone, keep the result.
+    """
+    span = re.sub(r"^(?:[\s,;:=*_')}]|\.(?!\d))+", "", span).rstrip(" ,;:.*_?'({")
+    if span.count("(") + span.count("[") != span.count(")") + span.count("]"):
+        span = span.removeprefix("(").removesuffix(")")
+    if span.count("}") > span.count("{"):  # the end of a JSON object
+        span = span.removesuffix("}").strip()
+    left, _, result = span.rpartition("=")
     is_arithmetic = re.search(r"\d", left) and not re.search(r"(?<![\\A-Za-z])(?!x \d)[A-Za-z]|[<>]|, ", left)
-    return result.strip() if is_arithmetic else stretch
+    return result.strip() if is_arithmetic else span

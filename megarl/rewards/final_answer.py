@@ -1,4 +1,4 @@
-"""Which value a reply gives as its answer: the one that it marks last, or else the one that it ends with."""
+"""Extracting a response's final answer: the value that it marks last, or else the value that it ends with."""
 
 import itertools
 import re
@@ -11,11 +11,11 @@ from megarl.rewards.expressions import (
     has_words,
     is_bound,
     list_items,
+    normalised_latex,
     opens_with_words,
-    prepared,
     values_in,
 )
-from megarl.rewards.marks import Mark, by_precedence, is_called_final, listed_with, marks_in
+from megarl.rewards.marks import AnswerMark, by_precedence, is_called_final, listed_with, marks_in
 from megarl.rewards.numbers import MAX_DIGITS, NUMBER_IN_TEXT, exact_value, with_plain_digits
 from megarl.rewards.texts import HEDGE, first_sentence, without_reason
 
@@ -61,32 +61,40 @@ _RANGE = re.compile(r"(?i)(?:\bbetween \$?#\S?(?: [a-z]+)? and |(?<!from )(?<!fr
 
 
 class FinalAnswer(NamedTuple):
+    """The answer that was extracted from a response."""
+
     values: list[str]  # as LaTeX. There are several if the reply lists several, and none if it gives only words
-    text: str = ""  # as it was marked
-    is_marked: bool = False  # by more than the phrase "the answer is"
+    text: str = ""  # the marked text, or the whole response if nothing is marked
+    is_marked: bool = False  # whether it has a stronger mark than the phrase "the answer is"
     is_hedged: bool = False  # its values are joined by "or"
 
 
 def final_answer(reply: str, *, any_expression: bool) -> FinalAnswer:
-    """The last answer that the reply marks, else its last number or, with `any_expression`, its last expression."""
+    """Extract a response's answer: the last marked one, or else its last number.
+
+    With `any_expression`, an unmarked answer may also be the response's last expression.
+    """
     return _marked_answer(reply) or _unmarked_answer(reply, any_expression)
 
 
 def last_number(reply: str) -> str | None:
-    """The last number of a reply that need not mark its answer, unless it is the second guess of "4 or 5"."""
+    """Return the response's marked or last number. Return None if there is none, or if it hedges as in "4 or 5"."""
     answer = final_answer(reply, any_expression=False)
     is_several = len(answer.values) > 1 and (answer.is_hedged or answer.text != reply)
     return answer.values[-1] if answer.values and not is_several else None
 
 
 def _marked_answer(reply: str) -> FinalAnswer | None:
-    """The first mark, by precedence, that gives a value directly. Failing that, one that opens a sentence."""
+    """Return the answer of the first mark, by precedence, that gives a value directly.
+
+    Failing that, use a mark that is followed by a sentence which states the answer. Returns None if there is neither.
+    """
     marks = marks_in(reply)
     in_a_sentence = None
     for index in by_precedence(reply, marks):
         mark = marks[index]
         values, is_direct = _read_mark(mark)
-        if not is_direct and (in_a_sentence or not _closes_the_reply(reply, mark, values)):
+        if not is_direct and (in_a_sentence or not _states_final_answer(reply, mark, values)):
             continue
         texts = listed_with(reply, marks, index)
         if len(texts) > 1:
@@ -109,8 +117,8 @@ def _unmarked_answer(reply: str, any_expression: bool) -> FinalAnswer:
     return FinalAnswer(values, reply, is_hedged=len(values) > 1 and _OR.search(working[-100:]) is not None)
 
 
-def _read_mark(mark: Mark) -> tuple[list[str], bool]:
-    """The mark's values, and whether it gives them directly, rather than somewhere in a sentence or a calculation."""
+def _read_mark(mark: AnswerMark) -> tuple[list[str], bool]:
+    """Return a mark's values, and whether it gives them directly, not somewhere in a sentence or a calculation."""
     if mark.kind == "box":
         return values_in(mark.text), True
     if exact_value(mark.text) is not None:
@@ -121,8 +129,8 @@ def _read_mark(mark: Mark) -> tuple[list[str], bool]:
 
 
 def _read_sentence(sentence: str) -> tuple[list[str], bool]:
-    """One value for each clause that "or" or "and" joins, and whether the first clause is a value and no more."""
-    text = prepared(_METRES_OR_GRAMS.sub(r" \1", sentence))
+    """Return the values of a sentence's clauses, which "or" or "and" join, and whether the first is a bare value."""
+    text = normalised_latex(_METRES_OR_GRAMS.sub(r" \1", sentence))
     if is_bound(without_reason(text)):
         return [], False
     *working, conclusion = _CONCLUSION.split(without_reason(text))
@@ -135,7 +143,7 @@ def _read_sentence(sentence: str) -> tuple[list[str], bool]:
 
 
 def _read_clause(clause: str, bold: list[str]) -> list[str]:
-    """The value that a clause states: the one in bold, the one that it opens with, or else its last."""
+    """Return the value that a clause states: the one in bold, the one that it opens with, or else its last."""
     found = expressions_in(clause)
     if len(found) < 2:
         return list_items(found[0]) if found else []
@@ -149,12 +157,15 @@ def _read_clause(clause: str, bold: list[str]) -> list[str]:
 
 
 def _opens_with_result(clause: str) -> bool:
-    """True of "18 dollars for 9 eggs", but not of "She makes 18" or of "9 eggs * 2 = 18"."""
+    """Return whether a clause opens with its result: "18 dollars for 9 eggs" does, and "She makes 18" does not.
+
+    Nor does a calculation such as "9 eggs * 2 = 18".
+    """
     return not opens_with_words(clause) and _CALCULATION.search(clause) is None
 
 
-def _closes_the_reply(reply: str, mark: Mark, values: list[str]) -> bool:
-    """Whether a mark that opens a sentence states the answer. "Answer: First we add..." only opens the working."""
+def _states_final_answer(reply: str, mark: AnswerMark, values: list[str]) -> bool:
+    """Return whether the sentence after a mark states the final answer. "Answer: First we add..." does not."""
     after = mark.text[len(first_sentence(mark.text)) :] + reply[mark.end :]
     if values:
         return is_called_final(reply, mark) or mark.kind == "phrase" or re.search(r"\d", after) is None
@@ -162,7 +173,7 @@ def _closes_the_reply(reply: str, mark: Mark, values: list[str]) -> bool:
 
 
 def _without_markdown_numbers(reply: str) -> str:
-    """The reply without its headings, and without the numbers of its steps and lists."""
+    """Return the response without its headings, and without the numbers of its steps and lists."""
     items = _NUMBERED_ITEM.findall(reply)
     if len(items) > 1 or (items and items[0].strip(" *.)") == "1"):
         reply = _NUMBERED_ITEM.sub("", reply)
@@ -170,7 +181,10 @@ def _without_markdown_numbers(reply: str) -> str:
 
 
 def _last_numbers(text: str) -> list[str]:
-    """The last number, with any that are listed before it. None if it is only a part of something, as in `x^2`."""
+    """Return the text's last number, with any that are listed just before it.
+
+    The list is empty if that number is only a part of an expression, as in `x^2`.
+    """
     numbers = list(NUMBER_IN_TEXT.finditer(text))[-3:]
     if not numbers:
         return []
@@ -195,9 +209,12 @@ def _last_numbers(text: str) -> list[str]:
 
 
 def _last_expressions(text: str) -> list[str]:
-    """The last expression, with any that "or" joins to it. None if it is only numbers, which `_last_numbers` reads."""
+    """Return the text's last expression, with any that "or" joins to it.
+
+    The list is empty if the expression has only numbers, which `_last_numbers` reads.
+    """
     line = next((line for line in reversed(text.split("\n")) if IS_VALUE.search(line)), "")
-    guesses = [expressions_in(guess) for guess in _OR.split(prepared(line[-MAX_DIGITS:]))]
+    guesses = [expressions_in(guess) for guess in _OR.split(normalised_latex(line[-MAX_DIGITS:]))]
     if not guesses[-1] or re.fullmatch(r"[-\d.,; %]+", guesses[-1][-1]):
         return []
     is_hedged = len(guesses) > 1 and len(guesses[-1]) == 1

@@ -1,4 +1,4 @@
-"""Reading the grade in a judge's reply, on the scale that the reply itself names if it names one."""
+"""Parsing the grade in an LLM judge's reply, on the scale that the reply itself names if it names one."""
 
 import re
 
@@ -18,7 +18,7 @@ _RANGE = rf"\d ?(?:-|\u2013|to) ?({_NUMBER})"
 _NAMED_SCALE = re.compile(
     rf"(?i)scale (?:of |from )?\(?{_RANGE}|\b{_RANGE} scale|({_NUMBER})[- ]point scale|scale of ({_NUMBER})"
 )
-# Without the word "scale", these are one only beside the label or the grade: "steps (1-5)" is none.
+# A scale without the word "scale" counts only right beside the label or the grade, so "steps (1-5)" is not one.
 _BARE_SCALE = re.compile(
     rf"(?i) ?(?:\({_RANGE}(?! (?!points?|stars?)[a-z])|\(?(?:out of|max(?:imum)?:?|/) ?({_NUMBER}))"
 )
@@ -27,9 +27,10 @@ _UNDECIDED = re.compile(rf"(?i)(?:[-\u2013]| ?to |e[-+]?|[.,])\d|{_OTHER_GRADE}|
 
 
 def grade_in(reply: str, max_score: float) -> float | None:
-    """The last "Score: N" of a reply, or a reply that is only a grade, from 0 to 1. None if there is no clear grade.
+    """Return the grade in a judge's reply, scaled to the range 0 to 1, or None if there is no clear grade.
 
-    `4/5`, `4 out of 5` and `80%` are 0.8 whatever `max_score` is. A range such as `7-8` is no grade.
+    The grade is the reply's last "Score: N", or the whole reply if that is only a grade. `4/5`, `4 out of 5` and `80%`
+    are 0.8 whatever `max_score` is. A range such as `7-8` is no grade.
     """
     labels = list(_LABEL.finditer(reply))
     statement = reply[labels[-1].end() :].partition("\n")[0] if labels else reply.strip()
@@ -46,7 +47,12 @@ def grade_in(reply: str, max_score: float) -> float | None:
         before = reply[: labels[-1].start()].rpartition("\n")[2][-300:] if labels else ""
         note = (labels[-1]["note"] or "") if labels else ""
         scale = _scale_in(before, note.replace("[", "("), rest)
-        top = _value(scale[scale.lastindex or 0]) if scale else 100 if "%" in note else max_score
+        if scale:
+            top = _value(scale[scale.lastindex or 0])
+        elif "%" in note:
+            top = 100
+        else:
+            top = max_score
     if top <= 0 or re.match(rf"(?i) ?/\d|{_OTHER_GRADE}", rest) or (not labels and rest.strip(" .)")):
         return None
     grade = _value(found["grade"]) / top
@@ -54,7 +60,7 @@ def grade_in(reply: str, max_score: float) -> float | None:
 
 
 def _scale_in(before: str, note: str, after: str) -> re.Match[str] | None:
-    """The scale that a line names before its label, in the label's note, or after its grade."""
+    """Find the scale, such as "(1-5)", that a line names before its label, in the label's note, or after its grade."""
     last_brackets = re.search(r"\([^()]*\)[ *]*$", before)  # as in "Accuracy (1-5) score: 4"
     for beside in (note.strip(), after, last_brackets[0] if last_brackets else ""):
         if scale := _BARE_SCALE.match(beside):

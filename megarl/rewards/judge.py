@@ -1,4 +1,4 @@
-"""A language model as judge: what it is asked, how its reply is read, and the two places where it may run."""
+"""LLM-as-judge rewards: the judge's prompt, parsing its reply, and running it behind a URL or on local engines."""
 
 import asyncio
 import contextlib
@@ -32,11 +32,14 @@ _FIELD = re.compile(r"\{(question|answer|reference|transcript|max_score)\}")
 
 
 class Rubric:
+    """Builds the judge's prompt for a trajectory, and parses the judge's reply into a score."""
+
     def __init__(self, config: JudgeConfig) -> None:
         self._config = config
         self._parse = load_function("reward.judge.parse", config.parse) if config.parse else self._stated_score
 
-    def ask(self, trajectory: Trajectory) -> Messages:
+    def messages_for(self, trajectory: Trajectory) -> Messages:
+        """Return the messages that ask the judge to grade this trajectory."""
         prompt = trajectory.prompt
         question = prompt.messages[0]["content"] if len(prompt.messages) == 1 else _transcript(prompt.messages)
         fields = {
@@ -46,12 +49,14 @@ class Rubric:
             "transcript": _transcript(trajectory.messages),
             "max_score": f"{self._config.max_score:g}",
         }
-        # In one pass, so that an answer that says "{reference}" is not handed the reference.
+        # Fields are filled in one pass, so that an answer that says "{reference}" is not handed the reference.
         text = _FIELD.sub(lambda field: str(fields[field[1]]), self._config.prompt or _PROMPT)
         return [{"role": "user", "content": text.encode(errors="replace").decode()}]
 
-    def read(self, reply: str, cut: bool = False) -> Score:
-        if cut and self._config.parse is None:  # its last score so far may be one that it quotes from the answer
+    def parse_reply(self, reply: str, cut: bool = False) -> Score:
+        """Parse the judge's reply into a `Score`. `cut` says that the reply was truncated at its token limit."""
+        # The last score in a truncated reply may be one that it quotes from the answer.
+        if cut and self._config.parse is None:
             return Score(
                 None, {}, f"the judge's reply was cut off at reward.judge.max_tokens={self._config.max_tokens}"
             )
@@ -67,9 +72,10 @@ class Rubric:
 
 
 class RemoteJudge:
-    """Behind an OpenAI-compatible URL.
+    """An LLM judge behind an OpenAI-compatible URL (`reward.judge.url`).
 
-    The `openai` client honours Retry-After, but without one its tries end within seconds, and rate limits last minutes.
+    This class waits out rate limits itself. The `openai` client honours Retry-After, but without that header its
+    retries end within seconds, and rate limits last minutes.
     """
 
     def __init__(self, config: JudgeConfig) -> None:
@@ -85,10 +91,10 @@ class RemoteJudge:
             api_key=key,
             timeout=config.timeout_s,
             max_retries=config.retries,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._keep_pace]}),
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._throttle]}),
         )
         self._timeout_error = openai.APITimeoutError
-        self._busy_since: float | None = None  # the first refusal since the server last answered
+        self._busy_since: float | None = None  # the time of the first refusal since the server last answered
         self._last_refusal = 0.0
 
     @contextlib.asynccontextmanager
@@ -99,19 +105,24 @@ class RemoteJudge:
     async def score(self, trajectory: Trajectory) -> Score:
         try:
             async with self._slots:
-                reply = await self._ask_patiently(self._rubric.ask(trajectory))
+                reply = await self._request_with_retries(self._rubric.messages_for(trajectory))
             text, cut = reply.choices[0].message.content or "", reply.choices[0].finish_reason == "length"
-        except (self._error, AttributeError, LookupError, TypeError, ValueError) as error:  # or no chat completion
+        # The built-in errors mean that the reply was not a chat completion.
+        except (self._error, AttributeError, LookupError, TypeError, ValueError) as error:
             failure = f"the judge at reward.judge.url failed: {type(error).__name__}: {error!s:.300}"
             if getattr(error, "status_code", None) == 400 and "temperature" in str(error):
                 failure += "; set reward.judge.temperature=null"
             slow = isinstance(error, self._timeout_error) or _is_rate_limit(error)
-            waited = getattr(error, "status_code", None) in (429, 503)  # for `busy_wait_s`
+            # These have already been retried for `busy_wait_s`.
+            waited = getattr(error, "status_code", None) in (429, 503)
             return Score(None, {}, failure, raised=not slow, outage=None if waited else outage_of(error))
-        return self._rubric.read(text, cut)
+        return self._rubric.parse_reply(text, cut)
 
-    async def _ask_patiently(self, messages: Messages) -> Any:
-        """All samples share one wait, or a server that stays busy would cost each of them the whole of it."""
+    async def _request_with_retries(self, messages: Messages) -> Any:
+        """Send one request to the judge, retrying for up to `busy_wait_s` while the server is busy or rate-limited.
+
+        All samples share that one wait, or a server that stays busy would cost each of them the whole of it.
+        """
         config, waits = self._config, growing_waits()
         options: dict[str, Any] = {"model": config.model, "max_completion_tokens": config.max_tokens}
         if config.temperature is not None:
@@ -134,7 +145,8 @@ class RemoteJudge:
                 self._busy_since = None
                 return reply
 
-    async def _keep_pace(self, _request: object) -> None:
+    async def _throttle(self, _request: object) -> None:
+        """Delay an outgoing request as needed to stay within `requests_per_minute`."""
         if per_minute := self._config.requests_per_minute:
             now = asyncio.get_running_loop().time()
             start = max(now, self._next_start)
@@ -143,7 +155,7 @@ class RemoteJudge:
 
 
 class ServedJudge:
-    """On engines of its own, which must be awake."""
+    """An LLM judge that runs on the run's own inference engines. They must be awake when `scores` is called."""
 
     def __init__(
         self, config: JudgeConfig, router: Router, tokenizer: Tokenizer, sampling: Sampling, max_prompt_tokens: int
@@ -155,15 +167,15 @@ class ServedJudge:
         return await asyncio.gather(*map(self._score, batch))
 
     async def _score(self, trajectory: Trajectory) -> Score:
-        tokens = self._tokenizer.encode_untrusted("reward.judge", self._rubric.ask(trajectory))
+        tokens = self._tokenizer.encode_untrusted("reward.judge", self._rubric.messages_for(trajectory))
         if len(tokens) > self._max_prompt_tokens:
             return Score(None, {}, f"the judge's prompt has {len(tokens)} tokens, of {self._max_prompt_tokens} allowed")
         completion = await self._router.generate(Request(tokens, self._sampling, 0, trajectory.group))
-        return self._rubric.read(self._tokenizer.decode(completion.tokens), completion.finish == "length")
+        return self._rubric.parse_reply(self._tokenizer.decode(completion.tokens), completion.finish == "length")
 
 
 def _is_rate_limit(error: Exception) -> bool:
-    """OpenAI also answers 429 when an account's credit is spent, which no wait would cure."""
+    """Return whether an error is a rate limit. OpenAI also sends 429 when credit is spent, which no wait would cure."""
     return getattr(error, "status_code", None) == 429 and getattr(error, "code", None) != "insufficient_quota"
 
 

@@ -1,4 +1,4 @@
-"""Where a reply marks something as its answer: a box, `<answer>` tags, `####`, "Answer:" or "the answer is"."""
+r"""Finding a response's answer marks: `\boxed{}`, `<answer>` tags, `####`, "Answer:" and "the answer is"."""
 
 import re
 from collections.abc import Iterator
@@ -67,21 +67,24 @@ _CONCEDED_GUESS = re.compile(
 _GUESS_ON_NEXT_LINE = re.compile(rf"[ \r]*\n\s{{0,4}}(?:[-*•] )?{LONE_GUESS}\.?(?=[ \r]*(?:\n|$))")
 
 
-class Mark(NamedTuple):
+class AnswerMark(NamedTuple):
+    """One place where a response marks something as its answer, with the character span that the mark covers."""
+
     kind: Literal["box", "tag", "hashes", "label", "phrase"]  # "Answer:" is a label, and "the answer is" a phrase
     text: str  # what is enclosed, or the rest of the line
     start: int
     end: int
 
 
-def marks_in(reply: str) -> list[Mark]:
-    """The reply's marks in order. Of one inside another, as in "Answer: \\boxed{4}", only the inner is given.
+def marks_in(reply: str) -> list[AnswerMark]:
+    r"""Return a response's answer marks in order.
 
-    A mark that the reply takes back at once, as with "Wait, that's wrong", is left out.
+    Of one mark inside another, as in "Answer: \boxed{4}", only the inner is returned. A mark that the response takes
+    back at once, as with "Wait, that's wrong", is left out.
     """
     found = [*_boxes(reply), *_tags(reply), *_after_hashes(reply), *_after_the_word_answer(reply)]
     found = sorted((mark for mark in found if mark.text.strip()), key=lambda mark: mark.start)
-    marks: list[Mark] = []
+    marks: list[AnswerMark] = []
     for mark in found:
         if marks and mark.start < marks[-1].end:
             outer = marks.pop()
@@ -95,15 +98,15 @@ def marks_in(reply: str) -> list[Mark]:
     return [mark for mark in marks if not _is_retracted(reply, mark)]
 
 
-def by_precedence(reply: str, marks: list[Mark]) -> list[int]:
-    """The indices of the marks, from the likeliest to be the reply's answer to the least likely.
+def by_precedence(reply: str, marks: list[AnswerMark]) -> list[int]:
+    """Return the indices of the marks, from the likeliest to be the response's answer to the least likely.
 
-    A box, a tag, `####` and "final answer" come first, then "Answer:" and "the answer is". Among equals the later
-    comes first. A box in the middle of a sentence may be a step of the working, so a later "Answer:" comes before it.
+    A box, a tag, `####` and "final answer" come first, then "Answer:" and "the answer is". Among equals the later comes
+    first. A box in the middle of a sentence may be a step of the working, so a later "Answer:" comes before it.
     """
     last_label = max((mark.start for mark in marks if mark.kind == "label"), default=-1)
 
-    def is_firm(mark: Mark) -> bool:
+    def is_firm(mark: AnswerMark) -> bool:
         if mark.kind in ("label", "phrase"):
             return is_called_final(reply, mark)
         return not (mark.kind == "box" and mark.start < last_label and _SENTENCE_GOES_ON.match(reply, mark.end))
@@ -111,12 +114,13 @@ def by_precedence(reply: str, marks: list[Mark]) -> list[int]:
     return sorted(range(len(marks)), key=lambda index: (is_firm(marks[index]), index), reverse=True)
 
 
-def is_called_final(reply: str, mark: Mark) -> bool:
+def is_called_final(reply: str, mark: AnswerMark) -> bool:
+    """Return whether the word "final" stands right before the mark, as in "Final answer:"."""
     return _line_before(reply, mark.start).lower().endswith(("final ", "final_"))
 
 
-def listed_with(reply: str, marks: list[Mark], index: int) -> list[str]:
-    """The text of `marks[index]` and of all that is offered beside it, as in `\\boxed{4} or \\boxed{5}`."""
+def listed_with(reply: str, marks: list[AnswerMark], index: int) -> list[str]:
+    r"""Return the text of `marks[index]` and of all answers offered beside it, as in `\boxed{4} or \boxed{5}`."""
     first = last = index
     while first > 0 and _are_listed(reply, marks[first - 1], marks[first]):
         first -= 1
@@ -129,9 +133,9 @@ def listed_with(reply: str, marks: list[Mark], index: int) -> list[str]:
 
 
 def final_part(truth: str) -> str:
-    """The answer of a ground truth that is a worked solution. Any other is returned whole.
+    """Return the final answer of a ground truth that is a worked solution. Any other is returned whole.
 
-    A solution ends with a box, `<answer>` tags, `####` or a line that opens with "The answer is".
+    A worked solution ends with a box, `<answer>` tags, `####` or a line that opens with "The answer is".
     """
     _, hashes, truth = truth.rpartition("####")
     enclosed = _boxes(truth) or (_tags(truth) if truth.endswith("</answer>") else None)
@@ -144,14 +148,14 @@ def final_part(truth: str) -> str:
     return truth.strip()
 
 
-def _is_retracted(reply: str, mark: Mark) -> bool:
+def _is_retracted(reply: str, mark: AnswerMark) -> bool:
     is_enclosed = mark.kind in ("box", "tag")
     rest_of_line = 0 if is_enclosed else len(mark.text) - len(first_sentence(mark.text))
     return _RETRACTION.match(reply, mark.end - rest_of_line) is not None
 
 
-def _guesses_after(reply: str, mark: Mark) -> list[str]:
-    """The unmarked answers that follow a mark: "or 5", "though 5 is also possible", or a line that is only "5"."""
+def _guesses_after(reply: str, mark: AnswerMark) -> list[str]:
+    """Return the unmarked guesses after a mark: "or 5", "though 5 is also possible", or a line that is only "5"."""
     after = reply[mark.end : mark.end + 200]
     found = [_SECOND_GUESS.match(after), _CONCEDED_GUESS.search(mark.text[-200:] + after)]
     position = 0
@@ -163,7 +167,8 @@ def _guesses_after(reply: str, mark: Mark) -> list[str]:
     return [guess["guess"] for guess in found if guess]
 
 
-def _are_listed(reply: str, first: Mark, second: Mark) -> bool:
+def _are_listed(reply: str, first: AnswerMark, second: AnswerMark) -> bool:
+    """Return whether two neighbouring marks belong to one list of answers, so that neither replaces the other."""
     between = reply[first.end : second.start]
     if len(between) > 60 or _CORRECTION.search(first.text[-20:]):
         return False
@@ -174,10 +179,10 @@ def _are_listed(reply: str, first: Mark, second: Mark) -> bool:
     return first.kind == second.kind or re.search(rf"(?i)\b{HEDGE}", between) is not None
 
 
-def _boxes(reply: str) -> list[Mark]:
+def _boxes(reply: str) -> list[AnswerMark]:
     if "box" not in reply:
         return []
-    boxes, opened = list[Mark](), list[re.Match[str]]()
+    boxes, opened = list[AnswerMark](), list[re.Match[str]]()
     for token in _BOX_OR_BRACE.finditer(reply):
         if token["box"] or token[0] == "{":
             opened.append(token)
@@ -185,23 +190,25 @@ def _boxes(reply: str) -> list[Mark]:
             opening = opened.pop()
             holds_a_box = bool(boxes) and boxes[-1].start > opening.start()
             if opening["box"] and not holds_a_box:
-                boxes.append(Mark("box", reply[opening.end() : token.start()], opening.start(), token.end()))
-    boxes += [Mark("box", found[1], *found.span()) for found in _BOX_WITHOUT_BRACES.finditer(reply)]
+                boxes.append(AnswerMark("box", reply[opening.end() : token.start()], opening.start(), token.end()))
+    boxes += [AnswerMark("box", found[1], *found.span()) for found in _BOX_WITHOUT_BRACES.finditer(reply)]
     return sorted(boxes, key=lambda box: box.start)[-_MOST_MARKS:]
 
 
-def _tags(reply: str) -> list[Mark]:
-    tags, opening = list[Mark](), None
-    for tag in _TAG.finditer(reply) if "<" in reply else ():
+def _tags(reply: str) -> list[AnswerMark]:
+    if "<" not in reply:
+        return []
+    tags, opening = list[AnswerMark](), None
+    for tag in _TAG.finditer(reply):
         if not (tag[1] or tag[2]):
             opening = tag
         elif opening is not None:
-            tags.append(Mark("tag", reply[opening.end() : tag.start()].strip(), opening.start(), tag.end()))
+            tags.append(AnswerMark("tag", reply[opening.end() : tag.start()].strip(), opening.start(), tag.end()))
             opening = None
     return tags[-_MOST_MARKS:]
 
 
-def _after_hashes(reply: str) -> Iterator[Mark]:
+def _after_hashes(reply: str) -> Iterator[AnswerMark]:
     sections = _numbered_sections(reply)
     for hashes in list(_HASHES.finditer(reply))[-_MOST_MARKS:]:
         if hashes.start() in sections:
@@ -213,11 +220,14 @@ def _after_hashes(reply: str) -> Iterator[Mark]:
         is_measure = _NUMBER_AND_UNIT.fullmatch(text) and not heads_working
         is_title = re.match(r"[1-9][.)](?!\d)", text) or (_WORD.search(text) and not is_measure)
         if not (_STEP_HEADING.match(text) or (opens_a_line and is_title and reply[end:].strip())):
-            yield Mark("hashes", text, hashes.start(), end)
+            yield AnswerMark("hashes", text, hashes.start(), end)
 
 
 def _numbered_sections(reply: str) -> set[int]:
-    """Where `####` and a number head a section of the working: numbers that count up, or a year before any working."""
+    """Return the positions where `####` and a number are a Markdown heading, and not an answer.
+
+    That is so for numbers that count up, and for years that come before any working.
+    """
     headings = list(_NUMBERED_SECTION.finditer(reply)) if "####" in reply else []
     if not headings or not re.search(r"\d", reply[headings[-1].end() :]):
         return set()
@@ -227,7 +237,7 @@ def _numbered_sections(reply: str) -> set[int]:
     return {heading.start() for heading in headings} if counts_up or are_years else set()
 
 
-def _after_the_word_answer(reply: str) -> Iterator[Mark]:
+def _after_the_word_answer(reply: str) -> Iterator[AnswerMark]:
     if "answer" not in reply.lower() and "答案" not in reply:
         return
     for word in list(_ANSWER_WORD.finditer(reply))[-_MOST_MARKS:]:
@@ -243,7 +253,7 @@ def _after_the_word_answer(reply: str) -> Iterator[Mark]:
         is_tally = opening[0].startswith("s") and _TALLY.search(before) and re.search(r"\d", reply[end : end + 200])
         opens_steps = text.startswith("1") and _STEP_HEADING.match(text) and _SECOND_STEP.search(reply, end)
         if not (is_supposed or is_tally or opens_steps):
-            yield Mark("label" if label else "phrase", text, word.start(), end)
+            yield AnswerMark("label" if label else "phrase", text, word.start(), end)
 
 
 def _line_before(reply: str, position: int) -> str:
@@ -251,7 +261,7 @@ def _line_before(reply: str, position: int) -> str:
 
 
 def _what_follows(reply: str, position: int) -> tuple[str, int]:
-    """The next line, displayed formula or bulleted list from `position`, and where it ends."""
+    """Return the next line, displayed formula or bulleted list from `position`, and the position where it ends."""
     window = reply[position : position + _LONGEST_LINE]
     rest = _LEADING_SPACE.sub("", window, count=1)
     skipped = window[: len(window) - len(rest)]
@@ -259,11 +269,12 @@ def _what_follows(reply: str, position: int) -> tuple[str, int]:
     if formula := _DISPLAY_MATH.match(rest):
         return formula[0], start + formula.end()
     lines, items = rest.split("\n"), list[str]()
-    for line in lines if "\n" in skipped else ():
-        item = _LIST_ITEM.fullmatch(line)
-        if item is None:
-            break
-        items.append(item[1])
+    if "\n" in skipped:  # a list begins on a line of its own
+        for line in lines:
+            item = _LIST_ITEM.fullmatch(line)
+            if item is None:
+                break
+            items.append(item[1])
     if items:
         return " or ".join(items), start + len("\n".join(lines[: len(items)]))
     line = lines[0].rstrip()

@@ -1,4 +1,4 @@
-"""Plain numbers in their usual spellings: `1,234.5`, `1.234,5`, `3/4`, `\\frac{3}{4}`, `1e-3`. Needs no library."""
+r"""Parsing plain numbers without sympy, in spellings such as `1,234.5`, `1.234,5`, `3/4`, `\frac{3}{4}`, `1e-3`."""
 
 import re
 from decimal import Decimal
@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-MAX_DIGITS = 4000  # Python refuses to print an integer of over 4,300
+MAX_DIGITS = 4000  # Python refuses to print an integer of over 4,300 digits
 
 # A comma before exactly three digits groups thousands. Any other single comma is a decimal mark.
 _WITH_POINT = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -51,21 +51,21 @@ _THIN_SPACE_IN_NUMBER = re.compile(r"(?<=\d)\\,(?=\d{3}(?!\d))")
 
 
 def with_plain_digits(text: str) -> str:
-    """The text with LaTeX's and Unicode's ways of writing signs and separators replaced by ASCII."""
+    """Return the text with LaTeX's and Unicode's signs, separators and fraction characters replaced by ASCII."""
     if text.isascii() and "\\" not in text and "{" not in text:
         return text
     return _SPELLING.sub(lambda found: _SPELLINGS[found[0]], _THIN_SPACE_IN_NUMBER.sub("", text))
 
 
 def as_number(value: Any) -> Decimal | None:
-    """The value of one decimal number with a point as its decimal mark, or None for anything else."""
+    """Parse `value` as one decimal number with a point as its decimal mark. Return None for anything else."""
     text = str(value).strip().removeprefix("$")
     return Decimal(text.replace(",", "")) if len(text) <= MAX_DIGITS and _POINT_NUMBER.fullmatch(text) else None
 
 
 @lru_cache(maxsize=256)
 def exact_value(text: str) -> Fraction | None:
-    """The value of a text that is one decimal number or fraction, or None for anything else."""
+    """Parse a text as one decimal number or fraction, and return its exact value. Return None for anything else."""
     if len(text) > MAX_DIGITS:
         return None
     if text.isascii() and text.isdigit():
@@ -78,13 +78,13 @@ def exact_value(text: str) -> Fraction | None:
 
 
 def number_key(value: Fraction) -> str:
-    """One spelling for each value, such as `72` or `0.25`, so that equal answers vote together."""
+    """Return a number's canonical spelling, such as `72` or `0.25`, so that equal answers agree in a majority vote."""
     numerator = Decimal(value.numerator)
     return str(numerator) if value.denominator == 1 else f"{(numerator / value.denominator).normalize():.15g}"
 
 
 def vote_key(answer: str) -> str:
-    """What a scorer's `pred` counts as in a majority vote: its value if it is a plain number, else itself."""
+    """Return what a scorer's `pred` counts as in a majority vote: its canonical spelling if a number, else itself."""
     value = exact_value(answer)
     return answer if value is None else number_key(value)
 
@@ -100,7 +100,7 @@ def _decimal(text: str) -> Fraction | None:
 
 
 def _repeating_decimal(text: str) -> Fraction | None:
-    """The value of a decimal such as `0.1\\overline{6}`."""
+    r"""Parse a repeating decimal such as `0.1\overline{6}`, or return None."""
     found = _REPEATING.fullmatch(text)
     if found is None:
         return None
@@ -110,7 +110,7 @@ def _repeating_decimal(text: str) -> Fraction | None:
 
 
 def _fraction(text: str) -> Fraction | None:
-    """Also a mixed number, such as `2 1/2`."""
+    """Parse a fraction, or a mixed number such as `2 1/2`. Return None for anything else."""
     found = _FRACTION.fullmatch(text)
     if found is None:
         return None

@@ -1,4 +1,4 @@
-"""Telling a scorer's outage from an answer that it cannot score, and waiting the outage out."""
+"""Telling an outage of a scorer's service from an answer that cannot be scored, and retrying through it."""
 
 import asyncio
 import math
@@ -14,12 +14,15 @@ Attempt = Callable[[], Awaitable[Score]]
 
 _FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
 _BUSY_STATUSES = (429, 502, 503, 504)
-# requests, urllib3, httpx, aiohttp, openai and redis each have classes of their own, which they name alike.
+# requests, urllib3, httpx, aiohttp, openai and redis each have their own connection errors, with similar names.
 _NO_CONNECTION = re.compile(r"Connect(ion)?(Error|Timeout)|NetworkError|RemoteProtocolError|ServiceUnavailable")
 
 
 def outage_of(error: BaseException) -> Outage | None:
-    """What an exception, or one that it was raised from, says of a service that the scorer uses."""
+    """Return whether an exception, or one that it was raised from, shows that a scorer's service is down.
+
+    The result is "certain", "possible" if this one answer may have caused it, or None.
+    """
     found: Outage | None = None
     for link in _chain(error):
         status, names = _http_status(link), " ".join(kind.__name__ for kind in type(link).__mro__)
@@ -48,7 +51,7 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def growing_waits() -> Iterator[float]:
-    """Seconds between tries. They are spread out, so that waiting requests do not all return together."""
+    """Yield the seconds to wait between retries: exponential back-off, with jitter so that retries spread out."""
     wait_s = _FIRST_WAIT_S
     while True:
         yield wait_s * random.uniform(0.5, 1)
@@ -56,29 +59,35 @@ def growing_waits() -> Iterator[float]:
 
 
 class Patience:
-    """Scores through one scorer or judge, and tries again while that is out of service. At first it allows no wait."""
+    """Calls one scorer or judge, and retries while its service is down. It does not retry until `allow` is called."""
 
     def __init__(self, name: str) -> None:
         self._name, self._limit_s = name, 0.0
-        self._known_good: Attempt | None = None  # of the latest answer that got a score
-        self._down_since = math.inf  # the first sign of an outage since then
+        self._known_good: Attempt | None = None  # scores again the latest answer that got a score
+        self._down_since = math.inf  # the time of the first sign of an outage since that score
         self._waiting = 0
 
     def allow(self, limit_s: float, notice: Callable[[str], None]) -> None:
+        """Allow waits of up to `limit_s` for an outage to end. `notice` is told when one begins and ends."""
         self._limit_s, self._notice = limit_s, notice
 
     async def score(self, attempt: Attempt) -> Score:
+        """Call `attempt`, retrying it through an outage, and return its last `Score`."""
         score = await attempt()
         if score.outage and self._limit_s:
             self._down_since = min(self._down_since, time.monotonic())
-            # If it is up, it may have come back only since this answer failed.
+            # If the service is up, retry once: it may have come back only since this answer failed.
             score = await (self._wait(attempt, score) if await self._is_down(score) else attempt())
         if score.value is not None:
             self._known_good, self._down_since = attempt, math.inf
         return score
 
     async def _is_down(self, failed: Score) -> bool:
-        """A time-out or a server's error may be one answer's own, unless an answer that had a score now fails too."""
+        """Return whether a failed score means that the service is down.
+
+        A timeout or a server error may be caused by one answer, so it counts only if an answer that got a score earlier
+        now fails too.
+        """
         if failed.outage == "certain":
             return True
         if self._known_good is not None and (await self._known_good()).outage:
@@ -87,7 +96,10 @@ class Patience:
         return False
 
     async def _wait(self, attempt: Attempt, score: Score) -> Score:
-        """All answers share one deadline, or a service that stays down would cost each of them the whole wait."""
+        """Retry `attempt` until the service is back or the deadline passes, and return the last `Score`.
+
+        All answers share one deadline, or a service that stays down would cost each of them the whole wait.
+        """
         self._down_since = min(self._down_since, time.monotonic())
         deadline, waits = self._down_since + self._limit_s, growing_waits()
         if not self._waiting and time.monotonic() < deadline:

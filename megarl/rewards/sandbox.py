@@ -1,4 +1,4 @@
-"""Running a model's Python under bubblewrap: no network, a few read-only system folders, and limits."""
+"""Running model-written Python under bubblewrap, with no network, read-only system folders and resource limits."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from megarl.errors import InputError
 
 _NOBODY = 65534
 _MAX_PROCESSES = 32
-_MAX_FILE_BYTES = 8 << 20  # output is a file too
+_MAX_FILE_BYTES = 8 << 20  # this also limits stdout and stderr, which go to files
 _TMP_BYTES = 64 << 20
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -26,20 +26,28 @@ _ENVIRONMENT = {"PATH": _PATH, "HOME": "/tmp", "LANG": "C.UTF-8", "OMP_NUM_THREA
 _TRIAL_TIMEOUT_S = 60
 
 
-class Run(NamedTuple):
+class ProgramResult(NamedTuple):
+    """The output and the exit status of one sandboxed program."""
+
     stdout: str
     stderr: str
     status: int | None  # None: it ran out of time
 
 
-def run_python(code: str, config: SandboxConfig, stdin: str = "") -> Run:
-    """Raises InputError if there is no working sandbox, and `config` does not allow going without."""
+def run_python(code: str, config: SandboxConfig, stdin: str = "") -> ProgramResult:
+    """Run a Python program in the sandbox, and return its output and exit status.
+
+    Raises InputError if there is no working sandbox and `config` does not allow running without one.
+    """
     return _run(code, stdin, config, isolated=why_no_sandbox(config) is None)
 
 
 @functools.cache
 def why_no_sandbox(config: SandboxConfig) -> str | None:
-    """Why code will run unsandboxed, if it will. Raises InputError where it may not, or cannot run at all."""
+    """Try the sandbox, and return None if it works, or else the reason why code will run unsandboxed.
+
+    Raises InputError if `config` does not allow that, or if Python cannot run at all.
+    """
     trial = config.model_copy(update={"timeout_s": _TRIAL_TIMEOUT_S})
 
     def failure(isolated: bool) -> str | None:
@@ -60,11 +68,12 @@ def why_no_sandbox(config: SandboxConfig) -> str | None:
     return problem
 
 
-def _run(code: str, stdin: str, config: SandboxConfig, isolated: bool) -> Run:
+def _run(code: str, stdin: str, config: SandboxConfig, isolated: bool) -> ProgramResult:
     with contextlib.ExitStack() as stack:
         source, given, out, err = (stack.enter_context(_file(text)) for text in (code, stdin, "", ""))
         limits = f"--as={config.memory_mib << 20} --cpu={math.ceil(config.timeout_s) + 1} --fsize={_MAX_FILE_BYTES}"
-        limits += f" --core=0 --nproc={_MAX_PROCESSES}" if isolated else " --core=0"  # it counts all of a user's
+        # --nproc only in the sandbox, since outside it would count all of the user's processes.
+        limits += f" --core=0 --nproc={_MAX_PROCESSES}" if isolated else " --core=0"
         command = ["prlimit", *limits.split(), _python(config), "-I", "-X", "utf8", "main.py"]
         options: dict[str, Any] = {"stdin": given, "stdout": out, "stderr": err, "env": _ENVIRONMENT}
         if isolated:
@@ -83,10 +92,11 @@ def _run(code: str, stdin: str, config: SandboxConfig, isolated: bool) -> Run:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        return Run(_text(out), _text(err), status)
+        return ProgramResult(_text(out), _text(err), status)
 
 
 def _bubblewrap(config: SandboxConfig, source: int) -> list[str]:
+    """Return the `bwrap` command line, up to the program to run. `source` is the file descriptor of the code."""
     python = Path(_python(config))
     prefixes = (str(path.parents[1]) for path in (python, python.resolve()) if len(path.parents) > 2)
     visible = [*_SYSTEM_FOLDERS, *(prefix for prefix in prefixes if not Path(prefix).is_relative_to("/usr"))]

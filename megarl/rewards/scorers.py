@@ -1,4 +1,4 @@
-"""The built-in scorers, by `data_source`. Each returns the score, the answer that it found, and numbers to log."""
+"""The table of built-in scorers by `data_source`. Each returns the score, the answer that it found, and metrics."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,7 +19,7 @@ _MATH = """
     math math_dapo math_dapo_reasoning aime* numina_* lighteval/MATH DigitalLearningGmbH/MATH-lighteval
     HuggingFaceH4/MATH-500
 """
-# A name that ends in `*` stands for all that begin so.
+# A name that ends in `*` matches every data source with that prefix.
 SCORERS: dict[str, Scorer] = {
     "openai/gsm8k": answers.gsm8k,
     "gsm8k": answers.gsm8k,
@@ -32,6 +32,7 @@ SCORERS: dict[str, Scorer] = {
 
 
 def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> dict[str, Any]:
+    """Run the built-in scorer for `data_source`, and return its dict: `score`, and usually `pred` and `format`."""
     runs_code = data_source in code.SOURCES
     scorer = partial(code.unit_tests, sandbox=SANDBOX.get()) if runs_code else _scorer_for(data_source)
     if ground_truth is None or not str(ground_truth).strip():
@@ -42,7 +43,10 @@ def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_in
 
 
 def score(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
-    """The built-in reward for an answer: 1.0 if it is right, else 0.0. It has the signature of a user's function."""
+    """Return the built-in reward for a response: 1.0 if it is right, else 0.0.
+
+    The signature is that of verl's `compute_score`, so a user's reward function can call this one.
+    """
     result = evaluate(
         data_source=data_source, solution_str=solution_str, ground_truth=ground_truth, extra_info=extra_info
     )

@@ -1,4 +1,4 @@
-"""What runs in a scoring process: the recipe's scorers, and their weighted sum."""
+"""The code that runs inside a scoring process: it loads the recipe's reward functions, and sums them by weight."""
 
 import asyncio
 import functools
@@ -18,19 +18,23 @@ from megarl.rewards.scorers import SANDBOX, evaluate
 from megarl.trajectory import Trajectory
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_ANSWER_CHARS, _NAME_CHARS = 10_000, 200  # that are kept of a `pred`, and of a metric's name
+_ANSWER_CHARS, _NAME_CHARS = 10_000, 200  # how much is kept of a `pred`, and of a metric's name
 
 
 class _Term(NamedTuple):
+    """One reward function, with its weight in the total reward."""
+
     function: Callable[..., Any]
     weight: float
     built_in: bool = False
     wants_trajectory: bool = False
 
 
-class Scorers:
+class RewardFunctions:
+    """The recipe's reward functions, loaded in a scoring process: the main one ("rule") and those in `reward.terms`."""
+
     def __init__(self, config: RewardConfig, sandbox: SandboxConfig) -> None:
-        SANDBOX.set(sandbox)  # also for a user's function that calls a built-in one
+        SANDBOX.set(sandbox)  # so that a built-in scorer finds it, even when a user's function calls one
         self._terms: dict[str, _Term] = {}
         if config.function is not None:
             self._terms["rule"] = _load("reward.function", config.function, config.kwargs, config.scorer_weight)
@@ -45,6 +49,7 @@ class Scorers:
         return self._episode_info or any(term.wants_trajectory for term in self._terms.values())
 
     def score(self, row: dict[str, Any], solution: str, last_turn: str, trajectory: Trajectory | None) -> Score:
+        """Return the weighted sum of all reward functions for one response. If any fails, so does the whole score."""
         try:
             return self._summed(row, solution, last_turn, trajectory)
         except (InputError, MemoryError):
@@ -62,16 +67,19 @@ class Scorers:
                 solution_str=text,
                 **({"trajectory": trajectory} if term.wants_trajectory else {}),
             )
-            own = _interpret(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-            if own.value is None:
-                return own
-            total, answer = total + term.weight * own.value, answer or own.answer
-            metrics |= own.metrics if name == "rule" else {f"{name}/{key}": item for key, item in own.metrics.items()}
-            metrics |= {} if self._rule_alone else {name: own.value}
+            score = _interpret(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+            if score.value is None:
+                return score
+            total, answer = total + term.weight * score.value, answer or score.answer
+            prefix = "" if name == "rule" else f"{name}/"
+            metrics |= {prefix + key: item for key, item in score.metrics.items()}
+            if not self._rule_alone:
+                metrics[name] = score.value
         return Score(total, metrics, answer=answer)
 
 
 def finite(value: Any) -> float | None:
+    """Return `value` as a float if it is a finite number, and otherwise None. Text is never a number."""
     try:
         return None if isinstance(value, str | bytes) or not math.isfinite(value) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -79,6 +87,7 @@ def finite(value: Any) -> float | None:
 
 
 def finite_numbers(fields: Mapping[Any, Any]) -> dict[str, float]:
+    """Return the entries of `fields` whose values are finite numbers, with overlong names shortened."""
     numbers = {shortened(str(name), _NAME_CHARS): finite(item) for name, item in fields.items()}
     return {name: number for name, number in numbers.items() if number is not None}
 
@@ -96,8 +105,11 @@ def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) ->
 
 
 def _episode_info(trajectory: Trajectory | None) -> dict[str, Any]:
-    turns, said = (trajectory.turns, trajectory.messages[len(trajectory.prompt.messages) :]) if trajectory else ((), [])
-    calls = [bool(message.get("tool_calls")) for message in said if message["role"] == "assistant"]
+    """Return the per-turn fields that verl's agent loop adds to a reward function's `extra_info`."""
+    turns, new_messages = (
+        (trajectory.turns, trajectory.messages[len(trajectory.prompt.messages) :]) if trajectory else ((), [])
+    )
+    calls = [bool(message.get("tool_calls")) for message in new_messages if message["role"] == "assistant"]
     rewards = list(zip(calls, (turn.reward for turn in turns), strict=False))
     return {
         "num_turns": trajectory.verl_turns if trajectory else 2,
@@ -112,11 +124,12 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 def _interpret(result: Any) -> Score:
+    """Convert what a reward function returned, a number or a dict with `score`, to a `Score`."""
     fields = dict(result) if isinstance(result, Mapping) else {"score": result}
     value = finite(fields.pop("score", None))
     if value is None:
         return Score(None, {}, f"it returned {result!r:.200}, not a finite number or a dict with one as `score`")
-    answer = fields.pop("pred", None)  # verl's name for it
+    answer = fields.pop("pred", None)  # verl's name for the extracted answer
     return Score(
         value, finite_numbers(fields), answer=None if answer is None else shortened(str(answer), _ANSWER_CHARS)
     )

@@ -1,4 +1,4 @@
-"""An answer as text: without the Markdown and LaTeX that only style it, and without the reason that follows it."""
+"""Cleaning up an answer's text: removing Markdown and LaTeX that only style it, and the reason that follows it."""
 
 import re
 
@@ -18,14 +18,14 @@ _REASON = re.compile(
 
 
 def unstyled(text: str) -> str:
-    """The text without bold, code marks and the delimiters of formulas, on one line."""
+    """Return the text on one line, without bold, code marks or the delimiters of formulas."""
     text = _LATEX_SPACE.sub(" ", _STYLE.sub("", text))
     return " ".join(text.replace("\\$", "").replace("$", "").split())
 
 
 def plain_text(text: str) -> str:
-    """The unstyled text, also without `\\text{}`, italics, the quotes around it and its full stop."""
-    for _ in range(2):  # as in \textbf{\text{A}}
+    r"""Return the text unstyled, and also without `\text{}`, italics, surrounding quotes or a final full stop."""
+    for _ in range(2):  # twice, for nested commands such as \textbf{\text{A}}
         text = TEXT_COMMAND.sub(r"\1", text)
     text = unstyled(text).removesuffix(".").strip()
     quoted = re.fullmatch(r"([\"'*_])(.+?)\.?\1[,} ]*|“(.+?)\.?”", text)
@@ -33,11 +33,11 @@ def plain_text(text: str) -> str:
 
 
 def first_sentence(text: str) -> str:
-    """Up to the first full stop that is followed neither by a hedge such as "Or maybe" nor by another guess."""
+    """Return the text's first sentence. It runs on through a hedge such as "Or maybe", or through another guess."""
     return _SENTENCE_END.split(text, maxsplit=1)[0]
 
 
 def without_reason(text: str) -> str:
-    """The text up to its reason or contrast: "4" of "4, because 2 + 2 = 4" and of "4, not 5"."""
+    """Cut the text before its reason or contrast: "4, because 2 + 2 = 4" and "4, not 5" both give "4"."""
     reason = _REASON.search(text, 1)
     return text[: reason.start()] if reason else text

@@ -1,4 +1,4 @@
-"""The answers that a ground truth accepts, in the shapes in which data sets store them."""
+"""Reading the accepted answers out of a ground truth, in the shapes in which data sets store them."""
 
 import json
 import re
@@ -13,7 +13,11 @@ _LIST_OF_QUOTED = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern}),?\s*+)++\]")
 
 
 def accepted_answers(ground_truth: Any) -> list[str]:
-    """The right answers of a truth that is one, a list of them, `{"target": ...}` or SQuAD's `{"text": ...}`."""
+    """Return the accepted answers of a ground truth, as text.
+
+    The ground truth may be one answer, a list of them, `{"target": ...}` or SQuAD's `{"text": ...}`. A worked solution
+    gives its final answer.
+    """
     if isinstance(ground_truth, int):
         return [str(ground_truth)]
     if isinstance(ground_truth, str):
@@ -31,13 +35,16 @@ def accepted_answers(ground_truth: Any) -> list[str]:
 
 
 def check_truth(ground_truth: Any) -> None:
-    """Raises for a truth that holds no answer. Faster than reading it, since every row is checked at start-up."""
+    """Raise InputError if a ground truth holds no answer.
+
+    This is faster than `accepted_answers`, which matters because every row is checked at start-up.
+    """
     if not isinstance(ground_truth, str) or "</think>" in ground_truth or "answer_start" in ground_truth:
         accepted_answers(ground_truth)
 
 
 def after_reasoning(truth: str) -> str:
-    """What follows the `<think>` block that a ground truth opens with, or all of a truth that opens with none."""
+    """Return what follows a ground truth's opening `<think>` block, or all of it if it opens with none."""
     if "</think>" not in truth or not truth.lstrip().startswith("<think>"):
         return truth
     answer = truth.partition("</think>")[2].strip()
@@ -51,12 +58,12 @@ def is_squad(ground_truth: Mapping[str, Any]) -> bool:
 
 
 def _decoded(text: str) -> Any:
-    """The list of quoted strings or the SQuAD record that a CSV cell holds. Any other text, such as `[1, 2]`, stays."""
+    """Decode a list of quoted strings or a SQuAD record from a CSV cell. Other text, such as `[1, 2]`, is unchanged."""
     is_list = _LIST_OF_QUOTED.fullmatch(text) is not None
     if not is_list and "answer_start" not in text:
         return text
     try:
         decoded = json.loads(text)
-    except ValueError:  # as Python or NumPy prints a list
+    except ValueError:  # not JSON, so read it as Python or NumPy prints a list
         return [re.sub(r"\\([\\'\"])", r"\1", item[1:-1]) for item in _QUOTED.findall(text)] if is_list else text
     return decoded if is_list or (isinstance(decoded, dict) and is_squad(decoded)) else text

@@ -1,6 +1,6 @@
-"""Whether two numbers or expressions have the same value. math-verify decides, except between plain numbers.
+"""Testing whether two numbers or expressions have the same value, with math-verify.
 
-Those are compared exactly, because math-verify takes a second to import and rounds to six decimals.
+Plain numbers are compared exactly without it, because math-verify takes a second to import and rounds to six decimals.
 """
 
 import cmath
@@ -32,9 +32,10 @@ _Result = TypeVar("_Result")
 
 
 def same_value(answer: str, truth: str) -> bool:
-    """Both are LaTeX. A percentage such as `50%` equals both 0.5 and 50, since questions ask for either.
+    """Return whether two LaTeX expressions have the same value.
 
-    A whole number is never asked for as a percentage, so the answer `1800%` is not 18.
+    A percentage such as `50%` equals both 0.5 and 50, since questions ask for either. A whole number is never asked for
+    as a percentage, so the answer `1800%` is not 18.
     """
     if answer == truth:
         return True
@@ -46,7 +47,7 @@ def same_value(answer: str, truth: str) -> bool:
 
 
 def value_key(expression: str) -> str:
-    """A spelling that equal values share, such as `0.25` for `\\frac{2}{8}`, for majority votes."""
+    r"""Return a canonical spelling of an expression's value for majority votes, such as `0.25` for `\frac{2}{8}`."""
     if _DATE.fullmatch(expression) or _TIME_OR_NUMERAL.fullmatch(expression):
         return _notation_key(expression)
     expression = _readings_of_answer(expression)[0]
@@ -59,7 +60,7 @@ def value_key(expression: str) -> str:
 
 
 def _notation_key(expression: str) -> str:
-    """A date, a time or a numeral without braces and leading zeros."""
+    """Return a date, a time or a numeral in another base without its braces and leading zeros."""
     return re.sub(r"[{}]|(?<![\dA-F])0+(?=\d)", "", expression).replace("/", "-")
 
 
@@ -69,6 +70,7 @@ def _readings_of_answer(expression: str) -> list[str]:
 
 
 def _readings(expression: str) -> list[str]:
+    """Return the values that an expression may mean: `50%` gives 0.5 and 50, and anything else only itself."""
     if not expression.endswith("%"):
         return [expression]
     number = expression[:-1]
@@ -93,6 +95,7 @@ def _equal(answer: str, truth: str) -> bool:
 
 
 def _is_decimal(value: Fraction) -> bool:
+    """Return whether a fraction has a finite decimal expansion."""
     return pow(10, value.denominator.bit_length(), value.denominator) == 0
 
 
@@ -103,7 +106,10 @@ def _as_latex(value: Fraction) -> str:
 
 
 def _are_far_apart(left: Any, right: Any) -> bool:
-    """Whether two numbers clearly differ. math-verify 0.9 rounds to six decimals, and so equates all below 1e-6."""
+    """Return whether two sympy numbers clearly differ.
+
+    math-verify 0.9 rounds to six decimals, and so takes all numbers below 1e-6 for equal.
+    """
     return not cmath.isclose(complex(left.doit()), complex(right.doit()), rel_tol=_CLOSE, abs_tol=1e-100)
 
 
@@ -120,7 +126,7 @@ def _simplified(expression: Any) -> str:
 
 @lru_cache(maxsize=1024)
 def _parsed(expression: str) -> tuple[Any, ...]:
-    """math-verify's reading of all of an expression, as sympy and as text. Empty if it is past a limit."""
+    """Parse a whole expression with math-verify, into sympy and text. The result is empty if it exceeds a limit."""
     if len(expression) > MAX_CHARACTERS or _nesting(expression) > MAX_NESTING or _looks_huge(expression):
         return ()
     value = exact_value(expression)
@@ -128,7 +134,7 @@ def _parsed(expression: str) -> tuple[Any, ...]:
     # latex2sympy2_extended 1.11 adds a whole number to a rational that follows it, so that it reads 2(3) as 5.
     latex = re.sub(r"(?<![\w^_.])(\d+) ?(?=(?:\\left)?\([-\d\\])(?![^()]*\([^()]*,)", r"\1 \\cdot ", latex)
     found = _library().parse(
-        f"\\boxed{{{latex}}}", [_whole_expression()], extraction_mode="first_match", parsing_timeout=_timeout_s()
+        f"\\boxed{{{latex}}}", [_extraction_config()], extraction_mode="first_match", parsing_timeout=_timeout_s()
     )
     if found and not isinstance(found[0], str) and not _within_time(lambda: _is_small(found[0])):
         return ()
@@ -138,13 +144,19 @@ def _parsed(expression: str) -> tuple[Any, ...]:
 def _nesting(expression: str) -> int:
     depth = deepest = 0
     for character in expression:
-        depth = max(depth + (character in "({[") - (character in ")}]"), 0)
+        if character in "({[":
+            depth += 1
+        elif character in ")}]":
+            depth = max(depth - 1, 0)
         deepest = max(deepest, depth)
     return deepest
 
 
 def _looks_huge(expression: str) -> bool:
-    """Parsing already works out binomials, and the powers in a set or an equation, so these are caught in the text."""
+    """Return whether an expression's text shows a huge power or binomial.
+
+    These must be caught before parsing, which already works out binomials, and the powers in a set or an equation.
+    """
     towers = re.findall(r"\^ ?[{(]?(\d+) ?\^ ?[{(]?(\d+)( ?\^)?", expression)
     if any(higher or int(base) ** min(int(exponent), 20) > MAX_EXPONENT for base, exponent, higher in towers):
         return True
@@ -152,7 +164,7 @@ def _looks_huge(expression: str) -> bool:
 
 
 def _is_small(expression: Any) -> bool:
-    """Whether sympy can work the expression out quickly. Parts are checked first, so that each estimate is cheap."""
+    """Return whether sympy can evaluate an expression quickly. Parts are checked first, so each estimate is cheap."""
     parts = list(expression) if getattr(expression, "is_Matrix", False) else getattr(expression, "args", ())
     if not all(map(_is_small, parts)):
         return False
@@ -166,13 +178,13 @@ def _is_small(expression: Any) -> bool:
 
 
 def _size(expression: Any) -> Any:
-    """The absolute value of a number, roughly, and 0 for anything with a variable in it."""
+    """Return the approximate absolute value of a sympy number, or 0 for an expression with a variable in it."""
     size = abs(expression.evalf(5)) if expression.is_number else None
     return size if size is not None and size.is_Float else 0
 
 
 def _within_time(compute: Callable[[], _Result]) -> _Result | None:
-    """The result of a computation with sympy, or None if it fails or takes too long."""
+    """Return the result of a sympy computation, or None if it fails or takes too long."""
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 
@@ -184,13 +196,16 @@ def _within_time(compute: Callable[[], _Result]) -> _Result | None:
 
 
 def _timeout_s() -> int | None:
-    """math-verify's time-out is an alarm signal, which only the main thread can set."""
+    """Return the timeout for math-verify, or None off the main thread, where its alarm signal cannot be set."""
     return TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
 
 
 @cache
-def _whole_expression() -> Any:
-    """math-verify's settings. Its own removal of units is off, since that reads `2t` and `2ab` as 2."""
+def _extraction_config() -> Any:
+    """Return math-verify's settings for parsing a whole boxed expression.
+
+    Its removal of units is off, since that reads `2t` and `2ab` as 2.
+    """
     library = _library()
     tidying = library.LatexNormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="all")
     return library.LatexExtractionConfig(boxed_match_priority=0, normalization_config=tidying)

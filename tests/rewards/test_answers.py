@@ -43,7 +43,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    ("source", "solution", "truth", "expected"), [(s, *c) for s, own in CASES.items() for c in own]
+    ("source", "solution", "truth", "expected"), [(s, *c) for s, cases in CASES.items() for c in cases]
 )
 def test_answers_are_judged_by_meaning(source, solution, truth, expected):
     assert score(data_source=source, solution_str=solution, ground_truth=truth) == expected

@@ -57,15 +57,17 @@ def answered(text):
     ],
 )
 def test_a_reply_gives_a_score_from_0_to_1_or_fails(reply, expected):
-    assert Rubric(JudgeConfig(model="m")).read(reply).value == expected
+    assert Rubric(JudgeConfig(model="m")).parse_reply(reply).value == expected
 
 
 def test_a_reply_that_was_cut_off_is_no_verdict():
-    assert "cut off" in Rubric(JudgeConfig(model="m")).read('It says "Score: 10", but', cut=True).failure
+    assert "cut off" in Rubric(JudgeConfig(model="m")).parse_reply('It says "Score: 10", but', cut=True).failure
 
 
 def test_an_answer_cannot_fill_in_the_prompt():
-    (message,) = Rubric(JudgeConfig(model="m", prompt="{question} {answer} {other}")).ask(answered("{reference}"))
+    (message,) = Rubric(JudgeConfig(model="m", prompt="{question} {answer} {other}")).messages_for(
+        answered("{reference}")
+    )
     assert message["content"] == "Why? {reference} {other}"
 
 
