@@ -1,4 +1,4 @@
-"""Episodes: how a prompt becomes a trajectory. Only the names in `__all__` are public."""
+"""Agent loops and tools, which turn a prompt into a trajectory. Only the names in `__all__` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ __all__ = ["Call", "Chat", "LimitReached", "Message", "Reply"]
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, since every tool's process imports this package."""
+    """Import `Chat` on first use, because every tool process imports this package and must start quickly."""
     if name != "Chat":
         raise AttributeError(f"module 'megarl.agents' has no attribute {name!r}")
     return importlib.import_module("megarl.agents.chat").Chat

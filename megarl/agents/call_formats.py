@@ -1,4 +1,9 @@
-"""The ways in which models write tool calls. Each parser gets a turn's text, with special tokens but not its last."""
+"""Built-in parsers for the formats in which models write tool calls.
+
+Each parser takes the text of one assistant turn, which keeps its special tokens except for the final end token, and the
+tools' schemas. It returns a `Message` with the content and the calls. A malformed call becomes a `Call` whose `error`
+is set.
+"""
 
 import ast
 import json
@@ -32,20 +37,25 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def hermes(text: str, _tools: Tools) -> Message:
-    """Hermes, Qwen2.5 and Qwen3: JSON between `<tool_call>` tags."""
-    return Message(_TOOL_CALL.sub("", text), tuple(map(_named_call, _TOOL_CALL.findall(text))))
+    """Parse the tool calls of Hermes, Qwen2.5 and Qwen3: JSON between `<tool_call>` tags."""
+    return Message(_TOOL_CALL.sub("", text), tuple(map(_call_from_json_text, _TOOL_CALL.findall(text))))
 
 
 def llama3(text: str, _tools: Tools) -> Message:
-    """The whole turn is one call in JSON, perhaps after `<|python_tag|>`."""
+    """Parse a Llama 3 tool call: the whole turn is one call in JSON, optionally after `<|python_tag|>`."""
     before, tag, call = text.rpartition("<|python_tag|>")
-    return Message(before, (_named_call(call),)) if tag or re.match(r'\s*\{\s*"(name|type)"', call) else Message(text)
+    return (
+        Message(before, (_call_from_json_text(call),))
+        if tag or re.match(r'\s*\{\s*"(name|type)"', call)
+        else Message(text)
+    )
 
 
 def gpt_oss(text: str, _tools: Tools) -> Message:
-    """Harmony: a series of messages, each on a channel. One with a recipient is a call, and ends the turn.
+    """Parse a gpt-oss turn in the Harmony format: a series of messages, each on a channel.
 
-    openai-harmony cannot serve here, since it downloads its vocabulary and raises on a malformed turn.
+    A message with a recipient is a tool call, and ends the turn. The openai-harmony library is not used, because it
+    downloads its vocabulary and raises on a malformed turn.
     """
     content, reasoning, calls = list[str](), list[str](), []
     for message in text.split("<|start|>"):
@@ -58,7 +68,10 @@ def gpt_oss(text: str, _tools: Tools) -> Message:
 
 
 def xml_parameters(text: str, tools: Tools) -> Message:
-    """Qwen3-Coder, Qwen3.5 and Nemotron: `<function=NAME>` and `<parameter=KEY>` between `<tool_call>` tags."""
+    """Parse the tool calls of Qwen3-Coder, Qwen3.5 and Nemotron.
+
+    Each call has `<function=NAME>` and `<parameter=KEY>` tags between `<tool_call>` tags.
+    """
 
     def read(body: str) -> Call:
         if (name := _FUNCTION.search(body)) is None:
@@ -77,7 +90,7 @@ def arg_keys(text: str, tools: Tools) -> Message:
 
 
 def invoke_tags(text: str, tools: Tools) -> Message:
-    """DeepSeek V4 and Muse: `invoke` and `parameter` tags that have a `name`."""
+    """Parse the tool calls of DeepSeek V4 and Muse: `invoke` and `parameter` tags, each with a `name` attribute."""
 
     def read(name: str, body: str) -> Call:
         parameters = _INVOKE_PARAMETER.findall(body)
@@ -91,7 +104,7 @@ def invoke_tags(text: str, tools: Tools) -> Message:
 
 
 def gemma_calls(text: str, _tools: Tools) -> Message:
-    """Gemma 4: `call:NAME{key:value}`, where `<|"|>` stands on either side of a text."""
+    """Parse Gemma 4's tool calls: `call:NAME{key:value}`, where strings are enclosed in `<|"|>` tokens."""
 
     def read(body: str) -> Call:
         name, brace, rest = body.strip().removeprefix("call:").partition("{")
@@ -104,13 +117,16 @@ def gemma_calls(text: str, _tools: Tools) -> Message:
 
 
 def python_calls(text: str, _tools: Tools) -> Message:
-    """LFM2 and OLMo 3: `NAME(key=value)`, in a list or one on each line."""
-    calls = (call for body in _PYTHON_CALLS.findall(text) for call in _python_calls(body))
+    """Parse the tool calls of LFM2 and OLMo 3: Python's `NAME(key=value)`, in a list or one on each line."""
+    calls = (call for body in _PYTHON_CALLS.findall(text) for call in _parse_python_calls(body))
     return Message(_PYTHON_CALLS.sub("", text), tuple(calls))
 
 
 def mistral_calls(text: str, _tools: Tools) -> Message:
-    """Mistral: `[TOOL_CALLS]NAME[ARGS]{...}` for each call or, in older models, `[TOOL_CALLS]` and a JSON list."""
+    """Parse Mistral's tool calls: `[TOOL_CALLS]NAME[ARGS]{...}` for each.
+
+    Older models write `[TOOL_CALLS]` once, and then a JSON list of calls.
+    """
     content, *bodies = text.split("[TOOL_CALLS]")
     calls: list[Call] = []
     for body in bodies:
@@ -118,16 +134,19 @@ def mistral_calls(text: str, _tools: Tools) -> Message:
         if marker:
             calls.append(json_call(name.partition("[CALL_ID]")[0].strip(), arguments))
         else:
-            listed = _value(body)
-            calls += map(_call_of, listed) if isinstance(listed, list) and listed else [_named_call(body)]
+            call_list = _parse_argument(body)
+            if isinstance(call_list, list) and call_list:
+                calls += map(_call_from_json_object, call_list)
+            else:
+                calls.append(_call_from_json_text(body))
     return Message(content, tuple(calls))
 
 
 def inkling_calls(text: str, _tools: Tools) -> Message:
-    """Inkling: a series of messages, of which a call has JSON after `<|content_invoke_tool_json|>`."""
+    """Parse an Inkling turn: a series of messages, where a call is JSON after `<|content_invoke_tool_json|>`."""
     parts = [message.partition("<|content_invoke_tool_json|>") for message in text.split("<|end_message|>")]
-    calls = (_named_call(call) for _, marker, call in parts if marker)
-    return Message("".join(said for said, marker, _ in parts if not marker), tuple(calls))
+    calls = (_call_from_json_text(call) for _, marker, call in parts if marker)
+    return Message("".join(content for content, marker, _ in parts if not marker), tuple(calls))
 
 
 PARSERS: dict[str, Parser] = {
@@ -145,7 +164,10 @@ PARSERS: dict[str, Parser] = {
 
 
 def json_call(name: str, arguments: Any) -> Call:
-    """`arguments` may be JSON text."""
+    """Build a `Call` from a tool's name and its arguments, given as JSON text or already decoded.
+
+    Invalid JSON gives a call whose `error` is set.
+    """
     try:
         arguments = json.loads(arguments.strip() or "{}", strict=False) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
@@ -153,61 +175,77 @@ def json_call(name: str, arguments: Any) -> Call:
     return Call(name, {} if arguments is None else arguments)
 
 
-def _named_call(text: str) -> Call:
+def _call_from_json_text(text: str) -> Call:
+    """Parse JSON text that holds both the tool's name and its arguments."""
     try:
-        return _call_of(json.loads(text, strict=False))  # models write code with bare newlines
+        return _call_from_json_object(
+            json.loads(text, strict=False)
+        )  # not strict: models write code with unescaped newlines
     except (ValueError, RecursionError) as error:
         return Call("", {}, f"the call is not valid JSON: {error!s:.200}")
 
 
-def _call_of(call: Any) -> Call:
+def _call_from_json_object(call: Any) -> Call:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return Call("", {}, 'the call must be a JSON object with a "name"')
     return json_call(call["name"], call.get("arguments", call.get("parameters", call.get("args"))))
 
 
 def _typed_call(name: str, pairs: list[tuple[str, str]], tools: Tools) -> Call:
-    """These formats quote nothing, so only the tool's schema tells the text `3` from the number."""
+    """Build a `Call` from (parameter, text) pairs, converting each text to the type that the tool's schema expects.
+
+    The XML-like formats quote nothing, so only the schema distinguishes the string `3` from the number.
+    """
     functions = (tool.get("function", tool) for tool in tools)
     schema = next((function.get("parameters") or {} for function in functions if function.get("name") == name), {})
     properties = schema.get("properties") or {}
-    return Call(name, {key: text if _takes_text(properties.get(key)) else _value(text) for key, text in pairs})
+    return Call(
+        name, {key: text if _accepts_string(properties.get(key)) else _parse_argument(text) for key, text in pairs}
+    )
 
 
-def _takes_text(schema: Any) -> bool:
+def _accepts_string(schema: Any) -> bool:
+    """Return whether a parameter's JSON schema accepts a string."""
     if not isinstance(schema, dict):
         return False
     kinds = schema.get("type")
     alternatives = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    return "string" in (kinds if isinstance(kinds, list) else [kinds]) or any(map(_takes_text, alternatives))
+    return "string" in (kinds if isinstance(kinds, list) else [kinds]) or any(map(_accepts_string, alternatives))
 
 
-def _value(text: str) -> Any:
-    """JSON, or Python's spelling, which Jinja writes. Anything else stays text, for the tool to refuse."""
+def _parse_argument(text: str) -> Any:
+    """Parse an argument's text as JSON, or else as a Python literal, which is how Jinja templates print values.
+
+    Any other text is returned as it is, so that the tool's own validation rejects it.
+    """
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        (call, *_) = _python_calls(f"f(value={text.strip()})") if _PYTHON_VALUE.match(text) else [Call("", {})]
+        if not _PYTHON_VALUE.match(text):
+            return text
+        call = _parse_python_calls(f"f(value={text.strip()})")[0]
         return call.arguments.get("value", text)
 
 
 class _WithJsonConstants(ast.NodeTransformer):
+    """Rewrites the names `true`, `false` and `null` in a Python expression as constants."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _python_calls(source: str) -> list[Call]:
+def _parse_python_calls(source: str) -> list[Call]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as `\d`
+        with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as `\d`
             statements = ast.parse(source.strip()).body
         expressions = [statement.value if isinstance(statement, ast.Expr) else statement for statement in statements]
         nodes = [node for given in expressions for node in (given.elts if isinstance(given, ast.List) else [given])]
-        return list(map(_python_call, nodes)) or [Call("", {}, "the list of calls is empty")]
+        return list(map(_call_from_ast, nodes)) or [Call("", {}, "the list of calls is empty")]
     except _UNREADABLE as error:
         return [Call("", {}, f"the calls are not valid Python: {error!s:.200}")]
 
 
-def _python_call(node: ast.AST) -> Call:
+def _call_from_ast(node: ast.AST) -> Call:
     if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
         return Call("", {}, "a call must be written as NAME(key=value, ...)")
     arguments = {key.arg: ast.literal_eval(_WithJsonConstants().visit(key.value)) for key in node.keywords}

@@ -1,4 +1,4 @@
-"""An episode's time limit, which stands still while the episode waits for something that it shares with others."""
+"""An episode's time limit, which is paused while the episode waits for a resource that it shares with others."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 
 
 class EpisodeClock:
-    """How long a queue is depends on the batch and the cluster, and so must not decide an episode's reward."""
+    """A timeout for one episode that can be paused while the episode queues for an engine or a tool.
+
+    Queueing time depends on the batch and the cluster, so it must not decide an episode's reward.
+    """
 
     def __init__(self, limit_s: float) -> None:
         self._left_s = limit_s
@@ -18,12 +21,12 @@ class EpisodeClock:
 
     @property
     def stopped_s(self) -> float:
-        """How long it has stood still so far."""
+        """The total number of seconds for which the clock has been paused so far."""
         return self._earlier_stops_s + (time.monotonic() - self._stopped_at if self._waits else 0)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """At the limit the block is cancelled, and `expired` is set."""
+        """Run the block under the time limit. At the limit the block is cancelled, and `expired` is set."""
         self._deadline = deadline = asyncio.timeout(self._left_s)
         try:
             async with deadline:
@@ -36,7 +39,10 @@ class EpisodeClock:
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """Blocks may overlap, in any of the episode's tasks. It runs again when the last one ends."""
+        """Pause the clock for the duration of the block.
+
+        Such blocks may overlap, in any of the episode's tasks. The clock runs again when the last one ends.
+        """
         if not self._waits:
             self._stop()
         self._waits += 1

@@ -1,4 +1,4 @@
-"""The driver's way to run any episode: a single turn by itself, and the others on its runners."""
+"""The driver's entry point for episodes: single-turn ones go straight to the router, and others to a `Runner`."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,11 @@ RunEpisode = Callable[[Episode], Awaitable[Trajectory]]
 async def open_episodes(
     spec: RunnerSpec | None, router: Router, hosts: EpisodeHosts | None = None
 ) -> AsyncIterator[RunEpisode]:
-    """With no `hosts`, episodes run in this process. A group stays with one runner, and so with one replica."""
+    """Start what episodes need, and yield an async function that runs one episode and returns its trajectory.
+
+    With no `spec`, every episode is single-turn. With no `hosts`, multi-turn episodes run in this process. The episodes
+    of one prompt group stay with one runner, and so with one engine replica.
+    """
     if spec is None:
         yield partial(single_turn, router=router)
         return

@@ -1,4 +1,4 @@
-"""One append-only sequence of an episode, and joining an episode's sequences into its trajectory."""
+"""The token histories of a multi-turn episode, and joining them into the episode's trajectory."""
 
 import functools
 import itertools
@@ -15,10 +15,10 @@ from megarl.trajectory import Finish, Ints, Messages, Routes, Trajectory, Turn
 
 @dataclass
 class RecordedTurn:
-    """A turn, with what the model read before it."""
+    """One sampled turn of the model, with the input tokens that came just before it."""
 
-    number: int  # among the episode's turns
-    read: Ints  # the opening, or what has happened since the turn before
+    number: int  # its index among all of the episode's turns
+    input_tokens: Ints  # the prompt for a first turn, and otherwise the messages since the previous turn
     completion: Completion
     message: Message
     reward: float = 0.0
@@ -26,30 +26,35 @@ class RecordedTurn:
 
 @dataclass
 class History:
+    """One conversation whose tokens are only ever appended to. An episode has several if its loop restarts."""
+
     messages: Messages
     tools: Tools
-    errors_as_text: bool = False  # a call that cannot be read stays content, as a server would return it
-    exchanges: list[RecordedTurn] = field(default_factory=list)
-    seen: int = 0  # messages after these are tokenised only if the model speaks again
-    busy: bool = False
+    errors_as_text: bool = False  # a malformed tool call stays in the content, as an inference server would leave it
+    turns: list[RecordedTurn] = field(default_factory=list)
+    tokenized_count: int = 0  # how many messages have tokens; later ones get them only if another turn is sampled
+    busy: bool = False  # a turn is being sampled
 
     def tokens(self) -> Ints:
-        parts = (part for own in self.exchanges for part in (own.read, own.completion.tokens))
+        parts = (part for turn in self.turns for part in (turn.input_tokens, turn.completion.tokens))
         return np.concatenate([np.empty(0, np.int32), *parts])
 
     def routes(self) -> Routes:
-        """Each input keeps the experts that it had when the engine first read it."""
-        return functools.reduce(Routes.followed_by, (own.completion.routes for own in self.exchanges), Routes())
+        """Return the MoE routing of the history: for each token, the experts chosen when the engine first read it."""
+        return functools.reduce(Routes.followed_by, (turn.completion.routes for turn in self.turns), Routes())
 
 
-def join(episode: Episode, histories: list[History], finish: Finish) -> Trajectory:
-    """The history that spoke last goes last. The first one's opening becomes the prompt."""
-    spoken = sorted((own for own in histories if own.exchanges), key=lambda own: own.exchanges[-1].number)
-    exchanges = [exchange for history in spoken for exchange in history.exchanges]
-    completions = [exchange.completion for exchange in exchanges]
-    opening = exchanges[0].read if exchanges else episode.prompt.tokens
-    sequences = [history.tokens() for history in spoken]
-    lengths = [length for own in exchanges for length in (len(own.read), len(own.completion.tokens))]
+def join_histories(episode: Episode, histories: list[History], finish: Finish) -> Trajectory:
+    """Concatenate an episode's histories into one trajectory, in the order of their last turns.
+
+    The opening tokens of the first history become the trajectory's prompt.
+    """
+    used = sorted((history for history in histories if history.turns), key=lambda history: history.turns[-1].number)
+    turns = [turn for history in used for turn in history.turns]
+    completions = [turn.completion for turn in turns]
+    opening = turns[0].input_tokens if turns else episode.prompt.tokens
+    sequences = [history.tokens() for history in used]
+    lengths = [length for turn in turns for length in (len(turn.input_tokens), len(turn.completion.tokens))]
     ends = itertools.accumulate(len(completion.tokens) for completion in completions)
     same = np.array_equal(opening, episode.prompt.tokens)
     return Trajectory(
@@ -58,11 +63,13 @@ def join(episode: Episode, histories: list[History], finish: Finish) -> Trajecto
         sample=episode.sample,
         response=np.concatenate([np.empty(0, np.int32), *sequences])[len(opening) :],
         sampled=np.repeat(np.arange(len(lengths)) % 2 == 1, np.array(lengths, int))[len(opening) :],
-        engine_log_probs=np.concatenate([np.empty(0, np.float32), *(own.log_probs for own in completions)]),
-        versions=np.concatenate([np.empty(0, np.int32), *(own.versions for own in completions)]),
+        engine_log_probs=np.concatenate(
+            [np.empty(0, np.float32), *(completion.log_probs for completion in completions)]
+        ),
+        versions=np.concatenate([np.empty(0, np.int32), *(completion.versions for completion in completions)]),
         finish=finish,
-        routes=tuple(history.routes() for history in spoken) if episode.sampling.routes else (),
-        turns=tuple(Turn(end, exchange.reward) for end, exchange in zip(ends, exchanges, strict=True)),
-        messages=[message for history in spoken for message in history.messages],
+        routes=tuple(history.routes() for history in used) if episode.sampling.routes else (),
+        turns=tuple(Turn(end, turn.reward) for end, turn in zip(ends, turns, strict=True)),
+        messages=[message for history in used for message in history.messages],
         restarts=tuple(end - len(opening) for end in itertools.accumulate(map(len, sequences[:-1]))),
     )

@@ -1,4 +1,4 @@
-"""The built-in loops. A loop is an async function that takes a `Chat`, and the episode ends when it returns."""
+"""The built-in agent loops. A loop is an async function that takes a `Chat`; the episode ends when it returns."""
 
 import inspect
 import json
@@ -16,16 +16,21 @@ Loop = Callable[[Chat], Awaitable[object]]
 
 
 async def tool_loop(chat: Chat) -> None:
+    """Alternate the model's turns with its tool calls' outputs, or with the interaction's reply if it calls no tool."""
     while not chat.done:
         message = await chat.generate()
-        await (chat.run_tools(message) if message.calls else chat.interact())
+        if message.calls:
+            await chat.run_tools(message)
+        else:
+            await chat.interact()
 
 
 async def program_loop(command: Sequence[str], chat: Chat) -> None:
+    """Run an external agent program as the episode. It samples from the policy through the chat endpoint."""
     messages = chat.prompt.messages
-    question = next((own["content"] for own in reversed(messages) if own["role"] == "user"), "")
+    question = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
     row = {"messages": messages, "data_source": chat.prompt.data_source, "extra_info": chat.prompt.extra_info}
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:  # a variable could not hold a long row
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:  # an environment variable could not hold a long row
         json.dump(row, file, default=str)
         file.flush()
         async with chat.endpoint() as (url, key):
@@ -34,15 +39,15 @@ async def program_loop(command: Sequence[str], chat: Chat) -> None:
 
 
 def load_loops(config: AgentConfig) -> dict[str, Loop]:
-    """By name. Raises InputError."""
+    """Return the built-in agent loops and the recipe's custom ones, by name. Raises InputError for an unusable one."""
     loops: dict[str, Loop] = {TOOL_LOOP: tool_loop, PROGRAM: partial(program_loop, config.command or [])}
-    for name, reference in config.own_loops.items():
-        key = "agent.loop" if name == reference else f"agent.loops.{name}"
-        loop = loops[name] = load_function(key, reference)
+    for name, import_path in config.own_loops.items():
+        key = "agent.loop" if name == import_path else f"agent.loops.{name}"
+        loop = loops[name] = load_function(key, import_path)
         try:
             inspect.signature(loop).bind(None)
         except TypeError as error:
-            raise InputError(f"{key}={reference} must take one argument, the chat: {error}") from None
+            raise InputError(f"{key}={import_path} must take one argument, the chat: {error}") from None
         if not inspect.iscoroutinefunction(loop):
-            raise InputError(f"{key}={reference} must be an `async def`, since many episodes run at once")
+            raise InputError(f"{key}={import_path} must be an `async def`, since many episodes run at once")
     return loops

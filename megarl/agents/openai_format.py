@@ -1,4 +1,4 @@
-"""OpenAI's chat requests and replies, to and from messages as chat templates take them."""
+"""Converting between OpenAI's chat API (requests, completions, streams) and the messages that chat templates take."""
 
 import contextlib
 import json
@@ -35,7 +35,11 @@ class _Message(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Sampling settings are not read: the run's own apply, since the trainer must know the distribution."""
+    """The fields of an OpenAI chat completion request that the endpoint reads.
+
+    Sampling settings such as `temperature` are ignored. The run's own apply, since the trainer must know the
+    distribution that the tokens were sampled from.
+    """
 
     messages: Annotated[list[_Message], Field(min_length=1)]
     model: str | None = None
@@ -52,6 +56,7 @@ class ChatRequest(BaseModel):
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
     def template_messages(self) -> Messages:
+        """Return the request's messages in the form that chat templates take."""
         names, messages = dict[str, str](), []
         for given in self.messages:
             content = "".join(part.text for part in given.content) if isinstance(given.content, list) else given.content
@@ -66,20 +71,29 @@ class ChatRequest(BaseModel):
 
 
 def same_message(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """Up to what clients drop or change when they send a turn back: reasoning, ids, and space around it."""
+    """Return whether two messages are equal, ignoring what clients drop or change when they send a turn back.
 
-    def essence(message: dict[str, Any]) -> tuple[Any, ...]:
+    Reasoning, tool call ids and surrounding whitespace are ignored.
+    """
+
+    def compared_fields(message: dict[str, Any]) -> tuple[Any, ...]:
         calls = [call["function"] for call in message.get("tool_calls", [])]
         return message["role"], (message.get("content") or "").strip(), calls
 
-    return essence(ours) == essence(theirs)
+    return compared_fields(ours) == compared_fields(theirs)
 
 
-def as_completion(said: Message, model: str, prompt_tokens: int, sampled_tokens: int) -> dict[str, Any]:
-    message = said.as_dict()
+def as_completion(turn: Message, model: str, prompt_tokens: int, sampled_tokens: int) -> dict[str, Any]:
+    """Return a parsed turn as the body of an OpenAI `chat.completion` response."""
+    message = turn.as_dict()
     for call in message.get("tool_calls", []):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
-    finish = "length" if said.cut else "tool_calls" if said.calls else "stop"
+    if turn.cut:
+        finish = "length"
+    elif turn.calls:
+        finish = "tool_calls"
+    else:
+        finish = "stop"
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": sampled_tokens}
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
@@ -91,8 +105,8 @@ def as_completion(said: Message, model: str, prompt_tokens: int, sampled_tokens:
     }
 
 
-def as_chunks(completion: dict[str, Any], asked: ChatRequest) -> list[dict[str, Any]]:
-    """A stream in which the whole turn arrives at once."""
+def as_chunks(completion: dict[str, Any], request: ChatRequest) -> list[dict[str, Any]]:
+    """Convert a chat completion to the chunks of a streamed response, in which the whole turn arrives at once."""
     (choice,) = completion["choices"]
     head = {key: completion[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     calls = [call | {"index": index} for index, call in enumerate(choice["message"].get("tool_calls", []))]
@@ -102,7 +116,7 @@ def as_chunks(completion: dict[str, Any], asked: ChatRequest) -> list[dict[str, 
     ]
     chunks = [head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]} for delta, finish in deltas]
     usage: list[dict[str, Any]] = [head | {"choices": [], "usage": completion["usage"]}]
-    return chunks + (usage if (asked.stream_options or {}).get("include_usage") else [])
+    return chunks + (usage if (request.stream_options or {}).get("include_usage") else [])
 
 
 def _template_call(call: _Call) -> dict[str, Any]:

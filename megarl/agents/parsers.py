@@ -1,4 +1,4 @@
-"""Choosing the parser for a model's tool calls, and making what it finds safe to pass on."""
+"""Choosing the parser for a model's tool calls, and validating the calls that it finds."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,12 @@ _MAX_DEPTH = 32
 
 
 def parser_for(turns: TurnFormat) -> str:
-    """The built-in parser that reads back a call as the chat template writes it. Raises InputError."""
+    """Return the name of the built-in parser that can read a tool call as the model's chat template writes it.
+
+    Raises InputError if none can.
+    """
     if not turns.template.supports_tools:
-        return "hermes"  # in whose format megarl then writes the tools
+        return "hermes"  # megarl then adds the tools to the prompt in Hermes's format
     text = turns.written([probes.USER_MESSAGE], probes.TOOL_CALL_MESSAGE, probes.TOOLS).text
     for end in (*turns.endings.of_calls, *turns.endings.of_answers, turns.endings.after_calls):
         text = text.partition(end)[0] if end else text
@@ -34,17 +37,21 @@ def parser_for(turns: TurnFormat) -> str:
 
 
 def find_parser(name: str, marks: ReasoningDelimiters = THINK) -> Parser:
-    """Its calls are safe to pass on, and none comes from inside reasoning, which `marks` delimit."""
+    """Return the tool-call parser called `name`: a built-in one, the user's `FILE.py:NAME`, or one of SGLang's.
+
+    The returned parser validates each call's name and arguments, and ignores calls inside the model's reasoning, which
+    `marks` delimit.
+    """
     parser = PARSERS.get(name) or (load_function("agent.parser", name) if ":" in name else _from_sglang(name))
-    # A parser of Harmony reads the channels itself, since a call can be on any of them.
-    return partial(_outside_reasoning, parser, THINK if marks == HARMONY else marks)
+    # A Harmony parser separates the reasoning channel itself, since a call can be on any channel.
+    return partial(_parse_outside_reasoning, parser, THINK if marks == HARMONY else marks)
 
 
-def _outside_reasoning(parser: Parser, marks: ReasoningDelimiters, text: str, tools: Tools) -> Message:
-    said, thought = split_reasoning(text, marks)
-    message = parser(said, tools)
+def _parse_outside_reasoning(parser: Parser, marks: ReasoningDelimiters, text: str, tools: Tools) -> Message:
+    answer, reasoning = split_reasoning(text, marks)
+    message = parser(answer, tools)
     return Message(
-        message.content.strip(), tuple(map(_checked, message.calls)), f"{thought}\n{message.reasoning}".strip()
+        message.content.strip(), tuple(map(_validated, message.calls)), f"{reasoning}\n{message.reasoning}".strip()
     )
 
 
@@ -60,8 +67,9 @@ def _from_sglang(name: str) -> Parser:
     return parse
 
 
-def _checked(call: Call) -> Call:
-    if not TOOL_NAME.fullmatch(call.name):  # a template writes the name back
+def _validated(call: Call) -> Call:
+    """Return the call unchanged if it is safe to pass on, and otherwise a harmless one whose `error` says why."""
+    if not TOOL_NAME.fullmatch(call.name):  # the chat template will write the name into the next prompt
         return Call("invalid", {}, call.error or "that is not the name of a tool")
     if not isinstance(call.arguments, dict) or _nests_deeper(call.arguments, _MAX_DEPTH):
         return replace(call, arguments={}, error=f"the arguments must be a JSON object, at most {_MAX_DEPTH} deep")
@@ -69,5 +77,8 @@ def _checked(call: Call) -> Call:
 
 
 def _nests_deeper(value: Any, depth: int) -> bool:
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth < 0 or any(_nests_deeper(member, depth - 1) for member in members)
+    if depth < 0:
+        return True
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and any(_nests_deeper(member, depth - 1) for member in value)

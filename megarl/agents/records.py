@@ -1,8 +1,8 @@
-"""What the model says in a turn, and what it is told."""
+"""The small records of an episode (the model's turns, tool calls and replies), and the exceptions that end one."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.trajectory import Finish
 
@@ -11,43 +11,52 @@ TOOL_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 @dataclass(frozen=True)
 class Call:
+    """One tool call that the model made: the tool's name and its arguments."""
+
     name: str
     arguments: dict[str, Any]
-    error: str = ""  # why it cannot be read, if so
+    error: str = ""  # why the call could not be parsed; empty if it could
     id: str = ""
 
 
 @dataclass(frozen=True)
 class Message:
-    """One turn of the model's, parsed."""
+    """One assistant turn, parsed into its content, its tool calls and its reasoning."""
 
     content: str
     calls: tuple[Call, ...] = ()
     reasoning: str = ""
-    cut: bool = False  # by a limit on tokens; its calls are then left out
+    cut: bool = False  # truncated by a token limit; its calls are then left out
 
     def as_dict(self) -> dict[str, Any]:
-        """As chat templates take it."""
+        """Return this turn as an assistant message in the form that chat templates take."""
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in self.calls
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.content} | {key: own for key, own in optional.items() if own}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
 class Reply:
-    """From a tool or an interaction. Plain text stands for one with the defaults."""
+    """The result of a tool call or an interaction. Returning a plain string is the same as `Reply(text)`."""
 
     text: str = ""
-    reward: float = 0.0  # for the turn that it answers
-    done: bool = False  # it ends the episode
+    reward: float = 0.0  # added to the reward of the turn that this replies to
+    done: bool = False  # whether the episode ends here
     metrics: dict[str, float] = field(default_factory=dict)
     error: bool = False
 
 
+class Address(NamedTuple):
+    """What an OpenAI client needs to reach one episode on the chat endpoint."""
+
+    base_url: str
+    api_key: str
+
+
 class LimitReached(Exception):
-    """The episode has used up its turns or its tokens. A loop need not catch this."""
+    """Raised when an episode has used up its turns or its tokens. An agent loop need not catch it."""
 
     def __init__(self, finish: Finish, message: str) -> None:
         super().__init__(message)
@@ -55,8 +64,8 @@ class LimitReached(Exception):
 
 
 class EpisodeError(Exception):
-    """Something other than the model has spoilt the episode. The message is complete."""
+    """An episode failed through no fault of the model. The message is reported as it is, without a traceback."""
 
 
 class ProgramError(EpisodeError):
-    """`agent.command` has exited with an error."""
+    """The external agent program (`agent.command`) exited with an error."""

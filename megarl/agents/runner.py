@@ -1,4 +1,4 @@
-"""Running multi-turn episodes, in the driver or in a process of their own."""
+"""`Runner`, which runs multi-turn episodes in the driver or in an episode worker."""
 
 import contextlib
 import shutil
@@ -13,7 +13,7 @@ from megarl.agents.loops import load_loops
 from megarl.agents.records import Call, EpisodeError, LimitReached, Message, ProgramError
 from megarl.agents.single_turn import Episode
 from megarl.agents.tools.host import ToolInfo
-from megarl.agents.tools.programs import path_with_own_python
+from megarl.agents.tools.programs import path_with_current_python
 from megarl.agents.tools.toolbox import Toolbox, ToolSession, schemas_of
 from megarl.cluster.tracebacks import traceback_text
 from megarl.cluster.workers import queueing
@@ -26,53 +26,68 @@ from megarl.trajectory import Finish, Trajectory
 
 @dataclass(frozen=True)
 class RunnerSpec:
+    """Everything that is needed to build a `Runner`, in a form that can be sent to another process."""
+
     config: AgentConfig
     sandbox: SandboxConfig
     tokenizer: Tokenizer
     tools: Sequence[ToolInfo]
     end_tokens: tuple[int, ...]
-    max_tokens: int  # of one history
+    max_tokens: int  # the length limit of any one history
 
     def chat_format(self) -> ChatFormat:
-        """Raises InputError. A recipe with interactions alone need not know the format of calls."""
+        """Build the model's `ChatFormat`. Raises InputError.
+
+        A recipe that has only interactions makes no tool calls, so the template's call format need not be recognised.
+        """
         config = self.config
         no_calls = config.parser == "auto" and not (config.tools or config.command or config.own_loops)
         return ChatFormat(self.tokenizer, "hermes" if no_calls else config.parser, self.end_tokens)
 
     def checked(self) -> "RunnerSpec":
-        """Raises InputError for a loop, command or template that cannot work."""
+        """Return this spec after checking that its loops, command and chat template can work. Raises InputError."""
         load_loops(self.config)
-        if (command := self.config.command) and not shutil.which(command[0], path=path_with_own_python()):
+        if (command := self.config.command) and not shutil.which(command[0], path=path_with_current_python()):
             raise InputError(f"agent.command: there is no program {command[0]}; write a list, as in [python, agent.py]")
-        form, call = self.chat_format(), Call("tool", {}, id="c00000000")
-        form.continuation(-1, Message("?"), [{"role": "user", "content": "?"}], [])
+        chat_format, call = self.chat_format(), Call("tool", {}, id="c00000000")
+        chat_format.continuation(-1, Message("?"), [{"role": "user", "content": "?"}], [])
         if self.tools:
             output = {"role": "tool", "content": "?", "name": call.name, "tool_call_id": call.id}
-            form.continuation(-1, Message("", (call,)), [output], schemas_of(self.tools))
+            chat_format.continuation(-1, Message("", (call,)), [output], schemas_of(self.tools))
         return self
 
 
 class Runner:
+    """Runs many multi-turn episodes concurrently in one process. They share a toolbox and a chat endpoint."""
+
     def __init__(self, spec: RunnerSpec, router: Router) -> None:
-        self._stage = EpisodeContext(spec.config, spec.chat_format(), router, Endpoint(), spec.max_tokens)
+        self._endpoint = Endpoint()
+        self._context = EpisodeContext(spec.config, spec.chat_format(), router, self._endpoint.serving, spec.max_tokens)
         self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
-        self._clocks: set[EpisodeClock] = set()  # of the episodes under way
+        self._clocks: set[EpisodeClock] = set()  # one for each running episode
 
     async def start(self) -> None:
         await self._toolbox.start()
 
     async def close(self) -> None:
         self._toolbox.stop()
-        await self._stage.endpoint.close()
+        await self._endpoint.close()
 
     def progress(self) -> float:
-        """It changes while any episode is in a queue. The engines and the tools have deadlines of their own."""
+        """Return a number that keeps changing while any episode is queueing, so the driver does not time it out.
+
+        The engines and the tools, which episodes queue for, have deadlines of their own.
+        """
         return sum(clock.stopped_s for clock in self._clocks)
 
     @queueing
     async def run(self, episode: Episode) -> Trajectory:
-        """A fault of the loop or its tools spoils this episode alone. An engine's is raised."""
-        clock = EpisodeClock(self._stage.config.timeout_s)
+        """Run one episode, and return its trajectory.
+
+        A failure of the agent loop or its tools is recorded in the trajectory, and affects this episode alone. An
+        engine's failure is raised.
+        """
+        clock = EpisodeClock(self._context.config.timeout_s)
         self._clocks.add(clock)
         try:
             return await self._run(episode, ToolSession(self._toolbox, episode.prompt, clock))
@@ -80,10 +95,10 @@ class Runner:
             self._clocks.remove(clock)
 
     async def _run(self, episode: Episode, tools: ToolSession) -> Trajectory:
-        chat, failure = Chat(episode, self._stage, tools), ""
+        chat, failure = Chat(episode, self._context, tools), ""
         finish: Finish | None = None
         try:
-            finish = await self._play(episode, chat)
+            finish = await self._run_loop(episode, chat)
         except (Exception, SystemExit) as error:
             finish, failure = self._outcome_of(error, chat)
         if chat.engine_error is not None:
@@ -98,18 +113,23 @@ class Runner:
         return replace(trajectory, failure=failure or tools.lost, blameless=not failure)
 
     def _outcome_of(self, error: BaseException, chat: Chat) -> tuple[Finish | None, str]:
-        """An agent that has been refused a turn usually crashes, and is then scored like any episode at its limit."""
+        """Return the finish reason and the failure message of an episode whose loop raised `error`.
+
+        An external agent usually crashes when it is refused a turn. That is no failure: the episode is scored like any
+        other that reached its limit.
+        """
         crashed = isinstance(error, ProgramError)
-        if any(history.exchanges for history in chat.histories):
+        if any(history.turns for history in chat.histories):
             if chat.limit and (crashed or str(chat.limit) in f"{error!r} {error.__cause__}"):
                 return None, ""
-            if crashed and self._stage.config.score_crashes:
+            if crashed and self._context.config.score_crashes:
                 return "error", ""
         return "error", str(error) if isinstance(error, EpisodeError) else traceback_text(error)
 
-    async def _play(self, episode: Episode, chat: Chat) -> Finish | None:
+    async def _run_loop(self, episode: Episode, chat: Chat) -> Finish | None:
+        """Run the episode's agent loop under its time limit. Return "error" if it timed out, and otherwise None."""
         clock = chat.tools.clock
-        with self._stage.router.conversation(episode.group), contextlib.suppress(LimitReached):
+        with self._context.router.conversation(episode.group), contextlib.suppress(LimitReached):
             async with clock.running():
                 await chat.tools.open()
                 await self._loops[str(episode.prompt.loop)](chat)

@@ -1,4 +1,4 @@
-"""The simplest episode: one answer to one prompt."""
+"""The `Episode` record, and the simplest way to run one: a single response to a single prompt."""
 
 from dataclasses import dataclass
 
@@ -11,19 +11,25 @@ from megarl.trajectory import Prompt, Sampling, Trajectory
 
 @dataclass(frozen=True)
 class Episode:
+    """One rollout to run: a prompt, its group and sample index, and the sampling settings."""
+
     prompt: Prompt
     group: int
     sample: int
     sampling: Sampling
-    seed: tuple[int, ...]  # shared by the episodes of a run's training, or of its validation
+    seed: tuple[int, ...]  # one seed for all of a run's training episodes, and another for its validation
 
     def request_seed(self, turn: int) -> int:
-        """The same wherever and whenever the request runs, and different for any other."""
+        """Return the sampling seed for one turn.
+
+        It depends only on the run's seed, the group, the sample and the turn.
+        """
         sequence = np.random.SeedSequence(self.seed, spawn_key=(self.group, self.sample, turn))
         return int(sequence.generate_state(1, np.uint64)[0]) >> 1  # engines take signed seeds
 
 
 async def single_turn(episode: Episode, router: Router) -> Trajectory:
+    """Sample one response to the episode's prompt, and return it as a trajectory."""
     request = Request(episode.prompt.tokens, episode.sampling, episode.request_seed(turn=0), episode.group)
     completion = await router.generate(request)
     return Trajectory(

@@ -1,4 +1,4 @@
-"""The turns that an episode's client has asked the endpoint for. A request that is sent again is still one turn."""
+"""Tracking the turns that an episode's client has requested from the endpoint, so that a retry is not a new turn."""
 
 import asyncio
 import hashlib
@@ -11,14 +11,16 @@ from aiohttp import web
 
 from megarl.cluster.workers import cancel_all
 
-Completion = dict[str, Any]
-_RETRY_COUNT = "X-Stainless-Retry-Count"  # which the `openai` clients send
+ChatCompletion = dict[str, Any]
+_RETRY_COUNT = "X-Stainless-Retry-Count"  # a header that the `openai` clients send
 
 
 @dataclass
-class AskedTurn:
-    completion: asyncio.Task[Completion]
-    connection: asyncio.Transport | None  # of the latest request for it
+class RequestedTurn:
+    """One turn that a client has requested: the task that samples it, and whether the client has received it."""
+
+    completion: asyncio.Task[ChatCompletion]
+    connection: asyncio.Transport | None  # of the latest request for this turn
     delivered: bool = False
 
     @property
@@ -26,22 +28,28 @@ class AskedTurn:
         return not self.delivered and (self.connection is None or self.connection.is_closing())
 
 
-class AskedTurns:
+class RequestedTurns:
+    """All turns that one episode's client has requested, indexed by the hash of the request's body."""
+
     def __init__(self) -> None:
-        self._by_body: dict[bytes, list[AskedTurn]] = defaultdict(list)
+        self._by_body: dict[bytes, list[RequestedTurn]] = defaultdict(list)
 
     def find_or_begin(
-        self, request: web.Request, body: bytes, answer: Callable[[], Coroutine[None, None, Completion]]
-    ) -> AskedTurn:
-        """An equal request is a retry only if the earlier one's reply went unread. Otherwise it wants a new sample."""
+        self, request: web.Request, body: bytes, answer: Callable[[], Coroutine[None, None, ChatCompletion]]
+    ) -> RequestedTurn:
+        """Return the earlier turn that this request retries, or else start a new turn with `answer`.
+
+        An identical request is a retry only if the earlier reply went unread. Otherwise the client wants a new sample.
+        """
         equal = self._by_body[hashlib.sha256(body).digest()]
         unread = [turn for turn in equal if turn.abandoned]
-        if not unread and request.headers.get(_RETRY_COUNT, "0") != "0":  # it gave up just as the reply was written
+        # The client gave up just as the reply was written.
+        if not unread and request.headers.get(_RETRY_COUNT, "0") != "0":
             unread = [turn for turn in equal if turn.delivered][-1:]
         if unread:
             unread[0].connection, unread[0].delivered = request.transport, False
             return unread[0]
-        equal.append(AskedTurn(asyncio.create_task(answer()), request.transport))
+        equal.append(RequestedTurn(asyncio.create_task(answer()), request.transport))
         return equal[-1]
 
     async def cancel(self) -> None:

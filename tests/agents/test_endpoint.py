@@ -142,7 +142,7 @@ async def test_a_rewritten_history_becomes_a_further_segment(stage):
     trajectory = await stage.play([TURNS[1]] * 4, loop="rewriting")
     assert trajectory.failure == ""
     assert_segments_end_as_requests_did(stage, trajectory, [1, 2, 3])
-    shares_prompt = [own.prompt.tokens is trajectory.prompt.tokens for own in trajectory.segments()]
+    shares_prompt = [segment.prompt.tokens is trajectory.prompt.tokens for segment in trajectory.segments()]
     assert shares_prompt == [True, True, False]
 
 

@@ -84,8 +84,10 @@ async def test_the_trained_tokens_are_the_sampled_ones_and_no_others(theatre, fa
             request.prompt.tolist()
             == whole[: len(trajectory.prompt.tokens) + sum(map(len, tokens[: 2 * turn]))].tolist()
         )
-    assert trajectory.engine_log_probs.tolist() == [value for own in completions for value in own.log_probs]
-    assert trajectory.versions.tolist() == [value for own in completions for value in own.versions]
+    assert trajectory.engine_log_probs.tolist() == [
+        value for completion in completions for value in completion.log_probs
+    ]
+    assert trajectory.versions.tolist() == [value for completion in completions for value in completion.versions]
     assert len({request.seed for request in stage.script.requests}) == 3
     assert outputs(trajectory, "assistant")[1:] == ["the sum is 5", "5"]
     assert (trajectory.finish, len(trajectory.turns), trajectory.restarts) == ("stop", 3, ())
@@ -176,8 +178,8 @@ def test_harmony_is_read_and_written_as_openai_harmony_does(tmp_path):
         ours = parse(turn.removesuffix("<|call|>").removesuffix("<|return|>"), [])
         calls = [(m.recipient, json.loads(m.content[0].text)) for m in theirs if m.recipient]
         texts = [(m.channel == "analysis", m.content[0].text.strip()) for m in theirs if not m.recipient]
-        assert [(f"functions.{own.name}", own.arguments) for own in ours.calls] == calls
-        assert [own for own in ((True, ours.reasoning), (False, ours.content)) if own[1]] == texts
+        assert [(f"functions.{parsed.name}", parsed.arguments) for parsed in ours.calls] == calls
+        assert [part for part in ((True, ours.reasoning), (False, ours.content)) if part[1]] == texts
 
     reply = Message.from_author_and_content(Author.new(Role.TOOL, "functions.calculator"), "5")
     conversation = Conversation.from_messages([reply.with_channel("commentary").with_recipient("assistant")])

@@ -217,7 +217,7 @@ async def test_whatever_a_call_does_becomes_a_bounded_error_and_the_episode_goes
     ("kind", "expected"), [("crash", "process died"), pytest.param("hold", "still running", marks=pytest.mark.full)]
 )
 async def test_a_call_that_takes_its_process_down_harms_no_other(stage, kind, expected):
-    found = await one_call_each(stage, *(call("trouble", {"kind": own}) for own in ("nap", kind, "nap")))
+    found = await one_call_each(stage, *(call("trouble", {"kind": behaviour}) for behaviour in ("nap", kind, "nap")))
     first, guilty, last = (outputs(trajectory)[0] for trajectory in found)
     assert (first, last) == ("nap", "nap") and expected in guilty
     assert [trajectory.failure for trajectory in found] == [""] * 3
@@ -365,7 +365,7 @@ async def test_the_python_tool_runs_in_the_sandbox(folder, program):
 )
 def test_a_tool_that_cannot_work_is_refused(folder, tools, message):
     with pytest.raises(InputError, match=message):
-        describe_tools(AgentConfig(tools=[own.format(folder) for own in tools]), SandboxConfig())
+        describe_tools(AgentConfig(tools=[tool.format(folder) for tool in tools]), SandboxConfig())
 
 
 async def test_an_interaction_of_another_shape_is_named(folder):

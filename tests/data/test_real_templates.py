@@ -62,7 +62,7 @@ class Template:
         self.name, (self.ours, self.theirs) = name, tokenizers_for(name)
         self.end = next(end for pattern, end in ANSWER_ENDS.items() if fnmatch.fnmatch(name, pattern))
 
-    def own(self, messages, generation=False, **options):
+    def rendered_by_transformers(self, messages, generation=False, **options):
         """The template's own rendering. Empty if it refuses the messages."""
         if self.name in TAKE_PARTS:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
@@ -102,16 +102,20 @@ class Template:
 
 def rl_prompt(template):
     asked = [said("user", QUESTION), said("assistant", FIRST), said("user", AGAIN)]
-    assert template.prompt(asked).tolist() == template.theirs.encode(template.own(asked, True))
+    assert template.prompt(asked).tolist() == template.theirs.encode(template.rendered_by_transformers(asked, True))
 
     ruled = [said("system", RULES), said("user", QUESTION)]
-    expected = template.own(ruled, True)
-    expected = expected if RULES in expected else template.own([said("user", f"{RULES}\n\n{QUESTION}")], True)
+    expected = template.rendered_by_transformers(ruled, True)
+    expected = (
+        expected
+        if RULES in expected
+        else template.rendered_by_transformers([said("user", f"{RULES}\n\n{QUESTION}")], True)
+    )
     assert template.text(template.prompt(ruled)) == expected
 
     begun = [said("user", QUESTION), said("assistant", "First I add")]
-    own, generation = template.own(begun), template.own(begun[:1], True)
-    continued = own[: own.index("First I add")] + "First I add"
+    official, generation = template.rendered_by_transformers(begun), template.rendered_by_transformers(begun[:1], True)
+    continued = official[: official.index("First I add")] + "First I add"
     assert template.text(template.prompt(begun)) in (continued, generation + "First I add")
 
     stops = {template.text(np.array([token])) for token in template.ours.end_tokens(with_calls=False)}
@@ -122,31 +126,36 @@ def rl_prompt(template):
 def sft(template):
     messages = [said("user", QUESTION), said("assistant", FIRST), said("user", AGAIN), said("assistant", SECOND)]
     for index, (context, turn) in zip((1, 3), template.trained_turns(messages), strict=True):
-        generation, own = template.own(messages[:index], True), template.own(messages[: index + 1])
+        generation, official = (
+            template.rendered_by_transformers(messages[:index], True),
+            template.rendered_by_transformers(messages[: index + 1]),
+        )
         assert context.rstrip(" ") == generation.rstrip(" ")
         template.check_ending(turn)
         answer, thought = template.read(context, turn)
         assert (answer.strip(), thought) == (messages[index]["content"], "")
-        if own.startswith(generation):
-            assert (own + template.end).startswith(context + turn) or context + turn == own.rstrip() + EOS
+        if official.startswith(generation):
+            assert (official + template.end).startswith(context + turn) or context + turn == official.rstrip() + EOS
 
 
 def sft_with_reasoning(template):
     fields = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), THOUGHT)
     question = said("user", QUESTION)
-    own = template.own([question, said("assistant", FIRST, **fields)])
+    official = template.rendered_by_transformers([question, said("assistant", FIRST, **fields)])
     forms = [said("assistant", f"<think>\n{THOUGHT}\n</think>\n\n{FIRST}")]
     forms += [said("assistant", FIRST, **{field: THOUGHT}) for field in fields]
     for message in forms:
         ((context, turn),) = template.trained_turns([question, message])
-        assert template.own([question], True).startswith(context.rstrip(" ")) and QUESTION in context
+        assert (
+            template.rendered_by_transformers([question], True).startswith(context.rstrip(" ")) and QUESTION in context
+        )
         template.check_ending(turn)
         answer, thought = template.read(context, turn)
         assert (answer.strip(), thought) == (FIRST, THOUGHT)
         assert (context + turn).partition(QUESTION)[2].count("<think>") <= 1
-        if THOUGHT in own:
-            assert "".join((own + template.end).split()).startswith("".join((context + turn).split()))
-            assert "<think>" in message["content"] or (own + template.end).startswith(context + turn)
+        if THOUGHT in official:
+            assert "".join((official + template.end).split()).startswith("".join((context + turn).split()))
+            assert "<think>" in message["content"] or (official + template.end).startswith(context + turn)
 
 
 def tool_episode(template):
@@ -155,15 +164,15 @@ def tool_episode(template):
     form, opening = ChatFormat(template.ours, "auto", ends), template.prompt([question], TOOLS)
     assert all(text in template.text(opening) for text in ("abacus", "Does sums.", "digits", QUESTION))
 
-    offered, own = (
-        template.own([question], True, tools=TOOLS),
-        template.own([question, calling, OUTPUT], True, tools=TOOLS),
+    offered, official = (
+        template.rendered_by_transformers([question], True, tools=TOOLS),
+        template.rendered_by_transformers([question, calling, OUTPUT], True, tools=TOOLS),
     )
-    if "abacus" in offered and "007" in own and "five" in own:
+    if "abacus" in offered and "007" in official and "five" in official:
         assert template.text(opening) == offered
     else:  # the template has no place for tools, and they are written in Hermes's format
         hermes = f"<tool_call>{json.dumps(CALL['function'])}</tool_call>"
-        own = template.own(
+        official = template.rendered_by_transformers(
             [question, said("assistant", hermes), said("user", "<tool_response>five</tool_response>")], True
         )
 
@@ -172,7 +181,7 @@ def tool_episode(template):
     assert context.rstrip(" ") == template.text(opening).rstrip(" ") and FIRST in last and "five" not in turn + last
     sampled = template.ours.encode(turn)
     sampled = sampled[: np.isin(sampled, ends).argmax() + 1]
-    message = form.read(opening, sampled, TOOLS)
+    message = form.parse_turn(opening, sampled, TOOLS)
     assert (message.content, message.calls) == ("", (Call("abacus", ARGUMENTS),))
 
     numbered = type(message)("", (Call("abacus", ARGUMENTS, id=CALL["id"]),))
@@ -180,7 +189,7 @@ def tool_episode(template):
     after_call = whole.rpartition("units")[2]
     if template.name.startswith("olmo3"):  # which ends its last turn with EOS, and rewrites that afterwards
         after_call = after_call.replace(EOS, "<|im_end|>")
-    assert after_call == own.rpartition("units")[2]
+    assert after_call == official.rpartition("units")[2]
 
 
 @pytest.mark.parametrize("use", [rl_prompt, sft, sft_with_reasoning, tool_episode])

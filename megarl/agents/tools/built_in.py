@@ -1,4 +1,4 @@
-"""The tools that a recipe can name: `calculator` and `python`."""
+"""The built-in tools, `calculator` and `python`. Their docstrings are the descriptions that the model reads."""
 
 import ast
 import math
@@ -33,7 +33,7 @@ def calculator(expression: str) -> str:
     """Evaluate arithmetic, such as (2 + 3) * 4."""
     if len(expression) > _MAX_CHARS:
         raise ValueError(f"the expression is longer than {_MAX_CHARS} characters")
-    value = _value(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
+    value = _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
 
@@ -49,24 +49,24 @@ def python(code: str, sandbox: SandboxConfig) -> Reply:
 TOOLS: dict[str, Callable[..., Any]] = {"calculator": calculator, "python": python}
 
 
-def _value(node: ast.expr) -> Fraction:
-    """Exact where it can be, so that 0.1 + 0.2 is 0.3."""
+def _evaluate(node: ast.expr) -> Fraction:
+    """Evaluate an arithmetic expression's syntax tree, with exact fractions where possible so that 0.1 + 0.2 is 0.3."""
     match node:
         case ast.Constant(int() | float() as number):
             result: Any = Fraction(str(number))
         case ast.Name(name) if name in _CONSTANTS:
             result = _CONSTANTS[name]
         case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            result = _OPERATORS[type(sign)](_value(operand))
+            result = _OPERATORS[type(sign)](_evaluate(operand))
         case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
-            a, b = _value(left), _value(right)
+            a, b = _evaluate(left), _evaluate(right)
             if isinstance(operation, ast.Pow) and abs(b) * (_bits(a) - 1) > _MAX_BITS:
                 raise ValueError("the result is too large")
             result = _OPERATORS[type(operation)](a, b)
         case ast.Call(ast.Name("round"), [rounded, ast.Constant(int() as digits)], []) if abs(digits) < 100:
-            result = round(_value(rounded), digits)
+            result = round(_evaluate(rounded), digits)
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS and (name != "round" or len(arguments) == 1):
-            result = _FUNCTIONS[name](*map(_value, arguments))
+            result = _FUNCTIONS[name](*map(_evaluate, arguments))
         case _:
             raise ValueError(f"only numbers, + - * / // % ** and {', '.join(_FUNCTIONS)} are allowed")
     if isinstance(result, complex) or _bits(Fraction(result)) > _MAX_BITS:

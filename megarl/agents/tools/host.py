@@ -1,4 +1,4 @@
-"""What runs in a tool process: the recipe's tools and interactions, and each episode's instances of them."""
+"""The code that runs inside a tool process: the recipe's tools and interactions, and each episode's instances."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarl.agents.records import Reply
 from megarl.agents.tools.built_in import TOOLS
-from megarl.agents.tools.functions import Lane, PythonTool
+from megarl.agents.tools.functions import PythonTool, SerialExecutor
 from megarl.agents.tools.programs import run_program
 from megarl.agents.tools.verl_classes import VerlTool, verl_interaction
 from megarl.cluster.child import UnhealthyProcessError
@@ -24,11 +24,13 @@ from megarl.trajectory import Messages
 if TYPE_CHECKING:
     from megarl.agents.tools.mcp import McpServer
 
-RowFields = dict[str, Any]  # as `Prompt.row` gives it
+RowFields = dict[str, Any]  # as `Prompt.row` returns them
 _SPARE_BYTES = 256 << 20
 
 
 class ToolInfo(NamedTuple):
+    """What the driver knows about one tool: its schema, and how it may be called."""
+
     schema: dict[str, Any]
     stateful: bool  # each episode has an instance of it
     repeatable: bool  # a plain function, which may be called again if its process is lost
@@ -37,15 +39,18 @@ class ToolInfo(NamedTuple):
 
 @dataclass
 class _Instance:
-    lane: Lane
+    """One episode's instance of a stateful tool or interaction, with the executor that runs its methods."""
+
+    executor: SerialExecutor
     value: Any
 
 
-def name_of(entry: ToolConfig) -> str:
+def tool_name(entry: ToolConfig) -> str:
+    """Return a tool's or an interaction's name: its `name` key, or else the name of its function or class."""
     return entry.name or str(entry.use).rpartition(":")[2]
 
 
-def _interaction(entry: ToolConfig) -> PythonTool:
+def _load_interaction(entry: ToolConfig) -> PythonTool:
     key, target = f"agent.interactions: {entry.use}", load_function("agent.interactions", str(entry.use))
     return (
         verl_interaction(key, target, entry)
@@ -55,10 +60,15 @@ def _interaction(entry: ToolConfig) -> PythonTool:
 
 
 class ToolHost:
+    """Loads the recipe's tools and interactions in a child process, and runs them for episodes.
+
+    Methods identify an episode by its `session` number.
+    """
+
     def __init__(self, config: AgentConfig, sandbox: SandboxConfig) -> None:
         self._config, self._infos = config, list[ToolInfo]()
         self._tools: dict[str, PythonTool] = {}
-        self._servers: dict[str, McpServer] = {}  # by tool
+        self._servers: dict[str, McpServer] = {}  # by tool name
         self._sessions: dict[int, dict[PythonTool, _Instance]] = {}
         self._programs: dict[int, asyncio.Task[Any]] = {}
         for entry in (entry for entry in config.tools or [] if entry.use):
@@ -68,16 +78,16 @@ class ToolHost:
             if entry.tool_schema and not for_verl:
                 raise InputError(f"{key}: `tool_schema` is for a class with verl's `create`, `execute` and `release`")
             tool = VerlTool(key, target, entry) if for_verl else PythonTool(key, target, settings)
-            schema = tool.describe(name_of(entry))
+            schema = tool.describe(tool_name(entry))
             self._tools[schema["name"]] = tool
             at_once = entry.max_concurrent or (usable_cores() if entry.use == "python" else None)
             self._infos.append(ToolInfo(schema, tool.stateful, not tool.stateful, at_once))
-        self._interactions = {name_of(entry): _interaction(entry) for entry in config.interactions or []}
+        self._interactions = {tool_name(entry): _load_interaction(entry) for entry in config.interactions or []}
         for interaction in self._interactions.values():
             interaction.check_takes_messages()
 
     async def describe(self) -> list[ToolInfo]:
-        """It connects to the MCP servers."""
+        """Connect to the MCP servers, and return the descriptions of all tools, local and remote."""
         infos = list(self._infos)
         for entry in (entry for entry in self._config.tools or [] if entry.mcp):
             from megarl.agents.tools.mcp import McpServer
@@ -88,60 +98,63 @@ class ToolHost:
         return infos
 
     async def open(self, session: int, row: RowFields, interaction: str | None) -> None:
-        """Builds the episode's instances."""
+        """Create and start an episode's instances of the stateful tools and of its interaction."""
         extra = row["extra_info"]
         given = {tool: (extra.get("tools_kwargs") or {}).get(name) or {} for name, tool in self._tools.items()}
-        given = {tool: own.get("create_kwargs", own) for tool, own in given.items()}  # verl's nesting
+        given = {tool: kwargs.get("create_kwargs", kwargs) for tool, kwargs in given.items()}  # verl nests them
         if interaction is not None:
-            own = extra.get("interaction_kwargs") or {}
-            given[self._interactions[interaction]] = {key: value for key, value in own.items() if key != "name"}
+            kwargs = extra.get("interaction_kwargs") or {}
+            given[self._interactions[interaction]] = {key: value for key, value in kwargs.items() if key != "name"}
         instances = self._sessions[session] = {}
         for tool in (tool for tool in given if tool.stateful):
-            instance = instances[tool] = _Instance(Lane(), None)
+            instance = instances[tool] = _Instance(SerialExecutor(), None)
             async with self._deadline(f"setting up {tool.target.__name__}"):
-                instance.value = await instance.lane.run(tool.target, **tool.hidden_arguments(row) | given[tool])
+                instance.value = await instance.executor.run(tool.target, **tool.hidden_arguments(row) | given[tool])
                 if hasattr(instance.value, "start"):
-                    await instance.lane.run(instance.value.start)
+                    await instance.executor.run(instance.value.start)
 
     async def call(self, session: int, row: RowFields, name: str, arguments: dict[str, Any]) -> Reply:
-        """Whatever goes wrong is the model's to read."""
+        """Run one tool call. An exception or a timeout becomes an error reply for the model to read."""
         deadline = asyncio.timeout(self._config.tool_timeout_s)
         try:
             async with deadline:
                 if name in self._servers:
-                    return self._bounded(await self._servers[name].call(name, arguments))
+                    return self._truncated(await self._servers[name].call(name, arguments))
                 tool = self._tools[name]
-                return self._bounded(await self._invoke(session, row, tool, **tool.checked(arguments)))
+                return self._truncated(await self._invoke(session, row, tool, **tool.validate_arguments(arguments)))
         except (Exception, SystemExit) as error:
-            _raise_if_worn_out(error)
+            _raise_if_unhealthy(error)
             late = f"it was still running after {self._config.tool_timeout_s:g} s"
             fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
-            return self._bounded(Reply(f"Error: {fault}", error=True))
+            return self._truncated(Reply(f"Error: {fault}", error=True))
 
     async def interact(self, session: int, row: RowFields, name: str, messages: Messages) -> Reply:
+        """Return the named interaction's reply to the conversation so far."""
         async with self._deadline(f"the interaction {name}"):
             reply = await self._invoke(session, row, self._interactions[name], messages)
             if not isinstance(reply, str | Reply | None):
                 raise TypeError(f"it must return text, a megarl.agents.Reply or None, and returned {reply!r:.200}")
-            return _checked(Reply(done=True) if reply is None else reply)
+            return _plain_reply(Reply(done=True) if reply is None else reply)
 
     async def close(self, session: int, rewarded: bool) -> float:
-        """Returns the sum of the instances' final rewards."""
+        """Close an episode's instances. Return the sum of their final rewards if `rewarded`, and otherwise 0."""
         if program := self._programs.pop(session, None):
             program.cancel()
         rewards = []
         async with contextlib.AsyncExitStack() as closing:
             instances = self._sessions.pop(session, {}).values()
             for instance in instances:
-                closing.callback(instance.lane.close)
-                closing.push_async_callback(self._optional, instance, "close")
-            for instance in instances if rewarded else ():
-                rewards.append(_number(await self._optional(instance, "reward") or 0.0))
+                closing.callback(instance.executor.close)
+                closing.push_async_callback(self._call_if_defined, instance, "close")
+            if rewarded:
+                for instance in instances:
+                    rewards.append(_finite_reward(await self._call_if_defined(instance, "reward") or 0.0))
         return sum(rewards)
 
     async def run_program(
         self, session: int, command: Sequence[str], question: str, variables: Mapping[str, str]
     ) -> Any:
+        """Run an episode's external agent program. Return why it failed, or None if it succeeded or was cancelled."""
         self._programs[session] = task = asyncio.create_task(run_program(command, question, variables))
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
@@ -149,51 +162,62 @@ class ToolHost:
     async def _invoke(self, session: int, row: RowFields, tool: PythonTool, /, *args: Any, **kwargs: Any) -> Any:
         if tool.stateful:
             instance = self._sessions[session][tool]
-            return await instance.lane.run(instance.value.__call__, *args, **kwargs)
-        with contextlib.closing(Lane()) as lane:
-            return await lane.run(tool.target, *args, **kwargs, **tool.hidden_arguments(row))
+            return await instance.executor.run(instance.value.__call__, *args, **kwargs)
+        with contextlib.closing(SerialExecutor()) as executor:
+            return await executor.run(tool.target, *args, **kwargs, **tool.hidden_arguments(row))
 
-    async def _optional(self, instance: _Instance, method: str) -> Any:
+    async def _call_if_defined(self, instance: _Instance, method: str) -> Any:
+        """Call a method of the instance if it has one, and otherwise return None."""
         function: Callable[[], Any] | None = getattr(instance.value, method, None)
         async with self._deadline(f"{type(instance.value).__name__}.{method}"):
-            return await instance.lane.run(function) if callable(function) else None
+            return await instance.executor.run(function) if callable(function) else None
 
     @contextlib.asynccontextmanager
     async def _deadline(self, what: str) -> AsyncIterator[None]:
-        """For code whose failure is not the model's doing. Raises InputError, whose message is passed on as it is."""
+        """Run a block of user code under `agent.tool_timeout_s`, where a failure would not be the model's fault.
+
+        An exception or a timeout is raised as InputError, whose message reaches the driver unchanged.
+        """
         try:
             async with asyncio.timeout(self._config.tool_timeout_s) as deadline:
                 yield
         except (Exception, SystemExit) as error:
-            _raise_if_worn_out(error)
+            _raise_if_unhealthy(error)
             late = f"it was still running after agent.tool_timeout_s={self._config.tool_timeout_s:g}"
             raise InputError(f"{what} failed: {late if deadline.expired() else traceback_text(error)}") from None
 
-    def _bounded(self, result: Any) -> Reply:
-        reply, limit = _checked(result), self._config.max_tool_output_chars
-        if (excess := len(text := reply.text) - limit) <= 0:
+    def _truncated(self, result: Any) -> Reply:
+        """Convert a tool's result to a `Reply`, cutting out the middle of text over `agent.max_tool_output_chars`."""
+        reply, limit = _plain_reply(result), self._config.max_tool_output_chars
+        text = reply.text
+        excess = len(text) - limit
+        if excess <= 0:
             return reply
         ends = text[: limit - limit // 2], text[len(text) - limit // 2 :]
         return replace(reply, text=f"\n[{excess} characters left out]\n".join(ends), error=True)
 
 
-def _raise_if_worn_out(error: BaseException) -> None:
-    """The model may ask a tool for an absurd amount of memory. The process has leaked if a little is refused too."""
+def _raise_if_unhealthy(error: BaseException) -> None:
+    """Raise if `error` shows that this process must be replaced.
+
+    A MemoryError alone does not, since the model may ask a tool for an absurd amount of memory. The process has leaked
+    only if a small allocation fails too.
+    """
     if isinstance(error, UnhealthyProcessError):
         raise error
     if isinstance(error, MemoryError):
         bytes(_SPARE_BYTES)
 
 
-def _checked(result: Any) -> Reply:
-    """With plain values alone, so that it can go to another process."""
+def _plain_reply(result: Any) -> Reply:
+    """Convert a tool's result to a `Reply` that holds only plain values, so that it can be sent to another process."""
     reply = result if isinstance(result, Reply) else Reply(result)
     given: Any = reply.text
     text = str(given) if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str)
-    return Reply(text, _number(reply.reward), bool(reply.done), finite_numbers(reply.metrics), bool(reply.error))
+    return Reply(text, _finite_reward(reply.reward), bool(reply.done), finite_numbers(reply.metrics), bool(reply.error))
 
 
-def _number(reward: Any) -> float:
+def _finite_reward(reward: Any) -> float:
     if (number := finite(reward)) is None:
         raise RunError(f"a reward must be a finite number, not {reward!r:.100}")
     return number

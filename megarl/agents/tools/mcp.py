@@ -1,4 +1,4 @@
-"""An MCP server's tools, through the official SDK. All episodes of a process share one connection."""
+"""Calling an MCP server's tools through the official SDK. All episodes of a process share one connection."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from typing import Any
 from mcp import Client, ConnectionClosedError, StdioServerParameters
 
 from megarl.agents.records import Reply
-from megarl.agents.tools.programs import path_with_own_python
+from megarl.agents.tools.programs import path_with_current_python
 from megarl.config.agent import ToolConfig
 from megarl.errors import InputError
 
@@ -16,7 +16,10 @@ _ANSWER_TIMEOUT_S = 3
 
 
 class McpServer:
-    """It is started or reached on first use, and again after it has died or stopped answering."""
+    """A connection to one MCP server.
+
+    The server is started or connected to on first use, and again after it has died or stopped answering.
+    """
 
     def __init__(self, config: ToolConfig) -> None:
         self._config, self._where = config, config.mcp if isinstance(config.mcp, str) else " ".join(config.mcp or [])
@@ -25,6 +28,7 @@ class McpServer:
         self._check: asyncio.Task[None] | None = None
 
     async def describe(self) -> list[dict[str, Any]]:
+        """Return the schemas of the server's tools, or of those that the recipe's `only` lists. Raises InputError."""
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 client = await self._client()
@@ -38,7 +42,8 @@ class McpServer:
             raise InputError(f"agent.tools: `{self._where}` has no tool {min(missing)}; it has {', '.join(names)}")
         wanted = [tool for tool in tools if tool.name in (self._config.only or names)]
         return [
-            {"name": own.name, "description": own.description or "", "parameters": own.input_schema} for own in wanted
+            {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+            for tool in wanted
         ]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Reply:
@@ -51,7 +56,7 @@ class McpServer:
         except ConnectionClosedError:
             self._drop(holder)
             raise
-        except asyncio.CancelledError:  # at its deadline
+        except asyncio.CancelledError:  # the call has timed out, so check whether the server still answers
             if self._check is None or self._check.done():
                 self._check = asyncio.create_task(self._drop_if_stuck(holder))
             raise
@@ -66,7 +71,7 @@ class McpServer:
             self._drop(holder)
 
     def _drop(self, holder: asyncio.Task[None]) -> None:
-        """The SDK ends a server that it has started."""
+        """Close the connection that the task `holder` keeps open. If the SDK started the server, it also ends it."""
         if holder is self._holder and self._connection is not None and self._connection.done():
             holder.cancel()
             self._connection = None
@@ -78,10 +83,15 @@ class McpServer:
         return asyncio.shield(self._connection)
 
     async def _hold(self, connection: asyncio.Future[Client]) -> None:
-        """The SDK's client must be entered and left by one task."""
+        """Open the connection, and keep it open until cancelled.
+
+        The SDK's client must be entered and left by one task.
+        """
         server = self._config.mcp
         if isinstance(server, list):
-            environment = {"PATH": path_with_own_python()} | {key: str(own) for key, own in self._config.config.items()}
+            environment = {"PATH": path_with_current_python()} | {
+                key: str(value) for key, value in self._config.config.items()
+            }
             target: Any = StdioServerParameters(command=server[0], args=server[1:], env=environment)
         else:
             target = server

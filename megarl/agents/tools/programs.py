@@ -1,4 +1,4 @@
-"""Running a user's own agent program as an episode."""
+"""Running a user's external agent program (`agent.command`) as a subprocess."""
 
 import asyncio
 import os
@@ -14,16 +14,24 @@ _TAIL_BYTES = 2000
 _POLL_S = 0.02
 
 
-def path_with_own_python() -> str:
-    """So that `python` in a command is megarl's, whether or not its environment was activated."""
+def path_with_current_python() -> str:
+    """Return PATH with this interpreter's folder first, so `python` is megarl's even in an unactivated environment."""
     return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
 
 async def run_program(command: Sequence[str], question: str, variables: Mapping[str, str]) -> str | None:
-    """The question is its standard input, and replaces an argument `{prompt}`. Returns why it failed, if it did."""
+    """Run the agent program to its end. Return a message that says why it failed, or None if it succeeded.
+
+    The question goes to the program's standard input, and also replaces any argument that is `{prompt}`.
+    """
     arguments = [question if argument == "{prompt}" else argument for argument in command]
     no_proxy = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"]))
-    environment = os.environ | {"PATH": path_with_own_python(), "no_proxy": no_proxy, "NO_PROXY": no_proxy, **variables}
+    environment = os.environ | {
+        "PATH": path_with_current_python(),
+        "no_proxy": no_proxy,
+        "NO_PROXY": no_proxy,
+        **variables,
+    }
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
         stdin.write(question.encode())
         stdin.seek(0)
@@ -37,7 +45,8 @@ async def run_program(command: Sequence[str], question: str, variables: Mapping[
             preexec_fn=die_with_parent,
         )
         try:
-            while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # it keeps its pid
+            # WNOWAIT keeps the pid reserved for `kill_tree`.
+            while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 await asyncio.sleep(_POLL_S)
         finally:
             kill_tree(process.pid)

@@ -1,4 +1,4 @@
-"""Tools and interactions as an episode uses them. They run in other processes, so that none can stall the run."""
+"""Calling tools and interactions from an episode. They run in child processes, so that none can stall the run."""
 
 import asyncio
 import contextlib
@@ -10,19 +10,22 @@ from typing import Any
 
 from megarl.agents.clock import EpisodeClock
 from megarl.agents.records import TOOL_NAME, Call, EpisodeError, ProgramError, Reply
-from megarl.agents.tools.host import ToolHost, ToolInfo, name_of
+from megarl.agents.tools.host import ToolHost, ToolInfo, tool_name
 from megarl.cluster.child import Child, ChildLostError
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.errors import InputError, RunError
 from megarl.trajectory import Messages, Prompt
 
-_GRACE_S = 5  # past a deadline that the process itself keeps, after which it counts as frozen
+_GRACE_S = 5  # a tool process that overruns its own deadline by this much counts as frozen
 _DESCRIBE_TIMEOUT_S = 600
 _SPARE_PROCESSES = 4
 
 
 def describe_tools(config: AgentConfig, sandbox: SandboxConfig) -> list[ToolInfo]:
-    """Loads the tools and interactions once, and asks MCP servers for theirs. Raises InputError."""
+    """Load the recipe's tools once in a child process, and return their descriptions, MCP servers' tools included.
+
+    The interactions are loaded too. Raises InputError for a tool or an interaction that is unusable.
+    """
 
     async def describe() -> list[ToolInfo]:
         child = Child(ToolHost, config, sandbox)
@@ -47,20 +50,29 @@ def describe_tools(config: AgentConfig, sandbox: SandboxConfig) -> list[ToolInfo
 
 
 def schemas_of(infos: Sequence[ToolInfo]) -> list[dict[str, Any]]:
+    """Return the tools' schemas in OpenAI's form, which chat templates take."""
     return [{"type": "function", "function": info.schema} for info in infos]
 
 
 def interaction_of(config: AgentConfig, extra_info: Mapping[str, Any]) -> str | None:
-    """The one that a row names, or else the only one. Raises InputError."""
-    names, given = list(map(name_of, config.interactions or [])), extra_info.get("interaction_kwargs") or {}
+    """Return the name of the interaction for a dataset row: the one that it names, or else the recipe's only one.
+
+    Returns None if the recipe has no interactions. Raises InputError if the name is unknown, or needed and missing.
+    """
+    names, given = list(map(tool_name, config.interactions or [])), extra_info.get("interaction_kwargs") or {}
     name = given.get("name") if isinstance(given, dict) else given
     if names and name not in names and (name is not None or len(names) > 1):
         raise InputError(f"`extra_info.interaction_kwargs.name` is {name!r}, and must be one of {', '.join(names)}")
-    return name or names[0] if names else None
+    if not names:
+        return None
+    return name or names[0]
 
 
 class Toolbox:
-    """Plain functions have a process apart from all that keeps state, so that losing theirs loses nothing."""
+    """The child processes that run tools for all of one `Runner`'s episodes.
+
+    Plain functions run in a different process from everything that keeps state, so losing their process loses no state.
+    """
 
     def __init__(self, config: AgentConfig, sandbox: SandboxConfig, infos: Sequence[ToolInfo]) -> None:
         self.config, self.schemas = config, schemas_of(infos)
@@ -68,7 +80,7 @@ class Toolbox:
         self.slots = {name: asyncio.Semaphore(i.max_concurrent) for name, i in self.infos.items() if i.max_concurrent}
         self.numbers, self.timeout_s = itertools.count(), config.tool_timeout_s + _GRACE_S
         self._children = [Child(ToolHost, config, sandbox) for _ in range(2 + _SPARE_PROCESSES)]
-        self._functions, self._keeper, *spares = self._children
+        self._functions, self._stateful, *spares = self._children
         self._spares: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
         for spare in spares:
             self._spares.put_nowait(spare)
@@ -78,22 +90,26 @@ class Toolbox:
         if any(info.repeatable for info in self.infos.values()):
             await self._functions.start()
         if self.config.interactions or self.config.command or not all(i.repeatable for i in self.infos.values()):
-            await self.keeper()
+            await self.stateful_process()
 
     def stop(self) -> None:
         for child in self._children:
             child.stop()
 
-    async def keeper(self) -> Child:
-        """The process of instances, MCP connections and programs."""
+    async def stateful_process(self) -> Child:
+        """Return the process that holds tool instances, MCP connections and agent programs. Start it if needed."""
         async with self._connecting:
-            if self._connected != self._keeper.losses:
-                await self._keeper.call("describe", timeout_s=_DESCRIBE_TIMEOUT_S)
-                self._connected = self._keeper.losses
-        return self._keeper
+            if self._connected != self._stateful.losses:
+                await self._stateful.call("describe", timeout_s=_DESCRIBE_TIMEOUT_S)
+                self._connected = self._stateful.losses
+        return self._stateful
 
     async def call_function(self, *arguments: Any) -> Any:
-        """One call can freeze or crash the process of all. Each is then repeated alone, and only that one fails."""
+        """Call a stateless tool in the shared process, and retry it in a spare process if the shared one is lost.
+
+        One call can freeze or crash the shared process. Each call that was running there is then repeated alone, so
+        only the culprit fails.
+        """
         with contextlib.suppress(ChildLostError):
             return await self._functions.call("call", *arguments, timeout_s=self.timeout_s)
         spare = await self._spares.get()
@@ -104,34 +120,36 @@ class Toolbox:
 
 
 class ToolSession:
-    """One episode's use of a toolbox."""
+    """One episode's access to the tools and the interaction in a `Toolbox`, with the state that they keep for it."""
 
     def __init__(self, toolbox: Toolbox, prompt: Prompt, clock: EpisodeClock) -> None:
         self.clock = clock
-        self._box, self._number, self.schemas = toolbox, next(toolbox.numbers), toolbox.schemas
+        self._toolbox, self._number, self.schemas = toolbox, next(toolbox.numbers), toolbox.schemas
         self._row = prompt.row
         self._interaction = interaction_of(toolbox.config, prompt.extra_info)
         self._has_state = self._interaction is not None or any(info.stateful for info in toolbox.infos.values())
-        self._opened: tuple[Child, int] | None = None  # where its state is, and that child's losses by then
-        self._turns = {name: asyncio.Lock() for name, info in toolbox.infos.items() if info.stateful}
-        self.lost = ""  # why the episode cannot be scored, if it has lost that state
+        # The process with its state, and that process's loss count at the time.
+        self._opened: tuple[Child, int] | None = None
+        self._locks = {name: asyncio.Lock() for name, info in toolbox.infos.items() if info.stateful}
+        self.lost = ""  # set if that state is lost: why the episode cannot be scored
 
     async def open(self) -> None:
         if self._has_state:
             await self._open()
 
     async def call(self, call: Call) -> Reply:
-        info = self._box.infos.get(call.name)
+        """Run one tool call. A malformed call, an unknown tool or a lost process gives an error reply."""
+        info = self._toolbox.infos.get(call.name)
         if call.error or info is None:
-            unknown = f"there is no tool {call.name}; there is {', '.join(self._box.infos) or 'none'}"
-            return Reply(f"Error: {call.error or unknown}"[: self._box.config.max_tool_output_chars], error=True)
+            unknown = f"there is no tool {call.name}; there is {', '.join(self._toolbox.infos) or 'none'}"
+            return Reply(f"Error: {call.error or unknown}"[: self._toolbox.config.max_tool_output_chars], error=True)
         arguments = self._row, call.name, call.arguments
-        async with self._turns.get(call.name, contextlib.nullcontext()), self._slot(call.name):
+        async with self._locks.get(call.name, contextlib.nullcontext()), self._slot(call.name):
             try:
                 if info.repeatable:
-                    reply: Reply = await self._box.call_function(self._number, *arguments)
+                    reply: Reply = await self._toolbox.call_function(self._number, *arguments)
                 else:
-                    reply = await self._ask("call", *arguments, timeout_s=self._box.timeout_s)
+                    reply = await self._call_host("call", *arguments, timeout_s=self._toolbox.timeout_s)
             except ChildLostError as error:
                 reply = Reply(f"Error: the tool's process {error}", error=True, done=bool(self.lost))
         return reply
@@ -140,51 +158,56 @@ class ToolSession:
         reply = Reply(done=True)
         if self._interaction is not None:
             with contextlib.suppress(ChildLostError):
-                reply = await self._ask(
-                    "interact", self._row, self._interaction, messages, timeout_s=self._box.timeout_s
+                reply = await self._call_host(
+                    "interact", self._row, self._interaction, messages, timeout_s=self._toolbox.timeout_s
                 )
         return reply
 
     async def run_program(self, command: Sequence[str], question: str, variables: Mapping[str, str]) -> None:
-        """Until it exits, or the session is closed. Raises ProgramError if it fails."""
+        """Run the external agent program until it exits or the session is closed. Raises ProgramError if it fails."""
         if self._opened is None:
             await self._open()
         with contextlib.suppress(ChildLostError):
-            # The episode's clock ends it, and `close` then finds out if the process has frozen.
-            if failure := await self._ask("run_program", command, question, variables, timeout_s=None):
+            # No timeout here: the episode's clock ends the call, and `close` then detects a frozen process.
+            if failure := await self._call_host("run_program", command, question, variables, timeout_s=None):
                 raise ProgramError(failure)
 
     async def close(self, rewarded: bool) -> float:
-        """Returns the instances' final rewards."""
+        """Close the episode's tool instances, and return the sum of their final rewards (0 unless `rewarded`)."""
         reward = 0.0
         if self._opened is not None:
             with contextlib.suppress(ChildLostError):
-                reward = await self._ask("close", rewarded, timeout_s=self._for_each_instance())
+                reward = await self._call_host("close", rewarded, timeout_s=self._open_close_timeout_s())
         return reward
 
     @contextlib.asynccontextmanager
     async def _slot(self, tool: str) -> AsyncIterator[None]:
-        """The wait behind other episodes' calls counts towards neither the call's deadline nor the episode's."""
+        """Hold one of a tool's `max_concurrent` slots for the block.
+
+        The wait for a slot counts towards neither the call's deadline nor the episode's.
+        """
         async with contextlib.AsyncExitStack() as stack:
-            if tool in self._box.slots:
+            if tool in self._toolbox.slots:
                 with self.clock.stopped():
-                    await stack.enter_async_context(self._box.slots[tool])
+                    await stack.enter_async_context(self._toolbox.slots[tool])
             yield
 
     async def _open(self) -> None:
-        child = await self._box.keeper()
+        child = await self._toolbox.stateful_process()
         self._opened = child, child.losses
         with contextlib.suppress(ChildLostError):
-            await self._ask("open", self._row, self._interaction, timeout_s=self._for_each_instance())
+            await self._call_host("open", self._row, self._interaction, timeout_s=self._open_close_timeout_s())
 
-    def _for_each_instance(self) -> float:
-        return 2 * self._box.timeout_s * (1 + sum(info.stateful for info in self._box.infos.values()))
+    def _open_close_timeout_s(self) -> float:
+        """Return the timeout for opening or closing the session, which makes up to two calls for each instance."""
+        return 2 * self._toolbox.timeout_s * (1 + sum(info.stateful for info in self._toolbox.infos.values()))
 
-    async def _ask(self, method: str, *args: Any, timeout_s: float | None) -> Any:
+    async def _call_host(self, method: str, *args: Any, timeout_s: float | None) -> Any:
+        """Call a `ToolHost` method for this session in the stateful process. Set `lost` if its state is gone."""
         try:
             if self._opened and self._opened[0].losses != self._opened[1]:
                 raise ChildLostError("was lost")
-            child = self._opened[0] if self._opened else await self._box.keeper()
+            child = self._opened[0] if self._opened else await self._toolbox.stateful_process()
             return await child.call(method, self._number, *args, timeout_s=timeout_s)
         except ChildLostError as error:
             if self._opened:

@@ -1,4 +1,7 @@
-"""verl's tool and interaction classes, called as its agent loop calls them. They are known by their methods."""
+"""Adapters that run verl's tool and interaction classes the way verl's agent loop does.
+
+Such classes are recognised by their methods, not by their base class.
+"""
 
 import uuid
 from collections.abc import Callable, Mapping
@@ -16,11 +19,13 @@ from megarl.verl import OpenAIFunctionToolSchema
 
 
 def _settings(entry: ToolConfig) -> Any:
-    """`${oc.env:NAME}` is filled in only here, so that no secret reaches the run folder."""
+    """Return the entry's `config` with `${oc.env:NAME}` filled in, which happens only here so no secret is saved."""
     return resolved("config", entry.config, {f"config.{key}": value for key, value in entry.config.items()}.__getitem__)
 
 
 class VerlTool(PythonTool):
+    """Adapts a verl `BaseTool` class. As in verl, each call creates, executes and releases an instance."""
+
     def __init__(self, key: str, kind: Callable[..., Any], entry: ToolConfig) -> None:
         try:
             given = OpenAIFunctionToolSchema.model_validate(entry.tool_schema) if entry.tool_schema else None
@@ -32,10 +37,10 @@ class VerlTool(PythonTool):
         super().__init__(key, self._call, {})
 
     def describe(self, name: str) -> dict[str, Any]:
-        """Its name is its schema's, and not its class's."""
+        """Return the verl tool's schema. `name`, which comes from the class, is ignored in favour of the schema's."""
         return {**self._schema, "name": self._name}
 
-    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def validate_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {"arguments": dict(arguments)}
 
     async def _call(self, arguments: dict[str, Any], extra_info: Mapping[str, Any]) -> Reply:
@@ -53,12 +58,13 @@ class VerlTool(PythonTool):
 
 
 def verl_interaction(key: str, kind: Callable[..., Any], entry: ToolConfig) -> PythonTool:
+    """Adapt a verl `BaseInteraction` class: one shared object serves all episodes, each under its own instance id."""
     try:
         shared = kind(config=_settings(entry))
     except Exception as error:
         raise InputError(f"{key} cannot be built: {type(error).__name__}: {error}") from None
 
-    class Episode:
+    class EpisodeInteraction:
         def __init__(self, extra_info: Mapping[str, Any], **_: Any) -> None:
             self._id, self._kwargs = uuid.uuid4().hex, extra_info.get("interaction_kwargs") or {}
 
@@ -72,5 +78,5 @@ def verl_interaction(key: str, kind: Callable[..., Any], entry: ToolConfig) -> P
         async def close(self) -> None:
             await shared.finalize_interaction(self._id)
 
-    Episode.__name__ = kind.__name__
-    return PythonTool(key, Episode, {})
+    EpisodeInteraction.__name__ = kind.__name__
+    return PythonTool(key, EpisodeInteraction, {})
