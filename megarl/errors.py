@@ -1,4 +1,4 @@
-"""The failures that megarl explains in its own words."""
+"""The exceptions that megarl reports to the user as a plain message, and helpers for writing such messages."""
 
 import contextlib
 import difflib
@@ -14,31 +14,31 @@ class RunError(Exception):
 
 
 class DamagedError(InputError):
-    """Stored weights or a checkpoint whose files are not as they were written."""
+    """The files of stored weights or of a checkpoint are corrupt or incomplete."""
 
 
 class WholeFileError(InputError):
-    """A row shows that all of its file would be misread, so dropping the row is no cure."""
+    """A data row shows that its whole file would be misread, so dropping that row would not help."""
 
 
 class WorkerLostError(RunError):
-    """A process died, or stalled past its deadline. New workers may well succeed."""
+    """A worker process died, or stalled past its deadline. A retry with new workers may well succeed."""
 
 
 class Stopped(BaseException):
-    """A run ended early on request, and the same command goes on with it. Exit status 75.
+    """A run ended early on request, and running the same command again resumes it. Exit status 75.
 
-    Like KeyboardInterrupt it may be raised anywhere, so no `except Exception` must catch it.
+    Like KeyboardInterrupt it may be raised anywhere, so `except Exception` must not catch it.
     """
 
 
 def did_you_mean(given: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """The end of a message, or nothing if no name is that similar."""
+    """Return "; did you mean NAME?" with the known name closest to `given`, or "" if none is similar enough."""
     return "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(given, list(known), 1, cutoff))
 
 
 def shortened(text: str, limit: int) -> str:
-    """A text of over `limit` characters loses its middle, and says how much."""
+    """Cut the middle out of a text of over `limit` characters, and say there how much is left out."""
     if (excess := len(text) - limit) <= 0:
         return text
     return f"{text[: limit // 2]} [{excess} characters left out] {text[limit // 2 + excess :]}"
@@ -46,7 +46,7 @@ def shortened(text: str, limit: int) -> str:
 
 @contextlib.contextmanager
 def located(origin: str) -> Iterator[None]:
-    """Put a place, such as a file and a line, in front of an InputError's message."""
+    """Prefix the message of any InputError from the block with `origin`, such as a file and a line."""
     try:
         yield
     except InputError as error:

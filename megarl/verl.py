@@ -1,4 +1,4 @@
-"""What a tool or an interaction that was written for verl imports. These have the interfaces of verl's classes."""
+"""Drop-in replacements for the verl classes that a tool or an interaction written for verl imports."""
 
 import uuid
 from typing import Any, TypeVar
@@ -46,13 +46,18 @@ class OpenAIFunctionToolSchema(_Schema):
 
 
 class ToolResponse(BaseModel):
+    """What a verl tool returns to the model. megarl supports only `text`."""
+
     text: str | None = None
     image: list[Any] | None = None
     video: list[Any] | None = None
 
 
 class BaseTool:
-    """One object serves a worker. Each call is a `create`, an `execute` and a `release`."""
+    """The base class of a tool written for verl.
+
+    One object serves all episodes of a worker. For each tool call, megarl calls `create`, `execute` and `release`.
+    """
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None) -> None:
         self.config, self.tool_schema = config, tool_schema
@@ -65,24 +70,28 @@ class BaseTool:
         return self.tool_schema
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+        """Create the state for one call, and return its instance id and a response, which megarl ignores."""
         return instance_id or uuid.uuid4().hex, ToolResponse()
 
     async def execute(
         self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
     ) -> tuple[ToolResponse, float, dict[str, Any]]:
-        """The response, the call's reward, and numbers to log."""
+        """Run the tool, and return its response, the call's reward, and metrics to log. Subclasses must define this."""
         raise TypeError(f"{type(self).__name__} must define `execute`")
 
     async def calc_reward(self, instance_id: str, **kwargs: Any) -> float:
-        """For `execute` to call; nothing else does."""
+        """Return the instance's reward. megarl never calls this; a subclass's `execute` may."""
         return 0.0
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
-        """Forget the instance."""
+        """Free the state that `create` made for this instance."""
 
 
 class BaseInteraction:
-    """One object serves a worker, and each episode has an id."""
+    """The base class of an interaction (a simulated user or environment) written for verl.
+
+    One object serves all episodes of a worker, and tells them apart by their instance ids.
+    """
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config, self.name = config, config.get("name", "interaction_agent")
@@ -93,17 +102,20 @@ class BaseInteraction:
     async def generate_response(
         self, instance_id: str, messages: list[dict[str, Any]], **kwargs: Any
     ) -> tuple[bool, str, float, dict[str, Any]]:
-        """Whether the episode ends, the reply, the turn's score, and numbers to log."""
+        """Reply to the conversation so far. Subclasses must define this.
+
+        Returns whether the episode ends, the reply's text, the turn's score, and metrics to log.
+        """
         raise TypeError(f"{type(self).__name__} must define `generate_response`")
 
     async def calculate_score(self, *args: Any, **kwargs: Any) -> float:
-        """For `generate_response` to call; nothing else does."""
+        """Return the turn's score. megarl never calls this; a subclass's `generate_response` may."""
         return 0.0
 
     async def finalize_interaction(self, *args: Any, **kwargs: Any) -> None:
-        """Forget the episode."""
+        """Free an episode's state when it ends."""
 
 
 def rollout_trace_op(function: F) -> F:
-    """Transcripts are in the run folder, so this adds nothing."""
+    """Return the function unchanged. verl's decorator traces rollouts, which megarl writes to the run folder anyway."""
     return function

@@ -1,4 +1,4 @@
-"""The `megarl` command. Heavy imports wait until the recipe has passed, so help and mistakes are quick."""
+"""The `megarl` command. Heavy imports wait until the recipe has been checked, so help and errors come quickly."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -84,7 +84,11 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, wh
         file, trouble = write_report(run_dir.expanduser())
     except OSError as error:
         raise InputError(f"cannot report on {run_dir}: {error}") from None
-    print(printable("\n".join([*(f"Warning: {own.finding} {own.advice}" for own in trouble), f"Wrote {file}"])))
+    print(
+        printable(
+            "\n".join([*(f"Warning: {problem.finding} {problem.advice}" for problem in trouble), f"Wrote {file}"])
+        )
+    )
 
 
 @app.command()
@@ -105,7 +109,8 @@ def doctor(
         problems = 0
         for finding in examine():
             print(printable(str(finding)), flush=True)
-            problems += finding.level == "problem"
+            if finding.level == "problem":
+                problems += 1
         print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
         raise typer.Exit(min(problems, 1))
 
@@ -119,7 +124,7 @@ def doctor(
 
 
 def try_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals", devices: int | None = None) -> None:
-    """`megarl doctor RECIPE`. It exits 1 at the first check that fails."""
+    """Run `megarl doctor RECIPE`, printing each check. Exit with status 1 at the first that fails."""
     from megarl.doctor.examination import examine_recipe
 
     signals.working = True
@@ -142,6 +147,7 @@ def _start(recipe: "Recipe", command: "Command") -> None:
 
 
 def run_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals") -> None:
+    """Prepare and run a loaded recipe, showing its progress on the terminal."""
     from megarl.cli.view import open_view
     from megarl.trainer.commands import prepared
     from megarl.trainer.stopping import run_without_exits

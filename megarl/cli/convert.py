@@ -58,6 +58,7 @@ def mcore_to_hf(
 
 
 def main(command: Callable[..., None]) -> None:
+    """Run one conversion function as a command-line program."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command()(command)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished output is removed
@@ -79,7 +80,7 @@ def _report(source: ModelFolder, output: Path, verified: bool) -> None:
 
 
 class _Meter:
-    """A bar on a terminal, and a line for each tenth in a log."""
+    """Shows a conversion's progress: a bar on a terminal, and otherwise a line for every ten percent."""
 
     def __init__(self, bar: progress.Progress) -> None:
         self._bar, self._lock, self._tenths = bar, threading.Lock(), 0

@@ -29,7 +29,7 @@ from megarl.rewards.sandbox import why_no_sandbox
 _NAMED = ("torch", "megatron-core", "ray", "transformers")
 _OPTIONAL = ("sglang", "vllm", "transformer-engine")
 _PROBE_TIMEOUT_S = 180
-# Each line adds to what is known, so that a crash or a hang shows how far it came.
+# A script that probes the GPUs. It prints each fact as it learns it, so that a crash or a hang shows how far it came.
 _PROBE = """
 import json, torch, torch.distributed
 def say(**facts): print(json.dumps(facts), flush=True)
@@ -40,12 +40,13 @@ if count:
     say(devices=[[torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i)[0]] for i in range(count)])
     tensors = [torch.ones(1 << 20, device=i) for i in range(count)]
     torch.cuda.nccl.all_reduce(tensors)
-    assert all(own.eq(count).all() for own in tensors), "the sum is wrong"
+    assert all(tensor.eq(count).all() for tensor in tensors), "the sum is wrong"
     say(nccl=".".join(map(str, torch.cuda.nccl.version())))
 """
 
 
 def examine() -> Iterator[Finding]:
+    """Check this machine's packages, devices, limits and environment, and yield a finding for each."""
     yield Finding("ok", "megarl", f"{_version('megarl')}, on Python {platform.python_version()} in {sys.prefix}")
     installed = list(filter(_version, (*_NAMED, *_OPTIONAL)))
     with ThreadPoolExecutor(usable_cores()) as threads:
@@ -66,6 +67,7 @@ def _version(name: str) -> str | None:
 
 
 def _unmet(package: str, extra: str = "") -> Iterator[tuple[Requirement, str | None]]:
+    """Yield each requirement of a package that is not met, with the installed version or None."""
     for wanted in map(Requirement, (_version(package) and metadata.requires(package)) or []):
         applies, found = not wanted.marker or wanted.marker.evaluate({"extra": extra}), _version(wanted.name)
         if applies and (found is None or not wanted.specifier.contains(found, prereleases=True)):
@@ -84,7 +86,7 @@ def _requirements(imported: dict[str, Finding]) -> Iterator[Finding]:
 
 
 def _imported(package: str) -> Finding:
-    """A package can have the right version and still lack a library that it loads."""
+    """Try to import a package, and return the finding. It can have the right version and still lack a library."""
     if (failure := import_failure(package)) is None:
         return Finding("ok", package, str(_version(package)))
     fix = "make install, in a new .venv"
@@ -94,7 +96,10 @@ def _imported(package: str) -> Finding:
 
 
 def _probe() -> tuple[dict[str, Any], str]:
-    """In another process, since a broken driver can crash or hang the one that touches it."""
+    """Probe the GPUs and NCCL, and return the facts found and the failure's message, or "" if there was none.
+
+    This runs in another process, since a broken driver can crash or hang the one that touches it.
+    """
     with subprocess.Popen([sys.executable, "-c", _PROBE], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             output, errors = process.communicate(timeout=_PROBE_TIMEOUT_S)
@@ -139,9 +144,10 @@ def _optional_packages(on_gpu: bool, imported: dict[str, Finding]) -> Iterator[F
         text = "not installed, nor is vllm; only rollout.engine=transformers works"
         yield Finding("problem" if on_gpu else "note", "sglang", text, "make install")
     for name in engines:
-        ours = [("megarl", *own) for own in _unmet("megarl", name) if own[0].name == name]
-        conflicts = ours + [(name, *own) for own in _unmet(name) if on_gpu]  # a CPU needs few of its packages
-        yield from [_conflict(*own) for own in conflicts] or [imported[name]]
+        ours = [("megarl", *unmet) for unmet in _unmet("megarl", name) if unmet[0].name == name]
+        # A CPU run needs few of an engine's dependencies.
+        conflicts = ours + [(name, *unmet) for unmet in _unmet(name) if on_gpu]
+        yield from [_conflict(*conflict) for conflict in conflicts] or [imported[name]]
     if (apex := _version("apex")) and importlib.util.find_spec("amp_C") is None:
         text = f"{apex} lacks NVIDIA's kernels; `apex` on PyPI is an unrelated package"
         yield Finding("problem", "apex", text, "pip uninstall apex")

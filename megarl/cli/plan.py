@@ -1,4 +1,4 @@
-"""`megarl plan`, and a plan as text. The planner is imported late, so that `megarl --help` is quick."""
+"""`megarl plan`, and formatting a plan as text. The planner is imported late, so that `megarl --help` is quick."""
 
 import json
 import sys
@@ -45,6 +45,7 @@ def plan(
 
 
 def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a plan as lines of text: the placement, the batch, memory by phase, and whether it fits."""
     from megarl.planner.phases import PARTS, gib
     from megarl.planner.reserves import RESERVES
 
@@ -53,8 +54,8 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     yield f"devices    {plan['devices']} x {plan['device']}{nodes}, {gib(plan['device_bytes'])}" + (
         " of free memory a node" if plan["device"] == "CPU" else " each"
     )
-    for role, own in plan["placement"].items():
-        yield f"{role:<10} {_role(dict(own))}"
+    for role, placement in plan["placement"].items():
+        yield f"{role:<10} {_role(dict(placement))}"
     yield (
         "batch      {prompts} prompts x {samples_per_prompt} = {samples} samples of up to {longest_tokens} tokens; "
         "{updates} update(s) of {samples_per_update}\n"
@@ -73,16 +74,16 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _table(title: str, columns: Sequence[str], phases: Sequence[Mapping[str, Any]], width: int) -> Iterator[str]:
-    """A row for each phase, with its bytes in GiB."""
+    """Yield the lines of a table with one row for each phase, and its byte counts in GiB."""
     yield title.ljust(10) + "".join(name.rjust(width) for name in columns)
     for phase in phases:
         cells = (f"{phase[name] / 2**30:.2f}" if phase[name] else "-" for name in columns)
         yield f"{phase['phase']:<10}" + "".join(cell.rjust(width) for cell in cells)
 
 
-def _role(own: dict[str, Any]) -> str:
-    first, count, layers = own.pop("first_device"), own.pop("devices"), own.pop("layers", [])
-    sizes = [f"{key}={size}" for key, size in own.items() if size != 1 or key in ("tp", "replicas")]
+def _role(placement: dict[str, Any]) -> str:
+    first, count, layers = placement.pop("first_device"), placement.pop("devices"), placement.pop("layers", [])
+    sizes = [f"{key}={size}" for key, size in placement.items() if size != 1 or key in ("tp", "replicas")]
     uneven = f", layers {' '.join(map(str, layers))}" if len(set(layers)) > 1 else ""
     return f"{first}-{first + count - 1}: {' '.join(sizes)}{uneven}"
 
@@ -90,9 +91,9 @@ def _role(own: dict[str, Any]) -> str:
 def _verdict(plan: Mapping[str, Any]) -> Iterator[str]:
     if layouts := plan.get("layouts"):
         yield "Layouts that fit, by time lost to communication, to the pipeline, and to extra work on the devices:"
-        for own in layouts:
-            costs = "".join(f"{own[name]:>6.0%}" for name in ("communication", "bubble", "extra"))
-            yield f"{costs}  {own['overrides'] or 'the recipe as it is'}"
+        for layout in layouts:
+            costs = "".join(f"{layout[name]:>6.0%}" for name in ("communication", "bubble", "extra"))
+            yield f"{costs}  {layout['overrides'] or 'the recipe as it is'}"
         yield f"\nThe plan above is the first one's. It fits{', with:' if layouts[0]['overrides'] else ' as it is.'}"
         yield from filter(None, [layouts[0]["overrides"]])
     elif plan["fits"]:

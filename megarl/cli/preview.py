@@ -1,4 +1,4 @@
-"""`megarl preview`, and its report as text. The data's code is imported late, so that `megarl --help` is quick."""
+"""`megarl preview`, and formatting its report. The data code is imported late, so that `megarl --help` is quick."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -67,5 +67,5 @@ def _conversation(number: int, row: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _quoted(text: str, margin: str) -> str:
-    """Every line has the margin, so that no text in the data can pass for a line of the report."""
+    """Put `margin` before every line of a text, so that nothing in the data can pass for a line of the report."""
     return "\n".join(margin + line for line in text.split("\n"))

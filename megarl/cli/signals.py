@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1, SIGHUP and Ctrl-C: the first stops the run in order, and the second ends it at once."""
+"""Handling SIGTERM, SIGUSR1, SIGHUP and Ctrl-C: the first stops the run cleanly, and a second ends it at once."""
 
 import contextlib
 import os
@@ -16,11 +16,14 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 class StopSignals:
-    """The handlers stay after the block: a signal during the interpreter's exit must not change the status."""
+    """A context manager that turns the first stop signal into a request to stop, and a second into an exit.
+
+    The handlers stay after the block, since a signal during the interpreter's exit must not change the status.
+    """
 
     def __init__(self, resumable: bool, second_exits: bool = True) -> None:
         self.stop, self._resumable, self._second_exits = Stop(), resumable, second_exits
-        self.working = False  # until then, nothing has been started that would need ending
+        self.working = False  # until this is set, a signal exits at once, as nothing needs cleaning up
         self._first: float | None = None
         self._ended = False
 
@@ -38,21 +41,25 @@ class StopSignals:
         if self._ended:
             return
         if not self.working:
-            _leave(f"Stopped by {name} before the start", os.EX_TEMPFAIL if self._resumable else 1)
-        if number == signal.SIGHUP:  # it counts as neither the first nor the second: more follow a closing terminal
+            _exit_now(f"Stopped by {name} before the start", os.EX_TEMPFAIL if self._resumable else 1)
+        # A closing terminal sends several, so SIGHUP counts as neither a first nor a second signal.
+        if number == signal.SIGHUP:
             self.stop.request(name)
         elif self._first is None:
             self._first = time.monotonic()
             hint = ". A second signal exits at once" if self._second_exits else ""
-            _say(f"{name}: {'saving and ' if self._resumable else ''}stopping{hint}")
+            _write_unbuffered(f"{name}: {'saving and ' if self._resumable else ''}stopping{hint}")
             self.stop.request(name)
         elif self._second_exits and time.monotonic() - self._first > _SAME_SIGNAL_S:
-            _leave(f"error: ended at once by a second signal, {name}", 1)
+            _exit_now(f"error: ended at once by a second signal, {name}", 1)
 
 
 @contextlib.contextmanager
 def saving_before_fatal_signals(stop: Stop) -> Iterator[None]:
-    """For a run inside a user's program. A signal that would end the program stops the run, and ends it afterwards."""
+    """Defer fatal signals for a run inside a user's program, so that the run can save first.
+
+    A stop signal that would have ended the program stops the run instead, and is raised again after the block.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     fatal = [number for number in STOP_SIGNALS if on_main_thread and signal.getsignal(number) == signal.SIG_DFL]
     received: list[int] = []
@@ -72,13 +79,13 @@ def saving_before_fatal_signals(stop: Stop) -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _say(message: str) -> None:
-    """Past the streams' buffers, which the interrupted code may be in the middle of."""
+def _write_unbuffered(message: str) -> None:
+    """Write a line straight to standard error, past the buffers that the interrupted code may be in the middle of."""
     with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that was reading
         os.write(2, f"{message}\n".encode())
 
 
-def _leave(message: str, status: int) -> NoReturn:
-    """Workers end when their driver does."""
-    _say(message + (_SHOW_CURSOR if os.isatty(1) and os.isatty(2) else ""))
+def _exit_now(message: str, status: int) -> NoReturn:
+    """Print a message and exit at once, with no clean-up. Workers end when their driver does."""
+    _write_unbuffered(message + (_SHOW_CURSOR if os.isatty(1) and os.isatty(2) else ""))
     os._exit(status)

@@ -78,7 +78,10 @@ def _has_secret(override: str) -> bool:
 
 
 def _from_environment(override: str) -> str:
-    """Slurm shows a job's command line to every user, so the script moves an override with a secret to a variable."""
+    """Return an override, reading it from the environment if the argument is a name such as `MEGARL_OVERRIDE_1`.
+
+    Slurm shows a job's command line to every user, so the script moves an override with a secret to a variable.
+    """
     if not re.fullmatch(r"MEGARL_OVERRIDE_\d+", override):
         return override
     if override not in os.environ:
@@ -91,13 +94,15 @@ def _from_environment(override: str) -> str:
 def _check_run(
     recipe: Recipe, command: Command, gpus_asked: bool, gpu: Device | None, in_container: bool, doctor: bool
 ) -> None:
+    """Run the login node's checks for the kind of device that the job will have, or for either if that is unknown."""
     from megarl.trainer.preflight.login import check_for_doctor, check_run, check_run_in_container
 
     def check_on(device: DeviceKind) -> None:
         if doctor:
             check_for_doctor(recipe, command, device, in_container, Lines().notice)
         else:
-            (check_run_in_container if in_container else check_run)(recipe, command, device, gpu, Lines().notice)
+            check_function = check_run_in_container if in_container else check_run
+            check_function(recipe, command, device, gpu, Lines().notice)
 
     if recipe.cluster.device != "auto" or gpus_asked:
         check_on("cpu" if recipe.cluster.device == "cpu" else "cuda")
@@ -119,7 +124,10 @@ def task(
     doctor: bool = False,
     container: bool = False,
 ) -> None:
-    """The first node's task is the Ray head and the driver. Any other is a Ray node for as long as the head lives."""
+    """Run this node's part of a Slurm job.
+
+    The first node is the Ray head and the driver. Any other is a Ray node for as long as the head lives.
+    """
     names, gpus = os.environ["MEGARL_NODES"].split(","), int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))
     head, name = (os.environ["MEGARL_HEAD_ADDRESS"], int(os.environ["MEGARL_HEAD_PORT"])), os.environ["SLURMD_NODENAME"]
     cores = int(os.environ.get("SLURM_CPUS_ON_NODE", "0")) or None
@@ -151,11 +159,17 @@ def task(
         if len(names) > 1:
             stack.enter_context(ray_node(head, True, name, gpus, cores))
             wait_for_nodes(head, names, join_timeout_s(loaded, container))
-        (try_recipe if doctor else run_recipe)(loaded, command, signals)
+        if doctor:
+            try_recipe(loaded, command, signals)
+        else:
+            run_recipe(loaded, command, signals)
 
 
 def _load(recipe: str, allocation: list[str], overrides: list[str], command: Command, doctor: bool) -> Recipe:
-    """The doctor may be given fewer devices than the recipe's layout needs. It then scales the recipe's own down."""
+    """Load the recipe with the allocation's sizes. For the doctor, fall back to the recipe's own sizes.
+
+    The doctor may be given fewer devices than the recipe's layout needs, and then scales that layout down.
+    """
     try:
         return load(recipe, [*allocation, *overrides], command)
     except InputError:
@@ -165,13 +179,16 @@ def _load(recipe: str, allocation: list[str], overrides: list[str], command: Com
 
 
 def join_timeout_s(recipe: Recipe, container: bool) -> float:
-    """A node's task starts only once that node has the image, which some get many minutes later than others."""
+    """Return how long nodes may take to join Ray. In a container the default is longer.
+
+    A node's task starts only once that node has the image, which some get many minutes later than others.
+    """
     timeout_s = recipe.cluster.join_timeout_s
     return _CONTAINER_JOIN_TIMEOUT_S if container and timeout_s == ClusterConfig().join_timeout_s else timeout_s
 
 
 def _allocation(nodes: int, gpus_per_node: int) -> list[str]:
-    """Overrides that replace the recipe file's numbers. Those on the command line come after them."""
+    """Return the overrides that set the cluster's size to the allocation's. The user's overrides come after them."""
     sizes = {"cluster.nodes": nodes, "cluster.devices_per_node": gpus_per_node}
     return [f"{key}={size}" for key, size in sizes.items() if size]
 

@@ -1,4 +1,4 @@
-"""What a terminal is shown: safe text, a step's line, and how a command ends."""
+"""Terminal output: escaping untrusted text, formatting a step's metrics, and turning errors into exit statuses."""
 
 import contextlib
 import errno
@@ -30,11 +30,15 @@ _COLUMNS = (
 
 
 def printable(text: str) -> str:
-    """Hide secrets, and escape what a terminal would obey. File names, data and model output all reach messages."""
+    """Return text that is safe to print, with secrets masked and terminal control characters escaped.
+
+    File names, data and model output all reach messages.
+    """
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), hide(text))
 
 
 def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
+    """Format one step's main metrics as a line for the terminal or the log."""
     parts = [f"step {step:>{len(str(total))}}/{total}"]
     parts += [template.format(metrics[name]) for name, template in _COLUMNS if name in metrics]
     if skipped := metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0):
@@ -47,6 +51,10 @@ def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
 
 @contextlib.contextmanager
 def exit_statuses() -> Iterator[None]:
+    """Run a command's body, and turn megarl's errors into a message and an exit status.
+
+    InputError exits with 2, RunError or a full disk with 1, and Stopped with 75. Secrets are masked in all output.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run

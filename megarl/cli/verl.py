@@ -1,4 +1,7 @@
-"""`megarl verl`. How the work is split is never a reason to refuse, so the layout is made to work."""
+"""`megarl verl`: running a verl command line, or printing the equivalent recipe.
+
+A parallel layout that megarl cannot use is adjusted, and never refused.
+"""
 
 import re
 import textwrap
@@ -19,12 +22,17 @@ from megarl.planner.changes import as_overrides, changed
 
 
 def print_recipe(words: Sequence[str]) -> None:
+    """Print the recipe for a verl command line as YAML, with remarks as comments and secrets as `${env:NAME}`."""
     translation = translate(words)
     check_values(translation.recipe)
     variables = {place: _variable_for(place) for place in secrets.spelt_out(translation.recipe)}
     recipe = with_leaves(translation.recipe, {place: f"${{env:{name}}}" for place, name in variables.items()})
-    remarks = [*_listing(translation), *(f"Left out, and refused in a run: {own}" for own in translation.mismatches)]
-    remarks += ["Run this with `megarl eval`."] * translation.only_validates
+    remarks = [
+        *_listing(translation),
+        *(f"Left out, and refused in a run: {mismatch}" for mismatch in translation.mismatches),
+    ]
+    if translation.only_validates:
+        remarks.append("Run this with `megarl eval`.")
     remarks += [
         f"Export {name} with the value of {'.'.join(map(str, at))}, which holds a secret."
         for at, name in variables.items()
@@ -38,6 +46,7 @@ def _variable_for(place: tuple[object, ...]) -> str:
 
 
 def recipe_to_run(words: Sequence[str]) -> tuple[Recipe, Command]:
+    """Translate and check a verl command line, print what was ignored or adjusted, and return what to run."""
     guard_streams(are_logs=True)
     translation = translate(words)
     if translation.mismatches:
@@ -61,6 +70,7 @@ def _listing(translation: Translation) -> Iterator[str]:
 
 
 def _check_folder(folder: Path, resumes: bool) -> None:
+    """Raise InputError if verl and megarl would differ over resuming from the run's folder."""
     advice = "choose another trainer.default_local_dir or experiment_name"
     if resumes and (theirs := next(folder.glob("global_step_*"), None)):
         raise InputError(f"verl would resume from {theirs}, which megarl cannot read; {advice}")

@@ -1,4 +1,4 @@
-"""Showing a run: a line for each step, under a progress bar if there is a terminal."""
+"""Showing a run's progress: a line for each step, and a progress bar if there is a terminal."""
 
 import contextlib
 import sys
@@ -13,12 +13,14 @@ from megarl.trainer.progress import Progress
 
 
 class Lines:
+    """Shows a run's progress as plain lines on standard output, which suits a log file."""
+
     def notice(self, message: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end a run
             print(printable(message), flush=True)
 
     def phase(self, name: str) -> None:
-        """A log file has no place for what is true only for a moment."""
+        """Do nothing: a log file has no place for the current phase, which holds only for a moment."""
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
         if metrics:
@@ -26,6 +28,8 @@ class Lines:
 
 
 class _Bar(Lines):
+    """Shows a run's progress on a terminal, as lines with a live progress bar."""
+
     def __init__(self, bar: progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("", total=None)
 
@@ -42,6 +46,7 @@ class _Bar(Lines):
 
 @contextlib.contextmanager
 def open_view() -> Iterator[Progress]:
+    """Yield a progress display for the block: a bar on a terminal, and plain lines otherwise."""
     guard_streams(are_logs=True)
     console = Console()
     if not sys.stdout.isatty() or console.is_dumb_terminal:

@@ -1,1 +1,1 @@
-"""A run folder as one self-contained page. Internal."""
+"""Rendering a run folder as one self-contained HTML page. Internal."""

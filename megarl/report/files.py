@@ -1,4 +1,4 @@
-"""Reading what a run has logged, also while it is still writing."""
+"""Reading the metrics and samples that a run has logged, even while it is still writing them."""
 
 import json
 import re
@@ -11,11 +11,15 @@ _SAMPLES = re.compile(r"(train|val)_(\d+)\.jsonl")
 
 
 def json_lines(file: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    """A line that is not an object has an empty one. A last line that a kill cut short is left out."""
+    """Yield each line of a JSONL file as its parsed object and its text. A line that is no object gives `{}`.
+
+    A last line that was cut short by a kill is left out, and a missing file yields nothing.
+    """
     if not file.is_file():
         return
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line in iter(lambda: lines.readline(_MAX_LINE_CHARS), ""):  # the parts of a longer one are no objects
+        # A longer line is read in parts, none of which parses.
+        for line in iter(lambda: lines.readline(_MAX_LINE_CHARS), ""):
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
@@ -27,13 +31,13 @@ def json_lines(file: Path) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def metric_lines(folder: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    """A line that is not a step's has an empty row."""
+    """Yield each line of a run's `metrics.jsonl` as its parsed row and its text. A line with no step gives `{}`."""
     return (
         (row if isinstance(row.get("step"), int) else {}, line) for row, line in json_lines(folder / "metrics.jsonl")
     )
 
 
 def sample_files(folder: Path) -> list[tuple[str, int, Path]]:
-    """Each with its split and step, in that order."""
+    """Return a run's sample files as (split, step, path), sorted by split and then by step."""
     matches = ((_SAMPLES.fullmatch(file.name), file) for file in folder.glob("samples/*"))
     return sorted((match[1], int(match[2]), file) for match, file in matches if match)

@@ -1,4 +1,4 @@
-"""Writing the page. All of a run's text reaches it as JSON, which the script shows as text and never as markup."""
+"""Writing `report.html`. A run's text reaches the page only as JSON, which its script never treats as markup."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ from megarl.report.trouble import Series, Trouble, find_trouble
 from megarl.weights.files.durable import replace_text
 
 REPORT = "report.html"
-MAX_STEPS, MAX_SAMPLE_BYTES, MAX_TEXT_CHARS = 40, 16 << 20, 20_000  # the first is for each split
+MAX_STEPS, MAX_SAMPLE_BYTES, MAX_TEXT_CHARS = 40, 16 << 20, 20_000  # MAX_STEPS is for each split
 _ASSETS = Path(__file__).parent
 _SHOWN = re.compile(
     r"(critic/score|response_length|timing_s|val-core|train|val)/.*|.*/(entropy|kl|grad_norm|vf_loss)|.*diff.*"
@@ -26,20 +26,23 @@ _SHOWN = re.compile(
 
 
 def write_report(folder: Path, rows: Iterable[dict[str, Any]] | None = None) -> tuple[Path, list[Trouble]]:
-    """`rows` stand for those of `metrics.jsonl`, and there may be none. Raises InputError or OSError."""
+    """Write `report.html` in a run's folder, and return its path and the trouble found in the metrics.
+
+    `rows`, which may be empty, are used in place of those in `metrics.jsonl`. Raises InputError or OSError.
+    """
     series = _series((row for row, _ in metric_lines(folder) if row) if rows is None else rows)
     if not series and rows is None:
         raise InputError(f"{folder} has no metrics.jsonl with a step in it, so there is no run to report on")
-    trouble, recipe = (
-        find_trouble(series),
-        _recipe(folder / "config.yaml"),
-    )  # first, since samples may repeat its secrets
+    trouble = find_trouble(series)
+    recipe = _recipe(folder / "config.yaml")  # read before the samples, which may repeat its secrets
     data = {
         "name": secrets.hide(folder.resolve().name),
         "series": {
-            secrets.hide_in_name(name): list(own.items()) for name, own in series.items() if _SHOWN.fullmatch(name)
+            secrets.hide_in_name(name): list(values.items())
+            for name, values in series.items()
+            if _SHOWN.fullmatch(name)
         },
-        "trouble": [own._asdict() for own in trouble],
+        "trouble": [problem._asdict() for problem in trouble],
         "samples": _samples(folder),
         "recipe": secrets.hide(recipe),
     }
@@ -51,7 +54,10 @@ def write_report(folder: Path, rows: Iterable[dict[str, Any]] | None = None) -> 
 
 
 def _recipe(config: Path) -> str:
-    """The recipe without its secrets. They cannot be found in a file that is no YAML, so that is left out."""
+    """Return the text of a run's recipe with its secrets masked.
+
+    If the file cannot be parsed, its secrets cannot be found, so the result is "".
+    """
     try:
         tree = yaml_text.read(config)
         secrets.remember_recipe(tree)
@@ -74,11 +80,15 @@ def _series(rows: Iterable[dict[str, Any]]) -> Series:
 
 
 def _samples(folder: Path) -> list[dict[str, Any]]:
-    """Of evenly spaced steps, with the first and the last."""
+    """Return the logged samples of evenly spaced steps, including the first and the last, within the size limit."""
     files, chosen = sample_files(folder), []
-    for own in ([file for file in files if file[0] == split] for split in ("train", "val")):
-        places = {round(index * (len(own) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)} if own else ()
-        chosen += [own[place] for place in sorted(places)]
+    for split_files in ([file for file in files if file[0] == split] for split in ("train", "val")):
+        places = (
+            {round(index * (len(split_files) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)}
+            if split_files
+            else ()
+        )
+        chosen += [split_files[place] for place in sorted(places)]
     found = []
     for split, step, file in chosen:
         try:
@@ -92,7 +102,7 @@ def _samples(folder: Path) -> list[dict[str, Any]]:
 
 def _sample(row: dict[str, Any]) -> dict[str, Any]:
     given = row.get("messages")
-    messages = [own for own in given if isinstance(own, dict)] if isinstance(given, list) else []
+    messages = [message for message in given if isinstance(message, dict)] if isinstance(given, list) else []
     plain = [{"role": "prompt", "content": row.get("prompt")}, {"role": "assistant", "content": row.get("response")}]
     labels = {name: _text(row.get(name)) for name in ("finish", "data_source", "group", "failure")}
     return labels | {"reward": _number(row.get("reward")), "turns": list(map(_turn, messages or plain))}
@@ -101,16 +111,20 @@ def _sample(row: dict[str, Any]) -> dict[str, Any]:
 def _turn(message: dict[str, Any]) -> dict[str, Any]:
     given = message.get("tool_calls")
     calls = (
-        [own.get("function", own) if isinstance(own, dict) else own for own in given] if isinstance(given, list) else []
+        [call.get("function", call) if isinstance(call, dict) else call for call in given]
+        if isinstance(given, list)
+        else []
     )
-    named = [own if isinstance(own, dict) else {"arguments": own} for own in calls]
+    named = [call if isinstance(call, dict) else {"arguments": call} for call in calls]
     texts = {name: _text(message.get(name)) for name in ("role", "content", "reasoning_content")}
-    return texts | {"calls": [f"{_text(own.get('name'))}({_text(own.get('arguments'))})" for own in named]}
+    return texts | {"calls": [f"{_text(call.get('name'))}({_text(call.get('arguments'))})" for call in named]}
 
 
 def _text(value: Any) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = secrets.hide(text)  # before it is cut, which could leave half of one
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = secrets.hide(text)  # before the text is cut, which could leave half of a secret
     if (excess := len(text) - MAX_TEXT_CHARS) > 0:
         return f"{text[: MAX_TEXT_CHARS // 2]}\n[{excess} characters left out]\n{text[-MAX_TEXT_CHARS // 2 :]}"
     return text

@@ -1,4 +1,4 @@
-"""Known kinds of trouble, found in a run's metrics."""
+"""Spotting known training problems, such as collapsed entropy or truncated answers, in a run's metrics."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -9,6 +9,8 @@ _RECENT_STEPS = 5
 
 
 class Trouble(NamedTuple):
+    """One problem that a run's metrics show: a title, the evidence, and what to do about it."""
+
     title: str
     finding: str
     advice: str
@@ -37,7 +39,8 @@ def _in_recent_steps(series: Series) -> Iterator[Trouble]:
         )
     entropy = list(series.get("actor/entropy", {}).values())
     window = min(_RECENT_STEPS, len(entropy) // 3)
-    if window and (last := fmean(entropy[-window:])) < min((first := fmean(entropy[:window])) / 4, 0.2):
+    first, last = (fmean(entropy[:window]), fmean(entropy[-window:])) if window else (0.0, 0.0)
+    if window and last < min(first / 4, 0.2):
         yield Trouble(
             "Entropy has collapsed",
             f"Entropy fell from {first:.2f} to {last:.2f}, so the model hardly explores any more.",

@@ -25,8 +25,8 @@ ROOT = Path(__file__).parents[2]
 
 def instructions(stage):
     text = re.sub(r"^\s*#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text(), flags=re.MULTILINE)
-    (own,) = (part for part in re.split(r"^(?=FROM )", text, flags=re.MULTILINE) if f" AS {stage}\n" in part)
-    return [line.split(" ", 1) for line in own.splitlines() if line]
+    (section,) = (part for part in re.split(r"^(?=FROM )", text, flags=re.MULTILINE) if f" AS {stage}\n" in part)
+    return [line.split(" ", 1) for line in section.splitlines() if line]
 
 
 def pins(name):

@@ -78,7 +78,7 @@ async def page(folder, program):
         )
         page, seen = await browser.new_page(), []
         for event in ("pageerror", "console", "request"):
-            page.on(event, lambda own: seen.append(getattr(own, "url", own)))
+            page.on(event, lambda payload: seen.append(getattr(payload, "url", payload)))
         await page.goto(url := (folder / "report.html").as_uri())
         yield page
         await browser.close()
@@ -101,7 +101,7 @@ async def test_it_draws_the_metrics_and_where_the_time_went(page):
         "Where the time went",
     ]
     reward = page.locator("figure").first
-    dots = [await own.bounding_box() for own in (await reward.locator("circle").all())[1:]]
+    dots = [await circle.bounding_box() for circle in (await reward.locator("circle").all())[1:]]
     assert dots[0]["x"] < dots[1]["x"] < dots[2]["x"] and dots[0]["y"] - dots[1]["y"] == pytest.approx(
         dots[1]["y"] - dots[2]["y"], abs=0.1
     )
@@ -153,7 +153,7 @@ async def test_the_browser_filters_by_reward_text_and_step_and_shows_turns(page)
 def test_each_kind_of_trouble_is_named_alone(changes, title):
     rows = [HEALTHY] * 10 + [HEALTHY | changes] * 5
     series = {name: {step: row[name] for step, row in enumerate(rows) if name in row} for name in rows[-1]}
-    assert [own.title for own in find_trouble(series)] == [title] * bool(title)
+    assert [trouble.title for trouble in find_trouble(series)] == [title] * bool(title)
 
 
 def test_a_long_run_gives_a_page_of_bounded_size_with_its_first_and_last_steps(tmp_path):
