@@ -32,9 +32,12 @@ class Rank:
     def routes(self, groups: int) -> list[ObjectReference[Choices]]:
         return [ObjectReference(np.zeros((GROUP * TOKENS, 1, 2), np.uint8)) for _ in range(groups)]
 
-    def update(self, micro_batches: list[MicroBatch], *_: Any) -> SimpleNamespace:
+    def forward_backward(self, micro_batches: list[MicroBatch], *_: Any) -> SimpleNamespace:
         self._rows = sum(map(count_rows, micro_batches))
-        return SimpleNamespace(tokens=1, weighted={}, sums={}, maxima={}, overall={}, grad_norm=0.0)
+        return SimpleNamespace(tokens=1, weighted={}, sums={}, maxima={}, failure="")
+
+    def optim_step(self, *_: Any) -> SimpleNamespace:
+        return SimpleNamespace(grad_norm=0.0, model_metrics={})
 
     def rows(self) -> int:
         return self._rows
@@ -60,7 +63,7 @@ async def main() -> None:
     recipe = load_recipe("deepseek_v3_671b", ["actor.parallel={tp: 1, pp: 1}", "actor.max_tokens_per_microbatch=16384"])
     folder, algorithm = ModelFolder(Path(), recipe_models(recipe)["actor"], {}, {}), Algorithm(recipe.algorithm, TOKENS)
     spec = LearnerSpec(folder, recipe.actor, "bfloat16", "cpu", Sampling(1.0, TOKENS, ()))
-    objective: Any = SimpleNamespace(fields=algorithm.objective.fields)  # the real one would import torch 64 times
+    objective: Any = SimpleNamespace(columns=algorithm.objective.columns)  # the real one would import torch
     async with open_cluster(ClusterConfig(devices_per_node=RANKS), "cpu") as cluster:
         ranks: Any = await WorkerGroup.create("rank", cluster.processes, Rank, [()] * RANKS)
         actor = LearnerGroup(spec, ranks, ranks, peak_flops=1.0, packs=True)

@@ -26,7 +26,7 @@ from megarl.config.placement import Placement
 from measuring import REWARDS, SMOLLM, begin, report
 
 if TYPE_CHECKING:
-    from megarl.hybrid_engine.startup import Parts
+    from megarl.hybrid_engine.startup import Workers
 
 Work = Callable[[], Awaitable[object]]
 _COMMANDS, _REQUESTS = 100, 7
@@ -66,7 +66,7 @@ class CpuMeter:
         return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
-async def _idle_cores(parts: "Parts") -> float:
+async def _idle_cores(parts: "Workers") -> float:
     engines = parts.hybrid_engine.engines
     meters = await WorkerGroup.create("meter", engines.processes, CpuMeter, [()])
     before = sum(await meters.call(CpuMeter.seconds))
@@ -75,7 +75,7 @@ async def _idle_cores(parts: "Parts") -> float:
 
 
 async def compare(scratch: Path) -> None:
-    from megarl.hybrid_engine.startup import start_parts
+    from megarl.hybrid_engine.startup import start_workers
     from megarl.rollout.engine import Engine
     from megarl.rollout.requests import Request
     from megarl.trainer.preflight.prepare import prepare
@@ -84,11 +84,11 @@ async def compare(scratch: Path) -> None:
     keys += ["cluster.devices_per_node=4", "rollout={engine: sglang, tp: 2, ep: 2, dp: 2}", *sys.argv[1:]]
     job = prepare(load_recipe("quickstart", keys), print)
     async with open_cluster(job.recipe.cluster, job.actor.device) as cluster:
-        both: list[Parts] = []
+        both: list[Workers] = []
         for dp, devices in ((1, range(2)), (2, range(2, 4))):
             engine = replace(job.engine, parallel=job.engine.parallel._replace(dp=dp))
             placement = Placement(4, {"actor": devices})
-            both.append(await start_parts(cluster, placement, job.actor, engine, job.recipe.cluster.bucket_mib))
+            both.append(await start_workers(cluster, placement, job.actor, engine, job.recipe.cluster.bucket_mib))
         hybrids = [parts.hybrid_engine for parts in both]
 
         first = Request(job.train[0].tokens, replace(job.actor.sampling, max_tokens=1), seed=0, group=0)

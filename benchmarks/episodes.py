@@ -62,7 +62,7 @@ async def measure(scratch: Path) -> tuple[float, float]:
     from megarl.cli.view import open_view
     from megarl.config.loading import load_recipe
     from megarl.rollout.requests import Request
-    from megarl.trainer.loops.rl import started
+    from megarl.trainer.loops.experience import open_experience
     from megarl.trainer.preflight.prepare import prepare
 
     rows = (json.dumps({"prompt": f"{number:03}", "answer": 5}) + "\n" for number in range(_PROMPTS))
@@ -78,23 +78,27 @@ async def measure(scratch: Path) -> tuple[float, float]:
         job = prepare(
             load_recipe("quickstart", [*(f"{k}={v}" for k, v in overrides.items()), *sys.argv[1:]]), view.notice
         )
-        async with started(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine.name}") as (_, parts, experience):
-            await parts.hybrid_engine.publish()
+        async with open_experience(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine.name}") as (
+            _,
+            session,
+            experience,
+        ):
+            await session.update_weights()
             batch = [batch async for batch in experience.batches()][-1]  # the first has started the scorers
             if any(
                 (t.reward, t.episode_metrics["tool_calls"], t.episode_metrics["tool_errors"]) != (1, 1, 0)
-                for t in batch.sampled
+                for t in batch.items
             ):
                 sys.exit("not every episode called the tool and then answered")
             begun = time.perf_counter()
             for turn in range(2):
-                starts = [np.flatnonzero(np.diff(t.sampled, prepend=False))[2 * turn] for t in batch.sampled]
+                starts = [np.flatnonzero(np.diff(t.sampled, prepend=False))[2 * turn] for t in batch.items]
                 contexts = [
-                    np.append(t.prompt.tokens, t.response[:at]) for t, at in zip(batch.sampled, starts, strict=True)
+                    np.append(t.prompt.tokens, t.response[:at]) for t, at in zip(batch.items, starts, strict=True)
                 ]
                 requests = [Request(own, job.actor.sampling, i, i // _SAMPLES) for i, own in enumerate(contexts)]
-                await asyncio.gather(*map(parts.router.generate, requests))
-            return batch.generated - batch.started, time.perf_counter() - begun
+                await asyncio.gather(*map(session.workers.router.generate, requests))
+            return batch.metrics["timing_s/gen"], time.perf_counter() - begun
 
 
 def main() -> None:

@@ -158,30 +158,30 @@ def fitted(file: str, overrides: list[str]) -> tuple[Recipe, Row]:
 
 async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
     """Each step's metrics, and the peak bytes of each phase after the first step."""
-    from megarl.trainer.checkpoints.manifest import RunState
-    from megarl.trainer.loops.learning import Learning
-    from megarl.trainer.loops.rl import started
+    from megarl.algorithms.algorithm import Algorithm
+    from megarl.trainer.loops.experience import open_experience
+    from megarl.trainer.loops.rl import learn
     from megarl.trainer.preflight.prepare import prepare
 
-    job, steps, state = prepare(recipe, print), list[Row](), RunState()
+    job, steps = prepare(recipe, print), list[Row]()
     async with (
-        started(job, Quiet(), "") as (_, parts, experience),
+        open_experience(job, Quiet(), "") as (_, session, experience),
         contextlib.aclosing(experience.batches()) as batches,
     ):
-        hybrid, learning = parts.hybrid_engine, Learning(recipe, job.steps, parts.actor, parts.others)
+        hybrid, algorithm = session.workers.hybrid_engine, Algorithm.of(recipe)
         processes = hybrid.senders.processes
         peaks = Peaks(await WorkerGroup.create("allocator", processes, Allocator, [()] * len(processes)))
         peaks.watch("sync", processes, hybrid, "_transfer")
-        for role, learner in {"actor": parts.actor, **parts.others}.items():
-            peaks.watch(role, learner.ranks.processes, learner, "outputs" if learner.spec.frozen else "train")
-        await hybrid.publish()
+        for role, learner in session.learners.items():
+            peaks.watch(role.name, learner.ranks.processes, learner, "outputs" if learner.spec.frozen else "train")
+        await session.update_weights()
         for _step in range(job.steps):
             async with peaks.during("generate", hybrid.engines.processes):
                 batch = await anext(batches)
-            async with hybrid.training():
-                metrics, state = await learning.step(batch.step, batch.trajectories, state)
+            metrics = await learn(session, algorithm, batch.items, batch.step, job.steps)
+            await session.update_weights()
             timings = {
-                "timing_s/gen": batch.generated - batch.started,
+                "timing_s/gen": batch.metrics["timing_s/gen"],
                 "timing_s/step": time.perf_counter() - batch.started,
             }
             steps.append(metrics | hybrid.metrics | timings)

@@ -53,16 +53,16 @@ def idle_seconds(calls: list[list[float]], start: float, stop: float) -> float:
 def measure_steps(scratch: Path, keys: list[str]) -> None:
     import torch
 
-    from megarl.hybrid_engine.startup import start_parts
+    from megarl.hybrid_engine.startup import start_workers
     from megarl.trainer.loops.rl import run_rl
 
     async def with_stopwatches(cluster: Any, *args: Any) -> Any:
         await WorkerGroup.create("stopwatch", cluster.processes, Stopwatch, [(file,)] * len(cluster.processes))
-        return await start_parts(cluster, *args)
+        return await start_workers(cluster, *args)
 
     devices, file, progress = min(torch.cuda.device_count() or 2, 2), scratch / "calls", Quiet()
     job = gsm8k_job(scratch, (4, 8, 32), 2, [f"cluster.devices_per_node={devices}", *keys])
-    with patch("megarl.trainer.loops.rl.start_parts", with_stopwatches):
+    with patch("megarl.trainer.session.start_workers", with_stopwatches):
         asyncio.run(run_rl(job, progress, Stop()))
     calls = [list(map(float, line.split())) for line in file.read_text().splitlines()]
     start, *_, stop = progress.ends

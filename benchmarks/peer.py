@@ -18,9 +18,9 @@ import torch
 
 from megarl.config.loading import load_recipe
 from megarl.learners.flops import update_flops
+from megarl.sample import Sample
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare
-from megarl.trajectory import Trajectory
 
 from measuring import MEGARL, REWARDS, Row, begin, gsm8k_recipe, matrix_rates, report, watch, write_prompts
 
@@ -38,12 +38,12 @@ def needed_flops(job: Job) -> float:
     Each prompt counts once, and so does the beginning that all of them have in common.
     """
     rollout, prompts = job.recipe.rollout, job.recipe.run.prompts_per_step
-    answer = [np.ones(rollout.max_response_tokens, dtype) for dtype in (np.int32, bool, np.float32, np.int32)]
+    answer = np.ones(rollout.max_response_tokens, np.int32)
     groups = [
-        [Trajectory(job.train[row], row, sample, *answer, "length") for sample in range(rollout.samples_per_prompt)]  # type: ignore[arg-type,call-arg]
+        [Sample(job.train[row].tokens, answer)] * rollout.samples_per_prompt
         for row in range(_WARM_UP * prompts, (_WARM_UP + _TIMED) * prompts)
     ]
-    common = len(os.path.commonprefix([list(group[0].prompt.tokens) for group in groups]))  # noqa: RUF071 - not paths
+    common = len(os.path.commonprefix([list(group[0].prompt) for group in groups]))  # noqa: RUF071 - not paths
     repeated = 6 * job.actor.architecture.products_per_token() * common * (prompts - 1)
     return update_flops(job.actor.architecture, groups) / _TIMED - repeated
 

@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
+from megarl.config.roles import ACTOR
 from megarl.data.batching import split_batch
+from megarl.sample import Sample
 from megarl.trajectory import Trajectory
 
 from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
@@ -45,8 +47,8 @@ def _whole_head(model: Any, hidden: Any, carrier: Any) -> tuple[Any, Any]:
 def _with_filler(real: bool) -> dict[str, Any]:
     """As on a rank that is one micro-batch short: it runs a dummy, or a real trajectory again with no weight."""
 
-    def split(batch: Sequence[Trajectory], *sizes: Any) -> Any:
-        filler = [batch[0].with_fields(token_weight=0.0)] if real else []
+    def split(batch: Sequence[Sample], *sizes: Any) -> Any:
+        filler = [batch[0].with_fields(weight=0.0)] if real else []
         return [[*share, filler] for share in split_batch(batch, *sizes)]
 
     return {"learners.group.split_batch": split}
@@ -70,25 +72,26 @@ def _replaced(names: Mapping[str, Any]) -> Iterator[None]:
 
 async def compare(job: "Job") -> None:
     from megarl.algorithms.algorithm import Algorithm
-    from megarl.trainer.loops.rl import started
+    from megarl.trainer.loops.experience import open_experience
 
     if job.recipe.cluster.devices > 1:
         sys.exit("the savings can be turned off only in this process; use one device")
     algorithm = Algorithm(job.recipe.algorithm, job.recipe.rollout.max_response_tokens)
-    async with started(job, Quiet(), "") as (_, parts, experience):
+    async with open_experience(job, Quiet(), "") as (_, session, experience):
 
         async def update(batch: list[Trajectory], off: Mapping[str, Any], old_first: bool = False) -> Cost:
             with _replaced(off), PeakMemory() as memory:
                 begun = clock()
-                batch = await parts.actor.with_old_log_probs(batch) if old_first else batch
+                if old_first:
+                    batch, _ = await session.annotated(batch, [ACTOR])
                 updates = algorithm.updates(algorithm.with_advantages(batch), 1)
-                metrics = await parts.actor.train(updates, algorithm.objective, lr=0.0)
+                metrics = await session.actor.train(updates, algorithm.objective, lr=0.0)
                 seconds = clock() - begun
             return Cost(seconds, memory.rise, metrics["actor/grad_norm"])
 
-        await parts.hybrid_engine.publish()
+        await session.update_weights()
         async with contextlib.aclosing(experience.batches()) as batches:
-            batch = (await anext(batches)).trajectories
+            batch = (await anext(batches)).items
         half_idle = [t.with_fields(reward=0.0) if t.group % 2 else t for t in batch]
         cases: dict[str, tuple[Any, ...]] = {
             "usual": (batch, {}),
@@ -100,8 +103,8 @@ async def compare(job: "Job") -> None:
             "dummy": (batch, _with_filler(real=False)),
             "real filler": (batch, _with_filler(real=True)),
         }
-        async with parts.hybrid_engine.training():
-            rounds = [{name: await update(*case) for name, case in cases.items()} for _ in range(_REPEATS)]
+        await session.begin_training()
+        rounds = [{name: await update(*case) for name, case in cases.items()} for _ in range(_REPEATS)]
     best = {name: min(costs[name] for costs in rounds) for name in cases}
     pairs = {
         "A prompt once for its group": (best["usual"], best["unshared"]),

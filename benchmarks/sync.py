@@ -97,13 +97,13 @@ async def compare(job: "Job") -> None:
 
     from megarl.rollout.engine import Engine
     from megarl.rollout.requests import Request
-    from megarl.trainer.loops.rl import started
+    from megarl.trainer.loops.experience import open_experience
 
     bucket_mib, request = job.recipe.cluster.bucket_mib, Request(job.train[0].tokens, job.actor.sampling, 0, 0)
-    async with started(job, Quiet(), "") as (_, parts, _):
-        hybrid = parts.hybrid_engine
-        residents = (*parts.actor.ranks.workers, *hybrid.engines.workers, *hybrid.senders.workers, bucket_mib)
-        gatherer = await WorkerGroup.create("gatherer", parts.actor.ranks.processes, Gatherer, [residents])
+    async with open_experience(job, Quiet(), "") as (_, session, _):
+        hybrid = session.workers.hybrid_engine
+        residents = (*session.actor.ranks.workers, *hybrid.engines.workers, *hybrid.senders.workers, bucket_mib)
+        gatherer = await WorkerGroup.create("gatherer", session.actor.ranks.processes, Gatherer, [residents])
 
         async def answer() -> list[float]:
             (partial,) = await hybrid.engines.call(Engine.probe, request)

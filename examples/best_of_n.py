@@ -1,40 +1,39 @@
-"""A loop of your own: sample a group, and imitate its best answer.
+"""A loop of your own: sample several answers to each sum, and imitate the best one.
 
-python examples/best_of_n.py quickstart run.dir=runs/best_of_n
-
-It drives megarl's internal parts, which may change in any release. Pin the version that you build on.
+python examples/best_of_n.py runs/best_of_n [key=value ...]
 """
 
-import asyncio
+import random
+import re
 import sys
 
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
-from megarl.cli.view import open_view
-from megarl.config.loading import load_recipe
-from megarl.trainer.export import export_actor
-from megarl.trainer.logs.metrics import batch_metrics
-from megarl.trainer.loops.rl import started
-from megarl.trainer.preflight.prepare import prepare
-from megarl.trajectory import by_group
+import megarl
+
+RECIPE = {"model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "rollout": {"max_response_tokens": 16}}
 
 
-async def main(name: str, *overrides: str) -> None:
-    with open_view() as view:
-        recipe = load_recipe(name, overrides)
-        job = prepare(recipe, view.notice)
-        async with started(job, view, "Best of n") as (folder, parts, experience):
-            await parts.hybrid_engine.publish()
-            async for batch in experience.batches():  # or call parts.router.generate with requests of your own
-                groups = by_group(t for t in batch.trajectories if t.reward is not None)
-                best = with_equal_token_weights([max(group, key=lambda t: t.reward or 0.0) for group in groups])
-                async with parts.hybrid_engine.training():
-                    metrics = await parts.actor.train([best], LikelihoodObjective(), recipe.actor.optimizer.lr)
-                metrics |= batch_metrics(batch.trajectories)
-                folder.log_metrics(batch.step, metrics)
-                view.step(batch.step, job.steps, metrics)
-            await parts.hybrid_engine.reclaim("weights")
-            await export_actor(parts.actor, recipe.cluster, folder.path / "hf")
+def reward(answer: megarl.Trajectory, total: int) -> float:
+    """Score 1 if the last number in the answer is right, less a little for each token."""
+    numbers = re.findall(r"\d+", answer.last_words)
+    return float(numbers[-1:] == [str(total)]) - 0.01 * len(answer.response)
+
+
+def main(output: str, *overrides: str, steps: int = 8) -> None:
+    draw = random.Random(0)
+    with megarl.Session(RECIPE, *overrides) as session:
+        for step in range(1, steps + 1):
+            pairs = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(4)]
+            groups = session.sample([f"What is {a} + {b}?" for a, b in pairs], n=8)
+            best, rewards = [], []
+            for group, (a, b) in zip(groups, pairs, strict=True):
+                scores = [reward(answer, a + b) for answer in group]
+                best.append(megarl.Sample.of(group[scores.index(max(scores))]))
+                rewards += scores
+            session.forward_backward(best, loss="cross_entropy")
+            metrics = session.optim_step(lr=2e-5)
+            print(f"step {step}: reward {sum(rewards) / len(rewards):.2f}, loss {metrics['train/loss']:.3f}")
+        print("The trained model is in", session.export(output))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

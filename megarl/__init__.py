@@ -10,16 +10,37 @@ from typing import TYPE_CHECKING, Any
 from megarl.errors import InputError, RunError, Stopped
 
 if TYPE_CHECKING:
-    from megarl.api import Result, train
+    from megarl.api.session import Session
+    from megarl.api.training import Result, train
+    from megarl.sample import Sample
     from megarl.trainer.progress import Progress
     from megarl.trajectory import Prompt, Trajectory
 
-__all__ = ["InputError", "Progress", "Prompt", "Result", "RunError", "Stopped", "Trajectory", "train"]
-_HOMES = {"train": "api", "Result": "api", "Progress": "api", "Prompt": "trajectory", "Trajectory": "trajectory"}
+__all__ = [
+    "InputError",
+    "Progress",
+    "Prompt",
+    "Result",
+    "RunError",
+    "Sample",
+    "Session",
+    "Stopped",
+    "Trajectory",
+    "train",
+]
+_MODULES = {
+    "Progress": "trainer.progress",
+    "Prompt": "trajectory",
+    "Result": "api.training",
+    "Sample": "sample",
+    "Session": "api.session",
+    "Trajectory": "trajectory",
+    "train": "api.training",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, since every worker and scorer imports this package."""
-    if name not in _HOMES:
+    """Import a public name on first use, since every worker and scorer imports this package and needs few of them."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'megarl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"megarl.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"megarl.{_MODULES[name]}"), name)

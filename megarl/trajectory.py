@@ -1,6 +1,5 @@
-"""The records that everything passes around."""
+"""Prompts, sampling settings and trajectories: the records of generation, which every package passes around."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -15,26 +14,17 @@ Choices = NDArray[np.uint8 | np.int16]  # [rows, layers with experts, chosen]: e
 Finish = Literal["stop", "length", "turns", "error"]
 Messages = list[dict[str, Any]]
 ROW_FIELDS = ("data_source", "ground_truth", "extra_info")
-_PER_SAMPLED = (
-    "engine_log_probs",
-    "versions",
-    "old_log_probs",
-    "reference_log_probs",
-    "values",
-    "advantages",
-    "returns",
-)
 
 
 def prefill_of(messages: Messages) -> str | None:
-    """The text of a last message that is the assistant's and calls no tool. The model continues it."""
+    """Return the start of an answer that the model is to continue: a final assistant message with no tool call."""
     if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return None
     return str(messages[-1].get("content") or "")
 
 
 def before_answer(messages: Messages) -> Messages:
-    """A prompt's messages without a prefilled answer."""
+    """Return a prompt's messages without the final assistant message that prefills the answer, if it has one."""
     return messages if prefill_of(messages) is None else messages[:-1]
 
 
@@ -51,13 +41,13 @@ class Prompt:
 
     @property
     def row(self) -> dict[str, Any]:
-        """What a user's scorers and tools are told of it."""
+        """The fields of the data row that a user's scorers and tools receive."""
         return {name: getattr(self, name) for name in ROW_FIELDS}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn. The engine and the trainer read the same one."""
+    """The settings for sampling tokens. The engine and the trainer read the same ones, so their log-probs agree."""
 
     temperature: float  # 0 is greedy
     max_tokens: int
@@ -66,15 +56,17 @@ class Sampling:
 
 
 class StoredChoices(Hashable, Protocol):
+    """A reference to an array of chosen experts, which may lie in another process."""
+
     def open(self) -> Choices: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Routes:
-    """The experts that an engine chose for each input of a sequence. Only a learner opens them."""
+    """The experts that an engine chose for each input token of a sequence, as references that only a learner opens."""
 
     spans: tuple[tuple[StoredChoices, int, int], ...] = ()  # ranges of rows
-    opening: bytes = b""  # a digest of those for the first request's prompt
+    opening: bytes = b""  # a digest of the experts chosen for the first request's prompt
 
     @property
     def rows(self) -> int:
@@ -84,18 +76,23 @@ class Routes:
         return Routes(self.spans + later.spans, self.opening or later.opening)
 
     def without_last(self, rows: int) -> "Routes":
-        """They must lie in the last span."""
-        return replace(self, spans=(*self.spans[:-1], *((own, a, b - rows) for own, a, b in self.spans[-1:])))
+        """Return these routes without their last `rows` rows, which must all lie in the last span."""
+        return replace(self, spans=(*self.spans[:-1], *((stored, a, b - rows) for stored, a, b in self.spans[-1:])))
 
 
 class Turn(NamedTuple):
+    """One turn of the model in a multi-turn episode."""
+
     end: int  # how many of the episode's tokens had been sampled by its end
     reward: float  # from tools and interactions
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One attempt at a prompt, unpadded. Shapes are [response] (all tokens after the prompt) or [sampled]."""
+    """One rollout of a prompt, unpadded.
+
+    An array is [response], for all tokens after the prompt, or [sampled], for those of them that the policy chose.
+    """
 
     prompt: Prompt
     group: int  # attempts with the same group are compared with each other
@@ -113,9 +110,8 @@ class Trajectory:
     episode_metrics: dict[str, float] = field(default_factory=dict)
     failure: str = ""  # why it cannot be scored, if so
     blameless: bool = False  # that failure came from another episode's tool, and says nothing of the recipe
-    segment: int = 0  # which of an episode's `segments` this is
 
-    routes: tuple[Routes, ...] = ()  # under routing replay: one for each of its `segments`
+    routes: tuple[Routes, ...] = ()  # under routing replay: one for each history, as `restarts` divides them
 
     # Set by scoring.
     reward: float | None = None  # None: scoring failed, which is not a reward of 0. It includes the turns'
@@ -129,7 +125,6 @@ class Trajectory:
     values: Floats | None = None  # the critic's, of the state before each token
     advantages: Floats | None = None
     returns: Floats | None = None  # what the critic should have said
-    token_weight: float = 0.0  # what each sampled token's loss is multiplied by
 
     @property
     def sampled_count(self) -> int:
@@ -137,8 +132,8 @@ class Trajectory:
 
     @property
     def last_words(self) -> str:
-        """The transcript's last turn, without its reasoning and tool calls."""
-        return next(str(own["content"]) for own in reversed(self.messages) if own["role"] == "assistant")
+        """The text of the model's last turn, without its reasoning and tool calls."""
+        return next(str(message["content"]) for message in reversed(self.messages) if message["role"] == "assistant")
 
     @property
     def verl_turns(self) -> int:
@@ -147,38 +142,17 @@ class Trajectory:
         return 2 * max(len(self.turns), 1) + bool(said and said[-1]["role"] != "assistant")
 
     def with_fields(self, **changes: Any) -> "Trajectory":
-        """`dataclasses.replace` at a tenth of the cost, for passes over a whole step."""
+        """Return a copy with these fields replaced, at a tenth of the cost of `dataclasses.replace`."""
         assert changes.keys() <= vars(self).keys()
         copy = object.__new__(Trajectory)
         vars(copy).update(vars(self), **changes)
         return copy
 
-    def segments(self) -> list["Trajectory"]:
-        """Each history as the sequence that the model saw. One that repeats the prompt can share its computation."""
-        if not self.restarts:
-            return [self]
-        segments, done = [], 0
-        for index, (start, stop) in enumerate(itertools.pairwise([0, *self.restarts, len(self.response)])):
-            prompt, tokens, sampled = self.prompt.tokens, self.response[start:stop], self.sampled[start:stop]
-            if index:
-                opening = tokens[: sampled.argmax()]
-                prompt = prompt if np.array_equal(opening[: len(prompt)], prompt) else opening
-                tokens, sampled = tokens[len(prompt) :], sampled[len(prompt) :]
-            own = slice(done, done := done + int(sampled.sum()))
-            fields = {name: array[own] for name in _PER_SAMPLED if (array := getattr(self, name)) is not None}
-            fields |= {"prompt": Prompt(prompt), "response": tokens, "sampled": sampled}
-            fields["routes"] = self.routes[index : index + 1]
-            segments.append(replace(self, **fields, segment=index, restarts=(), turns=(), messages=[]))
-        return segments
 
-
-def as_if_sampled(
-    prompt: Prompt, response: Ints, sampled: NDArray[np.bool_] | None = None, group: int = 0, sample: int = 0
-) -> Trajectory:
-    """Given tokens, for a learner or a scorer to read. Without a mask, all of them count."""
-    sampled = np.ones(len(response), bool) if sampled is None else sampled
-    blank = np.zeros(sampled.sum(), np.float32), np.zeros(sampled.sum(), np.int32)
-    return Trajectory(prompt, group, sample, response, sampled, *blank, "stop")
+def as_if_sampled(prompt: Prompt, response: Ints) -> Trajectory:
+    """Make a trajectory of given tokens, as if the model had sampled them, for a scorer to read."""
+    log_probs, versions = np.zeros(len(response), np.float32), np.zeros(len(response), np.int32)
+    return Trajectory(prompt, 0, 0, response, np.ones(len(response), bool), log_probs, versions, "stop")
 
 
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:

@@ -1,6 +1,7 @@
-"""An algorithm: from a step's scored trajectories to the weighted ones that each update trains on."""
+"""An RL algorithm's arithmetic: from a step's scored trajectories to the weighted samples of each update."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,18 +11,30 @@ from megarl.algorithms.kl import estimate_kl, next_kl_coef
 from megarl.algorithms.objectives import PolicyObjective
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.config.plugins import load_function
+from megarl.config.schema import Recipe
 from megarl.errors import RunError
+from megarl.sample import Sample
 from megarl.trajectory import Trajectory, by_group
 
 MIN_TRAINED = 4  # so that the trainer is compared with the engine even when no answer has an advantage
 
 
 class Algorithm:
+    """Computes advantages and loss weights as the recipe's `algorithm` section says."""
+
     def __init__(self, config: AlgorithmConfig, max_response_tokens: int, aux_loss: bool = False) -> None:
         self.config, self.max_response_tokens, self._aux_loss = config, max_response_tokens, aux_loss
         self.kl_coef = config.kl_coef  # its only state
         name = config.advantage
         self._estimator: Estimator = ESTIMATORS.get(name) or load_function("algorithm.advantage", name)
+
+    @classmethod
+    def of(cls, recipe: Recipe, kl_coef: float | None = None) -> Self:
+        """Build a recipe's algorithm. `kl_coef` is the coefficient that a resumed run had adapted to."""
+        algorithm = cls(recipe.algorithm, recipe.rollout.max_response_tokens, recipe.actor.aux_loss_coef > 0)
+        if kl_coef is not None:
+            algorithm.kl_coef = kl_coef
+        return algorithm
 
     @property
     def kl_in_reward(self) -> bool:
@@ -35,16 +48,23 @@ class Algorithm:
         self.kl_coef = next_kl_coef(self.config, self.kl_coef, kl, samples)
 
     def token_kl(self, trajectory: Trajectory) -> Doubles:
-        """From the old policy to the reference, [sampled]."""
+        """Estimate the KL from the old policy to the reference at each sampled token."""
         old, reference = (torch.tensor(x).double() for x in (trajectory.old_log_probs, trajectory.reference_log_probs))
         return estimate_kl(old, reference, self.config.estimator).numpy()
 
+    def mean_kl(self, batch: Sequence[Trajectory]) -> float | None:
+        """Return the mean of `token_kl` over all sampled tokens, or None if there are none."""
+        kl = np.concatenate([np.empty(0), *map(self.token_kl, batch)])
+        return float(kl.mean()) if len(kl) else None
+
     def with_advantages(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
-        """A trajectory whose scoring failed gets none, and takes no part in any baseline."""
+        """Set each trajectory's advantages and returns. One whose scoring failed gets none, and is in no baseline."""
         found: dict[Trajectory, Doubles] = {}
         for group in by_group(trajectory for trajectory in batch if trajectory.reward is not None):
             found.update(zip(group, self._estimate(group), strict=True))
-        returns = {t: (own + t.values).astype(np.float32) for t, own in found.items() if t.values is not None}
+        returns = {
+            t: (advantages + t.values).astype(np.float32) for t, advantages in found.items() if t.values is not None
+        }
         if self.config.whiten_advantages:
             found = dict(zip(found, whitened(list(found.values())), strict=True))
         return [
@@ -52,21 +72,21 @@ class Algorithm:
             for t in batch
         ]
 
-    def weighted(self, batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
-        """The trajectories of each of `count` updates: whole groups, with their weights in the loss."""
+    def weighted(self, batch: Sequence[Trajectory], count: int) -> list[list[Sample]]:
+        """Divide a step's groups among `count` updates, and give each sample its weight in its update's loss."""
         groups = by_group(batch)
         shares = (groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count))
         return [self._weighted([trajectory for group in share for trajectory in group]) for share in shares]
 
-    def updates(self, batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
-        """What the actor must compute of those."""
+    def updates(self, batch: Sequence[Trajectory], count: int) -> list[list[Sample]]:
+        """Return the actor's updates: those of `weighted`, less the samples that would add no gradient."""
         return [self._worth_computing(update) for update in self.weighted(batch, count)]
 
     def _estimate(self, group: list[Trajectory]) -> list[Doubles]:
         estimates = self._estimator([self._attempt(member) for member in group], self.config)
         try:
             pairs = zip(group, estimates, strict=True)
-            return [np.broadcast_to(np.asarray_chkfinite(own, np.float64), t.sampled_count) for t, own in pairs]
+            return [np.broadcast_to(np.asarray_chkfinite(x, np.float64), t.sampled_count) for t, x in pairs]
         except (TypeError, ValueError) as error:
             raise RunError(
                 f"algorithm.advantage={self.config.advantage} must return a finite number, or one for each sampled "
@@ -75,7 +95,7 @@ class Algorithm:
 
     def _attempt(self, trajectory: Trajectory) -> Attempt:
         assert trajectory.reward is not None
-        longest = max(len(own.response) for own in trajectory.segments())
+        longest = _longest_response(trajectory)
         excess = overlong_penalty(longest, self.max_response_tokens, self.config.overlong_tokens)
         final = trajectory.reward - self.config.overlong_penalty * excess
         rewards = -self.kl_coef * self.token_kl(trajectory) if self.kl_in_reward else np.zeros(trajectory.sampled_count)
@@ -85,27 +105,43 @@ class Algorithm:
         rewards[-1:] += final - sum(turn.reward for turn in trajectory.turns)
         return Attempt(trajectory, rewards, total)
 
-    def _weighted(self, update: list[Trajectory]) -> list[Trajectory]:
-        """The one place where the loss is normalised. Its counts are the whole update's, however that is split."""
+    def _weighted(self, update: list[Trajectory]) -> list[Sample]:
+        """Normalise the loss with counts over the whole update, so that splitting it later changes nothing."""
         trained = [t for t in update if t.advantages is not None and t.sampled_count]
-        tokens = sum(t.sampled_count for t in trained)
+        shares = [loss_share(self.config, t.sampled_count, self.max_response_tokens) for t in trained]
+        total = sum(share.units for share in shares)
+        return [Sample.of(t, weight=1 / (total * share.divisor)) for t, share in zip(trained, shares, strict=True)]
 
-        def denominator(trajectory: Trajectory) -> int:
-            match self.config.loss_aggregation:
-                case "token":
-                    return tokens
-                case "sequence":
-                    return len(trained) * trajectory.sampled_count
-                case "constant":
-                    return len(trained) * self.max_response_tokens
-
-        return [trajectory.with_fields(token_weight=1 / denominator(trajectory)) for trajectory in trained]
-
-    def _worth_computing(self, update: list[Trajectory]) -> list[Trajectory]:
+    def _worth_computing(self, update: list[Sample]) -> list[Sample]:
         if self._aux_loss or not self.objective.vanishes_without_advantage:
             return update
-        useful: list[Trajectory] = []
-        idle: list[Trajectory] = []
-        for trajectory in update:
-            (useful if trajectory.advantages is not None and trajectory.advantages.any() else idle).append(trajectory)
+        useful: list[Sample] = []
+        idle: list[Sample] = []
+        for sample in update:
+            (useful if np.any(sample.columns["advantages"]) else idle).append(sample)
         return useful + idle[: max(MIN_TRAINED - len(useful), 0)]
+
+
+class LossShare(NamedTuple):
+    """How one sample enters a mean loss: its tokens' weight is 1 / (`divisor` x the sum of all samples' `units`)."""
+
+    units: int  # what it adds to the number of things that are averaged: its tokens, or 1
+    divisor: int
+
+
+def loss_share(config: AlgorithmConfig, tokens: int, max_response_tokens: int) -> LossShare:
+    """Return the share of a sample with so many trained tokens, under `algorithm.loss_aggregation`."""
+    match config.loss_aggregation:
+        case "token":
+            return LossShare(units=tokens, divisor=1)
+        case "sequence":
+            return LossShare(units=1, divisor=tokens)
+        case "constant":
+            return LossShare(units=1, divisor=max_response_tokens)
+
+
+def _longest_response(trajectory: Trajectory) -> int:
+    """Return the most tokens after the prompt in any one of the episode's histories."""
+    if not trajectory.restarts:
+        return len(trajectory.response)
+    return max(len(segment.response) for segment in Sample.of(trajectory).segments())

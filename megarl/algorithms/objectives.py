@@ -1,7 +1,7 @@
-"""What a learner minimises: losses put together, with the numbers to report."""
+"""The objectives that a learner minimises. Each combines per-token losses, and names the metrics to report."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,11 +12,10 @@ from megarl.algorithms.losses import POLICY_LOSSES, Tokens, correction_weights, 
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.config.plugins import load_function
 from megarl.errors import RunError
-from megarl.trajectory import Trajectory
 
 
 class TokenTerms(NamedTuple):
-    """Each tensor is [sampled]."""
+    """An objective's loss and metrics, each with one entry for each trained token of a micro-batch."""
 
     loss: Tensor
     parts: dict[str, Tensor]  # reported with the loss's weights
@@ -25,36 +24,43 @@ class TokenTerms(NamedTuple):
 
 
 class Objective(Protocol):
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """The per-token attributes of a trajectory that it needs. One that is not set arrives as NaN."""
+    """A per-token loss, which the learner weights and sums."""
 
-    def __call__(self, outputs: tuple[Tensor, ...], fields: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
-        """`outputs` are the head's, and `sequence` numbers each token's trajectory."""
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the samples' columns that the loss reads. A column that a sample lacks arrives as NaN."""
+
+    def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
+        """Compute the loss from the head's `outputs`: log-probs and entropy, or values.
+
+        `sequence` gives the index of each token's sample in the micro-batch.
+        """
 
 
 @dataclass(frozen=True)
 class PolicyObjective:
+    """The actor's loss in RL: the policy loss, with any importance correction, entropy bonus and KL term."""
+
     config: AlgorithmConfig
     kl_coef: float = 0.0  # of the KL in the loss
-    fields = ("advantages", "old_log_probs", "engine_log_probs", "reference_log_probs")
+    columns = ("advantages", "old_log_probs", "engine_log_probs", "reference_log_probs")
 
     @property
     def vanishes_without_advantage(self) -> bool:
+        """Whether a sample whose advantages are all zero adds nothing to the gradient, and so can be left out."""
         return self.config.loss in POLICY_LOSSES and not self.config.entropy_coef and not self.kl_coef
 
-    def __call__(self, outputs: tuple[Tensor, ...], fields: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
+    def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
         log_probs, entropy = outputs
-        # None are recorded while the weights are still those that sampled.
-        old = torch.where(fields["old_log_probs"].isnan(), log_probs.detach(), fields["old_log_probs"])
-        tokens, engine = Tokens(log_probs, entropy, old, fields["advantages"], sequence), fields["engine_log_probs"]
+        tokens, engine = _tokens(outputs, columns, sequence), columns["engine_log_probs"]
+        old = tokens.old_log_probs
         policy, means = self._policy_loss(tokens)
         if self.config.correction != "none":
             means["training/correction_weight_mean"] = weights = correction_weights(tokens, engine, self.config)
             policy = policy * weights
         loss = policy - self.config.entropy_coef * entropy if self.config.entropy_coef else policy
         if self.kl_coef:
-            means["actor/kl"] = estimate_kl(log_probs, fields["reference_log_probs"], self.config.estimator)
+            means["actor/kl"] = estimate_kl(log_probs, columns["reference_log_probs"], self.config.estimator)
             loss = loss + self.kl_coef * means["actor/kl"]
         gaps = {
             "training/rollout_probs_diff": (engine.exp() - old.exp()).abs(),
@@ -75,27 +81,54 @@ class PolicyObjective:
 
 @dataclass(frozen=True)
 class ValueObjective:
-    clip: float | None
-    fields = ("values", "returns")
+    """The critic's loss: PPO's clipped squared error between values and returns."""
 
-    def __call__(self, outputs: tuple[Tensor, ...], fields: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
+    clip: float | None
+    columns = ("values", "returns")
+
+    def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
         (values,) = outputs
-        loss, clipped = value_loss(values, fields["values"], fields["returns"], self.clip)
+        loss, clipped = value_loss(values, columns["values"], columns["returns"], self.clip)
         return TokenTerms(
             loss, {"critic/vf_loss": loss}, {"critic/vf_clipfrac": clipped, "critic/vpred_mean": values}, {}
         )
 
 
 class LikelihoodObjective:
-    """Supervised training: the negative log-likelihood of the tokens marked as sampled."""
+    """Supervised training: the negative log-likelihood of the trained tokens."""
 
-    fields = ()
+    columns = ()
 
-    def __call__(self, outputs: tuple[Tensor, ...], fields: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
+    def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
         return TokenTerms(-outputs[0], {"train/loss": -outputs[0]}, {}, {})
 
 
-def with_equal_token_weights(update: Sequence[Trajectory]) -> list[Trajectory]:
-    """Makes an update's loss the mean over its sampled tokens."""
-    tokens = sum(trajectory.sampled_count for trajectory in update)
-    return [replace(trajectory, token_weight=1 / tokens) for trajectory in update if trajectory.sampled_count]
+@dataclass(frozen=True)
+class FunctionObjective:
+    """A loss that a user passed to `Session.forward_backward` as `function(tokens, columns)`."""
+
+    function: Callable[[Tokens, Mapping[str, Tensor]], Tensor]
+    given: tuple[str, ...]  # the columns that every sample has
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.given, "old_log_probs", "advantages"]))
+
+    def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> TokenTerms:
+        log_probs = outputs[0]
+        if not len(log_probs):  # a micro-batch that only keeps its rank in step with the others
+            return TokenTerms(log_probs, {}, {}, {})
+        loss = self.function(_tokens(outputs, columns, sequence), {name: columns[name] for name in self.given})
+        if not isinstance(loss, Tensor) or loss.shape != log_probs.shape:
+            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise RunError(f"a loss must return one term for each token and leave the sum to megarl; it gave {found}")
+        if not loss.requires_grad:
+            raise RunError("the loss does not depend on tokens.log_probs or tokens.entropy, so it has no gradient")
+        return TokenTerms(loss, {"train/loss": loss}, {"actor/entropy": outputs[1]}, {})
+
+
+def _tokens(outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor], sequence: Tensor) -> Tokens:
+    """Build a policy loss's argument. Where a sample has no old log-probs, the current ones stand in for them."""
+    log_probs, entropy = outputs
+    old = torch.where(columns["old_log_probs"].isnan(), log_probs.detach(), columns["old_log_probs"])
+    return Tokens(log_probs, entropy, old, columns["advantages"], sequence)

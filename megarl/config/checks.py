@@ -5,15 +5,25 @@ from typing import Literal
 
 from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.placement import parallel_of, place, place_actor
+from megarl.config.roles import ROLES
 from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig
 from megarl.errors import InputError, did_you_mean
 
-Command = Literal["train", "eval", "sft", "plan"]  # a plan checks the layout itself, since it may look for another
+# What a recipe is loaded for. A plan checks the layout itself, since it may look for another.
+Command = Literal["train", "eval", "sft", "plan", "session"]
+NO_DATA = "(none)"  # stands in for `data.train` in the recipe of a session, which needs no data
 _MAX_SAMPLES_UNDER_WAY = 4 * MAX_SAMPLES_PER_STEP
 
 
 def check_recipe(recipe: Recipe, command: Command) -> None:
+    """Raise InputError for the first contradiction that matters to this command."""
     _check_back_ends(recipe)
+    if command == "session":
+        _check_roles(recipe)
+        _check_episodes(recipe)
+        _check_temperature(recipe)
+        check_layout(recipe)
+        return
     if command == "sft":
         place_actor(recipe)
     else:
@@ -57,6 +67,30 @@ def keys_for_rl(recipe: Recipe) -> list[str]:
         "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
     }
     return sections + [f"{name}.{key}" for name in keys for key in keys[name] if key in given.get(name, {})]
+
+
+def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
+    """List the keys that differ from their defaults, and that only megarl's own loops read."""
+    given = recipe.model_dump(exclude_defaults=True)
+    if recipe.data.train == [NO_DATA]:
+        del given["data"]["train"]
+    used = ("data.max_prompt_tokens", "data.chat_template_args", "run.seed")
+    whole_sections = [f"{name}.{key}" for name in ("data", "reward", "run") for key in given.get(name, {})]
+    schedule = ("warmup_steps", "warmup_share", "decay", "min_lr")
+    in_part = {
+        "algorithm": ("scale_by_std", "whiten_advantages", "gamma", "gae_lambda", "overlong_penalty", "kl_target"),
+        "rollout": ("val",),
+        "critic": ("warmup_steps",),
+    }
+    unused = [key for key in whole_sections if key not in used]
+    unused += [f"{name}.{key}" for name, keys in in_part.items() for key in keys if key in given.get(name, {})]
+    for name in ("actor", "critic"):
+        unused += [f"{name}.optimizer.{key}" for key in schedule if key in given.get(name, {}).get("optimizer", {})]
+    if recipe.algorithm.kl_coef and recipe.algorithm.kl_in == "reward":
+        unused.append("algorithm.kl_in=reward")
+    if recipe.algorithm.max_sampling_rounds > 1:
+        unused.append("algorithm.max_sampling_rounds")
+    return unused
 
 
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
@@ -141,14 +175,18 @@ def _check_batch(recipe: Recipe) -> None:
 def _check_sampling(recipe: Recipe) -> None:
     if recipe.algorithm.routing_replay and recipe.run.replay:
         raise InputError("saved rollouts hold no routes, so run.replay needs algorithm.routing_replay=false")
-    if recipe.rollout.temperature == 0:
-        raise InputError(
-            "rollout.temperature=0 makes a group's answers identical and leaves no distribution to train; raise it"
-        )
+    _check_temperature(recipe)
     if recipe.rollout.samples_per_prompt < 2 and recipe.algorithm.compares_within_groups:
         raise InputError(
             f"rollout.samples_per_prompt=1 leaves {recipe.algorithm.name} nothing to compare an answer with; "
             "use 2 or more, or ppo, remax or reinforce_pp"
+        )
+
+
+def _check_temperature(recipe: Recipe) -> None:
+    if recipe.rollout.temperature == 0:
+        raise InputError(
+            "rollout.temperature=0 makes a group's answers identical and leaves no distribution to train; raise it"
         )
 
 
@@ -169,8 +207,12 @@ def _check_roles(recipe: Recipe) -> None:
     if recipe.reference != ReferenceConfig() and not recipe.loads_reference:
         cause = "with actor.lora" if recipe.algorithm.kl_coef else "at algorithm.kl_coef=0"
         raise InputError(f"the reference's keys have no effect {cause}, which loads none")
-    for role in ("critic", "reference", "reward"):
-        if (own := getattr(recipe, role)) and not own.devices and parallel_of(recipe, role) != recipe.actor.parallel:
+    for role in (record.name for record in ROLES if record.may_have_devices):
+        if (
+            (section := getattr(recipe, role))
+            and not section.devices
+            and parallel_of(recipe, role) != recipe.actor.parallel
+        ):
             raise InputError(
                 f"{role}.parallel must equal actor.parallel while they share devices, and so Megatron's groups; "
                 f"set {role}.devices to give it its own"

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from megarl.config import secrets, yaml_text
-from megarl.config.checks import Command, check_recipe
+from megarl.config.checks import NO_DATA, Command, check_recipe
 from megarl.config.credentials import credentials_in_text, is_credential
 from megarl.config.limits import MAX_CODE_BYTES, check_size, plain_copy
 from megarl.config.references import References, find_references, traced_references, with_leaves
@@ -98,6 +98,8 @@ def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], References]:
 
 def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
     """Check a recipe that is given as nested dictionaries."""
+    if command == "session" and isinstance(data := tree.get("data") or {}, dict):
+        tree = tree | {"data": {"train": NO_DATA, **data}}
     try:
         recipe = Recipe.model_validate({"model": {}, "data": {}, **tree})
     except ValidationError as error:

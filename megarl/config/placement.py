@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megarl.config.parallel import ParallelConfig
+from megarl.config.roles import ROLES, role_named
 from megarl.config.schema import LearnerConfig, Recipe
 from megarl.errors import InputError
 
-_SECTIONS = ("critic", "reference", "reward")  # the models that may have devices of their own
 _OWN_KEYS = ("parallel", "offload")
 
 
@@ -46,7 +46,8 @@ def place_actor(recipe: Recipe) -> Placement:
 def pool_sizes(recipe: Recipe) -> dict[str, int]:
     """Raises InputError."""
     total = recipe.cluster.devices
-    sizes = {role: own.devices for role in _SECTIONS if (own := getattr(recipe, role)) and own.devices}
+    sections = {role.name: getattr(recipe, role.name) for role in ROLES if role.may_have_devices}
+    sizes = {name: section.devices for name, section in sections.items() if section and section.devices}
     if recipe.cluster.placement == "split":
         half, tp = (total - sum(sizes.values())) // 2, recipe.rollout.tp
         sizes["rollout"] = recipe.rollout.devices or max(half - half % tp, tp)
@@ -76,12 +77,15 @@ def parallel_of(recipe: Recipe, role: str) -> ParallelConfig:
 
 
 def learner_config(recipe: Recipe, role: str) -> LearnerConfig:
-    """A frozen model has the actor's settings, apart from those that its own section gives."""
-    if role in ("actor", "critic"):
+    """Return a role's learner settings. A frozen model has the actor's, apart from those that its section gives."""
+    record = role_named(role)
+    if record.trained:
         config: LearnerConfig = getattr(recipe, role)
         return config
-    own = {"offload": True} if role == "judge" else {key: getattr(getattr(recipe, role), key) for key in _OWN_KEYS}
-    given = {key: value for key, value in own.items() if value is not None}
+    given: dict[str, object] = {"offload": True}
+    if record.may_have_devices:
+        section = getattr(recipe, role)
+        given = {key: value for key in _OWN_KEYS if (value := getattr(section, key)) is not None}
     return recipe.actor.model_copy(update={"aux_loss_coef": 0.0, "adam_on_host": False, "lora": None, **given})
 
 
@@ -112,7 +116,7 @@ def _check(recipe: Recipe, placement: Placement, roles: list[str]) -> None:
 
 def _check_fsdp(recipe: Recipe, role: str, parallel: ParallelConfig, devices: int) -> None:
     if role != "rollout" and (config := learner_config(recipe, role)).backend == "fsdp":
-        owner = role if role == "critic" else "actor"
+        owner = role if role_named(role).trained else "actor"
         if cut := [name for name in ("tp", "pp", "cp", "ep") if getattr(parallel, name) > 1]:
             advice = f"set {role}.parallel.{cut[0]}=1, or {owner}.backend=megatron"
             raise InputError(f"{owner}.backend=fsdp is data parallel only; {advice}")

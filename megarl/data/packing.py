@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.data.batching import MicroBatch, by_prompt, response_rows
-from megarl.trajectory import Ints, Trajectory
+from megarl.sample import Sample
+from megarl.trajectory import Ints
 
 Indices = NDArray[np.int64]
 _NO_ROWS: Indices = np.empty(0, np.int64)
@@ -18,64 +19,70 @@ HEAD_CHUNK = {"cuda": 1 << 25, "cpu": 1 << 21}  # the most of a pack's logits at
 
 @dataclass(frozen=True)
 class Pack:
-    """The row is a series of segments: prompts, answers, and padding. Each is one causal attention problem."""
+    """A micro-batch as one sequence of rows: prompts, answers and padding, each a causal attention problem."""
 
-    trajectories: list[Trajectory]  # in the order of their sampled tokens below
+    samples: list[Sample]  # in the order of their trained tokens below
     tokens: Indices  # [rows]
     positions: Indices  # [rows]
     query_lengths: list[int]  # [segments]
     key_lengths: list[int]  # [segments]: an answer's keys are its prompt's, then its own
     key_rows: Indices  # [sum(key_lengths)]
-    predictors: Indices  # [sampled]: the row whose output predicts each sampled token
-    labels: Indices  # [sampled]
-    starts: list[tuple[int, int]]  # for each trajectory, the first row of its prompt and of its answer
+    predictors: Indices  # [trained]: the row whose output predicts each trained token
+    labels: Indices  # [trained]
+    starts: list[tuple[int, int]]  # for each sample, the first row of its prompt and of its answer
     real_rows: int  # the rest is padding
+
+    @property
+    def total_weight(self) -> float:
+        """The sum of the trained tokens' weights in the loss."""
+        return sum((sample.weight or 0.0) * sample.trained_tokens for sample in self.samples)
 
 
 @dataclass(frozen=True)
 class ContextShare:
-    """One context rank's part of a pack. Its keys index the rows of all context ranks, one rank after the other."""
+    """One context-parallel rank's part of a pack. `key_rows` index the rows of all such ranks, joined in rank order."""
 
     pack: Pack
-    rows: Indices  # where its own lie in the pack
+    rows: Indices  # where this rank's rows lie in the pack
     query_lengths: list[int]
     key_lengths: list[int]
     key_rows: Indices
-    places: Indices  # which of the pack's sampled tokens its rows predict
+    places: Indices  # which of the pack's trained tokens its rows predict
     predictors: Indices  # [places], among its own rows
 
 
 def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
-    """Pads to a positive multiple of `multiple`, since sequence parallelism cuts the row evenly."""
+    """Pack a micro-batch, padded to a positive multiple of `multiple` rows so that ranks can split it evenly."""
     segments = _Segments()
-    trajectories, predictors, starts = [], [], []
+    samples, predictors, starts = [], [], []
     for family in by_prompt(micro_batch):
-        first, prompt_rows = segments.rows, segments.add(family[0].prompt.tokens)
-        for trajectory in family:
+        first, prompt_rows = segments.rows, segments.add(family[0].prompt)
+        for sample in family:
             starts.append((first, segments.rows))
-            rows = np.concatenate([prompt_rows[-1:], segments.add(trajectory.response[:-1], prompt_rows)])
-            predictors.append(rows[np.flatnonzero(trajectory.sampled)])
-            trajectories.append(trajectory)
+            rows = np.concatenate([prompt_rows[-1:], segments.add(sample.response[:-1], prompt_rows)])
+            predictors.append(rows[np.flatnonzero(sample.mask)])
+            samples.append(sample)
     real_rows = segments.rows
     segments.add(np.zeros(-segments.rows % multiple if segments.rows else multiple, np.int32))
     return Pack(
-        trajectories=trajectories,
+        samples=samples,
         tokens=_join(segments.tokens),
         positions=_join(segments.positions),
         query_lengths=[len(tokens) for tokens in segments.tokens],
         key_lengths=[len(keys) for keys in segments.keys],
         key_rows=_join(segments.keys),
         predictors=_join(predictors),
-        labels=_join(trajectory.response[trajectory.sampled] for trajectory in trajectories),
+        labels=_join(sample.response[sample.mask] for sample in samples),
         starts=starts,
         real_rows=real_rows,
     )
 
 
 def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
-    """Each segment is cut into `2 * ranks` runs, and a rank takes an early and a late one, so all do equal work.
+    """Return the part of a pack that one of `ranks` context-parallel ranks computes.
 
-    The odd rows are dealt in turn, so that every rank has equally many if `ranks` divides the pack's.
+    Each segment is cut into `2 * ranks` runs, and a rank takes an early and a late one, so that all do equal work.
+    Leftover rows are dealt in turn, so every rank has equally many rows if `ranks` divides the pack's length.
     """
     if ranks == 1:
         rows, places = np.arange(len(packed.tokens)), np.arange(len(packed.labels))
@@ -88,25 +95,25 @@ def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
     order = np.argsort(np.repeat(np.tile(turns % ranks, len(sizes)), sizes.ravel()), kind="stable")
     gathered, each = np.argsort(order), len(order) // ranks  # where each of the pack's rows lies once gathered
     queries, keys = [], []
-    for own, seen in zip(sizes, np.split(packed.key_rows, np.cumsum(packed.key_lengths)), strict=False):
-        for run in (run for run in (rank, 2 * ranks - 1 - rank) if own[run]):
-            queries.append(int(own[run]))
-            keys.append(gathered[seen[: len(seen) - own[run + 1 :].sum()]])
+    for runs, seen in zip(sizes, np.split(packed.key_rows, np.cumsum(packed.key_lengths)), strict=False):
+        for run in (run for run in (rank, 2 * ranks - 1 - rank) if runs[run]):
+            queries.append(int(runs[run]))
+            keys.append(gathered[seen[: len(seen) - runs[run + 1 :].sum()]])
     places = np.flatnonzero(gathered[packed.predictors] // each == rank)
     rows, predictors = order[rank * each : (rank + 1) * each], gathered[packed.predictors[places]] % each
     return ContextShare(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors)
 
 
 def routes_of(packed: Pack, layers: slice) -> NDArray[np.int16] | None:
-    """The engine's experts, [rows, layers, chosen], with -1 for padding. None if no trajectory has any."""
+    """Return the experts that the engine chose, [rows, layers, chosen], with -1 for padding, or None if unknown."""
     opened, routes = functools.cache(lambda stored: stored.open()[:, layers]), None
-    for trajectory, (prompt_start, answer_start) in zip(packed.trajectories, packed.starts, strict=True):
-        if trajectory.routes and trajectory.sampled_count:
-            own = np.concatenate([opened(stored)[start:stop] for stored, start, stop in trajectory.routes[0].spans])
-            routes = np.full((len(packed.tokens), *own.shape[1:]), -1, np.int16) if routes is None else routes
-            prompt = len(trajectory.prompt.tokens)
-            routes[prompt_start : prompt_start + prompt] = own[:prompt]
-            routes[answer_start : answer_start + response_rows(trajectory)] = own[prompt:]
+    for sample, (prompt_start, answer_start) in zip(packed.samples, packed.starts, strict=True):
+        if sample.routes and sample.trained_tokens:
+            chosen = np.concatenate([opened(stored)[start:stop] for stored, start, stop in sample.routes[0].spans])
+            routes = np.full((len(packed.tokens), *chosen.shape[1:]), -1, np.int16) if routes is None else routes
+            prompt = len(sample.prompt)
+            routes[prompt_start : prompt_start + prompt] = chosen[:prompt]
+            routes[answer_start : answer_start + response_rows(sample)] = chosen[prompt:]
     return routes
 
 

@@ -1,4 +1,4 @@
-"""Conversations as trajectories, in which the tokens of the trained messages count as sampled."""
+"""Conversations as samples, whose masks select the tokens of the trained messages."""
 
 from collections import Counter
 
@@ -9,46 +9,47 @@ from megarl.data.chat.turns import WrittenTurn
 from megarl.data.conversations import Conversation
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
-from megarl.trajectory import Prompt, Trajectory, as_if_sampled
+from megarl.sample import Sample
 
 _Span = tuple[int, int]  # of characters
 _Sequence = tuple[str, list[_Span]]  # a text, and the parts of it that are trained
 _SHORT_HISTORY = 16  # messages. A turn that comes later is rendered without the middle of its history
 
 
-def to_trajectories(
+def to_samples(
     conversation: Conversation, tokenizer: Tokenizer, tools: Tools = (), limit: int | None = None
-) -> list[Trajectory]:
-    """One for the whole conversation, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
+) -> list[Sample]:
+    """Tokenise a conversation as one sample, or as several if the chat template rewrites earlier turns.
 
-    Then each turn is trained in the context in which it would be generated. `tools` are for a row that lists none.
-    The list is empty if a sequence would have over `limit` tokens.
+    Qwen3's template, for one, drops their reasoning. Each turn is then trained in the context in which it would be
+    generated. `tools` are for a row that lists none. The list is empty if a sample would have over `limit` tokens.
     """
     origin, tools = conversation.origin, conversation.offered(tools)
 
-    def fitting(text: str, spans: list[_Span]) -> Trajectory | None:
+    def fitting(text: str, spans: list[_Span]) -> Sample | None:
         if limit is not None and tokenizer.tokens_past(text, limit):
             return None
-        made = _trajectory(origin, text, spans, tokenizer)
-        return made if limit is None or len(made.prompt.tokens) + len(made.response) <= limit else None
+        made = _sample(origin, text, spans, tokenizer)
+        return made if limit is None or made.length <= limit else None
 
     if limit is not None and len(conversation.messages) > _SHORT_HISTORY:  # before the work on every other turn
         text, span = _turn(conversation, conversation.trained[-1], tokenizer, tools)
         if fitting(text, [span]) is None:
             return []
     sequences = _sequences(conversation, tokenizer, tools, abridge=True)
-    trajectories = []
+    samples = []
     for text, spans in sequences or _sequences(conversation, tokenizer, tools, abridge=False):
-        if (trajectory := fitting(text, spans)) is None:
+        if (sample := fitting(text, spans)) is None:
             return []
-        trajectories.append(trajectory)
-    return trajectories
+        samples.append(sample)
+    return samples
 
 
 def _sequences(conversation: Conversation, tokenizer: Tokenizer, tools: Tools, abridge: bool) -> list[_Sequence]:
-    """Rendering each turn after all of its history takes quadratic time, so `abridge` renders only what a turn adds.
+    """Render a conversation as texts, each with the spans of its trained turns.
 
-    A sequence that was put together so is compared with one whole rendering. If they differ, the list is empty.
+    Rendering each turn after all of its history takes quadratic time, so `abridge` renders only what a turn adds.
+    A text that was put together that way is compared with one whole rendering. If they differ, the list is empty.
     """
     sequences: list[_Sequence] = []
     turns, position = conversation.trained, 0
@@ -76,9 +77,9 @@ def _sequences(conversation: Conversation, tokenizer: Tokenizer, tools: Tools, a
 def _addition(
     conversation: Conversation, before: int, index: int, tokenizer: Tokenizer, tools: Tools
 ) -> WrittenTurn | None:
-    """What a late turn adds to the text that ends with the turn `before`, going by the opening messages and those two.
+    """Return the text that turn `index` adds after turn `before`, rendered without the middle of their history.
 
-    None if the history is short anyway, or the template does more than add to that text.
+    Return None if the history is short anyway, or if the template also changes the text before the turn.
     """
     messages = conversation.messages
     opening = next(number for number, message in enumerate(messages) if message["role"] == "assistant")
@@ -104,7 +105,7 @@ def loses_text(conversation: Conversation, tokenizer: Tokenizer, tools: Tools = 
 
 
 def _turn(conversation: Conversation, index: int, tokenizer: Tokenizer, tools: Tools) -> tuple[str, _Span]:
-    """The text up to the end of one assistant message, and where the model's part of it lies."""
+    """Render a conversation to the end of one assistant message. Return the text, and that message's span in it."""
     origin, history, message = conversation.origin, conversation.messages[:index], conversation.messages[index]
     context, turn = tokenizer.written_turn(origin, history, message, tools)
     _check_calls(conversation, index, turn)
@@ -127,14 +128,14 @@ def _check_calls(conversation: Conversation, index: int, turn: str) -> None:
 
 
 def _after_prefill(origin: str, turn: str, prefill: str) -> str:
-    """For a template that writes a finished turn's beginning otherwise than an unfinished one's."""
+    """Return what follows the prefill in a turn, for a template that renders a finished turn's start differently."""
     last_words = prefill.rpartition(THINK.closing)[2].lstrip().removeprefix(THINK.opening).lstrip()
     if not last_words or last_words not in turn:
         raise InputError(f"{origin}: the chat template does not continue the prompt's last message with the response")
     return turn.partition(last_words)[2]
 
 
-def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Trajectory:
+def _sample(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer) -> Sample:
     tokens, offsets = tokenizer.encode_with_offsets(origin, text)
     starts, stops = np.array(spans).T
     last_begun = np.searchsorted(starts, offsets[:, 1]) - 1  # the last span that begins before each token ends
@@ -143,4 +144,4 @@ def _trajectory(origin: str, text: str, spans: list[_Span], tokenizer: Tokenizer
     if not trained.any():
         raise InputError(f"{origin}: the assistant's text comes to no tokens")
     first = int(trained.argmax())
-    return as_if_sampled(Prompt(tokens[:first]), tokens[first:], trained[first:])
+    return Sample(tokens[:first], tokens[first:], trained[first:])

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.algorithms.objectives import LikelihoodObjective, Objective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective, Objective
 from megarl.doctor import tolerances
 from megarl.doctor.reference import ReferenceModel, Tensors, adapter_gradient
 from megarl.doctor.states import TrainingState
 from megarl.doctor.tolerances import Deviation, relative_errors, worst
 from megarl.learners.learner import LearnerSpec
 from megarl.report.files import metric_lines
+from megarl.sample import Sample, with_token_mean
 from megarl.trainer.checkpoints.folder import CheckpointFolder
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.preflight.job import Job
@@ -67,15 +68,15 @@ class Checks:
             }
             for what, tensors in compared.items():
                 for name, error in relative_errors(*tensors).items():
-                    deviations.append(Deviation(f"the {spec.role}'s {what} of {name}", error, tolerances.ADAM))
+                    deviations.append(Deviation(f"the {spec.role.name}'s {what} of {name}", error, tolerances.ADAM))
         return worst(deviations)
 
     def served(self, step: int, export: Path) -> Deviation:
         """What the workers computed at this step, against transformers with the model exported just before it."""
-        batch = self._batch(step)
+        batch = self._samples(step)
         expected = np.concatenate(self._reference(export, torch.float32).log_probs(batch))
         if isinstance(self._job, Job):
-            found = np.concatenate([trajectory.engine_log_probs for trajectory in batch])
+            found = np.concatenate([sample.columns["engine_log_probs"] for sample in batch])
             subject, error = "the mean log-prob", np.abs(found - expected).mean()
         else:
             subject, error = "the loss", abs(self._metrics(step)["train/loss"] + expected.mean())
@@ -86,7 +87,7 @@ class Checks:
         """For the mean difference, and for the largest. One replica's fault is diluted in the mean."""
         if self._exact:
             return tolerances.FP32, 10 * tolerances.FP32
-        batch, folder = self._batch(1), self._actor.model.path
+        batch, folder = self._samples(1), self._actor.model.path
         exact, rounded = (self._reference(folder, dtype).log_probs(batch) for dtype in (torch.float32, torch.bfloat16))
         rounding = np.abs(np.concatenate(exact) - np.concatenate(rounded))
         # A token that is nearly tied between experts may go to either, and then its log-prob can change by any amount.
@@ -100,33 +101,38 @@ class Checks:
         lora = self._actor.config.lora
         return adapter_gradient(gradient, state.weights, architecture, lora) if lora else gradient
 
-    def _first_update(self, reference: ReferenceModel) -> tuple[Sequence[Trajectory], Objective]:
+    def _first_update(self, reference: ReferenceModel) -> tuple[Sequence[Sample], Objective]:
         """At step 1 the KL's reference equals the actor, and a new critic gives every token a value of zero."""
-        recipe, batch = self._job.recipe, self._batch(1)
+        recipe, samples = self._job.recipe, self._samples(1)
         if isinstance(self._job, SupervisedJob):
-            return with_equal_token_weights(batch), LikelihoodObjective()
+            return with_token_mean(samples), LikelihoodObjective()
 
         def annotated(trajectory: Trajectory, log_probs: Floats) -> Trajectory:
             values = np.zeros_like(log_probs) if recipe.critic else None
             return trajectory.with_fields(old_log_probs=log_probs, reference_log_probs=log_probs, values=values)
 
         algorithm = Algorithm(recipe.algorithm, recipe.rollout.max_response_tokens)
-        batch = list(map(annotated, batch, reference.log_probs(batch)))
+        batch = list(map(annotated, self._rollouts(1), reference.log_probs(samples)))
         return algorithm.weighted(algorithm.with_advantages(batch), 1)[0], algorithm.objective
 
     def _reference(self, folder: Path, dtype: torch.dtype) -> ReferenceModel:
         return ReferenceModel(folder, dtype, self._actor.sampling.temperature)
 
-    def _batch(self, step: int) -> list[Trajectory]:
+    def _samples(self, step: int) -> list[Sample]:
         if isinstance(self._job, SupervisedJob):
-            return [trajectory for example in self._job.train for trajectory in example]
+            return [sample for example in self._job.train for sample in example]
+        return list(map(Sample.of, self._rollouts(step)))
+
+    def _rollouts(self, step: int) -> list[Trajectory]:
         return load_rollouts(find_rollouts(self._folder)[step])
 
     def _metrics(self, step: int) -> dict[str, float]:
         return next(row for row, _ in metric_lines(self._folder) if row.get("step") == step)
 
     def _state(self, spec: LearnerSpec, step: int) -> TrainingState:
-        return TrainingState.read(CheckpointFolder(self._folder / "checkpoints").steps()[step] / spec.role, spec.saved)
+        return TrainingState.read(
+            CheckpointFolder(self._folder / "checkpoints").steps()[step] / spec.role.name, spec.saved
+        )
 
 
 def _change(before: TrainingState, after: TrainingState) -> Tensors:

@@ -13,6 +13,7 @@ from megarl.cluster.devices import tune_this_process
 from megarl.config.checks import Command
 from megarl.config.loading import load_recipe
 from megarl.config.placement import parallel_of, place, place_actor
+from megarl.config.roles import JUDGE
 from megarl.config.schema import Recipe
 from megarl.doctor.checks import Checks
 from megarl.doctor.findings import Finding
@@ -150,10 +151,10 @@ def _describe_layout(job: Job | SupervisedJob) -> str:
     placement = place(recipe) if isinstance(job, Job) else place_actor(recipe)
     parts = [f"{recipe.cluster.devices} x {job.actor.device} on {recipe.cluster.nodes} node(s)"]
     for spec in (job.actor, *(job.others if isinstance(job, Job) else ())):
-        if spec.role != "judge":
-            parallel, pool = parallel_of(recipe, spec.role), placement.of(spec.role)
+        if spec.role is not JUDGE:
+            parallel, pool = parallel_of(recipe, spec.role.name), placement.of(spec.role.name)
             sizes = parallel.model_dump(exclude_defaults=True) | {"dp": len(pool) // parallel.copy_size}
-            parts.append(f"{spec.role}: {spec.config.backend} {_spelt(sizes)}")
+            parts.append(f"{spec.role.name}: {spec.config.backend} {_spelt(sizes)}")
     if isinstance(job, Job):
         sizes = {name: size for name, size in recipe.rollout.parallel._asdict().items() if name == "tp" or size > 1}
         sizes["replicas"] = len(placement.of("rollout")) // recipe.rollout.tp

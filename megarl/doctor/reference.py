@@ -13,7 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from megarl.algorithms.objectives import Objective
 from megarl.config.schema import LoraConfig
 from megarl.models.architecture import Architecture
-from megarl.trajectory import Floats, Trajectory
+from megarl.sample import Sample
+from megarl.trajectory import Floats
 from megarl.weights.adapters import adapted_tensors, factor_names
 
 Tensors = dict[str, Tensor]
@@ -27,11 +28,11 @@ class ReferenceModel:
         )
 
     @torch.no_grad()
-    def log_probs(self, batch: Sequence[Trajectory]) -> list[Floats]:
-        """Of each trajectory's sampled tokens."""
-        return [self._outputs(trajectory)[0].numpy() for trajectory in batch]
+    def log_probs(self, batch: Sequence[Sample]) -> list[Floats]:
+        """Return the log-probs of each sample's trained tokens."""
+        return [self._outputs(sample)[0].numpy() for sample in batch]
 
-    def gradient(self, update: Sequence[Trajectory], objective: Objective, architecture: Architecture) -> Tensors:
+    def gradient(self, update: Sequence[Sample], objective: Objective, architecture: Architecture) -> Tensors:
         """Of the weighted loss, in fp32, by the names and in the shapes of `architecture.tensors`."""
         parameters = dict(self._model.named_parameters())
         sums = {name: torch.zeros(parameter.shape) for name, parameter in parameters.items()}
@@ -45,20 +46,22 @@ class ReferenceModel:
             name: named[name].reshape(shape) for name, shape in architecture.tensors().items() if name not in constants
         }
 
-    def _losses(self, update: Sequence[Trajectory], objective: Objective) -> Iterator[Tensor]:
-        for trajectory in update:
-            count, fields = trajectory.sampled_count, {}
-            for name in objective.fields:
-                values = getattr(trajectory, name)
-                fields[name] = torch.tensor(np.full(count, np.nan, np.float32) if values is None else values)
-            terms = objective(self._outputs(trajectory), fields, torch.zeros(count, dtype=torch.long))
-            yield terms.loss.sum() * trajectory.token_weight
+    def _losses(self, update: Sequence[Sample], objective: Objective) -> Iterator[Tensor]:
+        for sample in update:
+            assert sample.weight is not None
+            count = sample.trained_tokens
+            columns = {
+                name: torch.tensor(np.full(count, sample.columns.get(name, np.nan), np.float32))
+                for name in objective.columns
+            }
+            terms = objective(self._outputs(sample), columns, torch.zeros(count, dtype=torch.long))
+            yield terms.loss.sum() * sample.weight
 
-    def _outputs(self, trajectory: Trajectory) -> tuple[Tensor, Tensor]:
-        """The log-prob of each sampled token, and the entropy before it."""
-        prompt, response = (torch.tensor(part).long() for part in (trajectory.prompt.tokens, trajectory.response))
+    def _outputs(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """Return the log-prob of each trained token, and the entropy of the distribution that it was drawn from."""
+        prompt, response = (torch.tensor(part).long() for part in (sample.prompt, sample.response))
         logits = self._model(torch.cat([prompt, response])[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
-        table, sampled = (logits.float() / self._temperature).log_softmax(-1), torch.tensor(trajectory.sampled)
+        table, sampled = (logits.float() / self._temperature).log_softmax(-1), torch.tensor(sample.mask)
         return table.gather(1, response[:, None])[sampled, 0], -(table.exp() * table).sum(-1)[sampled]
 
 

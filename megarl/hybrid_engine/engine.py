@@ -17,7 +17,7 @@ from megarl.learners.learner import Learner, OffloadPart
 from megarl.rollout.engine import Engine
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.router import EnginesLostError
-from megarl.trajectory import Prompt, as_if_sampled
+from megarl.sample import Sample
 
 _NOT_SERVING = "no engine replica is running; publish the weights first"
 
@@ -30,7 +30,7 @@ class HybridOptions:
 
 
 @contextlib.asynccontextmanager
-async def turn(role: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
+async def swapped_in(role: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
     """Puts these parts of any model but the actor on the devices. Any engine there must have made room."""
     await _restore(role, *parts)
     yield
@@ -90,19 +90,18 @@ class HybridEngine:
 
     @contextlib.asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
-        """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
+        """Give the trainer the devices. The block should end with `publish`, without which the engines stay asleep."""
         async with self._actors_pool:
             self._serving = False
             if not self.options.split:
                 await self._replicas.call(Engine.sleep)
             await _restore(self.actor, "weights", "optimizer")
             yield
-            await self.publish()
 
     @contextlib.asynccontextmanager
     async def swap_in(self, role: LearnerGroup) -> AsyncIterator[None]:
         """A frozen model's turn."""
-        async with self._room_for(role), turn(role, "weights"):
+        async with self._room_for(role), swapped_in(role, "weights"):
             yield
 
     @contextlib.asynccontextmanager
@@ -138,14 +137,9 @@ class HybridEngine:
     async def probe_gap(self) -> float:
         """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
         assert self.probe is not None
-        prompt, tokens = (
-            Prompt(self.probe.prompt),
-            [np.array(completion.tokens, np.int32) for completion in self._probed],
-        )
-        found = await self.actor.outputs([as_if_sampled(prompt, own, sample=i) for i, own in enumerate(tokens)])
-        return float(
-            np.max([np.abs(own - said.log_probs).mean() for own, said in zip(found, self._probed, strict=True)])
-        )
+        log_probs = await self.actor.outputs([Sample(self.probe.prompt, answer.tokens) for answer in self._probed])
+        gaps = [np.abs(ours - answer.log_probs).mean() for ours, answer in zip(log_probs, self._probed, strict=True)]
+        return float(np.max(gaps))
 
     async def reclaim(self, *parts: OffloadPart) -> None:
         """Put the engines to sleep, abandoning what they generate, and these parts of the actor back on the devices.

@@ -11,6 +11,7 @@ from megarl.cluster.rendezvous import new_ports, new_rendezvous
 from megarl.cluster.replaceable import Replaceable
 from megarl.cluster.workers import Cluster, Process, Worker, WorkerGroup, new_path, together
 from megarl.config.placement import Placement
+from megarl.config.roles import JUDGE, Role
 from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, offload_all
 from megarl.hybrid_engine.replicas import Replicas
 from megarl.hybrid_engine.sender import Sender, SenderSpec
@@ -24,12 +25,12 @@ from megarl.weights.sync.spec import SyncSpec
 
 
 @dataclass(frozen=True)
-class Parts:
+class Workers:
     actor: LearnerGroup
-    others: dict[str, LearnerGroup]  # by role
+    others: dict[Role, LearnerGroup]
     router: Router
     hybrid_engine: HybridEngine
-    judge: "Parts | None" = None  # a served judge: its frozen learner, which only holds its weights, and its engines
+    judge: "Workers | None" = None  # a served judge: its frozen learner, which only holds its weights, and its engines
 
     async def aclose(self) -> None:
         """Call before the cluster is closed."""
@@ -40,22 +41,24 @@ class Parts:
 
 async def start_learners(
     cluster: Cluster, placement: Placement, actor: LearnerSpec, others: Sequence[LearnerSpec] = ()
-) -> tuple[LearnerGroup, dict[str, LearnerGroup]]:
+) -> tuple[LearnerGroup, dict[Role, LearnerGroup]]:
     """The actor, which then holds its devices, and the other models by role. Pools start at the same time."""
-    started: dict[str, LearnerGroup] = {}
+    started: dict[Role, LearnerGroup] = {}
 
     async def start_pool(pool: range) -> None:
         world = await _start_world(cluster, pool, actor.device)
-        for spec in (spec for spec in (*others, actor) if placement.of(spec.role) == pool):
+        for spec in (spec for spec in (*others, actor) if placement.of(spec.role.name) == pool):
             started[spec.role] = await LearnerGroup.start(spec, world)
             if spec is not actor:
                 await offload_all(started[spec.role])
 
-    await together(start_pool(pool) for pool in dict.fromkeys(placement.of(spec.role) for spec in (actor, *others)))
+    await together(
+        start_pool(pool) for pool in dict.fromkeys(placement.of(spec.role.name) for spec in (actor, *others))
+    )
     return started.pop(actor.role), started
 
 
-async def start_parts(
+async def start_workers(
     cluster: Cluster,
     placement: Placement,
     learner: LearnerSpec,
@@ -64,16 +67,16 @@ async def start_parts(
     others: Sequence[LearnerSpec] = (),
     judge: EngineSpec | None = None,
     notice: Callable[[str], None] = print,
-) -> Parts:
+) -> Workers:
     """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`.
 
     `notice` is told of each replica that is lost or replaced.
     """
-    supply = _Supply("engine", cluster, placement, learner, engine, bucket_mib, notice)
+    supply = _EngineSet("engine", cluster, placement, learner, engine, bucket_mib, notice)
     if judge is not None:
         beside_actor = replace(placement, pools={"actor": placement.of("actor")})
-        holder = next(spec for spec in others if spec.role == "judge")
-        judging = _Supply("judge", cluster, beside_actor, holder, judge, bucket_mib, notice)
+        holder = next(spec for spec in others if spec.role is JUDGE)
+        judging = _EngineSet("judge", cluster, beside_actor, holder, judge, bucket_mib, notice)
         await judging.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
@@ -82,11 +85,11 @@ async def start_parts(
         await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
         actor, offloaded = await start_learners(cluster, placement, learner, others)
     parts = replace(await supply.connect(actor), others=offloaded)
-    return parts if judge is None else replace(parts, judge=await judging.connect(offloaded["judge"]))
+    return parts if judge is None else replace(parts, judge=await judging.connect(offloaded[JUDGE]))
 
 
 @dataclass
-class _Supply:
+class _EngineSet:
     """One model's engines, and how its learner feeds them."""
 
     _role: str
@@ -113,7 +116,7 @@ class _Supply:
     async def start_engines(self) -> None:
         await together(place.start() for place in self._places)
 
-    async def connect(self, source: LearnerGroup) -> Parts:
+    async def connect(self, source: LearnerGroup) -> Workers:
         split, embedded, sync_spec = self._placement.split, self._backend.embedded, self._sync_spec
         processes = [self._cluster.processes[device] for device in sync_spec.members]
         receivers, url = [], None
@@ -130,7 +133,7 @@ class _Supply:
         replicas = Replicas(self._places, embedded, not split, self._notice)
         await together(self._link(number, engine) for number, engine in enumerate(replicas.members.workers))
         options = HybridOptions(rounds, sync_spec.minimum_bytes(), split)
-        return Parts(source, {}, replicas.router, HybridEngine(source, senders, replicas, options))
+        return Workers(source, {}, replicas.router, HybridEngine(source, senders, replicas, options))
 
     def _name(self, number: int) -> str:
         return f"{self._role} replica {number}"

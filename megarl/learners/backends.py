@@ -1,5 +1,6 @@
 """The back ends by name. Neither library is imported until it is used."""
 
+from megarl.config.roles import ACTOR
 from megarl.errors import InputError
 from megarl.learners import megatron
 from megarl.learners.learner import Learner, LearnerSpec
@@ -9,7 +10,7 @@ from megarl.learners.world import World
 def check_spec(spec: LearnerSpec) -> None:
     """Raises InputError for what only the model's folder or the library can tell."""
     lora = spec.config.lora
-    if spec.role == "actor" and spec.model.adapter and lora and lora.export == "adapter":
+    if spec.role is ACTOR and spec.model.adapter and lora and lora.export == "adapter":
         raise InputError(
             "actor.lora.export=adapter needs a whole model as its base, and model.path is itself an adapter; "
             "set actor.lora.export=merged"

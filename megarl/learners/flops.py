@@ -20,12 +20,12 @@ def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weigh
     for micro_batch in micro_batches:
         attended = 0
         for family in by_prompt(micro_batch):
-            prompt = len(family[0].prompt.tokens)
+            prompt = len(family[0].prompt)
             attended += prompt * (prompt + 1) // 2
             attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
         products += model.products_per_token() * count_rows(micro_batch)
         attention += per_pair * attended
-        products += head_rows * model.hidden * sum(trajectory.sampled_count for trajectory in micro_batch)
+        products += head_rows * model.hidden * sum(sample.trained_tokens for sample in micro_batch)
     return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
 
 

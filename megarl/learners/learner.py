@@ -1,6 +1,5 @@
 """One rank of a model in training. A back end supplies the passes; packing, loss and weighting are all here."""
 
-import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -13,26 +12,28 @@ from torch import Tensor
 
 from megarl.algorithms.objectives import Objective
 from megarl.cluster.devices import DeviceKind, give_back_free_memory
+from megarl.cluster.tracebacks import traceback_text
 from megarl.cluster.transfers import to_device
 from megarl.config.fields import Offloaded
+from megarl.config.roles import ACTOR, Role
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
 from megarl.learners.flops import peak_flops
 from megarl.learners.lora import Adapter
+from megarl.learners.metrics import LossMeter, LossTotals, StepReport
 from megarl.learners.offload import Offloader
 from megarl.learners.optimizer import Optimizer, ParameterShards
-from megarl.learners.tally import Tally, Totals
 from megarl.models.architecture import Architecture
-from megarl.trajectory import Floats, Sampling, Trajectory
+from megarl.sample import Sample
+from megarl.trajectory import Floats, Sampling
 from megarl.weights.adapters import adapter_of
 from megarl.weights.files.folder import ModelFolder
 from megarl.weights.files.loading import loader
 from megarl.weights.layout import Box, slices
 from megarl.weights.sync.buckets import Read, in_words
 
-Outputs = dict[tuple[int, int, int], Floats]
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
 # Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
 PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
@@ -40,12 +41,14 @@ PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
 
 @dataclass(frozen=True)
 class LearnerSpec:
+    """All that a rank needs to build its part of one model."""
+
     model: ModelFolder
     config: LearnerConfig
     dtype: str
     device: DeviceKind
     sampling: Sampling
-    role: Literal["actor", "critic", "reference", "reward", "judge"] = "actor"
+    role: Role = ACTOR
     frozen: bool = False  # it has no gradients or optimizer
     alone: bool = False  # no other model or engine needs its place on the devices
     resuming: bool = False  # a checkpoint will fill what is trained, so the model's weights may go unread
@@ -53,11 +56,13 @@ class LearnerSpec:
 
     @property
     def architecture(self) -> Architecture:
-        return self.model.architecture.with_scalar_head() if self.role == "critic" else self.model.architecture
+        """The stored model's architecture, with a new value head if the role trains one."""
+        stored = self.model.architecture
+        return stored.with_scalar_head() if self.role.trained and self.role.head == "scalar" else stored
 
     @property
     def trains_weights(self) -> bool:
-        """The model's own, and not an adapter's."""
+        """Whether the model's own weights are trained, which they are not if it is frozen or has a LoRA adapter."""
         return not self.frozen and self.config.lora is None
 
     @property
@@ -71,32 +76,43 @@ class LearnerSpec:
         return self.config.longest_sequence(self.architecture.context)
 
     @property
+    def wave(self) -> int:
+        """The number of micro-batches in a pass must be a multiple of this, as an interleaved pipeline demands."""
+        parallel = self.config.parallel
+        return parallel.pp if parallel.vpp > 1 else 1
+
+    @property
     def offloaded(self) -> frozenset[Offloaded]:
+        """What leaves the devices while another model or an engine uses them."""
         return self.config.offloaded(self.device, self.alone)
 
 
 class Learner(ABC):
+    """One rank's part of a model. All ranks of the model get each call together."""
+
     parameter_shards: ParameterShards  # of the model's own weights
     optimizer: Optimizer  # unless it is frozen
     adapter: Adapter | None = None
 
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
-        self._stepped = False  # the latest update got as far as changing the weights
+        self._stepped = False  # the latest `optim_step` got as far as changing the weights
+        self._gradient_state: Literal["none", "local", "reduced"] = "none"
         self._offloaders: dict[OffloadPart, Offloader] = {
             "weights": Offloader(not spec.trains_weights),
             "optimizer": Offloader(),
         }
+        self._offloaded_gradient = Offloader()
 
     def packs_sequences(self) -> bool:
-        """If not, a micro-batch must hold one trajectory."""
+        """Whether a micro-batch may hold several samples."""
         return True
 
     def peak_flops(self) -> float:
         return peak_flops(self.device, getattr(torch, self.spec.dtype))
 
     def reader(self) -> Read:
-        """Of the weights that engines and exports get: with any adapter merged in, and constants as their bits."""
+        """Return a function that reads the weights as engines and exports get them, with any adapter merged in."""
         layout, parameters, _, constants = self.parameter_shards
         pieces, dtype = layout.by_parameter() if self.adapter else {}, getattr(torch, self.spec.dtype)
 
@@ -108,8 +124,8 @@ class Learner(ABC):
 
         return read
 
-    def base_outputs(self, micro_batches: Sequence[MicroBatch]) -> Outputs:
-        """`outputs` without the adapter."""
+    def base_outputs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        """Return `outputs` with the LoRA adapter switched off."""
         assert self.adapter is not None
         self.adapter.enabled = False
         try:
@@ -117,77 +133,120 @@ class Learner(ABC):
         finally:
             self.adapter.enabled = True
 
-    def outputs(self, micro_batches: Sequence[MicroBatch]) -> Outputs:
-        """Log-probs or values at sampled tokens, by group, sample and segment. Empty before the last stage."""
+    def outputs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        """Return each sample's log-probs or values at its trained tokens, in the order given.
+
+        Ranks before the last pipeline stage return an empty list.
+        """
         self._check_present("weights")
-        order: list[Trajectory] = []
+        packed_order: list[Sample] = []
         kept = [torch.empty(0, device=self.device)]
 
         def keep(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
-            order.extend(packed.trajectories)
+            packed_order.extend(packed.samples)
             kept.append(outputs[0])
             return outputs[0].new_zeros(())
 
         with torch.no_grad():
             self._run(self._pack(micro_batches), keep, backward=False)
-        parts = np.split(torch.cat(kept).cpu().numpy(), np.cumsum([t.sampled_count for t in order], dtype=int))
-        return {(t.group, t.sample, t.segment): part for t, part in zip(order, parts, strict=False)}
+        ends = np.cumsum([sample.trained_tokens for sample in packed_order], dtype=int)
+        by_sample = dict(zip(packed_order, np.split(torch.cat(kept).cpu().numpy(), ends), strict=False))
+        return [by_sample[sample] for micro_batch in micro_batches for sample in micro_batch] if by_sample else []
 
-    def update(self, micro_batches: Sequence[MicroBatch], objective: Objective, lr: float) -> Totals:
-        """One optimizer update from the sum of all ranks' weighted losses."""
-        self._stepped = False
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], objective: Objective, last: bool) -> LossTotals:
+        """Add the gradient of these samples' weighted losses to the gradient since the last `optim_step`.
+
+        If this is the `last` call before that step, gradients are summed over ranks during its backward pass.
+        """
         self._check_present("weights", "optimizer")
-        tally = Tally()
+        if self._gradient_state == "reduced":
+            raise RunError("the gradient is already summed over ranks, so an optimizer step must come first")
+        if self._gradient_state == "none":
+            self._zero_grad()
+        self._gradient_state, meter = "local", LossMeter()
 
         def loss(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
-            weights, *columns = to_device(_token_fields(packed, ["token_weight", *objective.fields]), self.device)
-            lengths = [trajectory.sampled_count for trajectory in packed.trajectories]
+            weights, *columns = to_device(_weights_and_columns(packed, objective.columns), self.device)
+            lengths = [sample.trained_tokens for sample in packed.samples]
             sequence = to_device(np.repeat(np.arange(len(lengths)), lengths), self.device)
-            terms = objective(outputs, dict(zip(objective.fields, columns, strict=True)), sequence)
-            tally.add(terms, weights)
+            try:
+                terms = objective(outputs, dict(zip(objective.columns, columns, strict=True)), sequence)
+            except Exception as error:  # raising here would leave the other ranks waiting in a collective
+                meter.failure = meter.failure or traceback_text(error)
+                return zero_loss(packed, outputs)
+            meter.add(terms, weights)
             return torch.sum(terms.loss * weights)
 
-        with self.adapter.summing_gradients() if self.adapter else contextlib.nullcontext():
-            overall = self._run(self._pack(micro_batches), loss, backward=True)
-        grad_norm = self.optimizer.grad_norm()
+        self._run(self._pack(micro_batches), loss, backward=True, reduce=last)
+        if last:
+            self._finish_reduction()
+        return meter.totals()
+
+    def optim_step(self, lr: float, scale: float) -> StepReport:
+        """Multiply the gradient by `scale`, clip it, and update the weights. A non-finite gradient is skipped."""
+        self._stepped = False
+        self._check_present("weights", "optimizer")
+        if self._gradient_state == "none":
+            raise RunError("there is no gradient to step with")
+        self._reduce_if_local()
+        self._gradient_state = "none"
+        grad_norm = self.optimizer.grad_norm() * scale
         if math.isfinite(grad_norm):
             limit = self.spec.config.optimizer.max_grad_norm or math.inf
             self._stepped = True
-            self.optimizer.step(lr, min(limit / (grad_norm + 1e-6), 1.0))
-        return tally.totals(grad_norm, overall)
+            self.optimizer.step(lr, scale * min(limit / (grad_norm + 1e-6), 1.0))
+        return StepReport(grad_norm, self._model_metrics(scale))
+
+    def discard_gradient(self) -> None:
+        self._reduce_if_local()  # FSDP2 keeps a gradient out of reach until it has been reduced
+        self._gradient_state = "none"
 
     def last_update_stepped(self) -> bool:
-        """False if the latest update was skipped, or failed before the optimizer's step."""
+        """Return False if the latest `optim_step` was skipped, or failed before it could change a weight."""
         return self._stepped
 
     def offload(self, part: OffloadPart) -> None:
-        """As much of it as the recipe offloads. Gradients are dropped, since each update begins by zeroing them."""
+        """Move as much of `part` to the host as the recipe offloads.
 
-        def leaving(kind: Offloaded) -> Iterable[Tensor]:
-            if kind not in self.spec.offloaded or (self.spec.frozen and kind != "weights"):
-                return ()
-            if kind == "weights":
-                return self.parameter_shards.parameters.values()
-            return self.optimizer.on_device if kind == "optimizer" else self.optimizer.gradients()
-
+        Gradient buffers are freed without a copy, unless they hold a gradient that awaits its `optim_step`.
+        """
         if part == "weights":
             self.require()
-        self._offloaders[part].offload(leaving(part), leaving("gradients") if part == "optimizer" else ())
+            self._offloaders[part].offload(self._offloadable("weights"))
+        elif self._gradient_state == "none":
+            self._offloaders[part].offload(self._offloadable("optimizer"), discard=self._offloadable("gradients"))
+        else:
+            self._offloaders[part].offload(self._offloadable("optimizer"))
+            self._offloaded_gradient.offload(self._offloadable("gradients"))
         give_back_free_memory(self.device.type)
 
     def restore(self, part: OffloadPart) -> None:
+        """Bring `part` back to the device."""
         self._offloaders[part].restore()
+        if part == "optimizer":
+            self._offloaded_gradient.restore()
+            self._offloaded_gradient = Offloader()  # frees the host copy, which few steps need
 
     def require(self, *parts: OffloadPart) -> None:
-        """Before anything but a pass touches these parts."""
+        """Check that these parts are on the device, and wait for updated weights that are still being gathered.
+
+        Call this before anything other than a forward or backward pass touches the weights or the optimizer.
+        """
         self._check_present(*parts)
         if not self.spec.frozen:
-            self.optimizer.settle()
+            self.optimizer.wait_for_weights()
+
+    def _offloadable(self, kind: Offloaded) -> Iterable[Tensor]:
+        if kind not in self.spec.offloaded or (self.spec.frozen and kind != "weights"):
+            return ()
+        if kind == "weights":
+            return self.parameter_shards.parameters.values()
+        return self.optimizer.on_device if kind == "optimizer" else self.optimizer.gradients()
 
     def _check_present(self, *parts: OffloadPart) -> None:
-        """Reading freed storage would crash the process, with no message."""
+        """Raise RunError if a part is offloaded. Reading its freed storage would crash the process with no message."""
         for part in parts:
-            if self._offloaders[part].away:
+            if self._offloaders[part].away or (part == "optimizer" and self._offloaded_gradient.away):
                 raise RunError(f"the learner's {part} must be restored from the host first")
 
     def _pack(self, micro_batches: Sequence[MicroBatch]) -> list[Pack]:
@@ -197,17 +256,55 @@ class Learner(ABC):
         if not (self.spec.resuming and self.spec.trains_weights):
             loader(self.spec.model)(parameter_shards.layout, parameter_shards.parameters)
 
+    def _reduce_if_local(self) -> None:
+        """Sum the gradient over ranks, if no `forward_backward` call was marked as the last.
+
+        Both back ends start their reductions from hooks in a backward pass, so this runs one on an empty micro-batch.
+        """
+        if self._gradient_state == "local":
+            if self.spec.trains_weights and self._defers_reduction():
+                self._run(self._pack([[]] * self.spec.wave), zero_loss, backward=True, reduce=True)
+            self._finish_reduction()
+
+    def _finish_reduction(self) -> None:
+        if self.adapter:
+            self.adapter.reduce_gradient()
+        self._gradient_state = "reduced"
+
+    def _zero_grad(self) -> None:
+        if self.adapter:
+            self.adapter.zero_grad()
+
+    def _defers_reduction(self) -> bool:
+        """Whether a backward pass with `reduce=False` leaves any summing over ranks undone."""
+        return True
+
+    def _model_metrics(self, scale: float) -> dict[str, float]:
+        """Return what the model's layers measured since `_zero_grad`. Losses are multiplied by `scale`."""
+        return {}
+
     @abstractmethod
-    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
-        """With `backward`, leaves the gradient of the losses summed over all packs and ranks. Returns metrics."""
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool, reduce: bool = False) -> None:
+        """Pass each pack through the model and `loss`.
+
+        `backward` adds the losses' gradient to the rank's own, and `reduce` then sums that over the ranks.
+        """
 
 
-def _token_fields(packed: Pack, names: Sequence[str]) -> Floats:
-    """These attributes of the pack's trajectories, [names, sampled]. One that is not set is NaN."""
-    fields = np.empty((len(names), len(packed.labels)), np.float32)
+def zero_loss(_: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
+    """A loss whose backward pass reaches every layer, and adds nothing to the gradient."""
+    return outputs[0][:0].sum()
+
+
+def _weights_and_columns(packed: Pack, names: Sequence[str]) -> Floats:
+    """Return each trained token's weight and these columns, [1 + names, trained]. A missing column is NaN."""
+    table = np.empty((1 + len(names), len(packed.labels)), np.float32)
     start = 0
-    for trajectory in packed.trajectories:
-        for row, name in zip(fields[:, start : start + trajectory.sampled_count], names, strict=True):
-            row[:] = np.nan if (value := getattr(trajectory, name)) is None else value
-        start += trajectory.sampled_count
-    return fields
+    for sample in packed.samples:
+        assert sample.weight is not None
+        rows = table[:, start : start + sample.trained_tokens]
+        rows[0] = sample.weight
+        for row, name in zip(rows[1:], names, strict=True):
+            row[:] = sample.columns.get(name, np.nan)
+        start += rows.shape[1]
+    return table

@@ -1,9 +1,8 @@
 """LoRA for any back end. A linear layer's layout says which rows and columns of which adapters apply to it."""
 
-import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -53,10 +52,11 @@ class Adapter:
             if tensors := [tensor for tensor in wholes[name].by_tensor if tensor in adapted]:
                 self.terms[name] = LowRank(self, tensors, own.pieces, base.shapes[name])
 
-    @contextlib.contextmanager
-    def summing_gradients(self) -> Iterator[None]:
+    def zero_grad(self) -> None:
         self._gradient.zero_()
-        yield
+
+    def reduce_gradient(self) -> None:
+        """Sum the adapter's gradient over the ranks of the pipeline stage."""
         dist.all_reduce(self._gradient, group=self._stage)
 
     def factors(self, tensor: str) -> tuple[Tensor, Tensor]:

@@ -54,7 +54,7 @@ class Optimizer(ABC):
     def step(self, lr: float, grad_scale: float) -> None:
         """The new weights may still be on their way from other ranks. A pass waits for them by itself."""
 
-    def settle(self) -> None:  # noqa: B027
+    def wait_for_weights(self) -> None:  # noqa: B027
         """After this the weights may be read, written or freed."""
 
 
@@ -105,7 +105,7 @@ class LocalAdam(Optimizer):
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: float) -> None:
-        if grad_scale < 1 and (gradients := self.gradients()):
+        if grad_scale != 1 and (gradients := self.gradients()):
             torch._foreach_mul_(gradients, grad_scale)
         for matrices, decay in ((True, self._config.weight_decay), (False, 0.0)):
             parts = [

@@ -6,7 +6,8 @@ import numpy as np
 
 from megarl.data.tokenizer import Tokenizer
 from megarl.learners.group import LearnerGroup
-from megarl.trajectory import Prompt, Trajectory, as_if_sampled, before_answer
+from megarl.sample import Sample
+from megarl.trajectory import Trajectory, before_answer
 from megarl.weights.files.folder import read_json
 
 _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this token: the text's last
@@ -18,17 +19,21 @@ class RewardModel:
         self._padding = read_json(learner.spec.model.path / "config.json").get("pad_token_id")
 
     async def scores(self, batch: Sequence[Trajectory]) -> list[float | None]:
-        """Each last turn is read with its prompt, in the reward model's own template. None: too long, or not finite."""
-        inputs = list(map(self._input, batch))
-        fitting = [item for item in inputs if len(item.prompt.tokens) <= self.learner.spec.max_tokens]
-        found = {item: float(own[0]) for item, own in zip(fitting, await self.learner.outputs(fitting), strict=True)}
-        return [found[item] if np.isfinite(found.get(item, np.nan)) else None for item in inputs]
+        """Score each trajectory's last turn with its prompt, in the reward model's own chat template.
 
-    def _input(self, trajectory: Trajectory) -> Trajectory:
+        A score is None if the text is too long for the model, or the model's output is not finite.
+        """
+        inputs = list(map(self._input, batch))
+        fitting = [sample for sample in inputs if len(sample.prompt) <= self.learner.spec.max_tokens]
+        outputs = await self.learner.outputs(fitting)
+        scores = {sample: float(values[0]) for sample, values in zip(fitting, outputs, strict=True)}
+        return [scores[sample] if np.isfinite(scores.get(sample, np.nan)) else None for sample in inputs]
+
+    def _input(self, trajectory: Trajectory) -> Sample:
         asked = before_answer(trajectory.prompt.messages)
         messages = [*asked, {"role": "assistant", "content": trajectory.last_words}]
         text = self._tokenizer.render("reward.model", messages, for_generation=False)
         tokens, _ = self._tokenizer.encode_with_offsets("reward.model", text)
         # transformers scores the last token that is not padding, and an end token often doubles as that.
         tokens = tokens[: int(np.flatnonzero(tokens != self._padding).max(initial=0)) + 1]
-        return as_if_sampled(Prompt(tokens), _NEXT, group=trajectory.group, sample=trajectory.sample)
+        return Sample(tokens, _NEXT)

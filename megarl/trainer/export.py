@@ -68,18 +68,19 @@ def _as_stored(spec: LearnerSpec, tensors: dict[str, torch.Tensor]) -> dict[str,
 
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
-    """The folder appears only when it is whole."""
+    """Write the actor as a Hugging Face folder, which appears only when it is whole."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
-        await _fill(partial, actor, cluster, file_bytes)
+        await write_actor(actor, cluster, partial, file_bytes)
         publish_folder(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-async def _fill(partial: Path, actor: LearnerGroup, cluster: ClusterConfig, file_bytes: int) -> None:
+async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path, file_bytes: int = FILE_BYTES) -> None:
+    """Fill the existing folder `partial` with the actor's weights or LoRA adapter, its settings and its tokenizer."""
     spec, lora, itemsize = actor.spec, actor.spec.config.lora, getattr(torch, actor.spec.dtype).itemsize
     model = spec.architecture.in_words(itemsize)
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())

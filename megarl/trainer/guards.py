@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
+from megarl.config.roles import ROLES
 from megarl.config.schema import RunConfig
 from megarl.trainer.logs.metrics import Metrics
 
 
 def skipped_in_a_row(before: Mapping[str, int], metrics: Metrics) -> dict[str, int]:
     """By role, how many steps up to this one have skipped an update for its non-finite gradient."""
-    return {role: before.get(role, 0) + 1 for role in ("actor", "critic") if metrics.get(f"{role}/skipped_updates")}
+    trained = (role.name for role in ROLES if role.trained)
+    return {role: before.get(role, 0) + 1 for role in trained if metrics.get(f"{role}/skipped_updates")}
 
 
 def reason_to_halt(skipped: Mapping[str, int], metrics: Metrics, run: RunConfig) -> str | None:

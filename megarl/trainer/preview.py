@@ -16,9 +16,10 @@ from megarl.data.reading import Reading, unused_columns
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.rewards.result import Score
+from megarl.sample import Sample
 from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
-from megarl.trajectory import Prompt, Trajectory, prefill_of
+from megarl.trajectory import Prompt, prefill_of
 from megarl.weights.files.folder import fetch_settings, find_architecture
 
 ROWS_READ = 5000  # of each entry of `data.train` and `data.val`, unless all are asked for
@@ -88,16 +89,16 @@ class _Preview:
         sequences = list(map(self._spans, example))
         return {
             "prompt": sequences[0][0]["text"],
-            "prompt_tokens": len(example[0].prompt.tokens),
+            "prompt_tokens": len(example[0].prompt),
             "ground_truth": None,
             "trained": [span["text"] for spans in sequences for span in spans if span["trained"]],
             "sequences": sequences,
         }
 
-    def _spans(self, trajectory: Trajectory) -> list[Report]:
+    def _spans(self, sample: Sample) -> list[Report]:
         """The sequence's text, cut wherever training starts or stops. The first span is never trained."""
-        tokens = np.append(trajectory.prompt.tokens, trajectory.response)
-        ends = len(trajectory.prompt.tokens) + np.flatnonzero(np.diff(trajectory.sampled, prepend=False))
+        tokens = np.append(sample.prompt, sample.response)
+        ends = len(sample.prompt) + np.flatnonzero(np.diff(sample.mask, prepend=False))
         edges, spans = [0, 0, *ends, len(tokens)], []
         for number, (before, start, stop) in enumerate(zip(edges, edges[1:], edges[2:], strict=False)):
             # Each is decoded after the one before it, since a tokenizer may drop a space at the start of a text.

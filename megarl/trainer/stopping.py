@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import TypeVar
 
 import psutil
@@ -27,21 +27,23 @@ class Stop:
         self.reason: str | None = None
         self._deadline = math.inf  # by time.time
         self._reserve_s = 0.0
-        self._notify: Callable[[], object] = lambda: None
+        self._deferring = False
+        self._reschedule: Callable[[], object] = lambda: None  # on the event loop's thread
+        self._notify: Callable[[], object] = lambda: None  # from any thread
 
     def request(self, reason: str) -> None:
-        """May be called from a signal handler or another thread."""
+        """Ask the run to stop. It is safe to call from a signal handler or another thread."""
         self.reason = self.reason or reason
         self._notify()
 
     def limit_time(self, limit_s: float | None) -> None:
-        """Counted from `started`, or the start of this process. Slurm's end of the job applies too."""
+        """Stop ahead of a limit counted from `started` or this process's start, or ahead of the Slurm job's end."""
         start, slurm_end = self._started, os.environ.get("SLURM_JOB_END_TIME", "")
         end = min(start + (limit_s or math.inf), int(slurm_end) if slurm_end.isdigit() and int(slurm_end) else math.inf)
         self._deadline = end - min((end - start) / 20, _MAX_MARGIN_S)
 
     def reserve(self, seconds: float) -> None:
-        """How long stopping may take from now on."""
+        """Begin stopping this many seconds before the time limit, to finish a step and save it."""
         self._reserve_s = seconds
         self._notify()
 
@@ -51,7 +53,7 @@ class Stop:
 
     @property
     def out_of_time(self) -> bool:
-        """Once stopped: whether the limit was the cause. A scheduler's warning counts as the limit."""
+        """Whether the time limit caused the stop. A scheduler's warning signal shortly before the limit counts."""
         return self.reason is None or (self.reason == "SIGUSR1" and self._deadline - time.time() < _WARNING_S)
 
     def raise_if_due(self) -> None:
@@ -60,15 +62,16 @@ class Stop:
 
     @contextlib.asynccontextmanager
     async def scope(self) -> AsyncIterator[None]:
-        """Raises Stopped."""
+        """When a stop is due, cancel whatever the block awaits, and raise Stopped."""
         loop = asyncio.get_running_loop()
         timeout, inside = asyncio.timeout(None), True
 
         def reschedule() -> None:
-            if inside and not timeout.expired() and (left := self._seconds_left()) < math.inf:
-                timeout.reschedule(loop.time() + left)
+            if inside and not timeout.expired():
+                left = math.inf if self._deferring else self._seconds_left()
+                timeout.reschedule(None if left == math.inf else loop.time() + left)
 
-        self._notify = lambda: loop.call_soon_threadsafe(reschedule)
+        self._reschedule, self._notify = reschedule, lambda: loop.call_soon_threadsafe(reschedule)
         try:
             self.raise_if_due()
             async with timeout:
@@ -81,12 +84,25 @@ class Stop:
         finally:
             inside, self._notify = False, lambda: None
 
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Inside `scope`, mark work that must not be left half done. A stop takes effect before or after the block."""
+        self.raise_if_due()
+        self._deferring = True
+        self._reschedule()
+        try:
+            yield
+        finally:
+            self._deferring = False
+        self.raise_if_due()
+        self._reschedule()
+
     def _seconds_left(self) -> float:
         return 0 if self.reason else self._deadline - self._reserve_s - time.time()
 
 
 async def to_the_end(work: Awaitable[R]) -> R:
-    """For what must not be left half done. A cancellation takes effect after it."""
+    """Await work that must not be left half done. If the caller is cancelled, that takes effect after the work."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)

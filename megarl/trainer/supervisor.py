@@ -3,12 +3,11 @@
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from megarl.config.schema import Recipe
 from megarl.errors import DamagedError, InputError, RunError, Stopped, WorkerLostError
 from megarl.report.page import REPORT
 from megarl.trainer.checkpoints.changes import changes, check_resumable
@@ -17,34 +16,34 @@ from megarl.trainer.checkpoints.manifest import Experiment, RunState
 from megarl.trainer.checkpoints.saving import Checkpoints
 from megarl.trainer.logs.prometheus import Monitor
 from megarl.trainer.logs.run_folder import RunFolder
-from megarl.trainer.loop import Trainer
-from megarl.trainer.loops.interface import Course
+from megarl.trainer.preflight.job import SessionSpec
 from megarl.trainer.progress import Progress
+from megarl.trainer.run import Loop, Run
+from megarl.trainer.session import open_session
 from megarl.trainer.stopping import Stop
-
-# Starts the workers. Its argument says that a checkpoint will fill the trained models, so they need not read theirs.
-Start = Callable[[bool], contextlib.AbstractAsyncContextManager[Course]]
 
 
 @dataclass
 class Supervisor:
-    recipe: Recipe
+    """Opens a session, resumes from the newest usable checkpoint, and runs a loop; and again if a worker is lost."""
+
+    spec: SessionSpec
     experiment: Experiment
-    start: Start
+    loop: Loop
     folder: RunFolder
     progress: Progress
     stop: Stop
     _progressed: bool = False  # this command has saved a step
 
     async def run(self) -> None:
-        self.stop.limit_time(self.recipe.run.time_limit_s)
+        self.stop.limit_time(self.spec.recipe.run.time_limit_s)
         try:
             await self._with_restarts()
         except Stopped as stop:
             raise self._ending(str(stop)) from None
 
     async def _with_restarts(self) -> None:
-        limit, monitor = self.recipe.run.max_restarts, Monitor(self.recipe.run, self.progress)
+        limit, monitor = self.spec.recipe.run.max_restarts, Monitor(self.spec.recipe.run, self.progress)
         for restart in itertools.count(1):
             try:
                 await self._attempt(monitor)
@@ -65,15 +64,17 @@ class Supervisor:
         self.progress.phase("starting workers")
         async with contextlib.AsyncExitStack() as workers:
             async with self.stop.scope():
-                course = await workers.enter_async_context(self.start(newest is not None))
-                await workers.enter_async_context(monitor.following(course))
-                shared = self.recipe, self.experiment, self.folder
-                checkpoints = await Checkpoints.start(*shared, course.trained, self.progress.notice)
+                spec = self.spec.resuming() if newest else self.spec
+                session = await workers.enter_async_context(open_session(spec, self.progress.notice))
+                if session.hybrid_engine:
+                    session.hybrid_engine.raise_if_stopping = self.stop.raise_if_due
+                await workers.enter_async_context(monitor.following(session))
+                checkpoints = await Checkpoints.start(session, self.experiment, self.folder, self.progress.notice)
                 state = await self._resume(checkpoints, itertools.chain([newest], candidates)) if newest else RunState()
             self.folder.continue_from(state.step)
-            trainer = Trainer(self.recipe, self.experiment.steps, course, checkpoints, self.folder, monitor, self.stop)
+            run = Run(session, state, self.experiment.steps, checkpoints, self.folder, monitor, self.stop)
             try:
-                await trainer.run(state)
+                await run.carry_out(self.loop)
             finally:
                 self._progressed |= checkpoints.step > state.step
         self.progress.notice(f"Done. The trained model is in {self.folder.model}, and {REPORT} is beside it")

@@ -13,7 +13,7 @@ from tiny import trajectory
 
 def batch_of(*groups, length=2):
     return [
-        trajectory([1], [3] * length, g, i, reward=r) for g, group in enumerate(groups) for i, r in enumerate(group)
+        trajectory([g], [3] * length, g, i, reward=r) for g, group in enumerate(groups) for i, r in enumerate(group)
     ]
 
 
@@ -44,13 +44,13 @@ def test_equal_rewards_give_exactly_zero_and_nearly_equal_ones_stay_small():
 def test_a_failed_score_leaves_the_baseline_and_the_loss():
     batch = batch_of([1, 0, None, None])
     assert advantages(batch) == [*advantages(batch_of([1, 0])), None, None]
-    assert [t.token_weight for t in updates(batch)[0]] == [0.25, 0.25]
+    assert [t.weight for t in updates(batch)[0]] == [0.25, 0.25]
 
 
 def test_an_empty_answer_counts_in_its_baseline_and_is_not_trained():
     batch = [trajectory([1], [], 0, 0, reward=0.0), trajectory([1], [3], 0, 1, reward=1.0)]
     [[trained]] = updates(batch, loss_aggregation="sequence")
-    assert (trained.token_weight, trained.advantages.tolist()) == (1, pytest.approx([math.sqrt(0.5)], abs=1e-5))
+    assert (trained.weight, trained.columns["advantages"].tolist()) == (1, pytest.approx([math.sqrt(0.5)], abs=1e-5))
     assert updates(batch_of([0, 1], length=0)) == [[]]
 
 
@@ -59,21 +59,21 @@ def test_an_empty_answer_counts_in_its_baseline_and_is_not_trained():
 )
 def test_each_aggregation_weights_tokens_as_documented(mode, weights):
     batch = [trajectory([1], [3], 0, 0, reward=0.0), trajectory([1], [3] * 4, 0, 1, [1, 0, 1, 1], reward=1.0)]
-    assert [t.token_weight for t in updates(batch, loss_aggregation=mode)[0]] == weights
+    assert [t.weight for t in updates(batch, loss_aggregation=mode)[0]] == weights
 
 
 def test_answers_without_advantage_are_skipped_and_still_counted():
     batch = batch_of([1] * 6, [0, 1, 0, 1, 1, 1])
     [trained] = updates(batch)
-    assert [(t.group, t.token_weight) for t in trained] == [(1, 1 / 24)] * 6
+    assert [(t.prompt[0], t.weight) for t in trained] == [(1, 1 / 24)] * 6
     assert len(updates(batch, entropy_coef=0.01)[0]) == len(updates(batch, kl_coef=0.01)[0]) == 12
     assert len(updates(batch_of([1] * 6, [0] * 6))[0]) == MIN_TRAINED
 
 
 def test_updates_take_whole_groups_and_are_each_normalised_alone():
     first, second = updates(batch_of(*[[0, 1, 0, 1]] * 8), count=2)
-    assert ({t.group for t in first}, {t.group for t in second}) == ({0, 1, 2, 3}, {4, 5, 6, 7})
-    assert [sum(t.token_weight * t.sampled_count for t in update) for update in (first, second)] == [1, 1]
+    assert ({t.prompt[0] for t in first}, {t.prompt[0] for t in second}) == ({0, 1, 2, 3}, {4, 5, 6, 7})
+    assert [sum(t.weight * t.trained_tokens for t in update) for update in (first, second)] == [1, 1]
 
 
 @pytest.mark.parametrize("observed", [0, 2, 50])

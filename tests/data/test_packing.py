@@ -5,22 +5,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.data.batching import split_batch
+from megarl.data.batching import one_by_one, split_batch
 from megarl.data.packing import context_share, pack
+from megarl.errors import InputError
+from megarl.sample import Sample
 from megarl.trajectory import Routes
 
-from tiny import trajectory
+NO_BUNDLES = st.none()
 
 
 @st.composite
-def batches(draw):
+def batches(draw, bundles=NO_BUNDLES):
     tokens = st.integers(0, 3)
     batch = []
-    for group in range(draw(st.integers(0, 6))):
+    for _ in range(draw(st.integers(0, 6))):
         prompt = draw(st.lists(tokens, min_size=1, max_size=9))
-        for sample in range(draw(st.integers(1, 5))):
+        for _ in range(draw(st.integers(1, 5))):
             steps = draw(st.lists(st.tuples(tokens, st.booleans()), max_size=9))
-            batch.append(trajectory(prompt, [t for t, _ in steps], group, sample, [s for _, s in steps]))
+            batch.append(Sample(prompt, [t for t, _ in steps], [s for _, s in steps], bundle=draw(bundles)))
     return draw(st.permutations(batch))
 
 
@@ -37,15 +39,11 @@ def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, mul
     visible = visible_rows(packed)
     assert [rows[-1] for rows in visible] == list(range(len(packed.tokens)))
 
-    expected = [
-        ([*t.prompt.tokens, *t.response[:i]], t.response[i])
-        for t in packed.trajectories
-        for i in np.flatnonzero(t.sampled)
-    ]
+    expected = [([*t.prompt, *t.response[:i]], t.response[i]) for t in packed.samples for i in np.flatnonzero(t.mask)]
     for row, label, (history, token) in zip(packed.predictors, packed.labels, expected, strict=True):
         assert (packed.tokens[visible[row]].tolist(), label) == (history, token)
         assert packed.positions[visible[row]].tolist() == list(range(len(history)))
-    assert set(packed.trajectories) == set(batch)
+    assert set(packed.samples) == set(batch)
 
 
 @given(batches(), st.integers(1, 5))
@@ -61,7 +59,7 @@ def test_context_ranks_share_the_rows_equally_and_each_row_sees_what_it_saw(batc
 
 
 def test_context_ranks_get_equal_attention_work():
-    packed = pack([trajectory(range(301), range(1000 + 77 * i), sample=i) for i in range(3)], 4)
+    packed = pack([Sample(range(301), range(1000 + 77 * i)) for i in range(3)], 4)
     work = [sum(map(len, visible_rows(context_share(packed, rank, 4)))) for rank in range(4)]
     assert max(work) < 1.01 * min(work)
 
@@ -77,23 +75,23 @@ def test_a_split_loses_nothing_and_never_passes_the_cap(batch, ranks, cap, multi
 
 
 def test_a_prompt_is_computed_once_for_its_answers():
-    batch = [trajectory(range(100), range(11), sample=i) for i in range(8)]
+    batch = [Sample(range(100), range(11)) for _ in range(8)]
     [[micro_batch]] = split_batch(batch, 1, 8192, 1)
     assert len(pack(micro_batch, 1).tokens) == 100 + 8 * 10
 
 
 def test_the_cap_is_a_limit_and_not_an_average():
-    batch = [trajectory([group] * 4, [1, 2, 3], group) for group in range(8)]
+    batch = [Sample([group] * 4, [1, 2, 3]) for group in range(8)]
     assert [len(part) for share in split_batch(batch, 1, 8, 1) for part in share] == [1] * 8
     assert sorted(sum(map(bool, share)) for share in split_batch(batch, 3, 8, 1)) == [2, 3, 3]
-    with pytest.raises(ValueError, match="6 tokens does not fit"):
+    with pytest.raises(InputError, match="6 tokens does not fit"):
         split_batch(batch, 1, 7, 4)
 
 
 def test_ranks_get_equal_work_even_from_few_groups():
     random = np.random.default_rng(0)
     for groups in (1, 3, 64):
-        batch = [trajectory([g] * 50, [0] * random.integers(20, 400), g, i) for g in range(groups) for i in range(32)]
+        batch = [Sample([g] * 50, [0] * random.integers(20, 400)) for g in range(groups) for _ in range(32)]
         loads = [sum(len(pack(part, 1).tokens) for part in share) for share in split_batch(batch, 4, 8192, 1)]
         assert max(loads) < 1.1 * np.mean(loads)
 
@@ -102,10 +100,28 @@ def test_ranks_get_equal_work_even_from_few_groups():
 def test_a_rank_needs_the_routes_of_few_groups_beyond_its_share(lengths):
     random, fields = np.random.default_rng(0), {"routes": (Routes(),)}
     batch = [
-        trajectory([g] * 100, [0] * random.integers(*lengths), g, i, **fields) for g in range(101) for i in range(16)
+        Sample([g] * 100, [0] * random.integers(*lengths)).with_fields(**fields) for g in range(101) for _ in range(16)
     ]
     shares = split_batch(batch, 4, 400, 1)
     assert sorted(id(t) for share in shares for part in share for t in part) == sorted(map(id, batch))
-    assert all(len({t.group for part in share for t in part}) <= 101 / 4 + 4 for share in shares)
+    assert all(len({t.prompt[0] for part in share for t in part}) <= 101 / 4 + 4 for share in shares)
     loads = [sum(len(pack(part, 1).tokens) for part in share) for share in shares]
     assert max(loads) < 1.01 * min(loads)
+
+
+@given(batches(st.none() | st.integers(0, 9)), st.integers(1, 5), st.integers(20, 60))
+def test_a_bundle_shares_one_micro_batch_or_is_refused(batch, ranks, cap):
+    bundles = {s.bundle: [other for other in batch if other.bundle == s.bundle] for s in batch if s.bundle is not None}
+    if any(pack(bundle, 1).real_rows > cap for bundle in bundles.values()):
+        with pytest.raises(InputError, match=r"bundle \d of \d+ tokens does not fit"):
+            split_batch(batch, ranks, cap, 1)
+        return
+    micro_batches = list(itertools.chain(*split_batch(batch, ranks, cap, 1)))
+    assert sorted(map(id, itertools.chain(*micro_batches))) == sorted(map(id, batch))
+    assert all(pack(micro_batch, 1).real_rows <= cap for micro_batch in micro_batches)
+    assert all(any(set(bundle) <= set(part) for part in micro_batches) for bundle in bundles.values())
+
+
+def test_a_model_that_cannot_be_packed_refuses_a_bundle():
+    with pytest.raises(InputError, match="bundle 'pair' cannot share a micro-batch"):
+        one_by_one([Sample([1], [2], bundle="pair"), Sample([1], [3], bundle="pair")], 1)

@@ -148,7 +148,7 @@ def norm_weights_that_are_not_loaded(monkeypatch):
 
 def a_gradient_that_is_halved(monkeypatch):
     async def train(group, updates, *args):
-        return await original(group, [[replace(t, token_weight=t.token_weight / 2) for t in updates[0]]], *args)
+        return await original(group, [[s.with_fields(weight=s.weight / 2) for s in updates[0]]], *args)
 
     original = LearnerGroup.train
     monkeypatch.setattr(LearnerGroup, "train", train)

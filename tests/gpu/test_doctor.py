@@ -1,7 +1,5 @@
 """`megarl doctor RECIPE` on CUDA, in bf16 and with offload."""
 
-from dataclasses import replace
-
 import pytest
 
 from megarl.doctor.examination import examine_recipe
@@ -34,7 +32,7 @@ def test_the_doctor_passes_a_sound_run(recipe, model_folder, name, keys):
 
 def test_the_doctor_finds_a_halved_gradient(recipe, monkeypatch):
     async def train(group, updates, *args):
-        return await original(group, [[replace(t, token_weight=t.token_weight / 2) for t in updates[0]]], *args)
+        return await original(group, [[s.with_fields(weight=s.weight / 2) for s in updates[0]]], *args)
 
     original = LearnerGroup.train
     monkeypatch.setattr(LearnerGroup, "train", train)

@@ -112,7 +112,9 @@ async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own
             theirs += max(float((rounded[key] - exact[key]).abs().max() / exact[key].abs().max()) for key in exact)
             await rigs.grpo_update(actor, batch, lr=0.0)
             ours += (await rigs.gradient_error(actor, exact))[0]
-        operators = await (await rigs.probe(actor.ranks)).call(LearnerProbe.operators, "outputs", [batch[:3]])
+        operators = await (await rigs.probe(actor.ranks)).call(
+            LearnerProbe.operators, "outputs", [tiny.samples(batch[:3])]
+        )
     figure("error over transformers' error", ours / theirs)
     assert ours < 1.5 * theirs
     assert all("torch_attn::_varlen_attn" in of_rank for of_rank in operators)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("shapes", [[(8, 64), (2, 64), (2, 64)], [(4, 192), (4, 192), (4, 128)]], ids=["GQA", "latent"])
 @pytest.mark.parametrize("window", [None, 5])
 def test_flash_attention_equals_masked_attention_with_shared_prompts(shapes, window):
-    packed = pack(tiny.awkward_batch(), 2)
+    packed = pack(tiny.samples(tiny.awkward_batch()), 2)
     tensors = [torch.randn(len(packed.tokens), *shape, device="cuda").bfloat16() for shape in shapes]
     results = []
     for dtype in (torch.bfloat16, torch.float32):  # fp32 takes the path that the CPU tests hold against transformers
@@ -50,7 +50,7 @@ async def test_two_passes_through_experts_give_the_same_bits(model_folder):
     """Each row goes to three experts, and in bf16 the sum of three terms depends on their order."""
     spec = rigs.learner_spec(model_folder("deepseek"), dtype="bfloat16", device="cuda")
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
-        first, second = [np.concatenate(await actor.outputs(tiny.awkward_batch())) for _ in range(2)]
+        first, second = [np.concatenate(await actor.outputs(tiny.samples(tiny.awkward_batch()))) for _ in range(2)]
     np.testing.assert_array_equal(first, second)
 
 
@@ -77,7 +77,7 @@ bucket.synchronize()
 async def test_a_checkpoint_restores_the_gpus_adam(model_folder, tmp_path, dtype):
     """Transformer Engine's or Apex's, where installed. Lost state would change the update by a tenth or more."""
     spec = rigs.learner_spec(model_folder("qwen3"), dtype=dtype, device="cuda", optimizer={"eps": 1e-4})
-    batches, ends = [with_equal_token_weights(tiny.awkward_batch(seed)) for seed in range(3)], []
+    batches, ends = [tiny.token_mean(tiny.awkward_batch(seed)) for seed in range(3)], []
     for resuming in (False, True):
         async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
             files = await WorkerGroup.create("rank", actor.ranks.processes, StateFiles, actor.residents())

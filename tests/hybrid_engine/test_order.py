@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from megarl.cluster.launch import open_cluster
+from megarl.config.roles import REWARD_MODEL
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.engine import offload_all
@@ -49,7 +50,7 @@ async def test_device_memory_changes_hands_in_one_order(rig, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(process, "request", recording)
-        async with rig.hybrid_engine.training():
+        async with rigs.training_step(rig.hybrid_engine):
             calls.append(("training", None))
     assert calls == [  # each with whether the engine's weights then take memory
         ("sleep", False),
@@ -79,13 +80,13 @@ async def test_each_round_is_sent_while_the_one_before_is_copied(rig, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(process, "request", copying_late)
-        async with rig.hybrid_engine.training():
+        async with rigs.training_step(rig.hybrid_engine):
             pass
     assert len(sent) > 2 and rig.hybrid_engine.version == 1
 
 
 async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
-    frozen = await LearnerGroup.start(replace(rig.actor.spec, role="reward", frozen=True), rig.actor.world)
+    frozen = await LearnerGroup.start(replace(rig.actor.spec, role=REWARD_MODEL, frozen=True), rig.actor.world)
     await offload_all(frozen)
     process, calls = rig.actor.world.processes[0], []
     request = process.request
@@ -101,7 +102,7 @@ async def test_a_reward_model_takes_only_the_kv_caches_place(rig, monkeypatch):
 
 async def test_nothing_is_generated_during_training_or_after_a_failed_step(rig):
     with pytest.raises(ZeroDivisionError):
-        async with rig.hybrid_engine.training():
+        async with rigs.training_step(rig.hybrid_engine):
             with pytest.raises(RunError, match="missing or half written"):
                 await rig.router.generate(REQUEST)
             raise ZeroDivisionError

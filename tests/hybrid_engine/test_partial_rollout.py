@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megarl.agents.single_turn import Episode, single_turn
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
 from megarl.trainer.export import export_actor
@@ -37,7 +37,7 @@ async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and
     )
     prompts = [Prompt(np.array(tokens, np.int32)) for tokens in ([5, 17, 100, 64], [70, 3], [9])]
     episodes = [Episode(p, group, i, sampling, (0,)) for group, p in enumerate(prompts) for i in range(2)]
-    update = with_equal_token_weights(tiny.awkward_batch())
+    update = tiny.token_mean(tiny.awkward_batch())
     # With two at a time, a pause also meets requests that have not begun.
     limit = {"max_num_seqs" if engine == "vllm" else "max_running_requests": 2}
     async with rigs.parts_on(ray_cluster, 1, spec, engine, split=1, **limit) as rig:
@@ -45,7 +45,7 @@ async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and
         await hybrid.publish()
         answers = asyncio.gather(*(single_turn(episode, rig.router) for episode in episodes))
         while not answers.done():
-            async with hybrid.training():
+            async with rigs.training_step(hybrid):
                 await rig.actor.train([update], LikelihoodObjective(), 3e-3)
                 folders.append(tmp_path / str(len(folders)))
                 await export_actor(rig.actor, ClusterConfig(), folders[-1])

@@ -15,7 +15,7 @@ from megarl.algorithms.algorithm import Algorithm
 from megarl.cluster.workers import Worker
 from megarl.config.schema import AlgorithmConfig
 from megarl.errors import RunError, Stopped
-from megarl.hybrid_engine.startup import Parts
+from megarl.hybrid_engine.startup import Workers
 from megarl.learners.learner import Learner
 from megarl.rollout.engine import Engine
 from megarl.trajectory import Prompt, Sampling
@@ -57,7 +57,7 @@ class Replica:
 
 @dataclass
 class Rig:
-    parts: Parts
+    parts: Workers
     notices: list[str]
 
     @property
@@ -76,7 +76,7 @@ class Rig:
         algorithm = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens)
         scored = algorithm.with_advantages([replace(t, reward=float(t.sample)) for t in batch])
         assert {int(version) for t in batch for version in t.versions} == {self.hybrid.version}
-        async with self.hybrid.training():
+        async with rigs.training_step(self.hybrid):
             metrics = await self.parts.actor.train(algorithm.updates(scored, 1), algorithm.objective, 3e-3)
         assert metrics["training/rollout_log_probs_diff_max"] < 1e-4
 
@@ -223,7 +223,7 @@ async def test_answers_that_an_update_has_paused_outlast_the_wait_for_a_frozen_r
         kept.engine.process.timeout_s, lost.engine.process.timeout_s = 8, 20
         answering = asyncio.ensure_future(single_turn(episode, rig.parts.router))
         await asyncio.sleep(0.05)
-        async with rig.hybrid.training():
+        async with rigs.training_step(rig.hybrid):
             pass
         assert (await answering).versions[-1] == 1
         assert [notice.split(":")[0] for notice in rig.notices] == ["Lost engine replica 1"]

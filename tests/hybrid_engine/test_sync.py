@@ -134,10 +134,10 @@ async def assert_agreement(rig, figure, steps, sampling):
         # The same prompts each time, so a stale prefix cache would show.
         batch = await generate(rig, sampling=replace(sampling, routes=replaying))
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}
-        async with without_sleeping(hybrid) if step == 2 else hybrid.training():
-            worst = max(worst, largest_gap(await rig.actor.with_old_log_probs(batch)))
+        async with without_sleeping(hybrid) if step == 2 else rigs.training_step(hybrid):
+            worst = max(worst, await largest_gap(rig.actor, batch))
             if previous:  # otherwise agreement would prove nothing
-                assert largest_gap(await rig.actor.with_old_log_probs(previous)) > 0.05
+                assert await largest_gap(rig.actor, previous) > 0.05
             scored = algorithm.with_advantages([replace(t, reward=float(t.sample)) for t in batch])
             metrics = await rig.actor.train(algorithm.updates(scored, 1), algorithm.objective, 3e-3)
         assert metrics["training/rollout_log_probs_diff_max"] < 1e-4
@@ -159,8 +159,9 @@ async def without_sleeping(hybrid):
     await hybrid.publish()
 
 
-def largest_gap(batch):
-    return max(np.abs(t.old_log_probs - t.engine_log_probs).max() for t in batch)
+async def largest_gap(actor, batch):
+    found = await actor.outputs(tiny.samples(batch))
+    return max(np.abs(ours - t.engine_log_probs).max() for t, ours in zip(batch, found, strict=True))
 
 
 async def test_seeds_repeat_samples_and_differ_within_a_group(rig):

@@ -123,7 +123,7 @@ async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, 
             assert error < 1e-4, tensor
             adam.step()
         assert await weight_error(actor, reference.weights(model)) < 2e-5  # 1% of the distance covered
-        ours = np.concatenate(await actor.outputs(batch))
+        ours = np.concatenate(await actor.outputs(tiny.samples(batch)))
         await export_actor(actor, ClusterConfig(bucket_mib=0.02), tmp_path / "hf", file_bytes=100_000)
     figure("relative gradient error", worst)
     assert ours == pytest.approx(log_probs(reference.load(tmp_path / "hf"), batch), abs=1e-4)
@@ -142,7 +142,7 @@ async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, 
 async def test_without_its_adapter_it_is_the_base_model(start, kind):
     async with start(kind) as (actor, _):
         await train(actor, batch := tiny.awkward_batch(), lr=0.1)
-        base, adapted = [np.concatenate(await actor.outputs(batch, adapted=on)) for on in (False, True)]
+        base, adapted = [np.concatenate(await actor.outputs(tiny.samples(batch), adapted=on)) for on in (False, True)]
     assert base == pytest.approx(log_probs(reference.load(actor.spec.model.path), batch), abs=1e-4)
     assert abs(base - adapted).max() > 0.1
 
@@ -159,7 +159,9 @@ async def test_an_episodes_segments_train_as_separate_sequences_with_one_advanta
     async with start(kind, max_tokens_per_microbatch=8) as (actor, model):
         *own, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
         (-reference.advantage(episode, [episode, other]) * (torch.cat(own).sum() - others.sum()) / 7).backward()
-        assert (await actor.outputs([episode]))[0] == pytest.approx(torch.cat(own).detach().numpy(), abs=1e-5)
+        assert (await actor.outputs(tiny.samples([episode])))[0] == pytest.approx(
+            torch.cat(own).detach().numpy(), abs=1e-5
+        )
         await train(actor, [episode, other])
         assert await rigs.gradient_error(actor, reference.gradients(model)) < (1e-4,)
 

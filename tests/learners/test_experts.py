@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.object_store import ObjectReference
+from megarl.config.roles import REFERENCE
 from megarl.config.schema import ClusterConfig
 from megarl.trainer.export import export_actor
 from megarl.trajectory import Routes
@@ -48,7 +49,7 @@ async def test_the_balancing_loss_is_transformers_for_each_layer_and_micro_batch
         tiny.trajectory(random.integers(101, size=13), random.integers(101, size=9), i, 0, own)
         for i, own in enumerate(sampled)
     ]
-    batch, model, balance = with_equal_token_weights(batch), reference.load(model_folder("mixtral")), 0
+    model, balance = reference.load(model_folder("mixtral")), 0
     for together in [batch] if cap > 24 else [[t] for t in batch]:
         inputs = torch.tensor([[*t.prompt.tokens, *t.response[:-1]] for t in together]).long()
         by_layer = [
@@ -61,7 +62,7 @@ async def test_the_balancing_loss_is_transformers_for_each_layer_and_micro_batch
     async with rigs.actor_on(
         ray_cluster, devices, rigs.learner_spec(model_folder("mixtral"), tp, others, **settings)
     ) as actor:
-        metrics = await actor.train([batch], LikelihoodObjective(), 0.0)
+        metrics = await actor.train([tiny.token_mean(batch)], LikelihoodObjective(), 0.0)
         assert await rigs.gradient_error(actor, reference.gradients(model)) < (1e-4,)
     assert metrics["actor/aux_loss"] == pytest.approx(balance.item(), rel=1e-5)
 
@@ -90,7 +91,7 @@ def routed_by(model, routes):
 )
 async def test_replayed_routes_are_used_in_every_pass(ray_cluster, model_folder, tp, others, devices, recompute):
     model, random, batch, expected = reference.load(model_folder("deepseek")), np.random.default_rng(0), [], []
-    for t in with_equal_token_weights(tiny.awkward_batch()):
+    for t in (t for t in tiny.awkward_batch() if t.sampled_count):
         prompt, rows = len(t.prompt.tokens), len(t.prompt.tokens) + len(t.response)
         routes = random.random((rows, 3, 12)).argsort()[..., :3].astype(np.uint8)
         opening = 2 * t.group + (t.sample == 1)  # one answer of a group read the same prompt with other experts
@@ -103,12 +104,12 @@ async def test_replayed_routes_are_used_in_every_pass(ray_cluster, model_folder,
 
     settings = {"max_tokens_per_microbatch": 48, "recompute": recompute, "optimizer": UNCLIPPED}
     spec = rigs.learner_spec(model_folder("deepseek"), tp, others, **settings)
-    async with rigs.learners_on(ray_cluster, devices, spec, [replace(spec, role="reference", frozen=True)]) as (
+    async with rigs.learners_on(ray_cluster, devices, spec, [replace(spec, role=REFERENCE, frozen=True)]) as (
         actor,
         rest,
     ):
-        found, free = await actor.outputs(batch), await rest["reference"].outputs(batch)
-        metrics = await actor.train([batch], LikelihoodObjective(), 0.0)
+        found, free = await actor.outputs(tiny.samples(batch)), await rest[REFERENCE].outputs(tiny.samples(batch))
+        metrics = await actor.train([tiny.token_mean(batch)], LikelihoodObjective(), 0.0)
         assert await rigs.gradient_error(actor, reference.gradients(model)) < (1e-4,)
     assert np.concatenate(found) == pytest.approx(torch.cat(expected).detach().numpy(), abs=1e-4)
     assert np.concatenate(free) == pytest.approx(

@@ -197,10 +197,11 @@ async def test_real_smollm2_log_probs_equal_transformers(ray_cluster, tp, pp, fi
     prompt, *answers = tokenizer.prompts([Row("", text, "", None, {}) for text in texts])
     batch = [tiny.trajectory(prompt, answer.tokens[-16:], sample=i) for i, answer in enumerate(answers)]
     async with rigs.actor_on(ray_cluster, tp * pp, spec) as actor:
-        batch = await actor.with_old_log_probs(batch)
+        found = await actor.outputs(tiny.samples(batch))
     model = reference.load(tiny.SMOLLM).requires_grad_(False)
     gap = max(
-        np.abs(t.old_log_probs - reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].numpy()).max() for t in batch
+        np.abs(ours - reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].numpy()).max()
+        for t, ours in zip(batch, found, strict=True)
     )
     figure("log-prob difference", gap)
     assert gap < 1e-4

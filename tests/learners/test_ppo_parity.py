@@ -8,9 +8,11 @@ import pytest
 import torch
 import transformers
 
+from megarl.algorithms.algorithm import Algorithm
 from megarl.config.loading import build_recipe
-from megarl.trainer.checkpoints.manifest import RunState
-from megarl.trainer.loops.learning import Learning
+from megarl.config.roles import ACTOR, CRITIC, REFERENCE
+from megarl.trainer.loops.rl import learn
+from megarl.trainer.session import AsyncSession
 
 import reference
 import rigs
@@ -94,8 +96,8 @@ async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
         "run": {"updates_per_step": 2, "passes_per_step": 2},
     })  # fmt: skip
     actor_spec = replace(rigs.learner_spec(model_folder(name)), config=recipe.actor)
-    critic_spec = replace(actor_spec, model=rigs.open_model(critic_folder), config=recipe.critic, role="critic")
-    others = [critic_spec, replace(actor_spec, role="reference", frozen=True)]
+    critic_spec = replace(actor_spec, model=rigs.open_model(critic_folder), config=recipe.critic, role=CRITIC)
+    others = [critic_spec, replace(actor_spec, role=REFERENCE, frozen=True)]
 
     actor, critic = reference.load(model_folder(name)), load_critic(critic_folder)
     if not own_critic:
@@ -103,15 +105,15 @@ async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
     frozen = copy.deepcopy(actor)
     optimizers = [reference.adamw(actor, recipe.actor.optimizer), reference.adamw(critic, recipe.critic.optimizer)]
     async with rigs.learners_on(ray_cluster, tp * pp * dp, actor_spec, others) as (ours, roles):
-        learning, state = Learning(recipe, 2, ours, roles), RunState()
+        session, algorithm = AsyncSession(recipe, {ACTOR: ours, **roles}), Algorithm.of(recipe)
         for step in (1, 2):
             batch = tiny.awkward_batch(step)
             ppo_step(actor, critic, frozen, optimizers, batch, kl_in)
-            metrics, state = await learning.step(step, batch, state)
+            metrics = await learn(session, algorithm, batch, step, 2)
         assert metrics["actor/kl"] != 0 and metrics["actor/pg_clipfrac"] > 0
         assert metrics["critic/vf_clipfrac"] > 0 or not own_critic
-        for group, model in ((ours, actor), (roles["critic"], critic)):
-            probe, role = await rigs.probe(group.ranks), group.spec.role
+        for group, model in ((ours, actor), (roles[CRITIC], critic)):
+            probe, role = await rigs.probe(group.ranks), group.spec.role.name
             weights, gradients = await probe.call(LearnerProbe.weights), await probe.call(LearnerProbe.gradients)
             expected = {key: parameter.grad for key, parameter in model.named_parameters()}
             errors = rigs.largest_errors(group.spec, gradients, expected)
@@ -130,9 +132,9 @@ async def test_a_value_depends_on_no_later_token_and_on_no_other_row(ray_cluster
     longest = max(batch, key=lambda t: len(t.response))
     changed = replace(longest, sample=99, response=np.where(np.arange(27) == 5, 7, longest.response).astype(np.int32))
     for cap in (40, 8192):
-        spec = replace(rigs.learner_spec(folder, 2, max_tokens_per_microbatch=cap), role="critic", frozen=True)
+        spec = replace(rigs.learner_spec(folder, 2, max_tokens_per_microbatch=cap), role=CRITIC, frozen=True)
         async with rigs.actor_on(ray_cluster, 4, spec) as ours:
-            *found, altered = await ours.outputs([*batch, changed])
+            *found, altered = await ours.outputs(tiny.samples([*batch, changed]))
         for t, values in zip(batch, found, strict=True):
             np.testing.assert_allclose(values, values_of(critic, t), atol=1e-5)
         same = np.isclose(altered, found[batch.index(longest)], atol=1e-5, rtol=0)

@@ -45,7 +45,7 @@ async def test_host_reads_do_not_grow_with_micro_batches_or_tokens(model_folder,
             ]
             batch = [replace(t, reference_log_probs=np.zeros(tokens, np.float32)) for t in answers]
             with counting_stalls() as stalls:
-                await actor.outputs(batch)
+                await actor.outputs(tiny.samples(batch))
                 await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), algorithm.objective, 1e-3)
             counts.append(stalls)
     assert counts[0] == counts[1] != {}

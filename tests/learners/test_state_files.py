@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.learners.state_files import StateFiles
 from megarl.weights.files.convert import to_hugging_face, to_megatron
 from megarl.weights.files.hugging_face import copy_settings
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 ADAM = {"lr": 1e-3, "eps": 1e-4, "max_grad_norm": None}
 MOMENTS = ("exp_avg", "exp_avg_sq")
-BATCHES = [with_equal_token_weights(tiny.awkward_batch(seed)) for seed in range(3)]
+BATCHES = [tiny.token_mean(tiny.awkward_batch(seed)) for seed in range(3)]
 
 
 async def update(actor, batch):

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from megarl.algorithms.objectives import LikelihoodObjective, with_equal_token_weights
+from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
 from megarl.config.loading import load_recipe
+from megarl.config.roles import CRITIC, REFERENCE
 from megarl.config.schema import ClusterConfig
 from megarl.planner.memory import Rank, Work, rank_of
 from megarl.planner.shortcuts import savings_of
+from megarl.sample import Sample
 from megarl.weights.layouts.megatron import megatron_coordinates
 
 import rigs
@@ -40,9 +42,9 @@ async def test_weight_gradient_and_optimizer_bytes_are_the_live_tensors(
     ray_cluster, model_folder, name, devices, tp, others, dtype
 ):
     spec = rigs.learner_spec(model_folder(name), tp, others, dtype)
-    others = [replace(spec, role="critic"), replace(spec, role="reference", frozen=True)]
+    others = [replace(spec, role=CRITIC), replace(spec, role=REFERENCE, frozen=True)]
     async with rigs.learners_on(ray_cluster, devices, spec, others) as (actor, rest):
-        await actor.train([with_equal_token_weights(tiny.awkward_batch())], LikelihoodObjective(), 1e-3)
+        await actor.train([tiny.token_mean(tiny.awkward_batch())], LikelihoodObjective(), 1e-3)
         for role in (actor, *rest.values()):
             live = await (await rigs.probe(role.ranks)).call(LearnerProbe.storage_bytes)
             planned = [rank.state(not role.spec.frozen)._asdict() for rank in ranks_of(role.spec, devices)]
@@ -74,14 +76,9 @@ async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
     spec = rigs.learner_spec(tiny.save_model(name, tmp_path, **WIDER | changes), tp, others, dtype, recompute=recompute)
     random, count = np.random.default_rng(0), 4 if "pp" in others else 1
     prompts = random.integers(600, size=(count, 32))
-    shares = [
-        [tiny.trajectory(prompt, random.integers(600, size=121), 0, i, token_weight=1e-3) for i in range(4)]
-        for prompt in prompts
-    ]
+    shares = [[Sample(prompt, random.integers(600, size=121), weight=1e-3) for _ in range(4)] for prompt in prompts]
     async with rigs.actor_on(ray_cluster, devices, spec) as actor:
-        peaks = await (await rigs.probe(actor.ranks)).call(
-            LearnerProbe.peak_bytes, "update", shares, LikelihoodObjective(), 0.0
-        )
+        peaks = await (await rigs.probe(actor.ranks)).call(LearnerProbe.peak_bytes, shares, LikelihoodObjective())
     work = Work(512, 153, count, recompute, trained=True, device="cpu")
     ratios = [rank.activations(work) / peak for rank, peak in zip(ranks_of(spec, devices), peaks, strict=True)]
     figure("estimate as % of the peak", round(100 * max(ratios, key=lambda ratio: abs(ratio - 1))))
@@ -104,10 +101,10 @@ async def test_the_estimate_holds_for_a_model_with_eager_attention(tmp_path, fig
     folder = tiny.save_model("gemma2", tmp_path, max_position_embeddings=512, **changes)
     spec = rigs.learner_spec(folder, dtype=dtype, backend="fsdp")
     tokens = np.random.default_rng(0).integers(100, size=512)
-    sample = tiny.trajectory(tokens[:8], tokens[8:], token_weight=1e-3)
+    sample = Sample(tokens[:8], tokens[8:], weight=1e-3)
     async with open_cluster(ClusterConfig(), "cpu") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
         probes = await rigs.probe(actor.ranks)
-        (peak,) = await probes.call(LearnerProbe.peak_bytes, "update", [[sample]], LikelihoodObjective(), 0.0)
+        (peak,) = await probes.call(LearnerProbe.peak_bytes, [[sample]], LikelihoodObjective())
     recipe = load_recipe({"model": {"path": str(folder)}, "data": {"train": "unread"}}, [], "plan")
     work = Work(512, 512, 1, "none", True, "cpu", savings_of(recipe, "actor", spec.architecture))
     ratio = rank_of(spec.architecture, spec.config, 1, 0, 4 if dtype == "float32" else 2).activations(work) / peak

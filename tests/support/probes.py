@@ -68,12 +68,13 @@ class LearnerProbe:
             tensors |= {"gradients": [p.main_grad for p in parameters], "optimizer": own + states}
         return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
 
-    def peak_bytes(self, method, *args):
-        """The most that torch's allocator held during the call, beyond what it held before."""
+    def peak_bytes(self, micro_batches, objective):
+        """The most that torch's allocator held during an update, beyond what it held before."""
         import torch
 
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            getattr(self.learner, method)(*args)
+            self.learner.forward_backward(micro_batches, objective, last=True)
+            self.learner.optim_step(lr=0.0, scale=1.0)
         changes = sorted(
             (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
         )
@@ -171,9 +172,9 @@ class Subject:
 
 
 class NanObjective:
-    fields = ()
+    columns = ()
 
-    def __call__(self, outputs, fields, sequence):
+    def __call__(self, outputs, columns, sequence):
         from megarl.algorithms.objectives import TokenTerms
 
         return TokenTerms(outputs[0] * float("nan"), {}, {}, {})

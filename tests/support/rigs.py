@@ -15,7 +15,7 @@ from megarl.cluster.workers import WorkerGroup, wait_for_all
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import AlgorithmConfig, LearnerConfig
-from megarl.hybrid_engine.startup import start_learners, start_parts
+from megarl.hybrid_engine.startup import start_learners, start_workers
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.state_files import StateFiles
 from megarl.rollout.engine import EngineSpec
@@ -92,7 +92,7 @@ async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, 
     processes = list(cluster.processes[: devices + split])
     async with cleared(processes):
         placement = Placement(devices + split, pools)
-        parts = await start_parts(
+        parts = await start_workers(
             cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05, notice=notice
         )
         try:
@@ -100,6 +100,14 @@ async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, 
         finally:
             await parts.aclose()
             processes += parts.hybrid_engine.engines.processes
+
+
+@contextlib.asynccontextmanager
+async def training_step(hybrid_engine):
+    """The trainer holds the devices inside the block, and its weights are published if the block succeeds."""
+    async with hybrid_engine.training():
+        yield
+        await hybrid_engine.publish()
 
 
 def is_running(pid):

@@ -6,6 +6,7 @@ import string
 
 import numpy as np
 
+from megarl.sample import Sample, with_token_mean
 from megarl.trajectory import Prompt, Trajectory
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -183,6 +184,15 @@ def trajectory(prompt, response, group=0, sample=0, sampled=None, **fields):
         finish="stop",
         **fields,
     )
+
+
+def samples(trajectories):
+    return list(map(Sample.of, trajectories))
+
+
+def token_mean(trajectories):
+    """The samples of an update whose loss is the mean over these trajectories' sampled tokens."""
+    return with_token_mean(samples(trajectories))
 
 
 def awkward_batch(seed=0):

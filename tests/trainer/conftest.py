@@ -16,4 +16,4 @@ def on_the_shared_ray(ray_cluster, monkeypatch):
             finally:
                 processes += ray_cluster._beside[known:]
 
-    monkeypatch.setattr("megarl.trainer.loops.rl.open_cluster", shared)
+    monkeypatch.setattr("megarl.trainer.session.open_cluster", shared)

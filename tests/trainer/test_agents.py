@@ -11,6 +11,7 @@ import transformers
 from megarl.config.loading import build_recipe
 from megarl.data.batching import count_rows
 from megarl.errors import InputError
+from megarl.sample import Sample
 from megarl.trainer.logs.rollouts import load_rollouts
 from megarl.trainer.loops.evaluation import run_evaluation
 from megarl.trainer.loops.sft import run_sft
@@ -142,9 +143,9 @@ async def test_tool_episodes_run_on_sglang_from_workers_and_each_token_is_traine
     first, second, single, own = by_group(batch)
     assert column(tmp_path, "actor/trained_tokens")[0] == sum(t.sampled_count for t in batch)
     assert any(len(t.turns) == 2 and t.reward == 1 and not t.sampled.all() for t in first + second)
-    assert count_rows(first) == len(first[0].prompt.tokens) + sum(len(t.response) - 1 for t in first)
+    assert count_rows(map(Sample.of, first)) == len(first[0].prompt.tokens) + sum(len(t.response) - 1 for t in first)
     assert all(t.sampled.all() for t in single) and len(single[0].prompt.tokens) < len(first[0].prompt.tokens)
-    assert [len(t.segments()) for t in own] == [3] * 8
+    assert [len(Sample.of(t).segments()) for t in own] == [3] * 8
 
 
 def test_a_prompt_is_measured_with_its_tools_and_a_row_must_name_a_known_loop(folder, tmp_path):

@@ -61,7 +61,7 @@ async def test_the_kl_starts_at_zero_holds_the_policy_back_and_adapts(recipe, tm
 
 
 def test_no_reference_or_critic_is_loaded_unless_needed(recipe):
-    roles = [[spec.role for spec in prepare(recipe(*keys), print).others] for keys in (
+    roles = [[spec.role.name for spec in prepare(recipe(*keys), print).others] for keys in (
         [], ["algorithm.kl_coef=0.1"], ["algorithm.name=ppo"]
     )]  # fmt: skip
     assert roles == [[], ["reference"], ["critic"]]
@@ -72,7 +72,7 @@ async def test_ppo_in_bf16_takes_turns_on_the_device_and_warms_its_critic_up(rec
 
     def noting(real, change):
         def method(self, part):
-            change(self.spec.role) if part == "weights" else None
+            change(self.spec.role.name) if part == "weights" else None
             most.append(resident - {"actor"})
             real(self, part)
 

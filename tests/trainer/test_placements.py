@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from megarl.errors import RunError, Stopped
+from megarl.trainer import session
 from megarl.trainer.checkpoints.manifest import read_manifest
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
-from megarl.trainer.loops import rl
 from megarl.trainer.stopping import Stop
 
 import tiny
@@ -98,14 +98,14 @@ async def test_a_tiny_model_learns_from_stale_samples_and_the_bound_holds(recipe
 
 
 async def test_a_replica_with_wrong_weights_stops_an_asynchronous_run(recipe, monkeypatch):
-    start_parts = rl.start_parts
+    start_workers = session.start_workers
 
     async def with_a_faulty_replica(*args):
-        parts = await start_parts(*args)
+        parts = await start_workers(*args)
         await (await probe(parts.hybrid_engine.engines, EngineProbe)).workers[1].call(EngineProbe.corrupt_version, 2)
         return parts
 
-    monkeypatch.setattr(rl, "start_parts", with_a_faulty_replica)
+    monkeypatch.setattr(session, "start_workers", with_a_faulty_replica)
     with pytest.raises(RunError, match=r"at step 3 .* not serving the policy"):
         await train(
             recipe(SPLIT, "cluster.devices_per_node=3", "rollout.devices=2", "run={steps: 6, max_staleness: 2}")

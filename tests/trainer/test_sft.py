@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megarl.data.conversations import read_conversations
-from megarl.data.supervised import to_trajectories
+from megarl.data.supervised import to_samples
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.trainer.loops.sft import run_sft
@@ -40,9 +40,9 @@ MARKED = [
 def marked(folder, tmp_path, rows):
     tokenizer, texts = Tokenizer(folder, {}), []
     for conversation in read_conversations([write_jsonl(tmp_path / "chats.jsonl", rows)]):
-        for t in to_trajectories(conversation, tokenizer):
-            runs = np.split(t.response, np.flatnonzero(np.diff(t.sampled)) + 1)
-            texts.append("|".join(tokenizer.decode(part, special=True) for part in [t.prompt.tokens, *runs]) + "|")
+        for t in to_samples(conversation, tokenizer):
+            runs = np.split(t.response, np.flatnonzero(np.diff(t.mask)) + 1)
+            texts.append("|".join(tokenizer.decode(part, special=True) for part in [t.prompt, *runs]) + "|")
     return texts
 
 

@@ -38,7 +38,8 @@ class FSDPLearner(Learner):
             self._model.get_input_embeddings().padding_idx = None
         width = model.hidden if model.scalar_head else None
         self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)
-        self._shard(world.size // shards, shards)
+        self._replicas = world.size // shards
+        self._shard(self._replicas, shards)
         self._sharded: dict[str, Any] = dict(self._model.named_parameters())
         self.outputs([[]])  # FSDP may move its shards in its first pass
 
@@ -91,18 +92,24 @@ class FSDPLearner(Learner):
         grad = self._sharded[name].grad
         return None if grad is None else as_matrix(grad.to_local())
 
-    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
-        for parameter in self._sharded.values() if backward else ():
+    def _zero_grad(self) -> None:
+        super()._zero_grad()
+        for parameter in self._sharded.values():
             parameter.grad = None
+
+    def _defers_reduction(self) -> bool:
+        return self._replicas > 1  # among the shards of one replica, every backward pass reduces
+
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool, reduce: bool = False) -> None:
         for index, packed in enumerate(packs):
-            self._network.set_requires_all_reduce(index == len(packs) - 1)  # replicas add up once, at the end
+            is_last = reduce and index == len(packs) - 1
+            self._network.set_requires_all_reduce(is_last or self._replicas == 1)  # replicas add up once, at the end
             value = loss(packed, self._network(PackedInputs.of(context_share(packed, 0, 1), self.device)))
             if backward:
                 value.backward()
         for unit in self._network.modules():
             if isinstance(unit, FSDPModule):
                 unit.reshard()  # without a backward pass, the outermost stays whole
-        return {}
 
 
 def _add(term: LowRank, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from megarl.data.packing import context_share, pack
 from megarl.errors import InputError, shortened
 from megarl.learners.attention import PackedInputs
 from megarl.learners.fsdp.network import Network, Shortcuts, layers_of
-from megarl.trajectory import Prompt, as_if_sampled
+from megarl.sample import Sample
 from megarl.weights.hf_model import give_memory, skeleton
 
 _WINDOW = 4  # shorter than the sequences, so that a window which only a mask applies is missed, and shows
@@ -91,11 +91,11 @@ def _why_not_packed(model: Any) -> str | None:
     settings = repr({name: value for name, value in model.config.to_dict().items() if value})
     if marks := [mark for mark in _LENGTH_DEPENDENT if mark in settings]:
         return f"its config has {marks[0]}, which makes a token's result depend on the length of the whole input"
-    prompts = Prompt(np.arange(1, 4, dtype=np.int32)), Prompt(np.arange(9, 3, -1, dtype=np.int32))
-    answers = [as_if_sampled(prompts[index > 0], np.arange(index + 2, index + 9, dtype=np.int32)) for index in range(3)]
+    prompts = np.arange(1, 4), np.arange(9, 3, -1)
+    answers = [Sample(prompts[index > 0], np.arange(index + 2, index + 9)) for index in range(3)]
     alone = []
     for answer in answers:
-        tokens = torch.from_numpy(np.concatenate([answer.prompt.tokens, answer.response[:-1]])).long()
+        tokens = torch.from_numpy(np.concatenate([answer.prompt, answer.response[:-1]])).long()
         alone.append(model.base_model(input_ids=tokens[None], use_cache=False)[0][0, -len(answer.response) :])
     network = Network(model, Shortcuts(), 1.0)
     packed = network.predicting(PackedInputs.of(context_share(pack(answers, 1), 0, 1), torch.device("cpu")))

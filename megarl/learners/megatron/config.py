@@ -41,7 +41,7 @@ _REFUSED = {
 
 def transformer_config(spec: LearnerSpec) -> TransformerConfig:
     fixed, given = _fixed_settings(spec), spec.config.megatron_args
-    section = "critic.megatron_args" if spec.role == "critic" else "actor.megatron_args"
+    section = f"{spec.role.name}.megatron_args" if spec.role.trained else "actor.megatron_args"
     kind = MLATransformerConfig if spec.architecture.latent else TransformerConfig
     check_keys(section, given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron")
     for key in given:

@@ -37,6 +37,7 @@ class MegatronLearner(Learner):
     def __init__(self, spec: LearnerSpec, world: World) -> None:
         super().__init__(spec, world.device)
         self._chunks: list[PackedGPT] = []
+        self._router_tally = RouterTally(self.device)
         self._owns_groups = not parallel_state.model_parallel_is_initialized()  # roles in one process share them
         parallel = spec.config.parallel
         if self._owns_groups:
@@ -104,18 +105,25 @@ class MegatronLearner(Learner):
 
     def close(self) -> None:
         if hasattr(self, "optimizer"):
-            self.optimizer.settle()
+            self.optimizer.wait_for_weights()
         for chunk in self._chunks:  # a token dispatcher keeps its last graph, in a cycle that Python cannot collect
             del chunk.decoder
         if self._owns_groups:
             parallel_state.destroy_model_parallel()
 
-    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool) -> dict[str, float]:
-        tally = RouterTally(self.device)
+    def _zero_grad(self) -> None:
+        super()._zero_grad()
+        self._router_tally = RouterTally(self.device)
+        if self.spec.trains_weights:
+            self._optimizer.zero_grad()
 
+    def _model_metrics(self, scale: float) -> dict[str, float]:
+        return self._router_tally.metrics(self.spec, scale) if self.spec.architecture.experts else {}
+
+    def _run(self, packs: list[Pack], loss: PackLoss, backward: bool, reduce: bool = False) -> None:
         def forward(queue: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, int, None]]]:
             packed = next(queue)
-            carrier = self._chunks[self._models.index(model)].carrier(packed, tally)
+            carrier = self._chunks[self._models.index(model)].carrier(packed, self._router_tally)
 
             def finish(hidden: Tensor) -> tuple[Tensor, int, None]:
                 """Megatron wants a token count to divide by, which weighted losses do not need."""
@@ -124,18 +132,17 @@ class MegatronLearner(Learner):
 
             return model(carrier), finish
 
-        if backward and self.spec.trains_weights:
-            self._optimizer.zero_grad()
-        get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=[iter(packs) for _ in self._models],
-            model=self._models,
-            num_microbatches=len(packs),
-            seq_length=self.spec.config.max_tokens_per_microbatch,  # unused: stages tell each other their shapes
-            micro_batch_size=1,
-            forward_only=not backward,
-        )
-        return tally.metrics(self.spec) if backward and self.spec.architecture.experts else {}
+        accumulating = backward and not reduce and self.spec.trains_weights
+        with self._optimizer.without_reduction() if accumulating else contextlib.nullcontext():
+            get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=[iter(packs) for _ in self._models],
+                model=self._models,
+                num_microbatches=len(packs),
+                seq_length=self.spec.config.max_tokens_per_microbatch,  # unused: stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=not backward,
+            )
 
 
 def layout_name(name: str, earlier_layers: int, known: Collection[str]) -> str:

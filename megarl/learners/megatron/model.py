@@ -76,7 +76,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         routes, replayed = routes_of(packed, slice(first, first + len(self._routed))), {}
         if routes is not None:
             replayed = dict(zip(self._routed, to_device(routes[rows], self._device).unbind(1), strict=True))
-        weight = sum(t.token_weight * t.sampled_count for t in packed.trajectories) / len(self._model.expert_layers)
+        weight = packed.total_weight / len(self._model.expert_layers)
         return Routing(to_device(rows < packed.real_rows, self._device), replayed, weight, tally)
 
     def forward(self, carrier: PackCarrier) -> Tensor:

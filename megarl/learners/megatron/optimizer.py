@@ -1,5 +1,6 @@
 """Megatron's gradient buffers and distributed optimizer, with Adam's state on the device or on the host."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -124,12 +125,26 @@ class ShardedAdam(Optimizer):
             model.zero_grad_buffer()
         self._megatron.zero_grad()
 
+    @contextlib.contextmanager
+    def without_reduction(self) -> Iterator[None]:
+        """Inside the block, Megatron's schedules only add to each rank's own gradient, even in the last micro-batch."""
+        config = self.models[0].config
+        hooks = config.no_sync_func, config.finalize_model_grads_func
+        config.no_sync_func = config.finalize_model_grads_func = None
+        try:
+            with contextlib.ExitStack() as stack:
+                for model in self.models:
+                    stack.enter_context(model.no_sync())
+                yield
+        finally:
+            config.no_sync_func, config.finalize_model_grads_func = hooks
+
     def grad_norm(self) -> float:
         self._megatron.prepare_grads()
         return float(self._megatron.get_grad_norm())
 
     def step(self, lr: float, grad_scale: float) -> None:
-        if grad_scale < 1 and self.shards:
+        if grad_scale != 1 and self.shards:
             torch._foreach_mul_([shard.master.grad for shard in self.shards], grad_scale)  # type: ignore[misc]
         if self._host is None:
             for group in (group for adam in self.adams for group in adam.param_groups):
@@ -143,7 +158,7 @@ class ShardedAdam(Optimizer):
         self._gathering.start()
         self.updates += 1
 
-    def settle(self) -> None:
+    def wait_for_weights(self) -> None:
         self._gathering.finish()
 
 

@@ -23,12 +23,12 @@ class RouterTally:
         self._sums = torch.zeros(3, dtype=torch.float64, device=device)
         self.balance, self.choices, self.overruled = self._sums
 
-    def metrics(self, spec: LearnerSpec) -> dict[str, float]:
-        """All ranks call it together."""
+    def metrics(self, spec: LearnerSpec, scale: float) -> dict[str, float]:
+        """Sum the counts over all ranks, which call this together. The balancing loss is multiplied by `scale`."""
         dist.all_reduce(self._sums)
         balance, choices, overruled = self._sums.tolist()
-        metrics = {f"{spec.role}/aux_loss": balance} if spec.config.aux_loss_coef else {}
-        return metrics | ({f"{spec.role}/overruled_route_ratio": overruled / choices} if choices else {})
+        metrics = {f"{spec.role.name}/aux_loss": balance * scale} if spec.config.aux_loss_coef else {}
+        return metrics | ({f"{spec.role.name}/overruled_route_ratio": overruled / choices} if choices else {})
 
 
 @dataclass(frozen=True)

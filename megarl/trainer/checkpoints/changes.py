@@ -36,7 +36,6 @@ _HARMLESS = """
     reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
     data.prompt_template data.bad_rows model.chat_template
 """
-_MODEL_KEYS = {"actor": "model.path", "critic": "critic.path"}
 
 
 def describe_experiment(
@@ -46,7 +45,7 @@ def describe_experiment(
     model, tree = models[0].architecture, recipe.model_dump(mode="json")
     settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
     digests = {
-        **{_MODEL_KEYS[m.role]: _digest(_model_sample(m.model)) for m in models if m.role in _MODEL_KEYS},
+        **{spec.role.model_key: _digest(_model_sample(spec.model)) for spec in models if spec.role.trained},
         "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
         **data_digests,
         "model.chat_template": _digest([(models[0].model.tokenizer_changes.chat_template or "").encode()]),
@@ -60,25 +59,29 @@ def tokens_digest(texts: Iterable[Ints]) -> str:
 
 
 def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
-    """Raises InputError where going on would make no sense."""
-    before, advice = _comparable(saved.experiment, now), "choose another run.dir"
-    if before.command != now.command:
-        problem = f"`megarl {before.command}`"
-    elif before.digests["model.path"] != now.digests["model.path"]:
-        problem = f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
-    elif "critic.path" in now.digests and "critic" not in saved.updates:
-        problem = f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
-    elif "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
-        problem = f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
-    elif role := next(
-        (own for own in saved.updates if now.recipe[own] and _adapter(before, own) != _adapter(now, own)), None
-    ):
-        problem = f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
-    elif saved.state.step > now.steps:
+    """Raise InputError if the run in `folder` cannot go on from this checkpoint as the experiment `now`."""
+    advice = "choose another run.dir"
+    if saved.experiment.command != now.command:
+        problem: str | None = f"`megarl {saved.experiment.command}`"
+    elif (problem := model_mismatch(saved, now)) is None and saved.state.step > now.steps:
         problem, advice = f"{saved.state.step} steps, and the recipe has {now.steps}", f"raise run.steps, or {advice}"
-    else:
-        return
-    raise InputError(f"run.dir={folder} holds a run of {problem}; {advice}")
+    if problem:
+        raise InputError(f"run.dir={folder} holds a run of {problem}; {advice}")
+
+
+def model_mismatch(saved: Manifest, now: Experiment) -> str | None:
+    """Describe how a checkpoint's models differ from an experiment's, or return None if they can be loaded into it."""
+    before = _comparable(saved.experiment, now)
+    if before.digests["model.path"] != now.digests["model.path"]:
+        return f"another model (model.path was {before.recipe['model']['path']}, with other weights)"
+    if "critic.path" in now.digests and "critic" not in saved.updates:
+        return f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
+    if "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
+        return f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
+    for role in saved.updates:
+        if now.recipe[role] and _adapter(before, role) != _adapter(now, role):
+            return f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
+    return None
 
 
 def changes(before: Experiment, now: Experiment) -> dict[str, str]:

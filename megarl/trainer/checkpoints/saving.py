@@ -10,69 +10,52 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import Recipe
 from megarl.config.secrets import hide_in_name
-from megarl.errors import InputError, RunError, WorkerLostError, did_you_mean
-from megarl.hybrid_engine.engine import turn
-from megarl.learners.group import LearnerGroup
-from megarl.learners.state_files import StateFiles
+from megarl.errors import RunError, WorkerLostError, did_you_mean
 from megarl.trainer.checkpoints.folder import Checkpoint
 from megarl.trainer.checkpoints.manifest import EXPORT, Experiment, Manifest, RunState
-from megarl.trainer.export import export_actor, write_adapter_settings
+from megarl.trainer.checkpoints.models import Chunks, ModelFiles
+from megarl.trainer.export import export_actor
 from megarl.trainer.logs.run_folder import RunFolder
+from megarl.trainer.session import AsyncSession
 from megarl.trainer.stopping import to_the_end
-from megarl.weights.files.hugging_face import copy_settings
-from megarl.weights.files.megatron import write_index
-from megarl.weights.files.megatron_index import Chunk
 
 _ASSUMED_BYTES_PER_S = 100e6  # from each node, until a save has been timed
 _BYTES_PER_PARAMETER = 14
 
 
 class Checkpoints:
-    """`load` and `save` need the actor's weights and optimizer on the devices. One save is under way at most."""
+    """Decides when a run saves, and commits and prunes its checkpoints. At most one save is under way at a time.
+
+    `load` and `save` need the actor's weights and optimizer on the devices.
+    """
 
     def __init__(
         self,
-        recipe: Recipe,
+        session: AsyncSession,
+        files: ModelFiles,
         experiment: Experiment,
         folder: RunFolder,
-        roles: Mapping[str, tuple[LearnerGroup, WorkerGroup[StateFiles]]],
         notice: Callable[[str], None],
     ) -> None:
-        self._recipe, self._experiment, self._folder, self._roles = recipe, experiment, folder, roles
-        self._notice = notice
+        self._recipe, self._actor, self._files = session.recipe, session.actor, files
+        self._experiment, self._folder, self._notice = experiment, folder, notice
         self._pending: asyncio.Task[None] | None = None
         self.step = 0  # of the newest that was loaded or begun, and has not failed
         self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest that is whole
-        shapes = [shape for group, _ in roles.values() for shape in group.spec.saved.tensors().values()]
-        self.save_s = sum(map(math.prod, shapes)) * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / recipe.cluster.nodes
+        parameters = sum(math.prod(shape) for group in session.trained for shape in group.spec.saved.tensors().values())
+        self.save_s = parameters * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / self._recipe.cluster.nodes
 
     @classmethod
     async def start(
-        cls,
-        recipe: Recipe,
-        experiment: Experiment,
-        folder: RunFolder,
-        groups: list[LearnerGroup],
-        notice: Callable[[str], None],
+        cls, session: AsyncSession, experiment: Experiment, folder: RunFolder, notice: Callable[[str], None]
     ) -> Self:
-        roles = {}
-        for group in groups:
-            ranks = await WorkerGroup.create(
-                f"{group.spec.role} rank", group.ranks.processes, StateFiles, group.residents()
-            )
-            seen = zip(ranks.processes, await ranks.call(StateFiles.sees, folder.path), strict=True)
-            if blind := sorted({process.node.address for process, sees in seen if not sees}):
-                raise InputError(f"run.dir={folder.path} must be on a shared disk; {', '.join(blind)} cannot see it")
-            roles[str(group.spec.role)] = group, ranks
-        return cls(recipe, experiment, folder, roles, notice)
+        files = await ModelFiles.start(session)
+        await files.check_shared(folder.path, f"run.dir={folder.path}")
+        return cls(session, files, experiment, folder, notice)
 
     async def load(self, checkpoint: Checkpoint) -> None:
-        for role, (group, ranks) in self._roles.items():
-            async with _on_devices(group):
-                await ranks.call(StateFiles.load, checkpoint.path / role, checkpoint.manifest.updates[role])
+        await self._files.load(checkpoint.path, checkpoint.manifest.updates)
         self.step = self._saved_step = checkpoint.manifest.state.step
 
     def is_due(self, step: int) -> bool:
@@ -92,14 +75,9 @@ class Checkpoints:
         with self._explained(state.step):
             partial = self._folder.checkpoints.begin(state.step)
         with self._explained(state.step, partial):
-            updates = {}
-            for role, (group, ranks) in self._roles.items():
-                (partial / role).mkdir()
-                async with _on_devices(group):
-                    options = in_background and run.save_in_background, cluster.devices_per_node
-                    updates[role] = max(await ranks.call(StateFiles.begin_save, partial / role, *options))
+            updates = await self._files.begin_save(partial, in_background and run.save_in_background)
             if run.save_hf:
-                await export_actor(self._roles["actor"][0], cluster, partial / EXPORT)
+                await export_actor(self._actor, cluster, partial / EXPORT)
         manifest = Manifest(state=state, updates=updates, experiment=self._experiment, extra=extra)
         self.step, self._pending = state.step, asyncio.create_task(self._complete(partial, manifest, started))
 
@@ -141,20 +119,15 @@ class Checkpoints:
 
     async def _complete(self, partial: Path, manifest: Manifest, started: float) -> None:
         with self._explained(manifest.state.step, partial):
-            chunks = {role: await ranks.call(StateFiles.finish_save) for role, (_, ranks) in self._roles.items()}
+            chunks = await self._files.finish_save()
             final = await to_the_end(asyncio.to_thread(self._commit, partial, manifest, chunks))
         self.save_s = time.perf_counter() - started
         self._saved_step, self._saved_at = manifest.state.step, time.monotonic()
         self._notice(f"Saved {final}")
         await to_the_end(asyncio.to_thread(self.prune))
 
-    def _commit(self, partial: Path, manifest: Manifest, chunks: Mapping[str, list[list[Chunk]]]) -> Path:
-        for role, (group, _) in self._roles.items():
-            spec = group.spec
-            write_index(partial / role, spec.saved, [chunk for rank in chunks[role] for chunk in rank])
-            if spec.config.lora:
-                write_adapter_settings(spec, partial / role)
-            copy_settings(spec.model, partial / role, spec.dtype, spec.architecture.scalar_head)
+    def _commit(self, partial: Path, manifest: Manifest, chunks: Chunks) -> Path:
+        self._files.write_indexes(partial, chunks)
         self._folder.flush()
         return self._folder.checkpoints.commit(partial, manifest)
 
@@ -167,10 +140,6 @@ class Checkpoints:
                 shutil.rmtree(partial, ignore_errors=True)
             kind = WorkerLostError if isinstance(error, WorkerLostError) else RunError
             raise kind(f"the checkpoint of step {step} was not saved, and earlier ones are whole: {error}") from error
-
-
-def _on_devices(group: LearnerGroup) -> contextlib.AbstractAsyncContextManager[None]:
-    return contextlib.nullcontext() if group.spec.role == "actor" else turn(group, "weights", "optimizer")
 
 
 def _score(row: Mapping[str, float], metric: str | None) -> float | None:

@@ -120,3 +120,13 @@ def _rewards(batch: Sequence[Trajectory]) -> dict[str, list[float]]:
 
 def _summary(prefix: str, values: Sequence[float]) -> Metrics:
     return {f"{prefix}/mean": fmean(values), f"{prefix}/max": max(values), f"{prefix}/min": min(values)}
+
+
+def kl_metrics(kl: float | None, coefficient: float, kl_in: str) -> Metrics:
+    """Name a step's KL and its coefficient, also as verl's dashboards do, which depends on where the KL enters."""
+    metrics = {"actor/kl_coef": coefficient}
+    if kl_in == "reward":
+        metrics["actor/reward_kl_penalty_coeff"] = coefficient
+    if kl is not None:
+        metrics |= {"actor/kl": kl, "actor/reward_kl_penalty" if kl_in == "reward" else "actor/kl_loss": kl}
+    return metrics

@@ -52,7 +52,7 @@ async def traced(run: RunConfig, step: int, trained: Sequence[LearnerGroup]) -> 
     """Models that share a process are in one trace, under the name of the first."""
     folder = Path(run.dir) / "profiles" / f"step_{step}"
     files = {
-        process: folder / f"{group.spec.role}_rank_{rank}.json.gz"
+        process: folder / f"{group.spec.role.name}_rank_{rank}.json.gz"
         for group in reversed(trained if step in run.profile_steps else [])
         for rank, process in enumerate(group.ranks.processes)
         if run.profile_ranks == "all" or rank in run.profile_ranks

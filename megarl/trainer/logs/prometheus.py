@@ -19,8 +19,8 @@ from megarl.errors import InputError, RunError
 from megarl.rollout.engine import Engine
 from megarl.rollout.metrics import export_engine
 from megarl.rollout.router import Router
-from megarl.trainer.loops.interface import Course, Engines
 from megarl.trainer.progress import Progress
+from megarl.trainer.session import AsyncSession
 from megarl.weights.files.durable import replace_text
 
 
@@ -48,13 +48,13 @@ class Monitor:
         self._progress.step(step, total, metrics)
 
     @contextlib.asynccontextmanager
-    async def following(self, course: Course) -> AsyncIterator[None]:
+    async def following(self, session: AsyncSession) -> AsyncIterator[None]:
         """For the life of one set of workers. The list is written again whenever a replica is lost or replaced."""
         if not self._run.prometheus:
             yield
             return
         self._starts += 1
-        host = own_address(course.trained[0].ranks.processes[0].node.address)
+        host = own_address(session.actor.ranks.processes[0].node.address)
         with contextlib.closing(Exporter(host, self._collect)) as driver:
             addresses: dict[int, str] = {}  # of the replicas' exporters, by the replica's key
 
@@ -63,15 +63,15 @@ class Monitor:
                 for engine, address in zip(new, await together(map(self._export, new)), strict=True):
                     if address is not None:
                         addresses[engine.key] = address
-                self._list([(driver.address(), {"role": "driver"}), *_engine_targets(course.engines, addresses)])
+                self._list([(driver.address(), {"role": "driver"}), *_engine_targets(session.routers, addresses)])
 
             async def follow(router: Router) -> None:
                 async for _ in router.rosters():
                     await refresh(router)
 
             self._list([(driver.address(), {"role": "driver"})])
-            await together(map(refresh, course.engines.values()))
-            followers = [asyncio.create_task(follow(router)) for router in course.engines.values()]
+            await together(map(refresh, session.routers.values()))
+            followers = [asyncio.create_task(follow(router)) for router in session.routers.values()]
             try:
                 yield
             finally:
@@ -104,10 +104,10 @@ class Monitor:
             self.notice(f"Warning: cannot write Prometheus's targets to {self._file}: {error}")
 
 
-def _engine_targets(engines: Engines, addresses: Mapping[int, str]) -> list[tuple[str, dict[str, str]]]:
+def _engine_targets(routers: Mapping[str, Router], addresses: Mapping[int, str]) -> list[tuple[str, dict[str, str]]]:
     return [
         (addresses[engine.key], {"role": role, "replica": str(number)})
-        for role, router in engines.items()
+        for role, router in routers.items()
         for number, engine in router.roster.replicas.items()
         if engine.key in addresses
     ]

@@ -1,1 +1,1 @@
-"""What the loop trains on, and how: RL, a replay or supervised fine-tuning."""
+"""The built-in loops, each a client of a session: RL, a replay of saved rollouts, SFT and evaluation."""

@@ -1,111 +1,87 @@
-"""Reinforcement learning as a whole run: start the workers, train, and leave nothing running."""
+"""The RL algorithm, from top to bottom: generate, score, compute advantages, update, and sync the weights."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Sequence
 
-from megarl.agents.episode_workers import EpisodeHosts
-from megarl.agents.episodes import open_episodes
-from megarl.cluster.launch import open_cluster
-from megarl.hybrid_engine.startup import Parts, start_parts
-from megarl.rollout.requests import Request
+from megarl.algorithms.algorithm import Algorithm
+from megarl.algorithms.objectives import ValueObjective
+from megarl.cluster.workers import together
+from megarl.config.roles import ACTOR, CRITIC, REFERENCE
+from megarl.learners.schedule import learning_rate
 from megarl.trainer.checkpoints.changes import describe_experiment
-from megarl.trainer.checkpoints.manifest import RunState
-from megarl.trainer.logs.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
-from megarl.trainer.logs.rollouts import save_rollouts
-from megarl.trainer.logs.run_folder import RunFolder, open_run_folder
+from megarl.trainer.logs.metrics import Metrics, kl_metrics
+from megarl.trainer.logs.run_folder import open_run_folder
 from megarl.trainer.loops.experience import Experience
-from megarl.trainer.loops.interface import Batch, Course, Devices
-from megarl.trainer.loops.learning import Learning
-from megarl.trainer.loops.scoring import RuleScoring, Scoring, open_rule_scoring
+from megarl.trainer.loops.scoring import open_rule_scoring
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.summary import describe
 from megarl.trainer.progress import Progress
+from megarl.trainer.run import Batch, Run
+from megarl.trainer.session import AsyncSession
 from megarl.trainer.stopping import Stop
 from megarl.trainer.supervisor import Supervisor
-
-_PROBE_TOKENS = 8
+from megarl.trajectory import Trajectory
 
 
 async def run_rl(job: Job, progress: Progress, stop: Stop) -> None:
-    """Starts or resumes the run in `run.dir`. Raises Stopped, with a checkpoint saved, if `stop` is requested."""
-    recipe = job.recipe
+    """Start or resume the run in `run.dir`. If `stop` is requested, save a checkpoint and raise Stopped."""
 
-    @contextlib.asynccontextmanager
-    async def start(resuming: bool) -> AsyncIterator[Course]:
-        async with _workers(job.resuming() if resuming else job, rewards, progress) as (parts, experience):
-            parts.hybrid_engine.raise_if_stopping = stop.raise_if_due
-            yield _Reinforcement(job, parts, experience, folder)
+    async def loop(session: AsyncSession, run: Run) -> None:
+        experience = Experience(job, session, scorers, folder, progress)
+        await run.begin(experience.validate)
+        await train(session, run, experience.batches(run.state), job.steps)
 
-    async with open_rule_scoring(job, progress.notice) as rewards:
-        experiment = describe_experiment("train", recipe, job.steps, (job.actor, *job.others), job.train.digests)
-        with open_run_folder(recipe, job.tokenizer, progress.notice) as folder:
-            progress.notice(describe(job))
-            await Supervisor(recipe, experiment, start, folder, progress, stop).run()
-
-
-class _Reinforcement:
-    def __init__(self, job: Job, parts: Parts, experience: Experience, folder: RunFolder) -> None:
-        self._job, self._experience, self._folder = job, experience, folder
-        self._learning = Learning(job.recipe, job.steps, parts.actor, parts.others)
-        self.devices: Devices = parts.hybrid_engine
-        self.trained, self._hybrid = self._learning.trained, parts.hybrid_engine
-        served = {"engine": parts, "judge": parts.judge}
-        self.engines = {role: own.router for role, own in served.items() if own is not None}
-        if job.recipe.run.max_staleness:  # stale samples cannot show whether the engines have the right weights
-            shortest, sampling = min(job.train.probe_prompts, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
-            brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=())
-            self._hybrid.probe = Request(shortest.tokens, brief, job.recipe.run.seed, group=0)
-
-    async def batches(self, after: RunState) -> AsyncGenerator[Batch, None]:
-        async with contextlib.aclosing(self._experience.batches(after)) as batches:
-            async for batch in batches:
-                # Before training, so that a step that crashes leaves its input behind.
-                self._folder.log_samples("train", batch.step, batch.trajectories)
-                if self._job.recipe.run.save_rollouts:
-                    save_rollouts(self._folder.path / "rollouts", batch.step, batch.trajectories)
-                yield batch
-
-    async def learn(self, batch: Batch, state: RunState) -> tuple[Metrics, RunState]:
-        generation = {
-            "training/prompts_drawn": len({trajectory.group for trajectory in batch.sampled}),
-            "timing_s/gen": batch.generated - batch.started,
-        }
-        if self._job.recipe.run.max_staleness:
-            generation |= staleness_metrics(batch.trajectories, batch.step - 1)
-            generation["sync/log_prob_gap"] = await self._hybrid.probe_gap()
-        learned, state = await self._learning.step(batch.step, batch.trajectories, state)
-        return batch_metrics(batch.sampled) | learned | generation, state
-
-    async def validate(self, step: int) -> Metrics:
-        if not self._job.val:
-            return {}
-        trajectories = await self._experience.validation()
-        self._folder.log_samples("val", step, trajectories)
-        return validation_metrics(trajectories, self._job.recipe.rollout.val.samples_per_prompt)
-
-
-@contextlib.asynccontextmanager
-async def started(job: Job, progress: Progress, heading: str) -> AsyncIterator[tuple[RunFolder, Parts, Experience]]:
-    """Everything running from `model.path`, with no weights published yet. A loop of one's own begins here."""
-    async with open_rule_scoring(job, progress.notice) as rewards:
+    async with open_rule_scoring(job, progress.notice) as scorers:
+        experiment = describe_experiment("train", job.recipe, job.steps, (job.actor, *job.others), job.train.digests)
         with open_run_folder(job.recipe, job.tokenizer, progress.notice) as folder:
-            progress.notice(heading)
-            progress.phase("starting workers")
-            async with _workers(job, rewards, progress) as (parts, experience):
-                folder.continue_from(0)
-                yield folder, parts, experience
+            progress.notice(describe(job))
+            await Supervisor(job.session, experiment, loop, folder, progress, stop).run()
 
 
-@contextlib.asynccontextmanager
-async def _workers(job: Job, rewards: RuleScoring, progress: Progress) -> AsyncIterator[tuple[Parts, Experience]]:
-    config = job.recipe.cluster
-    async with open_cluster(config, job.actor.device) as cluster:
-        judge = job.judge.engine if job.judge else None
-        parts = await start_parts(
-            cluster, job.placement, job.actor, job.engine, config.bucket_mib, job.others, judge, progress.notice
-        )
-        devices = [index % config.nodes * config.devices_per_node for index in range(job.recipe.episode_workers)]
-        hosts = EpisodeHosts(cluster, devices, progress.notice) if devices else None
-        async with contextlib.aclosing(parts), open_episodes(job.agents, parts.router, hosts) as run_episode:
-            yield parts, Experience(job, run_episode, Scoring(job, rewards, parts, progress.notice), progress)
+async def train(session: AsyncSession, run: Run, batches: AsyncGenerator[Batch[Trajectory], None], steps: int) -> None:
+    """Take one RL step on each batch of scored trajectories. The learning-rate schedules span `steps` steps."""
+    algorithm = Algorithm.of(session.recipe, run.state.kl_coef)
+    async with contextlib.aclosing(batches):
+        async for batch in batches:  # 1. Generate, and 2. score each answer as it ends
+            async with run.step(batch):  # which afterwards validates, when that is due, and logs
+                metrics = batch.metrics | await session.probe_metrics()
+                metrics |= await learn(session, algorithm, batch.items, batch.step, steps)
+                await run.accept(batch, metrics, algorithm.kl_coef)  # which saves a checkpoint, when one is due
+                await session.update_weights()  # 6. Sync the new weights to the engines
+
+
+async def learn(
+    session: AsyncSession, algorithm: Algorithm, batch: Sequence[Trajectory], step: int, steps: int
+) -> Metrics:
+    """Update the critic, if there is one, and the actor on one step's trajectories. `step` counts from 1 to `steps`."""
+    recipe, critic = session.recipe, session.recipe.critic
+    updates, passes = recipe.run.updates_per_step, recipe.run.passes_per_step
+    scored = [trajectory for trajectory in batch if trajectory.reward is not None]
+
+    # 3. Compute what the advantages and losses need: reference log-probs, values, and old log-probs.
+    # A KL in the loss needs no old log-probs yet, and the actor's training pass then gives them at no cost.
+    roles = [role for role in (REFERENCE, CRITIC) if session.has(role)]
+    scored, metrics = await session.annotated(scored, [*roles, ACTOR] if algorithm.kl_in_reward else roles)
+
+    # 4. Compute advantages, and the critic's returns.
+    scored = algorithm.with_advantages(scored)
+
+    # 5. Update the critic and the actor, at the same time if they have different devices.
+    training = []
+    if critic:
+        lr = learning_rate(critic.optimizer, step, steps)
+        value_loss = ValueObjective(critic.value_clip)
+        training.append(session.train(CRITIC, algorithm.weighted(scored, updates), value_loss, lr, passes))
+    warmup = critic.warmup_steps if critic else 0
+    if step > warmup:  # the actor's schedule begins when the critic's warm-up ends
+        lr = learning_rate(recipe.actor.optimizer, step - warmup, steps - warmup)
+        training.append(session.train(ACTOR, algorithm.updates(scored, updates), algorithm.objective, lr, passes))
+    for trained in await together(training):
+        metrics |= trained
+
+    if session.has(REFERENCE):
+        kl = algorithm.mean_kl(scored) if algorithm.kl_in_reward else metrics.get("actor/kl")
+        metrics |= kl_metrics(kl, algorithm.kl_coef, recipe.algorithm.kl_in)
+        if kl is not None:
+            algorithm.adapt_kl_coef(kl, len(scored))
+    return metrics

@@ -8,10 +8,11 @@ from functools import partial
 from megarl.agents.records import Message
 from megarl.cluster.workers import together
 from megarl.config.reward import RewardConfig
+from megarl.config.roles import REWARD_MODEL
 from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
-from megarl.errors import RunError
-from megarl.hybrid_engine.startup import Parts
+from megarl.errors import InputError, RunError
+from megarl.hybrid_engine.startup import Workers
 from megarl.rewards.judge import RemoteJudge, ServedJudge
 from megarl.rewards.model import RewardModel
 from megarl.rewards.outages import Patience
@@ -38,7 +39,7 @@ class RuleScoring:
 
     async def score(self, trajectory: Trajectory) -> Score:
         config, solution = self.config, self.tokenizer.decode(trajectory.response)
-        trajectory, score = _with_transcript(trajectory, self.tokenizer), Score(0.0, {})
+        trajectory, score = with_transcript(trajectory, self.tokenizer), Score(0.0, {})
         if config.scorer_weight or config.terms:
             score = await self.scorer_patience.score(partial(self.pool.score, trajectory.prompt, solution, trajectory))
         if self.judge is not None and config.judge is not None and score.value is not None:
@@ -47,14 +48,14 @@ class RuleScoring:
         return score
 
     async def try_out(self, prompts: Sequence[Prompt], notice: Callable[[str], None]) -> None:
-        """On a row of each data source, answered with its ground truth. Raises RunError if a scorer raises."""
+        """Score one row of each data source, answered with its ground truth. Raises InputError if a scorer raises."""
         firsts = {prompt.data_source: prompt for prompt in reversed(prompts)}
         for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
             truth = "" if prompt.ground_truth is None else f"{prompt.ground_truth}"[:200].strip()
             score = await self.score_text(prompt, truth or "0")
             trial = f"on a trial answer to a row of data_source {source}"
             if score.raised:
-                raise RunError(f"scoring failed {trial}: {score.failure}")
+                raise InputError(f"scoring failed {trial}: {score.failure}")
             if score.value is None:
                 notice(f"Warning: scoring failed {trial}: {score.failure}")
 
@@ -85,18 +86,18 @@ async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIte
 
 
 class Scoring:
-    def __init__(self, job: Job, rules: RuleScoring, parts: Parts, notice: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, rules: RuleScoring, workers: Workers, notice: Callable[[str], None]) -> None:
         config = job.recipe.reward
         self._config, self._tokenizer, self._rules, self._notice = config, job.tokenizer, rules, notice
         self._bad_batches = 0  # in a row
-        self._hybrid, self._judge_engine = parts.hybrid_engine, parts.judge.hybrid_engine if parts.judge else None
+        self._hybrid, self._judge_engine = workers.hybrid_engine, workers.judge.hybrid_engine if workers.judge else None
         self._on_devices: list[tuple[str, float, Callable[[list[Trajectory]], Awaitable[list[Score]]]]] = []
         if job.reward_tokenizer is not None:
-            model = RewardModel(parts.others["reward"], job.reward_tokenizer)
+            model = RewardModel(workers.others[REWARD_MODEL], job.reward_tokenizer)
             self._on_devices.append(("model", config.model_weight, partial(self._by_model, model)))
-        if job.judge is not None and parts.judge is not None and config.judge is not None:
+        if job.judge is not None and workers.judge is not None and config.judge is not None:
             own = job.judge
-            judge = ServedJudge(config.judge, parts.judge.router, own.tokenizer, own.sampling, own.max_prompt_tokens)
+            judge = ServedJudge(config.judge, workers.judge.router, own.tokenizer, own.sampling, own.max_prompt_tokens)
             self._on_devices.append(("judge", config.judge.weight, partial(self._by_judge, judge)))
 
     async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
@@ -111,7 +112,7 @@ class Scoring:
 
         batch: list[Trajectory] = await together(map(run, episodes))
         for name, weight, score_all in self._on_devices:
-            good = {i: _with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
+            good = {i: with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
             scores = await to_the_end(score_all(list(good.values())))  # it has to give the devices back
             for (index, t), score in zip(good.items(), scores, strict=True):
                 total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
@@ -149,7 +150,7 @@ class Scoring:
         )
 
 
-def _with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
+def with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
     """A single turn has none until a scorer needs it. The turn includes what the prompt has prefilled."""
     if trajectory.messages:
         return trajectory

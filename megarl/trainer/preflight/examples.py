@@ -12,13 +12,13 @@ from megarl.data.conversations import Conversation, conversations_of
 from megarl.data.files.sources import Split
 from megarl.data.overlap import Keys, prompt_key
 from megarl.data.reading import Reading, dropped_notice, notices
-from megarl.data.supervised import loses_text, to_trajectories
+from megarl.data.supervised import loses_text, to_samples
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
+from megarl.sample import Sample
 from megarl.trainer.preflight.prompts import columns_of, new_reading
-from megarl.trajectory import Trajectory
 
-Example = list[Trajectory]  # one conversation
+Example = list[Sample]  # one conversation
 
 
 class ReadEntry(NamedTuple):
@@ -48,7 +48,7 @@ def read_entries(recipe: Recipe, split: Split, most_rows: int | None = None) -> 
 
 def length_of(example: Example) -> int:
     """The tokens in its longest sequence."""
-    return max(len(trajectory.prompt.tokens) + len(trajectory.response) for trajectory in example)
+    return max(sample.length for sample in example)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class ExampleMaker:
         """The example of a conversation that is too long is empty."""
         for conversation in entry.conversations:
             try:
-                example = to_trajectories(conversation, self.tokenizer, self.tools, self.max_tokens)
+                example = to_samples(conversation, self.tokenizer, self.tools, self.max_tokens)
             except InputError as error:
                 entry.reading.reject(error)
                 continue

@@ -26,7 +26,27 @@ class ServedJudgeSpec:
 
 
 @dataclass(frozen=True)
+class SessionSpec:
+    """All that is needed to start a session's workers."""
+
+    recipe: Recipe
+    placement: Placement
+    actor: "LearnerSpec"
+    others: tuple["LearnerSpec", ...] = ()
+    engine: "EngineSpec | None" = None  # None: the session only trains
+    judge: "EngineSpec | None" = None
+    agents: "RunnerSpec | None" = None
+
+    def resuming(self) -> "SessionSpec":
+        """Return the spec for a run whose trained models a checkpoint will fill, and so need not be loaded."""
+        actor, *others = (replace(spec, resuming=not spec.frozen) for spec in (self.actor, *self.others))
+        return replace(self, actor=actor, others=tuple(others))
+
+
+@dataclass(frozen=True)
 class Job:
+    """An RL recipe that has passed its checks, with its tokenised prompts and the specs of its workers."""
+
     recipe: Recipe
     steps: int
     tokenizer: Tokenizer
@@ -48,7 +68,7 @@ class Job:
     def probe_prompts(self) -> list[Prompt]:
         return self.train.probe_prompts + self.val.probe_prompts
 
-    def resuming(self) -> "Job":
-        """A checkpoint will fill the models that are trained. The reference still comes from `model.path`."""
-        actor, *others = (replace(spec, resuming=not spec.frozen) for spec in (self.actor, *self.others))
-        return replace(self, actor=actor, others=tuple(others))
+    @property
+    def session(self) -> SessionSpec:
+        judge = self.judge.engine if self.judge else None
+        return SessionSpec(self.recipe, self.placement, self.actor, self.others, self.engine, judge, self.agents)

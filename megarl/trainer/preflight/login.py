@@ -10,7 +10,7 @@ from megarl.cluster.devices import DeviceKind
 from megarl.config.checks import Command
 from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.planner.hardware import GPUS, Device
 from megarl.planner.layouts import suggesting_layouts
@@ -118,10 +118,7 @@ async def _try_scorers(job: Job, notice: Notice) -> None:
 
     pool = RewardPool(job.recipe.reward, job.recipe.sandbox)
     async with pool.running():
-        try:
-            await RuleScoring(job.recipe.reward, job.tokenizer, pool, None).try_out(job.probe_prompts, notice)
-        except RunError as error:
-            raise InputError(str(error)) from None
+        await RuleScoring(job.recipe.reward, job.tokenizer, pool, None).try_out(job.probe_prompts, notice)
 
 
 def _check_engine_arguments(recipe: Recipe, model: Architecture, device: DeviceKind) -> None:

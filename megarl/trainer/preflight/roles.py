@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import learner_config
 from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
+from megarl.config.roles import CRITIC, JUDGE, REFERENCE, REWARD_MODEL, Role
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
@@ -44,7 +45,7 @@ def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
 
     recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
     if recipe.loads_reference:
-        yield _frozen(job, "reference")
+        yield _frozen(job, REFERENCE)
     if critic is None:
         return
     if critic.warmup_steps >= job.steps:
@@ -57,7 +58,7 @@ def _learning_roles(job: Job, open_model: OpenModel) -> Iterator["LearnerSpec"]:
         same_tokens = job.tokenizer.has_the_vocabulary_of(folder.tokenizer_path)
         if architecture.vocab < job.actor.architecture.vocab or not same_tokens:
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
-    spec = replace(job.actor, role="critic", model=folder, config=critic, alone="critic" in job.placement.pools)
+    spec = replace(job.actor, role=CRITIC, model=folder, config=critic, alone="critic" in job.placement.pools)
     check_spec(spec)
     yield spec
 
@@ -78,7 +79,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
     if config.parse:
         load_function("reward.judge.parse", config.parse)
     folder = open_model(config.model, model, key)
-    tokenizer, learner = Tokenizer(folder.tokenizer_path, {}), replace(_frozen(job, "judge"), model=folder)
+    tokenizer, learner = Tokenizer(folder.tokenizer_path, {}), replace(_frozen(job, JUDGE), model=folder)
     engine = replace(
         job.engine,
         folder=folder.path,
@@ -97,7 +98,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
 def _with_reward_model(job: Job, path: str, architecture: Architecture, open_model: OpenModel) -> Job:
     if not architecture.scalar_head:
         raise InputError(f"reward.model={path} is a causal language model, not a sequence classifier")
-    spec = replace(_frozen(job, "reward"), model=open_model(path, architecture, "reward.model"))
+    spec = replace(_frozen(job, REWARD_MODEL), model=open_model(path, architecture, "reward.model"))
     tokenizer = Tokenizer(spec.model.tokenizer_path, {})
     for messages in itertools.chain(job.train.conversations(), job.val.conversations()):  # its template must take all
         answered = [*before_answer(messages), {"role": "assistant", "content": ""}]
@@ -105,6 +106,6 @@ def _with_reward_model(job: Job, path: str, architecture: Architecture, open_mod
     return replace(job, others=(*job.others, spec), reward_tokenizer=tokenizer)
 
 
-def _frozen(job: Job, role: Literal["reference", "reward", "judge"]) -> "LearnerSpec":
-    config = learner_config(job.recipe, role)
-    return replace(job.actor, role=role, config=config, frozen=True, alone=role in job.placement.pools)
+def _frozen(job: Job, role: Role) -> "LearnerSpec":
+    config = learner_config(job.recipe, role.name)
+    return replace(job.actor, role=role, config=config, frozen=True, alone=role.name in job.placement.pools)

@@ -29,7 +29,8 @@ def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> i
                 f"the longest prompt ({prompt} tokens) and rollout.max_response_tokens={response} exceed the model's "
                 f"{name}={limit}; lower that key or data.max_prompt_tokens"
             )
-    if recipe.data.generator or recipe.agent.command or recipe.agent.own_loops:  # they make prompts of their own
+    # A session has no data. Its caller makes prompts, as a generator and an agent of the user's do.
+    if not recipe.data.train or recipe.data.generator or recipe.agent.command or recipe.agent.own_loops:
         return min(recipe.data.max_prompt_tokens + response, model.context)
     return prompt + response
 

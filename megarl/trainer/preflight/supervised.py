@@ -1,4 +1,4 @@
-"""The job of `megarl sft`: conversations as trajectories that fit the model."""
+"""The job of `megarl sft`: conversations as samples that fit the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -73,7 +73,7 @@ def build_sft_job(
         notice(text)
     maker = ExampleMaker(tokenizer, schemas_of(describe_tools(recipe.agent, recipe.sandbox)), actor.max_tokens, notice)
     train, val = maker.of_entries("data.train", files[0]), maker.of_entries("data.val", files[1])
-    texts = (part for example in train.all + val.all for t in example for part in (t.prompt.tokens, t.response))
+    texts = (part for example in train.all + val.all for sample in example for part in (sample.prompt, sample.response))
     check_vocabulary(actor.architecture, texts)
     if recipe.data.weights and not all(train.sizes):
         raise InputError(

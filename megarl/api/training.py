@@ -1,4 +1,4 @@
-"""Training from Python. Import these names from `megarl`."""
+"""`megarl.train`: a whole training run from Python."""
 
 import os
 import time
@@ -19,6 +19,8 @@ from megarl.trainer.stopping import Stop, run_without_exits
 
 @dataclass(frozen=True)
 class Result:
+    """What a finished run left in its run folder."""
+
     folder: Path
     model: Path  # a Hugging Face folder
     metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
@@ -28,7 +30,10 @@ class Result:
 def train(
     recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, progress: Progress | None = None
 ) -> Result:
-    """As `megarl train`. Raises InputError, RunError or Stopped. Ctrl-C saves the last finished step, and is raised."""
+    """Start or resume a run, as the command `megarl train` does. Raises InputError, RunError or Stopped.
+
+    On Ctrl-C the last finished step is saved, and KeyboardInterrupt is then raised.
+    """
     loaded = load(recipe if isinstance(recipe, Mapping) else os.fspath(recipe), overrides, "train")
     stop = Stop(time.time())
     work = prepared(loaded, "train", Lines() if progress is None else progress, stop)

@@ -1,0 +1,179 @@
+"""What `megarl.Session` does on its event loop: checking each call, and keeping count of steps, seeds and gradients."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megarl.agents.single_turn import Episode
+from megarl.agents.tools.toolbox import schemas_of
+from megarl.algorithms.objectives import PolicyObjective
+from megarl.api import checkpoints
+from megarl.api.inputs import checked_samples, to_prompts
+from megarl.api.losses import Loss, Normaliser, objective_for, weighted
+from megarl.cluster.workers import together
+from megarl.config.fields import MAX_SAMPLES_PER_STEP
+from megarl.config.roles import ACTOR, CRITIC, REFERENCE, Role, role_named
+from megarl.config.schema import Recipe
+from megarl.errors import InputError, RunError
+from megarl.learners.group import LossError
+from megarl.learners.metrics import loss_metrics, update_metrics
+from megarl.sample import Sample
+from megarl.trainer.checkpoints.manifest import RunState
+from megarl.trainer.checkpoints.models import ModelFiles
+from megarl.trainer.logs.metrics import Metrics
+from megarl.trainer.loops.scoring import with_transcript
+from megarl.trainer.preflight.job import Job
+from megarl.trainer.preflight.session import prepare_session
+from megarl.trainer.session import TRAINING_SEEDS, AsyncSession, open_session
+from megarl.trajectory import Floats, Trajectory
+
+_HOW_TO_GET = {REFERENCE: "set algorithm.kl_coef above 0", CRITIC: "set algorithm.name=ppo"}
+
+
+class SessionClient:
+    """`megarl.Session` documents each public method. Arguments are checked before anything changes."""
+
+    def __init__(self, job: Job, session: AsyncSession, files: ModelFiles, notice: Callable[[str], None]) -> None:
+        self.job, self._session, self._files, self._notice = job, session, files, notice
+        self.step = 0
+        self._prompts_sampled = 0  # numbers the groups, and so seeds them as `megarl train` does
+        self._gradients: dict[Role, Normaliser] = {}  # of the models that have one
+        self._current_from = 0  # the first version of the engines' weights that equals the actor's present weights
+        self._failed_load: Path | None = None
+
+    async def sample(self, given: Iterable[Any], n: int, temperature: float, max_tokens: int) -> list[list[Trajectory]]:
+        job, sampling = self.job, self.job.actor.sampling
+        self._check_weights_are_whole()
+        prompts = to_prompts(given, job, schemas_of(job.agents.tools) if job.agents else ())
+        if max_tokens > sampling.max_tokens:
+            raise InputError(f"max_tokens={max_tokens} is above rollout.max_response_tokens={sampling.max_tokens}")
+        if len(prompts) * n > MAX_SAMPLES_PER_STEP:
+            raise InputError(f"{len(prompts)} prompts x n={n} is over the limit of {MAX_SAMPLES_PER_STEP} in a call")
+        routes = sampling.routes and temperature > 0
+        sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens, routes=routes)
+        seed, first = (job.recipe.run.seed, TRAINING_SEEDS), self._prompts_sampled
+        episodes = [
+            Episode(prompt, group, index, sampling, seed)
+            for group, prompt in enumerate(prompts, first)
+            for index in range(n)
+        ]
+        await self._session.update_weights()
+        answers = await together(map(self._session.generate, episodes))
+        self._prompts_sampled += len(prompts)
+        if failures := [answer.failure for answer in answers if answer.failure]:
+            self._notice(f"{len(failures)} of {len(answers)} episodes failed. The first: {failures[0]}")
+        answers = [with_transcript(answer, job.tokenizer) for answer in answers]
+        return [answers[start : start + n] for start in range(0, len(answers), n)]
+
+    async def outputs(self, role_name: str, given: Iterable[Sample]) -> list[Floats]:
+        role = role_named(role_name)
+        self._check_weights_are_whole()
+        if not self._session.has(role):
+            raise InputError(f"this session has no {role.name} model; {_HOW_TO_GET[role]}")
+        model = self._session.learners.get(role, self._session.actor).spec
+        return await self._session.outputs(role, checked_samples(given, model))
+
+    async def forward_backward(self, given: Iterable[Sample], loss: Loss | None) -> Metrics:
+        self._check_weights_are_whole()
+        samples = checked_samples(given, self.job.actor)
+        role, objective = objective_for(loss, self.job.recipe, samples)
+        if role is not ACTOR:
+            checked_samples(samples, self._session.learners[role].spec)
+        samples = [sample for sample in samples if sample.trained_tokens]
+        if not samples:
+            raise InputError("forward_backward needs at least one trained token, and these samples have none")
+        samples, normaliser = weighted(samples, self.job.recipe)
+        total = self._gradients[role].plus(normaliser) if role in self._gradients else normaliser
+        if "old_log_probs" in objective.columns:
+            samples = list(map(self._with_old_log_probs, samples))
+        if isinstance(objective, PolicyObjective) and objective.kl_coef:
+            samples = await self._with_reference_log_probs(samples)
+        try:
+            losses = await self._session.forward_backward(role, samples, objective)
+        except LossError as error:
+            self._gradients.pop(role, None)
+            raise InputError(f"{error}\nThe gradient since the last optim_step was dropped") from None
+        self._gradients[role] = total
+        return _measured(loss_metrics(losses, normaliser.scale))
+
+    async def optim_step(self, rates: Mapping[str, float]) -> Metrics:
+        if not self._gradients:
+            raise InputError("there is no gradient to step with; call forward_backward first")
+        metrics: Metrics = {}
+        for role in list(self._gradients):
+            lr, scale = rates[role.name], self._gradients.pop(role).scale
+            record = await self._session.optim_step(role, lr, scale)
+            metrics |= update_metrics(role.name, [record]) | {f"{role.name}/lr": lr}
+            if not math.isfinite(record.step.grad_norm):
+                self._notice(f"Warning: the {role.name}'s gradient is not finite, so its update was skipped")
+            elif role is ACTOR:
+                self._mark_weights_changed()
+        self.step += 1
+        return _measured(metrics)
+
+    async def save(self, path: checkpoints.PathLike) -> Path:
+        self._check_weights_are_whole()
+        if self._gradients:
+            raise InputError("a checkpoint holds no gradient, and there is one; call optim_step first")
+        state = RunState(step=self.step, prompts_drawn=self._prompts_sampled)
+        return await checkpoints.save_checkpoint(self._session, self._files, state, path)
+
+    async def load(self, path: checkpoints.PathLike) -> None:
+        checkpoint = checkpoints.find_checkpoint(self._session, path)
+        await self._files.check_shared(checkpoint.path, str(checkpoint.path))
+        await self._session.begin_training()
+        for role in list(self._gradients):
+            del self._gradients[role]
+            await self._session.discard_gradient(role)
+        self._failed_load = checkpoint.path  # until all of it has been read
+        self._mark_weights_changed()
+        await self._files.load(checkpoint.path, checkpoint.manifest.updates)
+        self._failed_load = None
+        self.step, self._prompts_sampled = checkpoint.manifest.state.step, checkpoint.manifest.state.prompts_drawn
+
+    async def export(self, path: checkpoints.PathLike) -> Path:
+        self._check_weights_are_whole()
+        return await checkpoints.export_model(self._session, self._files, path)
+
+    def _check_weights_are_whole(self) -> None:
+        if self._failed_load:
+            raise RunError(f"{self._failed_load} was loaded only in part; load another checkpoint first")
+
+    def _mark_weights_changed(self) -> None:
+        self._current_from = self._session.workers.hybrid_engine.version + 1
+
+    def _with_old_log_probs(self, sample: Sample) -> Sample:
+        """If the weights have changed since a sample was drawn, its old log-probs default to the engine's."""
+        if sample.version is None or sample.version >= self._current_from or "old_log_probs" in sample.columns:
+            return sample
+        return sample.with_fields(columns={**sample.columns, "old_log_probs": sample.columns["engine_log_probs"]})
+
+    async def _with_reference_log_probs(self, samples: list[Sample]) -> list[Sample]:
+        lacking = [sample for sample in samples if "reference_log_probs" not in sample.columns]
+        found = dict(zip(lacking, await self.outputs(REFERENCE.name, lacking) if lacking else [], strict=True))
+        return [
+            sample.with_fields(columns={**sample.columns, "reference_log_probs": found[sample]})
+            if sample in found
+            else sample
+            for sample in samples
+        ]
+
+
+@contextlib.asynccontextmanager
+async def open_client(recipe: Recipe, notice: Callable[[str], None]) -> AsyncIterator[SessionClient]:
+    """Check the recipe's models, and have its workers running inside the block. Raises InputError."""
+    job = prepare_session(recipe, notice)
+    async with open_session(job.session, notice) as session:
+        yield SessionClient(job, session, await ModelFiles.start(session), notice)
+
+
+def _measured(metrics: Metrics) -> Metrics:
+    """Drop the comparisons with the engine if they are NaN, as they are for samples that no engine drew."""
+    return {
+        name: value
+        for name, value in metrics.items()
+        if not (name.startswith("training/rollout_") and math.isnan(value))
+    }

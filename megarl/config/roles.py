@@ -1,0 +1,76 @@
+"""The roles that a model can have in a run. Code asks a role's record, and does not compare role names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from megarl.config.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Role:
+    """What one of a run's models is for, and where the recipe describes it."""
+
+    name: str  # in metrics, checkpoints and messages
+    model_key: str  # the recipe key that names its model
+    model_path: Callable[[Recipe], str | None] = field(repr=False, compare=False)  # None: the run does not load it
+    head: Literal["vocabulary", "scalar"] = "vocabulary"
+    trained: bool = False  # it has an optimizer, and a full section of learner settings under its name
+    may_have_devices: bool = False  # the recipe's section of its name may give it `devices`, `parallel` and `offload`
+    column: str | None = None  # the per-token column that it writes before an update
+    timing: str | None = None  # the metric for the time that writing the column takes
+
+    @property
+    def gives_rewards(self) -> bool:
+        """Whether the model scores answers, and so is needed for generating and not for updating."""
+        return not self.trained and self.column is None
+
+    def __reduce__(self) -> tuple[Callable[[str], "Role"], tuple[str]]:
+        return role_named, (self.name,)  # so that `role is ACTOR` holds in every process
+
+
+def _reference_path(recipe: Recipe) -> str | None:
+    return recipe.model.path if recipe.loads_reference else None
+
+
+def _critic_path(recipe: Recipe) -> str | None:
+    return None if recipe.critic is None else recipe.critic.path or recipe.model.path
+
+
+def _judge_path(recipe: Recipe) -> str | None:
+    judge = recipe.reward.judge
+    return None if judge is None or judge.url else judge.model
+
+
+ACTOR = Role("actor", "model.path", lambda recipe: recipe.model.path, trained=True, column="old_log_probs")
+CRITIC = Role(
+    "critic",
+    "critic.path",
+    _critic_path,
+    head="scalar",
+    trained=True,
+    may_have_devices=True,
+    column="values",
+    timing="timing_s/values",
+)
+REFERENCE = Role(
+    "reference",
+    "model.path",
+    _reference_path,
+    may_have_devices=True,
+    column="reference_log_probs",
+    timing="timing_s/ref",
+)
+REWARD_MODEL = Role("reward", "reward.model", lambda recipe: recipe.reward.model, head="scalar", may_have_devices=True)
+JUDGE = Role("judge", "reward.judge.model", _judge_path)
+
+ROLES = (ACTOR, CRITIC, REFERENCE, REWARD_MODEL, JUDGE)
+
+
+def role_named(name: str) -> Role:
+    return next(role for role in ROLES if role.name == name)
+
+
+def roles_in(recipe: Recipe) -> list[Role]:
+    """Return the roles whose models an RL run of this recipe loads, the actor first."""
+    return [role for role in ROLES if role.model_path(recipe) is not None]

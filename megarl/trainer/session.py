@@ -1,0 +1,206 @@
+"""The one way to drive a run's workers. Every training loop is a client of it, and so is `megarl.Session`."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+
+from megarl.agents.episode_workers import EpisodeHosts
+from megarl.agents.episodes import RunEpisode, open_episodes
+from megarl.agents.single_turn import Episode
+from megarl.algorithms.objectives import Objective
+from megarl.cluster.launch import open_cluster
+from megarl.cluster.workers import together
+from megarl.config.roles import ACTOR, REFERENCE, Role
+from megarl.config.schema import Recipe
+from megarl.hybrid_engine.engine import HybridEngine, swapped_in
+from megarl.hybrid_engine.startup import Workers, start_learners, start_workers
+from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import OffloadPart
+from megarl.learners.metrics import LossTotals, UpdateRecord
+from megarl.rollout.router import Router
+from megarl.sample import Sample
+from megarl.trainer.logs.metrics import Metrics
+from megarl.trainer.preflight.job import SessionSpec
+from megarl.trajectory import Floats, Trajectory
+
+TRAINING_SEEDS, VALIDATION_SEEDS = 0, 1  # two independent streams of seeds, which `run.seed` starts
+
+
+class AsyncSession:
+    """A run's models and engines. It knows nothing of data, rewards or the run folder.
+
+    The first call to a model takes the devices from any engines that share them, and `update_weights` gives them back.
+    Calls to different models may be made at once: models that share devices then take turns, in the order of the calls.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        learners: Mapping[Role, LearnerGroup],
+        generating: tuple[Workers, RunEpisode] | None = None,
+    ) -> None:
+        """`generating` has the engines and the function that runs an episode on them, if the session generates."""
+        self.recipe, self.learners = recipe, learners
+        self.actor = learners[ACTOR]
+        self._workers = generating[0] if generating else None
+        self._run_episode = generating[1] if generating else None
+        self._engines_are_current = False
+        self._training: contextlib.AsyncExitStack | None = None  # set while the learners hold the devices
+        self._beginning = asyncio.Lock()
+        self._pools = defaultdict[int, asyncio.Lock](asyncio.Lock)
+
+    @property
+    def trained(self) -> list[LearnerGroup]:
+        """The models that have an optimizer, the actor first."""
+        return [group for group in self.learners.values() if not group.spec.frozen]
+
+    @property
+    def workers(self) -> Workers:
+        """The engines and what feeds them. Only a session that generates has them."""
+        assert self._workers is not None
+        return self._workers
+
+    @property
+    def hybrid_engine(self) -> HybridEngine | None:
+        return self._workers.hybrid_engine if self._workers else None
+
+    @property
+    def routers(self) -> dict[str, Router]:
+        """The router of each set of engines, by what the engines serve."""
+        served = {"engine": self._workers, "judge": self._workers and self._workers.judge}
+        return {name: workers.router for name, workers in served.items() if workers}
+
+    def has(self, role: Role) -> bool:
+        """Whether a model has this role. Under LoRA the reference is the actor with its adapter switched off."""
+        return role in self.learners or (role is REFERENCE and self.recipe.algorithm.kl_coef > 0)
+
+    async def generate(self, episode: Episode) -> Trajectory:
+        """Run one episode, with the weights of the latest `update_weights`."""
+        assert self._run_episode is not None
+        return await self._run_episode(episode)
+
+    async def outputs(self, role: Role, samples: Sequence[Sample]) -> list[Floats]:
+        """Return a model's log-probs, or a critic's values, at each sample's trained tokens."""
+        is_base_of_actor = role not in self.learners
+        async with self.using(ACTOR if is_base_of_actor else role, "weights") as group:
+            return await group.outputs(samples, adapted=not is_base_of_actor)
+
+    async def annotated(
+        self, trajectories: Sequence[Trajectory], roles: Sequence[Role]
+    ) -> tuple[list[Trajectory], Metrics]:
+        """Have each of these models write its column into the trajectories. Also return how long each one took."""
+        if not roles:
+            return list(trajectories), {}
+        samples, timings = list(map(Sample.of, trajectories)), Metrics()
+
+        async def compute(role: Role) -> list[Floats]:
+            async with self._pool_of(role):
+                started = time.perf_counter()
+                outputs = await self.outputs(role, samples)
+            if role.timing:
+                timings[role.timing] = time.perf_counter() - started
+            return outputs
+
+        columns = dict(zip((str(role.column) for role in roles), await together(map(compute, roles)), strict=True))
+        return [
+            trajectory.with_fields(**{name: column[index] for name, column in columns.items()})
+            for index, trajectory in enumerate(trajectories)
+        ], timings
+
+    async def forward_backward(self, role: Role, samples: Sequence[Sample], objective: Objective) -> list[LossTotals]:
+        """Add the gradient of the samples' weighted losses to the model's gradient since its last `optim_step`."""
+        async with self.using(role, "weights", "optimizer") as group:
+            return await group.forward_backward(samples, objective)
+
+    async def optim_step(self, role: Role, lr: float, scale: float) -> UpdateRecord:
+        """Multiply the model's gradient by `scale`, and update its weights."""
+        async with self.using(role, "weights", "optimizer") as group:
+            return await group.optim_step(lr, scale)
+
+    async def discard_gradient(self, role: Role) -> None:
+        async with self.using(role, "weights", "optimizer") as group:
+            await group.discard_gradient()
+
+    async def train(
+        self, role: Role, updates: Sequence[Sequence[Sample]], objective: Objective, lr: float, passes: int = 1
+    ) -> Metrics:
+        """Do `forward_backward` and `optim_step` for each list of samples, `passes` times over."""
+        async with self._pool_of(role), self.using(role, "weights", "optimizer") as group:
+            return await group.train(updates, objective, lr, passes)
+
+    async def update_weights(self, version: int | None = None) -> None:
+        """Sync the actor's weights to the engines, and give them the devices, unless they have both already.
+
+        Sampled tokens are marked with the weights' `version`, which by default goes up by one.
+        """
+        try:
+            if self.hybrid_engine and not self._engines_are_current:
+                await self.hybrid_engine.publish(version)
+                self._engines_are_current = True
+        finally:
+            await self.end_training()
+
+    async def probe_metrics(self) -> Metrics:
+        """In an asynchronous run, compare the engines' answers to the probe prompt with the actor, before its update.
+
+        Stale samples cannot show whether the engines have the right weights, and the probe can.
+        """
+        if self.hybrid_engine is None or self.hybrid_engine.probe is None:
+            return {}
+        await self.begin_training()
+        return {"sync/log_prob_gap": await self.hybrid_engine.probe_gap()}
+
+    async def begin_training(self) -> None:
+        """Put any engines that share the actor's devices to sleep, and bring the actor back from the host."""
+        async with self._beginning:
+            if self.hybrid_engine and self._training is None:
+                self._engines_are_current = False
+                training = contextlib.AsyncExitStack()
+                await training.enter_async_context(self.hybrid_engine.training())
+                self._training = training
+
+    async def end_training(self) -> None:
+        """Let reward models and judges take their turns again. `update_weights` calls this, and so must a failure."""
+        training, self._training = self._training, None
+        if training is not None:
+            await training.aclose()
+
+    async def reclaim(self, *parts: OffloadPart) -> None:
+        """Stop generating for good, and put these parts of the actor on the devices. It works after an error too."""
+        if self.hybrid_engine:
+            await self.hybrid_engine.reclaim(*parts)
+
+    @contextlib.asynccontextmanager
+    async def using(self, role: Role, *parts: OffloadPart) -> AsyncIterator[LearnerGroup]:
+        """Have these parts of a model on its devices inside the block. Every model but the actor leaves afterwards."""
+        await self.begin_training()
+        async with on_devices(self.learners[role], *parts):
+            yield self.learners[role]
+
+    def _pool_of(self, role: Role) -> asyncio.Lock:
+        return self._pools[id(self.learners.get(role, self.actor).world)]
+
+
+def on_devices(group: LearnerGroup, *parts: OffloadPart) -> contextlib.AbstractAsyncContextManager[None]:
+    """While the learners hold the devices, the actor stays on them, and any other model is swapped in for the block."""
+    return contextlib.nullcontext() if group.spec.role is ACTOR else swapped_in(group, *parts)
+
+
+@contextlib.asynccontextmanager
+async def open_session(spec: SessionSpec, notice: Callable[[str], None]) -> AsyncIterator[AsyncSession]:
+    """Start the workers, and leave none running after the block. The engines have no weights until `update_weights`."""
+    recipe, config = spec.recipe, spec.recipe.cluster
+    async with open_cluster(config, spec.actor.device) as cluster:
+        if spec.engine is None:
+            actor, others = await start_learners(cluster, spec.placement, spec.actor, spec.others)
+            yield AsyncSession(recipe, {ACTOR: actor, **others})
+            return
+        workers = await start_workers(
+            cluster, spec.placement, spec.actor, spec.engine, config.bucket_mib, spec.others, spec.judge, notice
+        )
+        devices = [index % config.nodes * config.devices_per_node for index in range(recipe.episode_workers)]
+        hosts = EpisodeHosts(cluster, devices, notice) if devices else None
+        async with contextlib.aclosing(workers), open_episodes(spec.agents, workers.router, hosts) as run_episode:
+            yield AsyncSession(recipe, {ACTOR: workers.actor, **workers.others}, (workers, run_episode))
