@@ -1,15 +1,13 @@
 """A loop of your own: sample several answers to each sum, and imitate the best one.
 
-python examples/best_of_n.py runs/best_of_n [key=value ...]
+python examples/best_of_n.py quickstart --output runs/best_of_n [key=value ...]
 """
 
+import argparse
 import random
 import re
-import sys
 
 import megarl
-
-RECIPE = {"model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "rollout": {"max_response_tokens": 16}}
 
 
 def reward(answer: megarl.Trajectory, total: int) -> float:
@@ -18,22 +16,29 @@ def reward(answer: megarl.Trajectory, total: int) -> float:
     return float(numbers[-1:] == [str(total)]) - 0.01 * len(answer.response)
 
 
-def main(output: str, *overrides: str, steps: int = 8) -> None:
+def train(session: megarl.Session, steps: int) -> None:
     draw = random.Random(0)
-    with megarl.Session(RECIPE, *overrides) as session:
-        for step in range(1, steps + 1):
-            pairs = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(4)]
-            groups = session.sample([f"What is {a} + {b}?" for a, b in pairs], n=8)
-            best, rewards = [], []
-            for group, (a, b) in zip(groups, pairs, strict=True):
-                scores = [reward(answer, a + b) for answer in group]
-                best.append(megarl.Sample.of(group[scores.index(max(scores))]))
-                rewards += scores
-            session.forward_backward(best, loss="cross_entropy")
-            metrics = session.optim_step(lr=2e-5)
-            print(f"step {step}: reward {sum(rewards) / len(rewards):.2f}, loss {metrics['train/loss']:.3f}")
-        print("The trained model is in", session.export(output))
+    for step in range(1, steps + 1):
+        pairs = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(4)]
+        groups = session.sample([f"What is {a} + {b}?" for a, b in pairs])
+        best, rewards = [], []
+        for group, (a, b) in zip(groups, pairs, strict=True):
+            scores = [reward(answer, a + b) for answer in group]
+            best.append(megarl.Sample.of(group[scores.index(max(scores))]))
+            rewards += scores
+        session.forward_backward(best, loss="cross_entropy")
+        metrics = session.optim_step()
+        print(f"step {step}: reward {sum(rewards) / len(rewards):.3f}, loss {metrics['train/loss']:.3f}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--output", help="a new folder for the trained model")
+    args = parser.parse_intermixed_args()
+    with megarl.Session(args.recipe, *args.overrides) as session:
+        train(session, args.steps)
+        if args.output:
+            print("The trained model is in", session.export(args.output))

@@ -20,7 +20,9 @@ def main(recipe: str, data: str, output: str, *overrides: str, prompts_per_step:
             batch, samples = rows[start : start + prompts_per_step], []
             for row, group in zip(batch, session.sample([row["prompt"] for row in batch]), strict=True):
                 texts = [session.decode(answer.response) for answer in group]
-                rewards = np.array([score(data_source="default", solution_str=t, ground_truth=row["answer"]) for t in texts])
+                rewards = np.array(
+                    [score(data_source="default", solution_str=t, ground_truth=row["answer"]) for t in texts]
+                )
                 advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
                 samples += [megarl.Sample.of(t, advantages=a) for t, a in zip(group, advantages, strict=True)]
             session.forward_backward(samples, loss="ppo")

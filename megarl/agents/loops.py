@@ -41,7 +41,7 @@ async def program_loop(command: Sequence[str], chat: Chat) -> None:
 def load_loops(config: AgentConfig) -> dict[str, Loop]:
     """Return the built-in agent loops and the recipe's custom ones, by name. Raises InputError for an unusable one."""
     loops: dict[str, Loop] = {TOOL_LOOP: tool_loop, PROGRAM: partial(program_loop, config.command or [])}
-    for name, import_path in config.own_loops.items():
+    for name, import_path in config.custom_loops.items():
         key = "agent.loop" if name == import_path else f"agent.loops.{name}"
         loop = loops[name] = load_function(key, import_path)
         try:

@@ -41,7 +41,7 @@ class RunnerSpec:
         A recipe that has only interactions makes no tool calls, so the template's call format need not be recognised.
         """
         config = self.config
-        no_calls = config.parser == "auto" and not (config.tools or config.command or config.own_loops)
+        no_calls = config.parser == "auto" and not (config.tools or config.command or config.custom_loops)
         return ChatFormat(self.tokenizer, "hermes" if no_calls else config.parser, self.end_tokens)
 
     def checked(self) -> "RunnerSpec":

@@ -21,7 +21,7 @@ from megarl.cluster.ray.node import ray_node, wait_for_end, wait_for_head, wait_
 from megarl.cluster.signals import STOP_SIGNALS
 from megarl.config.loading import apply_override
 from megarl.config.schema import ClusterConfig, Recipe
-from megarl.config.secrets import hide, spelt_out
+from megarl.config.secrets import hide, literal_credentials
 from megarl.errors import InputError
 from megarl.planner.hardware import GPUS, Device, named_device
 from megarl.trainer.commands import load
@@ -74,7 +74,7 @@ def check(
 def _has_secret(override: str) -> bool:
     tree: dict[str, Any] = {}
     apply_override(tree, override)
-    return bool(spelt_out(tree)) or hide(override) != override
+    return bool(literal_credentials(tree)) or hide(override) != override
 
 
 def _from_environment(override: str) -> str:

@@ -25,7 +25,7 @@ def print_recipe(words: Sequence[str]) -> None:
     """Print the recipe for a verl command line as YAML, with remarks as comments and secrets as `${env:NAME}`."""
     translation = translate(words)
     check_values(translation.recipe)
-    variables = {place: _variable_for(place) for place in secrets.spelt_out(translation.recipe)}
+    variables = {place: _variable_for(place) for place in secrets.literal_credentials(translation.recipe)}
     recipe = with_leaves(translation.recipe, {place: f"${{env:{name}}}" for place, name in variables.items()})
     remarks = [
         *_listing(translation),

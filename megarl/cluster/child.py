@@ -18,7 +18,7 @@ import psutil
 
 from megarl.cluster.inheritance import InheritedState
 from megarl.cluster.process_tree import END, continue_under_guard, kill_tree
-from megarl.cluster.signals import deaf_children, ignore_stop_signals_here
+from megarl.cluster.signals import ignore_stop_signals_here, stop_signals_blocked_in_children
 from megarl.cluster.tracebacks import MESSAGE_CHARS, traceback_text
 from megarl.config.secrets import hide
 from megarl.config.user_sources import SOURCES
@@ -70,7 +70,7 @@ class Child:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     reader, self._writer = await asyncio.open_connection(sock=ours)
-                    with deaf_children():
+                    with stop_signals_blocked_in_children():
                         self._process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)
                 self._listener = asyncio.create_task(self._listen(reader))
                 try:

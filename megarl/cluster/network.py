@@ -26,7 +26,7 @@ def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def own_address(peer: str) -> str:
+def local_address_for(peer: str) -> str:
     """Return the address of this machine that `peer` would see. Connecting a UDP socket only looks up the route."""
     with socket.socket(family_of(peer), socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 1))

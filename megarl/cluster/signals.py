@@ -15,7 +15,7 @@ def is_under_nohup(number: int) -> bool:
 
 
 @contextlib.contextmanager
-def deaf_children() -> Iterator[None]:
+def stop_signals_blocked_in_children() -> Iterator[None]:
     """Block the stop signals in every process that this thread starts inside the block, and in their descendants.
 
     A terminal, `timeout` and Slurm all signal whole process groups, and only the driver should react.

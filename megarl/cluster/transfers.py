@@ -19,7 +19,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Mailbox(Generic[Label]):
+class HostCopyQueue(Generic[Label]):
     """Copies small result tensors from the device to the host asynchronously, each with a label.
 
     On a GPU each result is read two posts later, when the device already has more work queued. The lag is fixed, and

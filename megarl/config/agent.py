@@ -96,13 +96,13 @@ class AgentConfig(Section):
         return [SINGLE_TURN, TOOL_LOOP, *([PROGRAM] if self.command else []), *self.loops]
 
     @property
-    def own_loops(self) -> dict[str, str]:
+    def custom_loops(self) -> dict[str, str]:
         """The user's custom loops: each one's `FILE.py:NAME`, by its name."""
         return self.loops | ({self.loop: self.loop} if self.loop and self.loop not in self.loop_names else {})
 
     @property
     def multi_turn(self) -> bool:
-        return bool(self.tools or self.interactions or self.command or self.own_loops)
+        return bool(self.tools or self.interactions or self.command or self.custom_loops)
 
     def episodes_at_once(self, workers: int) -> int | None:
         """Return how many multi-turn episodes may run at once on this many workers, or None for no limit."""

@@ -1,12 +1,13 @@
 """Contradictions between the sections of a recipe. They need no model, data or device to find."""
 
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Literal
 
 from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.placement import parallel_of, place, place_actor
 from megarl.config.roles import ROLES
-from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig
+from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig, RunConfig
 from megarl.errors import InputError, did_you_mean
 
 # What a recipe is loaded for. A plan checks the layout itself, since it may look for another.
@@ -72,9 +73,11 @@ def keys_for_rl(recipe: Recipe) -> list[str]:
 def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
     """List the keys that differ from their defaults, and that only megarl's own loops read."""
     given = recipe.model_dump(exclude_defaults=True)
+    used = ["data.max_prompt_tokens", "data.chat_template_args", "run.seed"]
     if recipe.data.train == [NO_DATA]:
-        del given["data"]["train"]
-    used = ("data.max_prompt_tokens", "data.chat_template_args", "run.seed")
+        used.append("data.train")
+    if Path(recipe.run.dir) == Path(RunConfig().dir).absolute():  # the default, which loading has made absolute
+        used.append("run.dir")
     whole_sections = [f"{name}.{key}" for name in ("data", "reward", "run") for key in given.get(name, {})]
     schedule = ("warmup_steps", "warmup_share", "decay", "min_lr")
     in_part = {

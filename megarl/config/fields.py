@@ -47,7 +47,7 @@ _SMALLEST, _LARGEST = 1e-30, 1e30  # both they and their inverses are finite in 
 _LONGEST_S = 1e9  # clocks that count nanoseconds in 64 bits end at 9e9
 
 _Number, _Divisor = BeforeValidator(_not_a_flag), AfterValidator(_not_vanishing)
-Listed = BeforeValidator(lambda value: [value] if isinstance(value, int | float | str) else value)
+OneOrList = BeforeValidator(lambda value: [value] if isinstance(value, int | float | str) else value)
 Count = Annotated[int, Field(ge=1, le=2**63 - 1), _Number]
 CountOrZero = Annotated[int, Field(ge=0, le=2**63 - 1), _Number]
 Devices = Annotated[int, Field(ge=1, le=MAX_DEVICES), _Number]

@@ -15,7 +15,7 @@ from megarl.config import secrets, yaml_text
 from megarl.config.checks import NO_DATA, Command, check_recipe
 from megarl.config.credentials import credentials_in_text, is_credential
 from megarl.config.limits import MAX_CODE_BYTES, check_size, plain_copy
-from megarl.config.references import References, find_references, traced_references, with_leaves
+from megarl.config.references import EnvReferences, find_env_references, traced_env_references, with_leaves
 from megarl.config.schema import Recipe
 from megarl.errors import InputError, did_you_mean, located, shortened
 
@@ -70,7 +70,9 @@ def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), 
         overridden = {override.partition("=")[0].strip() for override in overrides}
         recipe = _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
         return (
-            recipe.referring_to(traced_references(references, recipe.model_dump(mode="json"))) if references else recipe
+            recipe.referring_to(traced_env_references(references, recipe.model_dump(mode="json")))
+            if references
+            else recipe
         )
 
 
@@ -88,9 +90,9 @@ def _awaits_a_variable(error: ErrorDetails) -> bool:
     return error["type"] != "extra_forbidden" and isinstance(error["input"], str) and "${env:" in error["input"]
 
 
-def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], References]:
+def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], EnvReferences]:
     """The recipe with the environment's values in it. Its secrets are remembered, so that no message shows them."""
-    references = find_references(tree)
+    references = find_env_references(tree)
     tree = with_leaves(tree, {place: reference.value for place, reference in references.items()})
     secrets.remember_recipe(tree, references)
     return tree, references

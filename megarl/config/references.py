@@ -19,7 +19,7 @@ class EnvReference(NamedTuple):
     value: Any
 
 
-References = Mapping[KeyPath, EnvReference]
+EnvReferences = Mapping[KeyPath, EnvReference]
 
 
 def leaves(tree: Any, place: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -40,7 +40,7 @@ def with_leaves(tree: Any, changes: Mapping[KeyPath, Any], place: KeyPath = ()) 
     return changes.get(place, tree)
 
 
-def find_references(tree: Any) -> References:
+def find_env_references(tree: Any) -> EnvReferences:
     """Find each `${env:NAME}` in a recipe, and return the filled-in texts by key path.
 
     Raises InputError if a variable is not set.
@@ -62,7 +62,7 @@ def find_references(tree: Any) -> References:
     return found
 
 
-def traced_references(references: References, resolved: Any) -> References:
+def traced_env_references(references: EnvReferences, resolved: Any) -> EnvReferences:
     """Return the `${env:NAME}` references again, keyed by where they ended up in the validated recipe.
 
     Validation may have turned a text into a number, a list or a longer path, and the critic inherits from the actor.
@@ -83,7 +83,7 @@ def traced_references(references: References, resolved: Any) -> References:
     return found
 
 
-def with_references(resolved: Any, references: References) -> Any:
+def with_env_references(resolved: Any, references: EnvReferences) -> Any:
     """Return the resolved recipe with each `${env:NAME}` put back, except where the value has since been replaced."""
     values, changes = dict(leaves(resolved)), {}
     for place, (written, value) in references.items():

@@ -22,12 +22,12 @@ from megarl.config.fields import (
     Files,
     Fraction,
     FrozenOffload,
-    Listed,
     LoraRank,
     Nodes,
     NonNegative,
     Offload,
     Offloaded,
+    OneOrList,
     Positive,
     Prompts,
     Repeats,
@@ -43,7 +43,7 @@ from megarl.config.fields import (
     only,
 )
 from megarl.config.parallel import EngineParallel, ParallelConfig
-from megarl.config.references import References, with_references
+from megarl.config.references import EnvReferences, with_env_references
 from megarl.config.reward import RewardConfig
 from megarl.config.secrets import hidden_everywhere, masked
 
@@ -308,8 +308,8 @@ class RunConfig(Section):
         None, description="The service-discovery file that lists them. null: `prometheus.json` in the run folder."
     )
     wandb: WandbConfig | None = None
-    profile_steps: Annotated[list[Count], Listed] = Field([], description="Write a profiler trace of these steps.")
-    profile_ranks: Literal["all"] | Annotated[list[CountOrZero], Listed] = Field(
+    profile_steps: Annotated[list[Count], OneOrList] = Field([], description="Write a profiler trace of these steps.")
+    profile_ranks: Literal["all"] | Annotated[list[CountOrZero], OneOrList] = Field(
         [0], description="The trainer ranks that do so, or `all`."
     )
     max_log_prob_gap: Positive = Field(
@@ -358,9 +358,9 @@ class Recipe(Section):
     sandbox: SandboxConfig = SandboxConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
-    _references: References = PrivateAttr({})  # the values that `${env:NAME}` gave
+    _references: EnvReferences = PrivateAttr({})  # the values that `${env:NAME}` gave
 
-    def referring_to(self, references: References) -> Self:
+    def referring_to(self, references: EnvReferences) -> Self:
         """A copy that knows which of its values came from the environment."""
         copy = self.model_copy()
         copy._references = references
@@ -368,13 +368,13 @@ class Recipe(Section):
 
     def as_written(self) -> dict[str, Any]:
         """Every key, to be run again: `${env:NAME}` is still a reference, and a spelt-out secret is still there."""
-        tree: dict[str, Any] = with_references(self.model_dump(mode="json"), self._references)
+        tree: dict[str, Any] = with_env_references(self.model_dump(mode="json"), self._references)
         return tree
 
     def without_secrets(self) -> dict[str, Any]:
         """Every key, to be stored or shown. A number or a flag from the environment is no secret, and has its value."""
         texts = {place: reference for place, reference in self._references.items() if isinstance(reference.value, str)}
-        tree: dict[str, Any] = hidden_everywhere(masked(with_references(self.model_dump(mode="json"), texts)))
+        tree: dict[str, Any] = hidden_everywhere(masked(with_env_references(self.model_dump(mode="json"), texts)))
         return tree
 
     @property

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megarl.config.credentials import KeyPath, credentials_in, credentials_in_text, is_credential
-from megarl.config.references import ENV_REFERENCE, References, leaves, with_leaves
+from megarl.config.references import ENV_REFERENCE, EnvReferences, leaves, with_leaves
 from megarl.errors import InputError
 
 HIDDEN = "***"
@@ -54,7 +54,7 @@ def remember_text(text: str) -> None:
     remember(dict.fromkeys(itertools.islice(credentials_in_text(text), _MOST_CREDENTIALS), HIDDEN))
 
 
-def remember_recipe(tree: Any, references: References | None = None) -> None:
+def remember_recipe(tree: Any, references: EnvReferences | None = None) -> None:
     """Register a recipe's secrets, so that `hide` masks them.
 
     They are its credentials, the values of the environment variables that it names, and the credentials in the
@@ -94,7 +94,7 @@ def hide_in_name(name: str) -> str:
     return name if _PLAIN_NAME.fullmatch(name) else hide(name)
 
 
-def spelt_out(tree: Any) -> dict[KeyPath, list[str]]:
+def literal_credentials(tree: Any) -> dict[KeyPath, list[str]]:
     """Return the credentials that a recipe writes out literally, and not as `${env:NAME}`, by key path."""
     found: dict[KeyPath, list[str]] = {}
     for place, text in credentials_in(tree):
@@ -106,7 +106,7 @@ def spelt_out(tree: Any) -> dict[KeyPath, list[str]]:
 def masked(tree: Any) -> Any:
     """Return a copy of a recipe, or of part of one, with `***` in place of each credential, however short."""
     values, changes = dict(leaves(tree)), {}
-    for place, texts in spelt_out(tree).items():
+    for place, texts in literal_credentials(tree).items():
         text = str(values[place])
         for secret in sorted(texts, key=len, reverse=True):
             if len(secret) >= _SHORTEST_INSIDE_A_WORD:

@@ -12,14 +12,14 @@ from megarl.data.chat.template import Tools
 from megarl.data.files.columns import Columns, Record
 from megarl.data.files.sources import Split, find_files
 from megarl.data.messages import as_messages, is_trained, read_prompt
-from megarl.data.reading import Reading
+from megarl.data.reading import ReadStats
 from megarl.data.rows import filled_column_names
 from megarl.data.shapes import (
     TRUTH_IN_PROMPT,
     Choices,
     answer_texts,
     build_prompt,
-    check_counts_from_zero,
+    check_zero_based_answer,
     writes_the_answer,
 )
 from megarl.errors import InputError, located
@@ -48,13 +48,13 @@ class Conversation:
 
 def read_conversations(sources: Sequence[str], columns: Columns = _USUAL, split: Split = "train") -> list[Conversation]:
     """Read all SFT conversations from these sources. Raises InputError if any row is bad."""
-    reading = Reading()
+    reading = ReadStats()
     found = [conversation for source in sources for conversation in conversations_of(source, columns, split, reading)]
     reading.check()
     return found
 
 
-def conversations_of(source: str, columns: Columns, split: Split, reading: Reading) -> Iterator[Conversation]:
+def conversations_of(source: str, columns: Columns, split: Split, reading: ReadStats) -> Iterator[Conversation]:
     """Yield the conversations of one source. Bad rows are skipped, and counted in `reading`."""
     return reading.rows(find_files(source, split), columns, partial(_conversation, columns=columns))
 
@@ -136,7 +136,7 @@ def _reply(messages: Messages, prompt: Messages) -> Messages | None:
 
 def _label(value: str | float, choices: Choices) -> str:
     """Return a multiple-choice answer as its label. MMLU gives an index, and the prompt shows letters."""
-    check_counts_from_zero(value, choices)
+    check_zero_based_answer(value, choices)
     text, labels = as_text(value), list(choices)
     if text in labels or not text.isdecimal() or int(text) >= len(labels):
         return text

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from megarl.data.overlap import Keys, prompt_key
-from megarl.data.reading import Reading
+from megarl.data.reading import ReadStats
 from megarl.trajectory import Messages, Prompt
 
 _SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
@@ -44,7 +44,7 @@ Block = Sequence[Entry]
 class SourceSummary:
     """How many rows of one entry of `data.train` or `data.val` were kept and how many dropped."""
 
-    reading: Reading
+    reading: ReadStats
     kept: int = 0
     dropped: int = 0  # rows that were dropped for being too long
     first_dropped: list[str] = field(default_factory=list)
@@ -96,7 +96,7 @@ class PromptTable(Sequence[Prompt]):
         return prompt if tokens else self._encode(prompt)
 
 
-def write_table(sink: pa.NativeFile, parts: Iterable[tuple[Reading, Iterable[Block]]], limit: int) -> None:
+def write_table(sink: pa.NativeFile, parts: Iterable[tuple[ReadStats, Iterable[Block]]], limit: int) -> None:
     """Write prompts to an Arrow file, leaving out those of over `limit` tokens. The last batch holds the summary."""
     summary = _Summary()
     with pa.ipc.new_file(sink, _SCHEMA) as writer:

@@ -15,7 +15,7 @@ _MAX_OPENING_BAD_ROWS = 100  # a file that opens with so many bad rows has the w
 
 
 class _InterpretedRow(Protocol):
-    """What `Reading` needs from an interpreted row, whether for RL or for SFT."""
+    """What `ReadStats` needs from an interpreted row, whether for RL or for SFT."""
 
     @property
     def unused(self) -> tuple[str, ...]: ...
@@ -27,7 +27,7 @@ ReadRow = TypeVar("ReadRow", bound=_InterpretedRow)
 
 
 @dataclass
-class Reading:
+class ReadStats:
     """Reads one entry of `data.train` or `data.val`, and counts its good and bad rows and its unused columns."""
 
     drops_bad_rows: bool = False
@@ -84,11 +84,11 @@ class Reading:
             raise InputError(f"{self.first_bad[0]}\nThe first {_MAX_OPENING_BAD_ROWS} rows are all bad.")
 
 
-def unused_columns(readings: Iterable[Reading]) -> list[str]:
+def unused_columns(readings: Iterable[ReadStats]) -> list[str]:
     return list(dict.fromkeys(name for reading in readings for name in reading.unused))
 
 
-def notices(key: str, readings: Sequence[Reading], fate_of_unused: str) -> Iterator[str]:
+def notices(key: str, readings: Sequence[ReadStats], fate_of_unused: str) -> Iterator[str]:
     """Yield the start-up notices about `data.train` or `data.val`: dropped rows, unused columns, and remarks."""
     if bad := sum(reading.bad for reading in readings):
         first = [fault for reading in readings for fault in reading.first_bad]

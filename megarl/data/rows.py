@@ -10,7 +10,7 @@ from typing import Any
 from megarl.data.cells import as_text, parse_if_json, undo_float
 from megarl.data.files.columns import Columns, Record
 from megarl.data.messages import as_messages, read_prompt
-from megarl.data.reading import Reading
+from megarl.data.reading import ReadStats
 from megarl.data.shapes import TRUTH_IN_PROMPT, answer_texts, build_prompt, writes_the_answer
 from megarl.errors import InputError
 from megarl.trajectory import Ints, Messages, Prompt, prefill_of
@@ -45,7 +45,7 @@ class Row:
 
 def rows_of(files: Sequence[Path], columns: Columns) -> Iterator[Row]:
     """Yield the files' good rows. Raises InputError, after the last good row, if any row was bad."""
-    reading = Reading()
+    reading = ReadStats()
     yield from reading.rows(files, columns, partial(to_row, columns=columns))
     reading.check()
 

@@ -72,7 +72,7 @@ def writes_the_answer(meanings: ColumnMeanings) -> bool:
     return not set(meanings.in_template.values()).isdisjoint(meanings.columns_for(*_ANSWERS))
 
 
-def check_counts_from_zero(answer: Any, choices: Choices) -> None:
+def check_zero_based_answer(answer: Any, choices: Choices) -> None:
     """Raise WholeFileError if an answer's index shows that the file counts choices from 1. MMLU counts from 0."""
     if (text := as_text(answer)) == str(len(choices)) and text not in (*choices, *choices.values()):
         raise WholeFileError(

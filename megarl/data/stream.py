@@ -106,7 +106,7 @@ class PromptStream(Generic[P]):
         return {number: self._prompt(number) for number in (*numbers, *new)}
 
     def observe(self, trajectories: Iterable[Trajectory]) -> None:
-        """Tell the sampler and the generator the rewards of a step's prompts. Call this before `use_up`."""
+        """Tell the sampler and the generator the rewards of a step's prompts. Call this before `mark_consumed`."""
         if not self._plugins():
             return
         results = []
@@ -117,7 +117,7 @@ class PromptStream(Generic[P]):
             with _reporting_errors_of(key):
                 plugin.observe(results)
 
-    def use_up(self, numbers: Iterable[int]) -> None:
+    def mark_consumed(self, numbers: Iterable[int]) -> None:
         """Mark these draws as consumed, so that a resumed run does not repeat them."""
         self.untrained.difference_update(numbers)
         self._sources = {number: source for number, source in self._sources.items() if number in self.untrained}

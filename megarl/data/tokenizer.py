@@ -175,7 +175,7 @@ class Tokenizer:
                 return count
         return None
 
-    def most_tokens(self, row: Row, tools: Tools = ()) -> int | None:
+    def token_upper_bound(self, row: Row, tools: Tools = ()) -> int | None:
         """Return an upper bound on a row's prompt tokens without rendering or tokenising it, or None if there is none.
 
         The bound counts bytes, since each token covers at least one.

@@ -63,7 +63,7 @@ def _recipe(config: Path) -> str:
         secrets.remember_recipe(tree)
         return (
             yaml_text.dump(secrets.masked(tree))
-            if secrets.spelt_out(tree)
+            if secrets.literal_credentials(tree)
             else config.read_text("utf-8", errors="replace")
         )
     except (InputError, OSError, ValueError):

@@ -58,7 +58,7 @@ def growing_waits() -> Iterator[float]:
         wait_s = min(2 * wait_s, LONGEST_WAIT_S)
 
 
-class Patience:
+class OutageRetrier:
     """Calls one scorer or judge, and retries while its service is down. It does not retry until `allow` is called."""
 
     def __init__(self, name: str) -> None:

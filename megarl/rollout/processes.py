@@ -12,7 +12,7 @@ from typing import TypeVar
 import psutil
 
 from megarl.cluster.footprint import note_temporary_folder
-from megarl.cluster.signals import deaf_children
+from megarl.cluster.signals import stop_signals_blocked_in_children
 from megarl.errors import WorkerLostError
 from megarl.rollout.folders import socket_folder, temporary_files_in
 
@@ -36,7 +36,7 @@ class EngineProcesses:
         # They are spawned, and would each run the main script again, which may be one that calls `megarl.train`.
         main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
-            with deaf_children(), temporary_files_in(str(self.folder.path)):
+            with stop_signals_blocked_in_children(), temporary_files_in(str(self.folder.path)):
                 yield
         except BaseException:
             self._adopt(before)

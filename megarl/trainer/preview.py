@@ -12,7 +12,7 @@ from megarl.config.plugins import forget_user_code
 from megarl.config.schema import Recipe
 from megarl.data.chat.reasoning import THINK
 from megarl.data.overlap import overlap_warnings
-from megarl.data.reading import Reading, unused_columns
+from megarl.data.reading import ReadStats, unused_columns
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
 from megarl.rewards.result import Score
@@ -70,7 +70,7 @@ class _Preview:
         lengths = _spread(list(map(length_of, train.all)), limit)
         return self._report(rows, lengths, [entry.reading for entry in entries], train.too_long)
 
-    def _report(self, rows: list[Report], lengths: Report, readings: list[Reading], too_long: int) -> Report:
+    def _report(self, rows: list[Report], lengths: Report, readings: list[ReadStats], too_long: int) -> Report:
         dropped = {"bad": sum(reading.bad for reading in readings), "too_long": too_long}
         return {
             "rows": rows,

@@ -4,6 +4,8 @@ import numpy as np
 import psutil
 import pytest
 
+from megarl.sample import Sample
+
 from chats import Theatre, call
 
 END = "<|im_end|>"
@@ -96,9 +98,9 @@ async def stage(tmp_path_factory):
 
 
 def assert_segments_end_as_requests_did(stage, trajectory, last_requests):
-    for segment, index in zip(trajectory.segments(), last_requests, strict=True):
+    for segment, index in zip(Sample.of(trajectory).segments(), last_requests, strict=True):
         sent = np.append(stage.script.requests[index].prompt, stage.script.completions[index].tokens)
-        assert np.append(segment.prompt.tokens, segment.response).tolist() == sent.tolist()
+        assert np.append(segment.prompt, segment.response).tolist() == sent.tolist()
     assert trajectory.response[trajectory.sampled].tolist() == [t for c in stage.script.completions for t in c.tokens]
 
 
@@ -142,12 +144,12 @@ async def test_a_rewritten_history_becomes_a_further_segment(stage):
     trajectory = await stage.play([TURNS[1]] * 4, loop="rewriting")
     assert trajectory.failure == ""
     assert_segments_end_as_requests_did(stage, trajectory, [1, 2, 3])
-    shares_prompt = [segment.prompt.tokens is trajectory.prompt.tokens for segment in trajectory.segments()]
+    shares_prompt = [segment.prompt is trajectory.prompt.tokens for segment in Sample.of(trajectory).segments()]
     assert shares_prompt == [True, True, False]
 
 
 async def test_streams_stop_texts_limits_and_keys_work_as_the_client_expects(stage):
     trajectory = await stage.play([TURNS[0], f"Do it. Seen: made up{END}", f"abcd{END}"], loop="features")
     assert (trajectory.failure, trajectory.finish) == ("", "length")
-    second = trajectory.segments()[1]
-    assert stage.text(second.response[second.sampled]) == "Do it. Seen:ab"
+    second = Sample.of(trajectory).segments()[1]
+    assert stage.text(second.response[second.mask]) == "Do it. Seen:ab"

@@ -13,6 +13,7 @@ from megarl.agents.tools.toolbox import Toolbox, describe_tools
 from megarl.cluster.network import accepts_connections
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.errors import InputError
+from megarl.sample import Sample
 from megarl.trajectory import ROW_FIELDS
 
 from chats import Theatre, call, outputs
@@ -262,10 +263,10 @@ async def test_an_episode_ends_at_its_limits_and_never_on_an_observation(stage):
 
 async def test_a_row_picks_a_loop_of_ones_own_which_may_start_a_new_history(stage):
     trajectory = await stage.play([f"four{END}", f"five{END}"], loop="summarise")
-    first, second = trajectory.segments()
+    first, second = Sample.of(trajectory).segments()
     for segment, request, said in zip((first, second), stage.script.requests, ("four", "five"), strict=True):
-        assert segment.prompt.tokens.tolist() == request.prompt.tolist() and stage.text(segment.response) == said + END
-    assert "You said four" in stage.text(second.prompt.tokens)
+        assert segment.prompt.tolist() == request.prompt.tolist() and stage.text(segment.response) == said + END
+    assert "You said four" in stage.text(second.prompt)
     assert trajectory.turns == ((5, 0.5), (10, 0)) and trajectory.last_words == "five"
 
 

@@ -90,7 +90,7 @@ def test_a_reference_is_written_back_in_its_own_place_alone(monkeypatch, kwargs)
     monkeypatch.setenv("K", KEY)
     recipe = load_recipe(BASE | {"reward": {"function": "f.py:f", "kwargs": kwargs | {"shards": {1: "${env:K}"}}}})
     written = kwargs | {"shards": {"1": "${env:K}"}}
-    assert recipe.as_written()["reward"]["kwargs"] == written and not secrets.spelt_out(recipe.as_written())
+    assert recipe.as_written()["reward"]["kwargs"] == written and not secrets.literal_credentials(recipe.as_written())
 
 
 def test_a_variable_reaches_the_recipe_and_stays_a_reference_in_its_file(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_variable_reaches_the_recipe_and_stays_a_reference_in_its_file(tmp_pat
     assert recipe.data.train == [str(tmp_path / "mine/rows.jsonl")] and recipe.critic.megatron_args == {"x": KEY}
     text = yaml_text.dump(recipe.as_written())
     assert KEY not in text and "calculator" not in text and "steps: ${env:STEPS}" in text
-    assert f"{tmp_path}/${{env:DATA}}/rows.jsonl" in text and not secrets.spelt_out(recipe.as_written())
+    assert f"{tmp_path}/${{env:DATA}}/rows.jsonl" in text and not secrets.literal_credentials(recipe.as_written())
     (tmp_path / "config.yaml").write_text(text)
     assert load_recipe("config.yaml").as_written() == recipe.as_written()
     assert load_recipe("config.yaml").model_dump() == recipe.model_dump()

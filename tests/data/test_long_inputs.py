@@ -6,7 +6,7 @@ import transformers
 
 from megarl.data import supervised
 from megarl.data.conversations import Conversation
-from megarl.data.supervised import to_trajectories
+from megarl.data.supervised import to_samples
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
 
@@ -47,24 +47,22 @@ def rendered(monkeypatch):
 
 def test_sft_renders_each_message_a_fixed_number_of_times(rendered):
     tokenizer, theirs = real_templates.tokenizers_for("qwen2_5")
-    (trajectory,) = to_trajectories(conversation(1000), tokenizer, limit=100_000)
+    (sample,) = to_samples(conversation(1000), tokenizer, limit=100_000)
     assert sum(rendered) < 20 * 2000
-    assert theirs.decode(trajectory.response[trajectory.sampled]) == "".join(
-        f"It is {n}.<|im_end|>" for n in range(1000)
-    )
+    assert theirs.decode(sample.response[sample.mask]) == "".join(f"It is {n}.<|im_end|>" for n in range(1000))
 
 
 def test_a_long_conversation_that_does_not_fit_is_dropped_before_its_turns_are_rendered(rendered):
-    assert to_trajectories(conversation(1000), real_templates.tokenizers_for("qwen3")[0], limit=4096) == []
+    assert to_samples(conversation(1000), real_templates.tokenizers_for("qwen3")[0], limit=4096) == []
     assert sum(rendered) < 5 * 2000
 
 
 def as_lists(tokenizer, given):
     try:
-        made = to_trajectories(given, tokenizer)
+        made = to_samples(given, tokenizer)
     except InputError as error:
         return str(error)
-    return [(np.append(t.prompt.tokens, t.response).tolist(), t.sampled.tolist()) for t in made]
+    return [(np.append(t.prompt, t.response).tolist(), t.mask.tolist()) for t in made]
 
 
 def assert_as_with_whole_histories(tokenizer, monkeypatch):

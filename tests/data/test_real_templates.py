@@ -14,7 +14,7 @@ from megarl.agents.chat_format import ChatFormat
 from megarl.agents.records import Call
 from megarl.data.conversations import Conversation
 from megarl.data.rows import Row
-from megarl.data.supervised import to_trajectories
+from megarl.data.supervised import to_samples
 
 from real_templates import EOS, NAMES, tokenizers_for
 
@@ -84,10 +84,10 @@ class Template:
         """Each trained text, with all that precedes it."""
         trained = tuple(index for index, message in enumerate(messages) if message["role"] == "assistant")
         turns = []
-        for trajectory in to_trajectories(Conversation("row", messages, trained, tools), self.ours):
-            tokens = np.append(trajectory.prompt.tokens, trajectory.response)
-            edges = np.flatnonzero(np.diff(trajectory.sampled, prepend=False, append=False))
-            for start, stop in (edges + len(trajectory.prompt.tokens)).reshape(-1, 2):
+        for sample in to_samples(Conversation("row", messages, trained, tools), self.ours):
+            tokens = np.append(sample.prompt, sample.response)
+            edges = np.flatnonzero(np.diff(sample.mask, prepend=False, append=False))
+            for start, stop in (edges + len(sample.prompt)).reshape(-1, 2):
                 turns.append((self.text(tokens[:start]), self.text(tokens[start:stop])))
         return turns
 

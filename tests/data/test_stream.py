@@ -44,7 +44,7 @@ def finish(prompt_stream, drawn, reward):
     prompt_stream.observe(
         [tiny.trajectory(p, [1], n, i, reward=r) for n, p in drawn.items() for i, r in enumerate(reward(p))]
     )
-    prompt_stream.use_up(drawn)
+    prompt_stream.mark_consumed(drawn)
 
 
 def test_with_no_key_set_the_draw_numbers_are_the_whole_state():

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from megarl.rewards import outages
-from megarl.rewards.outages import Patience, outage_of
+from megarl.rewards.outages import OutageRetrier, outage_of
 from megarl.rewards.result import Score
 
 
@@ -78,7 +78,7 @@ class Service:
 
     def __init__(self, kind, limit_s):
         self.kind, self.failures, self.calls, self.notices = kind, 0, [], []
-        self._patience = Patience("The scorer")
+        self._patience = OutageRetrier("The scorer")
         self._patience.allow(limit_s, self.notices.append)
 
     async def _attempt(self, answer):

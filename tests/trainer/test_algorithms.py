@@ -1,6 +1,5 @@
 """Whole runs of each algorithm and its options, on one device."""
 
-import runpy
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -165,11 +164,6 @@ async def test_a_replay_of_single_answers_is_refused_under_grpo(recipe, tmp_path
     await train(recipe("algorithm.name=reinforce_pp", "rollout.samples_per_prompt=1", "run.save_rollouts=true"))
     with pytest.raises(InputError, match="grpo needs a group"):
         await train(recipe(f"run.replay={tmp_path}/run", f"run.dir={tmp_path}/again"))
-
-
-async def test_the_example_script_with_its_own_loop_learns(recipe, tmp_path):
-    await runpy.run_path(ROOT / "examples/best_of_n.py")["main"](str(tmp_path / "recipe.yaml"), *LEARNING)
-    assert learned(tmp_path / "run") and (tmp_path / "run/hf/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("algorithm", ["{name: ppo, kl_coef: 0.1, correction: truncate}", "{name: remax}"])

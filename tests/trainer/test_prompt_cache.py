@@ -83,14 +83,14 @@ def test_a_late_row_that_the_model_cannot_read_is_refused_before_the_run(recipe,
 @given(st.text(min_size=1))
 def test_no_text_has_more_tokens_than_its_bound(text):
     tokenizer = real_tokenizer()
-    if (bound := tokenizer.most_tokens(row := Row("", text, "", None, {}))) is not None:
+    if (bound := tokenizer.token_upper_bound(row := Row("", text, "", None, {}))) is not None:
         assert len(tokenizer.prompts([row])[0].tokens) <= bound
 
 
 @pytest.mark.parametrize("content", ["m.content * 2", "m.content | tojson", "m.content | e"])
 def test_a_template_that_repeats_or_escapes_text_gives_no_bound(tmp_path, content):
     tiny.save_tokenizer(tmp_path, tiny.TEMPLATE.replace("m.content", content))
-    assert Tokenizer(tmp_path, {}).most_tokens(Row("", "a", "", None, {})) is None
+    assert Tokenizer(tmp_path, {}).token_upper_bound(Row("", "a", "", None, {})) is None
 
 
 @functools.cache

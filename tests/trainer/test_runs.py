@@ -182,7 +182,7 @@ async def test_some_failed_scores_are_counted_and_many_stop_the_run(recipe, tmp_
 
 async def test_a_scorer_is_tried_before_any_device_is_taken(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("megarl.trainer.session.open_cluster", lambda *_: 1 / 0)
-    with pytest.raises(RunError, match=r"(?s)trial answer.*KeyError: 'a bug in the scorer'"):
+    with pytest.raises(InputError, match=r"(?s)trial answer.*KeyError: 'a bug in the scorer'"):
         await train(recipe(f"reward.function={tmp_path}/rewards.py:broken"))
     with pytest.raises(ZeroDivisionError):
         await train(recipe(f"reward.function={tmp_path}/rewards.py:sleepy", "reward.timeout_s=1"), notices := Notices())

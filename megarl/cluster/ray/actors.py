@@ -184,7 +184,7 @@ class RayCluster(Cluster):
         bundle = {"CPU": 1.0, "GPU": float(self._gpus_per_node)} if self._gpus_per_node else {"CPU": 1.0}
         self._group = ray.util.placement_group([bundle] * config.nodes, strategy="STRICT_SPREAD")
         self._gpus: list[str] = []
-        self._beside: list[_AuxiliaryProcess] = []
+        self._auxiliary: list[_AuxiliaryProcess] = []
         self._started: list[_RayProcess] = []
 
     async def start(self) -> None:
@@ -215,16 +215,16 @@ class RayCluster(Cluster):
         neighbour = self.processes[device]
         actor = self._spawn(neighbour.node.number, gpus)
         process = _AuxiliaryProcess(f"{name}{self._where(neighbour.node)}", actor, neighbour, self._config.timeout_s)
-        self._beside.append(process)
+        self._auxiliary.append(process)
         self._started.append(process)
         return process
 
     async def end(self, processes: Sequence[Process]) -> None:
-        ending = [process for process in self._beside if process in processes]
+        ending = [process for process in self._auxiliary if process in processes]
         # So that `find_lost` skips them.
         self._started = [process for process in self._started if process not in ending]
         await together(process.end() for process in ending)
-        self._beside = [process for process in self._beside if process not in ending]
+        self._auxiliary = [process for process in self._auxiliary if process not in ending]
 
     async def find_lost(self, stalled_too: bool) -> list[str]:
         """Ping every process, and return a message for each that has died or, with `stalled_too`, does not answer."""
@@ -253,8 +253,8 @@ class RayCluster(Cluster):
             except (TimeoutError, RunError):  # dead or frozen, so it cannot remove its own files
                 await asyncio.wait_for(process.end(), _CLOSE_TIMEOUT_S)
 
-        await asyncio.gather(*map(close, self._beside), return_exceptions=True)
-        for process in {*self._started, *self._beside}:
+        await asyncio.gather(*map(close, self._auxiliary), return_exceptions=True)
+        for process in {*self._started, *self._auxiliary}:
             ray.kill(process.actor)
         ray.util.remove_placement_group(self._group)
 

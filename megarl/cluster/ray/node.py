@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from megarl.cluster.devices import usable_cores
-from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address
+from megarl.cluster.network import accepts_connections, is_loopback, join_address, local_address_for
 from megarl.cluster.ray.limits import raise_limits
 from megarl.cluster.ray.runtime import import_ray, joined_ray, managed_ray_processes, object_store_bytes
 from megarl.errors import RunError
@@ -26,7 +26,7 @@ def ray_node(head: tuple[str, int], is_head: bool, name: str, gpus: int, cores: 
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    address = head[0] if is_head else own_address(head[0])
+    address = head[0] if is_head else local_address_for(head[0])
     # Even when it is given the address, Ray 2.61 would look up the route to a public DNS server.
     vars(services)["node_ip_address_from_perspective"] = lambda _=None: address
     with managed_ray_processes() as (folder, starting):

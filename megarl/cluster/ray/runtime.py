@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
-from megarl.cluster.network import accepts_connections, is_loopback, join_address, own_address, split_address
+from megarl.cluster.network import accepts_connections, is_loopback, join_address, local_address_for, split_address
 from megarl.cluster.object_store import LocalObject, set_object_store
 from megarl.cluster.ray.reaper import Reaper
-from megarl.cluster.signals import deaf_children
+from megarl.cluster.signals import stop_signals_blocked_in_children
 from megarl.cluster.temporary import TemporaryFolder
 from megarl.errors import InputError, RunError
 
@@ -71,11 +71,11 @@ def joined_ray(address: str) -> Iterator[None]:
         if not accepts_connections(host, port):  # Ray would go on trying for minutes
             raise InputError(f"no Ray answers at {address}; start it, or unset cluster.address and RAY_ADDRESS")
         address, loopback = join_address(host, port), is_loopback(host)
-        options["_node_ip_address"] = own_address(host)  # or Ray looks up the route to a public DNS server
+        options["_node_ip_address"] = local_address_for(host)  # or Ray looks up the route to a public DNS server
     ray = import_ray(loopback and "ray" not in sys.modules)
     with contextlib.ExitStack() as connection:
         try:
-            with deaf_children():
+            with stop_signals_blocked_in_children():
                 connection.enter_context(_connected(ray, address, **options))
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
@@ -93,14 +93,14 @@ def managed_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextMan
     def starting() -> Iterator[None]:
         before = psutil.Process().children()
         try:
-            with _without_api_server(), deaf_children():
+            with _without_api_server(), stop_signals_blocked_in_children():
                 yield
         finally:
             reaper.watch(child.pid for child in psutil.Process().children() if child not in before)
 
     # Ray's socket paths must fit in 107 bytes, which a long TMPDIR would not leave room for.
     with contextlib.closing(TemporaryFolder("ray", longest_tmpdir=19)) as folder:
-        with deaf_children():
+        with stop_signals_blocked_in_children():
             reaper = Reaper([str(folder.path)])
         try:
             yield str(folder.path), starting()

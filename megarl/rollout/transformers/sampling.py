@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from megarl.cluster.transfers import Mailbox, to_device
+from megarl.cluster.transfers import HostCopyQueue, to_device
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.trajectory import Choices
 
@@ -39,7 +39,7 @@ class TokenSampler:
         ]
         temperatures = np.array([request.sampling.temperature or 1.0 for request in requests], np.float32)
         self._temperatures, self._drawn = to_device(temperatures, device), 0
-        self._mailbox: Mailbox[tuple[list[DecodingRow], tuple[int, ...] | None]] | None = None
+        self._mailbox: HostCopyQueue[tuple[list[DecodingRow], tuple[int, ...] | None]] | None = None
 
     def draw(self, logits: Tensor, routes: Tensor | None = None) -> Tensor:
         """A token for each row, [rows, 1], by the Gumbel-max trick. A greedy row reports log-probs at temperature 1.
@@ -56,7 +56,7 @@ class TokenSampler:
         tokens = scores.argmax(-1, keepdim=True)
         columns = [tokens, log_probs.gather(-1, tokens), *([] if routes is None else [routes.flatten(1)])]
         results = torch.cat([column.double() for column in columns], 1)  # which holds all three exactly
-        self._mailbox = self._mailbox or Mailbox(results)
+        self._mailbox = self._mailbox or HostCopyQueue(results)
         _note(self._mailbox.post((self.rows, None if routes is None else routes.shape[1:]), results))
         self._drawn += 1
         return tokens

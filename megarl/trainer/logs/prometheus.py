@@ -12,7 +12,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from megarl.cluster.exporter import Exporter
-from megarl.cluster.network import own_address
+from megarl.cluster.network import local_address_for
 from megarl.cluster.workers import Worker, cancel_all, together
 from megarl.config.schema import RunConfig
 from megarl.errors import InputError, RunError
@@ -54,7 +54,7 @@ class Monitor:
             yield
             return
         self._starts += 1
-        host = own_address(session.actor.ranks.processes[0].node.address)
+        host = local_address_for(session.actor.ranks.processes[0].node.address)
         with contextlib.closing(Exporter(host, self._collect)) as driver:
             addresses: dict[int, str] = {}  # of the replicas' exporters, by the replica's key
 

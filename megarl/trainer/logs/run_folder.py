@@ -86,13 +86,13 @@ class RunFolder:
         if file.exists() and file.read_bytes() == text.encode():
             return
         self._set_aside(["config.yaml"], "The earlier")
-        replace_text(file, text, private=bool(secrets.spelt_out(self._recipe)) or secrets.hide(text) != text)
+        replace_text(file, text, private=bool(secrets.literal_credentials(self._recipe)) or secrets.hide(text) != text)
 
     def _protect_earlier_configs(self) -> None:
         """Earlier releases let anyone read a `config.yaml` with a secret, and so may a copy of the folder."""
         for file in (self.path / "config.yaml", *self.path.glob("earlier/*/config.yaml")):
             with contextlib.suppress(OSError, ValueError):
-                if secrets.spelt_out(yaml_text.read(file)):
+                if secrets.literal_credentials(yaml_text.read(file)):
                     file.chmod(OWNER_ONLY)
 
     def close(self, failed: bool) -> None:

@@ -57,7 +57,7 @@ class Experience:
                     ahead.append(asyncio.create_task(self._sample_step(stream)))
                 chosen, sampled = await ahead.popleft()
                 stream.observe(sampled)
-                stream.use_up(trajectory.group for trajectory in sampled)
+                stream.mark_consumed(trajectory.group for trajectory in sampled)
                 metrics = self._metrics(step, chosen, sampled, time.perf_counter() - started)
                 self._log(step, chosen)  # before training, so that a step that crashes leaves its input behind
                 yield Batch(step, chosen, started, stream.drawn, sorted(stream.untrained), stream.state(), metrics)

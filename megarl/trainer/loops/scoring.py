@@ -15,7 +15,7 @@ from megarl.errors import InputError, RunError
 from megarl.hybrid_engine.startup import Workers
 from megarl.rewards.judge import RemoteJudge, ServedJudge
 from megarl.rewards.model import RewardModel
-from megarl.rewards.outages import Patience
+from megarl.rewards.outages import OutageRetrier
 from megarl.rewards.pool import RewardPool
 from megarl.rewards.result import Score
 from megarl.trainer.preflight.job import Job
@@ -34,16 +34,16 @@ class RuleScoring:
     tokenizer: Tokenizer
     pool: RewardPool
     judge: RemoteJudge | None
-    scorer_patience: Patience = field(default_factory=lambda: Patience("The scorer"))
-    judge_patience: Patience = field(default_factory=lambda: Patience("The judge"))
+    scorer_retrier: OutageRetrier = field(default_factory=lambda: OutageRetrier("The scorer"))
+    judge_retrier: OutageRetrier = field(default_factory=lambda: OutageRetrier("The judge"))
 
     async def score(self, trajectory: Trajectory) -> Score:
         config, solution = self.config, self.tokenizer.decode(trajectory.response)
         trajectory, score = with_transcript(trajectory, self.tokenizer), Score(0.0, {})
         if config.scorer_weight or config.terms:
-            score = await self.scorer_patience.score(partial(self.pool.score, trajectory.prompt, solution, trajectory))
+            score = await self.scorer_retrier.score(partial(self.pool.score, trajectory.prompt, solution, trajectory))
         if self.judge is not None and config.judge is not None and score.value is not None:
-            verdict = await self.judge_patience.score(partial(self.judge.score, trajectory))
+            verdict = await self.judge_retrier.score(partial(self.judge.score, trajectory))
             score = _plus(score, "judge", config.judge.weight, verdict)
         return score
 
@@ -80,8 +80,8 @@ async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIte
     """`running_scorers`, once they have been tried on the job's rows. Only then are outages waited out."""
     async with running_scorers(job.recipe, job.tokenizer) as rules:
         await rules.try_out(job.probe_prompts, notice)
-        for patience in (rules.scorer_patience, rules.judge_patience):
-            patience.allow(job.recipe.reward.outage_wait_s, notice)
+        for retrier in (rules.scorer_retrier, rules.judge_retrier):
+            retrier.allow(job.recipe.reward.outage_wait_s, notice)
         yield rules
 
 

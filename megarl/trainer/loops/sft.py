@@ -54,6 +54,6 @@ def _batches(job: SupervisedJob, after: RunState) -> Iterator[Batch[Sample]]:
     stream.resume(after.prompts_drawn, (), after.stream)
     for step in range(after.step + 1, job.steps + 1):
         started, drawn = time.perf_counter(), stream.draw(recipe.run.prompts_per_step)
-        stream.use_up(drawn)
+        stream.mark_consumed(drawn)
         samples = [sample for example in drawn.values() for sample in example]
         yield Batch(step, samples, started, stream.drawn, stream=stream.state())

@@ -11,7 +11,7 @@ from megarl.config.schema import Recipe
 from megarl.data.conversations import Conversation, conversations_of
 from megarl.data.files.sources import Split
 from megarl.data.overlap import Keys, prompt_key
-from megarl.data.reading import Reading, dropped_notice, notices
+from megarl.data.reading import ReadStats, dropped_notice, notices
 from megarl.data.supervised import loses_text, to_samples
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
@@ -25,7 +25,7 @@ class ReadEntry(NamedTuple):
     """One entry of `data.train` or `data.val`."""
 
     conversations: list[Conversation]
-    reading: Reading
+    reading: ReadStats
 
 
 class Examples(NamedTuple):

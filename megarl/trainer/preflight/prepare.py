@@ -101,7 +101,7 @@ def build_job(
     if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
         (trial := new_stream()).draw(recipe.run.prompts_per_step)
         trial.state()
-    if recipe.agent.max_turns == 1 and (recipe.agent.command or recipe.agent.own_loops):
+    if recipe.agent.max_turns == 1 and (recipe.agent.command or recipe.agent.custom_loops):
         notice("agent.max_turns=1: your agent will be refused a second turn")
     ends = end_tokens(folder, tokenizer, recipe.agent.multi_turn)
     rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))

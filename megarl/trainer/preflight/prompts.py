@@ -21,9 +21,9 @@ from megarl.config.schema import Recipe
 from megarl.data.files.columns import Columns
 from megarl.data.files.sources import Split, find_files
 from megarl.data.prompt_table import Block, Entry, PromptTable, SourceSummary, cached, in_memory, write_table
-from megarl.data.reading import Reading, dropped_notice, notices
+from megarl.data.reading import ReadStats, dropped_notice, notices
 from megarl.data.rows import Row, to_row
-from megarl.data.shapes import check_counts_from_zero
+from megarl.data.shapes import check_zero_based_answer
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError, did_you_mean
 from megarl.rewards.scorers import evaluate
@@ -49,8 +49,8 @@ def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> File
     return files
 
 
-def new_reading(recipe: Recipe) -> Reading:
-    return Reading(drops_bad_rows=recipe.data.bad_rows == "drop")
+def new_reading(recipe: Recipe) -> ReadStats:
+    return ReadStats(drops_bad_rows=recipe.data.bad_rows == "drop")
 
 
 def columns_of(recipe: Recipe, supervised: bool = False) -> Columns:
@@ -115,7 +115,7 @@ class PromptMaker:
                 gc.unfreeze()
         return in_memory(write, self._tokenised)
 
-    def _blocks(self, files: list[Path], reading: Reading) -> Iterator[Block]:
+    def _blocks(self, files: list[Path], reading: ReadStats) -> Iterator[Block]:
         """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
         with ThreadPoolExecutor(1) as thread:
             waiting, early, limit = [], _TOKENISED_ROWS, self.recipe.data.max_prompt_tokens
@@ -134,7 +134,7 @@ class PromptMaker:
                     yield list(waiting.pop(0))
             yield from map(list, waiting)
 
-    def _rendered(self, rows: list[Row], reading: Reading) -> tuple[list[Row], list[str]]:
+    def _rendered(self, rows: list[Row], reading: ReadStats) -> tuple[list[Row], list[str]]:
         """The rows that the chat template takes, and their texts. The others are counted as bad."""
         with contextlib.suppress(InputError):
             return rows, self.tokenizer.rendered(rows, self.tools)
@@ -148,7 +148,7 @@ class PromptMaker:
         return taken, texts
 
     def _is_harmless(self, row: Row) -> bool:
-        bound = self.tokenizer.most_tokens(row, self.tools)
+        bound = self.tokenizer.token_upper_bound(row, self.tools)
         return bound is not None and bound <= self.harmless_tokens
 
     def _entries(
@@ -207,7 +207,7 @@ def _check_some_are_left(name: str, parts: list[SourceSummary], limit: int) -> N
         )
 
 
-def _rows(files: list[Path], recipe: Recipe, reading: Reading) -> Iterator[Row]:
+def _rows(files: list[Path], recipe: Recipe, reading: ReadStats) -> Iterator[Row]:
     columns = columns_of(recipe)
     return reading.rows(files, columns, lambda origin, record: _checked(to_row(origin, record, columns), recipe))
 
@@ -237,7 +237,7 @@ def _checked(row: Row, recipe: Recipe) -> Row:
         if recipe.reward.uses_built_in:
             if row.stated and "choice_labels" in row.extra_info and "choice_labels" not in row.stated[1]:
                 shown = zip(row.extra_info["choice_labels"], row.extra_info["choices"], strict=True)
-                check_counts_from_zero(row.ground_truth, dict(shown))
+                check_zero_based_answer(row.ground_truth, dict(shown))
             evaluate(
                 data_source=row.data_source, solution_str="", ground_truth=row.ground_truth, extra_info=row.extra_info
             )

@@ -30,7 +30,7 @@ def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> i
                 f"{name}={limit}; lower that key or data.max_prompt_tokens"
             )
     # A session has no data. Its caller makes prompts, as a generator and an agent of the user's do.
-    if not recipe.data.train or recipe.data.generator or recipe.agent.command or recipe.agent.own_loops:
+    if not recipe.data.train or recipe.data.generator or recipe.agent.command or recipe.agent.custom_loops:
         return min(recipe.data.max_prompt_tokens + response, model.context)
     return prompt + response
 
