@@ -33,9 +33,9 @@ def test_every_metric_is_explained():
     def spelt_out(name):
         if not (braces := re.search(r"\{(.*?)\}", name)):
             return [name]
-        return [own for part in braces[1].split(",") for own in spelt_out(name.replace(braces[0], part, 1))]
+        return [full for part in braces[1].split(",") for full in spelt_out(name.replace(braces[0], part, 1))]
 
     texts = re.findall(r"`([^`\s]+)`", "".join(page.read_text() for page in PAGES))
-    explained = {own for text in texts for own in spelt_out(text)}
+    explained = {name for text in texts for name in spelt_out(text)}
     by_pattern = ("val-core/SOURCE/", "val-aux/SOURCE/", "reward/turn_reward/", "reward/rule/")
     assert [name for name in promised("metrics") if name not in explained and not name.startswith(by_pattern)] == []

@@ -15,7 +15,7 @@ rollout:
   dp: 4
   samples_per_prompt: 16
   max_response_tokens: 3072
-  # SGLang's CUDA graphs grow with the requests that it may run. At its default they would leave the cache 1 GiB.
+  # SGLang's CUDA graphs grow with max_running_requests. With its default, only 1 GiB would be left for the KV cache.
   engine_args: {max_running_requests: 512}
   memory_fraction: 0.65
 actor:

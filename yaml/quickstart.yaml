@@ -6,7 +6,7 @@ data:
   val: sums/val.jsonl
   max_prompt_tokens: 64
 rollout:
-  engine: transformers  # needs nothing beyond the core install, on a GPU too
+  engine: transformers  # works without SGLang or vLLM, also on a GPU
   samples_per_prompt: 8
   max_response_tokens: 12
 actor:

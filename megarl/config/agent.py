@@ -55,30 +55,61 @@ _Entries = Annotated[list[ToolConfig] | None, BeforeValidator(lambda v: [v] if i
 class AgentConfig(Section):
     """The recipe's `agent` section, which configures multi-turn episodes."""
 
-    tools: _Entries = Field(None, description="`calculator`, `python`, `FILE.py:NAME` or `{mcp: ...}`, or a list.")
-    interactions: _Entries = Field(None, description="Simulated users or environments, as `FILE.py:NAME`, or a list.")
-    command: Command | None = Field(None, description="A program to run as each episode, against its chat endpoint.")
-    score_crashes: bool = Field(False, description="Score a program that exits with an error, instead of failing it.")
-    loops: dict[str, Text] = Field({}, description="Your own loops as `FILE.py:NAME`, by a row's `agent_name`.")
+    tools: _Entries = Field(
+        None,
+        description="The model's [tools](agents.md#tools): `calculator`, `python`, `FILE.py:NAME` or `{mcp: ...}`, or "
+        "a list of them.",
+    )
+    interactions: _Entries = Field(
+        None, description="A simulated user or environment, as `FILE.py:NAME`, or a list of them."
+    )
+    command: Command | None = Field(
+        None,
+        description="A [program](agents.md#bring-your-own-agent) to run for each episode. It reaches the model through "
+        "an OpenAI-compatible endpoint.",
+    )
+    score_crashes: bool = Field(
+        False, description="Score an episode whose program exits with an error, instead of counting it as failed."
+    )
+    loops: dict[str, Text] = Field(
+        {}, description="Your own agent loops: a mapping from a row's `agent_name` to `FILE.py:NAME`."
+    )
     loop: Text | None = Field(
-        None, description="For rows with no `agent_name`: such a name, or `FILE.py:NAME`. null: what the keys imply."
+        None,
+        description="The agent loop for rows without an `agent_name`: a loop's name, or `FILE.py:NAME`. null: the "
+        "[first built-in loop that applies](agents.md#loops).",
     )
     parser: Text = Field(
-        "auto", description="A [parser's name](agents.md#formats), or `FILE.py:NAME`. `auto`: by the chat template."
+        "auto",
+        description="The tool-call parser: a [parser's name](agents.md#formats), or `FILE.py:NAME`. `auto` picks it "
+        "from the chat template.",
     )
-    max_turns: Count = Field(1, description="How often the model may speak in an episode.")
-    max_turn_tokens: Tokens | None = Field(None, description="One turn is cut off here.")
-    max_parallel_calls: Count = Field(8, description="Tool calls that are run in one turn. Further ones get an error.")
-    max_tool_output_chars: Count = Field(2000, description="The middle of a longer output is left out.")
-    tool_timeout_s: Seconds = Field(30.0, description="A tool still running then gives an error observation.")
+    max_turns: Count = Field(1, description="The most turns that the model may take in an episode.")
+    max_turn_tokens: Tokens | None = Field(None, description="The most tokens that the model may generate in one turn.")
+    max_parallel_calls: Count = Field(
+        8, description="The most tool calls that are run from one turn. Further calls return an error to the model."
+    )
+    max_tool_output_chars: Count = Field(
+        2000,
+        description="The most characters of a tool's output that the model reads. A longer output loses its middle.",
+    )
+    tool_timeout_s: Seconds = Field(
+        30.0, description="The time limit for one tool call. After it, the model reads an error."
+    )
     timeout_s: Seconds = Field(
-        1800.0, description="An episode ends then, and is scored as it stands. Time in an engine does not count."
+        1800.0,
+        description="The time limit for an episode, not counting time in an engine. After it, the episode is scored as "
+        "it stands.",
     )
     max_episodes: Count | None = Field(
-        None, description=f"Multi-turn episodes under way at once. null: all, or {_PROGRAMS_AT_ONCE} programs a worker."
+        None,
+        description="The most multi-turn episodes that run at once. null: no limit or, with `agent.command`, "
+        f"{_PROGRAMS_AT_ONCE} for each worker.",
     )
     workers: ProcessesOrZero | None = Field(
-        None, description="Processes that run them. 0: the driver. null: one on each node, if there are several."
+        None,
+        description="The number of processes that run episodes. 0: the driver runs them. null: one on each node if "
+        "there are several nodes, and otherwise 0.",
     )
 
     @property
@@ -127,7 +158,13 @@ class AgentConfig(Section):
 class SandboxConfig(Section):
     """The recipe's `sandbox` section, which limits the code that the model writes."""
 
-    timeout_s: ProgramSeconds = Field(5.0, description="For one run of a model's code: a `python` call, or one test.")
-    memory_mib: MemoryMib = Field(1024, description="The address space of each of its processes.")
-    python: Text | None = Field(None, description="The interpreter. null: the system's, or else megarl's own.")
-    allow_unsandboxed: bool = Field(False, description="Where bubblewrap does not work, run the code without it.")
+    timeout_s: ProgramSeconds = Field(
+        5.0, description="The time limit for one run of the model's code, which is a `python` tool call or one test."
+    )
+    memory_mib: MemoryMib = Field(1024, description="The limit on the address space of each process in the sandbox.")
+    python: Text | None = Field(
+        None, description="The Python interpreter in the sandbox. null: the system's, or else the one that runs megarl."
+    )
+    allow_unsandboxed: bool = Field(
+        False, description="If bubblewrap does not work, run the model's code without a sandbox."
+    )

@@ -36,39 +36,71 @@ BUILT_IN = {"advantage": ("grpo", "rloo", "remax", "returns", "gae"), "loss": ("
 class AlgorithmConfig(Section):
     """The recipe's `algorithm` section: the advantage, the loss, the KL term and the off-policy correction."""
 
-    name: Text = Field("grpo", description="A preset, which sets the other keys; see [Algorithms](algorithms.md).")
-    advantage: Text = Field("grpo", description="`grpo`, `rloo`, `remax`, `returns`, `gae`, or `FILE.py:NAME`.")
+    name: Text = Field(
+        "grpo",
+        description="The [preset](algorithms.md#presets), which sets the defaults of the other `algorithm` keys.",
+    )
+    advantage: Text = Field(
+        "grpo", description="The advantage estimator: `grpo`, `rloo`, `remax`, `returns`, `gae`, or `FILE.py:NAME`."
+    )
     scale_by_std: bool = Field(True, description="Divide a group's centred rewards by their standard deviation.")
-    gamma: UpToOne = Field(1.0, description="The discount from one sampled token to the next.")
+    gamma: UpToOne = Field(1.0, description="The discount factor from one sampled token to the next.")
     gae_lambda: UpToOne = Field(1.0, description="GAE's lambda.")
     whiten_advantages: bool = Field(False, description="Normalise advantages over all of a step's sampled tokens.")
-    loss: Text = Field("ppo", description="`ppo`, `gspo`, `cispo`, or `FILE.py:NAME`.")
+    loss: Text = Field("ppo", description="The policy loss: `ppo`, `gspo`, `cispo`, or `FILE.py:NAME`.")
     clip_low: UpToOne = Field(0.2, description="The probability ratio is clipped below at 1 minus this.")
     clip_high: NonNegative = Field(0.2, description="The probability ratio is clipped above at 1 plus this.")
-    dual_clip: AboveOne | None = Field(None, description="Caps the ratio where the advantage is negative.")
+    dual_clip: AboveOne | None = Field(
+        None, description="For dual-clip PPO, the upper limit on the ratio where the advantage is negative."
+    )
     loss_aggregation: Literal["token", "sequence", "constant"] = Field(
-        "token", description="What counts equally in the loss."
+        "token",
+        description="How the tokens' losses are [averaged](algorithms.md#losses): `token`, `sequence` or `constant`.",
     )
-    entropy_coef: NonNegative = Field(0.0, description="Weight of the entropy bonus.")
-    kl_coef: NonNegative = Field(0.0, description="Weight of the KL to the starting model, which 0 does not load.")
-    kl_in: Literal["loss", "reward"] = Field("loss", description="Where the KL enters.")
+    entropy_coef: NonNegative = Field(0.0, description="The weight of the entropy bonus.")
+    kl_coef: NonNegative = Field(
+        0.0, description="The weight of the KL to the reference model. With 0, no reference model is loaded."
+    )
+    kl_in: Literal["loss", "reward"] = Field(
+        "loss", description="Whether the KL term is added to the `loss`, or subtracted from the `reward`."
+    )
     kl_estimator: Literal["auto", "k1", "k2", "k3"] = Field(
-        "auto", description="`auto` is k3 in the loss and k1 in the reward."
+        "auto", description="The KL estimator: `k1`, `k2` or `k3`. `auto` is k3 in the loss, and k1 in the reward."
     )
-    kl_target: Positive | None = Field(None, description="Adapt the coefficient towards this KL per token.")
-    kl_horizon_samples: Count = Field(10_000, description="The adaptation's time scale.")
+    kl_target: Positive | None = Field(
+        None, description="If set, `kl_coef` adapts so that the KL per token approaches this value."
+    )
+    kl_horizon_samples: Count = Field(
+        10_000, description="The horizon of the adaptive KL coefficient, in samples. A larger value adapts more slowly."
+    )
     correction: Literal["none", "truncate", "mask"] = Field(
         "none",
-        description="Importance weights for the gap between engine and trainer. `truncate` if samples may be stale.",
+        description="Importance sampling for the gap between engine and trainer: `none`, `truncate` or `mask`. With "
+        "`run.max_staleness` above 0, the default is `truncate`.",
     )
-    correction_level: Literal["token", "sequence"] = Field("token", description="What a weight is taken over.")
-    correction_limit: AboveOne = Field(2.0, description="Where weights are truncated or masked.")
-    routing_replay: bool = Field(False, description="The actor uses the experts that the engine chose for each token.")
-    max_sampling_rounds: Count = Field(1, description="Above 1, groups with equal rewards are replaced by new draws.")
+    correction_level: Literal["token", "sequence"] = Field(
+        "token", description="Whether an importance weight is computed for each `token`, or for each `sequence`."
+    )
+    correction_limit: AboveOne = Field(
+        2.0, description="The threshold at which importance weights are truncated or masked."
+    )
+    routing_replay: bool = Field(
+        False, description="Make the actor use the experts that the engine chose for each token."
+    )
+    max_sampling_rounds: Count = Field(
+        1,
+        description="The most rounds of dynamic sampling. Above 1, groups whose rewards are all equal are replaced "
+        "with new prompts.",
+    )
     overlong_penalty: NonNegative = Field(
-        0.0, description="Subtracted from the reward at the length limit, rising from 0 before it."
+        0.0,
+        description="The penalty for an answer that reaches the length limit. It rises linearly from 0 over "
+        "`overlong_tokens`.",
     )
-    overlong_tokens: Tokens | None = Field(None, description="The tokens over which it rises. null: the last fifth.")
+    overlong_tokens: Tokens | None = Field(
+        None,
+        description="How many tokens before the length limit the overlong penalty begins. null: a fifth of the limit.",
+    )
 
     @model_validator(mode="before")
     @classmethod

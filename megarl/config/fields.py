@@ -4,9 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-OWN_DEVICES = "Devices of its own, on which `{}.parallel` applies. null: it takes turns on the actor's."
+OWN_DEVICES = (
+    "The number of devices that this model has to itself, with the layout in `{}.parallel`. null: it shares the "
+    "actor's devices."
+)
 
-OWN_OFFLOAD = "Whether its weights leave the device between turns, or `auto`. null: as the actor's do."
+OWN_OFFLOAD = "Whether this model's weights are offloaded while it is idle, or `auto`. null: as the actor's are."
 
 
 class Section(BaseModel):

@@ -25,15 +25,30 @@ class EngineParallel(NamedTuple):
 class ParallelConfig(Section):
     """A trained or frozen model's tensor, pipeline, context and expert parallel sizes."""
 
-    tp: Devices = Field(1, description="Tensor parallel size, with sequence parallelism.")
-    pp: Devices = Field(1, description="Pipeline stages. The devices left over are data parallel.")
-    vpp: Layers = Field(1, description="Chunks of layers on each stage. Above 1, the pipeline is interleaved.")
-    first_layers: Layers | None = Field(
-        None, description="Layers in the chunk with the embedding. null: an even share."
+    tp: Devices = Field(1, description="The tensor parallel size. Sequence parallelism is used with it.")
+    pp: Devices = Field(
+        1,
+        description="The number of pipeline stages. The data-parallel size is the number of devices divided by `tp` x "
+        "`cp` x `pp`.",
     )
-    last_layers: Layers | None = Field(None, description="Layers in the chunk with the head. null: an even share.")
-    cp: Devices = Field(1, description="Context parallel size: the ranks that share each micro-batch's tokens.")
-    ep: Devices = Field(1, description="Ranks that divide a layer's experts. It must divide a stage's devices.")
+    vpp: Layers = Field(
+        1,
+        description="The number of layer chunks (virtual stages) on each pipeline stage. Above 1, the pipeline is "
+        "interleaved.",
+    )
+    first_layers: Layers | None = Field(
+        None,
+        description="The number of layers in the first pipeline chunk, which has the embedding. null: an even share.",
+    )
+    last_layers: Layers | None = Field(
+        None, description="The number of layers in the last pipeline chunk, which has the head. null: an even share."
+    )
+    cp: Devices = Field(
+        1, description="The context parallel size: the number of ranks that share each micro-batch's tokens."
+    )
+    ep: Devices = Field(
+        1, description="The expert parallel size. It must divide the number of devices in a pipeline stage."
+    )
 
     @property
     def copy_size(self) -> int:

@@ -32,27 +32,52 @@ PARTS = ("rule", "model", "judge", "turn_reward")  # the names under which metri
 class JudgeConfig(Section):
     """The recipe's `reward.judge` section: an LLM judge, behind a URL or served by megarl."""
 
-    model: Text = Field(description="Its name at `url`. With no `url`, a model that megarl serves.")
-    url: Text | None = Field(None, description="An OpenAI-compatible server, up to and with `/v1`.")
-    weight: Weight = Field(1.0, description="What its score, from 0 to 1, is multiplied by.")
-    prompt: Text | None = Field(None, description="Text with `{question}`, `{answer}`, `{reference}`, `{transcript}`.")
-    max_score: Positive = Field(10.0, description="The top of the scale that the prompt asks for.")
-    parse: Text | None = Field(None, description="`FILE.py:NAME`, from the judge's reply to a score or None.")
-    max_tokens: Tokens = Field(512, description="Its reply is cut off here.")
-    api_key_env: Text | None = Field(None, description="With `url`: the environment variable that holds the key.")
-    requests_per_minute: PerMinute | None = Field(None, description="With `url`: a limit that counts retries too.")
-    max_concurrent: Count = Field(32, description="With `url`: requests under way at once.")
-    retries: CountOrZero = Field(4, description="With `url`: after a time-out, a 429 or a server's error.")
-    timeout_s: Seconds = Field(120.0, description="With `url`: for each try.")
+    model: Text = Field(
+        description="The judge's model name at `url`. Without a `url`, the path of a model for megarl to serve."
+    )
+    url: Text | None = Field(None, description="The base URL of an OpenAI-compatible server, including `/v1`.")
+    weight: Weight = Field(
+        1.0, description="The weight in the reward of the judge's score, which lies between 0 and 1."
+    )
+    prompt: Text | None = Field(
+        None,
+        description="Your own prompt for the judge. It may use `{question}`, `{answer}`, `{reference}` and "
+        "`{transcript}`.",
+    )
+    max_score: Positive = Field(10.0, description="The highest score on the scale that the judge's prompt asks for.")
+    parse: Text | None = Field(
+        None, description="A function, as `FILE.py:NAME`, that takes the judge's reply and returns a score or None."
+    )
+    max_tokens: Tokens = Field(512, description="The most tokens that the judge's reply may have.")
+    api_key_env: Text | None = Field(
+        None, description="With `url`: the name of the environment variable that holds the API key."
+    )
+    requests_per_minute: PerMinute | None = Field(
+        None, description="With `url`: the rate limit for requests to the judge, including retries."
+    )
+    max_concurrent: Count = Field(32, description="With `url`: the most requests that are in progress at once.")
+    retries: CountOrZero = Field(
+        4, description="With `url`: how many times a request is retried after a timeout, a 429 or a server error."
+    )
+    timeout_s: Seconds = Field(120.0, description="With `url`: the time limit for each attempt at a request.")
     busy_wait_s: SecondsOrZero = Field(
-        600.0, description="With `url`: a 429 or 503 is retried further, until the server has refused all for so long."
+        600.0,
+        description="With `url`: keep retrying a 429 or 503 until the server has refused every request for this long.",
     )
     temperature: Temperature | None = Field(
-        0.0, description="With `url`: null sends none, for reasoning models that refuse one."
+        0.0,
+        description="With `url`: the judge's sampling temperature. null sends none, for reasoning models that refuse "
+        "one.",
     )
-    tp: Devices = Field(1, description="Served: devices per replica.")
-    max_prompt_tokens: Tokens = Field(4096, description="Served: a sample with a longer prompt fails.")
-    memory_fraction: Share = Field(0.5, description="Served: as `rollout.memory_fraction`.")
+    tp: Devices = Field(
+        1, description="Served: the tensor parallel size, which is the number of devices in one replica of the judge."
+    )
+    max_prompt_tokens: Tokens = Field(
+        4096, description="Served: the most tokens that the judge's prompt may have. A sample that needs more fails."
+    )
+    memory_fraction: Share = Field(
+        0.5, description="Served: the share of each GPU's memory that the judge's engine uses while it is awake."
+    )
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -78,27 +103,44 @@ class TermConfig(Section):
 class RewardConfig(Section):
     """The recipe's `reward` section: the reward function, further terms, a reward model and a judge."""
 
-    function: Text | None = Field(None, description="`FILE.py:NAME`; null picks a scorer by `data_source`.")
-    kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `function`.")
+    function: Text | None = Field(
+        None,
+        description="Your reward function, as `FILE.py:NAME`. null: the built-in scorer for each row's `data_source`.",
+    )
+    kwargs: dict[str, Any] = Field({}, description="Further keyword arguments for `reward.function`.")
     episode_info: bool = Field(
-        False, description="Give `function` verl's `num_turns`, `turn_scores` and `tool_rewards` in `extra_info`."
+        False,
+        description="Add verl's `num_turns`, `turn_scores` and `tool_rewards` to the `extra_info` that "
+        "`reward.function` gets.",
     )
     rule_weight: Weight | None = Field(
-        None, description="What its score is multiplied by. null: 1, or 0 beside a model or judge with no `function`."
+        None,
+        description="The weight of `reward.function` or the built-in scorer. null: 1, or 0 if there is a reward model "
+        "or judge and no `function`.",
     )
-    terms: dict[str, TermConfig] = Field({}, description="Further scorers by name: `{function, weight, kwargs}`.")
-    turn_weight: Weight = Field(1.0, description="What the rewards of tools and interactions are multiplied by.")
-    model: Text | None = Field(None, description="A reward model: a one-label Hugging Face sequence classifier.")
-    model_weight: Weight = Field(1.0, description="What its score is multiplied by.")
+    terms: dict[str, TermConfig] = Field(
+        {}, description="Further reward functions: a mapping from a name to `{function, weight, kwargs}`."
+    )
+    turn_weight: Weight = Field(1.0, description="The weight of the rewards that tools and interactions give.")
+    model: Text | None = Field(
+        None, description="A reward model, which is a Hugging Face sequence classifier with one label."
+    )
+    model_weight: Weight = Field(1.0, description="The weight of the reward model's score.")
     devices: Devices | None = Field(None, description=OWN_DEVICES.format("reward"))
     parallel: ParallelConfig | None = None  # None: the actor's
     offload: FrozenOffload | None = Field(None, description=OWN_OFFLOAD)
     judge: JudgeConfig | None = None
-    timeout_s: Seconds = Field(30.0, description="A scorer still running then is killed, and its sample fails.")
-    workers: Processes = Field(4, description="Processes that score.")
-    max_failure_rate: Fraction = Field(0.5, description="Stop if a larger share of a batch cannot be scored.")
+    timeout_s: Seconds = Field(
+        30.0,
+        description="The time limit for scoring one answer. After it, the scorer's process is killed and the sample "
+        "fails.",
+    )
+    workers: Processes = Field(4, description="The number of processes that run reward functions.")
+    max_failure_rate: Fraction = Field(
+        0.5, description="Stop the run if more than this share of a batch cannot be scored."
+    )
     outage_wait_s: SecondsOrZero = Field(
-        600.0, description="How long a scorer or judge that cannot be reached is tried again, with the same answers."
+        600.0, description="How long to keep retrying a scorer or judge that cannot be reached."
     )
 
     @model_validator(mode="after")

@@ -54,13 +54,14 @@ _TRUNCATION = "truncated sampling would bias the gradient, since the trainer sco
 
 
 class ModelConfig(Section):
-    path: Text = Field(description="A Hugging Face folder, or a name on the hub.")
+    path: Text = Field(description="The model to train: a Hugging Face or Megatron folder, or a name on the hub.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="`auto` is bfloat16 on CUDA and float32 on a CPU."
+        "auto", description="`float32` or `bfloat16`. `auto` is bfloat16 on CUDA, and float32 on a CPU."
     )
     chat_template: Text | None = Field(
         None,
-        description="A [template file](chat-templates.md#your-own-template) in place of the model's, also in exports.",
+        description="A [chat template file](chat-templates.md#your-own-template) that replaces the model's, in the run "
+        "and in the exported model.",
     )
 
     def dtype_on(self, device: str) -> str:
@@ -68,27 +69,56 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: Files = Field(description="A [data file](files.md#sources), folder, pattern or `hf://` data set, or a list.")
-    val: Files | None = Field(None, description="Held-out rows, in the same form.")
-    prompt_column: Text | None = Field(None, description="null: `prompt`, or a usual name such as `question`.")
+    train: Files = Field(
+        description="The training data: a [file](files.md#sources), folder, pattern or `hf://` data set, or a list of "
+        "them."
+    )
+    val: Files | None = Field(None, description="The validation data, given in the same way as `data.train`.")
+    prompt_column: Text | None = Field(
+        None, description="The column that holds the prompt. null: `prompt`, or a common name such as `question`."
+    )
     prompt_template: Text | None = Field(
-        None, description="[Builds the prompt](data.md#prompt-templates) from columns, as in `{title}: {question}`."
+        None,
+        description="A [template](data.md#prompt-templates) that builds the prompt from columns, such as `{title}: "
+        "{question}`.",
     )
     answer_column: Text | None = Field(
-        None, description="The ground truth, or in SFT the response. null: a usual name."
+        None,
+        description="The column that holds the ground truth or, in SFT, the response. null: a common name such as "
+        "`answer`.",
     )
-    max_prompt_tokens: Tokens = Field(1024, description="The limit on a prompt, after the chat template.")
-    overlong_prompts: Literal["drop", "refuse"] = Field("drop", description="Longer ones are counted, or are an error.")
+    max_prompt_tokens: Tokens = Field(
+        1024, description="The most tokens that a prompt may have, including the chat template."
+    )
+    overlong_prompts: Literal["drop", "refuse"] = Field(
+        "drop",
+        description="What to do with prompts over `max_prompt_tokens`: `drop` leaves them out, and `refuse` makes them "
+        "an error.",
+    )
     bad_rows: Literal["refuse", "drop"] = Field(
-        "refuse", description="Rows that cannot be read are an error, or are counted and left out."
+        "refuse",
+        description="What to do with [rows that cannot be used](data.md#bad-rows): `refuse` makes them an error, and "
+        "`drop` leaves them out.",
     )
-    shuffle: bool = Field(True, description="Draw each epoch in a new order that `run.seed` fixes.")
-    chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, e.g. `enable_thinking`.")
-    weights: list[Positive] | None = Field(None, description="Each training file's share. null: as its rows are.")
-    sampler: Text | None = Field(None, description="Chooses rows by their rewards: `pass_rate`, or `FILE.py:NAME`.")
-    sampler_args: dict[str, Any] = Field({}, description="Passed to it.")
-    generator: Text | None = Field(None, description="Sets new problems: `harder_sums`, or `FILE.py:NAME`.")
-    generator_args: dict[str, Any] = Field({}, description="Passed to it.")
+    shuffle: bool = Field(
+        True, description="Shuffle the training rows anew for each epoch, in an order that `run.seed` fixes."
+    )
+    chat_template_args: dict[str, Any] = Field(
+        {}, description="Arguments for the chat template, such as `enable_thinking`."
+    )
+    weights: list[Positive] | None = Field(
+        None,
+        description="The relative share of the prompts that each entry of `data.train` supplies. null: in proportion "
+        "to its rows.",
+    )
+    sampler: Text | None = Field(
+        None, description="A curriculum that chooses rows by their past rewards: `pass_rate`, or `FILE.py:NAME`."
+    )
+    sampler_args: dict[str, Any] = Field({}, description="Keyword arguments for `data.sampler`.")
+    generator: Text | None = Field(
+        None, description="A class that makes new problems during the run: `harder_sums`, or `FILE.py:NAME`."
+    )
+    generator_args: dict[str, Any] = Field({}, description="Keyword arguments for `data.generator`.")
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -105,8 +135,10 @@ class DataConfig(Section):
 
 
 class ValidationSampling(Section):
-    temperature: Temperature = Field(0.0, description="0 is greedy.")
-    samples_per_prompt: Repeats = Field(1, description="Answers to each validation row.")
+    temperature: Temperature = Field(0.0, description="The sampling temperature in validation. 0 is greedy decoding.")
+    samples_per_prompt: Repeats = Field(
+        1, description="The number of answers that are sampled for each validation row."
+    )
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -117,28 +149,52 @@ class ValidationSampling(Section):
 
 class RolloutConfig(Section):
     engine: Literal["auto", "sglang", "vllm", "transformers"] = Field(
-        "auto", description="`auto` is sglang on CUDA, or vllm if only that is installed, and transformers on a CPU."
+        "auto",
+        description="`sglang`, `vllm` or `transformers`. On CUDA, `auto` is sglang, or vllm if only that is installed. "
+        "On a CPU it is transformers.",
     )
-    tp: Devices = Field(1, description="Devices per engine replica. More than a node has makes it span nodes.")
-    ep: Devices = Field(1, description="Groups of a replica's devices that divide the experts. It must divide `tp`.")
-    dp: Devices = Field(1, description="Groups of them that attend to different requests. It must divide `tp`.")
-    samples_per_prompt: Repeats = Field(8, description="The size of a group.")
-    max_response_tokens: Tokens = Field(512, description="An answer is cut off here. Observations count too.")
-    temperature: Temperature = Field(1.0, description="Used by the engine and by the trainer.")
-    top_p: Annotated[float, only(1, _TRUNCATION)] = Field(1.0, description="Only 1 (off).")
-    top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(-1, description="Only -1 (off).")
-    ignore_eos: bool = Field(False, description="Always generate `max_response_tokens`.")
+    tp: Devices = Field(
+        1,
+        description="The engine's tensor parallel size, which is the number of devices in one replica. A replica that "
+        "is larger than a node spans nodes.",
+    )
+    ep: Devices = Field(
+        1, description="The engine's expert parallel size within a replica. It must divide `rollout.tp`."
+    )
+    dp: Devices = Field(
+        1, description="The engine's data-parallel attention size within a replica. It must divide `rollout.tp`."
+    )
+    samples_per_prompt: Repeats = Field(
+        8, description="The number of answers that are sampled for each prompt (the group size)."
+    )
+    max_response_tokens: Tokens = Field(
+        512, description="The most tokens that a response may have, including tool outputs and other observations."
+    )
+    temperature: Temperature = Field(
+        1.0, description="The sampling temperature. The trainer computes log-probs at the same temperature."
+    )
+    top_p: Annotated[float, only(1, _TRUNCATION)] = Field(
+        1.0, description="Only 1 (off) is accepted, because top-p sampling would bias the gradient."
+    )
+    top_k: Annotated[int, only(-1, _TRUNCATION)] = Field(
+        -1, description="Only -1 (off) is accepted, because top-k sampling would bias the gradient."
+    )
+    ignore_eos: bool = Field(
+        False, description="Ignore end tokens, so that every answer has `max_response_tokens` tokens."
+    )
     memory_fraction: Share = Field(
-        0.7, description="The share of each GPU that SGLang or vLLM takes while it is awake."
+        0.7, description="The share of each GPU's memory that SGLang or vLLM uses while it is awake."
     )
     devices: Devices | None = Field(
-        None, description="In split placement, how many generate. null: half of those that no other model has taken."
+        None,
+        description="With split placement, the number of devices for the engines. null: half of those that no other "
+        "model has taken.",
     )
     val: ValidationSampling = ValidationSampling()
     engine_args: dict[str, Any] = Field(
         {},
-        description="Passed to `sglang.Engine` or vLLM's `AsyncEngineArgs`. The transformers engine takes "
-        "`max_running_requests` (64).",
+        description="Arguments for `sglang.Engine` or vLLM's `AsyncEngineArgs`. The transformers engine takes "
+        "`max_running_requests`, which defaults to 64.",
     )
 
     @property
@@ -153,14 +209,21 @@ class RolloutConfig(Section):
 
 class OptimizerConfig(Section):
     lr: NonNegative = Field(1e-6, description="AdamW's peak learning rate.")
-    weight_decay: NonNegative = Field(0.01, description="Applied to matrices, not to norms or biases.")
+    weight_decay: NonNegative = Field(
+        0.01, description="AdamW's weight decay. It applies to matrices, and not to norms or biases."
+    )
     betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Adam's decay rates.")
     eps: Positive = Field(1e-8, description="Adam's epsilon.")
-    max_grad_norm: Positive | None = Field(1.0, description="The gradient is clipped to this norm; null never clips.")
-    warmup_steps: CountOrZero = Field(0, description="Steps over which the rate climbs to `lr`.")
-    warmup_share: UpToOne = Field(0.0, description="The same as a share of all steps, rounded down.")
-    decay: Literal["constant", "linear", "cosine"] = Field("constant", description="How it then falls to `min_lr`.")
-    min_lr: NonNegative = Field(0.0, description="Where the decay ends.")
+    max_grad_norm: Positive | None = Field(1.0, description="The gradient is clipped to this norm. null: no clipping.")
+    warmup_steps: CountOrZero = Field(0, description="The number of steps over which the learning rate rises to `lr`.")
+    warmup_share: UpToOne = Field(
+        0.0, description="The warm-up as a share of all steps, rounded down. Set this or `warmup_steps`."
+    )
+    decay: Literal["constant", "linear", "cosine"] = Field(
+        "constant",
+        description="The schedule after the warm-up: `constant`, or a `linear` or `cosine` decay to `min_lr`.",
+    )
+    min_lr: NonNegative = Field(0.0, description="The learning rate at the end of the decay.")
 
     @model_validator(mode="after")
     def _min_lr_applies(self) -> Self:
@@ -176,33 +239,50 @@ class OptimizerConfig(Section):
 class LoraConfig(Section):
     rank: LoraRank = Field(description="Train a [low-rank adapter](models.md#lora) of this rank, and freeze the model.")
     alpha: Positive = Field(32.0, description="The adapter's output is scaled by `alpha / rank`.")
-    targets: Files | None = Field(None, description="Linear layers by name, such as `q_proj`. null: all but the head.")
+    targets: Files | None = Field(
+        None,
+        description="The names of the linear layers that get an adapter, such as `q_proj`. null: all but the head.",
+    )
     export: Literal["merged", "adapter"] = Field(
-        "merged", description="What `hf/` is: the merged model, with the PEFT adapter in `adapter/`, or that alone."
+        "merged",
+        description="What `hf/` holds. `merged`: the merged model, with the PEFT adapter in `adapter/`. `adapter`: "
+        "only the adapter.",
     )
 
 
 class LearnerConfig(Section):
-    backend: Literal["megatron", "fsdp"] = Field("megatron", description="[What trains the model](models.md).")
+    backend: Literal["megatron", "fsdp"] = Field(
+        "megatron",
+        description="The [training backend](models.md#learners): `megatron` for Megatron-Core, or `fsdp` for FSDP2.",
+    )
     parallel: ParallelConfig = ParallelConfig()
-    fsdp_size: Devices | None = Field(None, description="With `fsdp`, the devices that divide one copy. null: all.")
+    fsdp_size: Devices | None = Field(
+        None, description="With `fsdp`, the number of devices over which one copy of the model is sharded. null: all."
+    )
     lora: LoraConfig | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
-    max_tokens_per_microbatch: Count = Field(8192, description="A hard cap. It changes memory, never the gradient.")
+    max_tokens_per_microbatch: Count = Field(
+        8192, description="The most tokens in one micro-batch. It affects memory use, and never the gradient."
+    )
     recompute: Literal["none", "selective", "full"] = Field(
-        "none", description="Activations to recompute in the backward pass: attention's, or whole layers'."
+        "none",
+        description="Which activations are recomputed in the backward pass: `none`, `selective` (attention) or `full` "
+        "(whole layers).",
     )
     offload: Offload = Field(
         "auto",
-        description="What leaves the device between turns: `true`, `false`, or a list of `weights`, `gradients` and "
-        "`optimizer`. `auto`: all, on shared GPUs only.",
+        description="What is offloaded while another model or the engine uses the devices: `true`, `false`, or a list "
+        "of `weights`, `gradients` and `optimizer`. `auto`: everything on shared GPUs, and otherwise "
+        "nothing.",
     )
-    adam_on_host: bool = Field(False, description="Keep Adam's state in host memory, and make its updates there.")
+    adam_on_host: bool = Field(False, description="Keep Adam's state in host memory, and compute its updates there.")
     grad_bucket_mib: BucketMib | None = Field(
-        None, description="Gradients that are reduced together, while the backward pass goes on. null: Megatron's size."
+        None,
+        description="The size of the buckets in which gradients are reduced during the backward pass. null: Megatron's "
+        "default.",
     )
-    aux_loss_coef: NonNegative = Field(0.0, description="Weight of the loss that balances the experts' loads.")
-    megatron_args: dict[str, Any] = Field({}, description="Passed to Megatron's `TransformerConfig`.")
+    aux_loss_coef: NonNegative = Field(0.0, description="The weight of the experts' load-balancing loss.")
+    megatron_args: dict[str, Any] = Field({}, description="Arguments for Megatron's `TransformerConfig`.")
 
     def offloaded(self, device: str, alone: bool) -> frozenset[Offloaded]:
         """`alone`: no other model or engine needs its place on the devices."""
@@ -218,12 +298,14 @@ class LearnerConfig(Section):
 
 class CriticConfig(LearnerConfig):
     path: Text | None = Field(
-        None, description="A causal model, which gets a zero head, or a one-label classifier. null: `model.path`."
+        None,
+        description="The critic's initial model: a causal model, which gets a value head of zeros, or a classifier "
+        "with one label. null: `model.path`.",
     )
     devices: Devices | None = Field(None, description=OWN_DEVICES.format("critic"))
-    warmup_steps: CountOrZero = Field(0, description="First steps in which only the critic learns.")
+    warmup_steps: CountOrZero = Field(0, description="The number of initial steps in which only the critic learns.")
     value_clip: Positive | None = Field(
-        0.5, description="How far a value may usefully move in a step; null never clips."
+        0.5, description="The clipping range of the value loss, around the old value. null: no clipping."
     )
 
 
@@ -234,19 +316,33 @@ class ReferenceConfig(Section):
 
 
 class ClusterConfig(Section):
-    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="`auto` is cuda where a GPU is visible.")
-    nodes: Nodes = Field(1, description="Machines. More than one needs Slurm, or a Ray cluster.")
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto", description="`cuda` or `cpu`. `auto` is cuda if a GPU is visible."
+    )
+    nodes: Nodes = Field(1, description="The number of machines. More than one needs Slurm or a Ray cluster.")
     address: Text | None = Field(
-        None, description="A Ray cluster to join: `HOST:PORT` or `auto`. null: `RAY_ADDRESS`, if set. `local`: none."
+        None,
+        description="A Ray cluster to join, as `HOST:PORT` or `auto`. null: `RAY_ADDRESS`, if that is set. `local`: "
+        "never join one.",
     )
-    devices_per_node: DevicesPerNode = Field(1, description="GPUs to use; on a CPU, processes.")
+    devices_per_node: DevicesPerNode = Field(
+        1, description="The number of GPUs to use on each node or, on a CPU, the number of processes."
+    )
     placement: Literal["colocated", "split"] = Field(
-        "colocated", description="Whether the actor and the engines take turns on the same devices, or have their own."
+        "colocated",
+        description="`colocated`: the actor and the engines take turns on the same devices. `split`: each has its own "
+        "devices.",
     )
-    bucket_mib: BucketMib = Field(256.0, description="A device's weight sync has three buffers of half this size.")
-    join_timeout_s: Seconds = Field(180.0, description="The longest wait for nodes to join, or to become free.")
+    bucket_mib: BucketMib = Field(
+        256.0, description="The bucket size of the weight sync. Each device has three buffers of half this size."
+    )
+    join_timeout_s: Seconds = Field(
+        180.0, description="How long to wait for nodes to join the cluster, or to become free."
+    )
     timeout_s: Seconds = Field(
-        3600.0, description="The longest wait for one call to another process, or for a busy engine's next tokens."
+        3600.0,
+        description="How long to wait for one call to a worker, or for a busy engine's next token, before it counts as "
+        "stalled.",
     )
 
     @property
@@ -261,59 +357,94 @@ class ClusterConfig(Section):
 
 
 class WandbConfig(Section):
-    project: Text = Field(description="Also log to this project of Weights & Biases.")
-    name: Text | None = Field(None, description="The run's name there. null: the run folder's.")
-    entity: Text | None = Field(None, description="The team. null: the account's default.")
+    project: Text = Field(description="The Weights & Biases project to log to.")
+    name: Text | None = Field(None, description="The run's name in Weights & Biases. null: the name of the run folder.")
+    entity: Text | None = Field(None, description="The Weights & Biases team. null: the account's default.")
 
 
 class RunConfig(Section):
-    dir: Text = Field("runs/example", description="The run folder.")
-    steps: Count | None = Field(None, description="Steps to train; 100 if `epochs` is not given either.")
-    epochs: Epochs | None = Field(None, description="Passes over `data.train`, rounded up to a whole step.")
+    dir: Text = Field(
+        "runs/example", description="The [run folder](runs.md#the-run-folder), which gets all of the run's output."
+    )
+    steps: Count | None = Field(
+        None, description="The number of steps to train. If neither this nor `epochs` is set, it is 100."
+    )
+    epochs: Epochs | None = Field(
+        None, description="The number of passes over `data.train`, rounded up to a whole step."
+    )
     max_epochs: Count | None = Field(
-        None, description="With `steps`: stop sooner, after so many passes in whole steps."
+        None,
+        description="With `steps`, stop earlier if this many epochs are done first. Each epoch is rounded down to "
+        "whole steps.",
     )
-    prompts_per_step: Prompts = Field(256, description="Prompts in a step, over all devices.")
-    updates_per_step: Prompts = Field(1, description="Optimizer updates; each takes an equal share of the prompts.")
-    passes_per_step: Repeats = Field(
-        1, description="How often those updates go over the step's samples (PPO's epochs)."
+    prompts_per_step: Prompts = Field(256, description="The number of prompts in one step, over all devices.")
+    updates_per_step: Prompts = Field(
+        1,
+        description="The number of optimizer updates (mini-batches) in one step. Each takes an equal share of the "
+        "prompts.",
     )
+    passes_per_step: Repeats = Field(1, description="How many times a step trains on its samples (PPO epochs).")
     max_staleness: Staleness = Field(
-        0, description="How many steps generation may run ahead of training. Above 0 it needs split placement."
+        0, description="How many steps generation may run ahead of training. A value above 0 needs split placement."
     )
-    seed: Seed = Field(0, description="Fixes the order of prompts and every sample.")
+    seed: Seed = Field(0, description="Fixes the order of the prompts, and the sampling of every answer.")
     eval_every: CountOrZero = Field(
-        10, description="Validate every so many steps (0: none), and before the first and after the last."
+        10,
+        description="The number of steps between validations. A run also validates before its first step and after its "
+        "last, and with 0 only then.",
     )
     save_every: CountOrZero = Field(
-        50, description="Save a checkpoint every so many steps, and after the last. 0: only once a run is stopped."
+        50,
+        description="The number of steps between checkpoints. A run also saves after its last step. With 0 it saves "
+        "only if it is stopped or fails.",
     )
     save_interval_s: Seconds | None = Field(
-        1800.0, description="Also save once so long has passed since the last checkpoint. Not at `save_every=0`."
+        1800.0,
+        description="Also save when this many seconds have passed since the last checkpoint, unless `save_every` is 0.",
     )
-    keep_checkpoints: Count = Field(2, description="The newest checkpoints to keep.")
-    keep_best: CountOrZero = Field(0, description="Also keep this many with the highest `best_metric`.")
+    keep_checkpoints: Count = Field(2, description="How many of the newest checkpoints to keep.")
+    keep_best: CountOrZero = Field(
+        0, description="How many of the checkpoints with the best `best_metric` to keep as well."
+    )
     best_metric: Text | None = Field(
-        None, description="A metric's name, after a `-` if lower is better. null: the validation reward, or loss."
+        None,
+        description="The metric that ranks checkpoints, with a `-` before it if lower is better. null: the validation "
+        "reward or, in SFT, the validation loss.",
     )
-    save_hf: bool = Field(False, description="Put the actor in each checkpoint as a Hugging Face folder too.")
-    save_in_background: bool = Field(True, description="Write while training goes on, if host memory has room.")
-    time_limit_s: Seconds | None = Field(None, description="Save and exit 75 within this time of the command's start.")
-    max_restarts: CountOrZero = Field(3, description="How often new workers may replace ones that died or stalled.")
-    max_skipped_steps: Count = Field(3, description="Stop after so many steps in a row with a non-finite gradient.")
+    save_hf: bool = Field(False, description="Also put the actor in each checkpoint as a Hugging Face folder.")
+    save_in_background: bool = Field(
+        True, description="Write checkpoints while training continues, if there is enough host memory."
+    )
+    time_limit_s: Seconds | None = Field(
+        None, description="Save a checkpoint and exit with status 75 within this many seconds of the command's start."
+    )
+    max_restarts: CountOrZero = Field(
+        3, description="How many times the run may restart all workers after one has died or stalled."
+    )
+    max_skipped_steps: Count = Field(3, description="Stop after this many steps in a row with a non-finite gradient.")
     save_rollouts: bool = Field(False, description="Write each step's scored trajectories to `rollouts/`.")
-    replay: Text | None = Field(None, description="Train on such a folder, or one file of it, and start no engine.")
-    prometheus: bool = Field(False, description="Serve metrics from the driver and every engine.")
+    replay: Text | None = Field(
+        None,
+        description="Train on saved rollouts, from a folder or one file, and start no engine. See "
+        "[Replaying](algorithms.md#replaying).",
+    )
+    prometheus: bool = Field(False, description="Serve Prometheus metrics from the driver and from every engine.")
     prometheus_targets: Text | None = Field(
-        None, description="The service-discovery file that lists them. null: `prometheus.json` in the run folder."
+        None,
+        description="The service-discovery file that lists the metrics' addresses. null: `prometheus.json` in the run "
+        "folder.",
     )
     wandb: WandbConfig | None = None
-    profile_steps: Annotated[list[Count], OneOrList] = Field([], description="Write a profiler trace of these steps.")
+    profile_steps: Annotated[list[Count], OneOrList] = Field(
+        [], description="The steps for which a profiler trace is written."
+    )
     profile_ranks: Literal["all"] | Annotated[list[CountOrZero], OneOrList] = Field(
-        [0], description="The trainer ranks that do so, or `all`."
+        [0], description="The trainer ranks that write profiler traces, or `all`."
     )
     max_log_prob_gap: Positive = Field(
-        0.5, description="Stop if engine and trainer log-probs differ by more on average. Not applied to a replay."
+        0.5,
+        description="Stop if the engine's and the trainer's log-probs differ by more than this on average. It does not "
+        "apply to a replay.",
     )
 
     @model_validator(mode="after")
