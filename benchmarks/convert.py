@@ -1,4 +1,4 @@
-"""Converting a generated model in both directions, against copying its files.
+"""Time the conversion of a generated model in both directions, against copying its files.
 
 python benchmarks/convert.py [--gib 4] [--folder DIR]
 
@@ -51,7 +51,7 @@ def generate(folder: Path, size_bytes: float) -> None:
 
 
 def measure(side: str, source: Path, output: Path) -> None:
-    """Prints the seconds and the peak resident bytes, both beyond imports."""
+    """Run one copy or conversion, and print its seconds and peak resident bytes, without those of the imports."""
     import torch.distributed.checkpoint  # noqa: F401
 
     from megarl.cli import convert
@@ -70,7 +70,7 @@ def measure(side: str, source: Path, output: Path) -> None:
 
 
 def in_new_process(*args: object) -> tuple[float, ...]:
-    """Also gives the whole process's time."""
+    """Run one side in a child process. Return the figures that it printed, and the whole process's seconds."""
     started = time.perf_counter()
     output = subprocess.run([sys.executable, __file__, "--child", *map(str, args)], check=True, stdout=subprocess.PIPE)
     return (*map(float, output.stdout.split()[-2:]), time.perf_counter() - started)
@@ -99,8 +99,8 @@ def main() -> None:
         size = sum(file.stat().st_size for file in model.iterdir())
     print(f"{size / 1e9:.2f} GB in bf16 on {platform.machine()}; the median of {_REPEATS} runs")
     copy = statistics.median(run[0] for run in runs["copy"])
-    for side, own in runs.items():
-        seconds, memory, whole = (statistics.median(column) for column in zip(*own, strict=True))
+    for side, figures in runs.items():
+        seconds, memory, whole = (statistics.median(column) for column in zip(*figures, strict=True))
         times = f"{seconds:5.1f} s, {seconds / copy:.2f} x copy ({whole:.1f} s with imports)"
         print(f"{side:<16} {times}, {memory / 1e9:.2f} GB resident")
 

@@ -1,4 +1,4 @@
-"""The driver's time to prepare a step and hand it to 64 data-parallel ranks, with and without routing replay.
+"""Measure the driver's time to prepare a step and hand it to 64 data-parallel ranks, with and without routing replay.
 
 The ranks are Ray processes that receive their micro-batches and count the rows; they hold no model. They also make the
 routes, as engines would. Those are 2 bytes a token here, where DeepSeek-V3's are 464: the driver never opens them.
@@ -73,10 +73,10 @@ async def main() -> None:
             batch = scored_batch(size)
             if replaying:
                 references = [
-                    reference for own in await ranks.call(Rank.routes, size // GROUP // RANKS) for reference in own
+                    reference for made in await ranks.call(Rank.routes, size // GROUP // RANKS) for reference in made
                 ]
                 spans = ((references[t.group], t.sample * TOKENS, (t.sample + 1) * TOKENS - 1) for t in batch)
-                batch = [replace(t, routes=(Routes((own,), b"alike"),)) for t, own in zip(batch, spans, strict=True)]
+                batch = [replace(t, routes=(Routes((span,), b"alike"),)) for t, span in zip(batch, spans, strict=True)]
             started = time.perf_counter()
             await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), objective, 0.0)
             seconds, loads = time.perf_counter() - started, await ranks.call(Rank.rows)

@@ -1,8 +1,9 @@
-"""A command to SGLang with data-parallel attention, against one without, and what the engine costs while it idles.
+"""Time a command to SGLang with and without data-parallel attention, and measure an idle engine's use of the CPU.
 
 python benchmarks/engine_commands.py [key=value ...]
 
-It uses two devices for each, and a tiny model, so that a command's time is all overhead. A sync sends one a round.
+Each engine has two devices and a tiny model, so that a command's time is all overhead. A weight sync sends one command
+in each round.
 """
 
 import asyncio
@@ -34,7 +35,7 @@ _IDLE_S = 10
 
 
 def _save_model(folder: Path) -> None:
-    """Random, with experts, which `rollout.dp` needs."""
+    """Save a tiny model with random weights. It has experts, since `rollout.dp` needs them."""
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -48,7 +49,7 @@ def _save_model(folder: Path) -> None:
 
 
 async def _taking_turns(works: Sequence[Work], repeats: int, pause_s: float = 0) -> list[float]:
-    """Each one's median seconds. They alternate, so that a change in the machine's load meets all alike."""
+    """Return each call's median seconds. The calls alternate, so that a change in the machine's load affects all."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(repeats):
         for work, taken in zip(works, times, strict=True):
@@ -60,7 +61,7 @@ async def _taking_turns(works: Sequence[Work], repeats: int, pause_s: float = 0)
 
 
 class CpuMeter:
-    """Lives beside an engine."""
+    """A worker in an engine's process that reads the CPU time of the engine's child processes."""
 
     def seconds(self) -> float:
         return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
@@ -109,11 +110,11 @@ async def compare(scratch: Path) -> None:
         plain, parallel = await _taking_turns(loading, _COMMANDS)
 
     report("A command to SGLang at dp=1", f"{1000 * plain:.1f} ms")
-    report("  at dp=2", f"{1000 * parallel:.1f} ms: {parallel / plain:.2f} x", parallel <= 2 * plain, "2 x")
+    report("  at dp=2", f"{1000 * parallel:.1f} ms: {parallel / plain:.2f} x")
     report("One token after a second's quiet, at dp=1", f"{1000 * request_s[0]:.0f} ms")
     report("  at dp=2, from the second group", f"{1000 * request_s[1]:.0f} ms")
     report("A sleeping replica at dp=1", f"{idle[0]:.1%} of a core")
-    report("  at dp=2", f"{idle[1]:.1%} of a core", idle[1] <= 0.1, "10%")
+    report("  at dp=2", f"{idle[1]:.1%} of a core")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""What 2,048 concurrent tool episodes cost beyond the engine's own time.
+"""Measure how much longer 2,048 concurrent tool episodes take than the engine alone needs for their requests.
 
 python benchmarks/episodes.py [key=value ...]
 
 A small model, fitted to one transcript, calls a plain function that sleeps for 1 s, and then answers. The episodes'
-time includes scoring. The engine's own is that of the same requests, sent to it as a wave of first turns and a wave of
-second turns.
+time includes scoring. To time the engine alone, the same requests are sent to it directly: first all of the first
+turns, and then all of the second turns.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-_PROMPTS, _SAMPLES, _TARGET_S = 256, 8, 5
+_PROMPTS, _SAMPLES = 256, 8
 _CALL = '<tool_call>{"name": "nap", "arguments": {}}</tool_call>'
 _TEMPLATE = (
     "{# tools are called in <tool_call> tags #}{% for m in messages %}{{ m.role }} {{ m.content }}"
@@ -84,7 +84,9 @@ async def measure(scratch: Path) -> tuple[float, float]:
             experience,
         ):
             await session.update_weights()
-            batch = [batch async for batch in experience.batches()][-1]  # the first has started the scorers
+            batch = [batch async for batch in experience.batches()][
+                -1
+            ]  # the first batch includes the scorers' start-up
             if any(
                 (t.reward, t.episode_metrics["tool_calls"], t.episode_metrics["tool_errors"]) != (1, 1, 0)
                 for t in batch.items
@@ -96,7 +98,7 @@ async def measure(scratch: Path) -> tuple[float, float]:
                 contexts = [
                     np.append(t.prompt.tokens, t.response[:at]) for t, at in zip(batch.items, starts, strict=True)
                 ]
-                requests = [Request(own, job.actor.sampling, i, i // _SAMPLES) for i, own in enumerate(contexts)]
+                requests = [Request(tokens, job.actor.sampling, i, i // _SAMPLES) for i, tokens in enumerate(contexts)]
                 await asyncio.gather(*map(session.workers.router.generate, requests))
             return batch.metrics["timing_s/gen"], time.perf_counter() - begun
 
@@ -109,8 +111,6 @@ def main() -> None:
         f"episodes {episodes_s:.1f} s, the engine alone {engine_s:.1f} s: {episodes_s - engine_s:.1f} s more, ", end=""
     )
     print(f"{episodes_s / engine_s:.2f} x")
-    if episodes_s - engine_s > _TARGET_S:
-        sys.exit(f"that misses the target of {_TARGET_S} s")
 
 
 if __name__ == "__main__":

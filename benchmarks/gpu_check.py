@@ -1,4 +1,4 @@
-"""The tests that need one GPU, and steps of a 0.5B and a 4B model with random weights, within ten minutes.
+"""Check megarl on one GPU within ten minutes: run the GPU tests, and train a 0.5B and a 4B model with random weights.
 
     make gpu-wheels                  # on any machine with a network; then copy this checkout, with wheels/
     python benchmarks/gpu_check.py   # on the GPU machine, which needs no network, Ray or engine
@@ -23,7 +23,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 _MODELS = ("0.5B", "4B")
 _NEED_A_NETWORK = ("test_engines.py",)
-_LIKE_THE_BENCHMARKS = ("test_planner.py",)  # which compare the planner with the GPU at real sizes
+_LIKE_THE_BENCHMARKS = ("test_planner.py",)  # skipped, as the benchmarks check the planner at real sizes
 _NEED_AN_IDLE_GPU = ("test_memory.py", "test_room.py")  # they read the whole device's free memory
 # The share of the time by which each part must have ended. A part that ends early leaves its time to the next.
 _TESTS_END, _IDLE_TESTS_END, _FIRST_MODEL_ENDS = 0.4, 0.5, 0.65
@@ -60,7 +60,10 @@ class Runner:
         return time.monotonic() - self._started
 
     def run(self, commands: Mapping[str, Sequence[Any]], until: float) -> dict[str, str | None]:
-        """Runs them together, until that share of the time has passed. Gives each one's error, if it has one."""
+        """Run the commands concurrently, and return each one's error text or None.
+
+        Commands that are still running when the share `until` of the total time has passed are interrupted.
+        """
         running, errors = {}, dict[str, str | None]()
         try:
             for name, arguments in commands.items():
@@ -94,7 +97,7 @@ def _wait(processes: Mapping[str, subprocess.Popen[Any]], seconds: float) -> Non
 
 
 def examine_machine(runner: Runner, results: Results, folder: Path) -> bool:
-    """Whether anything else can run."""
+    """Install the wheels into the scratch folder, and record the GPU and versions. Returns False if that fails."""
     steps: dict[str, list[Any]] = {"machine": ["-c", _MACHINE]}
     if wheels := sorted(folder.absolute().glob("*.whl")):
         install = ["-m", "pip", "install", "--no-index", "--no-deps", "--target", runner.scratch / "wheels", *wheels]

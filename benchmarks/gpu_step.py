@@ -1,4 +1,4 @@
-"""Steps of a model with random weights on GPUs: their speed, and each phase's peak memory beside the planner's figure.
+"""Train a random model on GPUs, and report the speed, and each phase's peak memory beside the planner's estimate.
 
     python benchmarks/gpu_step.py 0.5B
     python benchmarks/gpu_step.py 4B actor.recompute=full
@@ -43,10 +43,10 @@ MODELS = {  # the sizes of Qwen2.5-0.5B and Qwen3-4B
 
 
 class Allocator:
-    """torch's own counters, in one device's process."""
+    """A worker that reads torch's CUDA memory counters in one device's process."""
 
     def take_peak(self) -> int:
-        """The most bytes of tensors that the device has held since the last call."""
+        """Return the most bytes of tensors that the device has held since the last call."""
         import torch
 
         peak = torch.cuda.max_memory_allocated()
@@ -54,7 +54,7 @@ class Allocator:
         return peak
 
     def free_workspaces(self) -> int:
-        """The bytes that cuBLAS and Transformer Engine kept for their products. The planner has them in its reserve."""
+        """Free cuBLAS's and Transformer Engine's workspaces, and return their bytes, which the planner reserves."""
         import torch
 
         before = torch.cuda.memory_allocated()
@@ -65,7 +65,7 @@ class Allocator:
 
 
 class Peaks:
-    """The most that a phase's devices held in it, by the planner's names for the phases."""
+    """Records the peak memory of each phase of a step, under the planner's names for the phases."""
 
     def __init__(self, allocators: WorkerGroup[Allocator]) -> None:
         self._allocators, self._devices = allocators, allocators.processes
@@ -85,7 +85,7 @@ class Peaks:
         self._readings.clear()
 
     async def finish(self) -> dict[str, int]:
-        """On the device that held the most, without the libraries' workspaces."""
+        """Return each phase's peak bytes on the device that held the most, without the libraries' workspaces."""
         workspaces = dict(zip(self._devices, await self._allocators.call(Allocator.free_workspaces), strict=True))
         most: dict[str, int] = {}
         for phase, device, peak in self._readings:
@@ -98,7 +98,10 @@ class Peaks:
 
 
 def save_random_model(config: Row, folder: Path) -> None:
-    """Its tokenizer reads a letter as a token. It has a word for every other logit, so that answers differ as text."""
+    """Save a model with random weights, and a tokenizer that reads each letter as one token.
+
+    Every other token id has a word too, so that different answers differ as text.
+    """
     import tokenizers
     import torch
     import transformers
@@ -120,7 +123,7 @@ def save_random_model(config: Row, folder: Path) -> None:
 
 
 def write_recipe(scratch: Path, shape: Sequence[int], steps: int) -> str:
-    """Every sample is as long as it may be, which is the case that the planner plans for."""
+    """Write a recipe in which every sample has the maximum length, as the planner assumes, and return its path."""
     prompts, samples, prompt_tokens, response_tokens = shape
     letters = np.random.default_rng(0).choice(list(ascii_lowercase), (prompts * steps, prompt_tokens))
     rows = [{"prompt": "".join(prompt)} for prompt in letters]
@@ -139,7 +142,7 @@ def write_recipe(scratch: Path, shape: Sequence[int], steps: int) -> str:
 
 
 def fitted(file: str, overrides: list[str]) -> tuple[Recipe, Row]:
-    """The recipe and its plan. If the recipe does not fit this GPU, the planner's first advice is taken."""
+    """Return the recipe and its plan. If the recipe does not fit this GPU, the planner's first advice is taken."""
     import torch
 
     device = Device(torch.cuda.get_device_name(), torch.cuda.get_device_properties(0).total_memory)
@@ -157,7 +160,7 @@ def fitted(file: str, overrides: list[str]) -> tuple[Recipe, Row]:
 
 
 async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
-    """Each step's metrics, and the peak bytes of each phase after the first step."""
+    """Run the recipe's steps. Return each step's metrics, and the peak bytes of each phase after the first step."""
     from megarl.algorithms.algorithm import Algorithm
     from megarl.trainer.loops.experience import open_experience
     from megarl.trainer.loops.rl import learn
@@ -197,7 +200,7 @@ def measure(config: Row, shape: Sequence[int], steps: int, overrides: list[str])
         rows, peaks = asyncio.run(take_steps(recipe))
 
     def mean(name: str) -> float:
-        """The first step compiles kernels and pins host memory."""
+        """Average a metric over all steps but the first, which compiles kernels and pins host memory."""
         return fmean(row[name] for row in rows[1:])
 
     prompts, samples, prompt_tokens, response_tokens = shape

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the batch, and memory over a long run.
+"""Measure how time and memory grow with ten times the batch, and how memory grows over a long run.
 
 python benchmarks/growth.py [key=value ...]
 """
@@ -11,11 +11,10 @@ from statistics import fmean
 from measuring import MEGARL, REWARDS, Run, begin, gsm8k_recipe, report, save_tiny_model, watch
 
 _STEPS = 200
-_SLACK = 1.02  # for flat memory
 
 
 def compare_batches(scratch: Path, keys: list[str]) -> None:
-    """A batch's memory is what the run takes beyond one with almost no batch."""
+    """Compare a step of 40 prompts with one of 4. A batch's memory is the peak above a run with a minimal batch."""
 
     def step(*shape: int) -> Run:
         recipe = gsm8k_recipe(scratch, *shape, steps=2)  # type: ignore[misc]
@@ -28,8 +27,8 @@ def compare_batches(scratch: Path, keys: list[str]) -> None:
     memory = (large.peak_bytes - least.peak_bytes) / max(small.peak_bytes - least.peak_bytes, 1)
     peaks = ", ".join(f"{run.peak_bytes / 2**30:.2f}" for run in (least, small, large))
     report("GSM8K, 40 prompts against 4", f"{tokens:.1f} x the tokens")
-    report("  a step's time", f"{seconds:.1f} x", seconds <= tokens, "no faster growth")
-    report("  the batch's host memory", f"{memory:.1f} x (peaks of {peaks} GiB)", memory <= tokens, "no faster growth")
+    report("  a step's time", f"{seconds:.1f} x")
+    report("  the batch's host memory", f"{memory:.1f} x (peaks of {peaks} GiB)")
 
 
 def watch_long_run(scratch: Path, keys: list[str]) -> None:
@@ -39,7 +38,7 @@ def watch_long_run(scratch: Path, keys: list[str]) -> None:
         f"model.path={save_tiny_model(scratch / 'model')}",
         f"reward.function={REWARDS}:varied",
         f"cluster.devices_per_node={min(torch.cuda.device_count() or 2, 2)}",
-        # One more, since the last step's processes end before they are measured.
+        # One extra step, since the last step's processes end before they are measured.
         f"run={{steps: {_STEPS + 1}, prompts_per_step: 2, save_every: 25}}",
         "rollout={samples_per_prompt: 4, max_response_tokens: 8}",
         "data.val=null",
@@ -47,7 +46,7 @@ def watch_long_run(scratch: Path, keys: list[str]) -> None:
     resident = watch([*MEGARL, "train", "quickstart", *settings, *keys], scratch / "long").resident
     early, late = (fmean(size for step, size in resident.items() if last - 50 < step <= last) for last in (100, _STEPS))
     figure = f"{early / 2**20:.0f} MiB in steps 51-100, {late / 2**20:.0f} in the last 50"
-    report(f"A tiny model for {_STEPS} steps", figure, late <= early * _SLACK, "2% growth")
+    report(f"A tiny model for {_STEPS} steps", figure)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and memory to load a data file, at first and from the cache, each in a process of its own.
+"""Measure the time and memory to load a data file, the first time and from the cache. Each load has a new process.
 
 The rows are generated word problems of about 220 characters, and the tokenizer is SmolLM2's.
 
@@ -56,7 +56,7 @@ def load(file: Path, limit: int) -> tuple[float, float]:
 
 
 def read(file: Path, limit: int) -> tuple[float, float]:
-    """The CPU time to turn the file into records, which a busy machine hardly changes."""
+    """Return the CPU seconds and peak GB to read the file's records. CPU time hardly depends on the machine's load."""
     from megarl.data.files.readers import read_records
 
     started = time.process_time()

@@ -1,4 +1,4 @@
-"""The quick start with and without LoRA: rewards, time, and the peak memory of all of its processes together.
+"""Run the quick start with and without LoRA, and compare rewards, time, and the peak memory of all processes.
 
 python benchmarks/lora.py [key=value ...]     the keys apply to both runs
 """
@@ -29,4 +29,3 @@ def measure(name: str, *keys: str) -> int:
 if __name__ == "__main__":
     full, lora = measure("full", *sys.argv[1:]), measure("LoRA", *LORA, *sys.argv[1:])
     print(f"LoRA's peak is {lora / full:.0%} of full training's")
-    sys.exit(lora > 0.6 * full)

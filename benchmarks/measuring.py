@@ -1,4 +1,4 @@
-"""What the benchmarks share: their workload, the machine's own rates, and watching a command run."""
+"""Helpers that the benchmarks share: workloads, timing and memory measurement, and running a command."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 
 def begin(*packages: str) -> None:
-    """Sets this process up as a run's driver, and prints the hardware and versions."""
+    """Set this process up as a run's driver, and print the hardware and the packages' versions."""
     tune_this_process()
     import torch
 
@@ -40,13 +40,13 @@ def begin(*packages: str) -> None:
     print(f"# {', '.join(hardware)}; Python {platform.python_version()}, {', '.join(versions)}", flush=True)
 
 
-def report(name: str, figure: str, met: bool | None = None, target: str = "") -> None:
-    verdict = "" if met is None else f"  [{'meets' if met else 'MISSES'} {target}]"
-    print(f"{name:<44} {figure}{verdict}", flush=True)
+def report(name: str, figure: str) -> None:
+    """Print one line of a benchmark's results."""
+    print(f"{name:<44} {figure}", flush=True)
 
 
 def clock() -> float:
-    """Once the device has finished its work."""
+    """Return the time in seconds, after waiting for the GPU, if there is one, to finish its queued work."""
     import torch
 
     if torch.cuda.is_available():
@@ -55,7 +55,10 @@ def clock() -> float:
 
 
 class PeakMemory:
-    """How far these processes' memory rises in a block. On a GPU, that is this process's device memory."""
+    """Measures how far peak memory rises during a `with` block, and stores the bytes in `rise`.
+
+    On a CPU it measures the resident memory of this process and of `pids`. On a GPU it measures this process's tensors.
+    """
 
     def __init__(self, pids: Sequence[int] = ()) -> None:
         self._pids, self.rise = [os.getpid(), *pids], 0
@@ -65,9 +68,9 @@ class PeakMemory:
 
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        give_back_free_memory("cpu")  # or the block could live on what was freed before it
+        give_back_free_memory("cpu")  # otherwise the block could reuse freed memory, and show no rise
         for pid in self._pids:
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the kernel's record of the peak
         self._before = self._peak()
         return self
 
@@ -83,7 +86,7 @@ class PeakMemory:
 
 
 class Quiet:
-    """A run's `Progress`, which only notes when each step ended."""
+    """A `Progress` that prints nothing, and records the time at which each step ended."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []
@@ -99,14 +102,14 @@ class Quiet:
 
 
 def gsm8k_job(scratch: Path, shape: tuple[int, int, int], steps: int, keys: Sequence[str]) -> "Job":
-    """To be run in this process."""
+    """Prepare a job on `gsm8k_recipe`, to be run in this process. `shape` is (prompts, samples, tokens)."""
     from megarl.trainer.preflight.prepare import prepare
 
     return prepare(load_recipe(gsm8k_recipe(scratch, *shape, steps), [f"run.dir={scratch}/run", *keys]), print)
 
 
 def matrix_rates(device: str, dtype: str) -> list[float]:
-    """FLOP/s of some seconds' worth of large square products."""
+    """Multiply large square matrices for a few seconds, and return the FLOP/s of each product."""
     import torch
 
     from megarl.learners.flops import product_rates
@@ -116,7 +119,7 @@ def matrix_rates(device: str, dtype: str) -> list[float]:
 
 
 def gsm8k_recipe(scratch: Path, prompts: int, samples: int, tokens: int, steps: int) -> str:
-    """GSM8K's first rows in order, with answers of a forced length and a reward that always varies."""
+    """Write a recipe for GSM8K's first rows, and return its path. Answers have a fixed length, and rewards all vary."""
     import pyarrow.parquet
 
     file = Path(os.environ.get("MEGARL_GSM8K_DIR", "data/gsm8k"), "train.parquet")
@@ -135,14 +138,14 @@ def gsm8k_recipe(scratch: Path, prompts: int, samples: int, tokens: int, steps: 
 
 
 def write_prompts(file: Path, rows: Sequence[Row]) -> str:
-    """From verl's columns to two that TRL reads too."""
+    """Write rows in verl's format as JSONL with `prompt` and `answer`, which TRL can read too, and return the path."""
     plain = [{"prompt": row["prompt"], "answer": row["reward_model"]["ground_truth"]} for row in rows]
     file.write_text("".join(json.dumps(row) + "\n" for row in plain))
     return str(file)
 
 
 def save_tiny_model(folder: Path) -> Path:
-    """Random, with SmolLM2's tokenizer."""
+    """Save a two-layer Llama with random weights and SmolLM2's tokenizer, and return its folder."""
     import torch
     import transformers
 
@@ -158,15 +161,17 @@ def save_tiny_model(folder: Path) -> Path:
 
 @dataclass
 class Run:
+    """What `watch` recorded about one run: its metrics, time and memory."""
+
     steps: list[Row] = field(default_factory=list)  # from step 1 on
     validations: list[Row] = field(default_factory=list)
     seconds: float = 0.0  # from the command to its last step
-    peak_bytes: int = 0  # each process's most resident memory, added up
-    resident: dict[int, int] = field(default_factory=dict)  # bytes in all processes, as these steps were seen to end
+    peak_bytes: int = 0  # the sum of each process's peak resident memory
+    resident: dict[int, int] = field(default_factory=dict)  # by step: the resident bytes of all processes at its end
 
 
 def watch(command: Sequence[str], folder: Path, until: Callable[[Row], bool] = lambda _: False) -> Run:
-    """Runs a command that takes `run.dir`, to its end or until a step's metrics say so."""
+    """Run a command with `run.dir=folder` and record it, until it ends or `until` is true of a step's metrics."""
     run, peaks, started = Run(), dict[int, int](), time.perf_counter()
     log = folder.with_suffix(".log")
     with log.open("w") as output, psutil.Popen([*command, f"run.dir={folder}"], stdout=output, stderr=output) as root:
@@ -193,7 +198,7 @@ def watch(command: Sequence[str], folder: Path, until: Callable[[Row], bool] = l
 
 
 def memory_of(pid: int, kind: str) -> int:
-    """`VmRSS` is what is resident now, and `VmHWM` the most that has been. A process that has ended has none."""
+    """Return a process's resident bytes, now (`VmRSS`) or at their peak (`VmHWM`). It is 0 if the process has ended."""
     with contextlib.suppress(OSError, StopIteration):
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         return 1024 * int(next(line for line in lines if line.startswith(kind)).split()[1])

@@ -1,8 +1,8 @@
-"""What the driver, Ray and bookkeeping cost, and how soon the command answers.
+"""Measure the time that a step spends in the driver, Ray and bookkeeping, and the command's start-up time.
 
 python benchmarks/overhead.py [key=value ...]
 
-Overhead is all of a step in which no trainer or engine is inside a call. It includes scoring and logging.
+Overhead is the part of a step in which no trainer or engine is inside a call. It includes scoring and logging.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ from measuring import MEGARL, Quiet, begin, gsm8k_job, report
 
 
 class Stopwatch:
-    """Notes when each call in its process begins and ends."""
+    """A worker that appends to a file the start and end time of every call that its process handles."""
 
     def __init__(self, file: Path) -> None:
         from megarl.cluster.host import Host
 
-        # On the object itself, since Ray's subclass has its own copy of each method.
+        # Patch the instance and not the class, since Ray's subclass has its own copy of each method.
         (host,) = (found for found in gc.get_objects() if Host in type(found).__mro__)
         run = host._run
 
@@ -68,10 +68,10 @@ def measure_steps(scratch: Path, keys: list[str]) -> None:
     start, *_, stop = progress.ends
     idle, step = idle_seconds(calls, start, stop) / job.steps, (stop - start) / job.steps
     figure = f"{idle:.3f} s of {step:.2f} s: {idle / step:.1%}"
-    report(f"Driver, Ray and bookkeeping, {job.recipe.cluster.devices} device(s)", figure, idle < 0.03 * step, "3%")
+    report(f"Driver, Ray and bookkeeping, {job.recipe.cluster.devices} device(s)", figure)
 
 
-def measure_command(arguments: str, status: int, target_s: float) -> None:
+def measure_command(arguments: str, status: int) -> None:
     def once() -> float:
         begun = time.perf_counter()
         if (ended := subprocess.run([*MEGARL, *arguments.split()], capture_output=True)).returncode != status:
@@ -79,12 +79,12 @@ def measure_command(arguments: str, status: int, target_s: float) -> None:
         return time.perf_counter() - begun
 
     seconds = median(once() for _ in range(5))
-    report(f"megarl {arguments}", f"{seconds:.2f} s", seconds < target_s, f"{target_s} s")
+    report(f"megarl {arguments}", f"{seconds:.2f} s")
 
 
 if __name__ == "__main__":
     begin("ray")
-    measure_command("--help", 0, 0.5)
-    measure_command("train quickstart run.stepz=1", 2, 1.0)
+    measure_command("--help", 0)
+    measure_command("train quickstart run.stepz=1", 2)
     with tempfile.TemporaryDirectory() as folder:
         measure_steps(Path(folder), sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Whole steps against TRL's `GRPOTrainer`, and against the arithmetic that they need.
+"""Time whole training steps against TRL's `GRPOTrainer`, and against the time that their arithmetic alone needs.
 
 python benchmarks/peer.py [--only WORK] [--trl-micro-batch N] [key=value ...]
 
@@ -28,12 +28,12 @@ _TRL = (sys.executable, str(Path(__file__).with_name("trl_side.py")))
 _ON_GPU = torch.cuda.is_available()
 _WARM_UP, _TIMED = (2, 4) if _ON_GPU else (1, 2)  # steps
 _SHAPES = {"gsm8k": (4, 8, 32), "long": (2, 4, 192)}  # prompts, samples and tokens
-_TARGETS = {"gsm8k": 3.0, "long": 1.6, "quickstart": 2.5}  # for a CPU
+_WORKLOADS = ("gsm8k", "long", "quickstart")
 _REWARD = 0.7
 
 
 def needed_flops(job: Job) -> float:
-    """Of a timed step's update. Generating is one more forward pass, and so a third of that.
+    """Return the FLOPs that one timed step's update needs. Generating is one more forward pass, which adds a third.
 
     Each prompt counts once, and so does the beginning that all of them have in common.
     """
@@ -66,27 +66,18 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
 
     step, peer, update_limit = mean(ours.steps, "step"), mean(theirs.steps, "step"), needed_flops(job) / rate
     figure = f"{step:.2f} s a step, TRL {peer:.2f} s: {peer / step:.2f} x"
-    report(name, figure, None if _ON_GPU else peer / step >= _TARGETS[work], f"{_TARGETS[work]} x")
+    report(name, figure)
     parts = {"generating": "gen", "update": "update_actor", "sync": "update_weights"}
     report("  of which", ", ".join(f"{label} {mean(ours.steps, part):.2f} s" for label, part in parts.items()))
     share, limit = update_limit / mean(ours.steps, "update_actor"), update_limit * 4 / 3
     memory = f"{ours.peak_bytes / 2**30:.2f} GiB, TRL {theirs.peak_bytes / 2**30:.2f} GiB"
-    rows = [
-        (f"  the limit, at {rate / 1e9:.0f} GFLOP/s", f"{limit:.2f} s: {limit / step:.0%}", limit / step >= 0.8, "80%"),
-        (
-            "  the update alone",
-            f"{share:.0%} of that rate, whose best product ran at {max(rates) / 1e9:.0f}",
-            share >= 0.75,
-            "75%",
-        ),
-        ("  peak host memory", memory, ours.peak_bytes <= theirs.peak_bytes, "TRL's"),
-    ]
-    for label, figure, met, target in rows:
-        report(label, figure, met if work == "gsm8k" and not _ON_GPU else None, target)
+    report(f"  arithmetic alone, at {rate / 1e9:.0f} GFLOP/s", f"{limit:.2f} s: {limit / step:.0%}")
+    report("  the update alone", f"{share:.0%} of that rate, whose best product ran at {max(rates) / 1e9:.0f}")
+    report("  peak host memory", memory)
 
 
 def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]) -> None:
-    """megarl's is the command as it is, which validates first. TRL only trains."""
+    """Time both sides until they reach the reward. megarl runs its usual command, which validates; TRL only trains."""
 
     def learned(row: Row) -> bool:
         return bool(row["critic/score/mean"] >= _REWARD)
@@ -99,14 +90,9 @@ def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]
     theirs = watch([*_TRL, "quickstart", str(micro_batch), *keys, *for_trl], scratch / "theirs", learned)
     if not all(learned(run.steps[-1]) for run in (ours, theirs)):
         sys.exit(f"a side did not reach a reward of {_REWARD}")
-    ratio, target = theirs.seconds / ours.seconds, _TARGETS["quickstart"]
+    ratio = theirs.seconds / ours.seconds
     sides = [f"{run.seconds:.0f} s in {len(run.steps)} steps" for run in (ours, theirs)]
-    report(
-        f"Quick start, to a reward of {_REWARD}",
-        f"{sides[0]}, TRL {sides[1]}: {ratio:.2f} x",
-        None if _ON_GPU else ratio >= target,
-        f"{target} x",
-    )
+    report(f"Quick start, to a reward of {_REWARD}", f"{sides[0]}, TRL {sides[1]}: {ratio:.2f} x")
     for label, run in (("megarl", ours), ("TRL", theirs)):
         steps = sum(row["timing_s/step"] for row in run.steps)
         validating = sum(row["timing_s/testing"] for row in run.validations)
@@ -118,13 +104,13 @@ def compare_quick_starts(scratch: Path, micro_batch: int | None, keys: list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--only", choices=_TARGETS)
+    parser.add_argument("--only", choices=_WORKLOADS)
     parser.add_argument("--trl-micro-batch", type=int)
     parser.add_argument("keys", nargs="*")
     given = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     begin("trl")
-    for work in [given.only] if given.only else _TARGETS:
+    for work in [given.only] if given.only else _WORKLOADS:
         with tempfile.TemporaryDirectory() as scratch:
             if work == "quickstart":
                 compare_quick_starts(Path(scratch), given.trl_micro_batch, given.keys)

@@ -7,10 +7,10 @@ from megarl.rewards.scorers import sums
 
 
 def varied(solution_str: str, **_: Any) -> float:
-    """Different answers get different scores, so no trajectory is left out of an update."""
+    """Score an answer by its hash. Different answers get different scores, so an update skips no sample."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
 def right_sum(solution_str: str, ground_truth: str, **_: Any) -> float:
-    """The quick start's, for TRL."""
+    """Return the quick start's reward as a plain number, for TRL."""
     return float(sums(solution_str, ground_truth)["score"])

@@ -1,9 +1,9 @@
-"""What each way of avoiding work gains: the same update, with one of them turned off at a time.
+"""Measure what each of the trainer's optimisations gains, by running one update with each turned off in turn.
 
 python benchmarks/savings.py [key=value ...]
 
-A run has no switch for them, since none changes the gradient. This script checks that too.
-The cases take turns, and each one's fastest run counts.
+A recipe cannot turn these optimisations off, since none of them changes the gradient. This script patches them out,
+and checks that the gradient's norm stays the same. The cases take turns, and each one's fastest run counts.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 
 def _whole_head(model: Any, hidden: Any, carrier: Any) -> tuple[Any, Any]:
-    """Logits for every row of the pack, all at once. The temperature is 1, and the table is tied."""
+    """Replace the chunked head: compute all tokens' logits at once. It assumes temperature 1 and tied embeddings."""
     logits = (hidden @ model.shared_embedding_or_output_weight().T).float()
     log_probs = logits.log_softmax(-1)[carrier.inputs.predictors]
     entropy = -(log_probs.detach().exp() * log_probs.detach()).sum(-1)
@@ -45,7 +45,10 @@ def _whole_head(model: Any, hidden: Any, carrier: Any) -> tuple[Any, Any]:
 
 
 def _with_filler(real: bool) -> dict[str, Any]:
-    """As on a rank that is one micro-batch short: it runs a dummy, or a real trajectory again with no weight."""
+    """Return a patch that adds a filler micro-batch, as on a rank that has one too few.
+
+    The filler is empty or, if `real`, repeats a real sample with a weight of 0.
+    """
 
     def split(batch: Sequence[Sample], *sizes: Any) -> Any:
         filler = [batch[0].with_fields(weight=0.0)] if real else []

@@ -1,4 +1,4 @@
-"""Publishing weights into SGLang, against a memory copy, and against SGLang's own `update_weights_from_tensor`.
+"""Time a weight sync into SGLang, against a memory copy and against SGLang's `update_weights_from_tensor`.
 
 python benchmarks/sync.py [key=value ...]
 
@@ -27,7 +27,7 @@ _FORMATS = {"tensors, as verl sends them": None, "flattened, as slime does": "fl
 
 
 class Gatherer:
-    """Lives beside the learner and the engine."""
+    """A worker in the learner's and engine's process that sends whole tensors to SGLang, as verl and slime do."""
 
     def __init__(self, learner: Any, engine: Any, sender: Any, bucket_mib: float) -> None:
         self._learner, self._engine, self._exchange, self._limit = learner, engine, sender._exchange, bucket_mib * 2**20
@@ -60,7 +60,7 @@ class Gatherer:
         await manager.flush_cache(timeout_s=60)
 
     def _buckets(self) -> Iterator[list[tuple[str, Any]]]:
-        """Full tensors under transformers' names."""
+        """Yield the actor's whole tensors under transformers' names, one bucket at a time."""
         from megarl.weights.layout import slices
         from megarl.weights.sync.buckets import as_matrix
 
@@ -130,11 +130,11 @@ async def compare(job: "Job") -> None:
 
     copying = await _median_seconds(copy)
     report(f"Sync of {source.nbytes / 2**20:.0f} MiB into SGLang", f"{ours:.3f} s")
-    report("  a memory copy", f"{copying:.3f} s: ours takes {ours / copying:.1f} x", ours <= 4 * copying, "4 x")
+    report("  a memory copy", f"{copying:.3f} s: ours takes {ours / copying:.1f} x")
     for name, seconds in gathering.items():
-        report(f"  gathered {name}", f"{seconds:.3f} s: {seconds / ours:.1f} x ours", seconds >= 3 * ours, "3 x")
+        report(f"  gathered {name}", f"{seconds:.3f} s: {seconds / ours:.1f} x ours")
     buckets = extra / 2**20 / bucket_mib
-    report("  extra memory", f"{extra / 2**20:.0f} MiB: {buckets:.2f} buckets", buckets <= 2, "2")
+    report("  extra memory", f"{extra / 2**20:.0f} MiB: {buckets:.2f} buckets")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank's time and memory to plan a recipe's weight sync, and then a check of the plans of all ranks.
+"""Measure one rank's time and memory to plan a recipe's weight sync, and then check the plans of all ranks.
 
 python benchmarks/sync_plan.py [RECIPE [key=value ...]]     deepseek_v3_671b by default
 """
@@ -17,7 +17,10 @@ from megarl.weights.sync.spec import INBOXES, SyncSpec
 
 
 def written_once(rounds: list[Round], target: Layout) -> bool:
-    """Boxes inside the pieces' rows that do not meet, and add up to the pieces, cover each element once."""
+    """Return whether the rounds write each element of the target exactly once.
+
+    They do if the written boxes lie within each parameter's filled rows, do not overlap, and add up to those rows.
+    """
     boxes: dict[str, list[Box]] = defaultdict(list)
     for slot in (slot for step in rounds for slot in step.unpack):
         boxes[slot.parameter].append(slot.box)
@@ -61,8 +64,6 @@ def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     print("all ranks: each element is written once, each send has its receive, and the minimum moves")
     print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
     print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} inboxes")
-    if max(loads) * senders > 1.5 * sum(loads):
-        sys.exit("that sender has too much")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer` on a megarl recipe: the same model, rows, type, batch, reward and optimizer.
+"""Run TRL's `GRPOTrainer` on a megarl recipe, with the same model, rows, type, batch, reward and optimizer.
 
 python benchmarks/trl_side.py RECIPE ANSWERS_PER_MICRO_BATCH [key=value ...]
 
@@ -90,7 +90,7 @@ def main(name: str, micro_batch: str, *overrides: str) -> None:
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
         pairs = zip(completions, answer, strict=True)
-        return [score(solution_str=own[0]["content"], ground_truth=truth) for own, truth in pairs]
+        return [score(solution_str=messages[0]["content"], ground_truth=truth) for messages, truth in pairs]
 
     rows = [json.loads(line) for line in Path(recipe.data.train[0]).read_text().splitlines()]
     Path(recipe.run.dir).mkdir(parents=True)

@@ -16,7 +16,8 @@ from megarl.errors import InputError
 from megarl.rewards.numbers import as_number
 
 SOURCE = "openai/gsm8k"
-INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, so that scores compare
+# The same instruction as verl's, so that scores are comparable.
+INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 
 def download(split: str) -> Path:
@@ -54,7 +55,7 @@ def _row(origin: str, record: dict[str, Any], split: str, index: int) -> dict[st
 
 
 def _for_sft(row: dict[str, Any]) -> dict[str, Any]:
-    """The worked solution, less its calculator notes."""
+    """Return an SFT row whose response is the worked solution, without its `<<...>>` calculator annotations."""
     return {"prompt": row["prompt"], "response": re.sub(r"<<.*?>>", "", row["extra_info"]["answer"])}
 
 
