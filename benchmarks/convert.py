@@ -40,9 +40,9 @@ def generate(folder: Path, size_bytes: float) -> None:
 
     model = read_architecture(_CONFIG)
     while 2 * sum(map(math.prod, model.tensors().values())) < size_bytes:
-        model = replace(model, layers=model.layers + 1)
+        model = replace(model, layers=(*model.layers, model.layers[0]))
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(_CONFIG | {"num_hidden_layers": model.layers}))
+    (folder / "config.json").write_text(json.dumps(_CONFIG | {"num_hidden_layers": len(model.layers)}))
     shapes = model.tensors()
     sizes = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
     write_file_index(folder, files := plan_files(model, sizes, 2 << 30), sum(sizes.values()))

@@ -61,7 +61,7 @@ class Gatherer:
 
     def _buckets(self) -> Iterator[list[tuple[str, Any]]]:
         """Yield the actor's whole tensors under transformers' names, one bucket at a time."""
-        from megarl.weights.layout import slices
+        from megarl.models.layout import slices
         from megarl.weights.sync.buckets import as_matrix
 
         read, pieces = self._learner.reader(), dict[str, list[Any]]()

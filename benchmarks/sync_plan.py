@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 
 from megarl.config.loading import load_recipe
 from megarl.config.placement import place
+from megarl.models.layout import Box, Layout, intersect, volume
 from megarl.planner.models import recipe_models
-from megarl.weights.layout import Box, Layout, intersect, volume
 from megarl.weights.sync.plan import Round
 from megarl.weights.sync.spec import INBOXES, SyncSpec
 

@@ -139,9 +139,10 @@ def _new_folder(recipe: Recipe) -> Path:
 
 def _describe_model(job: Job | SupervisedJob) -> str:
     model = job.actor.architecture
-    experts = f", {model.experts.chosen} of {model.experts.count} experts" if model.experts else ""
+    experts = f", {model.experts_per_token} of {model.expert_count} experts" if model.expert_count else ""
+    attention = model.layers[0].attention
     return (
-        f"{model.family} with {model.layers} layers, {model.heads} heads of {model.head_dim}{experts} "
+        f"{model.family} with {len(model.layers)} layers, {attention.heads} heads of {attention.head_dim}{experts} "
         f"and {model.parameter_count():,} random parameters, in {job.actor.dtype}"
     )
 

@@ -40,7 +40,7 @@ class ReferenceModel:
             terms = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
             for total, term in zip(sums.values(), terms, strict=True):
                 total += term
-        named = sums if architecture.listed else revert_weight_conversion(self._model, sums)
+        named = sums if architecture.converted_by_transformers else revert_weight_conversion(self._model, sums)
         constants = architecture.constants()
         return {
             name: named[name].reshape(shape) for name, shape in architecture.tensors().items() if name not in constants
@@ -72,7 +72,7 @@ def adapter_gradient(
     found = {}
     for name, tensor in adapted_tensors(model, lora).items():
         down, up = factor_names(name)
-        of_matrix = gradient[name].T if tensor.kind == "transposed" else gradient[name]
+        of_matrix = gradient[name].T if tensor.transposed else gradient[name]
         found[up] = lora.alpha / lora.rank * of_matrix @ factors[down].T
         found[down] = torch.zeros_like(factors[down])
     return found

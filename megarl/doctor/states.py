@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from megarl.config.schema import OptimizerConfig
-from megarl.models.architecture import Architecture
+from megarl.models.architecture import TensorSet
 from megarl.weights.files.megatron import ChunkReader, Regions
-from megarl.weights.files.megatron_index import OPTIMIZER
+from megarl.weights.files.megatron_index import OPTIMIZER, written_format
 from megarl.weights.layouts.cuts import whole_layout
 
 Tensors = dict[str, Tensor]
@@ -25,9 +25,10 @@ class TrainingState:
     second_moment: Tensors
 
     @classmethod
-    def read(cls, folder: Path, saved: Architecture) -> Self:
+    def read(cls, folder: Path, saved: TensorSet) -> Self:
         """`saved` lists the tensors that the checkpoint holds. Raises DamagedError."""
-        reader, regions, constants = ChunkReader(folder), Regions(whole_layout(saved), saved), saved.constants()
+        reader, constants = ChunkReader(folder), saved.constants()
+        regions = Regions(whole_layout(saved), written_format(saved))
 
         def tensors(prefix: str) -> Tensors:
             found = {name: torch.empty(shape) for name, shape in saved.tensors().items() if name not in constants}

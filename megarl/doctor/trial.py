@@ -17,9 +17,10 @@ from megarl.config.placement import parallel_of
 from megarl.config.schema import Recipe
 from megarl.config.secrets import masked
 from megarl.doctor import scorers
-from megarl.doctor.miniature import Cuts, read_config, save_miniature, shrunk_config
+from megarl.doctor.miniature import read_config, save_miniature, shrunk_config
 from megarl.doctor.scaling import DeviceCounts, scaled_down
 from megarl.models.architecture import Architecture
+from megarl.models.miniature import Cuts
 from megarl.planner.layouts import suggesting_layouts
 from megarl.planner.validation import check_models
 from megarl.weights.files.durable import replace_text

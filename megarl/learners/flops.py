@@ -15,14 +15,14 @@ _LONG_ENOUGH_S = 0.005  # for a product to fill a GPU, and for its launch not to
 
 def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
     """Forward and backward, for the tokens really computed. Recomputation does not count."""
-    per_pair = model.layers * model.heads * (model.head_dim + model.value_dim)
+    per_pair = model.sum_over_layers(lambda layer: layer.attention.products_per_pair())
     products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
     for micro_batch in micro_batches:
         attended = 0
-        for family in by_prompt(micro_batch):
-            prompt = len(family[0].prompt)
+        for group in by_prompt(micro_batch):
+            prompt = len(group[0].prompt)
             attended += prompt * (prompt + 1) // 2
-            attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, family))
+            attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, group))
         products += model.products_per_token() * count_rows(micro_batch)
         attention += per_pair * attended
         products += head_rows * model.hidden * sum(sample.trained_tokens for sample in micro_batch)

@@ -25,13 +25,13 @@ from megarl.learners.lora import Adapter
 from megarl.learners.metrics import LossMeter, LossTotals, StepReport
 from megarl.learners.offload import Offloader
 from megarl.learners.optimizer import Optimizer, ParameterShards
-from megarl.models.architecture import Architecture
+from megarl.models.architecture import Architecture, TensorSet
+from megarl.models.layout import Box, slices
 from megarl.sample import Sample
 from megarl.trajectory import Floats, Sampling
 from megarl.weights.adapters import adapter_of
 from megarl.weights.files.folder import ModelFolder
 from megarl.weights.files.loading import loader
-from megarl.weights.layout import Box, slices
 from megarl.weights.sync.buckets import Read, in_words
 
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
@@ -66,7 +66,7 @@ class LearnerSpec:
         return not self.frozen and self.config.lora is None
 
     @property
-    def saved(self) -> Architecture:
+    def saved(self) -> TensorSet:
         """The tensors that a checkpoint holds."""
         return adapter_of(self.architecture, self.config.lora) if self.config.lora else self.architecture
 

@@ -13,8 +13,8 @@ from torch.nn.functional import linear, pad
 from megarl.config.schema import LearnerConfig
 from megarl.learners.optimizer import LocalAdam, ParameterShards
 from megarl.models.architecture import Architecture
+from megarl.models.layout import Box, Layout, Piece, intersect, shifted, slices
 from megarl.weights.adapters import adapted_tensors, adapter_layout, adapter_of, factor_names
-from megarl.weights.layout import Box, Layout, Piece, intersect, shifted, slices
 
 
 class Adapter:
@@ -34,7 +34,7 @@ class Adapter:
         assert config.lora is not None
         self.enabled, self.scale, self._stage = True, config.lora.alpha / config.lora.rank, stage
         adapted = adapted_tensors(model, config.lora)
-        self.transposed = {name for name, own in adapted.items() if own.kind == "transposed"}
+        self.transposed = {name for name, layer in adapted.items() if layer.transposed}
         layout = adapter_layout(adapter_of(model, config.lora), uncut)
         sizes = list(map(math.prod, layout.shapes.values()))
         self._gradient = torch.zeros(sum(sizes), device=device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megarl.config.schema import LearnerConfig
 from megarl.learners.adam import MOMENTS, HostAdam, adam_step
-from megarl.weights.layout import Layout
+from megarl.models.layout import Layout
 
 
 class ParameterShards(NamedTuple):

@@ -12,9 +12,9 @@ from megarl.cluster.memory import free_host_bytes
 from megarl.errors import RunError
 from megarl.learners.learner import Learner
 from megarl.learners.world import World
+from megarl.models.layout import extent, flat_boxes, volume
 from megarl.weights.files.megatron import ChunkReader, Region, Regions, on_host, split_region, write_chunks
-from megarl.weights.files.megatron_index import OPTIMIZER, Chunk
-from megarl.weights.layout import extent, flat_boxes, volume
+from megarl.weights.files.megatron_index import OPTIMIZER, Chunk, written_format
 
 _MASTER = f"{OPTIMIZER}param."
 
@@ -22,7 +22,7 @@ _MASTER = f"{OPTIMIZER}param."
 class StateFiles:
     def __init__(self, learner: Learner, world: World) -> None:
         self._learner, self._file = learner, f"__{world.rank}_0.distcp"
-        self._regions = Regions(learner.optimizer.parameter_shards.layout, learner.spec.saved)
+        self._regions = Regions(learner.optimizer.parameter_shards.layout, written_format(learner.spec.saved))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._written: Future[list[Chunk]] = Future()
 

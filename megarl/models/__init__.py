@@ -1,1 +1,6 @@
-"""What each model is made of: its layers, blocks and tensors. It needs no torch. Internal."""
+"""What each model is made of. This package needs no torch. Internal.
+
+A model (`architecture.py`) is a tuple of layers, and a layer is an attention block and a feed-forward block
+(`blocks/`). A family (`families/`) reads a `config.json` into layers. A model that only transformers defines is a
+`GenericModel` (`generic.py`).
+"""

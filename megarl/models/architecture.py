@@ -1,242 +1,303 @@
-"""A model's sizes and settings, and the canonical tensors that they imply."""
+"""A model as a tuple of layers, and what follows from adding up its blocks.
+
+A model's *canonical tensors* are the names and shapes by which all layouts refer to its weights. For a `NativeModel`
+they are those of its safetensors files. For a `GenericModel` they are transformers' parameters in memory.
+"""
 
 import functools
 import math
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-Shape = tuple[int, ...]
+from megarl.config.parallel import EngineParallel
+from megarl.models.blocks.base import Block, Layer
+from megarl.models.blocks.pieces import LayerPieces
+from megarl.models.layout import Layout, Shape
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"  # a classifier's or critic's head
-ROUTER_BIAS = "mlp.gate.e_score_correction_bias"  # in fp32 whatever the weights' type, and never trained
-_CONSTANT_BYTES = {"float32": 4, "int32": 4, "int64": 8}
+
+Number = TypeVar("Number", int, float)
 
 
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+def layer_prefix(number: int) -> str:
+    """Return what the names of a layer's tensors begin with in a Hugging Face folder."""
+    return f"model.layers.{number}."
 
 
-@dataclass(frozen=True)
-class YarnScaling:
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float
-    beta_slow: float
-    truncate: bool
-    amplitude: float  # of the rotated parts of queries and keys
-    sharpness: float  # multiplies the attention scores
+class LinearLayer(NamedTuple):
+    """A matrix that can have a LoRA adapter."""
 
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int  # for each token
-    width: int
-    normalised: bool  # the chosen experts' weights add up to `scale`
-    block: str = "mlp"  # the layer's module that holds them
-    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    dense_layers: int = 0  # the first ones, which have a plain MLP
-    shared_width: int = 0  # of the expert that every token passes through
-    # DeepSeek's routing: sigmoid scores, with a bias and a choice of groups that only decide which experts are used.
-    sigmoid: bool = False
-    groups: int = 1
-    chosen_groups: int = 1
-    scale: float = 1.0
-    bias_words: int = 1  # see `Architecture.in_words`
-
-    def tensors(self, expert: int) -> tuple[str, ...]:
-        """Its gate, up and down matrices."""
-        return tuple(f"{self.block}.experts.{expert}.{matrix}.weight" for matrix in self.matrices)
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Attention whose keys and values, and perhaps queries, are expanded from a narrow vector."""
-
-    query_rank: int | None
-    kv_rank: int
-    rope_dim: int  # the last part of each head, which alone is rotated
-    value_dim: int
-
-
-class Listed(NamedTuple):
-    """A tensor of a model that is outside the weight map, as transformers holds it in memory."""
-
-    name: str
     shape: Shape
-    # `transposed` is a linear layer stored as [in, out]. Buffers are constant, and most keep a type of their own.
-    kind: Literal["linear", "transposed", "other", "head", "buffer", "float32", "int32", "int64"] = "other"
+    transposed: bool = False  # it is stored as [in, out], as in GPT-2
 
-    @property
-    def constant(self) -> bool:
-        return self.kind == "buffer" or self.kind in _CONSTANT_BYTES
 
-    @property
-    def matrix(self) -> Shape:
-        """Its shape in layouts, which join all axes but the last."""
-        return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
+class TransformersParameters(NamedTuple):
+    """A whole model as transformers holds it in memory."""
 
-    def in_words(self, itemsize: int) -> "Listed":
-        if self.kind not in _CONSTANT_BYTES:
-            return self
-        *rows, columns = self.matrix
-        return self._replace(shape=(*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize))
+    layout: Layout
+    first_axes: dict[str, int]  # the length of the first axis, for parameters whose layout joins it with the next
 
 
 @dataclass(frozen=True)
-class Architecture:
-    family: str
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int  # of queries and keys
-    intermediate: int
-    vocab: int
-    tied: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: bool = False
-    scalar_head: bool = False
-    norm_eps: float = 1e-6
-    rope_theta: float = 10000.0
-    rope_scaling: Llama3Scaling | YarnScaling | None = None
-    max_positions: int = 2048
-    sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
-    experts: Experts | None = None
-    latent: Latent | None = None
-    listed: tuple[Listed, ...] = ()  # if any, they are the canonical tensors, and the sizes above serve estimates only
-    config_changes: tuple[tuple[str, int | bool], ...] = ()  # an adapter's, to the `config.json` of its base
+class EngineSupport:
+    """How SGLang's and vLLM's code for a family differs from their code for Llama."""
 
-    @property
-    def context(self) -> int:
-        """The longest sequence that megarl computes rightly."""
-        return min(self.max_positions, self.sliding_window or self.max_positions)
+    uses_engine_loader: bool = False  # the engine's layout is unknown, so a sync gives whole tensors to its loader
+    dp_attention: bool = False  # SGLang can run the attention data parallel
+    sglang_ties_head: bool = True  # if not, SGLang keeps a copy of a tied embedding as its head
+    sglang_settings: tuple[tuple[str, Any], ...] = ()  # what SGLang needs in `config.json`, and transformers omits
+    refusal: Callable[["Architecture", str], str | None] | None = None  # from a model and an engine to an error
 
-    @property
-    def value_dim(self) -> int:
-        return self.latent.value_dim if self.latent else self.head_dim
 
-    @property
-    def expert_layers(self) -> range:
-        return range(self.experts.dense_layers if self.experts else self.layers, self.layers)
+class TensorSet(ABC):
+    """Tensors that a checkpoint or an export can hold: those of a model, or of a LoRA adapter."""
 
-    def experts_in(self, layer: int) -> Experts | None:
-        return self.experts if layer in self.expert_layers else None
-
-    def cached_elements(self, tp: int = 1) -> int:
-        """What one of `tp` attention ranks of an engine keeps for each token."""
-        if self.latent:
-            return self.layers * (self.latent.kv_rank + self.latent.rope_dim)
-        return self.layers * 2 * max(self.kv_heads // tp, 1) * self.head_dim
-
-    def layer_tensors(self, layer: int) -> dict[str, Shape]:
-        """Named as they are after `model.layers.N.`."""
-        shapes: dict[str, Shape] = {
-            "input_layernorm.weight": (self.hidden,),
-            "self_attn.o_proj.weight": (self.hidden, self.heads * self.value_dim),
-            "post_attention_layernorm.weight": (self.hidden,),
-        }
-        experts = self.experts_in(layer)
-        shapes |= self._expert_tensors(experts) if experts else self._mlp(mlp_tensors("mlp"), self.intermediate)
-        attention = self._latent_tensors(self.latent) if self.latent else self._attention_tensors()
-        return shapes | {f"self_attn.{name}": shape for name, shape in attention.items()}
-
+    @abstractmethod
     def tensors(self) -> Mapping[str, Shape]:
-        """Names and shapes as in the model's safetensors files. A tied head is not a tensor of its own."""
-        return _tensors(self)
+        """Return the name and shape of each canonical tensor. A tied head is not a tensor of its own."""
 
     def constants(self) -> set[str]:
-        """The tensors that are never trained."""
-        if self.listed:
-            return {own.name for own in self.listed if own.constant}
-        return {name for name in self.tensors() if name.endswith(ROUTER_BIAS)}
+        """Return the tensors that are never trained."""
+        return set()
 
-    def blocks(self) -> list[list[str]]:
-        """The tensors, in groups that must be converted together. Only listed ones are converted, by layer."""
-        groups: dict[str, list[str]] = {}
-        for name in self.tensors():
-            layer = re.match(r".*?\.\d+\.", name) if self.listed else None
-            groups.setdefault(layer[0] if layer else name, []).append(name)
-        return list(groups.values())
+    def conversion_groups(self) -> list[list[str]]:
+        """Return the tensors in groups, each of which must be complete before it can be put into its stored form."""
+        return [[name] for name in self.tensors()]
 
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(TensorSet):
+    """A model's structure and sizes, without its weights. It is a `NativeModel` or a `GenericModel`."""
+
+    # Whether `layers` says exactly what the model computes. If so, Megatron can build it, and packing and the batched
+    # KV cache are known to be right for it. If not, `layers` serves only for estimates.
+    layers_are_exact: ClassVar[bool]
+    # Whether only transformers can convert between the canonical tensors and those in the model's files.
+    converted_by_transformers: ClassVar[bool]
+
+    family: str  # `model_type` in its `config.json`
+    layers: tuple[Layer, ...] = field(hash=False)  # models are cache keys, and hashing every layer would be slow
+    hidden: int
+    vocab: int
+    tied: bool = False
+    scalar_head: bool = False  # it gives one value for each token, as a critic or a reward model does
+    max_positions: int = 2048
+    sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
+    engines: EngineSupport = EngineSupport()
+    config_changes: tuple[tuple[str, int | bool], ...] = ()  # what a PEFT adapter changes in its base's `config.json`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached properties out of a pickle: a large model's table of tensors takes megabytes."""
+        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
+
+    @abstractmethod
+    def table_names(self) -> tuple[str, str]:
+        """Return the names of the embedding and of the vocabulary head, even if they are tied."""
+
+    @abstractmethod
+    def constant_dtypes(self) -> dict[str, str]:
+        """Return the type of each constant that keeps its own, whatever the type of the weights."""
+
+    @abstractmethod
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        """Return the matrices that can have a LoRA adapter, by name."""
+
+    @abstractmethod
+    def transformers_parameters(self) -> TransformersParameters:
+        """Return where each canonical tensor lies among transformers' parameters."""
+
+    @abstractmethod
     def products_per_token(self) -> int:
-        """The elements of the layers' matrices that a token is multiplied with."""
-        return _products_per_token(self)
+        """Return the number of elements of the layers' matrices that one token is multiplied with."""
 
-    def with_scalar_head(self) -> "Architecture":
-        body = [own for own in self.listed if own.kind != "head" and own.name != SCORE]
-        listed = (*body, Listed(SCORE, (1, self.hidden), "linear")) if body else ()
-        return replace(self, scalar_head=True, tied=False, listed=listed)
+    @abstractmethod
+    def with_scalar_head(self) -> Self:
+        """Return the model with a value head in the place of its vocabulary head."""
 
-    def in_words(self, itemsize: int) -> "Architecture":
-        """As it lies in buckets whose elements have this size. An fp32 value fills several, and so keeps its bits."""
-        if self.listed:
-            return replace(self, listed=tuple(own.in_words(itemsize) for own in self.listed))
-        return replace(self, experts=replace(self.experts, bias_words=4 // itemsize)) if self.experts else self
+    @abstractmethod
+    def in_words(self, itemsize: int) -> Self:
+        """Return the model as it lies in sync buckets whose elements have this size.
 
-    def _mlp(self, names: tuple[str, ...], width: int) -> dict[str, Shape]:
-        return dict(zip(names, [(width, self.hidden), (width, self.hidden), (self.hidden, width)], strict=True))
+        A constant in a wider type fills several elements, and so keeps its bits.
+        """
 
-    def _expert_tensors(self, experts: Experts) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {f"{experts.block}.gate.weight": (experts.count, self.hidden)}
-        if experts.sigmoid:
-            shapes[ROUTER_BIAS] = (experts.count * experts.bias_words,)
-        if experts.shared_width:
-            shapes |= self._mlp(mlp_tensors("mlp.shared_experts"), experts.shared_width)
-        for expert in range(experts.count):
-            shapes |= self._mlp(experts.tensors(expert), experts.width)
-        return shapes
+    @abstractmethod
+    def settings_to_digest(self) -> tuple[Any, ...]:
+        """Return the settings that change the output but no tensor's shape. Checkpoints store a hash of them."""
 
-    def _attention_tensors(self) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {}
-        for part, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
-            shapes[f"{part}_proj.weight"] = (heads * self.head_dim, self.hidden)
-            if self.qkv_bias:
-                shapes[f"{part}_proj.bias"] = (heads * self.head_dim,)
-        if self.output_bias:
-            shapes["o_proj.bias"] = (self.hidden,)
-        if self.qk_norm:
-            shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_dim,)
-        return shapes
+    def full_shapes(self) -> Mapping[str, Shape]:
+        """Return each canonical tensor's shape with all of its axes. Layouts, and `tensors`, allow only two."""
+        return self.tensors()
 
-    def _latent_tensors(self, latent: Latent) -> dict[str, Shape]:
-        queries, rank = self.heads * self.head_dim, latent.query_rank
-        shapes: dict[str, Shape] = {
-            "kv_a_proj_with_mqa.weight": (latent.kv_rank + latent.rope_dim, self.hidden),
-            "kv_a_layernorm.weight": (latent.kv_rank,),
-            "kv_b_proj.weight": (self.heads * (self.head_dim - latent.rope_dim + latent.value_dim), latent.kv_rank),
+    @property
+    def context(self) -> int:
+        """The length of the longest sequence that megarl computes rightly."""
+        return min(self.max_positions, self.sliding_window or self.max_positions)
+
+    @functools.cached_property
+    def layer_counts(self) -> Counter[Layer]:
+        """Each distinct layer, with the number of times that it occurs."""
+        return Counter(self.layers)
+
+    @functools.cached_property
+    def first_alike(self) -> tuple[int, ...]:
+        """For each layer, the number of the first layer that equals it. Estimates are made once for all such."""
+        first: dict[Layer, int] = {}
+        return tuple(first.setdefault(layer, number) for number, layer in enumerate(self.layers))
+
+    @functools.cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """The distinct blocks, in the order in which they first occur."""
+        return tuple(dict.fromkeys(block for layer in self.layer_counts for block in layer))
+
+    @functools.cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        """The numbers of the layers that route tokens to experts."""
+        return tuple(number for number, layer in enumerate(self.layers) if layer.mlp.expert_count)
+
+    @functools.cached_property
+    def expert_count(self) -> int:
+        """The number of experts in a layer that has them, or 0 in a dense model."""
+        return max(layer.mlp.expert_count for layer in self.layer_counts)
+
+    @functools.cached_property
+    def experts_per_token(self) -> int:
+        """The number of experts that a token is routed to in a layer that has them, or 0 in a dense model."""
+        return max(layer.mlp.experts_per_token for layer in self.layer_counts)
+
+    @functools.cached_property
+    def heads(self) -> int:
+        """The most attention heads that any layer has."""
+        return max(layer.attention.heads for layer in self.layer_counts)
+
+    def sum_over_layers(self, measure: Callable[[Layer], Number]) -> Number:
+        return sum(count * measure(layer) for layer, count in self.layer_counts.items())
+
+    def cached_elements(self, tp: int = 1) -> int:
+        """Return the elements of KV cache for each token, on one of SGLang's or vLLM's `tp` attention ranks."""
+        return self.sum_over_layers(lambda layer: layer.attention.cached_elements(tp))
+
+    def megatron_tp_error(self, tp: int) -> str | None:
+        """Name the size that Megatron cannot divide among `tp` ranks, if there is one."""
+        errors = [block.tp_error(tp) for block in self.blocks]
+        errors += [block.megatron_tp_error(tp) for block in self.blocks]
+        return next(filter(None, errors), None)
+
+    def engine_tp_error(self, parallel: EngineParallel) -> str | None:
+        """Name the size that an engine cannot divide among the ranks of one replica, if there is one."""
+        errors = [block.engine_tp_error(parallel) for block in self.blocks]
+        errors += [layer.attention.tp_error(max(parallel.tp // parallel.dp, 1)) for layer in self.layer_counts]
+        if self.layers_are_exact:
+            errors += [layer.mlp.tp_error(parallel.tp) for layer in self.layer_counts]
+        return next(filter(None, errors), None)
+
+    def engine_refusal(self, engine: str) -> str | None:
+        """Return the error message if this engine cannot serve the model."""
+        errors = [block.engine_refusal(engine) for block in self.blocks]
+        if self.engines.refusal:
+            errors.append(self.engines.refusal(self, engine))
+        return next(filter(None, errors), None)
+
+    def sglang_settings(self) -> dict[str, Any]:
+        """Return the `config.json` settings that SGLang must be given to compute the model as the trainer does."""
+        settings = dict(self.engines.sglang_settings)
+        for block in self.blocks:
+            settings |= block.sglang_settings()
+        return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeModel(Architecture):
+    """A model that is made of megarl's blocks. Megatron and FSDP2 can both train it."""
+
+    layers_are_exact = True
+    converted_by_transformers = False
+
+    norm_eps: float = 1e-6
+
+    def tensors(self) -> Mapping[str, Shape]:
+        return self._tensors
+
+    def table_names(self) -> tuple[str, str]:
+        return EMBEDDING, HEAD
+
+    def constants(self) -> set[str]:
+        return self._in_all_layers(lambda block: block.constants())
+
+    def constant_dtypes(self) -> dict[str, str]:
+        return dict.fromkeys(self.constants(), "float32")
+
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        return _linear_layers(self)
+
+    def transformers_parameters(self) -> TransformersParameters:
+        layout, first_axes = Layout(self.tensors()), {}
+        layout.add_whole(EMBEDDING, EMBEDDING)
+        numbered = [
+            (layer, LayerPieces(layout, layer_prefix(n), layer_prefix(n))) for n, layer in enumerate(self.layers)
+        ]
+        for layer, pieces in numbered:
+            parameters = {name: block.transformers_name(name) for block in layer for name in block.tensors()}
+            for name in layer.tensors():
+                if parameter := parameters[name]:
+                    pieces.add_whole(parameter, name)
+        for name in (FINAL_NORM, HEAD, SCORE):
+            if name in layout.tensors:
+                layout.add_whole(name, name)
+        for layer, pieces in numbered:
+            for block in layer:
+                for name, length in block.add_fused_transformers_pieces(pieces).items():
+                    first_axes[pieces.parameter_prefix + name] = length
+        return TransformersParameters(layout, first_axes)
+
+    def products_per_token(self) -> int:
+        return self._products_per_token
+
+    def with_scalar_head(self) -> Self:
+        return replace(self, scalar_head=True, tied=False)
+
+    def in_words(self, itemsize: int) -> Self:
+        changed = {
+            layer: Layer(layer.attention.in_words(itemsize), layer.mlp.in_words(itemsize))
+            for layer in self.layer_counts
         }
-        if rank is None:
-            return shapes | {"q_proj.weight": (queries, self.hidden)}
-        return shapes | {
-            "q_a_proj.weight": (rank, self.hidden),
-            "q_a_layernorm.weight": (rank,),
-            "q_b_proj.weight": (queries, rank),
+        return replace(self, layers=tuple(changed[layer] for layer in self.layers))
+
+    def settings_to_digest(self) -> tuple[Any, ...]:
+        rope = self.layers[0].attention.rope
+        return self.norm_eps, rope.theta, rope.scaling and astuple(rope.scaling)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Shape]:
+        return _tensors(self)
+
+    @functools.cached_property
+    def _products_per_token(self) -> int:
+        return self.sum_over_layers(lambda layer: sum(block.products_per_token() for block in layer))
+
+    def _in_all_layers(self, names_in: Callable[[Block], set[str]]) -> set[str]:
+        """Return the full names of the tensors that `names_in` picks from each block."""
+        return {
+            layer_prefix(number) + name
+            for number, layer in enumerate(self.layers)
+            for block in layer
+            for name in names_in(block)
         }
 
 
-def mlp_tensors(module: str) -> tuple[str, ...]:
-    return tuple(f"{module}.{matrix}_proj.weight" for matrix in ("gate", "up", "down"))
-
-
+# Equal models share these two tables, since `with_scalar_head` and `in_words` make a new model on every call.
 @functools.lru_cache(16)
-def _tensors(model: Architecture) -> dict[str, Shape]:
-    if model.listed:
-        return {own.name: own.matrix for own in model.listed}
+def _tensors(model: NativeModel) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab, model.hidden)}
-    for layer in range(model.layers):
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in model.layer_tensors(layer).items()}
+    for number, layer in enumerate(model.layers):
+        shapes |= {layer_prefix(number) + name: shape for name, shape in layer.tensors().items()}
     shapes[FINAL_NORM] = (model.hidden,)
     if model.scalar_head:
         shapes[SCORE] = (1, model.hidden)
@@ -245,10 +306,7 @@ def _tensors(model: Architecture) -> dict[str, Shape]:
     return shapes
 
 
-@functools.lru_cache(16)
-def _products_per_token(model: Architecture) -> int:
-    if model.listed:  # of stacked experts, few are used, and they are left out
-        return sum(math.prod(own.shape) for own in model.listed if own.kind in ("linear", "transposed"))
-    in_layers = (shape for name, shape in model.tensors().items() if name.startswith("model.layers."))
-    unused = (model.experts.count - model.experts.chosen) * 3 * model.experts.width if model.experts else 0
-    return sum(math.prod(s) for s in in_layers if len(s) == 2) - len(model.expert_layers) * unused * model.hidden
+@functools.lru_cache(4)
+def _linear_layers(model: NativeModel) -> dict[str, LinearLayer]:
+    names = model._in_all_layers(lambda block: block.linear_layers()) | {SCORE}
+    return {name: LinearLayer(shape) for name, shape in model.tensors().items() if name in names}

@@ -6,7 +6,7 @@ from megarl.config.checks import check_layout
 from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import LayoutError
 from megarl.config.schema import Recipe
-from megarl.models.families import UnmappedError
+from megarl.models.families.settings import NotOnMegatronError
 from megarl.planner.changes import Changes, changed, differing, parallel_changes
 from megarl.planner.hardware import likely_device
 from megarl.planner.layouts import nearest_layouts
@@ -19,7 +19,7 @@ from megarl.planner.validation import check_models
 def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
     try:
         models = recipe_models(recipe, offline=False)
-    except UnmappedError as error:
+    except NotOnMegatronError as error:
         sharded = differing(recipe, {"actor.backend": "fsdp"} | parallel_changes("actor", ParallelConfig()))
         sharded |= differing(recipe, {"actor.recompute": "full"}) if recipe.actor.recompute == "selective" else {}
         yield sharded, str(error).partition(";")[0]

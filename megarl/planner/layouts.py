@@ -70,7 +70,7 @@ def learner_layouts(devices: int, chunks: range, model: Architecture | None = No
     """With a `model`, those that need more layers, heads or experts than it has are left out."""
     layers, heads, experts = (math.inf,) * 3
     if model is not None:
-        layers, heads, experts = model.layers, model.heads, model.experts.count if model.experts else 1
+        layers, heads, experts = len(model.layers), model.heads, max(model.expert_count, 1)
     for pp in divisors(devices):
         sizes = divisors(devices // pp)
         for tp, ep in itertools.product([tp for tp in sizes if tp <= heads], [ep for ep in sizes if ep <= experts]):

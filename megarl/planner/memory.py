@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.data.packing import HEAD_CHUNK
 from megarl.models.architecture import Architecture
+from megarl.models.blocks.base import Layer, TrainingPass
+from megarl.models.blocks.experts import MEGATRON_EXPERT, MEGATRON_ROUTER_BIAS
+from megarl.models.blocks.latent_attention import SGLANG_COPIES
+from megarl.models.layout import Layout
 from megarl.planner.shortcuts import Savings
 from megarl.weights.adapters import adapter_of
-from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import round_up
 from megarl.weights.layouts.engines import ENGINE_LAYOUTS
-from megarl.weights.layouts.megatron import CONSTANT, EXPERT, Coordinates, add_layer, megatron_vocab, stage_chunks
+from megarl.weights.layouts.megatron import Coordinates, add_layer, megatron_vocab, stage_chunks
 from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
@@ -46,7 +50,7 @@ class Rank:
     def state(self, trained: bool) -> StateBytes:
         if not (trained and self.lora):
             return self._state(trained)
-        layers = sum(map(len, self.chunks)) / self.model.layers
+        layers = sum(map(len, self.chunks)) / len(self.model.layers)
         adapter = 4 * int(adapter_of(self.model, self.lora).parameter_count() * layers)
         return StateBytes(self._state(trained=False).weights + adapter, adapter, 2 * adapter)
 
@@ -57,36 +61,38 @@ class Rank:
         dense_copies, constants = copies // self.parallel.tp, 0
         buffers: list[tuple[int, int]] = []  # their elements, and the ranks that divide their optimizer state
         for chunk in self.chunks:
-            sparse = sum(layer in model.expert_layers for layer in chunk)
-            kinds = [(len(chunk) - sparse, 0), (sparse, model.layers - 1)]
-            sizes = [(n, _layer_elements(model, self.parallel.tp, self.parallel.ep, i, alignment)) for n, i in kinds]
-            dense, experts, fixed = (sum(count * own[part] for count, own in sizes) for part in range(3))
-            tables = self._tables(chunk)
+            dense = experts = 0
+            for number, count in Counter(model.first_alike[chunk.start : chunk.stop]).items():
+                layer = _layer_elements(model, self.parallel.tp, self.parallel.ep, number, alignment)
+                dense += count * layer.dense
+                experts += count * layer.experts
+                constants += count * 4 * layer.constants
             if model.tied and self.parallel.pp > 1:  # a shared table has a buffer to itself
-                buffers, tables = buffers + [(size, dense_copies) for size in tables], []
-            dense += sum(
-                round_up(size, alignment) for size in (*tables, *[model.hidden] * (chunk.stop == model.layers))
-            )
+                buffers += [(size, dense_copies) for size in self._tables(chunk)]
+            else:
+                dense += sum(round_up(size, alignment) for size in self._tables(chunk))
+            if chunk.stop == len(model.layers):  # the final norm
+                dense += round_up(model.hidden, alignment)
             buffers += [(dense, dense_copies), (experts, copies // self.parallel.ep)]
-            constants += 4 * fixed
         if not trained:
             return StateBytes(sum(size for size, _ in buffers) * self.itemsize + constants, 0, 0)
         padded = [(round_up(size, math.lcm(ranks, _BUFFER_ALIGNMENT)), ranks) for size, ranks in buffers]
-        total, own = sum(size for size, _ in padded), sum(size // ranks for size, ranks in padded)
-        return StateBytes(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * own)
+        total, shard = sum(size for size, _ in padded), sum(size // ranks for size, ranks in padded)
+        return StateBytes(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * shard)
 
     def activations(self, work: "Work") -> int:
         """An estimate of the peak of all else, during a pass."""
         model, rows = self.model, work.tokens // self.parallel.cp
-        layers = [_layer_bytes(self, work, layer) for layer in (0, model.layers - 1)]
+        distinct = {model.first_alike[number] for chunk in self.chunks for number in chunk}
+        layers = {number: _layer_bytes(self, work, model.layers[number]) for number in distinct}
         between = model.hidden * self.itemsize / self.parallel.tp
 
         def kept(chunk: range) -> float:
             if work.recompute == "full":
                 return len(chunk) * between
-            return sum(layers[layer in model.expert_layers].kept for layer in chunk)
+            return sum(layers[model.first_alike[number]].kept for number in chunk)
 
-        busiest = max(layers[i in model.expert_layers] for chunk in self.chunks for i in (chunk[0], chunk[-1]))
+        busiest = max(layers.values())
         table = megatron_vocab(model, self.parallel.tp) // self.parallel.tp
         head = 0.0
         if self.stage == self.parallel.pp - 1:
@@ -99,8 +105,9 @@ class Rank:
         if not work.trained:
             return int(max(rows * (0.6 * busiest.kept + busiest.scores + 2 * between), head))
         stored = rows * self._in_flight(work.micro_batches) * sum(map(kept, self.chunks)) / len(self.chunks)
-        gradient = max((size for chunk in self.chunks for size in self._tables(chunk)), default=0) * (not self.lora)
-        layer = rows * (busiest.passing + busiest.kept * (work.recompute == "full"))
+        gradient = 0 if self.lora else max((size for chunk in self.chunks for size in self._tables(chunk)), default=0)
+        recomputed = busiest.kept if work.recompute == "full" else 0
+        layer = rows * (busiest.temporary + recomputed)
         return int(stored + max(layer, head + gradient * self.itemsize))
 
     def _in_flight(self, micro_batches: int) -> int:
@@ -114,8 +121,10 @@ class Rank:
         """The elements of the embedding and the head, where the chunk has them."""
         model, tp = self.model, self.parallel.tp
         table = megatron_vocab(model, tp) // tp * model.hidden
-        has_head = chunk.stop == model.layers and not (model.tied and self.parallel.pp == 1)
-        return [table] * (chunk.start == 0) + [model.hidden if model.scalar_head else table] * has_head
+        tables = [table] if chunk.start == 0 else []
+        if chunk.stop == len(model.layers) and not (model.tied and self.parallel.pp == 1):
+            tables.append(model.hidden if model.scalar_head else table)
+        return tables
 
 
 @dataclass(frozen=True)
@@ -125,13 +134,13 @@ class ShardedRank(Rank):
     shards: int = 1
 
     def _state(self, trained: bool) -> StateBytes:
-        own = sum(map(math.prod, fsdp_layout(self.model, 0, self.shards).shapes.values()))
-        return StateBytes(4 * own, 4 * own, 8 * own) if trained else StateBytes(self.itemsize * own, 0, 0)
+        held = sum(map(math.prod, fsdp_layout(self.model, 0, self.shards).shapes.values()))
+        return StateBytes(4 * held, 4 * held, 8 * held) if trained else StateBytes(self.itemsize * held, 0, 0)
 
     def activations(self, work: "Work") -> int:
         """With what is gathered: the tables, and two layers. Their gradients are whole too, until they are divided."""
         tables = sum(self._tables(self.chunks[0]))
-        layer = (self.model.parameter_count() - tables) // self.model.layers
+        layer = (self.model.parameter_count() - tables) // len(self.model.layers)
         gradient = self.itemsize + 4 if work.trained and not self.lora else 0
         # The tables' gradients are divided last, when the pass holds nothing else.
         busiest = max(super().activations(work) + gradient * layer, gradient * tables)
@@ -158,62 +167,68 @@ class _LayerBytes(NamedTuple):
     """For each of a rank's rows."""
 
     kept: float  # for the backward pass
-    passing: float  # gradients and copies while it is the one at work
+    temporary: float  # gradients and copies while it is the one at work
     scores: float  # the part of those that is eager attention's, which a pass without gradients needs too
 
 
-def _layer_bytes(rank: Rank, work: Work, layer: int) -> _LayerBytes:
-    model, size, tp, cp = rank.model, rank.itemsize, rank.parallel.tp, rank.parallel.cp
-    lean, on_gpu = not isinstance(rank, ShardedRank), work.device == "cuda"  # Megatron has megarl's own operators
+def _layer_bytes(rank: Rank, work: Work, layer: Layer) -> _LayerBytes:
+    size, on_gpu = rank.itemsize, work.device == "cuda"
+    lean = not isinstance(rank, ShardedRank)  # Megatron has megarl's own operators
     norm = 2 * size if on_gpu or (lean and size == 4) else 8 + size  # its input and output, and perhaps steps in fp32
-    queries, keys = model.heads * model.head_dim / tp, max(model.kv_heads / tp, 1) * model.head_dim
-    kept = 2 * norm * model.hidden / tp + size * (2 * queries + model.heads * model.value_dim / tp + 2 * cp * keys)
-    kept += (norm - size if lean else 4 + size) * (queries + keys) * model.qk_norm
-    if model.latent:
-        kept += norm * ((model.latent.query_rank or 0) + model.latent.kv_rank) / tp
-    if work.recompute == "selective":
-        kept -= size * queries
-    if experts := model.experts_in(layer):
-        routed = size * (model.hidden + 5 * experts.width)
-        mlp = (experts.chosen * routed + 5 * size * experts.shared_width + 4 * (model.hidden + 4 * experts.count)) / tp
-    else:
-        mlp = (3 if lean else 5) * size * model.intermediate / tp
+    step = TrainingPass(size, rank.parallel.tp, rank.parallel.cp, norm, lean, work.recompute == "selective")
+    kept, temporary = layer.activations(step)
     masks = 0 if on_gpu and size == 2 else 0.75 * size * work.longest  # which all layers share
-    passing = max((2 / 3 if lean and not experts else 0.4) * mlp, size * (3 * queries + 4 * cp * keys))
-    passing_scores = 0
+    temporary_scores = 0
     if scores := work.savings.scores:
-        kept += scores.kept(size) * model.heads * work.longest
-        passing_scores = scores.passing(size) * model.heads * work.longest
-    return _LayerBytes(kept + mlp, passing + 2 * size * model.hidden + masks + passing_scores, passing_scores)
+        kept += scores.kept(size) * layer.attention.heads * work.longest
+        temporary_scores = scores.temporary(size) * layer.attention.heads * work.longest
+    return _LayerBytes(kept, temporary + 2 * size * rank.model.hidden + masks + temporary_scores, temporary_scores)
+
+
+class _LayerElements(NamedTuple):
+    """The elements of one layer on one Megatron rank, by the kind of buffer that holds them."""
+
+    dense: int
+    experts: int
+    constants: int
 
 
 @functools.cache
-def _layer_elements(model: Architecture, tp: int, ep: int, layer: int, alignment: int) -> tuple[int, int, int]:
-    """In one rank's share of a layer: the dense parameters, the experts', and the constants."""
-    layout, counts = Layout(model.tensors()), [0, 0, 0]
-    add_layer(layout, model, ParallelConfig(tp=tp, ep=ep), Coordinates(), layer, "")
+def _layer_elements(model: Architecture, tp: int, ep: int, number: int, alignment: int) -> _LayerElements:
+    layout = Layout(model.tensors())
+    add_layer(layout, model, ParallelConfig(tp=tp, ep=ep), Coordinates(), number, "")
+    dense = experts = constants = 0
     for name, shape in layout.shapes.items():
-        kind = 2 if name == CONSTANT else int(name.startswith(EXPERT))
-        counts[kind] += round_up(math.prod(shape), 1 if kind == 2 else alignment)
-    return counts[0], counts[1], counts[2]
+        if name == MEGATRON_ROUTER_BIAS:
+            constants += math.prod(shape)
+        elif name.startswith(MEGATRON_EXPERT):
+            experts += round_up(math.prod(shape), alignment)
+        else:
+            dense += round_up(math.prod(shape), alignment)
+    return _LayerElements(dense, experts, constants)
 
 
 @functools.cache
 def engine_weights(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:
+    """Return the bytes of weights on one rank of an engine."""
     shapes = ENGINE_LAYOUTS[engine](model.in_words(itemsize), parallel, 0).shapes
-    twice = "kv_b_proj" if engine == "sglang" else "\0"  # SGLang derives a transposed copy
-    elements = sum(math.prod(shape) * (1 + (twice in name)) for name, shape in shapes.items())
-    return itemsize * elements // (parallel.tp if model.listed else 1)  # its own loader cuts those
+    elements = sum(map(math.prod, shapes.values()))
+    if engine == "sglang":
+        elements += sum(math.prod(shape) for name, shape in shapes.items() if SGLANG_COPIES in name)
+    if model.engines.uses_engine_loader:  # the layout has whole tensors, which the loader then divides
+        return itemsize * elements // parallel.tp
+    return itemsize * elements
 
 
 def decoding_bytes(model: Architecture, rows: int, prompt_tokens: int, itemsize: int) -> int:
-    """What the transformers engine needs beside its weights and cache: for a pass over prompts, or for sampling."""
-    width = model.experts.chosen * (model.hidden + 3 * model.experts.width) if model.experts else 3 * model.intermediate
+    """Return what the transformers engine needs beside its weights and cache: for a prefill, or for sampling."""
+    width = model.layers[-1].mlp.inference_elements()  # the last layer is typical: only the first few may be dense
     prefill = min(prompt_tokens, _PREFILL_TOKENS) * itemsize * (width + 3 * model.hidden)
     return max(prefill, 12 * rows * model.vocab)  # logits, log-probs and noise, in fp32
 
 
 def cache_per_token(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:
+    """Return the bytes of KV cache for each token, on one rank of an engine."""
     if engine == "transformers":  # it keeps latent keys and values expanded
-        return itemsize * model.layers * 2 * model.kv_heads * model.head_dim
+        return itemsize * int(model.sum_over_layers(lambda layer: 2 * layer.attention.key_width()))
     return itemsize * model.cached_elements(parallel.tp // parallel.dp)

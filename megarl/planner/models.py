@@ -22,7 +22,7 @@ def recipe_models(recipe: Recipe, offline: bool = True, sft: bool = False) -> Mo
         models["reference"] = models["actor"]
     if critic := recipe.critic:
         path, key = (critic.path, "critic.path") if critic.path else (recipe.model.path, "model.path")
-        if not critic.path and models["actor"].listed and critic.backend != backend:
+        if not critic.path and not models["actor"].layers_are_exact and critic.backend != backend:
             raise InputError(f"Megatron cannot train a critic from {key}={path}; set critic.backend=fsdp")
         models["critic"] = (sizes(path, key, critic.backend) if critic.path else models["actor"]).with_scalar_head()
     if recipe.reward.model:

@@ -151,9 +151,11 @@ class Budget:
 
     def route_bytes(self) -> int:
         """For each device: those that its engine made, and those that its learner fetched."""
-        if self.sft or not (self.recipe.algorithm.routing_replay and (experts := self.models["actor"].experts)):
+        if self.sft or not self.recipe.algorithm.routing_replay:
             return 0
-        per_token = len(self.models["actor"].expert_layers) * experts.chosen * (1 + (experts.count > 256))
+        model = self.models["actor"]
+        index_bytes = 2 if model.expert_count > 256 else 1
+        per_token = index_bytes * model.sum_over_layers(lambda layer: layer.mlp.experts_per_token)
         shares = 1 / len(self.placement.of("rollout")) + 1 / self.copies("actor") / self.recipe.actor.parallel.tp
         return int(self.samples * self.longest * per_token * shares)
 

@@ -126,6 +126,6 @@ def _placement(budget: Budget) -> dict[str, dict[str, Any]]:
         else:
             parallel = parallel_of(recipe, role)
             sizes = parallel.model_dump(exclude={"first_layers", "last_layers"}) | {"dp": budget.copies(role)}
-            sizes["layers"] = parallel.chunks(budget.models[role].layers)
+            sizes["layers"] = parallel.chunks(len(budget.models[role].layers))
         found[role] = {"first_device": pool[0], "devices": len(pool), **sizes}
     return found

@@ -38,7 +38,7 @@ def learner_groups(model: Architecture, config: LearnerConfig, devices: int, tra
     parallel = config.parallel
     stage = devices // parallel.pp
     sizes = {"tensor": parallel.tp, "context": parallel.cp, "pipeline": parallel.pp}
-    if model.experts:
+    if model.expert_layers:
         sizes |= {"expert": parallel.ep, "expert token counts": parallel.ep}
     if model.tied:
         sizes["embedding"] = min(parallel.pp, 2)
@@ -50,7 +50,7 @@ def learner_groups(model: Architecture, config: LearnerConfig, devices: int, tra
             sizes["stage"] = stage
         else:
             sizes |= {"data": stage // parallel.tp, "gradient norm": devices}
-            sizes["expert data"] = stage // parallel.ep if model.experts else 1
+            sizes["expert data"] = stage // parallel.ep if model.expert_layers else 1
     return {name for name, size in sizes.items() if size > 1}
 
 
@@ -76,7 +76,8 @@ def sglang_workspace(memory: int, model: Architecture, parallel: EngineParallel,
     if parallel.dp > 1:  # every rank pads to the batch of all attention groups
         graphs += (4.5 if decode_batch > 300 else 3) * decode_batch * parallel.dp
     if not _disabled(args, "prefill"):
-        graphs += 1536 if model.latent else 8 * _prefill_graphs(chunk // parallel.dp)
+        captured = _prefill_graphs(chunk // parallel.dp)
+        graphs += max(layer.attention.sglang_prefill_graph_mib(captured) for layer in model.layer_counts)
     mib = 512 + 128 * parallel.tp + activations + graphs
     return int(max(mib, 10 * 1024 if memory > 60 * GIB else 0) * MIB)
 

@@ -1,7 +1,7 @@
 """Layouts that fit, ranked by what they spend beside the arithmetic; and small changes that make a recipe fit."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megarl.config.checks import check_layout
@@ -9,6 +9,7 @@ from megarl.config.parallel import ParallelConfig
 from megarl.config.placement import pool_sizes
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
+from megarl.models.blocks.base import Layer
 from megarl.planner.changes import Changes, changed, differing, parallel_changes
 from megarl.planner.hardware import Device
 from megarl.planner.layouts import engine_layouts, learner_layouts
@@ -186,18 +187,25 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     model, device, size, devices = base.models["actor"], base.device, base.itemsize, len(base.placement.of("actor"))
     tp, cp, pp, vpp, ep = parallel.tp, parallel.cp, parallel.pp, parallel.vpp, parallel.ep
     samples, copies = base.samples // base.updates, devices // parallel.copy_size
-    per_layer = model.products_per_token() / model.layers + model.heads * model.head_dim * base.longest
+    layer_count = len(model.layers)
+
+    def mean(measure: Callable[[Layer], float]) -> float:
+        return model.sum_over_layers(measure) / layer_count
+
+    per_layer = (
+        model.products_per_token() / layer_count + mean(lambda layer: layer.attention.query_width) * base.longest
+    )
     head, tokens = model.vocab * model.hidden, -(-samples // copies) * base.longest  # of one copy
-    products = model.layers * per_layer + head
+    products = layer_count * per_layer + head
     arithmetic = 6 * products * samples * base.longest / devices / (device.flops * _EFFICIENCY)
 
     def seconds(size_bytes: float, ranks: int, span: int) -> float:
         near = span <= base.recipe.cluster.devices_per_node
         return size_bytes * (ranks - 1) / ranks / (device.inside_node if near else device.between_nodes)
 
-    passes, layers, rows = 3 if recompute == "full" else 2, model.layers / pp, tokens / cp
-    keys = 2 * max(model.kv_heads / tp, 1) * model.head_dim
-    chosen = model.experts.chosen * len(model.expert_layers) / model.layers if model.experts else 0
+    passes, layers, rows = 3 if recompute == "full" else 2, layer_count / pp, tokens / cp
+    keys = 2 * mean(lambda layer: layer.attention.key_width(tp))
+    chosen = mean(lambda layer: layer.mlp.experts_per_token)
     state = _middle_state(base, parallel)
     own = state.optimizer / (8 if size == 4 else 12)
     communication = (
@@ -211,7 +219,7 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     if base.recipe.actor.backend == "fsdp":  # each micro-batch gathers the weights twice, and divides their gradients
         shards, moved = fsdp_shards(base.recipe.actor, devices), 2 * size + (0 if base.recipe.actor.lora else 4)
         communication += micro_batches * seconds(moved * model.parameter_count(), shards, shards)
-    chunks = parallel.chunks(model.layers)
+    chunks = parallel.chunks(layer_count)
     fullest = max(sum(chunks[stage::pp]) * per_layer + head * (stage == pp - 1) for stage in range(pp))
     evenness = fullest * pp / products * tokens * copies / (samples * base.longest)
     bubble = evenness * (1 + (pp - 1) / (vpp * micro_batches)) - 1

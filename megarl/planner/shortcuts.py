@@ -20,7 +20,7 @@ class Scores(NamedTuple):
         softmax = 4 + itemsize if self.upcast and itemsize < 4 else itemsize
         return softmax + (itemsize if self.capped else 0)
 
-    def passing(self, itemsize: int) -> int:
+    def temporary(self, itemsize: int) -> int:
         """The bytes of the two copies, or gradients, that the layer at work has besides."""
         return 2 * (4 if self.upcast else itemsize)
 
@@ -32,13 +32,14 @@ class Savings(NamedTuple):
 
 
 def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
-    """A model in the weight map has them all. Any other is tried as the FSDP2 back end will try it, with torch."""
-    return _tried(_path_of(recipe, role), model)[0] if model.listed else Savings()
+    """Return the savings of a role's model. A native one has all. A generic one is probed as FSDP2 will probe it."""
+    return Savings() if model.layers_are_exact else _tried(_path_of(recipe, role), model)[0]
 
 
 def packing_notices(recipe: Recipe, models: Mapping[str, Architecture]) -> Iterator[str]:
     """One for each model whose sequences cannot be packed, with the reason. A judge only generates."""
-    paths = {_path_of(recipe, role): model for role, model in models.items() if model.listed and role != "judge"}
+    generic = {role: model for role, model in models.items() if not model.layers_are_exact and role != "judge"}
+    paths = {_path_of(recipe, role): model for role, model in generic.items()}
     for path, model in paths.items():
         if reason := _tried(path, model)[1]:
             yield f"Sequence packing is off for {path}, so each micro-batch is one sequence, which is slower: {reason}"
@@ -65,6 +66,6 @@ def _tried(path: str, model: Architecture) -> tuple[Savings, str | None]:
     (shortcuts, reason), config = probe_model(folder), skeleton(folder, torch.float32).config
     scores = None
     if not shortcuts.packing and config._attn_implementation == "eager" and hasattr(config, "num_attention_heads"):
-        sinks = any(tensor.name.endswith(".sinks") for tensor in model.listed)
+        sinks = any(name.endswith(".sinks") for name in model.tensors())
         scores = Scores(capped=bool(getattr(config, "attn_logit_softcapping", None)), upcast=not sinks)
     return Savings(shortcuts.packing, shortcuts.chunked_head or model.scalar_head, scores), reason

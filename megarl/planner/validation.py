@@ -10,19 +10,17 @@ from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.planner.models import Models
 from megarl.weights.adapters import adapted_tensors
-from megarl.weights.layouts.cuts import heads_error, mlp_error
-from megarl.weights.layouts.megatron import megatron_tp_error
 
 _MAX_BUCKETS = 200_000
 
 
 def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> None:
     """Raises InputError. A model on the actor's devices has the actor's sizes."""
-    if recipe.algorithm.routing_replay and with_engines and not models["actor"].experts:
+    if recipe.algorithm.routing_replay and with_engines and not models["actor"].expert_layers:
         raise InputError("algorithm.routing_replay has no effect on a model without experts")
     _check_bucket(recipe.cluster.bucket_mib, models["actor"])
     for role, model in models.items():
-        if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.experts:
+        if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.expert_layers:
             raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
         if lora := getattr(recipe, role).lora if role in ("actor", "critic") else None:
             adapted_tensors(model, lora, f"{role}.lora")
@@ -63,23 +61,28 @@ def check_engine(recipe: Recipe, engine: str) -> None:
         "a temperature below 0.01 or above 2": any(own and not 0.01 <= own <= 2 for own in temperatures),
         "algorithm.routing_replay": recipe.algorithm.routing_replay,
     }
-    for what in (what for what, asked in lacking.items() if asked and engine == "vllm"):
-        raise InputError(f"{what} is not offered with rollout.engine=vllm; use sglang")
+    refused = [what for what, asked in lacking.items() if asked]
+    if engine == "vllm" and refused:
+        raise InputError(f"{refused[0]} is not offered with rollout.engine=vllm; use sglang")
 
 
 def learner_layout_error(key: str, parallel: ParallelConfig, model: Architecture, guest: bool = False) -> str | None:
-    """A `guest` without experts may have taken its `ep` from the actor, and ignores it."""
-    if parallel.pp * parallel.vpp > model.layers:
+    """Return why Megatron cannot train the model at these sizes, or None if it can. `key` is their recipe key.
+
+    A `guest` is a model other than the actor. It may have taken its `ep` from the actor, and ignores it if it is dense.
+    """
+    layers = len(model.layers)
+    if parallel.pp * parallel.vpp > layers:
         sizes = f"{key}.pp={parallel.pp}" + (f" x vpp={parallel.vpp}" if parallel.vpp > 1 else "")
-        advice = f"vpp={model.layers // parallel.pp}" if parallel.pp <= model.layers else f"pp={model.layers}"
-        return f"{sizes} is more than the model's {model.layers} layers; use at most {advice}"
+        advice = f"vpp={layers // parallel.pp}" if parallel.pp <= layers else f"pp={layers}"
+        return f"{sizes} is more than the model's {layers} layers; use at most {advice}"
     try:
-        parallel.chunks(model.layers)
+        parallel.chunks(layers)
     except ValueError as error:
         return f"{key}.first_layers and last_layers do not fit: {error}"
-    return _uncut(f"{key}.tp", parallel.tp, model.heads, lambda tp: megatron_tp_error(model, tp)) or (
-        None if guest and not model.experts else _experts_error(f"{key}.ep", parallel.ep, model)
-    )
+    if problem := _division_error(f"{key}.tp", parallel.tp, model.heads, model.megatron_tp_error):
+        return problem
+    return None if guest and not model.expert_layers else _experts_error(f"{key}.ep", parallel.ep, model)
 
 
 def engine_layout_error(key: str, parallel: EngineParallel, model: Architecture) -> str | None:
@@ -87,31 +90,29 @@ def engine_layout_error(key: str, parallel: EngineParallel, model: Architecture)
     for name, size in (("ep", ep), ("dp", dp)):
         if tp % size:
             return f"{key}.{name}={size} does not divide {key}.tp={tp}, the devices of a replica"
-    if dp > 1 and (model.family not in ("qwen3_moe", "deepseek_v3") or model.tied):
+    if dp > 1 and (model.tied or not model.engines.dp_attention):
         return f"{key}.dp={dp} is for untied Qwen3-MoE and DeepSeek-V3 models; for this one, replicas do the same"
-
-    def problem(tp: int) -> str | None:
-        if (experts := model.experts) and tp > experts.count:  # SGLang refuses it
-            return f"{experts.count} experts"
-        if experts and experts.width % max(tp // ep, 1):
-            return f"experts' width of {experts.width}"
-        return heads_error(model, max(tp // dp, 1)) or (None if model.listed else mlp_error(model, tp))
-
-    return _experts_error(f"{key}.ep", ep, model) or _uncut(
-        f"{key}.tp", tp, model.heads * dp, problem, math.lcm(ep, dp)
+    return _experts_error(f"{key}.ep", ep, model) or _division_error(
+        f"{key}.tp",
+        tp,
+        model.heads * dp,
+        lambda size: model.engine_tp_error(parallel._replace(tp=size)),
+        step=math.lcm(ep, dp),
     )
 
 
 def _experts_error(key: str, ep: int, model: Architecture) -> str | None:
-    if (experts := model.experts) is None:
+    count = model.expert_count
+    if not count:
         return f"{key}={ep} needs a model with experts; use 1" if ep > 1 else None
-    return _uncut(key, ep, experts.count, lambda ep: f"{experts.count} experts" if experts.count % ep else None)
+    return _division_error(key, ep, count, lambda size: f"{count} experts" if count % size else None)
 
 
-def _uncut(key: str, size: int, most: int, problem: Callable[[int], str | None], step: int = 1) -> str | None:
-    if not (found := problem(size)):
+def _division_error(key: str, size: int, most: int, problem: Callable[[int], str | None], step: int = 1) -> str | None:
+    """Return the message for a parallel size that has a `problem`. It lists the sizes up to `most` that have none."""
+    found = problem(size)
+    if not found:
         return None
-    *others, last = [str(own) for own in range(step, most + 1, step) if not problem(own)] or ["other sizes"]
-    return (
-        f"{key}={size} does not divide the model's {found}; use {' or '.join(filter(None, [', '.join(others), last]))}"
-    )
+    *others, last = [str(other) for other in range(step, most + 1, step) if not problem(other)] or ["other sizes"]
+    choices = f"{', '.join(others)} or {last}" if others else last
+    return f"{key}={size} does not divide the model's {found}; use {choices}"

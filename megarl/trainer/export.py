@@ -15,14 +15,14 @@ from megarl.errors import RunError
 from megarl.learners.group import LearnerGroup
 from megarl.learners.learner import Learner, LearnerSpec
 from megarl.learners.world import World
-from megarl.models.architecture import Architecture, Shape
+from megarl.models.architecture import TensorSet
+from megarl.models.layout import Layout, Shape
 from megarl.weights.adapters import adapter_layout, peft_settings
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.durable import publish_folder
 from megarl.weights.files.folder import write_json
-from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, write_file_index
+from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, storing, write_file_index
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
-from megarl.weights.layout import Layout
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.buckets import reader, unpack
@@ -50,21 +50,14 @@ class FileWriter:
             exchange.run(index)
             unpack(exchange.inbox(index).data, step.unpack, tensors)
         if path is not None:
-            tensors = tensors if adapter else _as_stored(spec, tensors)
+            if not adapter:
+                stored = storing(spec.model.path, spec.architecture)(tensors)
+                tensors = {name: tensor.contiguous() for name, tensor in stored.items()}
             try:
                 save_file(tensors, path, metadata={"format": "pt"})
             except SafetensorError as error:  # its form of a full disk
                 raise RunError(f"cannot write {path.name}: {error}") from None
         return list(tensors)
-
-
-def _as_stored(spec: LearnerSpec, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    if spec.architecture.listed:
-        from megarl.weights.hf_model import storing
-
-        return {name: own.contiguous() for name, own in storing(spec.model.path, spec.architecture)(tensors).items()}
-    constants = spec.architecture.constants()
-    return {name: own.view(torch.float32) if name in constants else own for name, own in tensors.items()}
 
 
 async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path, file_bytes: int = FILE_BYTES) -> None:
@@ -92,7 +85,8 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
         write_file_index(partial, files, sum(sizes.values()))
         copy_settings(spec.model, partial, spec.dtype)
     if lora is not None and spec.model.adapter is None:  # no stored model has the first adapter, to be its base
-        (place := partial / ("adapter" if lora.export == "merged" else "")).mkdir(exist_ok=True)
+        place = partial / "adapter" if lora.export == "merged" else partial
+        place.mkdir(exist_ok=True)
         held = {base: adapter_layout(spec.saved, base) for base in dict.fromkeys(sources)}
         files = {ADAPTER_FILE: list(spec.saved.tensors())}
         await _write(writers, spec.saved, [held[base] for base in sources], files, place, bucket)
@@ -107,7 +101,7 @@ def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
 
 async def _write(
     writers: WorkerGroup[FileWriter],
-    model: Architecture,
+    model: TensorSet,
     sources: list[Layout],
     files: dict[str, list[str]],
     folder: Path,
@@ -119,9 +113,9 @@ async def _write(
         wave = [*names[first : first + len(nodes)], *[""] * len(nodes)][: len(nodes)]
         targets = [whole_layout(model, files.get(name, [])) for name in wave]
         plan = plan_transfer(sources, targets, nodes, bucket_elements)
-        duties = [
+        arguments = [
             (rounds, target.shapes, folder / name if name else None, ADAPTER_FILE in files)
             for rounds, target, name in zip(plan, targets, wave, strict=True)
         ]
-        written |= dict(zip(wave, await writers.scatter(FileWriter.write, duties), strict=True))
+        written |= dict(zip(wave, await writers.scatter(FileWriter.write, arguments), strict=True))
     return {name: written[name] for name in names}

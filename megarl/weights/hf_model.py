@@ -4,17 +4,21 @@ import contextlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from megarl.errors import InputError
-from megarl.models.architecture import HEAD, SCORE, Architecture, Listed
-from megarl.weights.files.folder import ModelFolder, untied_error
+from megarl.models.architecture import HEAD, SCORE, Architecture
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.base import Layer
+from megarl.models.blocks.mlp import Mlp
+from megarl.models.families import generic_engine_support
+from megarl.models.generic import GenericModel, GenericTensor
+from megarl.models.rope import Rope
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
 _NOT_CALLED = re.compile(r"\.(mixer|mamba)\.(dt_proj|out_proj)\.")  # Mamba's kernels read their weights directly
@@ -67,10 +71,10 @@ def give_memory(module: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> No
             torch.utils.swap_tensors(parameter, nn.Parameter(make(parameter), parameter.requires_grad))
 
 
-def list_tensors(
+def read_generic_model(
     folder: Path, classifier_allowed: bool, config_changes: Mapping[str, Any] | None = None
-) -> Architecture:
-    """For a model outside the weight map. Raises InputError."""
+) -> GenericModel:
+    """Describe the folder's model by building transformers' class for it, without memory. Raises InputError."""
     try:
         model = skeleton(folder, torch.float32, config_changes=config_changes)
     except Exception as error:  # a model's constructor can raise anything
@@ -90,34 +94,41 @@ def list_tensors(
 
     vocab, width = model.get_input_embeddings().weight.shape
     hidden, heads = size("hidden_size", width), size("num_attention_heads", 1)
-    found = Architecture(
+    head_dim, head = size("head_dim", hidden // heads), model.get_output_embeddings()
+    head_input = getattr(head, "in_features", hidden)  # which a scalar head reads
+    kv_heads = size("num_key_value_heads", heads)
+    estimate = Layer(
+        Attention(hidden=head_input, heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=Rope(head_dim)),
+        Mlp(hidden=head_input, width=size("intermediate_size", 4 * hidden)),
+    )
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    found = GenericModel(
         family=config.model_type,
-        layers=size("num_hidden_layers", 1),
-        hidden=getattr(model.get_output_embeddings(), "in_features", hidden),  # which a scalar head reads
-        heads=heads,
-        kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", hidden // heads),
-        intermediate=size("intermediate_size", 4 * hidden),
+        layers=(estimate,) * size("num_hidden_layers", 1),
+        hidden=head_input,
         vocab=vocab,
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         max_positions=size("max_position_embeddings", _ANY_LENGTH),
-        listed=tuple(_listed(model)),
+        engines=generic_engine_support(config.model_type),
+        parameters=tuple(_tensors_of(model)),
+        embedding_name=names[model.get_input_embeddings()],
+        head_name=names.get(head, HEAD),
     )
     return found.with_scalar_head() if classifier else found
 
 
-def _listed(model: Any) -> Iterator[Listed]:
+def _tensors_of(model: Any) -> Iterator[GenericTensor]:
     body = set(model.base_model.parameters())
     for name, parameter in model.named_parameters():
         if not parameter.ndim:
             raise InputError(f"FSDP cannot divide the model's {name}, which is a single number")
         kind: Any = _kind(name, model.get_submodule(name.rpartition(".")[0])) if parameter in body else "head"
-        yield Listed(name, tuple(parameter.shape), kind)
+        yield GenericTensor(name, tuple(parameter.shape), kind)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and (buffer.is_floating_point() or buffer.dtype in _CONSTANTS):
             floating: Any = "float32" if _stays_in_fp32(model, name) else "buffer"
-            yield Listed(name, tuple(buffer.shape), _CONSTANTS.get(buffer.dtype, floating))
+            yield GenericTensor(name, tuple(buffer.shape), _CONSTANTS.get(buffer.dtype, floating))
 
 
 def _kind(name: str, module: nn.Module) -> Any:
@@ -125,13 +136,6 @@ def _kind(name: str, module: nn.Module) -> Any:
     if not name.endswith(".weight") or "Router" in type(module).__name__ or _NOT_CALLED.search(name):
         return "other"
     return "linear" if isinstance(module, nn.Linear) else "transposed" if isinstance(module, Conv1D) else "other"
-
-
-def table_names(folder: Path) -> tuple[str, str]:
-    """The names of the model's embedding and of its vocabulary head, even if they are tied."""
-    model = skeleton(folder, torch.float32)
-    names = {module: f"{name}.weight" for name, module in model.named_modules()}
-    return names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), HEAD)
 
 
 def check_stored_names(
@@ -175,43 +179,35 @@ def check_stored_names(
     return skipped, tied_pairs
 
 
-def pretrained_tensors(folder: ModelFolder) -> dict[str, Tensor]:
-    """Through transformers' own loader, which maps the files where it need not convert them."""
+class Pretrained(NamedTuple):
+    """What transformers' loader made of a folder."""
+
+    tensors: dict[str, Tensor]
+    distinct_parameters: set[str]  # of a tied pair, only one name is here
+    unread: set[str]  # the tensors that the files lack, or store in another shape
+
+
+def load_pretrained(folder: Path, stored_dtype: str | None) -> Pretrained:
+    """Load a folder with transformers' own loader, which maps the files where it need not convert them."""
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
-    stated = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False).dtype
+    stated = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
     # "auto" is the config's type, which would round weights that are stored in another.
-    misstated = stated and folder.stored_dtype and stated != getattr(torch, folder.stored_dtype)
+    misstated = stated and stored_dtype and stated != getattr(torch, stored_dtype)
     dtype = torch.float32 if misstated else "auto"
     with _quiet():
         model, report = load(
-            folder.path, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
         )
-    tensors: dict[str, Tensor] = model.state_dict()
-    if folder.architecture.tied and dict(model.named_parameters()).keys() - folder.architecture.tensors().keys():
-        raise untied_error(folder.path)
-    if folder.architecture.scalar_head and SCORE in folder.files:
-        with safe_open(folder.files[SCORE], framework="pt") as stored:
-            tensors[SCORE] = stored.get_tensor(SCORE)
     unread = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    for name, shape, _ in folder.architecture.listed:
-        if name in unread or name not in tensors or tensors[name].shape != shape:
-            raise InputError(f"{folder.path} lacks the tensor {name} of shape {shape}, which its config.json implies")
-    return tensors
+    return Pretrained(model.state_dict(), set(dict(model.named_parameters())), unread)
 
 
-def storing(folder: Path, architecture: Architecture) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-    """Gives a function from whole blocks, as they leave a bucket, to the tensors of the model's files."""
+def stored_form(folder: Path, config_changes: Mapping[str, Any]) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """Return a function that converts whole layers from transformers' form in memory to that of the model's files."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    model = skeleton(folder, torch.float32, config_changes=dict(architecture.config_changes))
-    listed = {own.name: own for own in architecture.listed}
-
-    def shaped(own: Listed, words: Tensor) -> Tensor:
-        return (words.view(getattr(torch, own.kind)) if own.constant and own.kind != "buffer" else words).view(
-            own.shape
-        )
-
-    return lambda tensors: revert_weight_conversion(model, {n: shaped(listed[n], own) for n, own in tensors.items()})
+    model = skeleton(folder, torch.float32, config_changes=config_changes)
+    return lambda tensors: revert_weight_conversion(model, tensors)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ from megarl.config.loading import build_recipe, load_recipe
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import parallel_of, place
 from megarl.errors import InputError
-from megarl.models.architecture import Architecture
 from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.layouts.megatron import megatron_layouts
 from megarl.weights.sync.spec import place_replicas
+
+import tiny
 
 LARGE = "cluster={nodes: 64, devices_per_node: 8}"
 
@@ -85,7 +86,7 @@ def test_pools_fill_the_cluster_and_no_tensor_group_takes_more_nodes_than_it_mus
 
 @pytest.mark.parametrize("tp", [4, 16])
 def test_replicas_on_64_nodes_take_whole_runs_of_ranks_on_each_node(tp):
-    model = Architecture("llama", 4, 256, 32, 8, 8, 512, 1024)
+    model = tiny.architecture(4, 256, 32, 8, 8, 512, 1024)
     ranks = [sglang_layout(model, EngineParallel(tp), rank) for rank in range(tp)]
     replicas = place_replicas(
         megatron_layouts(model, 512, ParallelConfig(tp=8, pp=4)), ranks, [device // 8 for device in range(512)]

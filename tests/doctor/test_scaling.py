@@ -25,9 +25,11 @@ def test_each_shipped_recipe_has_a_miniature_with_its_head_sizes_that_fits_any_d
         check_models(scaled, {"actor": miniature})
         assert scaled.cluster.nodes <= at_hand.nodes and scaled.cluster.devices_per_node <= at_hand.per_node
         assert 2 * scaled.cluster.devices > min(recipe.cluster.devices, at_hand.nodes * at_hand.per_node) // 2
-        assert (miniature.head_dim, miniature.value_dim) == (real.head_dim, real.value_dim)
-        assert miniature.heads // miniature.kv_heads == real.heads // real.kv_heads
-        assert (miniature.experts and miniature.experts.chosen) == (real.experts and real.experts.chosen)
+        small, large = miniature.layers[0].attention, real.layers[0].attention
+        assert small.head_dim == large.head_dim
+        assert small.products_per_pair() / small.heads == large.products_per_pair() / large.heads  # so do values
+        assert small.query_width / small.key_width() == large.query_width / large.key_width()
+        assert miniature.experts_per_token == real.experts_per_token
         assert miniature.parameter_count() < (100e6 if at_hand.nodes == 1 else 1e9)
 
 

@@ -23,8 +23,8 @@ FAULTS = {
     "an array is made of a device tensor": ("learners/learner.py", ".cpu().numpy()", ".numpy()"),
     "the rotary frequencies stay on the host": (
         "learners/megatron/model.py",
-        "rotary_frequencies(model).to(device)",
-        "rotary_frequencies(model)",
+        "rotary_frequencies(rope).to(device)",
+        "rotary_frequencies(rope)",
     ),
     "flash attention gets int64 offsets": ("learners/attention.py", "np.int32", "np.int64"),
     "offload buffers are not pinned": ("learners/offload.py", 'pin_memory=storage.device.type == "cuda"', ""),

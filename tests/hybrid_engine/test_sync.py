@@ -130,7 +130,7 @@ async def assert_agreement(rig, figure, steps, sampling):
     algorithm, hybrid = Algorithm(AlgorithmConfig(), SAMPLING.max_tokens), rig.hybrid_engine
     worst, previous = 0.0, None
     for step in range(steps):
-        replaying = rig.actor.spec.architecture.experts is not None and step % 2 == 1 and await library(rig) != "vllm"
+        replaying = rig.actor.spec.architecture.expert_count > 0 and step % 2 == 1 and await library(rig) != "vllm"
         # The same prompts each time, so a stale prefix cache would show.
         batch = await generate(rig, sampling=replace(sampling, routes=replaying))
         assert {int(version) for t in batch for version in t.versions} == {hybrid.version}

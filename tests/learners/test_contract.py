@@ -53,7 +53,7 @@ VARIANTS = {
     "lora-latent-tp2-cp2-ep2": Kind("deepseek", 4, LORA | {"parallel": {"tp": 2, "cp": 2, "ep": 2}}),
 }
 WIDE = {
-    **{f"fsdp-{name}": Kind(name, 3, FSDP) for name in tiny.MODELS | tiny.UNMAPPED},
+    **{f"fsdp-{name}": Kind(name, 3, FSDP) for name in tiny.MODELS | tiny.GENERIC},
     "fsdp-uneven-experts": Kind("deepseek", 5, FSDP),
     "lora-whole-sequences": Kind(
         "qwen2", 2, LEARNERS["megatron-lora"].config | {"megatron_args": {"sequence_parallel": False}}

@@ -7,6 +7,7 @@ import torch
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.learners.state_files import StateFiles
+from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.weights.files.convert import to_hugging_face, to_megatron
 from megarl.weights.files.hugging_face import copy_settings
 
@@ -31,7 +32,8 @@ async def update(actor, batch):
 
 def stock_can_build(spec):
     """The probe builds one chunk, and Megatron's plain layers cut latent attention otherwise than its fused ones."""
-    return spec.config.parallel.vpp == 1 and not (spec.architecture.latent and spec.config.parallel.tp > 1)
+    latent = isinstance(spec.architecture.layers[0].attention, LatentAttention)
+    return spec.config.parallel.vpp == 1 and not (latent and spec.config.parallel.tp > 1)
 
 
 def plain_training(folder, config):

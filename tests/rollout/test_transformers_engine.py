@@ -34,7 +34,7 @@ async def test_log_probs_equal_a_full_forward_pass_while_rows_finish_and_the_cac
         np.testing.assert_allclose(completion.log_probs, table[range(len(table)), completion.tokens], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", tiny.UNMAPPED)
+@pytest.mark.parametrize("name", tiny.GENERIC)
 async def test_any_model_is_sampled_with_the_log_probs_of_a_full_forward_pass(model_folder, name):
     batch, model = (
         requests(Sampling(0.7, 12, tuple(range(0, 100, 4))), (9, 1, 9), 2),

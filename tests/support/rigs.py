@@ -18,6 +18,7 @@ from megarl.config.schema import AlgorithmConfig, LearnerConfig
 from megarl.hybrid_engine.startup import start_learners, start_workers
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.state_files import StateFiles
+from megarl.models.layout import slices
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.commands import prepared
 from megarl.trainer.stopping import Stop
@@ -26,7 +27,6 @@ from megarl.weights.adapters import adapter_layout
 from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.files.hugging_face import copy_settings
 from megarl.weights.files.megatron import write_index
-from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.buckets import as_matrix
@@ -52,7 +52,7 @@ def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
 def engine_spec(learner, tp=1, engine="transformers", **args):
     """`tp` is a size, or all three."""
     model, parallel = learner.model, EngineParallel(*tp) if isinstance(tp, tuple) else EngineParallel(tp)
-    routes = model.architecture.experts is not None
+    routes = model.architecture.expert_count > 0
     return EngineSpec(
         engine, model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, routes=routes
     )

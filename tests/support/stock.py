@@ -18,7 +18,9 @@ class StockMegatron:
         from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
         from megarl.learners.megatron import cpu
-        from megarl.learners.megatron.layers import RMSNorm, layer_spec
+        from megarl.learners.megatron.blocks import layer_spec
+        from megarl.learners.megatron.layers import RMSNorm
+        from megarl.models.blocks.latent_attention import LatentAttention
 
         importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")
         for name, module in list(sys.modules.items()):
@@ -26,15 +28,16 @@ class StockMegatron:
                 module.torch = cpu._redirected_torch()
         self.learner, model = learner, learner.spec.architecture
 
+        latent = isinstance(model.layers[0].attention, LatentAttention)
         (chunk,) = learner._chunks
         # The local spec, with a norm that takes sequence parallelism, and under Transformer Engine's keys.
-        layers = [layer_spec(model, layer.layer_number - 1, fused=False) for layer in chunk.decoder.layers]
+        layers = [layer_spec(model.layers[layer.layer_number - 1], learner.spec) for layer in chunk.decoder.layers]
         for layer, own in ((spec.submodules, own) for spec, own in zip(layers, chunk.decoder.layers, strict=True)):
             # It has no weights, and the plain one refuses latent attention and context parallelism.
             layer.self_attention.submodules.core_attention = IdentityOp
             if hasattr(own.mlp, "router"):
                 layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
-            if model.latent:
+            if latent:
                 layer.sharded_state_dict_keys_map = _LATENT_KEYS | (
                     {} if hasattr(own.mlp, "router") else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
                 )
@@ -42,7 +45,7 @@ class StockMegatron:
                 attention.q_layernorm = attention.kv_layernorm = RMSNorm
         config = copy.copy(chunk.config)
         config.no_sync_func = None  # it is bound to the learner, which Megatron would copy with the config
-        if model.latent:
+        if latent:
             config.qk_layernorm = config.moe_router_enable_expert_bias = True
         with cpu.ConstructionMode():
             self.model = GPTModel(

@@ -6,6 +6,11 @@ import string
 
 import numpy as np
 
+from megarl.models.architecture import NativeModel
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.base import Layer
+from megarl.models.blocks.mlp import Mlp
+from megarl.models.rope import Rope
 from megarl.sample import Sample, with_token_mean
 from megarl.trajectory import Prompt, Trajectory
 
@@ -61,7 +66,7 @@ MODELS = {
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
     **WITH_EXPERTS,
 }
-UNMAPPED = {  # outside the weight map
+GENERIC = {  # only transformers defines these
     "gpt2": {"model_type": "gpt2", "n_inner": 72, "num_key_value_heads": 8, "head_dim": 6},
     "gemma3": {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2},
     "gemma2": {
@@ -107,11 +112,20 @@ TEMPLATE = (
 )
 
 
+def architecture(layers, hidden, heads, kv_heads, head_dim, width, vocab, tied=False, **attention_options):
+    """A dense model of these sizes, with no files."""
+    attention = Attention(
+        hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=Rope(head_dim), **attention_options
+    )
+    layer = Layer(attention, Mlp(hidden=hidden, width=width))
+    return NativeModel(family="llama", layers=(layer,) * layers, hidden=hidden, vocab=vocab, tied=tied)
+
+
 def save_model(name, folder, classifier=False, template=TEMPLATE, spread=0.15, **changes):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | (MODELS | UNMAPPED)[name] | changes)))
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | (MODELS | GENERIC)[name] | changes)))
     if classifier:
         config.num_labels, config.pad_token_id = 1, EOS
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM

@@ -102,7 +102,7 @@ async def test_a_classifier_outside_the_weight_map_gives_transformers_rewards(re
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in ("mamba", "opt") else pytest.mark.full) for name in tiny.UNMAPPED]
+    "name", [pytest.param(name, marks=() if name in ("mamba", "opt") else pytest.mark.full) for name in tiny.GENERIC]
 )
 async def test_any_model_runs_ppo_in_bf16_with_an_adapter_that_peft_loads(recipe, model_folder, tmp_path, name):
     import peft

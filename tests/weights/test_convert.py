@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from megarl.errors import DamagedError, InputError, RunError
+from megarl.models.layout import flat_boxes, slices
 from megarl.weights.files import convert
 from megarl.weights.files.convert import to_hugging_face, to_megatron
-from megarl.weights.layout import flat_boxes, slices
 
 import reference
 import tiny

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, HEAD
+from megarl.models.layout import slices
 from megarl.weights.files import loading
 from megarl.weights.files.folder import find_architecture, open_folder
-from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import Coordinates, megatron_layout
 

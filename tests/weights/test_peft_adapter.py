@@ -10,14 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
+from megarl.models.layout import slices
 from megarl.trainer.checkpoints.changes import _model_sample
 from megarl.weights.files import folder as folders
 from megarl.weights.files.convert import to_megatron
 from megarl.weights.files.folder import fetch_settings, find_architecture, open_folder, open_settings
-from megarl.weights.files.hugging_face import copy_settings
+from megarl.weights.files.hugging_face import copy_settings, storing
 from megarl.weights.files.loading import loader
-from megarl.weights.hf_model import storing
-from megarl.weights.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import Coordinates, megatron_layout
 
@@ -49,7 +48,7 @@ def exported_logits(folder, output):
     """What transformers computes from the tensors that megarl loads, with the settings that it exports."""
     output.mkdir()
     tensors = loaded(folder)
-    if folder.architecture.listed:
+    if folder.architecture.converted_by_transformers:
         tensors = storing(folder.path, folder.architecture)(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, output / "model.safetensors")
     copy_settings(folder, output)

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.errors import RunError
-from megarl.models.architecture import Architecture
 from megarl.models.families import read_architecture
-from megarl.weights.layout import slices
+from megarl.models.layout import slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.layouts.megatron import megatron_layouts
@@ -40,7 +39,7 @@ def padded_share(table, rows, tp, rank):
 
 def megatron_rank(model, full, tp, rank, pp, stage):
     """A rank's parameters, by the array operations that Megatron's layers describe."""
-    own, rows, depth = {}, math.ceil(model.vocab / tp) * tp, model.layers // pp
+    own, rows, depth = {}, math.ceil(model.vocab / tp) * tp, len(model.layers) // pp
     if stage == 0:
         own["embedding.word_embeddings.weight"] = padded_share(full["model.embed_tokens.weight"], rows, tp, rank)
     if stage == pp - 1:
@@ -64,7 +63,10 @@ def megatron_rank(model, full, tp, rank, pp, stage):
             "mlp.linear_fc2.weight": np.split(hf["mlp.down_proj.weight"], tp, 1)[rank],
         }
         for kind in ("weight", "bias")[: 1 + model.qkv_bias]:
-            groups = zip(*(np.split(hf[f"self_attn.{x}_proj.{kind}"], model.kv_heads) for x in "qkv"), strict=True)
+            groups = zip(
+                *(np.split(hf[f"self_attn.{x}_proj.{kind}"], model.layers[0].attention.kv_heads) for x in "qkv"),
+                strict=True,
+            )
             layer[f"self_attention.linear_qkv.{kind}"] = np.split(np.concatenate([*itertools.chain(*groups)]), tp)[rank]
         own |= {f"decoder.layers.{local}.{name}": tensor for name, tensor in layer.items() if tensor is not None}
     return own
@@ -76,9 +78,16 @@ def sglang_rank(model, full, tp, rank):
         if "embed_tokens" in name or "lm_head" in name:
             own[name] = padded_share(tensor, math.ceil(model.vocab / multiple) * multiple, tp, rank)
         elif ".q_proj" in name:
-            heads = [np.split(full[name.replace("q_proj", x)], model.kv_heads) for x in ("k_proj", "v_proj")]
-            first = rank * model.kv_heads // tp
-            kv = [head for part in heads for head in part[first : first + max(model.kv_heads // tp, 1)]]
+            heads = [
+                np.split(full[name.replace("q_proj", x)], model.layers[0].attention.kv_heads)
+                for x in ("k_proj", "v_proj")
+            ]
+            first = rank * model.layers[0].attention.kv_heads // tp
+            kv = [
+                head
+                for part in heads
+                for head in part[first : first + max(model.layers[0].attention.kv_heads // tp, 1)]
+            ]
             own[name.replace("q_proj", "qkv_proj")] = np.concatenate([np.split(tensor, tp)[rank], *kv])
         elif "gate_proj" in name:
             halves = [np.split(half, tp)[rank] for half in (tensor, full[name.replace("gate", "up")])]
@@ -169,14 +178,13 @@ def layout_pairs(draw):
     kv_heads = draw(st.sampled_from([1, 2, 3, 4, 6, 12]))
     sizes = st.sampled_from([n for n in (1, 2, 3, 4, 6) if kv_heads % n == 0 or n % kv_heads == 0])
     tp, engine_tp, pp = draw(sizes), draw(sizes), draw(st.sampled_from([1, 2, 3]))
-    model = Architecture(
-        "any",
+    model = tiny.architecture(
         layers=pp * draw(st.integers(1, 2)),
         hidden=draw(st.integers(2, 3)),
         heads=12,
         kv_heads=kv_heads,
         head_dim=2 if (12 + 2 * kv_heads) * 2 % tp == 0 else tp,
-        intermediate=12,
+        width=12,
         vocab=draw(st.integers(37, 140)),
         **{flag: draw(st.booleans()) for flag in ("tied", "qkv_bias", "output_bias", "qk_norm")},
     )
@@ -259,7 +267,7 @@ def test_the_simulator_notices_a_deadlock():
     assert complete_with_blocking_sends([send_then_receive(1), send_then_receive(0)]) is None
 
 
-LLAMA_8B = Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128256)
+LLAMA_8B = tiny.architecture(32, 4096, 32, 8, 128, 14336, 128256)
 
 
 def test_tp8_to_tp2_moves_three_eighths_of_the_sharded_weights_per_device():

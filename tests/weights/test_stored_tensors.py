@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from megarl.errors import InputError
 from megarl.learners.rotary import rotary_frequencies
-from megarl.models.families import UnmappedError, read_architecture
+from megarl.models.families import read_architecture
+from megarl.models.families.settings import NotOnMegatronError
 from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.files.loading import loader
 from megarl.weights.layouts.cuts import whole_layout
@@ -143,7 +144,7 @@ def test_weights_are_not_rounded_to_a_type_that_only_the_config_names(model_fold
 def test_the_original_length_beside_the_rope_settings_counts_as_in_transformers(model_folder, tmp_path, family):
     rewritten(model_folder(family), tmp_path, original_max_position_embeddings=128)
     expected = reference.load(tmp_path).model.rotary_emb.inv_freq
-    torch.testing.assert_close(rotary_frequencies(find_architecture(str(tmp_path))), expected)
+    torch.testing.assert_close(rotary_frequencies(find_architecture(str(tmp_path)).layers[0].attention.rope), expected)
 
 
 @pytest.mark.parametrize(
@@ -156,5 +157,5 @@ def test_the_original_length_beside_the_rope_settings_counts_as_in_transformers(
     ],
 )
 def test_a_setting_that_megatron_is_not_given_is_left_to_transformers(settings):
-    with pytest.raises(UnmappedError, match="does not implement on Megatron"):
+    with pytest.raises(NotOnMegatronError, match="does not implement on Megatron"):
         read_architecture(tiny.SIZES | settings)

@@ -20,8 +20,8 @@ from megarl.learners.learner import Learner, LearnerSpec, PackLoss
 from megarl.learners.lora import Adapter, LowRank
 from megarl.learners.optimizer import LocalAdam, ParameterShards
 from megarl.learners.world import World
+from megarl.models.layout import check_shapes
 from megarl.weights.hf_model import give_memory, skeleton
-from megarl.weights.layout import check_shapes
 from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 from megarl.weights.sync.buckets import as_matrix
 
@@ -32,9 +32,9 @@ class FSDPLearner(Learner):
     def __init__(self, spec: LearnerSpec, world: World) -> None:
         super().__init__(spec, world.device)
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
-        self._shortcuts = find_shortcuts(spec.model.path) if model.listed else Shortcuts()
+        self._shortcuts = Shortcuts() if model.layers_are_exact else find_shortcuts(spec.model.path)
         self._model = skeleton(spec.model.path, getattr(torch, spec.dtype), config_changes=dict(model.config_changes))
-        if not model.listed:  # as under Megatron, the padding token's row is trained too
+        if model.layers_are_exact:  # as under Megatron, the padding token's row is trained too
             self._model.get_input_embeddings().padding_idx = None
         width = model.hidden if model.scalar_head else None
         self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)

@@ -1,4 +1,4 @@
-"""Finding out by experiment which shortcuts a model outside the weight map allows.
+"""Finding out by experiment which shortcuts a generic Hugging Face model allows.
 
 The experiment has one layer of each kind, in fp32, with random weights that take no memory. In doubt the answer is no.
 """

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
 from megarl.learners.learner import LearnerSpec
+from megarl.learners.megatron.blocks import builders_of
 from megarl.learners.megatron.layers import uses_transformer_engine
+from megarl.models.architecture import NativeModel
 
 # Settings that Megatron would accept, as patterns, by the reason why they cannot be honoured.
 _REFUSED = {
@@ -42,7 +44,8 @@ _REFUSED = {
 def transformer_config(spec: LearnerSpec) -> TransformerConfig:
     fixed, given = _fixed_settings(spec), spec.config.megatron_args
     section = f"{spec.role.name}.megatron_args" if spec.role.trained else "actor.megatron_args"
-    kind = MLATransformerConfig if spec.architecture.latent else TransformerConfig
+    special_classes = (builder.config_class for builder in builders_of(spec.architecture.blocks, spec))
+    config_class = next(filter(None, special_classes), TransformerConfig)
     check_keys(section, given, [field.name for field in dataclasses.fields(TransformerConfig)], "Megatron")
     for key in given:
         if key in fixed:
@@ -52,10 +55,10 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
                 raise InputError(f"{section}.{key} cannot be set: {reason}")
     if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
         raise InputError(f"{section}.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
-    if spec.architecture.experts and "moe" in (given.get("recompute_modules") or ()):
+    if spec.architecture.expert_layers and "moe" in (given.get("recompute_modules") or ()):
         raise InputError(f"{section}.recompute_modules cannot hold moe, which would route by another micro-batch")
     try:
-        return kind(**(_default_settings(spec) | given | fixed))
+        return config_class(**(_default_settings(spec) | given | fixed))
     except (AssertionError, ValueError, TypeError) as error:
         if not given:
             raise
@@ -64,20 +67,16 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
 
 def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
     model, parallel, dtype = spec.architecture, spec.config.parallel, getattr(torch, spec.dtype)
+    assert isinstance(model, NativeModel)  # a generic model is refused before any learner is built
     return {
-        "num_layers": model.layers,
+        "num_layers": len(model.layers),
         "hidden_size": model.hidden,
-        "ffn_hidden_size": model.intermediate,
-        "num_attention_heads": model.heads,
-        "num_query_groups": model.kv_heads,
-        "kv_channels": model.head_dim,
+        "ffn_hidden_size": None,  # a dense MLP sets it
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.norm_eps,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": model.qkv_bias,
-        "qk_layernorm": model.qk_norm,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "bf16": spec.dtype == "bfloat16",
@@ -86,12 +85,11 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
         "context_parallel_size": parallel.cp,
-        "expert_model_parallel_size": parallel.ep if model.experts else 1,
+        "expert_model_parallel_size": 1,  # experts set it
         "expert_tensor_parallel_size": 1,
         "transformer_impl": "transformer_engine" if uses_transformer_engine(spec) else "local",
         **_pipeline_settings(spec),
-        **_expert_settings(spec),
-        **_latent_settings(spec),
+        **_block_settings(spec),
         "variable_seq_lengths": True,
         # Losses arrive weighted. These two make Megatron add gradients up, and divide by nothing.
         "calculate_per_token_loss": True,
@@ -111,7 +109,7 @@ def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
     parallel = spec.config.parallel
     if parallel.pp == 1:
         return {}
-    chunks = [["decoder"] * size for size in parallel.chunks(spec.architecture.layers)]
+    chunks = [["decoder"] * size for size in parallel.chunks(len(spec.architecture.layers))]
     settings = {
         "pipeline_model_parallel_layout": [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]],
         "batch_p2p_sync": False,  # a wait for the whole device after each transfer, which only an old torch needs
@@ -125,36 +123,14 @@ def _pipeline_settings(spec: LearnerSpec) -> dict[str, Any]:
     return settings | interleaved if parallel.vpp > 1 else settings
 
 
-def _expert_settings(spec: LearnerSpec) -> dict[str, Any]:
-    if (experts := (model := spec.architecture).experts) is None:
-        return {}
-    return {
-        "num_moe_experts": experts.count,
-        "moe_router_topk": experts.chosen,
-        "moe_router_pre_softmax": True,  # unused, as Megatron's router is, but one expert a token demands it
-        "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",
-        "moe_ffn_hidden_size": experts.width,
-        "moe_shared_expert_intermediate_size": experts.shared_width or None,
-        "moe_layer_freq": [int(i in model.expert_layers) for i in range(model.layers)] if experts.dense_layers else 1,
-        "moe_grouped_gemm": uses_transformer_engine(spec),
-        "sequence_parallel": spec.config.parallel.tp > 1,
-    }
-
-
-def _latent_settings(spec: LearnerSpec) -> dict[str, Any]:
-    if (latent := spec.architecture.latent) is None:
-        return {}
-    return {
-        "q_lora_rank": latent.query_rank,
-        "kv_lora_rank": latent.kv_rank,
-        "qk_head_dim": spec.architecture.head_dim - latent.rope_dim,
-        "qk_pos_emb_head_dim": latent.rope_dim,
-        "v_head_dim": latent.value_dim,
-        "rope_type": "rope",  # `LatentAttention` supplies the angles
-        "apply_rope_fusion": False,
-        "sequence_parallel": spec.config.parallel.tp > 1,
-    }
+def _block_settings(spec: LearnerSpec) -> dict[str, Any]:
+    """Return what the model's blocks ask of Megatron's config. It has one for all layers, so they must agree."""
+    settings: dict[str, Any] = {}
+    for builder in builders_of(spec.architecture.blocks, spec):
+        for key, value in builder.settings().items():
+            if settings.setdefault(key, value) != value:
+                raise ValueError(f"the model's blocks need both {key}={settings[key]} and {key}={value}")
+    return settings
 
 
 def _default_settings(spec: LearnerSpec) -> dict[str, Any]:

@@ -22,10 +22,9 @@ from megarl.learners.megatron.optimizer import ShardedAdam
 from megarl.learners.megatron.router import RouterTally
 from megarl.learners.optimizer import ParameterShards
 from megarl.learners.world import World
-from megarl.weights.layout import Layout, check_shapes
+from megarl.models.blocks.experts import MEGATRON_EXPERT, MEGATRON_ROUTER_BIAS
+from megarl.models.layout import Layout, check_shapes
 from megarl.weights.layouts.megatron import (
-    CONSTANT,
-    EXPERT,
     Coordinates,
     megatron_coordinates,
     megatron_copies,
@@ -68,7 +67,7 @@ class MegatronLearner(Learner):
             owners = dict(self._owners(layout))
             parameters = {name: getattr(*owner) for name, owner in owners.items()}
             check_shapes(layout.shapes, {name: own.shape for name, own in parameters.items()}, "Megatron")
-            constants = {name for name in layout.shapes if name.endswith(CONSTANT)}
+            constants = {name for name in layout.shapes if name.endswith(MEGATRON_ROUTER_BIAS)}
             self.parameter_shards = ParameterShards(layout, parameters, megatron_copies(*position), constants)
             if spec.trains_weights:
                 self.optimizer = self._optimizer = ShardedAdam(
@@ -84,7 +83,7 @@ class MegatronLearner(Learner):
         """The module and attribute of each parameter, by its name in the layout."""
         earlier = 0
         for chunk in self._chunks:
-            constants = [name for name, _ in chunk.named_buffers() if name.endswith(CONSTANT)]
+            constants = [name for name, _ in chunk.named_buffers() if name.endswith(MEGATRON_ROUTER_BIAS)]
             for name in (*dict(chunk.named_parameters()), *constants):
                 module, _, attribute = name.rpartition(".")
                 yield layout_name(name, earlier, layout.shapes), (chunk.get_submodule(module), attribute)
@@ -118,7 +117,7 @@ class MegatronLearner(Learner):
             self._optimizer.zero_grad()
 
     def _model_metrics(self, scale: float) -> dict[str, float]:
-        return self._router_tally.metrics(self.spec, scale) if self.spec.architecture.experts else {}
+        return self._router_tally.metrics(self.spec, scale) if self.spec.architecture.expert_layers else {}
 
     def _run(self, packs: list[Pack], loss: PackLoss, backward: bool, reduce: bool = False) -> None:
         def forward(queue: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, int, None]]]:
@@ -147,7 +146,9 @@ class MegatronLearner(Learner):
 
 def layout_name(name: str, earlier_layers: int, known: Collection[str]) -> str:
     name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + earlier_layers), name)
-    name = re.sub(r"mlp\.experts\.(linear_fc\d\.weight)(\d+)$", rf"{EXPERT}\2.\1", name)  # Transformer Engine's
+    name = re.sub(
+        r"mlp\.experts\.(linear_fc\d\.weight)(\d+)$", rf"{MEGATRON_EXPERT}\2.\1", name
+    )  # Transformer Engine's
     for plain, fused in FUSED_NAMES.items():
         if name not in known and name.endswith(f".{plain}"):
             return name.removesuffix(plain) + fused

@@ -1,7 +1,5 @@
 """Megatron's GPT model, taking a pack and giving log-probs or values at its sampled tokens."""
 
-from typing import Any
-
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -13,12 +11,12 @@ from megarl.data.packing import ContextShare, Pack, context_share, routes_of
 from megarl.learners.attention import PackedInputs
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.log_probs import ValueHead, VocabShard, log_probs_and_entropy
-from megarl.learners.megatron.combining import use_ordered_sums
-from megarl.learners.megatron.layers import PackCarrier, block_spec, use_lean_swiglu, uses_transformer_engine
-from megarl.learners.megatron.router import ExpertRouter, RouterTally, Routing
-from megarl.learners.rotary import attention_scales, rotary_frequencies
+from megarl.learners.megatron.blocks import builders_of, decoder_spec
+from megarl.learners.megatron.layers import PackCarrier, Rotation
+from megarl.learners.megatron.router import RouterTally, Routing
+from megarl.learners.rotary import rotary_frequencies
 from megarl.learners.rows import select_rows
-from megarl.weights.layout import part
+from megarl.models.layout import part
 from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
 
 
@@ -30,7 +28,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         layers = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())[chunk]
         super().__init__(
             config,
-            block_spec(model, uses_transformer_engine(spec), layers),
+            decoder_spec([model.layers[number] for number in layers], spec),
             vocab_size=megatron_vocab(model, parallel.tp),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage() and chunk == 0,
@@ -43,17 +41,13 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if model.scalar_head and self.post_process:
             # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
             self.output_layer = ValueHead(model.hidden, config.params_dtype)
-        use_ordered_sums()
         self._routed = [number for number in layers if number in model.expert_layers]
         for number, layer in zip(layers, self.decoder.layers, strict=True):
-            if experts := model.experts_in(number):
-                layer.mlp.router = ExpertRouter(config, experts, number, spec.config.aux_loss_coef)
-                layer.register_forward_pre_hook(_hand_to_router, with_kwargs=True)
-                for parameter in layer.mlp.experts.parameters():
-                    parameter.allreduce = False  # at ep=1 Megatron would not sum their gradients over tensor ranks
-            elif not config.bias_activation_fusion:
-                use_lean_swiglu(layer.mlp)
-        self._frequencies = rotary_frequencies(model).to(device).repeat(2)  # not a buffer, so that it stays fp32
+            for builder in builders_of(model.layers[number], spec):
+                builder.finish(layer, number, config)
+        ropes = {model.layers[number].attention.rope for number in layers}
+        # These are not buffers, so that they stay in fp32.
+        self._frequencies = {rope: rotary_frequencies(rope).to(device).repeat(2) for rope in ropes}
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
         self._context_group = parallel_state.get_context_parallel_group()
         start, stop = part(self.vocab_size, self._tensor_group.rank(), parallel.tp)
@@ -61,18 +55,17 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
     def carrier(self, packed: Pack, tally: RouterTally) -> PackCarrier:
         share = context_share(packed, self._context_group.rank(), self._context_group.size())
-        inputs, (amplitude, scale) = PackedInputs.of(share, self._device), attention_scales(self._model)
-        angles = torch.outer(inputs.positions.float(), self._frequencies)[:, None, None]
+        inputs = PackedInputs.of(share, self._device)
+        rotations = {
+            rope: Rotation(torch.outer(inputs.positions.float(), frequencies)[:, None, None], self.config.params_dtype)
+            for rope, frequencies in self._frequencies.items()
+        }
         routing = self._routing(packed, share, tally) if self._routed else None
-        half, dtype = angles.chunk(2, -1)[0], self.config.params_dtype
-        rotation = None if self._model.latent else (half.cos().to(dtype), half.sin().to(dtype))
-        return PackCarrier(
-            inputs=inputs, angles=angles, rotation=rotation, amplitude=amplitude, scale=scale, routing=routing
-        )
+        return PackCarrier(inputs=inputs, rotations=rotations, routing=routing)
 
     def _routing(self, packed: Pack, share: ContextShare, tally: RouterTally) -> Routing:
         rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
-        first = self._routed[0] - self._model.expert_layers.start
+        first = self._model.expert_layers.index(self._routed[0])
         routes, replayed = routes_of(packed, slice(first, first + len(self._routed))), {}
         if routes is not None:
             replayed = dict(zip(self._routed, to_device(routes[rows], self._device).unbind(1), strict=True))
@@ -104,7 +97,3 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
         placed = (own.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, own) for own in outputs)
         return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)
-
-
-def _hand_to_router(layer: Any, _: Any, arguments: dict[str, Any]) -> None:
-    layer.mlp.router.routing = arguments["packed_seq_params"].routing

@@ -13,7 +13,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
 from megarl.learners.learner import LearnerSpec
-from megarl.models.architecture import Experts
+from megarl.models.blocks.experts import Experts
 
 
 class RouterTally:

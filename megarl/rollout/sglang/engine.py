@@ -95,10 +95,9 @@ class SGLangEngine(ServedEngine):
 
     def _routes(self, encoded: str) -> Choices:
         """SGLang has a place for every layer, dense ones too."""
-        assert self._model.experts is not None
-        shape = -1, self._model.layers, self._model.experts.chosen
+        shape = -1, len(self._model.layers), self._model.experts_per_token
         routes = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(shape)
-        return routes[:, self._model.expert_layers.start :].astype(np.int16)
+        return routes[:, list(self._model.expert_layers)].astype(np.int16, order="C")
 
     async def _finish_update(self, version: int) -> None:
         await self._command("finish", flush_cache=True, weight_version=str(version))

@@ -55,9 +55,8 @@ _RESERVED = {
 def check(spec: EngineSpec) -> None:
     if importlib.util.find_spec("sglang") is None:
         raise InputError("rollout.engine=sglang, but SGLang is not installed; run `make install`")
-    model = spec.architecture
-    if model.family == "mixtral" and (model.rope_scaling or model.heads * model.head_dim != model.hidden):
-        raise InputError("SGLang's Mixtral ignores head_dim and RoPE scaling; use rollout.engine=transformers")
+    if refusal := spec.architecture.engine_refusal("sglang"):
+        raise InputError(refusal)
     if spec.device == "cuda" and spec.dtype == "float32" and "attention_backend" not in spec.args:
         raise InputError("SGLang's GPU attention needs model.dtype=bfloat16; use that, or rollout.engine=transformers")
     check_reserved("rollout.engine_args", spec.args, _RESERVED)
@@ -103,7 +102,7 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "quantization": "unquant",  # or on Blackwell it goes by the FP8 that it finds in DeepSeek's files
         "device": spec.device,
         "tp_size": spec.parallel.tp,
-        "json_model_override_args": json.dumps(_model_settings(spec) | dict(spec.architecture.config_changes)),
+        "json_model_override_args": json.dumps(_model_settings(spec)),
         "nnodes": site.nodes,
         "node_rank": site.node_rank,
         "dist_init_addr": site.ports or (site.rendezvous.removeprefix("tcp://") if site.nodes > 1 else None),
@@ -115,21 +114,18 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "host": LOOPBACK,
         "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }
-    # Sleep discards all but buffers, and some models outside the weight map have constants that no update writes.
-    on_gpu = {"enable_memory_saver": True, "enable_weights_cpu_backup": bool(spec.architecture.listed)}
+    # Sleep discards all but buffers, and an engine's own loader may leave constants that no update writes.
+    on_gpu = {"enable_memory_saver": True, "enable_weights_cpu_backup": spec.architecture.engines.uses_engine_loader}
     arguments |= _cpu_arguments(spec) if spec.device == "cpu" else on_gpu
-    return arguments | (_expert_arguments(spec) if spec.architecture.experts else {}) | dict(spec.args)
+    if spec.architecture.expert_layers:
+        arguments |= _expert_arguments(spec)
+    return arguments | dict(spec.args)
 
 
 def _model_settings(spec: EngineSpec) -> dict[str, Any]:
-    """The weights arrive dequantised. transformers saves a DeepSeek without three keys that SGLang needs."""
-    deepseek = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-    experts = spec.architecture.experts
-    return (
-        {"quantization_config": None}
-        | (deepseek if spec.architecture.latent else {})
-        | ({"norm_topk_prob": experts.normalised} if experts else {})
-    )
+    """Return what SGLang must read in the place of the model's `config.json`. The weights arrive dequantised."""
+    model = spec.architecture
+    return {"quantization_config": None} | model.sglang_settings() | dict(model.config_changes)
 
 
 def _expert_arguments(spec: EngineSpec) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class TransformersEngine(Engine):
         super().__init__()
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
-        self._model, self._decode = _empty_model(spec), decode_any if spec.architecture.listed else decode
+        self._model, self._decode = _empty_model(spec), decode if spec.architecture.layers_are_exact else decode_any
         self._decoding = asyncio.Lock()  # one KV cache at a time
         self._waiting: dict[object, dict[Request, PartialCompletion]] = {}  # calls, oldest first
         self._aborts = self._steps = 0
@@ -98,7 +98,8 @@ def _empty_model(spec: EngineSpec) -> Any:
     from megarl.weights.hf_model import give_memory, skeleton
 
     AttentionInterface.register("megarl", cached_attention)
-    dtype, options = getattr(torch, spec.dtype), {} if spec.architecture.listed else {"attn_implementation": "megarl"}
+    dtype = getattr(torch, spec.dtype)
+    options = {"attn_implementation": "megarl"} if spec.architecture.layers_are_exact else {}
     model = skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options).requires_grad_(False)
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
     if spec.device == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":

@@ -58,11 +58,8 @@ _RESERVED = {
 def check(spec: EngineSpec) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise InputError("rollout.engine=vllm, but vLLM is not installed; run `make install ENGINE=vllm`")
-    model = spec.architecture
-    if model.latent or any(".kv_b_proj." in own.name for own in model.listed):
-        raise InputError("latent attention is not offered with rollout.engine=vllm; use sglang or transformers")
-    if model.family == "mixtral" and model.heads * model.head_dim != model.hidden:
-        raise InputError("vLLM's Mixtral needs heads that fill its width; use rollout.engine=transformers")
+    if refusal := spec.architecture.engine_refusal("vllm"):
+        raise InputError(refusal)
     check_reserved("rollout.engine_args", spec.args, _RESERVED)
     if spec.args:  # the import takes seconds
         prepare_environment(spec.device)

@@ -4,7 +4,6 @@ import fnmatch
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from megarl.config.schema import Recipe
 from megarl.config.secrets import hidden_everywhere, masked, may_stand_for
 from megarl.errors import InputError
 from megarl.learners.learner import LearnerSpec
+from megarl.models.architecture import layer_prefix
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest
 from megarl.trajectory import Ints
 from megarl.weights.files.folder import MergedAdapter, ModelFolder
@@ -43,7 +43,7 @@ def describe_experiment(
 ) -> Experiment:
     """`models` begins with the actor."""
     model, tree = models[0].architecture, recipe.model_dump(mode="json")
-    settings = model.norm_eps, model.rope_theta, model.rope_scaling and astuple(model.rope_scaling)
+    settings = model.settings_to_digest()
     digests = {
         **{spec.role.model_key: _digest(_model_sample(spec.model)) for spec in models if spec.role.trained},
         "the model's settings": _digest([json.dumps([settings, sorted(models[0].model.stop_tokens())]).encode()]),
@@ -159,16 +159,17 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
         return
     model, load = folder.architecture, loader(folder)
     yield json.dumps(sorted(model.tensors().items())).encode()
-    if model.listed and folder.files:  # their loader would read all of the model
+    if model.converted_by_transformers and folder.files:  # transformers' loader would read all of the model
         for name in sorted(folder.files)[-16:]:
             with safe_open(folder.files[name], framework="pt") as stored:
                 rows = stored.get_slice(name)[:8] if stored.get_slice(name).get_shape() else torch.empty(0)
                 yield rows.float().numpy().tobytes()
         return
-    last = f"model.layers.{model.layers - 1}."
-    for name in (
-        sorted(model.tensors())[-16:] if model.listed else sorted(n for n in model.tensors() if n.startswith(last))
-    ):
+    if model.converted_by_transformers:
+        names = sorted(model.tensors())[-16:]
+    else:
+        names = sorted(name for name in model.tensors() if name.startswith(layer_prefix(len(model.layers) - 1)))
+    for name in names:
         rows = torch.empty(min(8, model.tensors()[name][0]), *model.tensors()[name][1:]).bfloat16()
         load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
         yield rows.view(torch.uint8).numpy().tobytes()

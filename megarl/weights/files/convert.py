@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from megarl.errors import InputError, RunError
+from megarl.models.layout import Box, Layout, extent, row_blocks, slices, volume
 from megarl.weights.files.durable import flush, flush_folder
 from megarl.weights.files.folder import ModelFolder, open_folder
 from megarl.weights.files.hugging_face import FILE_BYTES, SafetensorsFiles, copy_settings
 from megarl.weights.files.loading import Loader, loader
 from megarl.weights.files.megatron import CHUNK_BYTES, Region, write_chunks, write_index
-from megarl.weights.files.megatron_index import place, stored_layout
-from megarl.weights.layout import Box, Layout, extent, row_blocks, slices, volume
+from megarl.weights.files.megatron_index import written_format
 from megarl.weights.layouts.cuts import whole_layout
 
 R = TypeVar("R")
@@ -35,7 +35,7 @@ class Meter(Protocol):
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Slab:
     """Some rows of one parameter."""
 
     parameter: str
@@ -54,30 +54,31 @@ class _Reader:
     def __init__(self, load: Loader) -> None:
         self._load, self._buffer = load, bytearray()
 
-    def read(self, block: _Block) -> Tensor:
-        if len(self._buffer) < block.size_bytes:
-            self._buffer = bytearray(block.size_bytes)
-        rows = torch.frombuffer(self._buffer, dtype=block.dtype, count=volume(block.box)).view(extent(block.box))
-        self._load(block.layout, {block.parameter: rows})
+    def read(self, slab: _Slab) -> Tensor:
+        if len(self._buffer) < slab.size_bytes:
+            self._buffer = bytearray(slab.size_bytes)
+        rows = torch.frombuffer(self._buffer, dtype=slab.dtype, count=volume(slab.box)).view(extent(slab.box))
+        self._load(slab.layout, {slab.parameter: rows})
         return rows
 
 
 def to_megatron(source: ModelFolder, output: Path, meter: Meter, verify: bool = False) -> None:
     model, load = source.architecture, loader(source)
+    stored = written_format(model)
     _check_types(source)
 
-    def regions(blocks: Iterable[_Block]) -> Iterator[Region]:
+    def regions(slabs: Iterable[_Slab]) -> Iterator[Region]:
         reader = _Reader(load)
-        for block in blocks:
-            key, box = place(model, block.parameter, block.box)
-            yield Region(key, box, reader.read(block).view(extent(box)))
+        for slab in slabs:
+            key, box = stored.place(slab.parameter, slab.box)
+            yield Region(key, box, reader.read(slab).view(extent(box)))
 
     with _new_folder(output) as folder:
         files = _in_threads(
             "converting",
-            _blocks(stored_layout(model), source),
+            _slabs(stored.layout, source),
             meter,
-            lambda number, blocks: write_chunks(folder / f"__0_{number}.distcp", regions(blocks)),
+            lambda number, slabs: write_chunks(folder / f"__0_{number}.distcp", regions(slabs)),
         )
         write_index(folder, model, [chunk for chunks in files for chunk in chunks])
         copy_settings(source, folder)
@@ -90,16 +91,16 @@ def to_hugging_face(
 ) -> None:
     model, load = source.architecture, loader(source)
 
-    def write(_: int, blocks: Iterable[_Block]) -> None:
+    def write(_: int, slabs: Iterable[_Slab]) -> None:
         reader = _Reader(load)
-        for block in blocks:
-            rows = reader.read(block)
-            for piece in block.layout.pieces:
+        for slab in slabs:
+            rows = reader.read(slab)
+            for piece in slab.layout.pieces:
                 files.write(piece.tensor, piece.box[0][0], rows[slices(piece.locate(piece.box))])
 
     with _new_folder(output) as folder:
         files = SafetensorsFiles(folder, model, source.dtypes, file_bytes)
-        _in_threads("converting", _blocks(stored_layout(model), source), meter, write)
+        _in_threads("converting", _slabs(written_format(model).layout, source), meter, write)
         copy_settings(source, folder)
         if verify:
             compare(source, open_folder(str(folder), model), meter)
@@ -109,20 +110,21 @@ def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
     """Bit for bit, by Hugging Face tensor, which is not how the conversion went through them."""
     loaders = loader(source), loader(copy)
 
-    def check(_: int, blocks: Iterable[_Block]) -> None:
+    def check(_: int, slabs: Iterable[_Slab]) -> None:
         readers = [_Reader(load) for load in loaders]
-        for block in blocks:
-            ours, theirs = (reader.read(block).view(torch.uint8) for reader in readers)
-            if source.dtypes[block.parameter] != copy.dtypes[block.parameter] or not torch.equal(ours, theirs):
-                raise RunError(f"verification failed: {block.parameter} differs from {source.path}'s")
+        for slab in slabs:
+            ours, theirs = (reader.read(slab).view(torch.uint8) for reader in readers)
+            if source.dtypes[slab.parameter] != copy.dtypes[slab.parameter] or not torch.equal(ours, theirs):
+                raise RunError(f"verification failed: {slab.parameter} differs from {source.path}'s")
 
-    _in_threads("verifying", _blocks(whole_layout(source.architecture), source), meter, check)
+    _in_threads("verifying", _slabs(whole_layout(source.architecture), source), meter, check)
 
 
 def _check_types(source: ModelFolder) -> None:
     first: dict[str, str] = {}
-    for piece in stored_layout(source.architecture).pieces:
-        other = first.setdefault(place(source.architecture, piece.parameter, ())[0], piece.tensor)
+    stored = written_format(source.architecture)
+    for piece in stored.layout.pieces:
+        other = first.setdefault(stored.key(piece.parameter), piece.tensor)
         if source.dtypes[other] != source.dtypes[piece.tensor]:
             raise InputError(
                 f"{source.path} stores {other} as {source.dtypes[other]} and {piece.tensor} as "
@@ -130,25 +132,25 @@ def _check_types(source: ModelFolder) -> None:
             )
 
 
-def _blocks(layout: Layout, source: ModelFolder) -> list[_Block]:
-    blocks = []
+def _slabs(layout: Layout, source: ModelFolder) -> list[_Slab]:
+    slabs = []
     for parameter, own in layout.by_parameter().items():
         dtype = getattr(torch, source.dtypes[own.pieces[0].tensor])
         for box in row_blocks(tuple((0, size) for size in layout.shapes[parameter]), CHUNK_BYTES // dtype.itemsize):
-            blocks.append(_Block(parameter, box, own.cropped(parameter, box), dtype))
-    return blocks
+            slabs.append(_Slab(parameter, box, own.cropped(parameter, box), dtype))
+    return slabs
 
 
-def _in_threads(phase: str, blocks: list[_Block], meter: Meter, work: Callable[[int, Iterable[_Block]], R]) -> list[R]:
-    """Each thread gets its number and its share. A failure or an interrupt ends them all after their current block."""
-    meter.begin(phase, sum(block.size_bytes for block in blocks))
+def _in_threads(phase: str, slabs: list[_Slab], meter: Meter, work: Callable[[int, Iterable[_Slab]], R]) -> list[R]:
+    """Each thread gets its number and its share. A failure or an interrupt ends them all after their current slab."""
+    meter.begin(phase, sum(slab.size_bytes for slab in slabs))
     ended = threading.Event()
 
-    def share(number: int) -> Iterator[_Block]:
-        for block in blocks[number::_THREADS]:
+    def share(number: int) -> Iterator[_Slab]:
+        for slab in slabs[number::_THREADS]:
             if not ended.is_set():
-                yield block
-                meter.advance(block.size_bytes)
+                yield slab
+                meter.advance(slab.size_bytes)
 
     def run(number: int) -> R:
         try:

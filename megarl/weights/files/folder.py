@@ -9,11 +9,13 @@ from typing import Any
 
 from megarl.config.limits import MAX_INDEX_BYTES, MAX_SETTINGS_BYTES, check_size
 from megarl.errors import InputError, located
-from megarl.models.architecture import EMBEDDING, HEAD, Architecture, Shape
-from megarl.models.families import UnmappedError, fp8_block, read_architecture
+from megarl.models.architecture import EMBEDDING, HEAD, Architecture
+from megarl.models.families import read_architecture
+from megarl.models.families.settings import NotOnMegatronError, fp8_block
+from megarl.models.layout import Shape
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 from megarl.weights.files.hub import download
-from megarl.weights.files.megatron_index import METADATA, place, read_index, stored_layout, stored_shapes
+from megarl.weights.files.megatron_index import METADATA, read_index, written_format
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE, Change, PeftAdapter
 
 INDEX = "model.safetensors.index.json"
@@ -121,7 +123,7 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
             return _read_architecture(path, key, backend, {})
         with located(f"its base, {adapter.base}"):
             base = _read_architecture(path, key, backend, {})
-        changes = adapter.config_changes(base, *_table_names(path, base))
+        changes = adapter.config_changes(base, *base.table_names())
         merged = _read_architecture(path, key, backend, changes) if changes else base
         if adapter.classifier and key == "model.path":
             raise InputError("the adapter is a sequence classifier's, where a causal model's is needed")
@@ -152,11 +154,13 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     if adapter is None:
         return _open_weights(path, architecture)
     with located(f"{key}={model}"):
-        base = _open_weights(path, _read_architecture(path, key, "fsdp" if architecture.listed else None, {}))
-        changes = adapter.changes(base.architecture, architecture, *_table_names(path, base.architecture))
+        backend = None if architecture.layers_are_exact else "fsdp"
+        base = _open_weights(path, _read_architecture(path, key, backend, {}))
+        changes = adapter.changes(base.architecture, architecture, *base.architecture.table_names())
     dtypes = {name: dtype for name, dtype in base.dtypes.items() if name in architecture.tensors()}
-    for name, change in changes.items() if dtypes else ():
-        dtypes.setdefault(name, DTYPES[change.whole.code] if change.whole else base.dtypes[change.source])
+    if dtypes:  # a generic model's folder lists none
+        for name, change in changes.items():
+            dtypes.setdefault(name, DTYPES[change.whole.code] if change.whole else base.dtypes[change.source])
     return replace(base, architecture=architecture, dtypes=dtypes, adapter=MergedAdapter(adapter.path, base, changes))
 
 
@@ -227,14 +231,14 @@ def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[
     config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
     _check_counts(config)
     try:
-        architecture = read_architecture(config, classifier_allowed)
-    except UnmappedError as error:
+        architecture: Architecture = read_architecture(config, classifier_allowed)
+    except NotOnMegatronError as error:
         if backend != "fsdp":
             role = "critic" if key == "critic.path" else "actor"
-            raise UnmappedError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
-        from megarl.weights.hf_model import list_tensors  # which imports torch
+            raise NotOnMegatronError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
+        from megarl.weights.hf_model import read_generic_model  # which imports torch
 
-        architecture = list_tensors(path, classifier_allowed, changes)
+        architecture = read_generic_model(path, classifier_allowed, changes)
     return replace(architecture, config_changes=tuple(changes.items()))
 
 
@@ -253,15 +257,6 @@ def _check_counts(config: dict[str, Any]) -> None:
             )
 
 
-def _table_names(path: Path, architecture: Architecture) -> tuple[str, str]:
-    """The names of the embedding and of the vocabulary head."""
-    if not architecture.listed:
-        return EMBEDDING, HEAD
-    from megarl.weights.hf_model import table_names
-
-    return table_names(path)
-
-
 def _open_weights(path: Path, architecture: Architecture) -> ModelFolder:
     if (path / ADAPTER_CONFIG).is_file() and not _has_safetensors(path):
         raise InputError(f"{path} holds a LoRA adapter alone, and no {ADAPTER_FILE}; use a run's hf/")
@@ -273,7 +268,7 @@ def _open_weights(path: Path, architecture: Architecture) -> ModelFolder:
     files = {name: tensor.file for name, tensor in stored.items()}
     stored = {name: tensor for name, tensor in stored.items() if name not in left_out}
     folder = ModelFolder(path, architecture, {}, files, has_prediction_layers=bool(left_out))
-    if architecture.listed:  # only transformers knows how these are stored
+    if architecture.converted_by_transformers:
         from megarl.weights.hf_model import check_stored_names
 
         unread, tied_pairs = check_stored_names(path, architecture, stored.keys())
@@ -312,18 +307,19 @@ def _safetensors_types(
 def _prediction_tensors(config: dict[str, Any], architecture: Architecture, names: Iterable[str]) -> set[str]:
     """DeepSeek stores them as further layers."""
     count = config.get(PREDICTION_LAYERS)
-    layers = range(architecture.layers, architecture.layers + (count if isinstance(count, int) else 0))
+    first = len(architecture.layers)
+    layers = range(first, first + (count if isinstance(count, int) else 0))
     return {name for layer in layers[:8] for name in names if name.startswith(f"model.layers.{layer}.")}
 
 
 def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
-    index, expected = read_index(path), stored_shapes(architecture)
+    index, stored = read_index(path), written_format(architecture)
+    expected = stored.shapes()
     shapes = {key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_"))}
     for key in shapes.keys() & expected.keys() & set(_PADDED):
         shapes[key] = (min(shapes[key][0], expected[key][0]), *shapes[key][1:])
     _check_tensors(path, shapes, expected)
-    pieces = stored_layout(architecture).pieces
-    return {piece.tensor: index[place(architecture, piece.parameter, ())[0]].dtype for piece in pieces}
+    return {piece.tensor: index[stored.key(piece.parameter)].dtype for piece in stored.layout.pieces}
 
 
 def _check_tensors(path: Path, shapes: dict[str, Shape], expected: dict[str, Shape]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from megarl.errors import InputError
-from megarl.models.architecture import Shape
+from megarl.models.layout import Shape
 
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _READ_BYTES = 16 << 20

@@ -4,13 +4,13 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from megarl.models.architecture import Architecture
+from megarl.models.architecture import Architecture, TensorSet
 from megarl.models.families import FAMILIES
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.folder import (
@@ -34,7 +34,8 @@ class SafetensorsFiles:
         self._folder, self._shapes, self._dtypes = folder, model.tensors(), dtypes
         self._sizes = {name: math.prod(shape) * _itemsize(dtypes[name]) for name, shape in self._shapes.items()}
         self._starts: dict[str, tuple[str, int]] = {}
-        write_file_index(folder, files := plan_files(model, self._sizes, file_bytes), sum(self._sizes.values()))
+        files = plan_files(model, self._sizes, file_bytes)
+        write_file_index(folder, files, sum(self._sizes.values()))
         for file, names in files.items():
             self._write_header(file, names)
 
@@ -42,7 +43,8 @@ class SafetensorsFiles:
         codes = {dtype: code for code, dtype in DTYPES.items()}
         entries, spans, used = {}, {}, 0
         for name in sorted(names, key=lambda name: -_itemsize(self._dtypes[name])):  # which keeps each aligned
-            spans[name] = used, (used := used + self._sizes[name])
+            spans[name] = used, used + self._sizes[name]
+            used += self._sizes[name]
             entries[name] = {
                 "dtype": codes[self._dtypes[name]],
                 "shape": self._shapes[name],
@@ -61,6 +63,28 @@ class SafetensorsFiles:
             stream.write(rows.contiguous().view(torch.uint8).numpy().data)
 
 
+def storing(folder: Path, model: Architecture) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+    """Return a function that turns canonical tensors, as they leave a sync bucket, into those of the model's files.
+
+    It must be given whole conversion groups. `folder` has the model's `config.json`.
+    """
+    shapes, constant_dtypes = model.full_shapes(), model.constant_dtypes()
+
+    def restored(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        found = {}
+        for name, words in tensors.items():
+            dtype = getattr(torch, constant_dtypes[name]) if name in constant_dtypes else words.dtype
+            found[name] = words.view(dtype).view(shapes[name])
+        return found
+
+    if not model.converted_by_transformers:
+        return restored
+    from megarl.weights.hf_model import stored_form  # importing transformers takes seconds
+
+    convert = stored_form(folder, dict(model.config_changes))
+    return lambda tensors: convert(restored(tensors))
+
+
 def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
     """The tokenizer and the generation settings, and the config for weights of this type and with this head."""
     source = model.path
@@ -72,9 +96,8 @@ def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, sc
     config |= {PREDICTION_LAYERS: 0} if model.has_prediction_layers else {}
     config |= dict(model.architecture.config_changes)
     if scalar_head or (model.adapter and model.architecture.scalar_head):
-        causal = (original.get("architectures") or [""])[0] or getattr(
-            FAMILIES.get(config["model_type"]), "model_class", ""
-        )
+        family = FAMILIES.get(config["model_type"])
+        causal = (original.get("architectures") or [""])[0] or (family.model_class if family else "")
         classifier = re.sub(
             "(ForCausalLM|LMHeadModel)?$",
             "ForSequenceClassification",
@@ -88,7 +111,7 @@ def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, sc
         write_json(folder / "config.json", config)
 
 
-def plan_files(model: Architecture, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
+def plan_files(model: TensorSet, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
     """Tensor names by file name, from their sizes in bytes."""
     files = in_batches(model, file_bytes, sizes)
     if len(files) == 1:

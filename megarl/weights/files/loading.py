@@ -9,11 +9,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, HEAD, SCORE
+from megarl.models.layout import Box, Layout, extent, slices
 from megarl.weights.files.folder import SCALES, ModelFolder, untied_error
 from megarl.weights.files.megatron import ChunkReader, Regions
+from megarl.weights.files.megatron_index import written_format
 from megarl.weights.files.merging import Read, merged_part
-from megarl.weights.layout import Box, Layout, extent, slices
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.sync.buckets import as_matrix
 
@@ -31,7 +33,9 @@ def loader(folder: ModelFolder) -> Loader:
 def _opener(folder: ModelFolder) -> _Opener:
     if folder.megatron:
         return functools.partial(_open_chunks, folder, ChunkReader(folder.path))
-    return functools.partial(_open_pretrained if folder.architecture.listed else _open_safetensors, folder)
+    return functools.partial(
+        _open_pretrained if folder.architecture.converted_by_transformers else _open_safetensors, folder
+    )
 
 
 def _load_pieces(folder: ModelFolder, opener: _Opener, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
@@ -46,7 +50,7 @@ def _load_pieces(folder: ModelFolder, opener: _Opener, layout: Layout, parameter
 
 
 def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
-    regions = Regions(layout, folder.architecture)
+    regions = Regions(layout, written_format(folder.architecture))
     reader.fill(region for name, parameter in parameters.items() for region in regions.of(name, parameter))
 
 
@@ -62,9 +66,18 @@ def _open_chunks(folder: ModelFolder, reader: ChunkReader) -> Iterator[Read]:
 
 @contextlib.contextmanager
 def _open_pretrained(folder: ModelFolder) -> Iterator[Read]:
-    from megarl.weights.hf_model import pretrained_tensors
+    from megarl.weights.hf_model import load_pretrained  # importing transformers takes seconds
 
-    tensors = pretrained_tensors(folder)
+    model = folder.architecture
+    tensors, distinct_parameters, unread = load_pretrained(folder.path, folder.stored_dtype)
+    if model.tied and distinct_parameters - model.tensors().keys():
+        raise untied_error(folder.path)
+    if model.scalar_head and SCORE in folder.files:
+        with safe_open(folder.files[SCORE], framework="pt") as stored:
+            tensors[SCORE] = stored.get_tensor(SCORE)
+    for name, shape in model.full_shapes().items():
+        if name in unread or name not in tensors or tensors[name].shape != shape:
+            raise InputError(f"{folder.path} lacks the tensor {name} of shape {shape}, which its config.json implies")
     yield lambda name, box: as_matrix(tensors[name])[slices(box)]
 
 

@@ -21,16 +21,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.errors import DamagedError, RunError
-from megarl.models.architecture import Architecture
-from megarl.weights.files.megatron_index import METADATA, Chunk, place, read_index, stored_layout, stored_shapes
-from megarl.weights.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
+from megarl.models.architecture import TensorSet
+from megarl.models.layout import Box, Layout, extent, intersect, overlaps, row_blocks, shifted, slices, volume
+from megarl.weights.files.megatron_index import METADATA, Chunk, StoredFormat, read_index, written_format
 
 CHUNK_BYTES = 16 << 20
-# Megatron's `load` fails unless each linear layer, and each of these, has an `_extra_state`. It is empty without FP8.
-_STATEFUL = (
-    *(f"self_attention.{name}" for name in ("core_attention", "q_layernorm", "k_layernorm", "kv_layernorm")),
-    *("input_layernorm", "pre_mlp_layernorm"),
-)
 
 
 class Region(NamedTuple):
@@ -44,15 +39,15 @@ class Region(NamedTuple):
 class Regions:
     """Finds where a holder's parameters are stored."""
 
-    def __init__(self, layout: Layout, stored: Architecture) -> None:
-        self._model, self._overlaps = stored, overlaps(layout, stored_layout(stored))
+    def __init__(self, layout: Layout, stored: StoredFormat) -> None:
+        self._stored, self._overlaps = stored, overlaps(layout, stored.layout)
 
     def of(self, parameter: str, view: Tensor, held: Box | None = None, prefix: str = "") -> Iterator[Region]:
         """`view` is the box `held` of the parameter, or all of it. Padding is left out."""
         held = held or tuple((0, size) for size in view.shape)
         for overlap in self._overlaps.get(parameter, ()):
             if part := intersect(overlap.box, held):
-                key, box = place(self._model, overlap.other, shifted(part, overlap.box, overlap.other_box))
+                key, box = self._stored.place(overlap.other, shifted(part, overlap.box, overlap.other_box))
                 yield Region(prefix + key, box, view.detach()[slices(part, held)].view(extent(box)))
 
 
@@ -82,7 +77,7 @@ def on_host(view: Tensor, copy: bool = False) -> Tensor:
     return view.to("cpu", copy=copy or not alone, memory_format=torch.contiguous_format)
 
 
-def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> None:
+def write_index(folder: Path, model: TensorSet, chunks: Iterable[Chunk]) -> None:
     """Make the folder a checkpoint. The chunks must fill each of their tensors."""
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -95,7 +90,7 @@ def write_index(folder: Path, model: Architecture, chunks: Iterable[Chunk]) -> N
         for chunk, box in zip(own, boxes, strict=True):
             spans[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
     empty = _archived([None])
-    for key in () if model.listed else _extra_state_keys(model):
+    for key in written_format(model).extra_state_keys():
         entries[key] = dcp.BytesStorageMetadata()
         spans[dcp.MetadataIndex(key)] = _StorageInfo("extra_state.distcp", 0, len(empty))
     (folder / "extra_state.distcp").write_bytes(empty)
@@ -209,8 +204,8 @@ def _archived(content: object) -> bytes:
     return stream.getvalue()
 
 
-def _by_key(model: Architecture, chunks: Iterable[Chunk]) -> Mapping[str, tuple[torch.Size, list[Chunk]]]:
-    shapes, found = stored_shapes(model), defaultdict(list)
+def _by_key(model: TensorSet, chunks: Iterable[Chunk]) -> Mapping[str, tuple[torch.Size, list[Chunk]]]:
+    shapes, found = written_format(model).shapes(), defaultdict(list)
     for chunk in chunks:
         found[chunk.key].append(chunk)
     tensors = {}
@@ -220,13 +215,3 @@ def _by_key(model: Architecture, chunks: Iterable[Chunk]) -> Mapping[str, tuple[
             raise ValueError(f"{written} of the {shape.numel()} elements of {key} were written")
         tensors[key] = shape, found[key]
     return tensors
-
-
-def _extra_state_keys(model: Architecture) -> Iterator[str]:
-    modules = [name.rpartition(".")[0] for name in stored_layout(model).shapes if ".linear_" in name]
-    modules += [f"decoder.layers.{layer}.{module}" for layer in range(model.layers) for module in _STATEFUL]
-    placed = [place(model, f"{module}._extra_state", ()) for module in ["decoder.final_layernorm", *modules]]
-    last = dict(placed)
-    for key, box in dict.fromkeys(placed):
-        offsets, counts = (".".join(str(own[end]) for own in at or [(0, 1)]) for end, at in enumerate((box, last[key])))
-        yield f"{key}/shard_{offsets}_{counts}"

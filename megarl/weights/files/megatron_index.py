@@ -2,7 +2,8 @@
 
 A key holds one parameter of the uncut Megatron model, with the layers stacked along a first axis and the experts along
 the next. Where dense layers come before those with experts, each layer has keys of its own. Chunks lie in `.distcp`
-files, and `.metadata` is their index. Tensors outside the weight map, and adapters, keep their own names as keys.
+files, and `.metadata` is their index. A generic Hugging Face model's tensors, and an adapter's, keep their own names
+as keys.
 """
 
 import functools
@@ -17,14 +18,20 @@ from typing import Any, NamedTuple
 from megarl.config.limits import MAX_METADATA_BYTES, check_size
 from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
-from megarl.models.architecture import Architecture, Shape
-from megarl.weights.layout import Box, Layout
+from megarl.models.architecture import NativeModel, TensorSet
+from megarl.models.blocks.experts import MEGATRON_EXPERT
+from megarl.models.layout import Box, Layout, Shape
 from megarl.weights.layouts.cuts import whole_layout
-from megarl.weights.layouts.megatron import EXPERT, Coordinates, megatron_layout
+from megarl.weights.layouts.megatron import Coordinates, megatron_layout
 
 METADATA = ".metadata"
 OPTIMIZER = "optimizer.state."  # then `param.`, `exp_avg.` or `exp_avg_sq.`, then the parameter's key
-_LAYER = re.compile(rf"decoder\.layers\.(\d+)\.(?:{re.escape(EXPERT)}(\d+)\.)?(.*)")
+_LAYER = re.compile(rf"decoder\.layers\.(\d+)\.(?:{re.escape(MEGATRON_EXPERT)}(\d+)\.)?(.*)")
+# Megatron's `load` fails unless each linear layer, and each of these, has an `_extra_state`. It is empty without FP8.
+_STATEFUL = (
+    *(f"self_attention.{name}" for name in ("core_attention", "q_layernorm", "k_layernorm", "kv_layernorm")),
+    *("input_layernorm", "pre_mlp_layernorm"),
+)
 
 
 class Chunk(NamedTuple):
@@ -45,27 +52,70 @@ class IndexedTensor:
     chunks: list[Chunk]
 
 
-@functools.cache
-def stored_layout(model: Architecture) -> Layout:
-    return whole_layout(model) if model.listed else megatron_layout(model, ParallelConfig(), Coordinates())
+class StoredFormat:
+    """Where a checkpoint keeps each tensor, whatever layout the ranks had that wrote it.
 
+    In this base format, each canonical tensor is stored whole, with its name as the key.
+    """
 
-def place(model: Architecture, parameter: str, box: Box) -> tuple[str, Box]:
-    """The key and box at which a box of one of `stored_layout`'s parameters is stored."""
-    if model.listed or not (match := _LAYER.fullmatch(parameter)):
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def place(self, parameter: str, box: Box) -> tuple[str, Box]:
+        """Return the key and the box at which a box of one of `layout`'s parameters is stored."""
         return parameter, box
-    layer, expert, name = match.groups()
-    stacked = not (model.experts and model.experts.dense_layers)
-    key = f"decoder.layers.{'' if stacked else f'{layer}.'}{'mlp.experts.experts.' if expert else ''}{name}"
-    return key, (*((int(index), int(index) + 1) for index in (stacked and layer, expert) if index), *box)
+
+    def key(self, parameter: str) -> str:
+        return self.place(parameter, ())[0]
+
+    def shapes(self) -> dict[str, Shape]:
+        """Return the shape of the tensor under each key."""
+        shapes = {}
+        for parameter, shape in self.layout.shapes.items():
+            key, box = self.place(parameter, tuple((0, size) for size in shape))
+            shapes[key] = tuple(stop for _, stop in box)  # the last layer and expert of a stack give its full size
+        return shapes
+
+    def extra_state_keys(self) -> Iterator[str]:
+        """Yield the keys of the empty `_extra_state` entries that Megatron's own `load` asks for."""
+        yield from ()
 
 
-def stored_shapes(model: Architecture) -> dict[str, Shape]:
-    shapes = {}
-    for parameter, shape in stored_layout(model).shapes.items():
-        key, box = place(model, parameter, tuple((0, size) for size in shape))
-        shapes[key] = tuple(stop for _, stop in box)  # the last layer's and expert's stands
-    return shapes
+class MegatronFormat(StoredFormat):
+    """The keys that Megatron itself uses: the uncut model's parameters, with layers and experts stacked."""
+
+    def __init__(self, model: NativeModel) -> None:
+        super().__init__(megatron_layout(model, ParallelConfig(), Coordinates()))
+        self._layer_count = len(model.layers)
+        first, *others = (layer.tensors() for layer in model.layer_counts)
+        self._stacks_layers = all(tensors == first for tensors in others)
+
+    def place(self, parameter: str, box: Box) -> tuple[str, Box]:
+        match = _LAYER.fullmatch(parameter)
+        if match is None:
+            return parameter, box
+        layer, expert, name = match.groups()
+        if expert:
+            name, box = f"mlp.experts.experts.{name}", ((int(expert), int(expert) + 1), *box)
+        if self._stacks_layers:
+            return f"decoder.layers.{name}", ((int(layer), int(layer) + 1), *box)
+        return f"decoder.layers.{layer}.{name}", box
+
+    def extra_state_keys(self) -> Iterator[str]:
+        modules = [name.rpartition(".")[0] for name in self.layout.shapes if ".linear_" in name]
+        modules += [f"decoder.layers.{layer}.{module}" for layer in range(self._layer_count) for module in _STATEFUL]
+        placed = [self.place(f"{module}._extra_state", ()) for module in ["decoder.final_layernorm", *modules]]
+        last = dict(placed)
+        for key, box in dict.fromkeys(placed):
+            offsets = ".".join(str(start) for start, _ in box) or "0"
+            counts = ".".join(str(stop) for _, stop in last[key]) or "1"
+            yield f"{key}/shard_{offsets}_{counts}"
+
+
+@functools.cache
+def written_format(saved: TensorSet) -> StoredFormat:
+    """Return the format in which megarl writes these tensors, on either back end."""
+    return MegatronFormat(saved) if isinstance(saved, NativeModel) else StoredFormat(whole_layout(saved))
 
 
 def read_index(folder: Path) -> dict[str, IndexedTensor]:

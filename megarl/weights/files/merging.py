@@ -5,10 +5,9 @@ from collections.abc import Callable
 from safetensors import safe_open
 from torch import Tensor
 
-from megarl.models.architecture import Shape
+from megarl.models.layout import Box, Shape, slices
 from megarl.weights.files.headers import StoredTensor
 from megarl.weights.files.peft_adapter import Change
-from megarl.weights.layout import Box, slices
 from megarl.weights.sync.buckets import as_matrix
 
 Read = Callable[[str, Box], Tensor]  # a part of a canonical tensor

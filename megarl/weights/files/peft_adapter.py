@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megarl.errors import InputError
-from megarl.models.architecture import Architecture, Shape
+from megarl.models.architecture import Architecture
+from megarl.models.layout import Shape
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -110,7 +111,7 @@ class PeftAdapter:
             changes |= self._tied_pair(merged, embedding, head)
             if head not in merged.tensors():
                 del changes[head]
-        shapes, base_shapes = _shapes(merged), _shapes(base)
+        shapes, base_shapes = merged.full_shapes(), base.full_shapes()
         if unknown := changes.keys() - shapes.keys():
             raise InputError(f"the adapter changes {min(unknown)}, for which its base has no place; {MERGE_IT}")
         for name, shape in shapes.items():
@@ -118,7 +119,7 @@ class PeftAdapter:
             if (change.whole.shape if change.whole else base_shapes.get(change.source)) != shape:
                 stored = f"as {change.whole.shape}" if change.whole else "nowhere"
                 raise InputError(f"the merged model needs {name} of shape {shape}, and the adapter stores it {stored}")
-        transposed = {tensor.name for tensor in merged.listed if tensor.kind == "transposed"} | {embedding}
+        transposed = {name for name, layer in merged.linear_layers().items() if layer.transposed} | {embedding}
         return {name: self._scaled(name, change, shapes[name], name in transposed) for name, change in changes.items()}
 
     def _tied_pair(self, merged: Architecture, embedding: str, head: str) -> dict[str, Change]:
@@ -223,11 +224,6 @@ def _check_equal(first: StoredTensor, second: StoredTensor) -> None:
             f"{ADAPTER_FILE} stores different values for {first.name} and {second.name}, which are one tensor in its "
             "base; check base_model_name_or_path, and that base's tie_word_embeddings"
         )
-
-
-def _shapes(model: Architecture) -> Mapping[str, Shape]:
-    """As transformers holds the tensors."""
-    return {tensor.name: tensor.shape for tensor in model.listed} or model.tensors()
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -9,26 +9,11 @@ import itertools
 from typing import NamedTuple
 
 from megarl.config.parallel import ParallelConfig
-from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, ROUTER_BIAS, SCORE, Architecture, mlp_tensors
-from megarl.weights.layout import Layout, part
-from megarl.weights.layouts.cuts import add_mlp, heads_error, mlp_error, qkv_kinds, qkv_share, round_up
-
-EXPERT = "mlp.experts.local_experts."  # then the expert's number on its rank
-CONSTANT = "mlp.router.expert_bias"
-
-_REPLICATED = {
-    "self_attn.q_norm.weight": "self_attention.q_layernorm.weight",
-    "self_attn.k_norm.weight": "self_attention.k_layernorm.weight",
-    "self_attn.o_proj.bias": "self_attention.linear_proj.bias",
-    "self_attn.q_a_proj.weight": "self_attention.linear_q_down_proj.weight",
-    "self_attn.q_a_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
-    "self_attn.kv_a_proj_with_mqa.weight": "self_attention.linear_kv_down_proj.weight",
-    "self_attn.kv_a_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
-    "mlp.gate.weight": "mlp.router.weight",
-    "block_sparse_moe.gate.weight": "mlp.router.weight",
-    ROUTER_BIAS: CONSTANT,
-}
-_LATENT_BY_HEAD = {"q_proj": "linear_q_proj", "q_b_proj": "linear_q_up_proj", "kv_b_proj": "linear_kv_up_proj"}
+from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, SCORE, Architecture, layer_prefix
+from megarl.models.blocks.experts import MEGATRON_EXPERT, MEGATRON_ROUTER_BIAS
+from megarl.models.blocks.pieces import LayerPieces, MegatronRank, Share
+from megarl.models.layout import Layout, part
+from megarl.weights.layouts.cuts import round_up
 
 
 class Coordinates(NamedTuple):
@@ -58,7 +43,7 @@ def megatron_layouts(model: Architecture, devices: int, parallel: ParallelConfig
 
 def stage_chunks(model: Architecture, parallel: ParallelConfig, stage: int) -> list[range]:
     """The layers of each of a stage's chunks."""
-    edges = [0, *itertools.accumulate(parallel.chunks(model.layers))]
+    edges = [0, *itertools.accumulate(parallel.chunks(len(model.layers)))]
     return [range(start, stop) for start, stop in itertools.pairwise(edges)][stage :: parallel.pp]
 
 
@@ -80,54 +65,22 @@ def megatron_layout(model: Architecture, parallel: ParallelConfig, at: Coordinat
 
 
 def add_layer(
-    layout: Layout, model: Architecture, parallel: ParallelConfig, at: Coordinates, layer: int, ours: str
+    layout: Layout, model: Architecture, parallel: ParallelConfig, at: Coordinates, number: int, prefix: str
 ) -> None:
-    theirs, experts, cut = f"model.layers.{layer}.", model.experts_in(layer), (at.tp, parallel.tp)
-
-    def mlp(module: str, tensors: tuple[str, ...], rank: int = 0, tp: int = 1) -> None:
-        fused, down = (f"{ours}{module}.linear_fc{i}.weight" for i in (1, 2))
-        add_mlp(layout, fused, down, [theirs + name for name in tensors], rank, tp)
-
-    for kind in qkv_kinds(model):
-        # Rows run q..q k v for one KV head, then the next, and are cut evenly with no regard for heads.
-        stack = [rows for i in range(model.kv_heads) for rows in qkv_share(model, theirs, kind, i, model.kv_heads)]
-        layout.add_rows(f"{ours}self_attention.linear_qkv.{kind}", stack, part(_qkv_rows(model), *cut))
-    for name, own in _LATENT_BY_HEAD.items() if model.latent else ():
-        if (tensor := f"{theirs}self_attn.{name}.weight") in layout.tensors:
-            layout.add_share(f"{ours}self_attention.{own}.weight", tensor, *cut)
-    layout.add_columns(f"{ours}self_attention.linear_proj.weight", f"{theirs}self_attn.o_proj.weight", *cut)
-    if experts is None:
-        mlp("mlp", mlp_tensors("mlp"), *cut)
-    else:
-        for local, expert in enumerate(range(*part(experts.count, at.ep, parallel.ep))):
-            mlp(f"{EXPERT}{local}", experts.tensors(expert))
-        if experts.shared_width:
-            mlp("mlp.shared_experts", mlp_tensors("mlp.shared_experts"), *cut)
-    # A norm is folded into the linear layer after it, where there is only one.
-    first_norm = "input_layernorm.weight" if model.latent else "self_attention.linear_qkv.layer_norm_weight"
-    second_norm = "pre_mlp_layernorm.weight" if experts else "mlp.linear_fc1.layer_norm_weight"
-    norms = {"input_layernorm.weight": first_norm, "post_attention_layernorm.weight": second_norm}
-    for name, own in (norms | _REPLICATED).items():
-        if theirs + name in layout.tensors:
-            layout.add_whole(ours + own, theirs + name)
+    """Add the rank's parameters of the model's layer `number`, with names that begin with `prefix`."""
+    pieces = LayerPieces(layout, layer_prefix(number), prefix)
+    rank = MegatronRank(tp=Share(at.tp, parallel.tp), ep=Share(at.ep, parallel.ep))
+    for block in model.layers[number]:
+        block.add_megatron_pieces(pieces, rank)
 
 
 def megatron_copies(model: Architecture, parallel: ParallelConfig, at: Coordinates) -> set[str]:
-    """The rank's parameters that another rank saves. The others are divided as their optimizer state is."""
-    ours, first = (megatron_layout(model, parallel, own).by_parameter() for own in (at, at._replace(tp=0)))
-    copies = {name for name in ours if at.tp and EXPERT not in name and ours[name].pieces == first[name].pieces}
-    copies |= {name for name in ours if name.endswith(CONSTANT) and (at.cp or at.dp)}
-    return copies | ({"output_layer.weight"} if model.tied else set())
-
-
-def megatron_tp_error(model: Architecture, tp: int) -> str | None:
-    """What in the model cannot be cut `tp` ways, if anything."""
-    widths = {"rows of queries, keys and values": _qkv_rows(model)}
-    if latent := model.latent:  # Megatron builds these cut, before they are replaced
-        widths = {"latent queries": latent.query_rank or 0, "latent keys": latent.kv_rank + latent.rope_dim}
-    uneven = (f"{width} {name}" for name, width in widths.items() if width % tp)
-    return heads_error(model, tp) or mlp_error(model, tp) or next(uneven, None)
-
-
-def _qkv_rows(model: Architecture) -> int:
-    return (model.heads + 2 * model.kv_heads) * model.head_dim
+    """Return the rank's parameters that another rank saves. The others are divided as their optimizer state is."""
+    ours = megatron_layout(model, parallel, at).by_parameter()
+    first = megatron_layout(model, parallel, at._replace(tp=0)).by_parameter()
+    copies = {"output_layer.weight"} if model.tied else set()
+    if at.tp:
+        copies |= {name for name in ours if MEGATRON_EXPERT not in name and ours[name].pieces == first[name].pieces}
+    if at.cp or at.dp:
+        copies |= {name for name in ours if name.endswith(MEGATRON_ROUTER_BIAS)}
+    return copies

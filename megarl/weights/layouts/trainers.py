@@ -3,11 +3,9 @@
 import functools
 import math
 
-from megarl.config.parallel import EngineParallel
 from megarl.config.schema import LearnerConfig
 from megarl.models.architecture import Architecture
-from megarl.weights.layout import Layout
-from megarl.weights.layouts.engines import transformers_layout
+from megarl.models.layout import Layout
 from megarl.weights.layouts.megatron import megatron_layouts
 
 
@@ -30,8 +28,8 @@ def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
     for name, (whole, length) in _uncut(model).items():
         rows, *others = whole.shapes[name]
         step = -(-length // shards) * (rows // length)
-        own = (0, rows) if name in constants else (min(index * step, rows), min((index + 1) * step, rows))
-        cut = whole.cropped(name, (own, *((0, size) for size in others)))
+        held = (0, rows) if name in constants else (min(index * step, rows), min((index + 1) * step, rows))
+        cut = whole.cropped(name, (held, *((0, size) for size in others)))
         layout.shapes |= cut.shapes
         layout.pieces += cut.pieces
     return layout
@@ -40,7 +38,5 @@ def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
 @functools.lru_cache(4)
 def _uncut(model: Architecture) -> dict[str, tuple[Layout, int]]:
     """Each parameter's layout, and the length of its first axis, which a layout may have joined with the next."""
-    layouts = transformers_layout(model, EngineParallel(), 0).by_parameter()
-    lengths = {own.name: own.shape[0] for own in model.listed if own.shape}
-    lengths |= {name: model.experts.count for name in layouts if model.experts and ".experts." in name}
-    return {name: (own, lengths.get(name, own.shapes[name][0])) for name, own in layouts.items()}
+    layout, first_axes = model.transformers_parameters()
+    return {name: (whole, first_axes.get(name, whole.shapes[name][0])) for name, whole in layout.by_parameter().items()}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megarl.errors import RunError
-from megarl.weights.layout import Box, slices
+from megarl.models.layout import Box, slices
 from megarl.weights.sync.plan import Slot
 
 Read = Callable[[str, Box], Tensor]  # a box of a parameter, which is cast to the type of the bucket

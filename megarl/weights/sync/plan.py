@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.errors import RunError
-from megarl.weights.layout import Box, Layout, Piece, extent, flat_boxes, intersect, shifted, volume
+from megarl.models.layout import Box, Layout, Piece, extent, flat_boxes, intersect, shifted, volume
 
 MAX_PEERS = 8  # that a device sends to, or receives from, in one round
 _LOOKAHEAD = 64  # senders that a device tries in one round

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from megarl.errors import RunError
-from megarl.models.architecture import Architecture, Shape
-from megarl.weights.layout import check_shapes, volume
+from megarl.models.architecture import Architecture
+from megarl.models.layout import Shape, check_shapes, volume
+from megarl.weights.files.hugging_face import storing
 from megarl.weights.sync.buckets import Bucket, BucketHandle, in_words, unpack
 from megarl.weights.sync.plan import Slot
 
@@ -84,17 +85,15 @@ class Receiver:
 
 
 class StagingReceiver:
-    """For a model outside the weight map: each layer is put together, and handed to the model's `load_weights`."""
+    """Receives a sync for an engine whose layout is unknown: it assembles whole tensors, and calls `load_weights`."""
 
     def __init__(self, model: Any, link: ReceiverSpec, folder: Path, architecture: Architecture) -> None:
-        from megarl.weights.hf_model import storing
-
         self._model, self._link, self._inboxes = model, link, [Bucket.open(handle) for handle in link.inboxes]
-        self._as_stored, self._blocks = storing(folder, architecture), architecture.blocks()
+        self._as_stored, self._groups = storing(folder, architecture), architecture.conversion_groups()
         self.begin(-1)
 
     def begin(self, version: int) -> None:
-        self._version, self._missing, self._waiting = version, dict(self._link.filled), list(self._blocks)
+        self._version, self._missing, self._waiting = version, dict(self._link.filled), list(self._groups)
         self._staged: dict[str, Tensor] = {}
         self._loaded: set[str] = set()
 
@@ -104,11 +103,11 @@ class StagingReceiver:
                 self._staged[name] = self._inboxes[0].data.new_empty(self._link.shapes[name])
             self._missing[name] -= volume(box)
         _empty_inbox(self._inboxes, self._version, index, slots, self._staged)
-        for block in [block for block in self._waiting if not any(self._missing[name] for name in block)]:
-            tensors = self._as_stored({name: self._staged.pop(name) for name in block})
+        for group in [group for group in self._waiting if not any(self._missing[name] for name in group)]:
+            tensors = self._as_stored({name: self._staged.pop(name) for name in group})
             with torch.no_grad():
                 self._loaded |= self._model.load_weights(iter(tensors.items())) or set()
-            self._waiting.remove(block)
+            self._waiting.remove(group)
 
     def finish(self) -> None:
         for name, missing in self._missing.items():

@@ -10,7 +10,7 @@ from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import LearnerConfig
 from megarl.models.architecture import Architecture
-from megarl.weights.layout import Layout, intersect, volume
+from megarl.models.layout import Layout, intersect, volume
 from megarl.weights.layouts.cuts import in_batches, whole_layout
 from megarl.weights.layouts.engines import ENGINE_LAYOUTS
 from megarl.weights.layouts.trainers import trainer_layouts
@@ -67,7 +67,7 @@ class SyncSpec:
     @property
     def staged(self) -> bool:
         """Whether tensors are put together in the engine, for its own loader."""
-        return bool(self.model.listed) and self.engine_name != "transformers"
+        return self.model.engines.uses_engine_loader and self.engine_name != "transformers"
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]

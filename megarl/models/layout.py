@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.errors import RunError
-from megarl.models.architecture import Shape
 
+Shape = tuple[int, ...]
 Range = tuple[int, int]  # start, stop
 Box = tuple[Range, ...]
 
@@ -90,10 +90,8 @@ class Layout:
     pieces: list[Piece] = field(default_factory=list)
 
     def add_whole(self, parameter: str, tensor: str) -> None:
-        self.add_share(parameter, tensor, 0, 1)
-
-    def add_share(self, parameter: str, tensor: str, index: int, parts: int) -> None:
-        self.add_rows(parameter, [(tensor, part(self.tensors[tensor][0], index, parts))])
+        """Add a parameter that is all of a tensor."""
+        self.add_rows(parameter, [(tensor, (0, self.tensors[tensor][0]))])
 
     def add_columns(self, parameter: str, tensor: str, index: int, parts: int) -> None:
         """Below any rows that the parameter has already."""

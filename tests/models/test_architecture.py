@@ -3,9 +3,8 @@ import torch
 import transformers
 
 from megarl.errors import InputError
-from megarl.models.architecture import Llama3Scaling
 from megarl.models.families import FAMILIES, read_architecture
-from megarl.weights.layouts.megatron import megatron_tp_error
+from megarl.models.rope import Llama3Scaling
 
 import reference
 import tiny
@@ -28,7 +27,10 @@ def test_tensors_and_defaults_are_those_of_transformers(config):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     ours = read_architecture(config)
     assert ours.tensors() == {name: tuple(tensor.shape) for name, tensor in reference.weights(model).items()}
-    assert (ours.norm_eps, ours.rope_theta) == (theirs.rms_norm_eps, theirs.rope_parameters["rope_theta"])
+    assert (ours.norm_eps, ours.layers[0].attention.rope.theta) == (
+        theirs.rms_norm_eps,
+        theirs.rope_parameters["rope_theta"],
+    )
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.sliding_window == getattr(theirs, "sliding_window", None)
     assert read_architecture(theirs.to_dict()) == ours
@@ -37,7 +39,8 @@ def test_tensors_and_defaults_are_those_of_transformers(config):
 def test_llama3_rope_is_read_in_the_older_spelling_too():
     scaling = {key: value for key, value in tiny.LLAMA3_ROPE.items() if key != "rope_theta"}
     model = read_architecture(BARE | {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": scaling})
-    assert (model.rope_theta, model.rope_scaling) == (500.0, Llama3Scaling(4.0, 1.5, 3.0, 32))
+    rope = model.layers[0].attention.rope
+    assert (rope.theta, rope.scaling) == (500.0, Llama3Scaling(4.0, 1.5, 3.0, 32))
 
 
 @pytest.mark.parametrize(
@@ -71,5 +74,5 @@ def test_what_would_not_be_honoured_is_refused(change, message):
 
 def test_a_tensor_parallel_size_must_cut_heads_and_mlp():
     model = read_architecture(tiny.SIZES | {"model_type": "llama", "intermediate_size": 76})
-    problems = [megatron_tp_error(model, tp) for tp in (1, 2, 3, 4, 6, 8)]
+    problems = [model.megatron_tp_error(tp) for tp in (1, 2, 3, 4, 6, 8)]
     assert problems == [None, None, "2 key-value heads", None, "8 attention heads", "MLP width of 76"]

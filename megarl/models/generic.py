@@ -1,0 +1,118 @@
+"""A generic Hugging Face model: one that only transformers defines. FSDP2 trains it, and Megatron cannot."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
+
+from megarl.models.architecture import SCORE, Architecture, LinearLayer, TransformersParameters
+from megarl.models.blocks.latent_attention import VLLM_REFUSAL
+from megarl.models.layout import Layout, Shape
+
+# What is hashed in the place of a norm's epsilon and the RoPE settings, which megarl does not read from such a model.
+UNREAD_SETTINGS = (1e-6, 10000.0, None)
+_CONSTANT_BYTES = {"float32": 4, "int32": 4, "int64": 8}
+
+
+class GenericTensor(NamedTuple):
+    """A parameter or stored buffer of a generic model, as transformers holds it in memory."""
+
+    name: str
+    shape: Shape
+    # `transposed` is a linear layer stored as [in, out]. `buffer` is a constant in the weights' type, and the last
+    # three are constants that keep the type that they name.
+    kind: Literal["linear", "transposed", "other", "head", "buffer", "float32", "int32", "int64"] = "other"
+
+    @property
+    def matrix(self) -> Shape:
+        """The tensor's shape in layouts, which join all axes but the last."""
+        return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
+
+    def in_words(self, itemsize: int) -> "GenericTensor":
+        """Return the tensor as it lies in a sync bucket; see `Architecture.in_words`."""
+        if self.kind not in _CONSTANT_BYTES:
+            return self
+        *rows, columns = self.matrix
+        return self._replace(shape=(*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenericModel(Architecture):
+    """A model whose tensors were listed from transformers' own class, by `weights/hf_model.py`.
+
+    Its `layers` are those of a Llama with the same sizes, and serve only for estimates.
+    """
+
+    layers_are_exact = False
+    converted_by_transformers = True
+
+    parameters: tuple[GenericTensor, ...] = field(hash=False)
+    embedding_name: str
+    head_name: str
+
+    def tensors(self) -> Mapping[str, Shape]:
+        return self._tensors
+
+    def full_shapes(self) -> Mapping[str, Shape]:
+        return {tensor.name: tensor.shape for tensor in self.parameters}
+
+    def table_names(self) -> tuple[str, str]:
+        return self.embedding_name, self.head_name
+
+    def constants(self) -> set[str]:
+        return {tensor.name for tensor in self.parameters if tensor.kind == "buffer" or tensor.kind in _CONSTANT_BYTES}
+
+    def constant_dtypes(self) -> dict[str, str]:
+        return {tensor.name: tensor.kind for tensor in self.parameters if tensor.kind in _CONSTANT_BYTES}
+
+    def conversion_groups(self) -> list[list[str]]:
+        """transformers may fuse or split the tensors of a layer when it stores them, so each layer is one group."""
+        groups: dict[str, list[str]] = {}
+        for name in self.tensors():
+            layer = re.match(r".*?\.\d+\.", name)
+            groups.setdefault(layer[0] if layer else name, []).append(name)
+        return list(groups.values())
+
+    def linear_layers(self) -> Mapping[str, LinearLayer]:
+        return self._linear_layers
+
+    def transformers_parameters(self) -> TransformersParameters:
+        layout = Layout(self.tensors())
+        for name in layout.tensors:
+            layout.add_whole(name, name)
+        first_axes = {tensor.name: tensor.shape[0] for tensor in self.parameters if tensor.shape}
+        return TransformersParameters(layout, first_axes)
+
+    def products_per_token(self) -> int:
+        """Stacked experts are left out, since a token uses few of them."""
+        return sum(math.prod(linear.shape) for linear in self._linear_layers.values())
+
+    def with_scalar_head(self) -> Self:
+        body = [tensor for tensor in self.parameters if tensor.kind != "head" and tensor.name != SCORE]
+        parameters = (*body, GenericTensor(SCORE, (1, self.hidden), "linear"))
+        return replace(self, scalar_head=True, tied=False, parameters=parameters)
+
+    def in_words(self, itemsize: int) -> Self:
+        return replace(self, parameters=tuple(tensor.in_words(itemsize) for tensor in self.parameters))
+
+    def settings_to_digest(self) -> tuple[Any, ...]:
+        return UNREAD_SETTINGS
+
+    def engine_refusal(self, engine: str) -> str | None:
+        if engine == "vllm" and any(".kv_b_proj." in name for name in self.tensors()):
+            return VLLM_REFUSAL
+        return super().engine_refusal(engine)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Shape]:
+        return {tensor.name: tensor.matrix for tensor in self.parameters}
+
+    @functools.cached_property
+    def _linear_layers(self) -> dict[str, LinearLayer]:
+        return {
+            tensor.name: LinearLayer(tensor.shape, transposed=tensor.kind == "transposed")
+            for tensor in self.parameters
+            if tensor.kind in ("linear", "transposed")
+        }

@@ -1,0 +1,31 @@
+"""The size rules for the miniature of a model that `megarl doctor` trains."""
+
+import math
+from dataclasses import dataclass
+
+_WIDTH = 256  # of the hidden state and the MLPs, unless the parallel sizes need more
+ALIGNMENT = 16  # GPU kernels need a rank's share of a width to be a multiple of this
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")  # as different families call it
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The parallel sizes that a miniature must still be divisible by."""
+
+    chunks: int  # the number of pipeline chunks in the longest pipeline
+    tp: int  # a multiple of every tensor-parallel size
+    ep: int  # a multiple of every expert-parallel size
+
+
+def narrowed(width: int, multiple: int) -> int:
+    """Return a small width that is a multiple of `multiple`, or the real `width` if that is smaller."""
+    return min(width, -(-_WIDTH // multiple) * multiple)
+
+
+def fewer_experts(count: int, chosen: int, groups: int, chosen_groups: int, cuts: Cuts) -> int:
+    """Return the fewest experts among which the router still has a choice, and of which each rank gets two."""
+    for fewer in range(2 * max(cuts.ep, cuts.tp, groups), count):
+        within_reach = fewer // groups * chosen_groups
+        if fewer % math.lcm(cuts.ep, groups) == 0 and within_reach >= 2 * chosen:
+            return fewer
+    return count
