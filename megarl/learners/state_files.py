@@ -14,7 +14,7 @@ from megarl.learners.learner import Learner
 from megarl.learners.world import World
 from megarl.models.layout import extent, flat_boxes, volume
 from megarl.weights.files.megatron import ChunkReader, Region, Regions, on_host, split_region, write_chunks
-from megarl.weights.files.megatron_index import OPTIMIZER, Chunk, written_format
+from megarl.weights.files.megatron_index import OPTIMIZER, Chunk, found_format, written_format
 
 _MASTER = f"{OPTIMIZER}param."
 
@@ -51,15 +51,18 @@ class StateFiles:
         reader = ChunkReader(folder)
         # Weights in fp32 are their own master copy, and a run may resume in another type than it was saved in.
         exact = _MASTER if any(key.startswith(_MASTER) for key in reader.tensors) else ""
-        _, parameters, _, constants = self._learner.optimizer.parameter_shards
+        layout, parameters, _, constants = self._learner.optimizer.parameter_shards
+        stored = Regions(layout, found_format(self._learner.spec.saved, reader.tensors))
         regions: list[Region] = []
         for name, parameter in parameters.items():
             is_master = parameter.dtype == torch.float32 and name not in constants
-            regions += self._regions.of(name, parameter, prefix=exact if is_master else "")
+            regions += stored.of(name, parameter, prefix=exact if is_master else "")
         for shard in self._learner.optimizer.optimizer_shards():
             for kind, flat in shard.states.items():
                 prefix = exact if kind == "param" else f"{OPTIMIZER}{kind}."
-                regions += self._flat(shard.parameter, parameters[shard.parameter], shard.start, flat, prefix)
+                regions += _flat_regions(
+                    stored, shard.parameter, parameters[shard.parameter], shard.start, flat, prefix
+                )
         reader.fill(regions)
         self._learner.optimizer.resume_at(updates)
 
@@ -74,14 +77,18 @@ class StateFiles:
         for name, start, stop, states in self._learner.optimizer.optimizer_shards():
             if name not in copies:
                 parameter = parameters[name].detach()
-                yield from self._flat(name, parameter, start, parameter.view(-1)[start:stop], "")
+                yield from _flat_regions(self._regions, name, parameter, start, parameter.view(-1)[start:stop], "")
                 for kind, flat in states.items():
-                    yield from self._flat(name, parameter, start, flat, f"{OPTIMIZER}{kind}.")
+                    yield from _flat_regions(self._regions, name, parameter, start, flat, f"{OPTIMIZER}{kind}.")
 
-    def _flat(self, name: str, parameter: Tensor, start: int, flat: Tensor, prefix: str) -> Iterator[Region]:
-        boxes = list(flat_boxes(tuple(parameter.shape), start, start + len(flat)))
-        for box, part in zip(boxes, flat.detach().split([volume(box) for box in boxes]), strict=True):
-            yield from self._regions.of(name, part.view(extent(box)), box, prefix)
+
+def _flat_regions(
+    stored: Regions, name: str, parameter: Tensor, start: int, flat: Tensor, prefix: str
+) -> Iterator[Region]:
+    """Yield the stored regions of `flat`, which corresponds to the flattened parameter from element `start` on."""
+    boxes = list(flat_boxes(tuple(parameter.shape), start, start + len(flat)))
+    for box, part in zip(boxes, flat.detach().split([volume(box) for box in boxes]), strict=True):
+        yield from stored.of(name, part.view(extent(box)), box, prefix)
 
 
 def _drained(regions: list[Region]) -> Iterator[Region]:

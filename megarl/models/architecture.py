@@ -19,6 +19,8 @@ from megarl.models.layout import Layout, Shape
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"  # a classifier's or critic's head
+# What is hashed in the place of the norms' epsilon and the RoPE settings, which a generic model does not have.
+GENERIC_SETTINGS = (1e-6, 10000.0, None)
 
 Number = TypeVar("Number", int, float)
 
@@ -91,6 +93,7 @@ class Architecture(TensorSet):
     max_positions: int = 2048
     sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
     engines: EngineSupport = EngineSupport()
+    was_generic: bool = False  # checkpoints identify it as they do a generic model; see `Family.was_generic`
     config_changes: tuple[tuple[str, int | bool], ...] = ()  # what a PEFT adapter changes in its base's `config.json`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -271,6 +274,8 @@ class NativeModel(Architecture):
         return replace(self, layers=tuple(changed[layer] for layer in self.layers))
 
     def settings_to_digest(self) -> tuple[Any, ...]:
+        if self.was_generic:
+            return GENERIC_SETTINGS
         rope = self.layers[0].attention.rope
         return self.norm_eps, rope.theta, rope.scaling and astuple(rope.scaling)
 

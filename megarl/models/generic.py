@@ -1,4 +1,4 @@
-"""A generic Hugging Face model: one that only transformers defines. FSDP2 trains it, and Megatron cannot."""
+"""A generic Hugging Face model: one whose layers megarl leaves to transformers. Only FSDP2 trains it."""
 
 import functools
 import math
@@ -7,12 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
-from megarl.models.architecture import SCORE, Architecture, LinearLayer, TransformersParameters
+from megarl.models.architecture import (
+    GENERIC_SETTINGS,
+    SCORE,
+    Architecture,
+    LinearLayer,
+    NativeModel,
+    TransformersParameters,
+)
 from megarl.models.blocks.latent_attention import VLLM_REFUSAL
 from megarl.models.layout import Layout, Shape
 
-# What is hashed in the place of a norm's epsilon and the RoPE settings, which megarl does not read from such a model.
-UNREAD_SETTINGS = (1e-6, 10000.0, None)
 _CONSTANT_BYTES = {"float32": 4, "int32": 4, "int64": 8}
 
 
@@ -51,6 +56,8 @@ class GenericModel(Architecture):
     parameters: tuple[GenericTensor, ...] = field(hash=False)
     embedding_name: str
     head_name: str
+    was_generic: bool = True
+    native: NativeModel | None = None  # the same model as Megatron trains it, if it can
 
     def tensors(self) -> Mapping[str, Shape]:
         return self._tensors
@@ -92,13 +99,14 @@ class GenericModel(Architecture):
     def with_scalar_head(self) -> Self:
         body = [tensor for tensor in self.parameters if tensor.kind != "head" and tensor.name != SCORE]
         parameters = (*body, GenericTensor(SCORE, (1, self.hidden), "linear"))
-        return replace(self, scalar_head=True, tied=False, parameters=parameters)
+        native = self.native.with_scalar_head() if self.native else None
+        return replace(self, scalar_head=True, tied=False, parameters=parameters, native=native)
 
     def in_words(self, itemsize: int) -> Self:
         return replace(self, parameters=tuple(tensor.in_words(itemsize) for tensor in self.parameters))
 
     def settings_to_digest(self) -> tuple[Any, ...]:
-        return UNREAD_SETTINGS
+        return GENERIC_SETTINGS
 
     def engine_refusal(self, engine: str) -> str | None:
         if engine == "vllm" and any(".kv_b_proj." in name for name in self.tensors()):

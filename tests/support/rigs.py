@@ -18,6 +18,7 @@ from megarl.config.schema import AlgorithmConfig, LearnerConfig
 from megarl.hybrid_engine.startup import start_learners, start_workers
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.state_files import StateFiles
+from megarl.models.families.settings import NotOnMegatronError
 from megarl.models.layout import slices
 from megarl.rollout.engine import EngineSpec
 from megarl.trainer.commands import prepared
@@ -39,14 +40,20 @@ TEMPERATURE = 0.7
 SAMPLING = Sampling(TEMPERATURE, 30, (EOS,))
 
 
-def open_model(folder):
-    return open_folder(str(folder), find_architecture(str(folder), "critic.path", "fsdp"))
+def open_model(folder, backend="megatron"):
+    """The folder as that back end reads it, or as FSDP2 does if Megatron cannot train it."""
+    try:
+        architecture = find_architecture(str(folder), "critic.path", backend)
+    except NotOnMegatronError:
+        architecture = find_architecture(str(folder), "critic.path", "fsdp")
+    return open_folder(str(folder), architecture)
 
 
 def learner_spec(folder, tp=1, pp=1, dtype="float32", device="cpu", **config):
     """`pp` is a size, or any keys of `parallel`."""
     parallel = {"tp": tp} | (pp if isinstance(pp, dict) else {"pp": pp})
-    return LearnerSpec(open_model(folder), LearnerConfig(parallel=parallel, **config), dtype, device, SAMPLING)
+    learner = LearnerConfig(parallel=parallel, **config)
+    return LearnerSpec(open_model(folder, learner.backend), learner, dtype, device, SAMPLING)
 
 
 def engine_spec(learner, tp=1, engine="transformers", **args):

@@ -26,6 +26,15 @@ FAMILIES: dict[str, Family] = {
 def read_architecture(config: Config, classifier_allowed: bool = False) -> NativeModel:
     """Interpret a `config.json`. Raises InputError for anything in it that megarl's blocks would not honour."""
     family = _family(config)
+    try:
+        return _read_family(config, family, classifier_allowed)
+    except InputError as error:
+        if family.was_generic:  # FSDP2 has always left such a config to transformers
+            raise NotOnMegatronError(str(error)) from None
+        raise
+
+
+def _read_family(config: Config, family: Family, classifier_allowed: bool) -> NativeModel:
     fp8_block(config)
     classifier = _is_classifier(config, family, classifier_allowed)
     config = {**family.defaults, **config}
@@ -41,6 +50,7 @@ def read_architecture(config: Config, classifier_allowed: bool = False) -> Nativ
         max_positions=read_size(config, "max_position_embeddings"),
         sliding_window=family.sliding_window(config),
         engines=family.engines,
+        was_generic=family.was_generic,
     )
 
 

@@ -20,6 +20,9 @@ class Family:
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     sliding_window: Callable[[Config], int | None] = optional_window
     engines: EngineSupport = field(default_factory=EngineSupport)
+    # Set it for a family that an earlier release trained on FSDP2 as a generic model. FSDP2 then still does, and its
+    # checkpoints resume on either back end. Its canonical tensors must be transformers' parameters in memory.
+    was_generic: bool = False
     expert_count_key: str = "num_experts"  # the usual one in this family's configs
     # For `megarl doctor`. It gets the real model and the sizes that the blocks chose for a miniature, and returns the
     # sizes to use.

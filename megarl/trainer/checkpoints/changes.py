@@ -159,13 +159,13 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
         return
     model, load = folder.architecture, loader(folder)
     yield json.dumps(sorted(model.tensors().items())).encode()
-    if model.converted_by_transformers and folder.files:  # transformers' loader would read all of the model
+    if model.was_generic and folder.files:  # a generic model's loader would read all of it
         for name in sorted(folder.files)[-16:]:
             with safe_open(folder.files[name], framework="pt") as stored:
                 rows = stored.get_slice(name)[:8] if stored.get_slice(name).get_shape() else torch.empty(0)
                 yield rows.float().numpy().tobytes()
         return
-    if model.converted_by_transformers:
+    if model.was_generic:
         names = sorted(model.tensors())[-16:]
     else:
         names = sorted(name for name in model.tensors() if name.startswith(layer_prefix(len(model.layers) - 1)))

@@ -15,7 +15,7 @@ from megarl.models.families.settings import NotOnMegatronError, fp8_block
 from megarl.models.layout import Shape
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 from megarl.weights.files.hub import download
-from megarl.weights.files.megatron_index import METADATA, read_index, written_format
+from megarl.weights.files.megatron_index import METADATA, found_format, read_index
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE, Change, PeftAdapter
 
 INDEX = "model.safetensors.index.json"
@@ -230,16 +230,19 @@ def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[
     """`changes` take the place of these settings of the folder's `config.json`."""
     config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
     _check_counts(config)
+    native = None
     try:
-        architecture: Architecture = read_architecture(config, classifier_allowed)
+        native = replace(read_architecture(config, classifier_allowed), config_changes=tuple(changes.items()))
     except NotOnMegatronError as error:
         if backend != "fsdp":
             role = "critic" if key == "critic.path" else "actor"
             raise NotOnMegatronError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
-        from megarl.weights.hf_model import read_generic_model  # which imports torch
+    if native and not (backend == "fsdp" and native.was_generic):
+        return native
+    from megarl.weights.hf_model import read_generic_model  # which imports torch
 
-        architecture = read_generic_model(path, classifier_allowed, changes)
-    return replace(architecture, config_changes=tuple(changes.items()))
+    generic = read_generic_model(path, classifier_allowed, changes)
+    return replace(generic, native=native, config_changes=tuple(changes.items()))
 
 
 def _check_counts(config: dict[str, Any]) -> None:
@@ -313,7 +316,8 @@ def _prediction_tensors(config: dict[str, Any], architecture: Architecture, name
 
 
 def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
-    index, stored = read_index(path), written_format(architecture)
+    index = read_index(path)
+    stored = found_format(architecture, index)
     expected = stored.shapes()
     shapes = {key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_"))}
     for key in shapes.keys() & expected.keys() & set(_PADDED):

@@ -14,7 +14,7 @@ from megarl.models.architecture import EMBEDDING, HEAD, SCORE
 from megarl.models.layout import Box, Layout, extent, slices
 from megarl.weights.files.folder import SCALES, ModelFolder, untied_error
 from megarl.weights.files.megatron import ChunkReader, Regions
-from megarl.weights.files.megatron_index import written_format
+from megarl.weights.files.megatron_index import found_format
 from megarl.weights.files.merging import Read, merged_part
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.sync.buckets import as_matrix
@@ -50,7 +50,7 @@ def _load_pieces(folder: ModelFolder, opener: _Opener, layout: Layout, parameter
 
 
 def _load_chunks(folder: ModelFolder, reader: ChunkReader, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
-    regions = Regions(layout, written_format(folder.architecture))
+    regions = Regions(layout, found_format(folder.architecture, reader.tensors))
     reader.fill(region for name, parameter in parameters.items() for region in regions.of(name, parameter))
 
 

@@ -10,7 +10,7 @@ import functools
 import io
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.models.architecture import NativeModel, TensorSet
 from megarl.models.blocks.experts import MEGATRON_EXPERT
+from megarl.models.generic import GenericModel
 from megarl.models.layout import Box, Layout, Shape
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import Coordinates, megatron_layout
@@ -114,8 +115,28 @@ class MegatronFormat(StoredFormat):
 
 @functools.cache
 def written_format(saved: TensorSet) -> StoredFormat:
-    """Return the format in which megarl writes these tensors, on either back end."""
+    """Return the format in which megarl writes these tensors."""
     return MegatronFormat(saved) if isinstance(saved, NativeModel) else StoredFormat(whole_layout(saved))
+
+
+def found_format(saved: TensorSet, keys: Container[str]) -> StoredFormat:
+    """Return the format of a folder that has these keys. A family that was once generic has one for each back end."""
+    formats = _readable_formats(saved)
+    for candidate in formats:
+        first_parameter = next(iter(candidate.layout.shapes))
+        if candidate.key(first_parameter) in keys:
+            return candidate
+    return formats[0]
+
+
+@functools.cache
+def _readable_formats(saved: TensorSet) -> list[StoredFormat]:
+    formats = [written_format(saved)]
+    if isinstance(saved, NativeModel) and saved.was_generic:
+        formats.append(StoredFormat(whole_layout(saved)))
+    if isinstance(saved, GenericModel) and saved.native:
+        formats.append(written_format(saved.native))
+    return formats
 
 
 def read_index(folder: Path) -> dict[str, IndexedTensor]:
