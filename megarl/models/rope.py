@@ -44,3 +44,6 @@ class Rope:
     def sharpness(self) -> float:
         """The factor by which the attention scores are multiplied."""
         return self.scaling.sharpness if isinstance(self.scaling, YarnScaling) else 1.0
+
+
+NO_ROPE = Rope(width=0)  # for a layer without position embeddings (NoPE)

@@ -47,6 +47,8 @@ CASES = [
     case("qwen2", 1, {"pp": 2, "first_layers": 3}, 1),
     case("qwen2-yarn", 2, {"cp": 2}, 2, "selective"),
     case("llama", 1, {"cp": 3, "pp": 2}, 1, "full"),
+    case("smollm3", 2, {"pp": 2, "first_layers": 3}, 1, "full"),
+    case("smollm3", 1, {"cp": 2, "pp": 4}, 1, marks=pytest.mark.full),  # two stages have no RoPE
     case("deepseek-plain", 2, 1, 1, "selective"),  # both ranks hold every expert
     case("deepseek", 2, {"cp": 2, "ep": 4, "pp": 2, "vpp": 2}, 1, "full"),
     *(

@@ -15,6 +15,7 @@ BARE = {
     "intermediate_size": 40,
     "num_hidden_layers": 4,
     "num_attention_heads": 32,
+    "pad_token_id": None,
 }
 
 
@@ -34,6 +35,13 @@ def test_tensors_and_defaults_are_those_of_transformers(config):
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.sliding_window == getattr(theirs, "sliding_window", None)
     assert read_architecture(theirs.to_dict()) == ours
+
+
+@pytest.mark.parametrize("settings", [{}, {"no_rope_layer_interval": 2}, {"no_rope_layers": [0, 1, 1, 0]}])
+def test_smollm3_rotates_in_the_layers_in_which_transformers_does(settings):
+    config = BARE | {"model_type": "smollm3"} | settings
+    rotated = [int(layer.attention.rope.width > 0) for layer in read_architecture(config).layers]
+    assert rotated == transformers.AutoConfig.for_model(**config).no_rope_layers
 
 
 def test_llama3_rope_is_read_in_the_older_spelling_too():
@@ -60,6 +68,7 @@ def test_llama3_rope_is_read_in_the_older_spelling_too():
         ({"model_type": "deepseek_v3", "rope_interleave": False}, "rope_interleave"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "without 'low_freq_factor'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers for each of its 4 layers"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),

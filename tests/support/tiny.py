@@ -64,6 +64,8 @@ MODELS = {
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
+    # YaRN scales the scores, but only in the layers that have RoPE.
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0, 0, 1], "rope_parameters": YARN, "pad_token_id": None},
     **WITH_EXPERTS,
 }
 GENERIC = {  # only transformers defines these

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from megarl.errors import InputError
 from megarl.models.architecture import EngineSupport, NativeModel
-from megarl.models.families import deepseek_v3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from megarl.models.families import deepseek_v3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe, smollm3
 from megarl.models.families.family import Family
 from megarl.models.families.settings import Config, NotOnMegatronError, check_implemented, fp8_block, read_size
 
@@ -20,6 +20,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "mixtral": mixtral.FAMILY,
     "deepseek_v3": deepseek_v3.FAMILY,
+    "smollm3": smollm3.FAMILY,
 }
 
 

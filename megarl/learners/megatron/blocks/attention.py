@@ -11,7 +11,7 @@ from megarl.learners.megatron.blocks.builder import BlockBuilder
 from megarl.learners.megatron.layers import PackCarrier, RMSNorm, uses_transformer_engine
 from megarl.learners.megatron.operators import rotate
 from megarl.models.blocks.attention import Attention
-from megarl.models.rope import Rope
+from megarl.models.rope import NO_ROPE, Rope
 
 
 class AttentionBuilder(BlockBuilder[Attention]):
@@ -39,7 +39,8 @@ class AttentionBuilder(BlockBuilder[Attention]):
 
     def finish(self, layer: Any, number: int, config: TransformerConfig) -> None:
         core = layer.self_attention.core_attention
-        core.scale, core.rope = self.block.softmax_scale, self.block.rope
+        core.scale = self.block.softmax_scale
+        core.rope = None if self.block.rope == NO_ROPE else self.block.rope
 
 
 class PackedAttention(nn.Module):
