@@ -25,7 +25,7 @@ from megarl.trajectory import Floats, Trajectory
 
 
 class Checks:
-    """Each check returns its worst deviation."""
+    """Compares a trial run with transformers and torch. Each check returns its worst deviation."""
 
     def __init__(self, job: Job | SupervisedJob) -> None:
         self._job, self._actor, self._folder = job, job.actor, Path(job.recipe.run.dir)
@@ -35,7 +35,7 @@ class Checks:
         self._exact = job.actor.dtype == "float32" and not in_tf32
 
     def gradient(self) -> Deviation:
-        """The actor's at step 1, against transformers'."""
+        """Compare the actor's gradient at step 1 with transformers'."""
         state = self._state(self._actor, 1)
         expected = self._reference_gradient(torch.float32, state)
         errors = relative_errors(state.gradient(None, self._actor.config.optimizer), expected)
@@ -47,7 +47,7 @@ class Checks:
         return worst(Deviation(name, error, limits[name]) for name, error in errors.items())
 
     def engine(self, step: int) -> Deviation:
-        """The log-probs that the engines gave their samples, against the trainer's for the same tokens."""
+        """Compare the log-probs that the engines gave their samples with the trainer's for the same tokens."""
         metrics, (mean_limit, token_limit) = self._metrics(step), self._log_prob_limits
         return worst(
             [
@@ -57,7 +57,7 @@ class Checks:
         )
 
     def optimizer(self, step: int) -> Deviation:
-        """Each trained model's checkpoint of this step, against one update by torch's Adam from the one before."""
+        """Compare each trained model's checkpoint of this step with one update by torch's Adam from the one before."""
         deviations = []
         for spec in self._trained:
             before, after, config = self._state(spec, step - 1), self._state(spec, step), spec.config.optimizer
@@ -72,7 +72,7 @@ class Checks:
         return worst(deviations)
 
     def served(self, step: int, export: Path) -> Deviation:
-        """What the workers computed at this step, against transformers with the model exported just before it."""
+        """Compare what the workers computed at this step with transformers on the model exported just before it."""
         batch = self._samples(step)
         expected = np.concatenate(self._reference(export, torch.float32).log_probs(batch))
         if isinstance(self._job, Job):
@@ -84,7 +84,10 @@ class Checks:
 
     @functools.cached_property
     def _log_prob_limits(self) -> tuple[float, float]:
-        """For the mean difference, and for the largest. One replica's fault is diluted in the mean."""
+        """The limits for the mean log-prob difference, and for the largest.
+
+        One replica's fault is diluted in the mean.
+        """
         if self._exact:
             return tolerances.FP32, 10 * tolerances.FP32
         batch, folder = self._samples(1), self._actor.model.path
@@ -102,7 +105,10 @@ class Checks:
         return adapter_gradient(gradient, state.weights, architecture, lora) if lora else gradient
 
     def _first_update(self, reference: ReferenceModel) -> tuple[Sequence[Sample], Objective]:
-        """At step 1 the KL's reference equals the actor, and a new critic gives every token a value of zero."""
+        """Rebuild step 1's samples and objective.
+
+        Then the KL's reference equals the actor, and a new critic gives zeros.
+        """
         recipe, samples = self._job.recipe, self._samples(1)
         if isinstance(self._job, SupervisedJob):
             return with_token_mean(samples), LikelihoodObjective()

@@ -36,7 +36,10 @@ class _CheckFailedError(Exception):
 
 
 def examine_recipe(recipe: Recipe, command: Command, report: Report, stop: Stop, per_node: int | None = None) -> bool:
-    """Whether every check passed. The first problem is the last finding. Raises InputError for a bad recipe."""
+    """Run the trial and report each finding, up to the first problem.
+
+    Return whether every check passed. Raises InputError for a bad recipe.
+    """
     tune_this_process()
     transformers.logging.disable_progress_bar()
     device, at_hand = devices_at_hand(recipe.cluster, per_node)
@@ -62,7 +65,10 @@ def examine_recipe(recipe: Recipe, command: Command, report: Report, stop: Stop,
 
 
 class _Examination:
-    """It is also the trial's `Progress`, and so knows what the trial was doing when it failed."""
+    """Runs the trial and its checks.
+
+    It also receives the trial's progress, so it can say what was going on at a failure.
+    """
 
     def __init__(self, command: Command, folder: Path, report: Report, stop: Stop) -> None:
         self._command, self._folder, self._report, self._stop = command, folder, report, stop
@@ -128,7 +134,7 @@ class _Examination:
 
 
 def _new_folder(recipe: Recipe) -> Path:
-    """Beside the recipe's run folder, and so on a disk that every node must see."""
+    """Create the trial's folder beside the recipe's run folder, and so on a disk that every node must see."""
     parent = Path(recipe.run.dir).absolute().parent
     try:
         parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,10 @@ _MIN_CPU_DEVICES = 2  # so that even one core tries a layout of several
 
 
 def devices_at_hand(cluster: ClusterConfig, per_node: int | None) -> tuple[DeviceKind, DeviceCounts]:
-    """Those of this machine, or of the Ray cluster that the recipe joins. `per_node` is the user's own limit."""
+    """Return the kind and number of devices on this machine, or in the recipe's Ray cluster.
+
+    `per_node` is the user's own limit.
+    """
     if (address := ray_address(cluster)) is None:
         gpus, cores = [torch.cuda.device_count()], [usable_cores()]
     else:

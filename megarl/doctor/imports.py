@@ -25,7 +25,7 @@ _STATEMENTS = {
 
 
 def import_failure(package: str) -> str | None:
-    """The last line of the error, if importing the package fails. It gets a process of its own, which it may crash."""
+    """Import a package in a process of its own, which it may crash. Return the error's last line, or None."""
     command = [sys.executable, "-P", "-c", _STATEMENTS[package]]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)

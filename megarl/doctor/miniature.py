@@ -34,7 +34,7 @@ _WIDTH_KEYS = ("intermediate_size", "moe_intermediate_size", "shared_expert_inte
 
 
 def read_config(path: str, key: str, backend: str, notice: Callable[[str], None]) -> tuple[Config, Architecture]:
-    """A model's `config.json`, and nothing else of it. Raises InputError."""
+    """Return a model's `config.json` and its architecture, without downloading its weights. Raises InputError."""
     try:
         architecture = find_architecture(path, key, backend)
     except InputError as error:
@@ -47,7 +47,11 @@ def read_config(path: str, key: str, backend: str, notice: Callable[[str], None]
 
 
 def shrunk_config(config: Config, model: Architecture, cuts: Cuts) -> Config:
-    """No size is larger than the real model's, and any cut that fits that model and `cuts` fits the miniature."""
+    """Return the config of a miniature of the model.
+
+    No size is larger than the real model's, and any parallel size that divides the real model and `cuts` divides the
+    miniature.
+    """
     config = {key: value for key, value in config.items() if key not in _STORAGE_KEYS} | _SPECIAL_TOKENS
     config = _shrunk_native(config, model, cuts) if model.layers_are_exact else _shrunk_generic(config, model, cuts)
     # It keeps the real vocabulary's remainder, and so needs padding where that does.
@@ -55,7 +59,10 @@ def shrunk_config(config: Config, model: Architecture, cuts: Cuts) -> Config:
 
 
 def save_miniature(config: Config, folder: Path, classifier: bool = False) -> None:
-    """A Hugging Face folder, with a tokenizer for lower-case text. Its weights are exact in bfloat16."""
+    """Save a random model as a Hugging Face folder, with a tokenizer for lower-case text.
+
+    Weights are exact in bfloat16.
+    """
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     # At transformers' usual scale, a narrow model's attention and outputs are all but uniform, and hide mistakes.
     settings.initializer_range = settings.hidden_size**-0.5
@@ -89,7 +96,10 @@ def _shrunk_native(config: Config, model: Architecture, cuts: Cuts) -> Config:
 
 
 def _shrunk_generic(config: Config, model: Architecture, cuts: Cuts) -> Config:
-    """It keeps its width and its heads, since only transformers knows which other sizes follow from them."""
+    """Return a generic model's config with fewer layers and experts, and narrower MLPs.
+
+    It keeps its hidden size and its heads, since only transformers knows which other sizes follow from them.
+    """
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     stated = settings.to_dict()
     layers = max(2, stated.get("first_k_dense_replace", 0) + 1)
@@ -111,7 +121,7 @@ def _shrunk_generic(config: Config, model: Architecture, cuts: Cuts) -> Config:
 
 
 def _per_layer(config: Config, layers: int) -> Config:
-    """The settings that list a value for each layer, such as `layer_types`."""
+    """Return the settings that list a value for each layer, such as `layer_types`."""
     listing = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == layers}
     return {key: value for key, value in listing.items() if "layer" in key}
 

@@ -1,4 +1,4 @@
-"""What a trial must equal: transformers and autograd on the CPU, on one whole sequence at a time."""
+"""The reference that a trial must equal: plain transformers and autograd on the CPU, one whole sequence at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +33,7 @@ class ReferenceModel:
         return [self._outputs(sample)[0].numpy() for sample in batch]
 
     def gradient(self, update: Sequence[Sample], objective: Objective, architecture: Architecture) -> Tensors:
-        """Of the weighted loss, in fp32, by the names and in the shapes of `architecture.tensors`."""
+        """Return the weighted loss's gradient in fp32, by the names and in the shapes of `architecture.tensors`."""
         parameters = dict(self._model.named_parameters())
         sums = {name: torch.zeros(parameter.shape) for name, parameter in parameters.items()}
         for loss in self._losses(update, objective):
@@ -68,7 +68,7 @@ class ReferenceModel:
 def adapter_gradient(
     gradient: Mapping[str, Tensor], factors: Mapping[str, Tensor], model: Architecture, lora: LoraConfig
 ) -> Tensors:
-    """A new LoRA adapter's gradient, from the model's by the chain rule. B starts at zero, so A's is zero."""
+    """Derive a new LoRA adapter's gradient from the model's, by the chain rule. B starts at zero, so A's is zero."""
     found = {}
     for name, tensor in adapted_tensors(model, lora).items():
         down, up = factor_names(name)

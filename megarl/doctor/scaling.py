@@ -21,7 +21,7 @@ class DeviceCounts(NamedTuple):
 
 
 def scaled_down(recipe: Recipe, at_hand: DeviceCounts, command: Command) -> Recipe:
-    """The recipe on as many of these devices as it can use. Each new size divides the recipe's own.
+    """Return the recipe on as many of these devices as it can use. Each new size divides the recipe's own.
 
     So whatever the real sizes can cut evenly, the new ones can too.
     """
@@ -40,7 +40,10 @@ def scaled_down(recipe: Recipe, at_hand: DeviceCounts, command: Command) -> Reci
 
 
 def _shrunk_pools(pools: dict[str, int], budget: int) -> dict[str, int]:
-    """Each pool starts with one device, and the smallest grows first. A role left out shares the actor's devices."""
+    """Divide `budget` devices among the roles' pools.
+
+    Each starts with one, and the smallest grows first. A role that is left out shares the actor's devices.
+    """
     sizes = dict.fromkeys(pools, 1)
     for role in _GIVEN_UP_FIRST:
         if len(sizes) > budget:
@@ -56,7 +59,7 @@ def _shrunk_pools(pools: dict[str, int], budget: int) -> dict[str, int]:
 
 
 def _arrangements(total: int, most: DeviceCounts) -> Iterator[DeviceCounts]:
-    """On as many nodes as possible first, since the network between them is what most often fails."""
+    """Yield the ways to spread `total` devices, on the most nodes first, since the network is what most often fails."""
     for nodes in range(most.nodes, 0, -1):
         if total % nodes == 0 and total // nodes <= most.per_node:
             yield DeviceCounts(nodes, total // nodes)
@@ -88,7 +91,7 @@ def _laid_out(recipe: Recipe, pools: dict[str, int], sizes: dict[str, int], devi
 
 
 def _shrunk_parallel(parallel: ParallelConfig, real_devices: int, devices: int) -> ParallelConfig:
-    """The kinds of parallelism take the devices' factors in turn, so that as many kinds as possible are tried."""
+    """Return parallel sizes for fewer devices. TP, PP, CP and DP take their factors in turn, so that most are tried."""
     real = {"tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "dp": real_devices // parallel.copy_size}
     sizes = dict.fromkeys(real, 1)
     while math.prod(sizes.values()) < devices:
@@ -104,5 +107,5 @@ def _shrunk_parallel(parallel: ParallelConfig, real_devices: int, devices: int) 
 
 
 def _least_factor(number: int) -> int:
-    """Its least prime factor, or 1 for 1."""
+    """Return the number's least prime factor, or 1 for 1."""
     return next((factor for factor in range(2, number + 1) if number % factor == 0), 1)

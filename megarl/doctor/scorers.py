@@ -11,5 +11,5 @@ def reward(trajectory: Trajectory, **_: Any) -> float:
 
 
 def verdict(_reply: str) -> float:
-    """Takes the place of reading a score in a served judge's reply."""
+    """Return a constant in the place of the score in a served judge's reply, which is nonsense in a trial."""
     return 0.5

@@ -18,7 +18,7 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class TrainingState:
-    """All in fp32, by canonical name."""
+    """A model's weights and Adam moments, as whole fp32 tensors by canonical name."""
 
     weights: Tensors
     first_moment: Tensors
@@ -26,7 +26,7 @@ class TrainingState:
 
     @classmethod
     def read(cls, folder: Path, saved: TensorSet) -> Self:
-        """`saved` lists the tensors that the checkpoint holds. Raises DamagedError."""
+        """Read the state from a checkpoint that holds the tensors `saved`. Raises DamagedError."""
         reader, constants = ChunkReader(folder), saved.constants()
         regions = Regions(whole_layout(saved), written_format(saved))
 
@@ -40,7 +40,7 @@ class TrainingState:
         return cls(*map(tensors, (master if has_master else "", f"{OPTIMIZER}exp_avg.", f"{OPTIMIZER}exp_avg_sq.")))
 
     def gradient(self, before: "TrainingState | None", config: OptimizerConfig) -> Tensors:
-        """Of the update that led here from `before`, or from the start."""
+        """Recover, from Adam's first moment, the gradient of the update since `before`, or of the first update."""
         beta = config.betas[0]
         return {
             name: (moment - beta * before.first_moment[name] if before else moment) / (1 - beta)
@@ -48,7 +48,7 @@ class TrainingState:
         }
 
     def after_adam(self, gradient: Tensors, updates_made: int, config: OptimizerConfig) -> "TrainingState":
-        """After one more update by torch's own Adam."""
+        """Return the state after one more update with this gradient, made by torch's own Adam."""
         weights = {name: tensor.clone() for name, tensor in self.weights.items()}
         adam = torch.optim.Adam(weights.values(), config.lr, config.betas, config.eps, foreach=False)
         after = TrainingState(weights, {}, {})

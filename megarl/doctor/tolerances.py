@@ -38,7 +38,7 @@ def worst(deviations: Iterable[Deviation]) -> Deviation:
 
 
 def relative_errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
-    """Each tensor's distance from the expected one, over that one's norm.
+    """Return each tensor's distance from the expected one, divided by that one's norm.
 
     A layer's experts count as one tensor: in bfloat16 a token that is nearly tied goes to another expert, which can be
     most of one expert's gradient.
@@ -56,6 +56,9 @@ def relative_errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor])
 
 
 def bf16_limits(rounding: Mapping[str, float]) -> dict[str, float]:
-    """From transformers' own errors in bfloat16. A small tensor's can be small by chance, so the median is a floor."""
+    """Return each tensor's error limit, from transformers' own rounding errors in bfloat16.
+
+    A small tensor's error can be small by chance, so the median is a floor.
+    """
     median = sorted(rounding.values())[len(rounding) // 2]
     return {name: max(BF16_MARGIN * max(error, median), FP32) for name, error in rounding.items()}

@@ -72,12 +72,13 @@ def write_trial(
         # The doctor judges the gap itself, once it knows whether the trainer is right.
         tree["run"] |= {"save_rollouts": True, "max_log_prob_gap": 1e9}
         _set_other_models(tree, scaled, folder, notice)
-    replace_text(file := folder / "recipe.yaml", yaml.safe_dump(masked(tree)), private=True)
+    file = folder / "recipe.yaml"
+    replace_text(file, yaml.safe_dump(masked(tree)), private=True)
     return file
 
 
 def _essentials(recipe: Recipe, command: Command) -> dict[str, Any]:
-    """The recipe without its data, agents, loggers and schedule."""
+    """Return the recipe's settings without its data, agents, loggers and schedule."""
     given = recipe.model_dump()
     tree = {section: given[section] for section in ("model", "actor", "cluster")}
     tree |= {"data": {"train": "rows.jsonl", "max_prompt_tokens": 1}, "run": {"max_skipped_steps": 1}}
@@ -144,7 +145,7 @@ def _set_other_models(tree: dict[str, Any], recipe: Recipe, folder: Path, notice
 
 
 def _write_rows(file: Path, count: int, prompt_tokens: int, response_tokens: int) -> None:
-    """Random letters, a token each, in rows of many lengths. Every step trains on all of them."""
+    """Write the trial's data: rows of many lengths, of random letters that are one token each."""
     letters = random.Random(0)
 
     def text(length: int) -> str:

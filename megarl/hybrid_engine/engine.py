@@ -1,4 +1,4 @@
-"""The one owner of device memory, and the only path by which weights reach the engines."""
+"""The hybrid engine: it decides whether the trainer or the engines hold device memory, and syncs the weights."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,10 @@ class HybridOptions:
 
 @contextlib.asynccontextmanager
 async def swapped_in(role: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
-    """Puts these parts of any model but the actor on the devices. Any engine there must have made room."""
+    """Load these parts of a model other than the actor for the block, and offload it afterwards.
+
+    Any engine on its devices must have made room already.
+    """
     await _restore(role, *parts)
     yield
     await offload_all(role)
@@ -53,7 +56,9 @@ async def _restore(role: LearnerGroup, *parts: OffloadPart) -> None:
 
 
 class HybridEngine:
-    """Colocated, the trainer and the engines take turns on the same devices, and at first the trainer has them.
+    """Alternates the actor and the inference engines, and publishes the actor's weights to them.
+
+    In colocated placement they take turns on the same devices, and the trainer has them first.
 
     Split, the engines go on generating until weights are published, and pause only for that.
 
@@ -100,13 +105,13 @@ class HybridEngine:
 
     @contextlib.asynccontextmanager
     async def swap_in(self, role: LearnerGroup) -> AsyncIterator[None]:
-        """A frozen model's turn."""
+        """Put a frozen model's weights on its devices for the block, making room if the engines are there."""
         async with self._room_for(role), swapped_in(role, "weights"):
             yield
 
     @contextlib.asynccontextmanager
     async def swap_in_engines(self, guest: "HybridEngine") -> AsyncIterator[None]:
-        """The turn of another model's engines, such as a judge's. They get their weights anew, and sleep afterwards."""
+        """Wake another model's engines, such as a judge's, for the block. They get their weights anew each time."""
         async with self._room_for(guest.actor):
             self._guest_engines = guest
             await _restore(guest.actor, "weights")
@@ -118,7 +123,10 @@ class HybridEngine:
 
     @contextlib.asynccontextmanager
     async def _room_for(self, role: LearnerGroup) -> AsyncIterator[None]:
-        """On the engines' devices a guest takes the KV cache's place, and they keep their weights."""
+        """Make room for another model for the block.
+
+        Colocated engines release their KV cache and keep their weights.
+        """
         if role.world is not self.actor.world:
             async with self._reward_pool:
                 yield
@@ -135,7 +143,10 @@ class HybridEngine:
             self._serving = serving
 
     async def probe_gap(self) -> float:
-        """The worst replica's mean log-prob gap to the actor on the probe. Ask in `training`, before any update."""
+        """Return the worst replica's mean log-prob gap to the actor on the probe prompt.
+
+        Call it inside `training`, before any update.
+        """
         assert self.probe is not None
         log_probs = await self.actor.outputs([Sample(self.probe.prompt, answer.tokens) for answer in self._probed])
         gaps = [np.abs(ours - answer.log_probs).mean() for ours, answer in zip(log_probs, self._probed, strict=True)]
@@ -161,7 +172,9 @@ class HybridEngine:
         await self._replicas.close()
 
     async def publish(self, version: int | None = None) -> None:
-        """All or nothing: a replica that misses any step refuses to generate. By default it is the next version.
+        """Sync the actor's weights to the engines as `version`, by default the next, and wake them.
+
+        It is all or nothing: a replica that misses any step refuses to generate.
 
         The others go on without a replica that is lost meanwhile. On return, at least one has the new weights.
         """
@@ -185,7 +198,7 @@ class HybridEngine:
         self._replicas.open()
 
     async def _update_replicas(self, version: int) -> int:
-        """Returns the bytes that crossed devices."""
+        """Sync and wake every running replica. Return the bytes that crossed devices."""
         await self._admit_replacements()
         replicas = self._replicas
         await replicas.call(Engine.begin_update, version)
@@ -197,7 +210,10 @@ class HybridEngine:
         return moved
 
     async def _admit_replacements(self) -> None:
-        """An engine sizes its cache by the memory that it finds free, so the actor leaves while one starts."""
+        """Let replacements of lost replicas join.
+
+        The actor is offloaded while one starts, since an engine sizes its cache by the memory that it finds free.
+        """
         making_room = not self.options.split and not self._replicas.complete
         if making_room:
             await _offload(self.actor, "weights")
@@ -206,7 +222,9 @@ class HybridEngine:
             await _restore(self.actor, "weights")
 
     async def _transfer(self, version: int) -> int:
-        """The engines copy each round while the next one travels. Returns the bytes that crossed devices.
+        """Run a sync's rounds, and return the bytes that crossed devices.
+
+        Engines copy one round while the next travels.
 
         Rounds travel between the devices' own processes, so no exchange ever waits for an engine that is lost.
         """
@@ -224,7 +242,7 @@ class HybridEngine:
         task.add_done_callback(self._republishing.discard)
 
     async def _republish(self) -> None:
-        """For the requests that wait while there is no replica. An error goes to them."""
+        """Publish the current weights again, for requests that are waiting with no replica left. They get any error."""
         async with self._actors_pool, self._publishing:
             if self._replicas.router.roster.replicas:  # a step's own publication came first
                 return

@@ -18,8 +18,10 @@ _STOP_CHECK_INTERVAL_S = 0.5
 
 
 class Replicas:
-    """A lost replica is killed at once. Its replacement becomes a member at `admit_replacements`, takes part in the
-    weight update that follows, and gets requests from `open` on.
+    """One model's engine replicas, and the replacement of those that are lost.
+
+    A lost replica is killed at once. Its replacement becomes a member at `admit_replacements`, takes part in the next
+    weight update, and gets requests from `open` on.
 
     `embedded` replicas live in the devices' own processes, and cannot be replaced: their loss is raised.
     `shared` ones take turns with a trainer, so their replacements start only in `admit_replacements`.
@@ -43,7 +45,7 @@ class Replicas:
         return len(self._members) == len(self._places)
 
     async def call(self, method: Callable[[Engine, *Args], Awaitable[R]], /, *args: *Args) -> list[R]:
-        """The replies of the members that survive the call. On return, lost ones no longer hold device memory."""
+        """Call a method on every member, and return the survivors' replies. Lost ones have then freed their memory."""
         if self._embedded:
             return await self.members.call(method, *args)
         replies: dict[int, R] = {}
@@ -60,7 +62,9 @@ class Replicas:
         return [replies[number] for number in sorted(replies)]
 
     async def admit_replacements(self, raise_if_stopping: Callable[[], None]) -> None:
-        """Shared devices must have room for an engine to start. Raises WorkerLostError if one cannot be replaced.
+        """Replace lost replicas, and make them members.
+
+        Shared devices must have room for an engine to start. Raises WorkerLostError if one cannot be replaced.
 
         On devices of their own, replacements that are still starting are waited for only if no replica is running.
         """
@@ -82,7 +86,7 @@ class Replicas:
         self._route_to(Roster(dict(self._members)))
 
     def refuse(self, error: Exception) -> None:
-        """Until the next `open`, requests that find no replica fail with this, and do not wait for one."""
+        """Until the next `open`, make requests that find no replica fail with this error, and not wait for one."""
         self._route_to(Roster(self.router.roster.replicas, error))
 
     async def stand_down(self) -> None:
@@ -101,7 +105,9 @@ class Replicas:
         await together(map(sleep, self.members.workers))
         for place in self._places:
             await place.cancel_replacement()
-        for place in self._places if self._shared else ():
+        if not self._shared:
+            return
+        for place in self._places:
             with contextlib.suppress(RunError):  # the trainer may have room all the same
                 await place.wait_until_ended()
 
@@ -123,7 +129,7 @@ class Replicas:
             place.replace()
 
     def _lose(self, key: int, cause: str) -> Replaceable[Engine] | None:
-        """Several callers may notice one loss. Returns the replica's place to the first of them."""
+        """Drop a lost replica. Several callers may notice one loss, and only the first gets its `Replaceable` back."""
         number = next((number for number, engine in self._members.items() if engine.key == key), None)
         if number is None or self._closed:
             return None

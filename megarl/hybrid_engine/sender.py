@@ -1,4 +1,4 @@
-"""A device's part in publishing weights."""
+"""One device's part in a weight sync."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +26,10 @@ class SenderSpec:
 
 
 class Sender:
-    """It works out its own rounds. A rollout device has no learner, and only receives."""
+    """Sends this device's trainer weights, and fills the inboxes of its engine rank.
+
+    It derives its own rounds from the spec. A device that only generates has no learner, and only receives.
+    """
 
     def __init__(self, learner: Learner | None, world: World, spec: SenderSpec) -> None:
         sync_spec, self._learner = spec.sync_spec, learner
@@ -44,7 +47,7 @@ class Sender:
         return len(self._link.rounds)
 
     def leave_link(self, file: Path) -> None:
-        """For the engine rank on this device, or for its replacement."""
+        """Write the `ReceiverSpec` for the engine rank on this device, or for its replacement, to `file`."""
         # New handles each time, since torch means a CUDA IPC handle to be opened by one process.
         inboxes = [inbox.handle(self._shared) for inbox in self._exchange.inboxes]
         replace(self._link, inboxes=inboxes).leave(file)

@@ -42,7 +42,7 @@ class Workers:
 async def start_learners(
     cluster: Cluster, placement: Placement, actor: LearnerSpec, others: Sequence[LearnerSpec] = ()
 ) -> tuple[LearnerGroup, dict[Role, LearnerGroup]]:
-    """The actor, which then holds its devices, and the other models by role. Pools start at the same time."""
+    """Start all learners, each pool at the same time. Return the actor, and the others, offloaded, by role."""
     started: dict[Role, LearnerGroup] = {}
 
     async def start_pool(pool: range) -> None:
@@ -68,7 +68,10 @@ async def start_workers(
     judge: EngineSpec | None = None,
     notice: Callable[[str], None] = print,
 ) -> Workers:
-    """Nothing is published yet, and the actor holds its devices. A judge's learner is among `others`.
+    """Start the learners and the engines, and connect them.
+
+    On return the actor holds its devices, and no weights have been published. A served judge's learner is among
+    `others`.
 
     `notice` is told of each replica that is lost or replaced.
     """
@@ -90,7 +93,7 @@ async def start_workers(
 
 @dataclass
 class _EngineSet:
-    """One model's engines, and how its learner feeds them."""
+    """Starts one model's engine replicas, and connects them to the learner whose weights they get."""
 
     _role: str
     _cluster: Cluster
@@ -125,8 +128,8 @@ class _EngineSet:
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
         shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not embedded, url
         args = [
-            (*own, SenderSpec(sync_spec, member, *shared))
-            for member, own in enumerate([*source.residents(), *receivers])
+            (*learner_and_world, SenderSpec(sync_spec, member, *shared))
+            for member, learner_and_world in enumerate([*source.residents(), *receivers])
         ]
         self._senders = senders = await WorkerGroup.create("sync rank", processes, Sender, args)
         (rounds,) = set(await senders.call(Sender.rounds))
@@ -139,11 +142,11 @@ class _EngineSet:
         return f"{self._role} replica {number}"
 
     def _devices(self, number: int) -> list[int]:
-        """A replica's, by rank."""
+        """Return a replica's devices, by rank."""
         return [self._sync_spec.members[member] for member in self._sync_spec.replicas[number]]
 
     def _spawn(self, number: int) -> list[Process]:
-        """A replica has a process on each of its nodes."""
+        """Start a replica's processes, one on each of its nodes."""
         cluster = self._cluster
         by_node = itertools.groupby(self._devices(number), lambda device: cluster.processes[device].node)
         shares = [list(devices) for _, devices in by_node]
@@ -152,7 +155,7 @@ class _EngineSet:
         ]
 
     async def _build(self, number: int, processes: Sequence[Process]) -> Worker[Engine]:
-        """The first process is the replica's engine, and the others only run their ranks.
+        """Build a replica in its processes, and return its engine, which is in the first. The others only run ranks.
 
         A replica that shares its devices is left asleep.
         """

@@ -16,15 +16,15 @@ Moments = Mapping[str, Tensor]
 def adam_step(
     parts: Sequence[tuple[Tensor, Tensor, Moments]], config: OptimizerConfig, lr: float, decay: float, earlier: int
 ) -> None:
-    """Each part is weights, their gradient and their moments, all on one device."""
+    """Make one AdamW update of each (weights, gradient, moments), all on one device. `earlier` updates came before."""
     if not parts:
         return
     weights, grads, states = map(list, zip(*parts, strict=True))
     adamw(
         weights,
         grads,
-        [own["exp_avg"] for own in states],
-        [own["exp_avg_sq"] for own in states],
+        [moments["exp_avg"] for moments in states],
+        [moments["exp_avg_sq"] for moments in states],
         [],
         list(torch.full((len(parts),), float(earlier), device=weights[0].device)),
         fused=True,
@@ -39,7 +39,7 @@ def adam_step(
 
 
 class HostAdam:
-    """Gradients come to it, and weights go back, a piece at a time."""
+    """AdamW with its state in host memory. Gradients are copied to the host, and weights back, a piece at a time."""
 
     def __init__(self, config: OptimizerConfig, device: torch.device) -> None:
         self._config = config
@@ -47,7 +47,7 @@ class HostAdam:
 
     @torch.no_grad()
     def update(self, weights: Tensor, grad: Tensor, states: Moments, lr: float, decay: float, earlier: int) -> None:
-        """Without a `param` among the states, the weights are their own master copy."""
+        """Update one flat range of weights. If `states` has no `param`, the weights are their own fp32 master copy."""
         for start in range(0, len(grad), self._staging.shape[1]):
             piece = slice(start, start + self._staging.shape[1])
             staged_grad, staged_weights = self._staging[:, : len(grad[piece])]

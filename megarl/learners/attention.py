@@ -1,4 +1,4 @@
-"""A pack on the device, and causal attention over its segments."""
+"""A packed micro-batch as tensors on the device, and causal attention over its sequences."""
 
 import functools
 import inspect
@@ -59,7 +59,9 @@ class PackedInputs:
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None = None
 ) -> Tensor:
-    """Each is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right.
+    """Compute causal attention over a pack.
+
+    Each tensor is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right.
 
     With a `window`, a query sees that many keys, its own included.
     """
@@ -86,7 +88,10 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
 
 @functools.cache
 def _varlen_attention() -> Callable[..., Tensor]:
-    """The kernel always takes fewer key heads than query heads. torch 2.13 wants to be told, and 2.11 cannot be."""
+    """Return torch's variable-length flash attention, set up for grouped-query attention.
+
+    torch 2.13 needs `enable_gqa` for that, and 2.11 has no such argument.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}

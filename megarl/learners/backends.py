@@ -1,4 +1,4 @@
-"""The back ends by name. Neither library is imported until it is used."""
+"""Choosing a training back end, Megatron or FSDP2, by name. Neither library is imported until it is used."""
 
 from megarl.config.roles import ACTOR
 from megarl.errors import InputError
@@ -8,7 +8,7 @@ from megarl.learners.world import World
 
 
 def check_spec(spec: LearnerSpec) -> None:
-    """Raises InputError for what only the model's folder or the library can tell."""
+    """Raise InputError for a mistake in the spec that only the model's folder or the back end's library can find."""
     lora = spec.config.lora
     if spec.role is ACTOR and spec.model.adapter and lora and lora.export == "adapter":
         raise InputError(

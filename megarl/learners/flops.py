@@ -14,7 +14,7 @@ _LONG_ENOUGH_S = 0.005  # for a product to fill a GPU, and for its launch not to
 
 
 def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
-    """Forward and backward, for the tokens really computed. Recomputation does not count."""
+    """Return the FLOPs of the forward and backward passes, for the tokens really computed, without recomputation."""
     per_pair = model.sum_over_layers(lambda layer: layer.attention.products_per_pair())
     products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
     for micro_batch in micro_batches:
@@ -30,7 +30,7 @@ def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weigh
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """In a second: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
+    """Return the device's FLOP/s: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
     if device.type == "cpu":
         return max(product_rates(device, dtype, 768, 4))
     if dtype == torch.bfloat16:
@@ -45,7 +45,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def product_rates(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> list[float]:
-    """FLOP/s of each of these square products, into memory that is already there."""
+    """Time `repeats` products of square matrices, into memory that is already there. Return each one's FLOP/s."""
     (matrix, product), rates = torch.rand(2, size, size, device=device).to(dtype), []
     for _ in range(repeats):
         start = time.perf_counter()

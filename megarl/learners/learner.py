@@ -117,9 +117,8 @@ class Learner(ABC):
         pieces, dtype = layout.by_parameter() if self.adapter else {}, getattr(torch, self.spec.dtype)
 
         def read(name: str, box: Box) -> Tensor:
-            weights = (in_words(parameters[name], dtype) if name in constants else parameters[name].detach())[
-                slices(box)
-            ]
+            whole = in_words(parameters[name], dtype) if name in constants else parameters[name].detach()
+            weights = whole[slices(box)]
             return self.adapter.merged(weights, box, pieces[name].pieces) if self.adapter else weights
 
         return read

@@ -1,4 +1,4 @@
-"""The heads: values, or log-probs and entropy a slice of the vocabulary at a time, so that full logits never exist."""
+"""The output heads: values, or log-probs and entropy. Full logits never exist, as the vocabulary is taken in slices."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from megarl.learners.kernels import kernels_for
 
 
 class ValueHead(nn.Linear):
-    """[tokens, width] to [tokens, 1], in fp32. It starts at zero."""
+    """A critic's or reward model's head: [tokens, width] to [tokens, 1], in fp32. Its weight starts at zero."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: str | None = None) -> None:
         super().__init__(width, 1, bias=False, dtype=dtype, device=device)
@@ -35,13 +35,17 @@ class VocabShard:
 def log_probs_and_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, shard: VocabShard
 ) -> tuple[Tensor, Tensor]:
-    """hidden [tokens, width] and labels [tokens] are the same on every rank. Both results are [tokens], in fp32."""
+    """Return each label's log-prob and each distribution's entropy, both [tokens] in fp32.
+
+    `hidden` [tokens, width] and `labels` [tokens] are the same on every rank, and `weight` is this rank's shard of the
+    head.
+    """
     result: tuple[Tensor, Tensor] = _ChunkedHead.apply(hidden, weight, labels - shard.start, temperature, shard)  # type: ignore[no-untyped-call]
     return result
 
 
 def _chunks(hidden: Tensor, shard: VocabShard) -> list[slice]:
-    """The ranges of the head's rows whose logits exist together."""
+    """Return the ranges of the head's rows whose logits are computed together."""
     width = max((shard.chunk_elements or HEAD_CHUNK[hidden.device.type]) // max(len(hidden), 1), 1)
     if width > 128:
         width -= width % 128  # GPU matrix kernels are fast on aligned sizes only
@@ -49,14 +53,20 @@ def _chunks(hidden: Tensor, shard: VocabShard) -> list[slice]:
 
 
 def _merge(parts: Tensor) -> Tensor:
-    """[parts, 3, tokens] to [3, tokens]: the log-sum-exp, the expected logit, and the label's logit."""
+    """Merge the summaries of parts of the vocabulary, [parts, 3, tokens], into one, [3, tokens].
+
+    Its rows are the log-sum-exp, the expected logit, and the label's logit.
+    """
     normalisers, means, chosen = parts.unbind(1)
     total = normalisers.logsumexp(0)
     return torch.stack([total, (normalisers.softmax(0) * means).sum(0), chosen.sum(0)])
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Cutting the vocabulary, not the tokens, makes each row of the weight's gradient the result of one product."""
+    """Computes log-probs and entropy a slice of the vocabulary at a time, and again in the backward pass.
+
+    Slicing the vocabulary, and not the tokens, makes each row of the weight's gradient the result of one product.
+    """
 
     @staticmethod
     def forward(

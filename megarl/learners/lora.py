@@ -18,7 +18,10 @@ from megarl.weights.adapters import adapted_tensors, adapter_layout, adapter_of,
 
 
 class Adapter:
-    """Each rank of a pipeline stage has that stage's whole adapter, in fp32, and a term of its gradient."""
+    """One rank's LoRA adapter.
+
+    Each rank of a pipeline stage has that stage's whole adapter, in fp32, and computes a partial sum of its gradient.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,11 @@ class Adapter:
         device: torch.device,
         stage: dist.ProcessGroup,
     ) -> None:
-        """`base` has the parameters as the passes see them, and `uncut` as they are over all of the `stage`."""
+        """Create the factors.
+
+        `base` is this rank's layout, and `uncut` is the same without tensor parallelism. `stage` is the group of the
+        pipeline stage's ranks.
+        """
         assert config.lora is not None
         self.enabled, self.scale, self._stage = True, config.lora.alpha / config.lora.rank, stage
         adapted = adapted_tensors(model, config.lora)
@@ -48,9 +55,9 @@ class Adapter:
         )
         self.terms: dict[str, LowRank] = {}  # by parameter; a rank with no adapted row of one still takes part
         wholes = uncut.by_parameter()
-        for name, own in base.by_parameter().items():
+        for name, held in base.by_parameter().items():
             if tensors := [tensor for tensor in wholes[name].by_tensor if tensor in adapted]:
-                self.terms[name] = LowRank(self, tensors, own.pieces, base.shapes[name])
+                self.terms[name] = LowRank(self, tensors, held.pieces, base.shapes[name])
 
     def zero_grad(self) -> None:
         self._gradient.zero_()
@@ -65,21 +72,24 @@ class Adapter:
 
     @torch.no_grad()
     def merged(self, weights: Tensor, box: Box, pieces: Sequence[Piece]) -> Tensor:
-        """`weights` are that box of a parameter with these pieces. They are left as they are."""
+        """Return `weights`, one box of a parameter with these pieces, with the adapter merged in.
+
+        They are not changed.
+        """
         merged = None
         for piece in pieces:
-            if factor_names(piece.tensor)[0] in self._factors and (
-                own := intersect(at := piece.locate(piece.box), box)
-            ):
+            at = piece.locate(piece.box)
+            overlap = intersect(at, box)
+            if overlap and factor_names(piece.tensor)[0] in self._factors:
                 merged = weights.to(torch.float32, copy=True) if merged is None else merged
-                (rows, columns), (down, up) = slices(shifted(own, at, piece.box)), self.factors(piece.tensor)
+                (rows, columns), (down, up) = slices(shifted(overlap, at, piece.box)), self.factors(piece.tensor)
                 left, right = (down.T, up.T) if piece.tensor in self.transposed else (up, down)
-                merged[slices(own, box)].addmm_(left[rows], right[:, columns], alpha=self.scale)
+                merged[slices(overlap, box)].addmm_(left[rows], right[:, columns], alpha=self.scale)
         return weights if merged is None else merged
 
 
 class LowRank:
-    """The term `up(down(x))` of one linear layer, which may be cut, or fuse several tensors."""
+    """The LoRA term `up(down(x))` of one linear layer. The layer may be sharded, and may fuse several matrices."""
 
     def __init__(self, adapter: Adapter, tensors: list[str], pieces: Sequence[Piece], shape: Sequence[int]) -> None:
         self._adapter, axis = adapter, int(tensors[0] in adapter.transposed)  # of the outputs
@@ -87,8 +97,8 @@ class LowRank:
         edges = np.cumsum([0, *(len(up) for _, up in self._factors)])
         rows = np.full(shape[axis], edges[-1])  # a row of zeros, for outputs that have no adapter
         for piece in (piece for piece in pieces if piece.tensor in tensors):
-            own = np.arange(*piece.box[axis]) + edges[tensors.index(piece.tensor)]
-            rows[piece.origin[axis] : piece.origin[axis] + len(own)] = own
+            factor_rows = np.arange(*piece.box[axis]) + edges[tensors.index(piece.tensor)]
+            rows[piece.origin[axis] : piece.origin[axis] + len(factor_rows)] = factor_rows
         self._rows = torch.from_numpy(rows).to(self._factors[0][0].device)
 
     @property
@@ -104,9 +114,9 @@ class LowRank:
 
 
 def _initial(name: str, shape: Sequence[int], seed: int) -> Tensor:
-    """As PEFT starts them, from a seed that does not depend on the layout."""
+    """Return a factor's starting value, drawn as PEFT draws it, from a seed that does not depend on the layout."""
     if name.endswith("lora_B.weight"):
         return torch.zeros(*shape)
-    own = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+    factor_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
     bound = 1 / math.sqrt(shape[1])
-    return torch.empty(*shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(own))
+    return torch.empty(*shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(factor_seed))

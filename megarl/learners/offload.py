@@ -9,7 +9,10 @@ _SMALL_BYTES = 1 << 16
 
 
 class Offloader:
-    """For one set of tensors. Host buffers are allocated once, and storage is really freed, on a CPU too."""
+    """Moves one set of tensors to the host and back.
+
+    Host buffers are allocated once, and the device's storage is really freed, on a CPU too.
+    """
 
     def __init__(self, constant: bool = False) -> None:
         self._constant = constant  # the tensors never change, so one copy to the host does for ever
@@ -21,7 +24,7 @@ class Offloader:
         return bool(self._freed)
 
     def offload(self, keep: Iterable[Tensor], discard: Iterable[Tensor] = ()) -> None:
-        """Tensors to `discard` come back with arbitrary contents."""
+        """Free the tensors. Those in `keep` are first copied to the host, and those in `discard` lose their values."""
         kept = _storages(keep)
         for storage in kept:
             if storage not in self._host:
@@ -51,7 +54,7 @@ class Offloader:
 
 
 def _host_buffers(storage: UntypedStorage) -> list[Tensor]:
-    """In powers of two, since torch rounds a pinned allocation up to one and could waste half of it."""
+    """Allocate host memory for a storage, in powers of two, since torch rounds a pinned allocation up to one."""
     sizes, left = [], len(storage)
     while left:
         sizes.append(1 << (left.bit_length() - 1) if left > _SMALL_BYTES else left)

@@ -1,4 +1,4 @@
-"""What a rank's updates change, with its optimizer. A checkpoint holds exactly this."""
+"""One rank's trainable parameters and their optimizer state. A checkpoint holds exactly these."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +14,8 @@ from megarl.models.layout import Layout
 
 
 class ParameterShards(NamedTuple):
+    """One rank's live parameters, with their layout."""
+
     layout: Layout
     parameters: Mapping[str, Tensor]  # live, in the layout's shapes
     copies: set[str]  # those that another rank saves
@@ -30,6 +32,8 @@ class OptimizerShard(NamedTuple):
 
 
 class Optimizer(ABC):
+    """The interface of a rank's optimizer on either back end."""
+
     parameter_shards: ParameterShards
     on_device: list[Tensor]  # of the optimizer's state
 
@@ -41,25 +45,28 @@ class Optimizer(ABC):
 
     @abstractmethod
     def optimizer_shards(self) -> Iterable[OptimizerShard]:
-        """Those of all ranks together, less the copies, cover each parameter once."""
+        """Return the ranges that this rank updates. Over all ranks, less the copies, they cover each parameter once."""
 
     @abstractmethod
     def gradients(self) -> Iterable[Tensor]: ...
 
     @abstractmethod
     def grad_norm(self) -> float:
-        """Of the whole model. All ranks call it together."""
+        """Return the norm of the whole model's gradient. All ranks call it together."""
 
     @abstractmethod
     def step(self, lr: float, grad_scale: float) -> None:
-        """The new weights may still be on their way from other ranks. A pass waits for them by itself."""
+        """Multiply the gradient by `grad_scale`, and update the weights.
+
+        On return the new weights may still be on their way from other ranks. A pass waits for them by itself.
+        """
 
     def wait_for_weights(self) -> None:  # noqa: B027
-        """After this the weights may be read, written or freed."""
+        """Wait until the updated weights have arrived from the other ranks, and so may be read, written or freed."""
 
 
 class LocalAdam(Optimizer):
-    """AdamW for fp32 weights of which each rank updates all that it holds."""
+    """AdamW for fp32 weights, where each rank updates everything that it holds, as under FSDP2 and LoRA."""
 
     def __init__(
         self,
@@ -69,31 +76,27 @@ class LocalAdam(Optimizer):
         holders: int,
         device: torch.device,
     ) -> None:
-        """`holders` ranks have each weight, with the same gradient."""
+        """Allocate the moments. `holders` is the number of ranks that have each weight, with the same gradient."""
         super().__init__()
-        self.parameter_shards, self._gradient, self._config, self._holders = (
-            parameter_shards,
-            gradient,
-            config.optimizer,
-            holders,
-        )
+        self.parameter_shards, self._gradient = parameter_shards, gradient
+        self._config, self._holders = config.optimizer, holders
         self._weights = {
-            n: own
-            for n, own in parameter_shards.parameters.items()
-            if n not in parameter_shards.constants and own.numel()
+            n: weight
+            for n, weight in parameter_shards.parameters.items()
+            if n not in parameter_shards.constants and weight.numel()
         }
         self._device = device
         self._host = HostAdam(config.optimizer, self._device) if config.adam_on_host else None
-        sizes = [own.numel() for own in self._weights.values()]
+        sizes = [weight.numel() for weight in self._weights.values()]
         blocks = [torch.zeros(sum(sizes), device="cpu" if self._host else self._device) for _ in MOMENTS]
         moments = zip(*(block.split(sizes) for block in blocks), strict=True)
         self._states = {
-            name: dict(zip(MOMENTS, own, strict=True)) for name, own in zip(self._weights, moments, strict=False)
+            name: dict(zip(MOMENTS, pair, strict=True)) for name, pair in zip(self._weights, moments, strict=False)
         }
         self.on_device = [] if self._host else blocks
 
     def optimizer_shards(self) -> Iterator[OptimizerShard]:
-        return (OptimizerShard(name, 0, own.numel(), self._states[name]) for name, own in self._weights.items())
+        return (OptimizerShard(name, 0, weight.numel(), self._states[name]) for name, weight in self._weights.items())
 
     def gradients(self) -> list[Tensor]:
         return [grad for grad in map(self._gradient, self._weights) if grad is not None]
@@ -109,9 +112,9 @@ class LocalAdam(Optimizer):
             torch._foreach_mul_(gradients, grad_scale)
         for matrices, decay in ((True, self._config.weight_decay), (False, 0.0)):
             parts = [
-                (own.view(-1), self._flat_gradient(name), self._states[name])
-                for name, own in self._weights.items()
-                if (own.ndim > 1) == matrices
+                (weight.view(-1), self._flat_gradient(name), self._states[name])
+                for name, weight in self._weights.items()
+                if (weight.ndim > 1) == matrices
             ]
             if self._host is None:
                 adam_step(parts, self._config, lr, decay, self.updates)
@@ -121,6 +124,9 @@ class LocalAdam(Optimizer):
         self.updates += 1
 
     def _flat_gradient(self, name: str) -> Tensor:
-        """Zero for a weight that no pass used, which decays as it does under Megatron."""
+        """Return a weight's gradient, flattened.
+
+        An unused weight gets zeros, and so decays as it does under Megatron.
+        """
         grad = self._gradient(name)
         return (torch.zeros_like(self._weights[name]) if grad is None else grad).view(-1)

@@ -1,4 +1,8 @@
-"""Rotary position embeddings: their frequencies, and the factors that come with stretching them."""
+"""The frequencies of rotary position embeddings.
+
+transformers' `ROPE_INIT_FUNCTIONS` take its config classes, which the Megatron back end never builds, and round scaled
+frequencies differently, which would change results.
+"""
 
 import math
 
@@ -9,7 +13,10 @@ from megarl.models.rope import Llama3Scaling, Rope
 
 
 def rotary_frequencies(rope: Rope) -> Tensor:
-    """[rotated / 2], in fp32. Scaling slows the slow ones by its factor, keeps the fast ones, and blends the rest."""
+    """Return the angle that each rotated pair turns by from one position to the next, [width / 2], in fp32.
+
+    Scaling divides the low frequencies by its factor, keeps the high ones, and blends those between.
+    """
     width, scaling = rope.width, rope.scaling
     plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     if scaling is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def select_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, where the gradients of a repeated row are added up in fp32."""
+    """Return `tensor[rows]`. In the backward pass, the gradients of a repeated row are added up in fp32."""
     selected: Tensor = _SelectRows.apply(tensor, rows)  # type: ignore[no-untyped-call]
     return selected
 

@@ -6,7 +6,7 @@ from megarl.config.schema import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float:
-    """The rate for every update of `step`, which counts from 1."""
+    """Return the learning rate for every update of `step`, which counts from 1."""
     warmup = config.warmup_steps or int(config.warmup_share * total_steps)
     if step <= warmup:
         return config.lr * step / warmup

@@ -1,4 +1,7 @@
-"""A rank's part in a checkpoint. It needs no other rank: each writes, and reads, the boxes that it holds."""
+"""Saving and loading one rank's part of a checkpoint.
+
+Each rank writes and reads its own boxes, with no communication.
+"""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -30,7 +33,7 @@ class StateFiles:
         return folder.is_dir()
 
     def begin_save(self, folder: Path, in_background: bool, ranks_on_node: int) -> int:
-        """On return the learner may change. Gives the number of updates that Adam has made."""
+        """Start writing this rank's file, and return Adam's number of updates. On return the learner may change."""
         self._learner.require("weights", "optimizer")
         regions = [chunk for region in self._own_share() for chunk in split_region(region)]
         # The other ranks are asking the same, and the run itself needs room to go on.
@@ -46,7 +49,7 @@ class StateFiles:
         return await asyncio.wrap_future(self._written)
 
     def load(self, folder: Path, updates: int) -> None:
-        """Replaces all of the learner's state, so another checkpoint can be tried if this one raises DamagedError."""
+        """Replace all of the learner's state with a checkpoint's. After a DamagedError, another one can be tried."""
         self._learner.require("weights", "optimizer")
         reader = ChunkReader(folder)
         # Weights in fp32 are their own master copy, and a run may resume in another type than it was saved in.
@@ -70,7 +73,10 @@ class StateFiles:
         self._thread.shutdown()
 
     def _own_share(self) -> Iterator[Region]:
-        """Data-parallel ranks divide the weights as they divide the optimizer."""
+        """Yield the regions that this rank saves.
+
+        Data-parallel ranks divide the weights as they divide the optimizer.
+        """
         _, parameters, copies, constants = self._learner.optimizer.parameter_shards
         for name in sorted(constants - copies):
             yield from self._regions.of(name, parameters[name])
@@ -92,7 +98,7 @@ def _flat_regions(
 
 
 def _drained(regions: list[Region]) -> Iterator[Region]:
-    """From the end, so that each copy is freed once it is written."""
+    """Yield the regions while removing them from the list, so that each host copy is freed once it is written."""
     while regions:
         yield regions.pop()
 

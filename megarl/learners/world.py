@@ -24,11 +24,14 @@ class World:
 
     @functools.cached_property
     def exchange_group(self) -> dist.ProcessGroup:
-        """All ranks of the pool, for moving weights."""
+        """A process group of all the pool's ranks, used only for moving weights in a sync or an export."""
         return self._warmed(dist.new_group(timeout=self.timeout))
 
     def bridge(self, rank: int, size: int, rendezvous: str) -> dist.ProcessGroup:
-        """A group with the ranks of another pool. torch's public functions make only subgroups of the world."""
+        """Create a process group with another pool's ranks.
+
+        torch's public functions make only subgroups of the world.
+        """
         from torch.distributed import distributed_c10d as c10d
 
         store, name = open_store(rendezvous, size, self.timeout), c10d.GroupName("megarl-bridge")
@@ -41,6 +44,6 @@ class World:
         stop_expanding()
 
     def _warmed(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
-        """NCCL needs every rank in a group's first call."""
+        """Run a first collective on the group, and return it. NCCL needs every rank to take part in the first call."""
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return group

@@ -15,6 +15,7 @@ Box = tuple[Range, ...]
 
 
 def extent(box: Box) -> Shape:
+    """Return the shape of a box."""
     return tuple(stop - start for start, stop in box)
 
 
@@ -24,18 +25,18 @@ def volume(box: Box) -> int:
 
 
 def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:
-    """The index of `box` in a whole tensor, or in one that holds only the box `within`."""
+    """Return the index of `box` in a whole tensor, or in a tensor that holds only the box `within`."""
     origin = (start for start, _ in within) if within else (0 for _ in box)
     return tuple(slice(start - first, stop - first) for (start, stop), first in zip(box, origin, strict=True))
 
 
 def shifted(box: Box, old: Box, new: Box) -> Box:
-    """Where a part of `old` lies once `old` has moved to `new`."""
+    """Return where `box`, a part of the box `old`, lies once `old` has moved to `new`."""
     return tuple((a + n[0] - o[0], b + n[0] - o[0]) for (a, b), o, n in zip(box, old, new, strict=True))
 
 
 def row_blocks(box: Box, elements: int) -> Iterator[Box]:
-    """Cut along the first axis that is longer than 1, into boxes of at most `elements`, or of one row."""
+    """Cut a box along its first axis that is longer than 1, into boxes of at most `elements`, or of one row."""
     axis = next((axis for axis, size in enumerate(extent(box)) if size > 1), 0)
     rows, (start, stop) = max(elements // volume(box[axis + 1 :]), 1), box[axis]
     for first in range(start, stop, rows):
@@ -43,7 +44,7 @@ def row_blocks(box: Box, elements: int) -> Iterator[Box]:
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The boxes that make up a range of a flattened tensor, in order. Each is contiguous."""
+    """Yield the contiguous boxes that make up the elements `start:stop` of a flattened tensor, in order."""
     row = math.prod(shape[1:])
     while start < stop:
         index, offset = divmod(start, row)
@@ -63,12 +64,12 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 
 def part(length: int, index: int, parts: int) -> Range:
-    """The `index`th of `parts` equal ranges."""
+    """Return the `index`th of `parts` equal ranges that make up `length`."""
     return length * index // parts, length * (index + 1) // parts
 
 
 class Piece(NamedTuple):
-    """`box` of the canonical `tensor` lies in `parameter`, starting at `origin`."""
+    """A record that says: this `box` of the canonical `tensor` lies in `parameter`, starting at `origin`."""
 
     parameter: str
     origin: tuple[int, ...]
@@ -76,14 +77,17 @@ class Piece(NamedTuple):
     box: Box
 
     def locate(self, inner: Box) -> Box:
-        """Where a part of this piece, given in the tensor's coordinates, lies in the parameter."""
+        """Return where a part of this piece, given in the tensor's coordinates, lies in the parameter."""
         shifts = (origin - start for origin, (start, _) in zip(self.origin, self.box, strict=True))
         return tuple((start + shift, stop + shift) for (start, stop), shift in zip(inner, shifts, strict=True))
 
 
 @dataclass(eq=False)
 class Layout:
-    """One holder's parameters. Rows that no piece covers are padding, which is last and is kept at zero."""
+    """The parameters of one holder of weights, such as a trainer rank, an engine rank or a file, and what is in them.
+
+    Rows that no piece covers are padding, which comes last and is kept at zero.
+    """
 
     tensors: Mapping[str, Shape]  # the model's canonical tensors
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -94,14 +98,17 @@ class Layout:
         self.add_rows(parameter, [(tensor, (0, self.tensors[tensor][0]))])
 
     def add_columns(self, parameter: str, tensor: str, index: int, parts: int) -> None:
-        """Below any rows that the parameter has already."""
+        """Add the `index`th of `parts` shares of a tensor's columns, below any rows that the parameter has already."""
         rows, columns = self.tensors[tensor]
         top, (start, stop) = self.shapes.get(parameter, (0,))[0], part(columns, index, parts)
         self.shapes[parameter] = (top + rows, stop - start)
         self.pieces.append(Piece(parameter, (top, 0), tensor, ((0, rows), (start, stop))))
 
     def add_rows(self, parameter: str, stack: Sequence[tuple[str, Range]], window: Range | None = None) -> None:
-        """Stack row ranges of tensors, and keep the rows in `window`, which may run past the end as padding."""
+        """Add a parameter that stacks these ranges of tensors' rows.
+
+        With `window`, it has only those rows of the stack, and any past its end are padding.
+        """
         first, last = window or (0, sum(stop - start for _, (start, stop) in stack))
         trailing = self.tensors[stack[0][0]][1:]
         self.shapes[parameter] = (last - first, *trailing)
@@ -114,7 +121,7 @@ class Layout:
             top += stop - start
 
     def filled(self) -> dict[str, int]:
-        """How many elements of each parameter hold weights."""
+        """Return how many elements of each parameter hold weights, and not padding."""
         counts = dict.fromkeys(self.shapes, 0)
         for piece in self.pieces:
             counts[piece.parameter] += volume(piece.box)
@@ -122,7 +129,7 @@ class Layout:
 
     @functools.cached_property
     def by_tensor(self) -> dict[str, list[Piece]]:
-        """Ask once the layout is complete."""
+        """The pieces, grouped by canonical tensor. It is cached, so read it only once the layout is complete."""
         pieces = defaultdict(list)
         for piece in self.pieces:
             pieces[piece.tensor].append(piece)
@@ -135,7 +142,7 @@ class Layout:
         return layouts
 
     def cropped(self, parameter: str, box: Box) -> "Layout":
-        """The layout of a holder that has only this box of this parameter."""
+        """Return the layout of a holder that has only this box of this parameter."""
         layout = Layout(self.tensors, {parameter: extent(box)})
         for piece in (piece for piece in self.pieces if piece.parameter == parameter):
             if kept := intersect(whole := piece.locate(piece.box), box):
@@ -153,13 +160,16 @@ class Overlap(NamedTuple):
 
 
 def overlaps(ours: Layout, theirs: Layout) -> dict[str, list[Overlap]]:
-    """By our parameter. Rows that follow each other on both sides are joined."""
+    """Return, for each of our parameters, the boxes whose weights the other layout has too.
+
+    Rows that follow each other on both sides are joined into one box.
+    """
     found: dict[str, list[Overlap]] = defaultdict(list)
     for piece in ours.pieces:
         for other in theirs.by_tensor.get(piece.tensor, ()):
             if box := intersect(piece.box, other.box):
                 found[piece.parameter].append(Overlap(piece.locate(box), other.parameter, other.locate(box)))
-    return {parameter: _joined(own) for parameter, own in found.items()}
+    return {parameter: _joined(boxes) for parameter, boxes in found.items()}
 
 
 def _joined(found: list[Overlap]) -> list[Overlap]:
@@ -177,7 +187,7 @@ def _joined(found: list[Overlap]) -> list[Overlap]:
 
 
 def check_shapes(expected: Mapping[str, Sequence[int]], live: Mapping[str, Sequence[int]], holder: str) -> None:
-    """Hold a layout against the parameters that its holder really has."""
+    """Raise RunError unless the parameters that a holder really has are those of its layout."""
     for name in sorted(expected.keys() | live.keys()):
         if name not in expected:
             raise RunError(f"{holder} has the parameter {name}, which its layout does not cover")

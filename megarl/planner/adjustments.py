@@ -1,4 +1,4 @@
-"""Making a layout work that was meant for another trainer, as verl's are. No change here alters the result."""
+"""Adapting a parallel layout that was written for another trainer, such as verl. No change alters the result."""
 
 from collections.abc import Iterator
 
@@ -17,19 +17,19 @@ from megarl.planner.validation import check_models
 
 
 def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
+    """Yield each change that the recipe needs in order to run here, with the reason for it."""
     try:
         models = recipe_models(recipe, offline=False)
     except NotOnMegatronError as error:
         sharded = differing(recipe, {"actor.backend": "fsdp"} | parallel_changes("actor", ParallelConfig()))
         sharded |= differing(recipe, {"actor.recompute": "full"}) if recipe.actor.recompute == "selective" else {}
         yield sharded, str(error).partition(";")[0]
-        models = recipe_models(recipe := changed(recipe, sharded), offline=False)
+        recipe = changed(recipe, sharded)
+        models = recipe_models(recipe, offline=False)
     device = likely_device(recipe.cluster)
     if recipe.rollout.engine_on(device.kind) == "transformers" and recipe.rollout.tp > 1:
-        yield (
-            (single := differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})),
-            "this engine is not parallel",
-        )
+        single = differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})
+        yield single, "this engine is not parallel"
         recipe = changed(recipe, single)
     for _ in ("actor", "rollout"):
         try:
@@ -41,6 +41,6 @@ def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
             yield nearest[0], str(error).partition(";")[0]
             recipe = changed(recipe, nearest[0])
     if device.kind == "cuda" and (problems := Budget(recipe, models, device).problems()):
-        best = next((own.changes for own in search(recipe, models, device)), None)
+        best = next((candidate.changes for candidate in search(recipe, models, device)), None)
         if found := best or next(iter(remedies(recipe, models, device)), None):
             yield found, f"by estimate {problems[0]}"

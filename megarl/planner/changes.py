@@ -17,11 +17,11 @@ def parallel_changes(role: str, parallel: ParallelConfig) -> Changes:
 
 
 def differing(recipe: Recipe, changes: Changes) -> Changes:
-    """Those that alter the recipe, with what they mean for the models that take turns on the actor's devices."""
+    """Return the changes that alter the recipe, extended to the other models that share the actor's devices."""
     tree, found = recipe.model_dump(), {}
     for key, value in changes.items():
         section, *path = key.split(".")
-        guests = [own for own in ("critic", "reference", "reward") if tree[own] and not tree[own]["devices"]]
+        guests = [role for role in ("critic", "reference", "reward") if tree[role] and not tree[role]["devices"]]
         for role in (section, *(guests if section == "actor" else ())):
             holder = tree[role] if len(path) == 1 else tree[role].get(path[0])
             if holder and holder.get(path[-1], value) != value and (len(path) > 1 or role in (section, "critic")):
@@ -30,7 +30,7 @@ def differing(recipe: Recipe, changes: Changes) -> Changes:
 
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
-    """Unchecked."""
+    """Return the recipe with these changes, without validating it."""
     for key, value in differing(recipe, changes).items():
         recipe = _with(recipe, key.split("."), value)
     return recipe

@@ -14,7 +14,7 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are per second, one way, and serve only to rank layouts."""
+    """A GPU or CPU that a plan is made for. Its rates are per second and one way, and serve only to rank layouts."""
 
     name: str
     memory: int  # on a CPU, that of the whole node
@@ -37,7 +37,7 @@ GPUS = {
 
 
 def named_device(name: str) -> Device:
-    """Raises InputError."""
+    """Return the device that `--device` names: a known GPU, `cpu`, or a memory size. Raises InputError."""
     key = name.strip().lower()
     if key in GPUS:
         return GPUS[key]
@@ -47,7 +47,7 @@ def named_device(name: str) -> Device:
 
 
 def memory_size(text: str, asking: str) -> int:
-    """GB means GiB, as on a GPU's label."""
+    """Parse a size such as `48GiB` into bytes. GB means GiB, as on a GPU's label. `asking` begins the error."""
     match = re.fullmatch(r"(\d{1,6}(?:\.\d{1,6})?) ?(?:([mgt])(?:i?b)?)?", text.strip().lower())
     if not match or not float(match[1]):
         raise InputError(f"{asking} a memory size such as 48GiB, and not {text!r}")
@@ -67,7 +67,7 @@ def local_gpu() -> Device | None:
 
 
 def likely_device(cluster: ClusterConfig) -> Device:
-    """This machine's, unless the recipe is plainly meant for other machines' GPUs."""
+    """Return this machine's device, or an H100 if the recipe is plainly meant for other machines' GPUs."""
     if cluster.device != "cpu" and (gpu := local_gpu()):
         return gpu
     if cluster.device == "cuda" or (cluster.device == "auto" and cluster.nodes > 1):

@@ -22,7 +22,7 @@ _MOST_DEVICES, _MOST_TRIED = 16_384, 2000  # beyond them, looking for suggestion
 
 @contextlib.contextmanager
 def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
-    """Adds the nearest layouts that work to a refusal of one."""
+    """Turn a LayoutError in the block into an InputError that also lists the nearest parallel sizes that work."""
     try:
         yield
     except LayoutError as error:
@@ -30,21 +30,26 @@ def suggesting_layouts(with_engines: bool = True) -> Iterator[None]:
             models = recipe_models(error.recipe, sft=not with_engines)
         except InputError:
             raise InputError(str(error)) from None
-        found = [as_overrides(own) for own in nearest_layouts(error.recipe, models, error.role, with_engines)]
+        found = [as_overrides(changes) for changes in nearest_layouts(error.recipe, models, error.role, with_engines)]
         nearest = f". The nearest layouts that work: {' | '.join(found)}" if found else ""
         raise InputError(f"{error}{nearest}") from None
 
 
 def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: bool = True) -> list[Changes]:
-    """The fewest doublings and halvings first. What is wrong in another role is left to its own refusal."""
+    """Return a few valid parallel sizes for one role, the fewest doublings and halvings away first.
+
+    Errors in other roles' sizes are ignored, since each gets a refusal of its own.
+    """
     devices = pool_sizes(recipe).get(role) or pool_sizes(recipe)["actor"] if with_engines else recipe.cluster.devices
     if devices > _MOST_DEVICES:
         return []
     if role == "rollout":
-        options = [{f"rollout.{key}": size for key, size in own._asdict().items()} for own in engine_layouts(devices)]
+        options = [
+            {f"rollout.{key}": size for key, size in layout._asdict().items()} for layout in engine_layouts(devices)
+        ]
     else:
         chunks, model = range(1, min(parallel_of(recipe, role).vpp, 64) + 1), models.get(role, models["actor"])
-        options = [parallel_changes(role, own) for own in learner_layouts(devices, chunks, model)]
+        options = [parallel_changes(role, layout) for layout in learner_layouts(devices, chunks, model)]
     now = parallel_of(recipe, role).model_dump() if role != "rollout" else recipe.rollout.parallel._asdict()
 
     def distance(changes: Changes) -> float:
@@ -67,8 +72,8 @@ def nearest_layouts(recipe: Recipe, models: Models, role: str, with_engines: boo
 
 
 def learner_layouts(devices: int, chunks: range, model: Architecture | None = None) -> Iterator[ParallelConfig]:
-    """With a `model`, those that need more layers, heads or experts than it has are left out."""
-    layers, heads, experts = (math.inf,) * 3
+    """Yield each Megatron layout of so many devices for which `model` has enough layers, heads and experts."""
+    layers = heads = experts = math.inf
     if model is not None:
         layers, heads, experts = len(model.layers), model.heads, max(model.expert_count, 1)
     for pp in divisors(devices):

@@ -27,6 +27,8 @@ _WHOLE_HEAD_BYTES = 16  # for each logit
 
 
 class StateBytes(NamedTuple):
+    """The bytes of a model's weights, gradients and optimizer state on one rank."""
+
     weights: int
     gradients: int
     optimizer: int
@@ -34,7 +36,7 @@ class StateBytes(NamedTuple):
 
 @dataclass(frozen=True)
 class Rank:
-    """Any rank of one pipeline stage; they all need the same."""
+    """The memory of one Megatron rank. All ranks of a pipeline stage need the same."""
 
     model: Architecture
     parallel: ParallelConfig
@@ -55,7 +57,7 @@ class Rank:
         return StateBytes(self._state(trained=False).weights + adapter, adapter, 2 * adapter)
 
     def _state(self, trained: bool) -> StateBytes:
-        """Exact, with the padding of Megatron's buffers."""
+        """Return the state's bytes without a LoRA adapter. They are exact, with the padding of Megatron's buffers."""
         alignment = _PARAMETER_ALIGNMENT if trained else 1
         model, copies = self.model, self.devices // self.parallel.pp
         dense_copies, constants = copies // self.parallel.tp, 0
@@ -81,7 +83,7 @@ class Rank:
         return StateBytes(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * shard)
 
     def activations(self, work: "Work") -> int:
-        """An estimate of the peak of all else, during a pass."""
+        """Estimate the peak bytes during a pass of everything but the weights, gradients and optimizer state."""
         model, rows = self.model, work.tokens // self.parallel.cp
         distinct = {model.first_alike[number] for chunk in self.chunks for number in chunk}
         layers = {number: _layer_bytes(self, work, model.layers[number]) for number in distinct}
@@ -111,14 +113,14 @@ class Rank:
         return int(stored + max(layer, head + gradient * self.itemsize))
 
     def _in_flight(self, micro_batches: int) -> int:
-        """Chunks whose forward pass is done and whose backward pass is not, at most."""
+        """Return the most chunks whose forward pass is done and whose backward pass is not, at one time."""
         pp, vpp, later = self.parallel.pp, self.parallel.vpp, self.parallel.pp - 1 - self.stage
         if vpp == 1:
             return min(later + 1, micro_batches)
         return min(2 * later + (vpp - 1) * pp + 1, round_up(micro_batches, pp) * vpp)
 
     def _tables(self, chunk: range) -> list[int]:
-        """The elements of the embedding and the head, where the chunk has them."""
+        """Return the element counts of the embedding and the head, for those of them that the chunk has."""
         model, tp = self.model, self.parallel.tp
         table = megatron_vocab(model, tp) // tp * model.hidden
         tables = [table] if chunk.start == 0 else []
@@ -129,7 +131,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class ShardedRank(Rank):
-    """Under FSDP."""
+    """The memory of one FSDP2 rank."""
 
     shards: int = 1
 
@@ -138,7 +140,10 @@ class ShardedRank(Rank):
         return StateBytes(4 * held, 4 * held, 8 * held) if trained else StateBytes(self.itemsize * held, 0, 0)
 
     def activations(self, work: "Work") -> int:
-        """With what is gathered: the tables, and two layers. Their gradients are whole too, until they are divided."""
+        """Estimate the peak, with the weights that FSDP2 has gathered: the embedding, the head and two layers.
+
+        Their gradients are whole too, until they are reduced.
+        """
         tables = sum(self._tables(self.chunks[0]))
         layer = (self.model.parameter_count() - tables) // len(self.model.layers)
         gradient = self.itemsize + 4 if work.trained and not self.lora else 0
@@ -154,6 +159,8 @@ def rank_of(model: Architecture, config: LearnerConfig, devices: int, stage: int
 
 @dataclass(frozen=True)
 class Work:
+    """The size and settings of the passes that a rank makes."""
+
     tokens: int  # in a micro-batch
     longest: int  # sequence
     micro_batches: int  # for each data-parallel copy
@@ -164,7 +171,7 @@ class Work:
 
 
 class _LayerBytes(NamedTuple):
-    """For each of a rank's rows."""
+    """One layer's activation bytes, for each token on the rank."""
 
     kept: float  # for the backward pass
     temporary: float  # gradients and copies while it is the one at work

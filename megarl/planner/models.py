@@ -13,7 +13,11 @@ Models = dict[str, Architecture]  # by role
 
 
 def recipe_models(recipe: Recipe, offline: bool = True, sft: bool = False) -> Models:
-    """Raises InputError. A run is not `offline`: it reads each model's own `config.json`. `sft` has the actor alone."""
+    """Return the architecture of each role's model, or with `sft` only the actor's.
+
+    Raises InputError. With `offline`, the shipped recipes' models need no hub. A real run always reads each model's own
+    `config.json`.
+    """
     sizes, backend = _known_sizes if offline else find_architecture, recipe.actor.backend
     models = {"actor": sizes(recipe.model.path, "model.path", backend)}
     if sft:

@@ -26,7 +26,7 @@ _BYTES_PER_TOKEN = 25  # of a trajectory on the driver
 
 @dataclass(frozen=True)
 class Phase:
-    """On the device of its pool that needs the most."""
+    """The memory of one phase of a step, on the device that needs the most in its pool."""
 
     name: str
     pool: str
@@ -43,6 +43,8 @@ class Phase:
 
 
 class Budget:
+    """The memory that a recipe needs on each device, phase by phase."""
+
     def __init__(self, recipe: Recipe, models: Models, device: Device, sft: bool = False) -> None:
         """With `sft` the run is `megarl sft`: the actor alone, on conversations as long as a micro-batch."""
         self.recipe, self.device, self.sft = recipe, device, sft
@@ -64,7 +66,7 @@ class Budget:
         return rank_of(self.models[role], config, len(self.placement.of(role)), stage, self.itemsize)
 
     def work(self, role: str) -> Work:
-        """If every sample is as long as it may be."""
+        """Return the role's micro-batches if every sample is as long as it may be."""
         config, trained = learner_config(self.recipe, role), role in _TRAINED
         savings = savings_of(self.recipe, role, self.models[role])
         rows = -(-self.samples // (self.updates if trained else 1) // self.copies(role)) * self.longest
@@ -74,7 +76,10 @@ class Budget:
         return Work(min(cap, rows), self.longest, micro_batches, config.recompute, trained, self.device.kind, savings)
 
     def engine_parts(self, role: str = "actor") -> Counter[str]:
-        """While it is awake. On a GPU, a served engine's cache takes what the weights leave of its share."""
+        """Return an awake engine rank's bytes by part.
+
+        On a GPU, SGLang's or vLLM's cache fills the rest of its share.
+        """
         judge = self.recipe.reward.judge if role == "judge" else None
         fraction = (judge or self.recipe.rollout).memory_fraction
         model, parallel = self.models[role], self._engine_parallel(role)
@@ -93,7 +98,7 @@ class Budget:
         return Counter(weights=weights, kv_cache=max(share - weights, 0), engine=workspace)
 
     def _decoded_together(self) -> int:
-        """By one replica of an engine that sizes its cache by its batch."""
+        """Return how many sequences one replica decodes at once, for an engine that sizes its cache by its batch."""
         rollout = self.recipe.rollout
         replicas = 1 if self.sft else max(len(self.placement.of("rollout")) // rollout.tp, 1)
         groups = -(-self.recipe.run.prompts_per_step // replicas)
@@ -101,7 +106,7 @@ class Budget:
         return min(groups * rollout.samples_per_prompt, most)
 
     def _cached_sample(self, role: str) -> int:
-        """The cache's bytes for one of the longest samples."""
+        """Return the KV cache's bytes for one of the longest samples."""
         tokens, response = self.longest, self.recipe.rollout.max_response_tokens
         if self.engine == "transformers":
             tokens += round_up(response, _CACHE_GROWTH_TOKENS) - response
@@ -112,7 +117,10 @@ class Budget:
         return EngineParallel(judge.tp) if judge and role == "judge" else self.recipe.rollout.parallel
 
     def largest_fraction(self, beside_trainer: bool = False) -> float:
-        """For `rollout.memory_fraction`, in hundredths. `beside_trainer` counts what the trainer does not offload."""
+        """Return the largest `rollout.memory_fraction` that fits, rounded down to hundredths.
+
+        With `beside_trainer`, what the trainer does not offload is counted too.
+        """
         if not self._served_on_gpu:
             return self.recipe.rollout.memory_fraction
         engine = self.engine_parts()
@@ -124,7 +132,7 @@ class Budget:
         return max(100 * (self.device.memory - beside) // self.device.memory, 0) / 100
 
     def sequences_in_cache(self) -> int:
-        """Of the longest kind, in one replica."""
+        """Return how many of the longest sequences fit in one replica's KV cache."""
         if self.sft:
             return 0
         return self.engine_parts()["kv_cache"] // self._cached_sample("actor") * self.recipe.rollout.parallel.dp
@@ -136,11 +144,13 @@ class Budget:
             for stage in range(1 if pool == "rollout" else learner_config(self.recipe, pool).parallel.pp):
                 for name, parts in self._phases(pool, stage):
                     phase = Phase(name, pool, parts)
-                    worst[name, pool] = max(worst.get((name, pool), phase), phase, key=lambda own: own.total)
+                    worst[name, pool] = max(
+                        worst.get((name, pool), phase), phase, key=lambda candidate: candidate.total
+                    )
         return list(worst.values())
 
     def host_bytes(self) -> int:
-        """On the node that needs the most: what is offloaded, the processes, and on the driver's, the batch."""
+        """Return the host memory of the node that needs the most: offloaded state, its processes, and the batch."""
         most, processes = 0, _HOST_BYTES_PER_GPU if self.device.kind == "cuda" else 0
         for pool in self.placement.pools.keys() - {"rollout"}:
             for stage in range(learner_config(self.recipe, pool).parallel.pp):
@@ -150,7 +160,7 @@ class Budget:
         return (most + processes) * self.recipe.cluster.devices_per_node + batch
 
     def route_bytes(self) -> int:
-        """For each device: those that its engine made, and those that its learner fetched."""
+        """Return the host bytes of replayed expert routes for each device: its engine's and its learner's."""
         if self.sft or not self.recipe.algorithm.routing_replay:
             return 0
         model = self.models["actor"]
@@ -172,23 +182,24 @@ class Budget:
     def _on_host(self, role: str, stage: int) -> int:
         state, away = self._state(role, stage), self._offloaded(role)
         on_host = "optimizer" in away or learner_config(self.recipe, role).adam_on_host
-        return state.weights * ("weights" in away) + state.optimizer * on_host
+        return (state.weights if "weights" in away else 0) + (state.optimizer if on_host else 0)
 
     def _fixed(self, pool: str) -> Counter[str]:
-        """What a device holds in every phase."""
+        """Return the bytes that a device of this pool holds in every phase."""
         generates, judges = self._generates(pool), "judge" in self._roles(pool)
-        processes = 1 + (generates + judges) * (self.engine != "transformers")
+        engines = int(generates) + int(judges)
+        processes = 1 if self.engine == "transformers" else 1 + engines
         fixed = Counter(context=processes * reserves.CONTEXT_BYTES[self.device.kind])
         if self.device.kind == "cuda":
             fixed["communicators"] = self.communicators(pool) * reserves.COMMUNICATOR_BYTES
         if self._syncs(pool):
             part = min(int(self.recipe.cluster.bucket_mib * 2**20) // INBOXES, self.engine_parts()["weights"])
             outboxes = (pool == "actor") + judges if self.recipe.cluster.devices > 1 else 0
-            fixed["buckets"] = (INBOXES * (generates + judges) + outboxes) * part
+            fixed["buckets"] = (INBOXES * engines + outboxes) * part
         return fixed
 
     def communicators(self, pool: str) -> int:
-        """How many NCCL communicators the processes on one of the pool's devices keep."""
+        """Return how many NCCL communicators the processes on one of the pool's devices keep."""
         devices, groups = len(self.placement.of(pool)), set[str]()
         for role in self._roles(pool):
             config = learner_config(self.recipe, role)
@@ -213,9 +224,10 @@ class Budget:
     def _phases(self, pool: str, stage: int) -> Iterator[tuple[str, Counter[str]]]:
         roles = self._roles(pool)
         present = {role: Counter(self._state(role, stage)._asdict()) for role in roles}
-        for role in (role for role in roles if learner_config(self.recipe, role).adam_on_host):
-            del present[role]["optimizer"]
-        parked = {
+        for role in roles:
+            if learner_config(self.recipe, role).adam_on_host:
+                del present[role]["optimizer"]
+        idle = {
             role: Counter({k: v for k, v in present[role].items() if k not in self._offloaded(role)}) for role in roles
         }
         generates = self._generates(pool)
@@ -223,7 +235,7 @@ class Budget:
         asleep, fixed = Counter(weights=engine["weights"]), self._fixed(pool)
 
         def holding(*active: str) -> Counter[str]:
-            return sum((present[role] if role in active else parked[role] for role in roles), fixed)
+            return sum((present[role] if role in active else idle[role] for role in roles), fixed)
 
         if generates:
             yield "generate", holding() + engine
@@ -236,13 +248,15 @@ class Budget:
             # The actor has the devices throughout the reference's and the critic's turns.
             yield role, (holding(role) + asleep if role == "reward" else holding(role, "actor")) + busy
         if generates and pool == "actor":
-            yield "sync", holding() + asleep + Counter(weights=present["actor"]["weights"] - parked["actor"]["weights"])
+            yield "sync", holding() + asleep + Counter(weights=present["actor"]["weights"] - idle["actor"]["weights"])
 
     def problems(self, host_memory: int | None = None) -> list[str]:
-        """What does not fit. On a CPU, all of a node's devices and its host are one memory."""
+        """Return a message for each thing that does not fit. On a CPU, a node's devices and host share one memory."""
         found, per_node, device = [], self.recipe.cluster.devices_per_node, self.device
         if device.kind == "cpu":
-            peaks = {pool: max(own.total for own in self.phases if own.pool == pool) for pool in self.placement.pools}
+            peaks = {
+                pool: max(phase.total for phase in self.phases if phase.pool == pool) for pool in self.placement.pools
+            }
             needed = Counter[int]()
             for pool, peak in peaks.items():
                 needed.update({node: peak * count for node, count in Counter(self.placement.nodes(pool)).items()})

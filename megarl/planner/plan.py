@@ -22,7 +22,9 @@ _RANKED = 5
 def make_plan(
     recipe: Recipe, device: Device, host_memory: int | None = None, searching: bool = False, sft: bool = False
 ) -> dict[str, Any]:
-    """With `searching`, it is the plan of the best layout that fits, if one does. Raises InputError.
+    """Return the plan that `megarl plan` prints.
+
+    Raises InputError. With `searching`, it is the plan of the best layout that fits, if one does.
 
     With `sft` it is the plan of `megarl sft`, and otherwise of `megarl train`.
     """
@@ -40,7 +42,9 @@ def make_plan(
     problems = budget.problems(host_memory)
     advice = remedies(recipe, models, device, host_memory, sft) if problems and not searching else []
     if problems and not advice and not searching:
-        advice = [own.changes for own in itertools.islice(search(recipe, models, device, host_memory, sft), 1)]
+        advice = [
+            candidate.changes for candidate in itertools.islice(search(recipe, models, device, host_memory, sft), 1)
+        ]
     sizes = recipe.actor, recipe.rollout.parallel, budget.engine
     plan = {
         "model": recipe.model.path,
@@ -65,12 +69,12 @@ def make_plan(
     }
     layouts = [
         {
-            "overrides": as_overrides(own.changes),
-            "communication": own.communication,
-            "bubble": own.bubble,
-            "extra": own.extra,
+            "overrides": as_overrides(candidate.changes),
+            "communication": candidate.communication,
+            "bubble": candidate.bubble,
+            "extra": candidate.extra,
         }
-        for own in ranked
+        for candidate in ranked
     ]
     return plan | ({"layouts": layouts} if searching else {})
 
@@ -80,14 +84,14 @@ def memory_warning(
 ) -> str | None:
     if not (problems := Budget(recipe, models, device, sft).problems(host_memory)):
         return None
-    advice = [f"try {as_overrides(own)}" for own in remedies(recipe, models, device, host_memory, sft)[:1]] or [
+    advice = [f"try {as_overrides(remedy)}" for remedy in remedies(recipe, models, device, host_memory, sft)[:1]] or [
         "see `megarl plan --sft --search`" if sft else "see `megarl plan --search`"
     ]
     return f"Warning: by estimate this run does not fit: {'; '.join([*problems, *advice])}"
 
 
 def _phase(phase: Phase) -> dict[str, Any]:
-    """`reserve` is all that is not the run's own tensors, and `reserves` has its terms."""
+    """Return a phase as plain values. `reserve` is all but the run's own tensors, and `reserves` has its terms."""
     return {
         "phase": phase.name,
         "pool": phase.pool,

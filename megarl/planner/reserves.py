@@ -55,7 +55,7 @@ def learner_groups(model: Architecture, config: LearnerConfig, devices: int, tra
 
 
 def neighbour_links(config: LearnerConfig) -> set[str]:
-    """An interleaved pipeline sends unbatched, for which torch makes a communicator with each neighbouring stage."""
+    """Return the communicators that torch makes with each neighbouring stage of an interleaved pipeline."""
     return {"earlier stage", "later stage"} if config.parallel.vpp > 1 else set()
 
 
@@ -94,7 +94,7 @@ def _sglang_batch_sizes(memory: int, tp: int) -> tuple[int, int]:
 
 
 def _prefill_graphs(tokens: int) -> int:
-    """How many prefill sizes SGLang captures. The step between two sizes grows with the size."""
+    """Return how many prefill sizes SGLang captures as CUDA graphs. The step between sizes grows with the size."""
     count, start = 0, 0
     for stop, step in ((32, 4), (256, 16), (512, 32), (1024, 64), (4096, 256), (tokens, 512)):
         count += max(min(stop, tokens) - start, 0) // step

@@ -1,4 +1,4 @@
-"""Layouts that fit, ranked by what they spend beside the arithmetic; and small changes that make a recipe fit."""
+"""The search for parallel layouts that fit, ranked by their overhead, and for small changes that make a recipe fit."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -29,7 +29,10 @@ _ENOUGH_SEQUENCES = 32  # at once in a replica, which keeps its GPUs busy
 
 @dataclass(frozen=True)
 class Candidate:
-    """Its costs are shares of the time that the update's arithmetic alone would take."""
+    """A layout that the search tried.
+
+    Its costs are shares of the time that the update's arithmetic alone would take.
+    """
 
     changes: Changes
     communication: float
@@ -44,7 +47,10 @@ class Candidate:
 def search(
     recipe: Recipe, models: Models, device: Device, host_memory: int | None = None, sft: bool = False
 ) -> Iterator[Candidate]:
-    """Best first, with the cheapest settings that make each fit. Models on their own devices stay as they are."""
+    """Yield the actor's layouts that fit, fastest first, each with the cheapest settings that make it fit.
+
+    Models that have devices of their own keep their layouts.
+    """
     for settings in [{}] if sft else _shared_settings(recipe, models, device):
         found = _search(recipe, settings, models, device, host_memory, sft)
         if best := next(found, None):
@@ -53,7 +59,7 @@ def search(
 
 
 def _shared_settings(recipe: Recipe, models: Models, device: Device) -> Iterator[Changes]:
-    """The engines' sizes and what shares their memory, as near to the recipe's as can be."""
+    """Yield choices of the engines' sizes, their memory share and offloading, the nearest to the recipe's first."""
     offloads: list[Changes] = [{}, *([{"actor.offload": True}] if recipe.actor.offload not in (True, "auto") else [])]
     tried = []
     for offload, most in itertools.product(offloads, (recipe.rollout.memory_fraction, 1.0)):
@@ -69,14 +75,14 @@ def _search(
     base = Budget(changed(recipe, engines | parallel_changes("actor", ParallelConfig())), models, device, sft)
     candidates = []
     layouts = learner_layouts(len(base.placement.of("actor")), _CHUNKS)
-    usable = (own for own in layouts if own.cp <= 16 and not learner_layout_error("", own, models["actor"]))
+    usable = (layout for layout in layouts if layout.cp <= 16 and not learner_layout_error("", layout, models["actor"]))
     for parallel in usable if recipe.actor.backend == "megatron" else [ParallelConfig()]:
         if _has_room(base, parallel):
             caps = [recipe.actor.max_tokens_per_microbatch] if sft else _caps(recipe, parallel)
             for settings in itertools.product(caps, ("none", "full"), (False, True)):
                 candidates.append(_costed(base, parallel, *settings))
     placed = set()
-    for candidate in sorted(candidates, key=lambda own: own.cost):
+    for candidate in sorted(candidates, key=lambda candidate: candidate.cost):
         sizes, changes = tuple(candidate.changes.values())[:-3], candidate.changes | engines
         if sizes in placed:
             continue
@@ -88,7 +94,7 @@ def _search(
 
 
 def _has_room(base: Budget, parallel: ParallelConfig) -> bool:
-    """For a middle stage's weights and gradients alone, which rules out most layouts at little cost."""
+    """Return whether a middle stage's weights and gradients alone fit. This rules out most layouts cheaply."""
     return sum(_middle_state(base, parallel)[:2]) < base.device.memory
 
 
@@ -98,7 +104,7 @@ def _middle_state(base: Budget, parallel: ParallelConfig) -> StateBytes:
 
 
 def _fraction_that_fits(recipe: Recipe, models: Models, device: Device) -> Changes:
-    """Lowers the engines' share of a device to what this layout's reserves leave, if it is higher."""
+    """Return a change that lowers `rollout.memory_fraction` to what this layout leaves, if it is higher."""
     try:
         largest = Budget(recipe, models, device).largest_fraction()
     except InputError:  # the layout cannot be placed, which `_fits` will find
@@ -109,7 +115,7 @@ def _fraction_that_fits(recipe: Recipe, models: Models, device: Device) -> Chang
 def remedies(
     recipe: Recipe, models: Models, device: Device, host_memory: int | None = None, sft: bool = False
 ) -> list[Changes]:
-    """The smallest sets of changes that make it fit in the layout that it has.
+    """Return the smallest sets of changes that make the recipe fit without changing its parallel sizes.
 
     With `sft` the token cap stays, since a lower one would drop conversations.
     """
@@ -157,17 +163,19 @@ def _fits(recipe: Recipe, models: Models, device: Device, host_memory: int | Non
 
 
 def _engine_changes(recipe: Recipe, models: Models, device: Device, most: float) -> Changes | None:
-    """The smallest replica whose cache holds enough sequences or, if none does, the one that holds the most.
+    """Return the sizes of the smallest engine replica whose cache holds enough sequences, or else the most.
 
     Each gets the share of a device that its workspace leaves, up to `most`.
     """
     sizes, found = pool_sizes(recipe), []
     parallel_engine = recipe.rollout.engine_on(device.kind) != "transformers"
     options = engine_layouts(sizes.get("rollout", sizes["actor"]) if parallel_engine else 1)
-    valid = [own for own in options if not engine_layout_error("", own, models["actor"])]
-    for tp, same_size in itertools.groupby(valid, lambda own: own.tp):
+    valid = [layout for layout in options if not engine_layout_error("", layout, models["actor"])]
+    for tp, same_size in itertools.groupby(valid, lambda layout: layout.tp):
         layouts = list(same_size)
-        for parallel in (own for own in layouts if own.ep == layouts[-1].ep):  # whole experts make larger products
+        for parallel in (
+            layout for layout in layouts if layout.ep == layouts[-1].ep
+        ):  # whole experts make larger products
             changes: Changes = {f"rollout.{key}": size for key, size in parallel._asdict().items()}
             plain = changed(recipe, changes | parallel_changes("actor", ParallelConfig()))
             try:
@@ -177,13 +185,16 @@ def _engine_changes(recipe: Recipe, models: Models, device: Device, most: float)
             budget = Budget(changed(plain, changes), models, device)
             wanted = min(budget.samples * tp / len(budget.placement.of("rollout")), _ENOUGH_SEQUENCES)
             found.append((min(budget.sequences_in_cache() / wanted, 1), -tp, budget.sequences_in_cache(), changes))
-        if found and (best := max(found, key=lambda own: own[:3]))[0] == 1:
+        if found and (best := max(found, key=lambda choice: choice[:3]))[0] == 1:
             break
     return best[3] if found and best[0] else None
 
 
 def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, adam_on_host: bool) -> Candidate:
-    """For one update of samples that are as long as they may be. No transfer is taken to overlap with arithmetic."""
+    """Estimate a layout's overheads in one update of samples of the greatest length.
+
+    No transfer is taken to overlap with arithmetic.
+    """
     model, device, size, devices = base.models["actor"], base.device, base.itemsize, len(base.placement.of("actor"))
     tp, cp, pp, vpp, ep = parallel.tp, parallel.cp, parallel.pp, parallel.vpp, parallel.ep
     samples, copies = base.samples // base.updates, devices // parallel.copy_size
@@ -207,13 +218,13 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     keys = 2 * mean(lambda layer: layer.attention.key_width(tp))
     chosen = mean(lambda layer: layer.mlp.experts_per_token)
     state = _middle_state(base, parallel)
-    own = state.optimizer / (8 if size == 4 else 12)
+    updated_elements = state.optimizer / (8 if size == 4 else 12)
     communication = (
         seconds(4 * passes * layers * rows * model.hidden * size, tp, tp)
         + seconds(passes * layers * tokens * keys * size, cp, tp * cp)
         + seconds(2 * passes * layers * rows / tp * chosen * model.hidden * size, ep, ep)
         + seconds(4 * vpp * rows / tp * model.hidden * size, min(pp, 2), devices)
-        + seconds(2 * (4 + size) * (state.gradients / 4 - own), 2, devices // pp)
+        + seconds(2 * (4 + size) * (state.gradients / 4 - updated_elements), 2, devices // pp)
     )
     micro_batches = round_up(-(-tokens // max(cap // base.longest * base.longest, 1)), pp if vpp > 1 else 1)
     if base.recipe.actor.backend == "fsdp":  # each micro-batch gathers the weights twice, and divides their gradients
@@ -225,7 +236,9 @@ def _costed(base: Budget, parallel: ParallelConfig, cap: int, recompute: str, ad
     bubble = evenness * (1 + (pp - 1) / (vpp * micro_batches)) - 1
     # Each micro-batch writes a gradient for every weight, reads it again, and adds it to the sum in fp32.
     adding = micro_batches * state.gradients / 4 * (2 * size + 8) / device.bandwidth
-    extra = (recompute == "full") / 3 + (adding + adam_on_host * own / _HOST_ADAM_RATE) / arithmetic
+    recomputing = 1 / 3 if recompute == "full" else 0
+    host_adam = updated_elements / _HOST_ADAM_RATE if adam_on_host else 0
+    extra = recomputing + (adding + host_adam) / arithmetic
     settings = {"max_tokens_per_microbatch": cap, "recompute": recompute, "adam_on_host": adam_on_host}
     changes = parallel_changes("actor", parallel) | {f"actor.{key}": value for key, value in settings.items()}
     return Candidate(changes, communication / arithmetic, bubble, extra)

@@ -1,4 +1,4 @@
-"""Which of the trainer's savings a model gets. One that lacks a saving needs far more memory for a long sample."""
+"""Which of the trainer's memory savings apply to a model: sequence packing, the chunked head and fused attention."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,12 @@ class Scores(NamedTuple):
     upcast: bool  # the softmax is in fp32, as it is unless the model has sinks
 
     def kept(self, itemsize: int) -> int:
-        """The bytes for each score that the backward pass needs."""
+        """Return the bytes that the backward pass needs kept for each score."""
         softmax = 4 + itemsize if self.upcast and itemsize < 4 else itemsize
         return softmax + (itemsize if self.capped else 0)
 
     def temporary(self, itemsize: int) -> int:
-        """The bytes of the two copies, or gradients, that the layer at work has besides."""
+        """Return the bytes for each score of the two copies, or gradients, that exist while the layer runs."""
         return 2 * (4 if self.upcast else itemsize)
 
 
@@ -37,7 +37,7 @@ def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
 
 
 def packing_notices(recipe: Recipe, models: Mapping[str, Architecture]) -> Iterator[str]:
-    """One for each model whose sequences cannot be packed, with the reason. A judge only generates."""
+    """Yield a notice, with the reason, for each trained or scoring model whose sequences cannot be packed."""
     generic = {role: model for role, model in models.items() if not model.layers_are_exact and role != "judge"}
     paths = {_path_of(recipe, role): model for role, model in generic.items()}
     for path, model in paths.items():
@@ -56,7 +56,7 @@ def _path_of(recipe: Recipe, role: str) -> str:
 
 @functools.lru_cache(16)
 def _tried(path: str, model: Architecture) -> tuple[Savings, str | None]:
-    """The savings, and why packing is not one of them."""
+    """Probe a generic model. Return its savings and, if packing is not one of them, the reason."""
     import torch
 
     from megarl.learners.fsdp.shortcuts import probe_model

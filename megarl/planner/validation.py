@@ -1,4 +1,4 @@
-"""What in a model, or an engine, rules parallel sizes out."""
+"""Checking a recipe's parallel sizes and options against its models and its engine."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,10 @@ _MAX_BUCKETS = 200_000
 
 
 def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> None:
-    """Raises InputError. A model on the actor's devices has the actor's sizes."""
+    """Raise InputError if an option or a parallel size of the recipe does not suit one of its models.
+
+    A model that shares the actor's devices has the actor's parallel sizes.
+    """
     if recipe.algorithm.routing_replay and with_engines and not models["actor"].expert_layers:
         raise InputError("algorithm.routing_replay has no effect on a model without experts")
     _check_bucket(recipe.cluster.bucket_mib, models["actor"])
@@ -37,7 +40,7 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
 
 
 def _check_bucket(mib: float, model: Architecture) -> None:
-    """The plan of a sync or an export lists every bucket, so a tiny one for a large model would fill the memory."""
+    """Refuse a sync bucket so small that the plan, which lists every bucket, would fill the memory."""
     least = model.parameter_count() * 2 / 2**20 / _MAX_BUCKETS
     if mib < least:
         raise InputError(
@@ -47,7 +50,7 @@ def _check_bucket(mib: float, model: Architecture) -> None:
 
 
 def check_engine(recipe: Recipe, engine: str) -> None:
-    """What SGLang offers, and another engine does not. Raises InputError."""
+    """Raise InputError if the recipe asks for something that SGLang offers and this engine does not."""
     (tp, ep, dp), temperatures = recipe.rollout.parallel, (recipe.rollout.temperature, recipe.rollout.val.temperature)
     if engine == "transformers" and tp > 1:
         raise InputError(
@@ -58,7 +61,7 @@ def check_engine(recipe: Recipe, engine: str) -> None:
         f"rollout.ep={ep}, which is neither 1 nor rollout.tp,": ep not in (1, tp),
         f"rollout.tp={tp}, which is more than a node has,": tp > recipe.cluster.devices_per_node
         and recipe.cluster.nodes > 1,
-        "a temperature below 0.01 or above 2": any(own and not 0.01 <= own <= 2 for own in temperatures),
+        "a temperature below 0.01 or above 2": any(value and not 0.01 <= value <= 2 for value in temperatures),
         "algorithm.routing_replay": recipe.algorithm.routing_replay,
     }
     refused = [what for what, asked in lacking.items() if asked]

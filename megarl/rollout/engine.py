@@ -24,6 +24,8 @@ _ABORT_INTERVAL_S = 0.5
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """All that is needed to start one replica of an inference engine."""
+
     name: str  # of the library, as in `rollout.engine`
     folder: Path  # for config.json; the weights come from the trainer
     architecture: Architecture
@@ -59,7 +61,10 @@ class Counts:
 
 
 class Engine(ABC):
-    """It starts without weights. The order is: connect, then begin_update, load_round..., finish_update, wake.
+    """One replica of an inference engine.
+
+    It starts without weights. Call `connect` once, and then for each sync `begin_update`, `load_round` for every round,
+    `finish_update` and `wake`.
 
     An update that finds it awake pauses the answers under way, and they go on under the new weights.
     """
@@ -77,11 +82,11 @@ class Engine(ABC):
         self.counts = Counts()
 
     def status(self) -> tuple[int, bool]:
-        """The version of its weights, or -1, and whether it is awake."""
+        """Return the version of the engine's weights, or -1 if they are incomplete, and whether it is awake."""
         return -1 if self._version is None else self._version, self._awake
 
     def own_metrics(self) -> Iterable[Any]:
-        """The library's, as Prometheus metrics."""
+        """Return the metrics that SGLang or vLLM itself keeps, for Prometheus."""
         return ()
 
     def progress(self) -> tuple[float, ...]:
@@ -150,7 +155,7 @@ class Engine(ABC):
         self._incoming = version
 
     async def finish_update(self) -> None:
-        """Check that every piece arrived, and flush the prefix cache. Only then do the weights count."""
+        """Check that every piece arrived, and flush the prefix cache. Only then may the new weights be used."""
         version, self._incoming = self._incoming, None
         if version is None:
             raise RunError("no weight update is under way")
@@ -158,7 +163,7 @@ class Engine(ABC):
         self._version = version
 
     async def probe(self, request: Request) -> PartialCompletion:
-        """After an update that paused answers, and before `wake` lets them go on, so it waits behind none."""
+        """Answer one request between `finish_update` and `wake`, so that it does not wait behind paused ones."""
         assert self._version is not None
         return (await self._generate([request], self._version))[0]
 
@@ -178,7 +183,7 @@ class Engine(ABC):
             self._held.add(part)
 
     def _unpause(self) -> None:
-        """The oldest calls go first, since the trainer is waiting for them."""
+        """Resume the paused `generate` calls, the oldest first, since the trainer is waiting for those."""
         paused, self._paused = self._paused or {}, None
         for ticket in sorted(paused):
             paused[ticket].set()
@@ -203,7 +208,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _decoding_progress(self) -> float:
-        """A number that changes while `_generate` gets on, and does not when requests merely arrive."""
+        """Return a number that changes while tokens are being generated, and not when requests merely arrive."""
 
     @abstractmethod
     def _abort(self) -> None:
@@ -217,7 +222,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def _release(self, parts: Sequence[Memory]) -> None:
-        """Give these back to the device. Their contents are lost."""
+        """Free the device memory of the weights, the KV cache, or both. Their contents are lost."""
 
     @abstractmethod
     async def _claim(self, part: Memory) -> None: ...

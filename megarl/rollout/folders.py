@@ -15,13 +15,13 @@ _LONGEST_TMPDIR_BYTES = 50
 
 
 def socket_folder() -> TemporaryFolder:
-    """A private one whose path is short enough, which the TMPDIR of many Slurm sites is not."""
+    """Return a private folder whose path is short enough for Unix sockets. Many Slurm sites' TMPDIR is not."""
     return TemporaryFolder("megarl-", _LONGEST_TMPDIR_BYTES)
 
 
 @contextlib.contextmanager
 def temporary_files_in(folder: str) -> Iterator[None]:
-    """For this process inside the block, and for the whole life of those that it starts there."""
+    """Use `folder` for temporary files: in this process during the block, and always in processes that it starts."""
     cached, variable = tempfile.tempdir, os.environ.get("TMPDIR")
     tempfile.tempdir = os.environ["TMPDIR"] = folder
     try:
@@ -35,7 +35,9 @@ def temporary_files_in(folder: str) -> Iterator[None]:
 
 
 def keep_kernels_on_node(root_variable: str, library: str, others: Mapping[str, str]) -> None:
-    """Sets each variable that the user has not. `others` gives further ones' folders, inside the library's.
+    """Point an engine's kernel caches at the node's own disk, through each variable that the user has not set.
+
+    `others` maps further variables to folders inside the library's.
 
     The libraries' default is the home folder, where all nodes of a cluster would compile at once over NFS.
     """
@@ -46,7 +48,7 @@ def keep_kernels_on_node(root_variable: str, library: str, others: Mapping[str, 
 
 
 def _own_node_folder() -> Path:
-    """It outlives a job, so that the next on this node compiles nothing. Code is loaded from it, so it is private."""
+    """Return this user's kernel cache on the node. It outlives a job, and is private, since code is loaded from it."""
     folder, advice = (
         NODE_LOCAL / f"megarl-cache-{os.getuid()}",
         "set XDG_CACHE_HOME to a folder on each node's own disk",

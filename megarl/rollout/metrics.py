@@ -1,4 +1,4 @@
-"""An engine replica's metrics for Prometheus, with its library's own, which only that one's HTTP server serves."""
+"""An engine replica's Prometheus metrics: megarl's, and those that SGLang or vLLM itself keeps."""
 
 import contextlib
 import os
@@ -17,14 +17,14 @@ _FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class LibraryMetrics:
-    """Its other processes write theirs to files, and its front end registers its own in this process."""
+    """Collects SGLang's or vLLM's metrics. Their child processes write to files, and their front end registers here."""
 
     def __init__(self) -> None:
         self._collectors: list[Collector] = []
 
     @contextlib.contextmanager
     def capturing(self, folder: Path) -> Iterator[None]:
-        """Launch it inside this."""
+        """Capture the metrics of a library that is launched inside the block."""
         folder.mkdir()
         before, os.environ[_FOLDER_VARIABLE] = set(REGISTRY._collector_to_names), str(folder)
         try:

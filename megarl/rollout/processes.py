@@ -20,7 +20,10 @@ R = TypeVar("R")
 
 
 class EngineProcesses:
-    """They die with the thread that starts them, so that must be the event loop's."""
+    """The child processes of one SGLang or vLLM replica.
+
+    They die with the thread that starts them, so that must be the event loop's.
+    """
 
     def __init__(self, library: str, has_ranks_below: Callable[[psutil.Process], bool]) -> None:
         self._library, self._has_ranks_below, self._loop = library, has_ranks_below, asyncio.get_running_loop()
@@ -46,7 +49,8 @@ class EngineProcesses:
             sys.modules["__main__"] = main
         self._adopt(before)
         for process in self.all:
-            self._sentinels.append(sentinel := os.pidfd_open(process.pid))
+            sentinel = os.pidfd_open(process.pid)
+            self._sentinels.append(sentinel)
             self._loop.add_reader(sentinel, self._note_death, sentinel, process.pid)
 
     async def guard(self, call: Awaitable[R]) -> R:
@@ -64,7 +68,8 @@ class EngineProcesses:
         if not self._death.done():
             self._death.set_result(f"{self._library} was shut down")
         while self._sentinels:
-            self._loop.remove_reader(sentinel := self._sentinels.pop())
+            sentinel = self._sentinels.pop()
+            self._loop.remove_reader(sentinel)
             os.close(sentinel)
         for process in self.all:
             with contextlib.suppress(psutil.Error):
@@ -77,7 +82,8 @@ class EngineProcesses:
     def _adopt(self, before: set[multiprocessing.process.BaseProcess]) -> None:
         for child in set(multiprocessing.active_children()) - before:
             with contextlib.suppress(psutil.Error):
-                self.all.append(process := psutil.Process(child.pid))
+                process = psutil.Process(child.pid)
+                self.all.append(process)
                 self.all += process.children() if self._has_ranks_below(process) else []
 
     def _note_death(self, sentinel: int, pid: int) -> None:

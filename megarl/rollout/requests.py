@@ -1,4 +1,4 @@
-"""What an engine is asked, and its answer, which may come in stretches under several versions of the weights."""
+"""Generation requests and their completions. A completion may be made in parts, under several weight versions."""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,7 +30,7 @@ class Completion:
     routes: Routes = field(default_factory=Routes)  # if asked for: from the first row not known to the last input
 
     def first(self, count: int) -> "Completion":
-        """As if it had stopped there."""
+        """Return the completion as if it had stopped after `count` tokens."""
         routes = self.routes.without_last(len(self.tokens) - count)
         return Completion(self.tokens[:count], self.log_probs[:count], self.versions[:count], "stop", routes)
 
@@ -46,6 +46,8 @@ class PartialCompletion(NamedTuple):
 
 @dataclass
 class Answer:
+    """A request's completion so far."""
+
     request: Request
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
@@ -54,7 +56,7 @@ class Answer:
     finish: Finish | None = None
 
     def rest(self) -> Request:
-        """With a new seed: an engine that starts its generator afresh would repeat the first tokens' noise."""
+        """Return the request that continues this answer. It has a new seed, or the first tokens' noise would repeat."""
         if not self.tokens:
             return self.request
         request, done = self.request, len(self.tokens)
@@ -83,7 +85,7 @@ class Answer:
 async def completions_of(
     answers: Sequence[Answer], put: Callable[[Choices], Awaitable[ObjectReference[Choices]]]
 ) -> list[Completion]:
-    """The routes of all of them are stashed together."""
+    """Return the answers' completions. Their expert routes go into the object store together, through `put`."""
     completions, start = [answer.completion() for answer in answers], 0
     if not any(answer.request.sampling.routes and answer.tokens for answer in answers):
         return completions

@@ -12,17 +12,20 @@ _WORDS = {"weights": "weights", "cache": "KV cache"}
 
 
 def parameter_bytes(model: nn.Module) -> int:
-    """It reads no values, so the model may be asleep."""
+    """Return the bytes of a model's distinct parameters. It reads no values, so the engine may be asleep."""
     return sum({parameter.data_ptr(): parameter.nbytes for parameter in model.parameters()}.values())
 
 
 def free_gpu_bytes(device: torch.device) -> int | None:
-    """None on a CPU, where pages come back as they are written."""
+    """Return the GPU's free memory, or None on a CPU, where pages come back as they are written."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
 def check_room(part: str, needed: int, device: torch.device) -> None:
-    """Raises RunError. `needed` leaves out CUDA graphs and padding, so a wake that could work is never refused."""
+    """Raise RunError unless `needed` bytes are free.
+
+    They leave out CUDA graphs and padding, so a wake that could work is never refused.
+    """
     free = free_gpu_bytes(device)
     if free is not None and free < needed:
         raise RunError(

@@ -34,7 +34,9 @@ class _Pending:
 
 
 class Router:
-    """Requests made in one turn of the event loop leave together, each new group for the least loaded replica.
+    """Sends generation requests to engine replicas.
+
+    Requests made in one turn of the event loop leave together, and each new group goes to the least loaded replica.
 
     An engine that `batches_by_call` gets all of its share in one call, which also makes its batches repeatable.
     Any other gets a call for each group, so that early groups can be scored while later ones are generated.
@@ -62,14 +64,14 @@ class Router:
         self._reroute()
 
     async def rosters(self) -> AsyncIterator[Roster]:
-        """The present roster, and then the latest after each change."""
+        """Yield the present roster, and then the latest one after each change."""
         while True:
             changed = self._roster_changed
             yield self.roster
             await changed.wait()
 
     def for_worker(self, index: int, count: int) -> "WorkerRouter":
-        """A new router, for one of so many processes. `keep_in_step` connects it to this one."""
+        """Return a router for one of `count` episode workers. `keep_in_step` connects it to this one."""
         return WorkerRouter(self.roster, self._batches_by_call, self._on_loss is not None, index, count)
 
     async def keep_in_step(self, router: "Worker[WorkerRouter]") -> None:
@@ -87,7 +89,7 @@ class Router:
 
     @contextlib.contextmanager
     def conversation(self, group: int) -> Iterator[None]:
-        """While any of a group's is open, its requests go to one replica, whose cache has their earlier turns."""
+        """Keep a group's requests on one replica during the block, so that its prefix cache has their earlier turns."""
         self._holds[group] += 1
         try:
             yield
@@ -107,7 +109,7 @@ class Router:
             return await reply
 
     def _usable(self) -> list[Worker[Engine]]:
-        """In the order that breaks ties between equal loads."""
+        """Return the replicas that are not lost, in the order that breaks ties between equal loads."""
         return [replica for replica in self.roster.replicas.values() if replica.key not in self._lost]
 
     def _dispatch(self) -> None:
@@ -167,7 +169,7 @@ class Router:
         asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _resend(self, pending: _Pending, lost: Worker[Engine]) -> None:
-        """A few times only, since the request itself may be what kills the replicas."""
+        """Queue a lost replica's request again, but only a few times, since it may be what kills the replicas."""
         pending.losses += 1
         if pending.losses > MAX_REPLACEMENTS:
             message = (
@@ -187,7 +189,7 @@ class WorkerRouter(Router):
         self._losses: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
 
     def progress(self) -> float:
-        """`next_loss` may wait for ever, so long as this process answers."""
+        """Return a value that always changes, so that `next_loss` never times out while this process answers."""
         return time.monotonic()
 
     @queueing
@@ -198,7 +200,7 @@ class WorkerRouter(Router):
         self._losses.put_nowait((key, cause))
 
     def _usable(self) -> list[Worker[Engine]]:
-        """Each worker's router sees only its own load, so they start at different replicas."""
+        """Return the replicas, starting at another one in each worker, since a worker sees only its own load."""
         replicas = super()._usable()
         first = self._index * len(replicas) // self._count
         return [*replicas[first:], *replicas[:first]]

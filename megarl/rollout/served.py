@@ -45,7 +45,7 @@ class ServedEngine(Engine):
         await self._command("load", index)
 
     async def _put(self, routes: Choices) -> ObjectReference[Choices]:
-        """In the keeper, so that the answers which this replica has given can still be trained on if it is lost."""
+        """Store routes in a process that outlives the replica, so that its answers can be trained on if it is lost."""
         return await self._keeper.request("put", routes) if self._keeper else ObjectReference(routes)
 
     async def _begin_update(self, version: int) -> None:
@@ -56,9 +56,11 @@ class ServedEngine(Engine):
         await self._command("begin", version)
 
     async def _complete_all(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        """A failure waits for the other requests, so that none is running in the library when this ends."""
+        """Complete the requests concurrently. A failure is raised only once all have ended, so none is left running."""
         partials = []
-        for reply in await asyncio.gather(*(self._complete(own, version) for own in requests), return_exceptions=True):
+        for reply in await asyncio.gather(
+            *(self._complete(request, version) for request in requests), return_exceptions=True
+        ):
             if isinstance(reply, BaseException):
                 raise reply
             partials.append(reply)
@@ -76,13 +78,13 @@ class ServedEngine(Engine):
 
     @abstractmethod
     async def _command(self, name: Command, argument: Argument = None) -> None:
-        """Have every rank `handle_weight_update`. Raises RunError with their failures."""
+        """Run `handle_weight_update` on every rank. Raises RunError with their failures."""
 
 
 def handle_weight_update(
     model: nn.Module, rank: int, name: Command, argument: Any, rebuild: Callable[[], object]
 ) -> str | None:
-    """Runs in a rank. `rebuild` renews what the library derives from the weights.
+    """Carry out one step of a sync inside an engine rank. `rebuild` renews what the library derives from weights.
 
     A failure is returned as text: SGLang would die of an exception, and vLLM would not wait for the other ranks.
     """
@@ -104,7 +106,7 @@ def handle_weight_update(
 
 
 def expose_cuda_tools() -> None:
-    """What pip installed, for the library's processes, whether or not the environment was activated.
+    """Put pip's `ninja` and CUDA libraries on the search paths, even if the environment was not activated.
 
     They build kernels with a bare `ninja`, and SGLang preloads a memory saver that needs libcudart before torch has it.
     """

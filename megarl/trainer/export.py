@@ -1,4 +1,4 @@
-"""Writing the actor as a Hugging Face folder. It is one more transfer plan, whose targets are files."""
+"""Exporting the actor as a Hugging Face folder. It uses the weight sync's planner, with files as the targets."""
 
 import math
 import shutil
@@ -39,7 +39,7 @@ class FileWriter:
     def write(
         self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None, adapter: bool
     ) -> list[str]:
-        """Returns the names in the file."""
+        """Run an export's rounds and, if this rank has a `path`, save its tensors there. Return the saved names."""
         learner, spec = self._learner, self._learner.spec
         learner.require("weights")
         read = reader(learner.optimizer.parameter_shards.parameters) if adapter else learner.reader()
@@ -95,6 +95,7 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
 
 
 def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
+    """Write PEFT's `adapter_config.json` for the learner's LoRA adapter."""
     assert spec.config.lora is not None
     write_json(folder / ADAPTER_CONFIG, peft_settings(spec.architecture, spec.config.lora, spec.model.name))
 
@@ -107,7 +108,7 @@ async def _write(
     folder: Path,
     bucket_elements: int,
 ) -> dict[str, list[str]]:
-    """A file for each rank at a time. Returns the names that each file has."""
+    """Write the files in waves, one for each rank at a time. Return the names of the tensors in each file."""
     nodes, names, written = [process.node.number for process in writers.processes], list(files), dict[str, list[str]]()
     for first in range(0, len(names), len(nodes)):
         wave = [*names[first : first + len(nodes)], *[""] * len(nodes)][: len(nodes)]

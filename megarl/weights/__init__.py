@@ -1,1 +1,4 @@
-"""One map of where every weight lives. Loading, export and sync all intersect two layouts and copy. Internal."""
+"""Where every weight lives in each trainer rank, engine rank and file.
+
+Loading, export and sync all intersect two such layouts, and copy. Internal.
+"""

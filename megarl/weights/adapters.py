@@ -22,13 +22,13 @@ class AdapterTensors(TensorSet):
 
 
 def factor_names(tensor: str) -> tuple[str, str]:
-    """Of A, [rank, in], and B, [out, rank]."""
+    """Return PEFT's names for a matrix's two LoRA factors: A, [rank, in], and B, [out, rank]."""
     module = f"base_model.model.{tensor.removesuffix('.weight')}"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 def adapted_tensors(model: Architecture, config: LoraConfig, key: str = "actor.lora") -> dict[str, LinearLayer]:
-    """The linear layers that get an adapter. A critic's head always does. Raises InputError."""
+    """Return the linear layers that get a LoRA adapter. A critic's head always does. Raises InputError."""
     linear, targets = model.linear_layers(), config.targets or [""]
 
     def matches(name: str, target: str) -> bool:
@@ -53,13 +53,13 @@ def adapter_of(model: Architecture, config: LoraConfig) -> AdapterTensors:
 
 
 def adapter_layout(adapter: TensorSet, base: Layout) -> Layout:
-    """A rank has the whole adapter of each tensor that it has any of."""
+    """Return a rank's layout of the adapter: both whole factors of every matrix of which `base` has any part."""
     names = {name for tensor in base.by_tensor for name in factor_names(tensor)}
     return whole_layout(adapter, sorted(names & adapter.tensors().keys()))
 
 
 def peft_settings(model: Architecture, config: LoraConfig, base: str) -> dict[str, Any]:
-    """The contents of `adapter_config.json`."""
+    """Return the contents of `adapter_config.json`."""
     adapted = adapted_tensors(model, config)
     return {
         "peft_type": "LORA",

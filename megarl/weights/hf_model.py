@@ -34,14 +34,14 @@ def skeleton(
     config_changes: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """The causal model, in evaluation mode. Its buffers are on the host, and its parameters have no memory yet.
+    """Build transformers' causal model in evaluation mode, with buffers on the host and parameters on `meta`.
 
     `window` takes the place of its sliding window, if it has one, and `config_changes` that of other settings.
     """
     from transformers.initialization import no_init_weights
 
-    def without_memory(_module: nn.Module, _name: str, own: nn.Parameter) -> Any:
-        return own if own.is_meta else nn.Parameter(own.to("meta"), own.requires_grad)
+    def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.update(dict(config_changes or {}))
@@ -60,12 +60,12 @@ def skeleton(
 
 
 def _stays_in_fp32(model: Any, buffer: str) -> bool:
-    """As routers' biases must."""
+    """Return whether a buffer is kept in fp32 whatever the weights' type, as a router's bias must be."""
     return any(part in buffer for part in ("_bias", *(model._keep_in_fp32_modules_strict or ())))
 
 
 def give_memory(module: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
-    """To the parameters that have none. Tied ones stay tied."""
+    """Give each of the module's `meta` parameters the tensor that `make` returns for it. Tied ones stay tied."""
     for parameter in module.parameters():
         if parameter.is_meta:
             torch.utils.swap_tensors(parameter, nn.Parameter(make(parameter), parameter.requires_grad))
@@ -132,7 +132,7 @@ def _tensors_of(model: Any) -> Iterator[GenericTensor]:
 
 
 def _kind(name: str, module: nn.Module) -> Any:
-    """A linear layer counts as one only if an adapter can go beside it."""
+    """Return a parameter's `GenericTensor.kind`. A layer counts as linear only if a LoRA adapter can go beside it."""
     if not name.endswith(".weight") or "Router" in type(module).__name__ or _NOT_CALLED.search(name):
         return "other"
     return "linear" if isinstance(module, nn.Linear) else "transposed" if isinstance(module, Conv1D) else "other"

@@ -44,7 +44,7 @@ LEARNERS = {
 VARIANTS = {
     "fsdp-hybrid-recompute": Kind("llama-biased", 4, FSDP | {"fsdp_size": 2, "recompute": "full"}),
     "fsdp-unused-weights": Kind("rwkv", 2, FSDP),  # a rank's dummy micro-batch does not reach them all
-    "fsdp-unmapped-experts": Kind("glm-moe", 2, FSDP | {"adam_on_host": True}),
+    "fsdp-generic-experts": Kind("glm-moe", 2, FSDP | {"adam_on_host": True}),
     "fsdp-unpacked": Kind("gemma2", 2, FSDP),
     "lora-pp2-vpp2-dp2-recompute": Kind("llama", 4, LORA | {"parallel": {"pp": 2, "vpp": 2}, "recompute": "full"}),
     "lora-tp4-some-targets": Kind(
@@ -231,7 +231,7 @@ async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(sta
         pytest.param(
             Kind("glm-moe", 4, FSDP | {"fsdp_size": 2}),
             [Kind("glm-moe", 1, FSDP)],
-            id="fsdp-unmapped",
+            id="fsdp-generic",
             marks=pytest.mark.full,
         ),
         pytest.param(LEARNERS["fsdp-lora"], [Kind("gpt2", 1, FSDP | LORA)], id="fsdp-lora", marks=pytest.mark.full),

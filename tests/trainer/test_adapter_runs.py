@@ -28,7 +28,7 @@ GROWN = {"vocab": 110, "modules_to_save": ["embed_tokens", "lm_head"]}  # which 
         pytest.param("qwen3", ["rollout.engine=sglang", "algorithm.kl_coef=0.1"], marks=pytest.mark.sglang),
         ("gemma3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.1}"]),
     ],
-    ids=["lora", "megatron", "outside the weight map"],
+    ids=["lora", "megatron", "generic"],
 )
 async def test_a_run_that_barely_learns_exports_what_peft_computes(recipe, model_folder, tmp_path, family, keys):
     expected = save_adapter(model_folder(family), adapter := tmp_path / "adapter", **GROWN)(TOKENS).logits

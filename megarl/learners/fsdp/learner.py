@@ -27,7 +27,10 @@ from megarl.weights.sync.buckets import as_matrix
 
 
 class FSDPLearner(Learner):
-    """Trained shards are in fp32, and are their own master copy. They are gathered in the run's type."""
+    """One FSDP2 rank.
+
+    Trained shards are in fp32, and are their own master copy. They are gathered in the run's type.
+    """
 
     def __init__(self, spec: LearnerSpec, world: World) -> None:
         super().__init__(spec, world.device)
@@ -44,10 +47,10 @@ class FSDPLearner(Learner):
         self.outputs([[]])  # FSDP may move its shards in its first pass
 
         layout, constants = fsdp_layout(model, world.rank % shards, shards), model.constants()
-        live = {name: own.to_local() for name, own in self._sharded.items()}
+        live = {name: tensor.to_local() for name, tensor in self._sharded.items()}
         live |= {name: self._model.get_buffer(name) for name in constants}
-        parameters = {name: as_matrix(own) for name, own in live.items()}
-        check_shapes(layout.shapes, {name: own.shape for name, own in parameters.items()}, "transformers")
+        parameters = {name: as_matrix(tensor) for name, tensor in live.items()}
+        check_shapes(layout.shapes, {name: tensor.shape for name, tensor in parameters.items()}, "transformers")
         copies = set(parameters) if world.rank >= shards else constants if world.rank else set()
         self.parameter_shards = ParameterShards(layout, parameters, copies, constants)
         self._load(self.parameter_shards)
@@ -62,14 +65,14 @@ class FSDPLearner(Learner):
         return self._shortcuts.packing
 
     def _shard(self, replicas: int, shards: int) -> None:
-        """A layer at a time, so that no more than one is ever whole."""
+        """Give the model memory and shard it, a layer at a time, so that no more than one layer is ever whole."""
         spec, dtype = self.spec, getattr(torch, self.spec.dtype)
         sizes = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         kept = torch.float32 if spec.trains_weights else dtype
-        uses = Counter(own for _, own in self._network.named_parameters(remove_duplicate=False))
-        layers = [layer for layer in layers_of(self._model) if all(uses[own] == 1 for own in layer.parameters())]
+        uses = Counter(weight for _, weight in self._network.named_parameters(remove_duplicate=False))
+        layers = [layer for layer in layers_of(self._model) if all(uses[weight] == 1 for weight in layer.parameters())]
         self._network.requires_grad_(spec.trains_weights)
         for layer in layers if spec.config.recompute == "full" else ():
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

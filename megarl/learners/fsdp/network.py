@@ -17,7 +17,7 @@ _NOT_IMPLEMENTED = ("softcap", "s_aux", "position_bias", "alibi")
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """Which of megarl's savings leave a model's result as it is."""
+    """Which of megarl's two optimisations can be used on a model without changing its output."""
 
     packing: bool = True  # tokens meet only in plain attention, so a micro-batch can hold many sequences
     chunked_head: bool = True  # the logits are the last hidden states times a matrix
@@ -25,7 +25,7 @@ class Shortcuts:
 
 class Network(nn.Module):
     def __init__(self, model: Any, shortcuts: Shortcuts, temperature: float, value_width: int | None = None) -> None:
-        """With a `value_width`, the model's own head gives way to a scalar one."""
+        """Wrap transformers' model. With a `value_width`, its vocabulary head is replaced by a value head."""
         super().__init__()
         self.model, self._shortcuts, self._temperature, self._values = model, shortcuts, temperature, bool(value_width)
         if shortcuts.packing:
@@ -37,7 +37,7 @@ class Network(nn.Module):
             model.score = ValueHead(value_width, model.dtype, "meta")
 
     def forward(self, inputs: PackedInputs) -> tuple[Tensor, ...]:
-        """Log-probs and entropy, or values; each [sampled], in fp32."""
+        """Return log-probs and entropy, or values, at the pack's trained tokens. Each is [sampled], in fp32."""
         if self._values:
             return (self.model.score(self.predicting(inputs)).sum(1),)  # FSDP wants no view
         if self._shortcuts.chunked_head:
@@ -48,7 +48,7 @@ class Network(nn.Module):
         return table.gather(1, inputs.labels[:, None]).sum(1), -(table.exp() * table).sum(-1)
 
     def predicting(self, inputs: PackedInputs) -> Tensor:
-        """The last hidden states that predict a sampled token."""
+        """Return the final hidden states of the positions that predict a trained token."""
         return select_rows(self.model.base_model(**self._arguments(inputs))[0][0], inputs.predictors)
 
     def _logits(self, inputs: PackedInputs) -> Tensor:
@@ -65,15 +65,15 @@ class Network(nn.Module):
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any, pack: PackedInputs, **options: Any
 ) -> tuple[Tensor, None]:
-    """For transformers' `AttentionInterface`: [1, heads, rows, width] to [1, rows, heads, width]."""
+    """Packed attention for transformers' `AttentionInterface`: [1, heads, rows, dim] to [1, rows, heads, dim]."""
     if mask is not None or any(options.get(name) is not None for name in _NOT_IMPLEMENTED):
         raise NotImplementedError(f"{type(module).__name__} is not plain attention")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    query, key, value = (own[0].transpose(0, 1) for own in (query, key, value))
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return packed_attention(query, key, value, pack, scale, options.get("sliding_window"))[None], None
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
-    """The list with the most parameters."""
+    """Return the model's decoder layers, taken to be its `ModuleList` with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda own: sum(p.numel() for p in own.parameters()), default=nn.ModuleList())
+    return max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=nn.ModuleList())

@@ -1,4 +1,4 @@
-"""Finding out by experiment which shortcuts a generic Hugging Face model allows.
+"""Testing whether sequence packing and the chunked head leave a generic Hugging Face model's output unchanged.
 
 The experiment has one layer of each kind, in fp32, with random weights that take no memory. In doubt the answer is no.
 """
@@ -29,13 +29,13 @@ class Probe(NamedTuple):
 
 
 def find_shortcuts(folder: Path) -> Shortcuts:
-    """Raises InputError for a model that is not causal."""
+    """Return the optimisations that are safe for the folder's model. Raises InputError if it is not causal."""
     return probe_model(folder).shortcuts
 
 
 @torch.no_grad()
 def probe_model(folder: Path) -> Probe:
-    """Raises InputError for a model that is not causal."""
+    """Run a miniature of the model with and without each optimisation. Raises InputError if it is not causal."""
     chunked_head, causal, stage = False, True, "running a miniature of it"
     try:
         model = _miniature(folder)
@@ -83,7 +83,7 @@ def _has_plain_head(model: Any) -> bool:
         return extremes.clone()
 
     head.forward = in_its_place
-    logits, hidden = (own(input_ids=tokens, use_cache=False)[0] for own in (model, model.base_model))
+    logits, hidden = (module(input_ids=tokens, use_cache=False)[0] for module in (model, model.base_model))
     return torch.equal(logits, extremes) and torch.equal(seen[0], hidden)
 
 

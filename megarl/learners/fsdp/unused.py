@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 
 def reduce_unused_parameters(unit: Any) -> None:
-    """Call it on a module that `fully_shard` has taken."""
+    """Make a module that `fully_shard` has wrapped reduce a zero gradient for each parameter that a pass skips."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True)
     else:  # torch 2.11. The hook must come before FSDP's own, while the unit's parameters are still whole

@@ -15,7 +15,7 @@ from megarl.learners.kernels import plain
 
 
 class Kernels(Protocol):
-    """`plain` documents each function."""
+    """The functions that both versions have. `plain` documents each of them."""
 
     def swiglu(self, both: Tensor) -> Tensor: ...
     def swiglu_grad(self, both: Tensor, grad: Tensor) -> Tensor: ...
@@ -41,7 +41,10 @@ def kernels_for(tensor: Tensor) -> Kernels:
 
 @functools.cache
 def _gpu_kernels() -> Kernels:
-    """Triton builds its launcher with a C compiler and Python's headers, which a runtime image may lack."""
+    """Return the Triton kernels, or the plain ones if Triton cannot build.
+
+    It needs a C compiler and Python's headers, which a runtime image may lack.
+    """
     try:
         from megarl.learners.kernels import fused
 

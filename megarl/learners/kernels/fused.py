@@ -122,7 +122,10 @@ def _rotate(
 
 @triton.jit
 def _logit_summary(logits, columns, summary, width, temperature, BLOCK: tl.constexpr):
-    """`mass` sums exp(z - peak) and `moment` sums exp(z - peak) (z - peak). Both are rebased when the peak rises."""
+    """Compute one token's summary in one pass, as online softmax does.
+
+    `mass` sums exp(z - peak), and `moment` sums exp(z - peak) (z - peak). Both are rebased when the peak rises.
+    """
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * width
     peak = tl.load(row) / temperature

@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 
 def swiglu(both: Tensor) -> Tensor:
-    """[..., 2 * width], the gate first, to [..., width]."""
+    """Return `silu(gate) * up`, [..., width], from [..., 2 * width] with the gate first."""
     gate, up = both.chunk(2, -1)
     return silu(gate).mul_(up)
 

@@ -56,7 +56,7 @@ def _import_megatron(device: str) -> None:
 
 @contextlib.contextmanager
 def _without_wandb() -> Iterator[None]:
-    """Megatron imports it for loggers that megarl does not use. On every rank it would leave two temporary folders."""
+    """Hide wandb, which Megatron imports for loggers that megarl does not use. It would leave temporary folders."""
     if is_hidden := "wandb" not in sys.modules:
         sys.modules["wandb"] = None  # type: ignore[assignment]
     try:
@@ -72,7 +72,7 @@ def _lacks(text: str, record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def _without_fallback_notices() -> Iterator[None]:
-    """Megatron warns on every rank, many times, about each GPU library that it does without."""
+    """Silence the warnings that Megatron gives on every rank, many times, about each GPU library that it lacks."""
     with warnings.catch_warnings(record=True) as caught:  # filters would not do: Megatron's imports reset them
         yield
     for notice in caught:

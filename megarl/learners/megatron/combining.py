@@ -14,12 +14,12 @@ from torch.nn.functional import embedding_bag
 
 
 def use_ordered_sums() -> None:
-    """For every token dispatcher of this process."""
+    """Make every Megatron token dispatcher in this process use the `permute` and `unpermute` below."""
     token_dispatcher.permute, token_dispatcher.unpermute = permute, unpermute
 
 
 def permute(hidden: Tensor, *args: Any, fused: bool = False, **options: Any) -> Any:
-    """Copies each row for each of its experts."""
+    """Copy each token's row once for each of its experts, as Megatron's does, but with a repeatable gradient."""
     if fused:
         return moe_utils.permute(hidden, *args, fused=True, **options)
     copies, weights, rows, *others = moe_utils.permute(hidden.detach(), *args, **options)
@@ -27,14 +27,14 @@ def permute(hidden: Tensor, *args: Any, fused: bool = False, **options: Any) -> 
 
 
 def unpermute(copies: Tensor, rows: Tensor, restore_shape: torch.Size, **options: Any) -> Any:
-    """`copies` is [copies, hidden], and `rows` says which row each belongs to."""
+    """Add up the experts' outputs for each token. `copies` is [copies, hidden], and `rows` has each one's token."""
     if options.get("fused") or any(options.get(name) is not None for name in ("probs", "batch_invariant_inverse_map")):
         return moe_utils.unpermute(copies, rows, restore_shape, **options)
     return _Summed.apply(copies, rows, restore_shape[0])  # type: ignore[no-untyped-call]
 
 
 def _sum_by_row(copies: Tensor, rows: Tensor, row_count: int) -> Tensor:
-    """`embedding_bag` sums each bag in order, in fp32, in one kernel that never waits for the host."""
+    """Sum the copies of each row. `embedding_bag` does so in order, in fp32, and never waits for the host."""
     sorted_rows, order = rows.sort(stable=True)
     starts = torch.searchsorted(sorted_rows, torch.arange(row_count, device=rows.device))
     return embedding_bag(order, copies.detach().contiguous(), starts, mode="sum")
@@ -52,7 +52,7 @@ class _Summed(torch.autograd.Function):
 
 
 class _Copied(torch.autograd.Function):
-    """Gives the gradient to `copies`, which are `hidden[rows]` and were made without one."""
+    """Returns `copies`, which are `hidden[rows]` made without autograd, and passes their gradient on to `hidden`."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, copies: Tensor, rows: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def import_megatron() -> None:
 
 
 class ConstructionMode(TorchFunctionMode):
-    """While a model and optimizer are built, Megatron calls `.cuda()` and insists on CUDA type names."""
+    """Lets a model and optimizer be built on a CPU, although Megatron calls `.cuda()` and checks CUDA type names."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -67,7 +67,7 @@ class _Overlay(ModuleType):
 
 
 class _Stream:
-    """A stream, and its events. On a CPU, work is done when its call returns."""
+    """Stands in for a CUDA stream and its events. On a CPU, work is done when its call returns."""
 
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
@@ -80,7 +80,7 @@ class _Stream:
 
 @contextlib.contextmanager
 def _without_cuda_extensions() -> Iterator[None]:
-    """Megatron takes their CUDA-only optimizers and kernels wherever it can import them."""
+    """Hide Transformer Engine and Apex, whose CUDA-only code Megatron uses wherever it can import them."""
     hidden: dict[str, Any] = {name: None for name in _CUDA_EXTENSIONS if name not in sys.modules}
     sys.modules.update(hidden)
     try:
@@ -92,7 +92,7 @@ def _without_cuda_extensions() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_compiling() -> Iterator[None]:
-    """Megatron decorates small operators with torch.compile on import, which on a CPU would need a C++ toolchain."""
+    """Disable `torch.compile`, which Megatron applies on import, and which on a CPU would need a C++ toolchain."""
 
     def uncompiled(function: Any = None, **_: Any) -> Any:
         return uncompiled if function is None else function
@@ -127,7 +127,7 @@ def _redirected_torch() -> ModuleType:
 
 
 def _keep_split_sizes_on_the_host() -> None:
-    """The experts' dispatcher makes them arrays only on their way off a GPU, and torch takes no tensor for them."""
+    """Make the token dispatcher's split sizes numpy arrays. It converts only GPU tensors, and torch takes no tensor."""
 
     def to_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
@@ -170,7 +170,7 @@ def _exchange_without_coalescing() -> None:
 
 
 def _use_cpu_generator() -> None:
-    """Parameter creation and recomputation save and restore the device's generator."""
+    """Make Megatron save and restore the CPU's random generator where it would the GPU's."""
     module = importlib.import_module("megatron.core.tensor_parallel.random")
     vars(module).update(
         _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),

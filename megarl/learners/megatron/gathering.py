@@ -6,7 +6,10 @@ from typing import Any
 
 
 class Gathering:
-    """A pass waits for each layer's buckets as it gets there. All else that reads or frees weights must `finish`.
+    """The all-gather of updated weights, which starts right after the optimizer's step.
+
+    A forward pass waits for each layer's buckets as it reaches them. Anything else that reads or frees weights must
+    call `finish` first.
 
     Megatron's own hooks would start the gather only with the next pass, which in RL comes after the weights have been
     published, and would miss the head, whose weight is used without a call to its module.
@@ -32,7 +35,7 @@ class Gathering:
         self._under_way.update(self._buckets)
 
     def finish(self, buckets: Iterable[Any] | None = None) -> None:
-        """On a GPU it is the stream that waits, and not the host."""
+        """Wait for these buckets, or for all. On a GPU it is the stream that waits, and not the host."""
         for bucket in self._buckets if buckets is None else buckets:
             if bucket in self._under_way:
                 self._under_way.remove(bucket)
@@ -43,4 +46,4 @@ class Gathering:
 
     @staticmethod
     def _of(model: Any, module: Any) -> list[Any]:
-        return list(dict.fromkeys(model.param_to_bucket_group[own] for own in module.parameters()))
+        return list(dict.fromkeys(model.param_to_bucket_group[parameter] for parameter in module.parameters()))

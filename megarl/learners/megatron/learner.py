@@ -66,7 +66,7 @@ class MegatronLearner(Learner):
             self._models = self._chunks = [chunk.to(self.device) for chunk in built]
             owners = dict(self._owners(layout))
             parameters = {name: getattr(*owner) for name, owner in owners.items()}
-            check_shapes(layout.shapes, {name: own.shape for name, own in parameters.items()}, "Megatron")
+            check_shapes(layout.shapes, {name: tensor.shape for name, tensor in parameters.items()}, "Megatron")
             constants = {name for name in layout.shapes if name.endswith(MEGATRON_ROUTER_BIAS)}
             self.parameter_shards = ParameterShards(layout, parameters, megatron_copies(*position), constants)
             if spec.trains_weights:
@@ -80,7 +80,7 @@ class MegatronLearner(Learner):
             self._adapt({name: module for name, (module, _) in owners.items()})
 
     def _owners(self, layout: Layout) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
-        """The module and attribute of each parameter, by its name in the layout."""
+        """Yield each parameter's name in the layout, with the module and attribute that hold it."""
         earlier = 0
         for chunk in self._chunks:
             constants = [name for name, _ in chunk.named_buffers() if name.endswith(MEGATRON_ROUTER_BIAS)]
@@ -125,7 +125,10 @@ class MegatronLearner(Learner):
             carrier = self._chunks[self._models.index(model)].carrier(packed, self._router_tally)
 
             def finish(hidden: Tensor) -> tuple[Tensor, int, None]:
-                """Megatron wants a token count to divide by, which weighted losses do not need."""
+                """Return the micro-batch's loss.
+
+                Megatron also wants a token count, which weighted losses do not need.
+                """
                 self.require()
                 return loss(packed, self._chunks[-1].head(hidden, carrier)), 0, None
 
@@ -145,6 +148,7 @@ class MegatronLearner(Learner):
 
 
 def layout_name(name: str, earlier_layers: int, known: Collection[str]) -> str:
+    """Return the layout's name for a parameter of a pipeline chunk that comes after `earlier_layers` on its rank."""
     name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + earlier_layers), name)
     name = re.sub(
         r"mlp\.experts\.(linear_fc\d\.weight)(\d+)$", rf"{MEGATRON_EXPERT}\2.\1", name

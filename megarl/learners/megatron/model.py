@@ -21,7 +21,7 @@ from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
-    """One chunk of a pipeline stage."""
+    """One virtual chunk of a pipeline stage: Megatron's `GPTModel`, changed to take packed sequences."""
 
     def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device, chunk: int) -> None:
         model, parallel = spec.architecture, spec.config.parallel
@@ -54,6 +54,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         self._shard = VocabShard(start, min(stop, model.vocab) - start, self._tensor_group)
 
     def carrier(self, packed: Pack, tally: RouterTally) -> PackCarrier:
+        """Put a pack on the device, with the RoPE angles and expert routes that this chunk's layers need."""
         share = context_share(packed, self._context_group.rank(), self._context_group.size())
         inputs = PackedInputs.of(share, self._device)
         rotations = {
@@ -73,7 +74,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         return Routing(to_device(rows < packed.real_rows, self._device), replayed, weight, tally)
 
     def forward(self, carrier: PackCarrier) -> Tensor:
-        """Hidden states [rows, 1, hidden] for the next stage or, on the last, those that predict a sampled token."""
+        """Return hidden states [rows, 1, hidden] for the next stage or, on the last, the rows that the head needs."""
         hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
@@ -86,7 +87,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         return select_rows(output.squeeze(1), carrier.inputs.predictors)
 
     def head(self, predicting: Tensor, carrier: PackCarrier) -> tuple[Tensor, ...]:
-        """Log-probs and entropy, or values; each [sampled], in fp32, for the whole pack."""
+        """Return log-probs and entropy, or values, for the whole pack's trained tokens. Each is [sampled], in fp32."""
         if self._model.scalar_head:
             outputs: tuple[Tensor, ...] = (self.output_layer(predicting)[:, 0],)
         else:
@@ -95,5 +96,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         if self._context_group.size() == 1:
             return outputs
         # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
-        placed = (own.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, own) for own in outputs)
+        placed = (
+            output.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, output) for output in outputs
+        )
         return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)

@@ -9,7 +9,7 @@ from megarl.learners.kernels import kernels_for
 
 
 def swiglu(both: Tensor) -> Tensor:
-    """[..., 2 * width], the gate first, to [..., width]."""
+    """Return `silu(gate) * up`, [..., width], from [..., 2 * width] with the gate first."""
     output: Tensor = _SwiGLU.apply(both)  # type: ignore[no-untyped-call]
     return output
 
@@ -21,7 +21,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """torch has a kernel for this on a GPU only."""
+    """Apply an RMS norm. In fp32 on a CPU, where torch has no kernel for it, a leaner backward pass is used."""
     if hidden.is_cuda or hidden.dtype != torch.float32:
         return torch.nn.functional.rms_norm(hidden, weight.shape, weight, eps)
     output: Tensor = _RMSNorm.apply(hidden, weight, eps)  # type: ignore[no-untyped-call]

@@ -31,6 +31,8 @@ class Shard(NamedTuple):
 
 
 class ShardedAdam(Optimizer):
+    """Megatron's distributed optimizer, which divides Adam's state among the data-parallel ranks."""
+
     def __init__(
         self,
         spec: LearnerSpec,
@@ -39,14 +41,14 @@ class ShardedAdam(Optimizer):
         parameter_shards: ParameterShards,
         load: Callable[[ParameterShards], None],
     ) -> None:
-        """`load` fills the weights, which start at zero.
+        """Build the gradient buffers and the optimizer. `load` is called to fill the weights, which start at zero.
 
         What is freed on the way goes back to the device at once. In torch's cache the next tensors would be carved out
         of it, and the rest of it could then be neither used nor given back.
         """
         super().__init__()
         self.parameter_shards = parameter_shards
-        for parameter in (own for chunk in chunks for own in chunk.parameters()):
+        for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
             # They would otherwise live on while Megatron allocates the buffer that takes their place.
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         give_back_free_memory(device.type)
@@ -54,7 +56,7 @@ class ShardedAdam(Optimizer):
         waiting = [model.no_sync for model in self.models]  # so that only the last micro-batch's backward pass reduces
         chunks[0].config.no_sync_func = waiting if len(waiting) > 1 else waiting[0]
         self._gathering = Gathering(self.models)
-        self.buffers = [own for model in self.models for own in (*model.buffers, *model.expert_parallel_buffers)]
+        self.buffers = [buffer for model in self.models for buffer in (*model.buffers, *model.expert_parallel_buffers)]
         load(parameter_shards)
         gradients = Offloader()  # they make way for the master copies, which Megatron always makes on the device
         gradients.offload([], discard=self.gradients())
@@ -87,8 +89,13 @@ class ShardedAdam(Optimizer):
                 yield Shard(parameter, slice(span.start, span.end), master, group, link.optimizer.state[master])
 
     def _allocate(self, kind: str, device: torch.device) -> Tensor:
-        """One block for all shards, which moves in few copies. Adam would wait for its first update to make any."""
-        block = torch.zeros(sum(own.numel // own.data_parallel_world_size for own in self.buffers), device=device)
+        """Allocate one kind of Adam state for all shards, as one block, so that it is offloaded in few copies.
+
+        Adam itself would allocate nothing until its first update.
+        """
+        block = torch.zeros(
+            sum(buffer.numel // buffer.data_parallel_world_size for buffer in self.buffers), device=device
+        )
         sizes = [len(shard.master) for shard in self.shards]
         for shard, view in zip(self.shards, block[: sum(sizes)].split(sizes), strict=True):
             shard.states[kind] = view
@@ -103,14 +110,14 @@ class ShardedAdam(Optimizer):
     def optimizer_shards(self) -> Iterator[OptimizerShard]:
         names = {parameter: name for name, parameter in self.parameter_shards.parameters.items()}
         for parameter, span, _, _, states in self.shards:
-            own = {kind: state for kind, state in states.items() if kind != "step"}
-            yield OptimizerShard(names[parameter], span.start, span.stop, own)
+            saved_states = {kind: state for kind, state in states.items() if kind != "step"}
+            yield OptimizerShard(names[parameter], span.start, span.stop, saved_states)
 
     def gradients(self) -> list[Tensor]:
-        return [own.grad_data for own in self.buffers]
+        return [buffer.grad_data for buffer in self.buffers]
 
     def resume_at(self, updates: int) -> None:
-        """torch's AdamW counts for each parameter, and Transformer Engine's and Apex's for each group."""
+        """Set Adam's step count. torch keeps one for each parameter, and Transformer Engine and Apex for each group."""
         self.updates = updates
         for adam in self.adams:
             if isinstance(adam, torch.optim.AdamW):

@@ -17,7 +17,7 @@ from megarl.models.blocks.experts import Experts
 
 
 class RouterTally:
-    """What one rank's routers saw in an update."""
+    """The balancing loss, and the counts of replayed routes, that one rank's routers add up during an update."""
 
     def __init__(self, device: torch.device) -> None:
         self._sums = torch.zeros(3, dtype=torch.float64, device=device)
@@ -33,7 +33,7 @@ class RouterTally:
 
 @dataclass(frozen=True)
 class Routing:
-    """A micro-batch as the routers of one rank need it. The rows are that rank's own."""
+    """What one rank's routers need to know about a micro-batch. It covers only the rows that this rank routes."""
 
     real: Tensor  # [rows]: False for padding
     replayed: dict[int, Tensor]  # by layer, [rows, chosen]: the engine's experts, or -1
@@ -53,7 +53,7 @@ class ExpertRouter(nn.Module):
             self.expert_bias = nn.Buffer(torch.zeros(experts.count, dtype=torch.float32))
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Each expert's weight for each row, and whether it is used; both [rows, experts]."""
+        """Return each expert's weight for each row, and whether the row is sent to it. Both are [rows, experts]."""
         experts = self._experts
         logits = nn.functional.linear(hidden.flatten(0, 1).float(), self.weight.float())
         scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
@@ -80,16 +80,16 @@ class ExpertRouter(nn.Module):
     def _mask(self, chosen: Tensor) -> Tensor:
         return chosen.new_zeros(len(chosen), self._experts.count, dtype=torch.bool).scatter_(1, chosen, True)
 
-    def _overrule(self, own: Tensor, replayed: Tensor) -> Tensor:
+    def _overrule(self, preferred: Tensor, replayed: Tensor) -> Tensor:
         known = replayed[:, :1] >= 0
-        used = torch.where(known, self._mask(replayed.clamp(min=0)), own)
+        used = torch.where(known, self._mask(replayed.clamp(min=0)), preferred)
         if torch.is_grad_enabled():  # which it is in one of the two passes that recomputation makes
             self.routing.tally.choices.add_(known.sum() * self._experts.chosen)
-            self.routing.tally.overruled.add_((used & ~own).sum())
+            self.routing.tally.overruled.add_((used & ~preferred).sum())
         return used
 
     def _imbalance(self, scores: Tensor, used: Tensor) -> Tensor:
-        """This rank's term of `experts * sum(share of rows * mean score)`, where both are over the micro-batch."""
+        """Return this rank's part of the micro-batch's balancing loss, `experts * sum(share of rows * mean score)`."""
         real = self.routing.real[:, None]
         counts = (used & real).sum(0).float()
         dist.all_reduce(counts, group=parallel_state.get_tensor_and_context_parallel_group())

@@ -42,23 +42,28 @@ def replace_native_code() -> None:
 
 
 def _own_experts(forward: Any, layer: Any, hidden: Tensor, chosen: Any, *args: Any) -> Any:
-    """Another rank's experts are numbered -1, which the GPU's kernel skips. The plain one gets a row for each other."""
+    """Run only this rank's experts.
+
+    The others are numbered -1, which the GPU's kernel skips and the plain one cannot.
+    """
     rows, places = torch.nonzero(chosen.topk_ids >= 0, as_tuple=True)
     if not len(rows):
         return torch.zeros_like(hidden)
-    own = {name: getattr(chosen, name)[rows, places, None] for name in ("topk_ids", "topk_weights")}
-    return torch.zeros_like(hidden).index_add_(0, rows, forward(layer, hidden[rows], chosen._replace(**own), *args))
+    local_choices = {name: getattr(chosen, name)[rows, places, None] for name in ("topk_ids", "topk_weights")}
+    return torch.zeros_like(hidden).index_add_(
+        0, rows, forward(layer, hidden[rows], chosen._replace(**local_choices), *args)
+    )
 
 
 def _absorbed_attention(*_: Any) -> Any:
-    """Plain attention reads its keys from the cache, so latent attention must take the form that works on those."""
+    """Choose the absorbed form of latent attention, the only one that works on keys read from the cache."""
     from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
 
     return lambda *_: AttnForwardMethod.MLA
 
 
 def _collective(name: str) -> Any:
-    """Data-parallel attention calls these through operators that are registered for CUDA alone."""
+    """Return a collective for data-parallel attention, in the place of an operator that only CUDA has."""
 
     def run(*args: Any, group_name: str | None = None) -> None:
         from sglang.srt.distributed.parallel_state import _groups
@@ -70,24 +75,24 @@ def _collective(name: str) -> Any:
 
 
 def _copy_rows(*args: Any) -> None:
-    """In place of a Triton kernel."""
+    """Copy rows for data-parallel attention, in the place of a Triton kernel."""
     from sglang.srt.layers.dp_attention import memcpy_cpu
 
     memcpy_cpu(*args)
 
 
 def _unpinned_buffer(dims: tuple[int, ...], dtype: torch.dtype, **_: Any) -> Tensor:
-    """For the routes that it records. SGLang would pin them through the CUDA runtime."""
+    """Allocate the host buffer for recorded expert routes, which SGLang would pin through the CUDA runtime."""
     return torch.empty(dims, dtype=dtype)
 
 
 def _keep_config(config: Any, *_: Any) -> Any:
-    """SGLang would pad heads and MLP widths for its CPU kernels, and the shards would differ from a GPU's."""
+    """Leave the config as it is. SGLang would pad heads and MLPs for its CPU kernels, and so change the layout."""
     return config
 
 
 def _leave_threads_unbound(**_: Any) -> None:
-    """SGLang would bind each rank to a NUMA node, and refuse more ranks than nodes."""
+    """Do nothing. SGLang would bind each rank to a NUMA node, and refuse more ranks than there are nodes."""
 
 
 def _sampling_noise(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _DRAIN_TIMEOUT_S = 60
 
 
 def start_server(spec: EngineSpec, site: Site) -> Server:
-    """The replica's ranks on this node. Those on its other nodes must start at the same time."""
+    """Start the replica's ranks on this node. Those on its other nodes must start at the same time."""
     settings.select_device(spec.device)
     settings.select_network(site)
     return Server(settings.engine_arguments(spec, site))
@@ -49,7 +49,10 @@ class SGLangEngine(ServedEngine):
         return await self._server.guard(self._complete_all(requests, version))
 
     async def _settle(self) -> None:
-        """The scheduler holds a request for a moment after its reply, and meanwhile refuses to release or flush."""
+        """Wait until the scheduler is idle.
+
+        It holds a request briefly after replying, and refuses to release or flush.
+        """
         if not self._drained:
             reply = await self._server.guard(self._manager.flush_cache(timeout_s=_DRAIN_TIMEOUT_S))
             if not reply.success:
@@ -57,7 +60,7 @@ class SGLangEngine(ServedEngine):
             self._drained = True
 
     def _decoding_progress(self) -> float:
-        """When the scheduler last reported. It does so for each request every 50 tokens, and at its end."""
+        """Return when the scheduler last reported. It does so for each request every 50 tokens, and at its end."""
         return float(self._manager.last_receive_tstamp)
 
     def _abort(self) -> None:
@@ -94,7 +97,7 @@ class SGLangEngine(ServedEngine):
         return PartialCompletion(tokens, log_probs, None if finish == "abort" else finish, routes)
 
     def _routes(self, encoded: str) -> Choices:
-        """SGLang has a place for every layer, dense ones too."""
+        """Decode a reply's expert routes, [tokens, layers with experts, chosen]. SGLang includes the dense layers."""
         shape = -1, len(self._model.layers), self._model.experts_per_token
         routes = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(shape)
         return routes[:, list(self._model.expert_layers)].astype(np.int16, order="C")
@@ -118,7 +121,7 @@ class SGLangEngine(ServedEngine):
         await self._server.guard(self._manager.resume_memory_occupation(message))
 
     async def _command(self, name: Command, argument: Argument = None, **options: Any) -> None:
-        """SGLang calls a loader only inside an update session."""
+        """Send a sync command to every rank's loader, opening the update session that SGLang needs for it."""
         from sglang.srt.utils.serialization import MultiprocessingSerializer
 
         if not self._in_session:

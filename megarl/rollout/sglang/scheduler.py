@@ -15,7 +15,7 @@ _NAP_SHARE = 0.1  # of the time for which the replica has been idle
 
 
 def run_scheduler(*args: Any, **kwargs: Any) -> None:
-    """In place of SGLang's `run_scheduler_process`."""
+    """Run SGLang's `run_scheduler_process`, with megarl's idle sleep and its remote call for checking free memory."""
     start_sleeper = scheduler.Scheduler.init_idle_sleeper
 
     def init_idle_sleeper(self: Any) -> None:

@@ -14,7 +14,10 @@ from megarl.rollout.processes import EngineProcesses
 
 
 class Server:
-    """SGLang's own answer to a crash or a shutdown is to kill this process's whole tree, which may be the driver's."""
+    """Starts and ends one replica's SGLang processes.
+
+    On a crash or a shutdown, SGLang itself would kill this process's whole tree, which may be the driver's.
+    """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         # With data-parallel attention, the schedulers are the children of a controller.
@@ -45,7 +48,7 @@ def _launch(arguments: dict[str, Any]) -> Any:
         run_scheduler_process_func = staticmethod(run_scheduler)
 
         def shutdown(self) -> None:
-            """`Server.close` does this, for SGLang's processes alone."""
+            """Do nothing: `Server.close` ends SGLang's processes, and no others."""
 
     # A crashing child sends SIGQUIT here. `signal.signal` works on the main thread only, and a Ray actor is not on it.
     ctypes.CDLL(None).signal(signal.SIGQUIT, ctypes.c_void_p(signal.SIG_IGN))
@@ -54,7 +57,7 @@ def _launch(arguments: dict[str, Any]) -> Any:
 
 
 def _start_reply_loop(manager: Any, loop: asyncio.AbstractEventLoop) -> None:
-    """On the main thread SGLang takes over two signals as it starts this loop. Take them back."""
+    """Start SGLang's reply loop, and take back the two signal handlers that it replaces on the main thread."""
     handlers = {signal.SIGTERM: signal.getsignal(signal.SIGTERM), signal.SIGQUIT: signal.SIG_IGN}
     manager.auto_create_handle_loop()
     if threading.current_thread() is threading.main_thread():

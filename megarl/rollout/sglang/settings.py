@@ -68,7 +68,7 @@ def check(spec: EngineSpec) -> None:
 
 
 def select_device(device: str) -> None:
-    """Call before SGLang is imported, which is when it picks its platform."""
+    """Set SGLang's environment for this device. Call it before SGLang is imported, when it picks its platform."""
     if device == "cpu":
         os.environ.update(SGLANG_PLATFORM=PLATFORM, TORCHDYNAMO_DISABLE="1")  # compiling would need a C++ toolchain
         for notice in _MISSING_KERNEL_NOTICES:
@@ -84,7 +84,7 @@ def select_device(device: str) -> None:
 
 
 def select_network(site: Site) -> None:
-    """Otherwise the rendezvous listens on every interface, and on a port that another job may take first."""
+    """Set SGLang's address and rendezvous. By default it would listen on every interface, on a guessed port."""
     os.environ.update(
         SGLANG_HOST_IP=site.address if site.nodes > 1 else LOOPBACK,
         SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=site.rendezvous,
@@ -139,7 +139,7 @@ def _expert_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
-    """Host memory is shared with the trainer, so the KV cache is sized by need and not as a fraction."""
+    """Return the arguments for a CPU. Memory is shared with the trainer, so the KV cache is sized by need."""
     token_bytes = spec.architecture.cached_elements() * 4
     longest = spec.max_sequence_tokens + 64  # SGLang holds a few tokens back
     return {

@@ -22,7 +22,7 @@ _PREFILL_TOKENS = 2048  # of one pass, unless a single prompt has more
 
 @torch.inference_mode()
 def decode(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
-    """Appends each request's tokens to its stretch, and yields after each token, so that the caller may give up."""
+    """Generate a batch, appending to each request's `partials` entry. It yields after each token, to allow aborts."""
     by_prompt = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
     sampler = TokenSampler([requests[i] for i in by_prompt], [partials[i] for i in by_prompt], model.device)
     cache = KVCache([len(row.request.prompt) for row in sampler.rows], model.device)
@@ -40,15 +40,15 @@ def decode(model: Any, requests: Sequence[Request], partials: list[PartialComple
 
 @torch.inference_mode()
 def decode_any(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
-    """`decode` through the model's own attention and cache. Only prompts of one length go together, unpadded."""
+    """Do as `decode` for a generic model, with its own attention and cache. Only prompts of one length are batched."""
     takes = inspect.signature(model.forward).parameters
     options = {"use_cache": any(name in takes for name in _CACHES)} | (
         {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     )
     for length in dict.fromkeys(len(request.prompt) for request in requests):
-        own = [index for index, request in enumerate(requests) if len(request.prompt) == length]
-        sampler = TokenSampler([requests[i] for i in own], [partials[i] for i in own], model.device)
-        tokens = to_device(np.stack([requests[i].prompt for i in own]).astype(np.int64), model.device)
+        batch = [index for index, request in enumerate(requests) if len(request.prompt) == length]
+        sampler = TokenSampler([requests[i] for i in batch], [partials[i] for i in batch], model.device)
+        tokens = to_device(np.stack([requests[i].prompt for i in batch]).astype(np.int64), model.device)
         cache = dict[str, Any]()
         while sampler.going():
             output = model(input_ids=tokens[:, -1:] if cache else tokens, **cache, **options)
@@ -58,7 +58,11 @@ def decode_any(model: Any, requests: Sequence[Request], partials: list[PartialCo
 
 
 def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) -> tuple[Tensor, Tensor | None]:
-    """For each row, the logits of its first token and the experts of its prompt's last. It is given the others'."""
+    """Fill the cache with the prompts.
+
+    Return each row's logits for its first token, and the expert routes of its last prompt token. The routes of the
+    earlier prompt tokens are added to the rows.
+    """
     prompts = [row.request.prompt for row in rows]
     spans, logits, routes = _spans(prompts), [], []
     for together in _passes(spans):
@@ -78,16 +82,17 @@ def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) 
         return first_logits, None
     by_span = np.split(torch.cat(routes).short().cpu().numpy(), np.cumsum([span.stop - span.start for span in spans]))
     for row, number in zip(rows, last_span.tolist(), strict=True):
-        own = np.concatenate([by_span[0][: spans[number].start], by_span[number]])
-        row.add_routes(own[row.request.known_routes : -1])
+        prompt_routes = np.concatenate([by_span[0][: spans[number].start], by_span[number]])
+        row.add_routes(prompt_routes[row.request.known_routes : -1])
     return first_logits, to_device(np.stack([by_span[number][-1] for number in last_span]), model.device)
 
 
 def _spans(prompts: list[Ints]) -> list[Span]:
-    """What all of these sorted prompts begin with, such as a system prompt, and then the rest of each distinct one."""
+    """Return the spans to prefill for sorted prompts: their common prefix, and then the rest of each distinct one."""
     shortest = min(map(len, prompts))
     shared = int(np.append(prompts[0][: shortest - 1] != prompts[-1][: shortest - 1], True).argmax())
-    shared *= not np.array_equal(prompts[0], prompts[-1])
+    if np.array_equal(prompts[0], prompts[-1]):  # there is only one distinct prompt
+        shared = 0
     spans, first = [Span(slice(0, len(prompts)), 0, shared)] if shared else [], 0
     for _, alike in itertools.groupby(prompts, np.ndarray.tobytes):
         count = len(list(alike))
@@ -99,7 +104,7 @@ def _spans(prompts: list[Ints]) -> list[Span]:
 def _passes(spans: list[Span]) -> Iterator[list[Span]]:
     together: list[Span] = []
     for span in spans:
-        if together and sum(own.stop - own.start for own in (*together, span)) > _PREFILL_TOKENS:
+        if together and sum(member.stop - member.start for member in (*together, span)) > _PREFILL_TOKENS:
             yield together
             together = []
         together.append(span)
@@ -109,7 +114,7 @@ def _passes(spans: list[Span]) -> Iterator[list[Span]]:
 def _forward(
     model: Any, cache: KVCache, tokens: Tensor, positions: Tensor, wanted: int | Tensor, routed: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The `wanted` logits, [rows, vocab], and the experts that each token went to, [tokens, layers, chosen]."""
+    """Run the model. Return the `wanted` logits, [rows, vocab], and each token's experts, [tokens, layers, chosen]."""
     chosen: list[Tensor] = []
     with contextlib.ExitStack() as hooks:
         for layer in model.model.layers if routed else ():

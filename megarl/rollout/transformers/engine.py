@@ -1,4 +1,4 @@
-"""The embedded engine's model and memory."""
+"""The transformers engine, which generates inside the trainer's own process."""
 
 import asyncio
 import platform
@@ -47,10 +47,9 @@ class TransformersEngine(Engine):
         self._receiver.load(index)
 
     async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        """Calls that are waiting for their turn, as those of tool episodes do, join to fill a batch."""
-        partials = {
-            request: PartialCompletion([], [], None, []) for request in requests
-        }  # their tokens show how they ended
+        """Generate in batches. Calls that are waiting for their turn, as tool episodes' do, join to fill a batch."""
+        # They have no `finish`, since their tokens show how they ended.
+        partials = {request: PartialCompletion([], [], None, []) for request in requests}
         aborts, key = self._aborts, object()
         self._waiting[key] = partials
         try:
@@ -59,7 +58,9 @@ class TransformersEngine(Engine):
                 while joined and self._waiting and len(joined) + len(next(iter(self._waiting.values()))) <= self._batch:
                     joined |= self._waiting.pop(next(iter(self._waiting)))
                 batches = _batches(list(joined), self._batch)
-                steps = (True for own in batches for _ in self._decode(self._model, own, [joined[r] for r in own]))
+                steps = (
+                    True for batch in batches for _ in self._decode(self._model, batch, [joined[r] for r in batch])
+                )
                 while self._aborts == aborts and next(steps, False):
                     self._steps += 1
                     await asyncio.sleep(0)  # this may be the driver's event loop
@@ -109,7 +110,7 @@ def _empty_model(spec: EngineSpec) -> Any:
 
 
 class _FewRowsLinear(nn.Linear):
-    """With a token for each of a few rows, oneDNN with the weights as the left factor is up to three times as fast."""
+    """A linear layer for decoding on a CPU. For few rows, oneDNN with the weights on the left is up to 3x as fast."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.reshape(-1, self.in_features)
@@ -121,7 +122,7 @@ class _FewRowsLinear(nn.Linear):
 
 
 def _batches(requests: Sequence[Request], size: int) -> list[list[Request]]:
-    """Similar prompt lengths go together, and a group is split only if it is larger than a batch."""
+    """Divide requests into batches of similar prompt lengths. A group is split only if it is larger than a batch."""
     groups: dict[int, list[Request]] = {}
     for request in sorted(requests, key=lambda request: len(request.prompt)):
         groups.setdefault(request.group, []).append(request)

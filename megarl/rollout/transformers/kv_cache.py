@@ -16,7 +16,7 @@ _GROWTH_TOKENS = 64
 
 
 class Span(NamedTuple):
-    """Positions at which the prompts of some rows have the same tokens, as they have before."""
+    """A range of positions up to whose end the prompts of some rows are equal, so that it is computed once for all."""
 
     rows: slice
     start: int
@@ -33,11 +33,11 @@ class KVCache:
         self._spans: list[Span] = []
 
     def start_prefill(self, spans: list[Span]) -> None:
-        """The next forward pass is one row, of these spans' tokens."""
+        """Prepare for a forward pass over these spans' tokens, concatenated into one sequence."""
         self._spans = spans
 
     def start_step(self) -> Tensor:
-        """The next forward pass is one new token for each row. Returns their positions, [rows]."""
+        """Prepare for a forward pass over one new token for each row. Return their positions, [rows]."""
         self._spans, self._lengths, self._positions = [], self._lengths + 1, self._positions + 1
         self._rows, width = torch.arange(len(self._lengths), device=self._device), int(self._lengths.max())
         self._visible = (torch.arange(width, device=self._device) <= self._positions[:, None])[:, None, None]
@@ -48,7 +48,7 @@ class KVCache:
         return self._positions
 
     def keep(self, live: list[int]) -> tuple[list[int], Tensor]:
-        """Drop all other rows, filling the gaps from the end so that few move.
+        """Drop all rows but the `live` ones, filling the gaps from the end so that few move.
 
         Returns each new row's old index, on the host and on the device.
         """
@@ -64,7 +64,7 @@ class KVCache:
         return order, index
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, head_dim]."""
+        """Cache a layer's keys and values, and attend: [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
         _, kv_heads, _, head_dim = key.shape
         if layer not in self._layers:
             self._layers[layer] = key.new_zeros(2, len(self._lengths), kv_heads, self._capacity, head_dim)
@@ -93,7 +93,9 @@ def _prefill(stored: Tensor, span: Span, query: Tensor, new: Tensor, scale: floa
 def cached_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, scaling: float, kv_cache: KVCache, **_: Any
 ) -> tuple[Tensor, None]:
-    """For transformers' `AttentionInterface`. The cache arrives as a keyword argument of the model's forward pass."""
+    """Attend through `KVCache`, for transformers' `AttentionInterface`. The cache is a keyword of the model's call."""
     if (width := value.shape[-1]) != key.shape[-1]:  # as in latent attention
-        query, key, value = (pad(own, (0, max(width, key.shape[-1]) - own.shape[-1])) for own in (query, key, value))
+        query, key, value = (
+            pad(tensor, (0, max(width, key.shape[-1]) - tensor.shape[-1])) for tensor in (query, key, value)
+        )
     return kv_cache.attend(module.layer_idx, query, key, value, scaling)[..., :width], None

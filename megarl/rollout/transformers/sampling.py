@@ -28,7 +28,10 @@ class DecodingRow:
 
 
 class TokenSampler:
-    """On a GPU a stop token is seen two tokens late. What a row is given meanwhile is thrown away."""
+    """Samples a batch's tokens without waiting for the device.
+
+    On a GPU the host sees a stop token two tokens late, and throws away what the row was given meanwhile.
+    """
 
     def __init__(
         self, requests: Sequence[Request], partials: Sequence[PartialCompletion], device: torch.device
@@ -42,7 +45,9 @@ class TokenSampler:
         self._mailbox: HostCopyQueue[tuple[list[DecodingRow], tuple[int, ...] | None]] | None = None
 
     def draw(self, logits: Tensor, routes: Tensor | None = None) -> Tensor:
-        """A token for each row, [rows, 1], by the Gumbel-max trick. A greedy row reports log-probs at temperature 1.
+        """Sample a token for each row, [rows, 1], by the Gumbel-max trick.
+
+        Greedy rows report log-probs at temperature 1.
 
         `routes` are the experts that the rows' inputs went to. Give them from the first call on, or never.
         """
@@ -62,14 +67,14 @@ class TokenSampler:
         return tokens
 
     def going(self) -> list[int]:
-        """The rows that need another token. If there is none, all tokens have been noted."""
+        """Return the rows that need another token. If there is none, all tokens have reached the host."""
         going = [i for i, r in enumerate(self.rows) if not r.stopped and self._drawn < r.request.sampling.max_tokens]
         if not going and self._mailbox is not None:
             _note(self._mailbox.empty())
         return going
 
     def keep(self, order: list[int], index: Tensor) -> None:
-        """`index` is `order`, on the device."""
+        """Keep only the rows in `order`, in that order. `index` is the same list on the device."""
         self.rows, self._temperatures = [self.rows[old] for old in order], self._temperatures[index]
 
 

@@ -28,7 +28,7 @@ class VLLMEngine(ServedEngine):
 
         class OwnedLLM(AsyncLLM):  # type: ignore[misc]
             def __del__(self) -> None:
-                """`close` shuts it down. A second time, as the interpreter exits, would print a traceback."""
+                """Do nothing: `close` shuts vLLM down, and a second shutdown at exit would print a traceback."""
 
         self._processes = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1)
         with self._processes.starting():
@@ -63,7 +63,9 @@ class VLLMEngine(ServedEngine):
         )
         self._open.add(name)
         try:
-            replies = [own async for own in self._llm.generate(tokens_input(request.prompt.tolist()), parameters, name)]
+            replies = [
+                reply async for reply in self._llm.generate(tokens_input(request.prompt.tolist()), parameters, name)
+            ]
         finally:
             self._open.discard(name)
         (output,) = replies[-1].outputs
@@ -74,7 +76,7 @@ class VLLMEngine(ServedEngine):
         return PartialCompletion(tokens, log_probs, None if output.finish_reason == "abort" else output.finish_reason)
 
     def _decoding_progress(self) -> float:
-        """The tokens of the requests under way. vLLM gathers them here at every step."""
+        """Return the number of tokens that the running requests have so far, which vLLM updates at every step."""
         states = self._llm.output_processor.request_states.values()
         return sum(state.detokenizer.num_output_tokens() for state in states)
 
@@ -89,7 +91,10 @@ class VLLMEngine(ServedEngine):
             await self._guard(self._llm.resume_generation())
 
     async def _settle(self) -> None:
-        """The scheduler learns of an abort a little later than its request does. Without its cache it is paused."""
+        """Pause the scheduler, which learns of an abort later than its request does.
+
+        With no cache it is paused already.
+        """
         if "cache" in self._held:
             await self._guard(self._llm.pause_generation(mode="abort", clear_cache=False))
 
@@ -112,7 +117,7 @@ class VLLMEngine(ServedEngine):
             raise RunError("; ".join(f"vLLM {text}" for text in failures if text))
 
     async def _guard(self, call: Awaitable[R]) -> R:
-        """vLLM may notice a death first."""
+        """Await a call to vLLM, raising WorkerLostError if its processes die, whether we or vLLM notice it first."""
         from vllm.v1.engine.exceptions import EngineDeadError
 
         try:

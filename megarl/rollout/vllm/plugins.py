@@ -17,7 +17,7 @@ def select_platform() -> str | None:
 
 
 def die_with_parent() -> None:
-    """vLLM 0.35.0's engine core would outlive a killed one."""
+    """Make this vLLM process end with the replica's. vLLM 0.35.0's engine core would outlive a killed parent."""
     if os.environ.get(PARENT_VARIABLE, str(os.getpid())) != str(os.getpid()):
         process_tree.die_with_parent()
         try:

@@ -65,11 +65,13 @@ def check(spec: EngineSpec) -> None:
         prepare_environment(spec.device)
         from vllm import AsyncEngineArgs
 
-        check_keys("rollout.engine_args", spec.args, [own.name for own in dataclasses.fields(AsyncEngineArgs)], "vLLM")
+        check_keys(
+            "rollout.engine_args", spec.args, [field.name for field in dataclasses.fields(AsyncEngineArgs)], "vLLM"
+        )
 
 
 def prepare_environment(device: str) -> None:
-    """Call before vLLM is imported. By default it reports usage, and asks a public server for its own address."""
+    """Set vLLM's environment before it is imported. By default it reports usage, and looks up its address online."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP=LOOPBACK)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # this process has threads
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if device == "cpu" else "WARNING")
@@ -103,7 +105,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
-    """Host memory is shared with the trainer, so the KV cache is sized by need and not as a fraction."""
+    """Return the arguments for a CPU. Memory is shared with the trainer, so the KV cache is sized by need."""
     tokens = spec.max_sequence_tokens + 2 * _BLOCK_TOKENS
     sequence_bytes = 4 * spec.architecture.cached_elements(spec.parallel.tp) * tokens
     return {

@@ -14,7 +14,10 @@ class WeightSync:
         )
 
     def megarl_shortage(self: Any, part: str) -> str | None:
-        """Why the part cannot be taken back, if it cannot. vLLM would not wait for the other ranks after an error."""
+        """Return why there is no room to wake this part, or None.
+
+        vLLM would not wait for other ranks after an exception.
+        """
         needed = parameter_bytes(self.get_model()) if part == "weights" else _cache_bytes(self.model_runner)
         try:
             check_room(part, needed, self.device)
@@ -24,7 +27,10 @@ class WeightSync:
 
 
 def _cache_bytes(runner: Any) -> int:
-    """An extensible cache, the default on a GPU, has tensors that span more addresses than it has memory."""
+    """Return the KV cache's physical bytes.
+
+    An extensible cache, the default on a GPU, spans more addresses than that.
+    """
     if (cache := getattr(runner, "extensible_kv_cache", None)) is not None:
         return int(cache.physical_bytes_for(cache.num_committed_blocks))
     storages = (tensor.untyped_storage() for tensor in runner.kv_caches)

@@ -41,7 +41,10 @@ _HARMLESS = """
 def describe_experiment(
     command: str, recipe: Recipe, steps: int, models: Sequence[LearnerSpec], data_digests: Mapping[str, str]
 ) -> Experiment:
-    """`models` begins with the actor."""
+    """Return what a checkpoint records about a run: its recipe, and digests of its models, data and functions.
+
+    `models` begins with the actor.
+    """
     model, tree = models[0].architecture, recipe.model_dump(mode="json")
     settings = model.settings_to_digest()
     digests = {
@@ -85,9 +88,9 @@ def model_mismatch(saved: Manifest, now: Experiment) -> str | None:
 
 
 def changes(before: Experiment, now: Experiment) -> dict[str, str]:
-    """What would alter the experiment, in words, by key. A new value of a secret is no change."""
+    """Describe, by key, each change since the checkpoint that would alter the experiment. A new secret is no change."""
     before = _comparable(before, now)
-    old, new = (dict(_flattened(_without_functions(own.recipe))) for own in (before, now))
+    old, new = (dict(_flattened(_without_functions(experiment.recipe))) for experiment in (before, now))
     found = {
         key: f"{key} was {json.dumps(old[key])} and is now {json.dumps(value)}"
         for key, value in new.items()
@@ -107,13 +110,13 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
 
 
 def _comparable(saved: Experiment, now: Experiment) -> Experiment:
-    """The saved experiment with its secrets masked as the present one's are. Earlier releases stored them as given."""
+    """Return the saved experiment with its secrets masked as the present one's are. Earlier releases stored them."""
     recipe = _with_secrets_of(now.recipe, hidden_everywhere(masked(saved.recipe)))
     return saved.model_copy(update={"recipe": recipe})
 
 
 def _with_secrets_of(now: Any, saved: Any) -> Any:
-    """The saved recipe, with the present one's value wherever a mask in either leaves open whether they differ."""
+    """Return the saved recipe, with the present value wherever a masked secret leaves open whether the two differ."""
     if isinstance(now, dict) and isinstance(saved, dict):
         return {key: _with_secrets_of(now.get(key), value) for key, value in saved.items()}
     if isinstance(now, list) and isinstance(saved, list):
@@ -122,7 +125,7 @@ def _with_secrets_of(now: Any, saved: Any) -> Any:
 
 
 def _adapter(experiment: Experiment, role: str) -> tuple[int, list[str]] | None:
-    """What decides the shapes of a checkpoint's tensors."""
+    """Return a role's LoRA rank and targets, which decide the shapes in a checkpoint, or None without LoRA."""
     lora = (experiment.recipe[role] or {}).get("lora")
     return (lora["rank"], sorted(set(lora["targets"] or []))) if lora else None
 
@@ -136,14 +139,14 @@ def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _functions(tree: Mapping[str, Any], key: str) -> Iterator[bytes]:
-    """The name and the file's text of each `FILE.py:NAME`, or built-in function, that a key gives."""
+    """Yield the name and the file's text of each `FILE.py:NAME`, or built-in function, that a key gives."""
     for reference in [holder[index] for holder, index in places_of(tree, key)] or [""]:
         file, _, name = reference.rpartition(":")
         yield from (name.encode(), Path(file).read_bytes() if Path(file).is_file() else b"")
 
 
 def _without_functions(recipe: Mapping[str, Any]) -> Any:
-    """Their digests stand for them, so that a file may move."""
+    """Return the recipe without its functions' paths. Their digests stand for them, so that a file may move."""
     tree = json.loads(json.dumps(recipe))
     for key in FUNCTION_KEYS:
         for holder, index in places_of(tree, key):
@@ -152,7 +155,10 @@ def _without_functions(recipe: Mapping[str, Any]) -> Any:
 
 
 def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
-    """The shapes, and the start of each tensor of the last layer: the same in either format, and wherever it lies."""
+    """Yield the bytes that identify a model: its shapes, and the first rows of the tensors of its last layer.
+
+    They do not depend on the folder's path or, for a model that was never generic, on its format.
+    """
     if folder.adapter:
         yield from _model_sample(folder.adapter.base)
         yield from _adapter_sample(folder.adapter)
@@ -176,7 +182,7 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
 
 
 def _adapter_sample(adapter: MergedAdapter) -> Iterator[bytes]:
-    """All of its weights, since it may change any one layer alone, and the scales that its settings give them."""
+    """Yield the bytes that identify an adapter: its scales, and all its weights, since it may change just one layer."""
     yield json.dumps(sorted((name, change.scale) for name, change in adapter.changes.items())).encode()
     with safe_open(adapter.path / ADAPTER_FILE, framework="pt") as stored:
         for name in sorted(stored.keys()):

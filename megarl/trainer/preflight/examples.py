@@ -36,7 +36,7 @@ class Examples(NamedTuple):
 
 
 def read_entries(recipe: Recipe, split: Split, most_rows: int | None = None) -> list[ReadEntry]:
-    """Raises InputError."""
+    """Read the conversations of each entry of `data.train` or `data.val`. Raises InputError."""
     entries = []
     for source in getattr(recipe.data, split) or []:
         reading = new_reading(recipe)
@@ -47,7 +47,7 @@ def read_entries(recipe: Recipe, split: Split, most_rows: int | None = None) -> 
 
 
 def length_of(example: Example) -> int:
-    """The tokens in its longest sequence."""
+    """Return the number of tokens in the example's longest sequence."""
     return max(sample.length for sample in example)
 
 
@@ -59,7 +59,7 @@ class ExampleMaker:
     notice: Callable[[str], None]
 
     def of_entries(self, key: str, entries: list[ReadEntry]) -> Examples:
-        """Conversations that are too long are left out. Raises InputError."""
+        """Tokenise the entries' conversations, leaving out those that are too long with a notice. Raises InputError."""
         examples, sizes, keys, too_long = list[Example](), [], [], []
         for entry in entries:
             earlier = len(examples)
@@ -81,7 +81,7 @@ class ExampleMaker:
         return Examples(examples, sizes, np.array(keys, np.uint64), len(too_long))
 
     def _tokenised(self, entry: ReadEntry) -> Iterator[tuple[Conversation, Example]]:
-        """The example of a conversation that is too long is empty."""
+        """Yield each good conversation with its example, which is empty if the conversation is too long."""
         for conversation in entry.conversations:
             try:
                 example = to_samples(conversation, self.tokenizer, self.tools, self.max_tokens)

@@ -26,7 +26,7 @@ Notice = Callable[[str], None]
 
 
 def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice) -> None:
-    """All that the run itself checks before it starts a worker, and its memory. Raises InputError."""
+    """Make every check that the run makes before it starts a worker, and check its memory. Raises InputError."""
     if command == "sft":
         from megarl.trainer.preflight.supervised import build_sft_job, check_sft_inputs
 
@@ -44,7 +44,10 @@ def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device 
 def check_run_in_container(
     recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice
 ) -> None:
-    """What can be told from outside a container, which has other paths and packages. Raises InputError."""
+    """Make the checks that are possible outside the job's container, with its other paths and packages.
+
+    Raises InputError.
+    """
     _check_function_names(recipe)
     unchecked = "the data and the imports of your own functions"
     try:
@@ -59,7 +62,7 @@ def check_run_in_container(
 
 
 def check_for_doctor(recipe: Recipe, command: Command, device: DeviceKind, in_container: bool, notice: Notice) -> None:
-    """The doctor's trial needs no data and little memory, but keeps the layout and the engine. Raises InputError."""
+    """Check the parallel layout and the engine, which are all that a doctor's trial keeps. Raises InputError."""
     try:
         models = recipe_models(recipe, sft=command == "sft")
     except InputError as error:
@@ -72,13 +75,15 @@ def check_for_doctor(recipe: Recipe, command: Command, device: DeviceKind, in_co
 
 
 def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, device: DeviceKind) -> bool:
-    """False if the engine is not installed here, so that its arguments could not be checked."""
+    """Check both. Return False if the engine is not installed here, so that its arguments could not be checked."""
     with suggesting_layouts(with_engines=command != "sft"):
         check_models(recipe, models, with_engines=command != "sft")
     if command == "sft":
         return True
-    check_engine(recipe, engine := recipe.rollout.engine_on(device))
-    if installed := find_spec(engine) is not None:
+    engine = recipe.rollout.engine_on(device)
+    check_engine(recipe, engine)
+    installed = find_spec(engine) is not None
+    if installed:
         _check_engine_arguments(recipe, models["actor"], device)
     return installed
 
@@ -86,7 +91,7 @@ def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, d
 def _check_memory(
     recipe: Recipe, models: Models, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice
 ) -> None:
-    """Refuses a run whose own tensors do not fit: on the job's GPU or, if that is not known, on any.
+    """Refuse a run whose own tensors do not fit on the job's GPU or, if that is not known, on any GPU.
 
     The planner's reserves are rougher estimates, so a run that lacks room only for those draws a warning.
     """
@@ -105,14 +110,14 @@ def _check_memory(
 
 
 def _open_without_download(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
-    """A model on the hub gets its settings and its tokenizer, and leaves its weights to the job."""
+    """Open a model's folder. For a model on the hub, download only its settings and tokenizer."""
     if Path(model).is_dir():
         return open_folder(model, architecture, key)
     return open_settings(model, architecture, key)
 
 
 async def _try_scorers(job: Job, notice: Notice) -> None:
-    """A remote judge is left alone, since it may only be reachable from the job."""
+    """Score a few prompts, to find a broken scorer. A remote judge is skipped, as only the job may reach it."""
     from megarl.rewards.pool import RewardPool
     from megarl.trainer.loops.scoring import RuleScoring
 
@@ -130,7 +135,10 @@ def _check_engine_arguments(recipe: Recipe, model: Architecture, device: DeviceK
 
 
 def _check_function_names(recipe: Recipe) -> None:
-    """A file in the working folder is the same in the container. It is read, since its imports may be missing here."""
+    """Check that each user function in the working folder exists.
+
+    The file is only read, as its imports may be missing.
+    """
     tree = recipe.model_dump()
     for key in FUNCTION_KEYS:
         for holder, index in places_of(tree, key):

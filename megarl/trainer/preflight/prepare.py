@@ -40,7 +40,10 @@ _ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
 
 
 def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files, Models]:
-    """The data files, and the models' sizes. It needs no torch, device or weights, so it suits a login node."""
+    """Check the data files and the models' sizes, and return them.
+
+    It needs no device or weights, so it suits a login node.
+    """
     train_files, val_files = checked_files(recipe, "train", rows), checked_files(recipe, "val", rows)
     models = recipe_models(recipe, offline=False)
     with suggesting_layouts():
@@ -49,7 +52,7 @@ def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files,
 
 
 def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
-    """Raises InputError."""
+    """Check an RL recipe against its files and this machine, and return its job. Raises InputError."""
     train_files, val_files, models = check_inputs(recipe, _ROWS_BEFORE_THE_MODEL)
     if recipe.rollout.engine != "transformers":
         for variable in disable_expandable_segments():
@@ -82,7 +85,10 @@ def build_job(
     open_model: OpenModel,
     notice: Callable[[str], None],
 ) -> Job:
-    """The part of `prepare` that does not look at this machine's devices. Raises InputError."""
+    """Tokenise the data and build the job: the part of `prepare` that ignores this machine's devices.
+
+    Raises InputError.
+    """
     architecture = models["actor"]
     folder = open_model(recipe.model.path, architecture, "model.path")
     for text in (*folder.notices(), *packing_notices(recipe, models)):
@@ -99,7 +105,8 @@ def build_job(
     make = partial(maker.of_record, limit=longest - recipe.rollout.max_response_tokens)
     new_stream = partial(PromptStream, train, [part.kept for part in train.parts], recipe.data, recipe.run.seed, make)
     if recipe.data.sampler or recipe.data.generator:  # so that one that cannot work says so now
-        (trial := new_stream()).draw(recipe.run.prompts_per_step)
+        trial = new_stream()
+        trial.draw(recipe.run.prompts_per_step)
         trial.state()
     if recipe.agent.max_turns == 1 and (recipe.agent.command or recipe.agent.custom_loops):
         notice("agent.max_turns=1: your agent will be refused a second turn")

@@ -38,7 +38,10 @@ _NO_TOKENS = np.empty(0, np.int32)
 
 
 def checked_files(recipe: Recipe, split: Split, most: int | None = None) -> Files:
-    """Reads the first `most` rows of each entry, or all. A refusal counts all that are bad. Raises InputError."""
+    """Return each entry's files, after checking its first `most` rows, or all.
+
+    Raises InputError, counting all bad rows.
+    """
     files = [find_files(source, split) for source in getattr(recipe.data, split) or []]
     for entry in files:
         reading = new_reading(recipe)
@@ -58,7 +61,7 @@ def columns_of(recipe: Recipe, supervised: bool = False) -> Columns:
 
 
 def tokenizer_of(recipe: Recipe, folder: Path, notice: Callable[[str], None]) -> Tokenizer:
-    """The actor's, with the recipe's chat template and its arguments. Raises InputError."""
+    """Return the actor's tokenizer, with the recipe's chat template and its arguments. Raises InputError."""
     tokenizer = Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template)
     words = set(re.findall(r"\w+", tokenizer.template))
     for name in (name for name in recipe.data.chat_template_args if name not in words):
@@ -78,7 +81,7 @@ class PromptMaker:
     most_rows: int | None = None  # that are read of each entry, for a preview
 
     def of_files(self, key: str, files: Files) -> PromptTable:
-        """A prompt is measured as its loop will send it, with the tools' schemas."""
+        """Return the files' prompts, less those over the length limit. A prompt is measured with the tools' schemas."""
         table, limit = self._table(files), self.recipe.data.max_prompt_tokens
         readings = [part.reading for part in table.parts]
         for reading in readings:
@@ -86,8 +89,9 @@ class PromptMaker:
         for text in notices(key, readings, "which reach the reward in extra_info"):
             self.notice(text)
         weighted = key == "data.train" and self.recipe.data.weights is not None
-        for name, part in zip(self.recipe.data.train, table.parts, strict=True) if weighted else ():
-            _check_some_are_left(name, [part], limit)
+        if weighted:
+            for name, part in zip(self.recipe.data.train, table.parts, strict=True):
+                _check_some_are_left(name, [part], limit)
         _check_some_are_left(key, table.parts, limit)
         if dropped := sum(part.dropped for part in table.parts):
             first = [origin for part in table.parts for origin in part.first_dropped]
@@ -105,7 +109,10 @@ class PromptMaker:
             parts = zip(readings, map(self._blocks, files, readings), strict=True)
             write_table(sink, parts, self.recipe.data.max_prompt_tokens)
 
-        if self.most_rows is None and sum(file.stat().st_size for own in files for file in own) >= _CACHED_FROM_BYTES:
+        if (
+            self.most_rows is None
+            and sum(file.stat().st_size for entry in files for file in entry) >= _CACHED_FROM_BYTES
+        ):
             gc.freeze()  # a million rows set off many full collections, and each would walk all of torch's objects
             try:
                 return cached(self._cache_key(files), write, self._tokenised)
@@ -116,7 +123,7 @@ class PromptMaker:
         return in_memory(write, self._tokenised)
 
     def _blocks(self, files: list[Path], reading: ReadStats) -> Iterator[Block]:
-        """One block is tokenised, without the interpreter's lock, while the next is read and rendered."""
+        """Yield the rows' entries in blocks. One block is tokenised on a thread while the next is read and rendered."""
         with ThreadPoolExecutor(1) as thread:
             waiting, early, limit = [], _TOKENISED_ROWS, self.recipe.data.max_prompt_tokens
             for block in _in_blocks(itertools.islice(_rows(files, self.recipe, reading), self.most_rows)):
@@ -135,7 +142,7 @@ class PromptMaker:
             yield from map(list, waiting)
 
     def _rendered(self, rows: list[Row], reading: ReadStats) -> tuple[list[Row], list[str]]:
-        """The rows that the chat template takes, and their texts. The others are counted as bad."""
+        """Return the rows that the chat template accepts, and their texts. The others are counted as bad."""
         with contextlib.suppress(InputError):
             return rows, self.tokenizer.rendered(rows, self.tools)
         taken, texts = [], []
@@ -154,7 +161,11 @@ class PromptMaker:
     def _entries(
         self, rows: list[Row], sizes: list[int | None], early: int, made: Future[list[Prompt]]
     ) -> Iterator[Entry]:
-        """`made` has the rows with no size. The others are left until they are drawn, or are far too long."""
+        """Yield a table entry for each row.
+
+        `made` has the prompts of the rows whose size is None. The others are tokenised only when they are drawn, or are
+        far too long.
+        """
         prompts = iter(made.result())
         for index, (row, bound) in enumerate(zip(rows, sizes, strict=True)):
             prompt = next(prompts) if bound is None else row.as_prompt(_NO_TOKENS)
@@ -170,7 +181,7 @@ class PromptMaker:
         return made
 
     def _cache_key(self, files: Files) -> str:
-        """Of all that decides the table, the code that makes it included."""
+        """Return a hash of everything that decides the prompt table, including the code that makes it."""
         data, agent, digest = self.recipe.data, self.recipe.agent, hashlib.sha256(self.tokenizer.fingerprint())
         settings = data.max_prompt_tokens, data.bad_rows, columns_of(self.recipe), self.recipe.reward.uses_built_in
         loops = agent.default_loop, agent.loop_names, agent.multi_turn, agent.interactions
@@ -220,11 +231,12 @@ def _in_blocks(rows: Iterator[Row]) -> Iterator[list[Row]]:
         if len(block) == _BLOCK_ROWS or size > _BLOCK_CHARS:
             yield block
             block, size = [], 0
-    yield from filter(None, [block])
+    if block:
+        yield block
 
 
 def _checked(row: Row, recipe: Recipe) -> Row:
-    """With its loop decided: None for a single turn."""
+    """Check a row against the recipe's loops and scorers. Return it with its agent loop set, or None for one turn."""
     agent = recipe.agent
     try:
         if row.loop is not None and row.loop not in agent.loop_names:

@@ -27,7 +27,7 @@ OpenModel = Callable[[str, Architecture, str], ModelFolder]  # as `open_folder`
 
 
 def with_other_roles(job: Job, models: Models, open_model: OpenModel) -> Job:
-    """Raises InputError."""
+    """Return the job with its reference, critic, judge and reward model, where it has them. Raises InputError."""
     reward = job.recipe.reward
     job = replace(job, others=tuple(_learning_roles(job, open_model)))
     if reward.judge is not None and reward.judge.url is None:
@@ -36,7 +36,7 @@ def with_other_roles(job: Job, models: Models, open_model: OpenModel) -> Job:
 
 
 def end_tokens(folder: ModelFolder, tokenizer: Tokenizer, multi_turn: bool) -> tuple[int, ...]:
-    """Those that the model's settings list, and those with which its chat template ends a turn."""
+    """Return the tokens that end a turn: those in the model's settings, and those that its chat template uses."""
     return tuple(sorted(folder.stop_tokens() | tokenizer.end_tokens(with_calls=multi_turn)))
 
 

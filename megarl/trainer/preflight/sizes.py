@@ -12,15 +12,20 @@ from megarl.trajectory import Ints
 
 
 def harmless_tokens(recipe: Recipe, models: Models, tokenizer: Tokenizer) -> int:
-    """A prompt of at most this length is kept, and passes `check_tokens` whatever its tokens are."""
+    """Return a length up to which any prompt is kept and passes `check_tokens`, and so need not be tokenised early."""
     readers = [model for role, model in models.items() if role in ("actor", "critic")]
     if tokenizer.size > min(model.vocab for model in readers):
         return 0
-    return min(recipe.data.max_prompt_tokens, *(own.context - recipe.rollout.max_response_tokens for own in readers))
+    return min(
+        recipe.data.max_prompt_tokens, *(model.context - recipe.rollout.max_response_tokens for model in readers)
+    )
 
 
 def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> int:
-    """Returns a length that no sequence of the run passes."""
+    """Check the prompts against the model's vocabulary and context.
+
+    Return a length that no sequence of the run passes.
+    """
     check_vocabulary(model, (prompt.tokens for table in tables for prompt in table.probe_prompts))
     prompt, response = max(table.longest for table in tables), recipe.rollout.max_response_tokens
     for name, limit in (("max_position_embeddings", model.max_positions), ("sliding_window", model.sliding_window)):

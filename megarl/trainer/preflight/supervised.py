@@ -39,7 +39,7 @@ class SupervisedJob:
 
 
 def check_sft_inputs(recipe: Recipe) -> tuple[Files, Architecture]:
-    """The conversations, and the model's sizes. It needs no device or weights. Raises InputError."""
+    """Check and return the conversations and the model's sizes. It needs no device or weights. Raises InputError."""
     files = read_entries(recipe, "train"), read_entries(recipe, "val")
     architecture = find_architecture(recipe.model.path, backend=recipe.actor.backend)
     with suggesting_layouts(with_engines=False):
@@ -48,7 +48,7 @@ def check_sft_inputs(recipe: Recipe) -> tuple[Files, Architecture]:
 
 
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
-    """Raises InputError."""
+    """Check an SFT recipe against its files and this machine, and return its job. Raises InputError."""
     files, architecture = check_sft_inputs(recipe)
     device = find_devices(recipe.cluster)
     warn_of_memory(recipe, {"actor": architecture}, device, notice, sft=True)
@@ -62,7 +62,7 @@ def build_sft_job(
     device: DeviceKind,
     notice: Callable[[str], None],
 ) -> SupervisedJob:
-    """The part of `prepare_sft` that does not look at this machine's devices. Raises InputError."""
+    """Build the job: the part of `prepare_sft` that ignores this machine's devices. Raises InputError."""
     tokenizer = tokenizer_of(recipe, folder.tokenizer_path, notice)
     folder = replace(folder, tokenizer_changes=tokenizer.changes())
     actor = LearnerSpec(

@@ -17,7 +17,7 @@ _OTHERS = (
 
 
 def copy_companions(model: ModelFolder, folder: Path) -> None:
-    """Copy them, and change what would make another program read or end a text otherwise than the run did."""
+    """Copy the model's tokenizer files and generation settings, changed to use the run's template and end tokens."""
     source, changes = model.tokenizer_path, model.tokenizer_changes
     patterns = _OTHERS if changes.chat_template is not None else _OTHERS + _TEMPLATES
     for file in (file for pattern in patterns for file in source.glob(pattern) if file.is_file()):
@@ -46,7 +46,10 @@ def _write_tokenizer_settings(changes: TokenizerChanges, folder: Path) -> None:
 
 
 def _list_end_tokens(model: ModelFolder, file: Path) -> None:
-    """transformers stops at the generation settings' `eos_token_id` or, without that file, at the config's."""
+    """Add the run's end tokens to `generation_config.json`.
+
+    transformers stops at that file's `eos_token_id` or, without the file, at the config's.
+    """
     if file.is_file():
         settings = read_json(file)
     else:

@@ -28,10 +28,12 @@ _PARTIAL = ".megarl.partial"
 
 
 class Meter(Protocol):
+    """Receives a conversion's progress."""
+
     def begin(self, phase: str, total_bytes: int) -> None: ...
 
     def advance(self, size_bytes: int) -> None:
-        """Called from any thread."""
+        """Count this many more bytes as done. It may be called from any thread."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class _Slab:
 
 
 class _Reader:
-    """For one thread. Its one buffer is reused, because malloc keeps a gigabyte of freed ones of this size."""
+    """Reads slabs for one thread. It reuses one buffer, because malloc would keep a gigabyte of freed ones."""
 
     def __init__(self, load: Loader) -> None:
         self._load, self._buffer = load, bytearray()
@@ -107,7 +109,10 @@ def to_hugging_face(
 
 
 def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
-    """Bit for bit, by Hugging Face tensor, which is not how the conversion went through them."""
+    """Raise RunError unless two folders have the same bits.
+
+    It reads by Hugging Face tensor, which is not how a conversion goes through them.
+    """
     loaders = loader(source), loader(copy)
 
     def check(_: int, slabs: Iterable[_Slab]) -> None:
@@ -134,15 +139,18 @@ def _check_types(source: ModelFolder) -> None:
 
 def _slabs(layout: Layout, source: ModelFolder) -> list[_Slab]:
     slabs = []
-    for parameter, own in layout.by_parameter().items():
-        dtype = getattr(torch, source.dtypes[own.pieces[0].tensor])
+    for parameter, parameter_layout in layout.by_parameter().items():
+        dtype = getattr(torch, source.dtypes[parameter_layout.pieces[0].tensor])
         for box in row_blocks(tuple((0, size) for size in layout.shapes[parameter]), CHUNK_BYTES // dtype.itemsize):
-            slabs.append(_Slab(parameter, box, own.cropped(parameter, box), dtype))
+            slabs.append(_Slab(parameter, box, parameter_layout.cropped(parameter, box), dtype))
     return slabs
 
 
 def _in_threads(phase: str, slabs: list[_Slab], meter: Meter, work: Callable[[int, Iterable[_Slab]], R]) -> list[R]:
-    """Each thread gets its number and its share. A failure or an interrupt ends them all after their current slab."""
+    """Run `work` on a few threads, giving each its number and its share of the slabs.
+
+    A failure or an interrupt ends them all after their current slab.
+    """
     meter.begin(phase, sum(slab.size_bytes for slab in slabs))
     ended = threading.Event()
 
@@ -168,7 +176,11 @@ def _in_threads(phase: str, slabs: list[_Slab], meter: Meter, work: Callable[[in
 
 @contextlib.contextmanager
 def _new_folder(output: Path) -> Iterator[Path]:
-    """The work is done inside `output`, which may be a mount point. It is no model until `config.json` arrives."""
+    """Yield a folder to write into, whose files move to `output` on success.
+
+    It is inside `output`, which may be a mount point. `config.json` moves last, so that a half-written folder is never
+    taken for a model.
+    """
     existed, partial = output.exists(), output / _PARTIAL
     if existed and (not output.is_dir() or any(path != partial for path in output.iterdir())):
         raise InputError(f"{output} already exists and is not an empty folder; choose another --output")

@@ -15,7 +15,7 @@ def publish_folder(partial: Path, final: Path) -> None:
 
 
 def replace_text(file: Path, text: str, private: bool = False) -> None:
-    """A `private` file can be read by its owner alone, from its first byte on."""
+    """Write a text file atomically. A `private` file can be read by its owner alone, from its first byte on."""
     partial = file.with_name(f".{file.name}.partial")
     try:
         partial.unlink(missing_ok=True)  # one that a killed process left would keep its mode
@@ -30,7 +30,7 @@ def replace_text(file: Path, text: str, private: bool = False) -> None:
 
 
 def append_whole(file: Path, content: bytes) -> None:
-    """If the write fails part of the way, as on a full disk, the file is put back as it was. It is not flushed."""
+    """Append to a file, without flushing. If the write fails part of the way, the file is put back as it was."""
     existed = file.exists()
     size = file.stat().st_size if existed else 0
     try:

@@ -35,7 +35,10 @@ _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatro
 
 @dataclass(frozen=True)
 class TokenizerChanges:
-    """How a run reads and ends text, where its model's folder may say otherwise. Exports are written to agree."""
+    """Where a run's chat template and end tokens differ from its model folder's.
+
+    Exports are written to match the run.
+    """
 
     end_tokens: tuple[int, ...] = ()
     chat_template: str | None = None
@@ -53,6 +56,8 @@ class MergedAdapter:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model's files, once they have been found and checked against its architecture."""
+
     path: Path  # which has `config.json` and the weights; of an adapter, its base's
     architecture: Architecture
     dtypes: dict[str, str]  # by canonical tensor; one in FP8 counts as bfloat16
@@ -66,18 +71,18 @@ class ModelFolder:
 
     @property
     def tokenizer_path(self) -> Path:
-        """The folder with the tokenizer and the chat template: an adapter's own, if it has a tokenizer."""
+        """The folder with the tokenizer and the chat template. It is the adapter's, if that has a tokenizer."""
         return _tokenizer_folder(self.adapter.path, self.path) if self.adapter else self.path
 
     @property
     def generation_file(self) -> Path:
-        """The generation settings, which may not exist: an adapter's own, if it has them."""
+        """The path of `generation_config.json`, which may not exist. It is the adapter's, if that has one."""
         name = "generation_config.json"
         return self.adapter.path / name if self.adapter and (self.adapter.path / name).is_file() else self.path / name
 
     @property
     def name(self) -> str:
-        """As another program would be told it: the name on the hub, if the folder is in the hub's cache."""
+        """The name by which another program would load the model: its name on the hub, or else its path."""
         path = self.adapter.path if self.adapter else self.path
         repository = path.parent.parent.name
         cached = path.parent.name == "snapshots" and repository.startswith("models--")
@@ -88,7 +93,7 @@ class ModelFolder:
         return not self.files
 
     def notices(self) -> Iterator[str]:
-        """How what is loaded differs from what is stored."""
+        """Yield a message for each way in which the loaded model differs from the stored one."""
         if self.fp8_block:
             yield "The model's FP8 weights are dequantised as they are read, and are exported so"
         if self.has_prediction_layers:
@@ -102,7 +107,7 @@ class ModelFolder:
                 yield "The adapter changes the embedding and the head apart, so they are no longer tied"
 
     def stop_tokens(self) -> set[int]:
-        """The end-of-sequence ids in the model's config and generation settings."""
+        """Return the end-of-sequence ids in the model's config and generation settings."""
         tokens: set[int] = set()
         for file in (self.path / "config.json", self.generation_file):
             if file.is_file() and (ids := read_json(file).get("eos_token_id")) is not None:
@@ -114,7 +119,11 @@ class ModelFolder:
 
 
 def find_architecture(model: str, key: str = "model.path", backend: str | None = None) -> Architecture:
-    """Reads, or downloads, `config.json` and an adapter only. `key` is the recipe key that named the model."""
+    """Return the architecture of the model at this path or hub name.
+
+    Only its `config.json`, and an adapter, are read or downloaded. `key` is the recipe key that named the model. A
+    generic model is refused unless `backend` is fsdp.
+    """
     path, adapter = _locate(model, key, ["config.json"])
     if not (path / "config.json").is_file():
         raise InputError(f"{key}={model} has no config.json, so it is not a model folder")
@@ -131,18 +140,18 @@ def find_architecture(model: str, key: str = "model.path", backend: str | None =
 
 
 def fetch_config(model: str, key: str = "model.path") -> Path:
-    """The folder with the model's `config.json`: of an adapter, its base's."""
+    """Return the folder with the model's `config.json`. For an adapter, that is its base's folder."""
     return _locate(model, key, ["config.json"])[0]
 
 
 def fetch_settings(model: str, key: str = "model.path") -> Path:
-    """The folder with the model's tokenizer. A model on the hub is downloaded without its weights, or its base's."""
+    """Return the folder with the model's tokenizer. A model on the hub is downloaded without its weights."""
     path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
     return _tokenizer_folder(adapter.path, path) if adapter else path
 
 
 def open_settings(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
-    """As `open_folder`, but the weights are neither downloaded nor checked, and cannot be loaded."""
+    """Open a model as `open_folder` does, but without downloading or checking its weights, which cannot be loaded."""
     path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
     folder = ModelFolder(path, architecture, {}, {})
     return replace(folder, adapter=MergedAdapter(adapter.path, folder, {})) if adapter else folder
@@ -165,13 +174,16 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
 
 
 def base_of_adapter(model: str) -> str | None:
-    """The base that an adapter's folder names. None if `model` is anything else."""
+    """Return the base model that an adapter's folder names, or None if `model` is not an adapter."""
     path = Path(model)
     return PeftAdapter(path, read_json(path / ADAPTER_CONFIG)).base if _is_adapter(path) else None
 
 
 def untied_error(path: Path) -> InputError:
-    """transformers unties such a pair, with a warning. The engines would tie it."""
+    """Return the error for a tied embedding and head that are stored with different values.
+
+    transformers would untie them with a warning, while the engines would tie them.
+    """
     return InputError(
         f"{path} ties its head to its embedding, but stores different values for them; "
         "set tie_word_embeddings to false in its config.json"
@@ -179,7 +191,7 @@ def untied_error(path: Path) -> InputError:
 
 
 def _locate(model: str, key: str, patterns: list[str]) -> tuple[Path, PeftAdapter | None]:
-    """The folder with the model's config and weights, and the adapter that changes them if `model` is one."""
+    """Return the folder with the model's config and weights, and the adapter that changes them if `model` is one."""
     patterns = [*patterns, ADAPTER_CONFIG, _ADAPTER_WEIGHTS]
     path = fetch(model, key, patterns)
     if not _is_adapter(path):
@@ -201,7 +213,7 @@ def _locate(model: str, key: str, patterns: list[str]) -> tuple[Path, PeftAdapte
 
 
 def _is_adapter(path: Path) -> bool:
-    """A merged model may still have the adapter's settings beside it, and is none."""
+    """Return whether the folder is a PEFT adapter. A merged model with a leftover adapter config is not."""
     has_weights = any(path.glob(_ADAPTER_WEIGHTS))
     if has_weights and not (path / ADAPTER_CONFIG).is_file() and not (path / "config.json").is_file():
         raise InputError(f"{path} holds an adapter's weights without their {ADAPTER_CONFIG}")
@@ -213,7 +225,10 @@ def _has_safetensors(path: Path) -> bool:
 
 
 def _tokenizer_folder(adapter: Path, base: Path) -> Path:
-    """A tokenizer is read from one folder, so an adapter must have all of one, or nothing but its base's files."""
+    """Return the one folder that the tokenizer is read from.
+
+    An adapter must have a whole tokenizer, or only copies of its base's files.
+    """
     if any((adapter / name).is_file() for name in _VOCABULARIES):
         return adapter
     for file in (file for pattern in _TOKENIZER_SETTINGS for file in adapter.glob(pattern)):
@@ -227,7 +242,7 @@ def _tokenizer_folder(adapter: Path, base: Path) -> Path:
 
 
 def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[str, Any]) -> Architecture:
-    """`changes` take the place of these settings of the folder's `config.json`."""
+    """Read the folder's `config.json`, with `changes` in the place of its own values for those settings."""
     config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
     _check_counts(config)
     native = None
@@ -246,7 +261,7 @@ def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[
 
 
 def _check_counts(config: dict[str, Any]) -> None:
-    """Each layer and each expert has tensors of its own, and listing a billion of them would take all memory."""
+    """Refuse absurd numbers of layers or experts, since listing their tensors would take all memory."""
 
     def largest(settings: dict[str, Any], keys: tuple[str, ...]) -> int:
         return max([1, *(count for key in keys if isinstance(count := settings.get(key), int))])
@@ -308,7 +323,7 @@ def _safetensors_types(
 
 
 def _prediction_tensors(config: dict[str, Any], architecture: Architecture, names: Iterable[str]) -> set[str]:
-    """DeepSeek stores them as further layers."""
+    """Return the stored tensors of multi-token-prediction layers, which DeepSeek stores as further layers."""
     count = config.get(PREDICTION_LAYERS)
     first = len(architecture.layers)
     layers = range(first, first + (count if isinstance(count, int) else 0))
@@ -352,7 +367,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, StoredTensor], list[str]]:
-    """The tensors in the files that transformers would read, and the names of the folder's other safetensors files."""
+    """Return the tensors in the files that transformers would read, and the names of any other safetensors files."""
     if not _has_safetensors(path):
         raise InputError(
             f"{path} has neither {SINGLE_FILE} nor {INDEX}, nor Megatron's {METADATA}; megarl reads no other weights"
@@ -379,7 +394,7 @@ def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, Store
 
 
 def shards_of(path: Path) -> list[Path]:
-    """The files that a folder's index names."""
+    """Return the safetensors files that a folder's index names."""
     weight_map = read_json(path / INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise InputError(f"{path / INDEX} needs a weight_map from tensors to file names")

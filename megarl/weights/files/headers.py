@@ -23,7 +23,7 @@ class StoredTensor(NamedTuple):
 
 
 def read_headers(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """The tensors of these files, by name. One that is in several must be the same in all. Raises InputError."""
+    """Return the tensors of these files, by name. One that is in several must be the same in all. Raises InputError."""
     tensors: dict[str, StoredTensor] = {}
     for tensor in (tensor for file in files for tensor in _read_header(file)):
         first = tensors.setdefault(tensor.name, tensor)
@@ -53,7 +53,7 @@ def _read_header(file: Path) -> list[StoredTensor]:
 
 
 def _digest(tensor: StoredTensor) -> bytes:
-    """From the file's bytes, since numpy has no bfloat16."""
+    """Hash a tensor from its file's bytes, since numpy has no bfloat16."""
     digest = hashlib.sha256()
     with tensor.file.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")

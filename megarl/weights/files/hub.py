@@ -8,7 +8,7 @@ from megarl.weights.files.durable import replace_text
 
 
 def download(name: str, failure: str, **options: Any) -> Path:
-    """The snapshot's folder. Raises InputError, whose message begins with `failure`."""
+    """Download a repository's snapshot, and return its folder. Raises InputError that begins with `failure`."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
@@ -40,7 +40,7 @@ def _file_by_file(
 
     info: Any = repo_info(name, **repo)
     commit: dict[str, Any] = repo | {"revision": info.sha}
-    files = [own.rfilename for own in info.siblings or ()]
+    files = [sibling.rfilename for sibling in info.siblings or ()]
     for file in filter_repo_objects(files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
         hf_hub_download(name, file, **commit)
     folder = Path(snapshot_download(name, local_files_only=True, **commit))

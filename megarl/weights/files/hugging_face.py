@@ -28,7 +28,10 @@ FILE_BYTES = 4 << 30
 
 
 class SafetensorsFiles:
-    """Files that are laid out first and then filled by rows, in any order: the library writes only whole ones."""
+    """Safetensors files that are laid out first and then filled by rows, in any order.
+
+    The library itself writes only whole files.
+    """
 
     def __init__(self, folder: Path, model: Architecture, dtypes: Mapping[str, str], file_bytes: int) -> None:
         self._folder, self._shapes, self._dtypes = folder, model.tensors(), dtypes
@@ -56,7 +59,7 @@ class SafetensorsFiles:
         self._starts |= {name: (file, 8 + len(header) + start) for name, (start, _) in spans.items()}
 
     def write(self, name: str, first_row: int, rows: Tensor) -> None:
-        """From any thread."""
+        """Write some rows of one tensor. It may be called from any thread."""
         file, start = self._starts[name]
         with (self._folder / file).open("r+b") as stream:
             stream.seek(start + first_row * rows[0].nbytes)
@@ -86,7 +89,10 @@ def storing(folder: Path, model: Architecture) -> Callable[[Mapping[str, Tensor]
 
 
 def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, scalar_head: bool = False) -> None:
-    """The tokenizer and the generation settings, and the config for weights of this type and with this head."""
+    """Write all of a model folder but its weights: the tokenizer, the generation settings and `config.json`.
+
+    The config is changed to describe weights of this `dtype`, and a classifier if `scalar_head` is set.
+    """
     source = model.path
     copy_companions(model, folder)
     original = read_json(source / "config.json")
@@ -112,7 +118,7 @@ def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, sc
 
 
 def plan_files(model: TensorSet, sizes: Mapping[str, int], file_bytes: int) -> dict[str, list[str]]:
-    """Tensor names by file name, from their sizes in bytes."""
+    """Divide the tensors among safetensors files, given their sizes in bytes. Return their names by file name."""
     files = in_batches(model, file_bytes, sizes)
     if len(files) == 1:
         return {SINGLE_FILE: files[0]}
@@ -120,7 +126,7 @@ def plan_files(model: TensorSet, sizes: Mapping[str, int], file_bytes: int) -> d
 
 
 def write_file_index(folder: Path, files: Mapping[str, list[str]], total_bytes: int) -> None:
-    """A single file needs none."""
+    """Write `model.safetensors.index.json`, unless there is only one file."""
     if len(files) > 1:
         weight_map = {name: file for file, names in files.items() for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

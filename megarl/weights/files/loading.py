@@ -24,7 +24,11 @@ _Opener = Callable[[], AbstractContextManager[Read]]
 
 
 def loader(folder: ModelFolder) -> Loader:
-    """For many calls, from any thread; no file stays mapped between them. A critic of a causal model keeps its head."""
+    """Return a function that fills a layout's parameters from the folder.
+
+    It may be called many times, from any thread, and keeps no file mapped between calls. A critic's new value head is
+    left as it is.
+    """
     if folder.megatron and folder.adapter is None:
         return functools.partial(_load_chunks, folder, ChunkReader(folder.path))
     return functools.partial(_load_pieces, folder, _opener(folder.adapter.base if folder.adapter else folder))

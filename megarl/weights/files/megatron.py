@@ -37,13 +37,13 @@ class Region(NamedTuple):
 
 
 class Regions:
-    """Finds where a holder's parameters are stored."""
+    """Maps a holder's parameters to the keys and boxes at which a checkpoint stores them."""
 
     def __init__(self, layout: Layout, stored: StoredFormat) -> None:
         self._stored, self._overlaps = stored, overlaps(layout, stored.layout)
 
     def of(self, parameter: str, view: Tensor, held: Box | None = None, prefix: str = "") -> Iterator[Region]:
-        """`view` is the box `held` of the parameter, or all of it. Padding is left out."""
+        """Yield a parameter's stored regions, without padding. `view` is the box `held` of it, or all of it."""
         held = held or tuple((0, size) for size in view.shape)
         for overlap in self._overlaps.get(parameter, ()):
             if part := intersect(overlap.box, held):
@@ -52,13 +52,13 @@ class Regions:
 
 
 def split_region(region: Region) -> Iterator[Region]:
-    """Into chunks, which bound the memory that a reader or writer needs."""
+    """Split a region into chunks, whose size bounds the memory that a reader or writer needs."""
     for box in row_blocks(region.box, CHUNK_BYTES // region.view.itemsize):
         yield Region(region.key, box, region.view[slices(box, region.box)])
 
 
 def write_chunks(file: Path, regions: Iterable[Region]) -> list[Chunk]:
-    """On return the file is on the disk."""
+    """Write each region as one chunk of a `.distcp` file, and flush the file to the disk."""
     chunks = []
     with file.open("wb") as stream:
         for key, box, view in regions:
@@ -72,22 +72,26 @@ def write_chunks(file: Path, regions: Iterable[Region]) -> list[Chunk]:
 
 
 def on_host(view: Tensor, copy: bool = False) -> Tensor:
-    """With a storage of its own size, since `torch.save` writes all of a view's."""
+    """Return the view on the host, with a storage of its own size, since `torch.save` writes a whole storage."""
     alone = view.is_contiguous() and view.nbytes == view.untyped_storage().nbytes()
     return view.to("cpu", copy=copy or not alone, memory_format=torch.contiguous_format)
 
 
 def write_index(folder: Path, model: TensorSet, chunks: Iterable[Chunk]) -> None:
-    """Make the folder a checkpoint. The chunks must fill each of their tensors."""
+    """Write the metadata that makes the folder a checkpoint. The chunks must fill each of their tensors."""
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     entries: dict[str, Any] = {}
     spans = {}
-    for key, (shape, own) in _by_key(model, chunks).items():
-        boxes = [dcp.ChunkStorageMetadata(torch.Size(a for a, _ in c.box), torch.Size(extent(c.box))) for c in own]
-        entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(getattr(torch, own[0].dtype)), shape, boxes)
-        for chunk, box in zip(own, boxes, strict=True):
+    for key, (shape, key_chunks) in _by_key(model, chunks).items():
+        boxes = [
+            dcp.ChunkStorageMetadata(torch.Size(a for a, _ in c.box), torch.Size(extent(c.box))) for c in key_chunks
+        ]
+        entries[key] = dcp.TensorStorageMetadata(
+            dcp.TensorProperties(getattr(torch, key_chunks[0].dtype)), shape, boxes
+        )
+        for chunk, box in zip(key_chunks, boxes, strict=True):
             spans[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
     empty = _archived([None])
     for key in written_format(model).extra_state_keys():
@@ -105,7 +109,7 @@ class ChunkReader:
         self._bounds: dict[str, NDArray[np.int64]] = {}  # of each key's chunks, [chunks, axes, 2]
 
     def fill(self, regions: Iterable[Region]) -> None:
-        """Each chunk that is needed is read once, and its checksum is checked."""
+        """Copy the stored values into each region. Each chunk that is needed is read once, and its checksum checked."""
         wanted: dict[Chunk, list[tuple[Region, Box]]] = defaultdict(list)
         for region in regions:
             parts = [(chunk, box) for chunk in self._meeting(region) if (box := intersect(region.box, chunk.box))]
@@ -113,13 +117,13 @@ class ChunkReader:
                 raise DamagedError(f"{self._folder} does not hold all of {region.key}")
             for chunk, box in parts:
                 wanted[chunk].append((region, box))
-        for chunk, own in wanted.items():
+        for chunk, uses in wanted.items():
             stored = self._read(chunk)
-            for region, box in own:
+            for region, box in uses:
                 region.view[slices(box, region.box)].copy_(stored[slices(box, chunk.box)])
 
     def _meeting(self, region: Region) -> list[Chunk]:
-        """A key of stacked experts has tens of thousands of chunks."""
+        """Return the chunks that overlap a region. It uses numpy, since stacked experts have tens of thousands."""
         chunks = self.tensors[region.key].chunks if region.key in self.tensors else []
         if not chunks:
             return []
@@ -132,7 +136,8 @@ class ChunkReader:
         file = self._folder / chunk.file
         span = _Span(file, chunk.offset, chunk.length)
         try:
-            checksum = _data_checksum(stream := cast(IO[bytes], span))
+            stream = cast(IO[bytes], span)
+            checksum = _data_checksum(stream)
             stream.seek(0)
             tensor: Tensor = torch.load(stream, map_location="cpu", weights_only=True)
             memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -149,7 +154,10 @@ class ChunkReader:
 
 
 def _data_checksum(stream: IO[bytes]) -> int:
-    """The CRC-32 that the archive gives for its tensor. torch checks none, so the small records are checked here."""
+    """Return the CRC-32 that the archive gives for its tensor.
+
+    torch checks none, so the small records are checked here.
+    """
     with zipfile.ZipFile(stream) as archive:
         (data,) = (record for record in archive.infolist() if record.filename.endswith("/data/0"))
         for record in archive.infolist():
@@ -159,7 +167,10 @@ def _data_checksum(stream: IO[bytes]) -> int:
 
 
 class _Span(io.RawIOBase):
-    """Part of a file, as a file. It keeps a failure to read, which its readers would turn into errors of their own."""
+    """A byte range of a file, as a file object.
+
+    It remembers a read error, which its readers would disguise as theirs.
+    """
 
     def __init__(self, path: Path, offset: int, length: int) -> None:
         self._path, self._offset, self._length, self._position = path, offset, length, 0
@@ -200,7 +211,8 @@ def _archive(content: object, stream: IO[bytes]) -> None:
 
 
 def _archived(content: object) -> bytes:
-    _archive(content, stream := io.BytesIO())
+    stream = io.BytesIO()
+    _archive(content, stream)
     return stream.getvalue()
 
 

@@ -14,7 +14,7 @@ Read = Callable[[str, Box], Tensor]  # a part of a canonical tensor
 
 
 def merged_part(change: Change, shape: Shape, box: Box, read_base: Read) -> Tensor:
-    """This box of the merged tensor, which has this shape in layouts. The sum is formed in fp32."""
+    """Return one box of a tensor with the adapter merged in, summed in fp32. `shape` is the whole tensor's."""
     if change.magnitude is None:
         return _summed(change, box, read_base)
     # DoRA divides by the length of each output's weights, and so needs all inputs of the box's outputs.

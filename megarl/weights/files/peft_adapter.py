@@ -74,14 +74,14 @@ class PeftAdapter:
 
     @property
     def base(self) -> str:
-        """A folder, from the working directory as for PEFT or else from the adapter's, or a name on the hub."""
+        """The base model: a folder, relative to the working directory or else to the adapter, or a hub name."""
         name = str(self._settings["base_model_name_or_path"])
         folders = (Path(name).expanduser(), self.path / name)
         return next((str(folder) for folder in folders if folder.is_dir()), name)
 
     @property
     def revision(self) -> str | None:
-        """Of a base on the hub."""
+        """The base model's revision on the hub, if the adapter names one."""
         return self._settings.get("revision") or None
 
     @property
@@ -89,7 +89,10 @@ class PeftAdapter:
         return self._settings.get("task_type") == "SEQ_CLS"
 
     def config_changes(self, base: Architecture, embedding: str, head: str) -> dict[str, Any]:
-        """How the merged model's `config.json` differs from the base's, whose two tables have these names."""
+        """Return the settings in which the merged model's `config.json` differs from the base's.
+
+        `embedding` and `head` are the names of those two tensors.
+        """
         found: dict[str, Any] = {}
         tables = {name: self._changes[name] for name in (embedding, head) if name in self._changes}
         for change in tables.values():
@@ -105,7 +108,7 @@ class PeftAdapter:
         return found
 
     def changes(self, base: Architecture, merged: Architecture, embedding: str, head: str) -> dict[str, Change]:
-        """By the merged model's tensor. One that is not among them is the base's."""
+        """Return what the adapter does to each tensor of the merged model. One that is absent is the base's own."""
         changes = dict(self._changes)
         if base.tied:
             changes |= self._tied_pair(merged, embedding, head)
@@ -123,7 +126,10 @@ class PeftAdapter:
         return {name: self._scaled(name, change, shapes[name], name in transposed) for name, change in changes.items()}
 
     def _tied_pair(self, merged: Architecture, embedding: str, head: str) -> dict[str, Change]:
-        """PEFT loads either name into the one table that both share, unless `modules_to_save` gave it a copy."""
+        """Return the changes to a tied embedding and head.
+
+        PEFT loads either name into the one table that both share, unless `modules_to_save` gave it a copy.
+        """
         pair = {name: self._changes.get(name, Change(name)) for name in (embedding, head)}
         copies = {name for name, change in pair.items() if change.whole and not merged.tied and self._is_copy(name)}
         stored = (change.original if name in copies else change.whole for name, change in pair.items())
@@ -141,7 +147,7 @@ class PeftAdapter:
         return any(module.endswith(name) for name in self._settings.get("modules_to_save") or ())
 
     def _scaled(self, name: str, change: Change, shape: Shape, transposed: bool) -> Change:
-        """The change with its scale, once its tensors are known to fit the settings and the base."""
+        """Return the change with its LoRA scale, after checking that its tensors fit the settings and the base."""
         if not (change.down or change.up or change.shift or change.magnitude):
             return change
         module = name.rpartition(".")[0]
@@ -177,7 +183,7 @@ class PeftAdapter:
         return any(f".{module}".endswith(f".{target}") for target in targets)
 
     def _number(self, module: str, pattern_key: str, default_key: str) -> float:
-        """A module's rank or alpha: that of the first pattern that ends its name, or else the adapter's."""
+        """Return a module's rank or alpha: that of the first pattern that ends its name, or else the adapter's."""
         patterns = self._settings.get(pattern_key) or {}
         matching = (value for pattern, value in patterns.items() if _matches(rf"(.*\.)?({pattern})", module))
         value = next(matching, self._settings.get(default_key, 8))  # 8 is PEFT's default for both
@@ -218,7 +224,7 @@ def _changes_by_tensor(tensors: Iterable[StoredTensor]) -> dict[str, Change]:
 
 
 def _check_equal(first: StoredTensor, second: StoredTensor) -> None:
-    """For two stored tensors that PEFT loads into one parameter."""
+    """Raise InputError if two stored tensors, which PEFT loads into one parameter, differ."""
     if first != second and not same_bits(first, second):
         raise InputError(
             f"{ADAPTER_FILE} stores different values for {first.name} and {second.name}, which are one tensor in its "

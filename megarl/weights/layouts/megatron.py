@@ -17,6 +17,8 @@ from megarl.weights.layouts.cuts import round_up
 
 
 class Coordinates(NamedTuple):
+    """A Megatron rank's position along each kind of parallelism."""
+
     tp: int = 0
     cp: int = 0
     dp: int = 0
@@ -25,7 +27,7 @@ class Coordinates(NamedTuple):
 
 
 def megatron_coordinates(rank: int, devices: int, parallel: ParallelConfig) -> Coordinates:
-    """Megatron's default order: tensor ranks are neighbours, then context ranks, data ranks and stages."""
+    """Return a rank's position. In Megatron's default order TP ranks are neighbours, then come CP, DP and PP."""
     stage, within = divmod(rank, devices // parallel.pp)
     tp, cp = parallel.tp, parallel.cp
     return Coordinates(within % tp, within // tp % cp, within // (tp * cp), stage, within % parallel.ep)
@@ -36,19 +38,19 @@ def megatron_vocab(model: Architecture, tp: int) -> int:
 
 
 def megatron_layouts(model: Architecture, devices: int, parallel: ParallelConfig) -> list[Layout]:
-    """One layout for each rank. Ranks that hold the same share the object."""
+    """Return each rank's layout. Ranks that hold the same weights share one object."""
     layout = functools.cache(functools.partial(megatron_layout, model, parallel))
     return [layout(megatron_coordinates(rank, devices, parallel)._replace(cp=0, dp=0)) for rank in range(devices)]
 
 
 def stage_chunks(model: Architecture, parallel: ParallelConfig, stage: int) -> list[range]:
-    """The layers of each of a stage's chunks."""
+    """Return the layer numbers of each of a pipeline stage's virtual chunks."""
     edges = [0, *itertools.accumulate(parallel.chunks(len(model.layers)))]
     return [range(start, stop) for start, stop in itertools.pairwise(edges)][stage :: parallel.pp]
 
 
 def megatron_layout(model: Architecture, parallel: ParallelConfig, at: Coordinates) -> Layout:
-    """A stage's layers are numbered through all of its chunks."""
+    """Return the layout of the rank at `at`. Its layers are numbered from 0, through all of its chunks."""
     layout = Layout(model.tensors())
     vocab_rows = part(megatron_vocab(model, parallel.tp), at.tp, parallel.tp)
     if at.pp == 0:

@@ -10,7 +10,7 @@ from megarl.weights.layouts.megatron import megatron_layouts
 
 
 def trainer_layouts(model: Architecture, devices: int, config: LearnerConfig) -> list[Layout]:
-    """One for each rank. Ranks that hold the same share the object."""
+    """Return each trainer rank's layout. Ranks that hold the same weights share one object."""
     if config.backend == "megatron":
         return megatron_layouts(model, devices, config.parallel)
     shards = fsdp_shards(config, devices)
@@ -18,12 +18,18 @@ def trainer_layouts(model: Architecture, devices: int, config: LearnerConfig) ->
 
 
 def fsdp_shards(config: LearnerConfig, devices: int) -> int:
-    """The neighbouring ranks that divide one copy. A frozen model may have other devices than its config's owner."""
+    """Return how many neighbouring ranks shard one copy of the model.
+
+    A frozen model takes the actor's `fsdp_size`, but may have another number of devices.
+    """
     return math.gcd(config.fsdp_size or devices, devices)
 
 
 def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
-    """transformers' parameters, cut along their first axis as `torch.chunk` does. Constants are not cut."""
+    """Return one FSDP2 shard's layout: transformers' parameters, cut along their first axis as `torch.chunk` does.
+
+    Constants are not cut.
+    """
     layout, constants = Layout(model.tensors()), model.constants()
     for name, (whole, length) in _uncut(model).items():
         rows, *others = whole.shapes[name]
@@ -37,6 +43,6 @@ def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
 
 @functools.lru_cache(4)
 def _uncut(model: Architecture) -> dict[str, tuple[Layout, int]]:
-    """Each parameter's layout, and the length of its first axis, which a layout may have joined with the next."""
+    """Return each whole parameter's layout, and the length of its first axis, which a layout may join with the next."""
     layout, first_axes = model.transformers_parameters()
     return {name: (whole, first_axes.get(name, whole.shapes[name][0])) for name, whole in layout.by_parameter().items()}

@@ -1,1 +1,1 @@
-"""From one set of live layouts to another: the plan, and the buckets that carry it out."""
+"""Weight sync, from the trainer's layouts to the engines': the plan, and the buckets that carry it out."""

@@ -21,12 +21,12 @@ _made_here: weakref.WeakValueDictionary[str, "Bucket"] = weakref.WeakValueDictio
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    """A parameter as its layout sees it: stacked experts are one matrix."""
+    """Return a parameter in the shape that its layout gives it, in which stacked experts are one matrix."""
     return tensor.detach().flatten(0, -2) if tensor.ndim > 2 else torch.atleast_1d(tensor.detach())
 
 
 def in_words(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With its bits as a bucket's elements."""
+    """Return a parameter as a matrix, with its bits reinterpreted as elements of the bucket's `dtype`."""
     return as_matrix(tensor).view(dtype)
 
 
@@ -58,7 +58,10 @@ class BucketHandle:
 
 
 class Bucket:
-    """`data` is the payload. A stamp before it says which round of which version it holds."""
+    """A flat buffer for one round of a sync.
+
+    `data` is the payload, and a stamp before it names its version and round.
+    """
 
     def __init__(self, memory: Tensor, dtype: torch.dtype, path: str | None = None) -> None:
         self._memory, self._path = memory, path
@@ -115,7 +118,7 @@ def _device_uuid(device: int) -> str:
 
 
 def _export_cuda(memory: Tensor) -> dict[str, Any]:
-    """The fields of torch's own IPC pickling, less the device index, which differs between the two processes."""
+    """Return a CUDA IPC handle as plain values. It names the GPU by UUID, since its index differs between processes."""
     device, *fields = memory.untyped_storage()._share_cuda_()
     encoded = [{"hex": field.hex()} if isinstance(field, bytes) else field for field in fields]
     return {"uuid": _device_uuid(device), "fields": encoded}

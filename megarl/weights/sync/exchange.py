@@ -21,7 +21,7 @@ class Exchange:
         inboxes: int = 1,
         shared: bool = False,
     ) -> None:
-        """`like` has the buckets' type and device. Rounds take the inboxes in turn."""
+        """Allocate the buckets, with the type and device of `like`. Successive rounds take the inboxes in turn."""
         self._read, self._rounds, self._group = read, rounds, group
         self._outbox, size = like.new_empty(max(s.outbox_used for s in rounds)), max(s.inbox_used for s in rounds)
         self.inboxes = [Bucket.allocate(size, like.dtype, like.device, shared) for _ in range(inboxes)]

@@ -33,7 +33,7 @@ class PeerSpan(NamedTuple):
 
 @dataclass
 class Round:
-    """One device's part in one round, in the order of its fields."""
+    """What one device does in one round of a sync. The steps happen in the order of the fields."""
 
     pack: list[Slot] = field(default_factory=list)  # source parameters to the outbox
     sends: list[PeerSpan] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Copy(NamedTuple):
 
 @dataclass
 class _Lot:
-    """Some of what a target layout needs from one set of holders. A device gets all of it from one of them."""
+    """A batch of copies that a target layout needs from one set of holders. A device gets all of it from one sender."""
 
     copies: list[_Copy] = field(default_factory=list)
     size: int = 0
@@ -66,7 +66,9 @@ class _Move(NamedTuple):
 
 
 class Transfer:
-    """One sequence of rounds for all devices, in which a send meets its receive in the same round.
+    """The plan of a sync or an export: a sequence of rounds for all devices.
+
+    Every send meets its receive in the same round, so blocking sends cannot deadlock.
 
     Layouts are intersected once for each distinct target, and devices are then scheduled by sizes alone. So every rank
     can afford to build this for itself, and spells out only its own rounds.
@@ -111,13 +113,13 @@ class Transfer:
 def plan_transfer(
     sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
 ) -> list[list[Round]]:
-    """Every device's rounds."""
+    """Return each device's rounds for filling its target layout from all devices' source layouts."""
     transfer = Transfer(sources, targets, nodes, bucket_elements)
     return [transfer.rounds(device) for device in range(len(sources))]
 
 
 class _Cursor:
-    """Reads a pair's lots as one run of elements."""
+    """Reads the lots of one sender and receiver as one stream of elements, which can be cut anywhere."""
 
     def __init__(self, lots: list[_Lot]) -> None:
         self._copies, self._done = deque(copy for lot in lots for copy in lot.copies), 0
@@ -140,7 +142,10 @@ class _Cursor:
 def _choose_senders(
     sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], lot_size: int
 ) -> dict[tuple[int, int], list[_Lot]]:
-    """Take each lot from the nearest holder and, among equals, the least loaded."""
+    """Return the lots of each (sender, receiver).
+
+    A lot comes from the nearest holder and, of equals, the least loaded.
+    """
     devices: dict[Layout, list[int]] = defaultdict(list)
     for device, layout in enumerate(sources):
         devices[layout].append(device)
@@ -178,11 +183,11 @@ def _lots(
         missing = volume(piece.box)
         for whole, sources in held[piece.tensor].items():
             if box := intersect(whole, piece.box):
-                own, size = lots[tuple(sources)], volume(box)
-                if not own or own[-1].size + size > lot_size:
-                    own.append(_Lot())
-                own[-1].copies.append(_Copy(sources, piece, box))
-                own[-1].size += size
+                same_holders, size = lots[tuple(sources)], volume(box)
+                if not same_holders or same_holders[-1].size + size > lot_size:
+                    same_holders.append(_Lot())
+                same_holders[-1].copies.append(_Copy(sources, piece, box))
+                same_holders[-1].size += size
                 missing -= size
         if missing:
             raise RunError(f"the source layouts do not hold {piece.tensor} {piece.box} in equal or disjoint boxes")
@@ -190,7 +195,10 @@ def _lots(
 
 
 def _schedule(sizes: dict[tuple[int, int], int], devices: int, capacity: int) -> Iterator[_Move]:
-    """Each device takes from its senders by distance around the ring, so that all are busy at once."""
+    """Divide the transfers into rounds.
+
+    Each device takes from its senders by ring distance, so all are busy at once.
+    """
     left = dict(sizes)
     queues: dict[int, list[int]] = defaultdict(list)
     for sender, receiver in sorted(sizes, key=lambda pair: (pair[1], (pair[1] - pair[0] - 1) % devices)):

@@ -29,7 +29,7 @@ class ReceiverSpec:
     staged: tuple[Path, Architecture] | None = None  # the model, if its tensors go through the engine's own loader
 
     def leave(self, file: Path) -> None:
-        """In the private folder of the node that both sides are on, since all links together would swamp the driver."""
+        """Write the spec to a file in the node's private folder. Sending all ranks' specs would swamp the driver."""
         file.write_bytes(pickle.dumps(self))
 
     @staticmethod
@@ -40,6 +40,8 @@ class ReceiverSpec:
 
 
 class Receiver:
+    """Receives a sync on one engine rank: it copies each inbox into the live parameters, and counts what arrives."""
+
     def __init__(self, model: nn.Module, link: ReceiverSpec) -> None:
         self._model, self._link = model, link
         self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in link.inboxes]
@@ -51,7 +53,7 @@ class Receiver:
         self.note_addresses()
 
     def note_addresses(self) -> None:
-        """From now on the parameters must stay where they are: CUDA graphs have captured their addresses."""
+        """Record the parameters' addresses. They must not move afterwards, since CUDA graphs have captured them."""
         self._addresses = self._live_addresses()
 
     def begin(self, version: int) -> None:
@@ -63,8 +65,9 @@ class Receiver:
                 words.view(-1)[self._link.filled[name] :].zero_()
 
     def load(self, index: int) -> None:
-        """On return the inbox may be refilled."""
-        _empty_inbox(self._inboxes, self._version, index, slots := self._link.rounds[index], self._parameters)
+        """Copy one round's inbox into the parameters. On return the inbox may be refilled."""
+        slots = self._link.rounds[index]
+        _empty_inbox(self._inboxes, self._version, index, slots, self._parameters)
         for slot in slots:
             self._written[slot.parameter] += volume(slot.box)
 
@@ -98,7 +101,8 @@ class StagingReceiver:
         self._loaded: set[str] = set()
 
     def load(self, index: int) -> None:
-        for name, box, _ in (slots := self._link.rounds[index]):
+        slots = self._link.rounds[index]
+        for name, box, _ in slots:
             if name not in self._staged:
                 self._staged[name] = self._inboxes[0].data.new_empty(self._link.shapes[name])
             self._missing[name] -= volume(box)

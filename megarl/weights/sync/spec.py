@@ -21,7 +21,11 @@ INBOXES = 2  # that a device's receiving bucket is cut into: the engine empties 
 
 @dataclass(frozen=True)
 class SyncSpec:
-    """Its members are the actor's devices and then, in split placement, the engines'. It pickles small."""
+    """All that decides a weight sync.
+
+    Each rank derives the plan from it, so it is kept small when pickled. Its `members` are the actor's devices and
+    then, in split placement, the engines'.
+    """
 
     model: Architecture
     itemsize: int
@@ -50,7 +54,7 @@ class SyncSpec:
 
     @functools.cached_property
     def replicas(self) -> list[list[int]]:
-        """Each one's members, by rank."""
+        """For each engine replica, the member that hosts each of its ranks."""
         first = len(self.members) - len(self.placement.of("rollout"))
         seated = place_replicas(self.sources[first:], self.ranks, self.placement.nodes("rollout"))
         return [[first + index for index in replica] for replica in seated]
@@ -66,7 +70,7 @@ class SyncSpec:
 
     @property
     def staged(self) -> bool:
-        """Whether tensors are put together in the engine, for its own loader."""
+        """Whether the engine assembles whole tensors for its own loader, and not pieces for its parameters."""
         return self.model.engines.uses_engine_loader and self.engine_name != "transformers"
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
@@ -75,31 +79,36 @@ class SyncSpec:
         return Transfer(self.sources, targets or self.targets, nodes, elements)
 
     def rounds(self, bucket_mib: float, member: int) -> list[Round]:
-        """Staged tensors go a few layers at a time, so that an engine never holds many that are half done."""
+        """Return one member's rounds.
+
+        Staged tensors go a few layers at a time, so an engine holds few half-done ones.
+        """
         if not self.staged:
             return self.transfer(bucket_mib).rounds(member)
         model, rounds = self.model.in_words(self.itemsize), []
         for names in in_batches(model, int(bucket_mib * 2**20) // self.itemsize):
             batch = whole_layout(model, names)
-            rounds += self.transfer(bucket_mib, [batch if own.shapes else own for own in self.targets]).rounds(member)
+            rounds += self.transfer(bucket_mib, [batch if target.shapes else target for target in self.targets]).rounds(
+                member
+            )
         return rounds
 
 
 def shared_elements(source: Layout, target: Layout) -> int:
-    """How many of the target's elements the source holds."""
+    """Return how many of the target's elements the source holds."""
     wanted = target.by_tensor
     overlaps = (intersect(ours.box, theirs.box) for ours in source.pieces for theirs in wanted.get(ours.tensor, ()))
     return sum(volume(box) for box in overlaps if box)
 
 
 def minimum_elements(sources: Sequence[Layout], targets: Sequence[Layout]) -> int:
-    """What must cross devices under any plan: all that a target needs and its own device's source lacks."""
+    """Return how many elements must cross devices under any plan: those that a target's own device lacks."""
     needed, shared = functools.cache(lambda layout: sum(layout.filled().values())), functools.cache(shared_elements)
     return sum(needed(target) - shared(source, target) for source, target in zip(sources, targets, strict=True))
 
 
 def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Sequence[int]) -> list[list[int]]:
-    """Each engine replica's devices, by rank: on as few nodes as can be, and with the most weights already in place."""
+    """Return each engine replica's devices, by rank: on the fewest nodes, with the most weights already in place."""
     if len(ranks) == 1:
         return [[device] for device in range(len(nodes))]
 

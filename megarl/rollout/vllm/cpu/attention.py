@@ -41,7 +41,7 @@ class _Attention(AttentionImpl):  # type: ignore[misc]
         **named: Any,
     ) -> None:
         if attn_type != "decoder" or any(
-            own is not None for own in (alibi_slopes, logits_soft_cap, *others, *named.values())
+            option is not None for option in (alibi_slopes, logits_soft_cap, *others, *named.values())
         ):
             raise NotImplementedError("on a CPU, vLLM has plain attention only; use rollout.engine=transformers")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size

@@ -46,8 +46,8 @@ def _find_slots(
     slots.fill_(padding)
     if used:
         rows, _ = _by_token(states, edges)
-        own = positions[: len(rows)]
-        slots[: len(rows)] = table[rows, own // size].long() * size + own % size
+        token_positions = positions[: len(rows)]
+        slots[: len(rows)] = table[rows, token_positions // size].long() * size + token_positions % size
 
 
 def _copy_prompts(
@@ -73,7 +73,7 @@ def _find_positions(states: Tensor, edges: Tensor, computed: Tensor, positions: 
 def _copy_last_tokens(
     inputs: Tensor, states: Tensor, sampled: Tensor, edges: Tensor, lengths: Tensor, prompt_lengths: Tensor, *_: Any
 ) -> Tensor:
-    """Returns the places whose logits are needed."""
+    """Copy each decoding request's last sampled token into the inputs. Return the positions whose logits are needed."""
     rows, places = states.long(), edges[1 : len(states) + 1].long() - 1
     answering = lengths[: len(rows)] > prompt_lengths[rows]
     inputs[places] = torch.where(answering, sampled[rows, 0].to(inputs.dtype), inputs[places])
@@ -92,7 +92,7 @@ def _record_tokens(
     known: Tensor,
     totals: Tensor,
 ) -> None:
-    """A request gains one token, or none while its prompt is under way. Nothing is penalised or speculated."""
+    """Append each request's sampled token to its state. One whose prompt is still being prefilled gains none."""
     present = states >= 0
     computed[states[present].long()] += edges[: len(states) + 1].diff()[present]
     gaining = present & (how_many > 0)
@@ -104,7 +104,7 @@ def _record_tokens(
 def _sample(
     logits: Tensor, states: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, raw: bool, *_: Any
 ) -> Tensor:
-    """By the inverse of the distribution function, with a draw that only the seed and the position decide."""
+    """Sample each token by inverting the distribution function, with a draw that only the seed and position decide."""
     tokens = logits.argmax(-1)
     for index, (row, position) in enumerate(zip(states.tolist(), positions.tolist(), strict=False)):
         if temperature := float(temperatures[row]):
@@ -128,7 +128,7 @@ class _Experts(UnquantizedFusedMoEMethod):  # type: ignore[misc]
     is_monolithic = False
 
     def forward_native(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
-        """Under expert parallelism, the map has -1 for another rank's."""
+        """Run this rank's experts one at a time. Under expert parallelism, `expert_map` has -1 for another rank's."""
         local, total = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids], torch.zeros_like(x)
         for expert in local[local >= 0].unique().tolist():
             shares = (topk_weights * (local == expert)).sum(1)

@@ -39,11 +39,11 @@ class CpuWorker(Worker):  # type: ignore[misc]
         _give_back(self.model_runner.kv_caches)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """Pages come back as they are written."""
+        """Do nothing: on a CPU, freed pages come back as they are written."""
 
 
 def _give_back(tensors: Iterable[Tensor]) -> None:
-    """As on a GPU, the memory and its contents go, and the addresses stay."""
+    """Free the tensors' memory but keep their addresses, as sleep does on a GPU. Their contents are lost."""
     for storage in {tensor.untyped_storage() for tensor in tensors}:
         start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         first = min(start + -start % mmap.PAGESIZE, stop)
