@@ -62,7 +62,7 @@ def megatron_rank(model, full, tp, rank, pp, stage):
             ),
             "mlp.linear_fc2.weight": np.split(hf["mlp.down_proj.weight"], tp, 1)[rank],
         }
-        for kind in ("weight", "bias")[: 1 + model.qkv_bias]:
+        for kind in ("weight", "bias")[: 1 + model.layers[0].attention.qkv_bias]:
             groups = zip(
                 *(np.split(hf[f"self_attn.{x}_proj.{kind}"], model.layers[0].attention.kv_heads) for x in "qkv"),
                 strict=True,
