@@ -9,6 +9,9 @@ ENGINE ?= sglang
 PINS := constraints/$(if $(filter cuda-vllm,$(DEVICE)-$(ENGINE)),vllm,$(DEVICE)).txt
 PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST_ARGS ?=
+# How many test files run at once. Each takes up to 8 GiB, and 0 runs them in pytest's own process.
+TEST_JOBS ?= 2
+PARALLEL := --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
 # For test-gpu: the interpreter of an environment to test as it is, such as a container's.
 GPU_PYTHON ?=
 # For test-cuda-rehearsal: an environment's Python 3.12 in place of .venv-latest's, and the layers to rehearse with.
@@ -49,13 +52,13 @@ bench: install $(VENV)/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(BENCH_ARGS) || exit; done
 
 test: install
-	$(BIN)/pytest -m "not full and not gpu" $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not full and not gpu" $(PYTEST_ARGS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow and not sglang and not vllm" $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not sglang and not vllm" $(PYTEST_ARGS)
 
 test-full: install
-	$(BIN)/pytest -m "not gpu" $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not gpu" $(PYTEST_ARGS)
 
 # An engine that cannot be installed, or an environment without Ray, only skips the tests that need it.
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)

@@ -55,7 +55,7 @@ setup(
         "wandb": ["wandb"],
         "test": [
             *("hypothesis", "openai-harmony", "peft", "playwright", "wandb"),
-            *("pytest", "pytest-asyncio", "pytest-timeout"),
+            *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"),
             "trl==1.20.0",  # for the chat templates that it ships
         ],
         "bench": ["trl==1.20.0"],

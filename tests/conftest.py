@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import json
 import os
@@ -13,8 +14,18 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-# Worker processes import the probes by name.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent / "support"), os.environ.get("PYTHONPATH", "")])
+# Worker processes import the probes by name, and run `startup/sitecustomize.py`.
+_SUPPORT = Path(__file__).parent / "support"
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_SUPPORT), str(_SUPPORT / "startup"), os.environ.get("PYTHONPATH", "")])
+if jobs := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # spinning threads would starve each other
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // jobs, 1)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _imports_are_not_searched_for_garbage():
+    """Every run ends with a full collection, which would spend a second on the objects of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ import pytest
 
 from megarl.cli.terminal import printable, step_line
 
-from commands import MEGARL, assert_nothing_is_left, descendants, run, start
+from commands import MEGARL, assert_no_shared_memory_is_left, assert_nothing_is_left, descendants, run, start
 from rigs import read_jsonl, write_jsonl
 
 
@@ -93,7 +93,7 @@ def test_a_bf16_run_with_offload_on_ray_and_sglang_leaves_nothing_behind(tmp_pat
         assert row["training/rollout_log_probs_diff_mean"] < 0.05 and row["actor/grad_norm"] > 0
     assert (tmp_path / "a run/hf/model.safetensors").exists()
     assert_nothing_is_left(tmp_path)
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert_no_shared_memory_is_left(shared_memory)
 
 
 @pytest.mark.slow

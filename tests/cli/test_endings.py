@@ -13,7 +13,7 @@ import time
 
 import pytest
 
-from commands import MEGARL, assert_nothing_is_left, descendants, run, start
+from commands import MEGARL, assert_no_shared_memory_is_left, assert_nothing_is_left, descendants, run, start
 from rigs import digest, saved_steps
 
 pytestmark = pytest.mark.slow
@@ -250,6 +250,6 @@ def test_a_driver_that_is_killed_outright(job, keys, own_temporary_folder):
     status, stdout, stderr = run(job.folder, *job.args)
     assert status == 0 and "Resuming after step 3," in stdout, stdout + stderr
     assert not [name for name in os.listdir(own_temporary_folder) if not name.startswith("torchinductor_")]
-    assert set(os.listdir("/dev/shm")) <= before
+    assert_no_shared_memory_is_left(before)
     if not keys:
         job.assert_unbroken()

@@ -16,7 +16,7 @@ import pytest
 
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 
-from commands import assert_nothing_is_left, descendants, start
+from commands import assert_no_shared_memory_is_left, assert_nothing_is_left, descendants, start
 from rigs import read_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.sglang, pytest.mark.timeout(3600)]
@@ -190,5 +190,5 @@ def test_no_prompt_is_lost_or_doubled_and_nothing_is_left_over(tmp_path, tiny_ru
 
     assert_nothing_is_left(tmp_path)
     assert not [name for name in os.listdir(own_temporary_folder) if not name.startswith("torchinductor_")]
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert_no_shared_memory_is_left(shared_memory)
     assert not list(run.rglob("*.partial"))

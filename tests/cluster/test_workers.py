@@ -92,9 +92,9 @@ def test_expandable_segments_are_taken_out_of_the_environment(monkeypatch):
 def test_a_deaf_worker_stays_deaf_after_starting_children():
     script = """
 import signal
-from megarl.cluster.signals import STOP_SIGNALS, deaf_children
+from megarl.cluster.signals import STOP_SIGNALS, stop_signals_blocked_in_children
 signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-with deaf_children():
+with stop_signals_blocked_in_children():
     pass
 signal.raise_signal(signal.SIGTERM)
 """

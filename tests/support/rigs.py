@@ -1,6 +1,7 @@
 """Assembling megarl's parts for a test."""
 
 import contextlib
+import gc
 import hashlib
 import json
 
@@ -11,7 +12,7 @@ import torch
 from safetensors import deserialize
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.cluster.workers import WorkerGroup, wait_for_all
+from megarl.cluster.workers import Worker, WorkerGroup, wait_for_all
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import AlgorithmConfig, LearnerConfig
@@ -77,7 +78,13 @@ async def cleared(processes):
     try:
         yield
     finally:
-        await wait_for_all("clear", {str(i): p.request("clear") for i, p in enumerate(dict.fromkeys(processes))}, 60)
+        await wait_for_all("clear", {str(i): _clear(p) for i, p in enumerate(dict.fromkeys(processes))}, 60)
+
+
+async def _clear(process):
+    """What outlives the clearing is imported code. Once frozen, it costs the next clearing's collection nothing."""
+    await process.request("clear")
+    await Worker.create("freezing", process, gc.freeze)
 
 
 @contextlib.asynccontextmanager
