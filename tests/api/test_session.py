@@ -212,6 +212,20 @@ def test_the_best_of_n_example_learns_and_uses_only_public_names(settings, capsy
     assert set(re.findall(r"\bmegarl\.(\w+)", example.read_text())) <= set(megarl.__all__)
 
 
+def test_the_manuals_script_and_loss_run(model_folder, tmp_path, monkeypatch, capsys):
+    script, _, loss = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(script.replace(tiny.SMOLLM, str(model_folder("llama"))), {})
+    assert capsys.readouterr().out.count("gradient norm") == 3
+    exec(loss, names := {})
+    with Session({"model": {"path": "my_model"}}) as session:
+        sample = Sample([1, 5], [7, 8, 9])
+        [log_probs] = session.log_probs([sample])
+        session.forward_backward([sample.with_columns(teacher_log_probs=log_probs + 1)], names["distill"])
+        session.optim_step(lr=1e-3)
+        assert session.log_probs([sample])[0].sum() > log_probs.sum()
+
+
 SCRIPT = """
 import sys, megarl
 scale = 2.0
