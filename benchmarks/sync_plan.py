@@ -42,7 +42,7 @@ def written_once(rounds: list[Round], target: Layout) -> bool:
 def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
     recipe = load_recipe(name, overrides)
     started, sizes = time.perf_counter(), (recipe.actor, recipe.rollout.parallel)
-    sync_spec = SyncSpec(recipe_models(recipe)["actor"], 2, place(recipe), *sizes, "sglang")
+    sync_spec = SyncSpec(recipe_models(recipe)["actor"], "bfloat16", place(recipe), *sizes, "sglang")
     transfer = sync_spec.transfer(recipe.cluster.bucket_mib)
     transfer.rounds(len(sync_spec.members) - 1)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -56,11 +56,11 @@ def main(name: str = "deepseek_v3_671b", *overrides: str) -> None:
         for index, step in enumerate(rounds):
             unmatched.update((index, device, peer, stop - start) for peer, start, stop in step.sends)
             unmatched.subtract((index, peer, device, stop - start) for peer, start, stop in step.receives)
-        loads.append(sum(step.outbox_used for step in rounds))
-        busiest = max(busiest, loads[-1], sum(step.inbox_used for step in rounds))
-    if any(unmatched.values()) or 2 * sum(loads) != sync_spec.minimum_bytes():
+        loads.append(sum(stop - start for step in rounds for _, start, stop in step.sends))
+        busiest = max(busiest, loads[-1], sum(step.inbox_bytes for step in rounds))
+    if any(unmatched.values()) or sum(loads) != sync_spec.minimum_bytes():
         sys.exit("a send has no receive in its round, or more moves than must")
-    senders, least = len(sync_spec.placement.of("actor")), 2 * INBOXES * busiest / recipe.cluster.bucket_mib / 2**20
+    senders, least = len(sync_spec.placement.of("actor")), INBOXES * busiest / recipe.cluster.bucket_mib / 2**20
     print("all ranks: each element is written once, each send has its receive, and the minimum moves")
     print(f"the busiest of {senders} senders has {max(loads) * senders / sum(loads):.2f} x the mean load")
     print(f"{transfer.length} rounds, where the busiest device fills {least:.0f} inboxes")

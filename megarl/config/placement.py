@@ -12,7 +12,7 @@ _OWN_KEYS = ("parallel", "offload")
 
 
 class LayoutError(InputError):
-    """Parallel sizes that cannot work. Whoever knows the models can say which would."""
+    """A role's parallel sizes cannot work. It carries the recipe, so that the planner can suggest sizes that do."""
 
     def __init__(self, message: str, recipe: Recipe, role: str) -> None:
         super().__init__(message)
@@ -21,30 +21,34 @@ class LayoutError(InputError):
 
 @dataclass(frozen=True)
 class Placement:
+    """A run's devices, divided into pools. A role without a pool of its own shares the actor's."""
+
     devices_per_node: int
     pools: Mapping[str, range]  # by role: the actor's, and those of roles that do not share them
 
     def of(self, role: str) -> range:
+        """Return the numbers of the devices that a role runs on. The engines' role is `rollout`."""
         return self.pools.get(role, self.pools["actor"])
 
     def nodes(self, role: str) -> list[int]:
-        """The node of each of the role's devices."""
+        """Return the node of each of the role's devices."""
         return [device // self.devices_per_node for device in self.of(role)]
 
     @property
     def split(self) -> bool:
+        """Whether the engines have devices of their own, and are not colocated with the actor."""
         return "rollout" in self.pools
 
 
 def place_actor(recipe: Recipe) -> Placement:
-    """For training with no other role."""
+    """Give all devices to the actor, for a run such as SFT that has no other model and no engine."""
     placement = Placement(recipe.cluster.devices_per_node, {"actor": range(recipe.cluster.devices)})
     _check(recipe, placement, ["actor"])
     return placement
 
 
 def pool_sizes(recipe: Recipe) -> dict[str, int]:
-    """Raises InputError."""
+    """Return the number of devices in each pool, by role. Raises InputError if none is left for the actor."""
     total = recipe.cluster.devices
     sections = {role.name: getattr(recipe, role.name) for role in ROLES if role.may_have_devices}
     sizes = {name: section.devices for name, section in sections.items() if section and section.devices}
@@ -60,20 +64,25 @@ def pool_sizes(recipe: Recipe) -> dict[str, int]:
 
 
 def place(recipe: Recipe) -> Placement:
-    """Raises InputError. Pools with the widest tensor parallelism go first, so that no group lies across two nodes."""
+    """Divide the cluster's devices among the roles. Raises InputError if a role's parallel sizes do not fit its pool.
+
+    Pools with the widest tensor parallelism go first, so that no tensor-parallel group lies across two nodes.
+    """
     sizes, pools, used = pool_sizes(recipe), {}, 0
     for role in sorted(sizes, key=lambda role: -parallel_of(recipe, role).tp):
-        pools[role] = range(used, used := used + sizes[role])
+        pools[role] = range(used, used + sizes[role])
+        used += sizes[role]
     placement = Placement(recipe.cluster.devices_per_node, pools)
     _check(recipe, placement, list(dict.fromkeys([*sizes, "rollout"])))
     return placement
 
 
 def parallel_of(recipe: Recipe, role: str) -> ParallelConfig:
+    """Return a role's parallel sizes: those that its section gives, or else the actor's."""
     if role == "rollout":
         return ParallelConfig(tp=recipe.rollout.tp)
-    own: ParallelConfig | None = getattr(recipe, role).parallel
-    return own or recipe.actor.parallel
+    given: ParallelConfig | None = getattr(recipe, role).parallel
+    return given or recipe.actor.parallel
 
 
 def learner_config(recipe: Recipe, role: str) -> LearnerConfig:

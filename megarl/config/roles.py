@@ -17,6 +17,7 @@ class Role:
     head: Literal["vocabulary", "scalar"] = "vocabulary"
     trained: bool = False  # it has an optimizer, and a full section of learner settings under its name
     may_have_devices: bool = False  # the recipe's section of its name may give it `devices`, `parallel` and `offload`
+    served: bool = False  # engines generate with it, and its learner only holds the weights that they are given
     column: str | None = None  # the per-token column that it writes before an update
     timing: str | None = None  # the metric for the time that writing the column takes
 
@@ -62,15 +63,10 @@ REFERENCE = Role(
     timing="timing_s/ref",
 )
 REWARD_MODEL = Role("reward", "reward.model", lambda recipe: recipe.reward.model, head="scalar", may_have_devices=True)
-JUDGE = Role("judge", "reward.judge.model", _judge_path)
+JUDGE = Role("judge", "reward.judge.model", _judge_path, served=True)
 
 ROLES = (ACTOR, CRITIC, REFERENCE, REWARD_MODEL, JUDGE)
 
 
 def role_named(name: str) -> Role:
     return next(role for role in ROLES if role.name == name)
-
-
-def roles_in(recipe: Recipe) -> list[Role]:
-    """Return the roles whose models an RL run of this recipe loads, the actor first."""
-    return [role for role in ROLES if role.model_path(recipe) is not None]

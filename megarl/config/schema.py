@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, Validatio
 
 from megarl.config.agent import AgentConfig, SandboxConfig
 from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.engines import CAPABILITIES, EngineCapabilities
 from megarl.config.fields import (
     MAX_DEVICES,
     OWN_DEVICES,
@@ -201,7 +202,12 @@ class RolloutConfig(Section):
     def parallel(self) -> EngineParallel:
         return EngineParallel(self.tp, self.ep, self.dp)
 
+    def capabilities_on(self, device: str) -> EngineCapabilities:
+        """Return what the engine that runs on this kind of device can do."""
+        return CAPABILITIES[self.engine_on(device)]
+
     def engine_on(self, device: str) -> str:
+        """Return the name of the engine that runs on this kind of device, resolving `auto`."""
         if self.engine != "auto" or device != "cuda":
             return "transformers" if self.engine == "auto" else self.engine
         return "vllm" if find_spec("vllm") and not find_spec("sglang") else "sglang"

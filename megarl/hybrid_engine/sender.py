@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from megarl.cluster.allocator import shareable_memory
 from megarl.learners.learner import Learner
 from megarl.learners.world import World
@@ -20,7 +18,6 @@ class SenderSpec:
     member: int  # this device's place in it
     bucket_mib: float
     folder: Path  # the model's
-    dtype: str
     shared: bool  # the engine rank on this device is another process
     bridge: str | None  # in split placement: the rendezvous of both pools
 
@@ -34,23 +31,22 @@ class Sender:
     def __init__(self, learner: Learner | None, world: World, spec: SenderSpec) -> None:
         sync_spec, self._learner = spec.sync_spec, learner
         group = world.bridge(spec.member, len(sync_spec.members), spec.bridge) if spec.bridge else world.exchange_group
-        like = torch.empty(0, dtype=getattr(torch, spec.dtype), device=world.device)
         rounds, target = sync_spec.rounds(spec.bucket_mib, spec.member), sync_spec.targets[spec.member]
         read = learner.reader() if learner else reader({})
         with shareable_memory():
-            self._exchange = Exchange(read, rounds, group, like, INBOXES, spec.shared)
+            self._exchange = Exchange(read, rounds, group, world.device, INBOXES, spec.shared)
         staged = (spec.folder, sync_spec.model) if sync_spec.staged else None
         self._shared = spec.shared
-        self._link = ReceiverSpec([], target.shapes, target.filled(), [step.unpack for step in rounds], staged)
+        self._receiver_spec = ReceiverSpec([], target.shapes, target.filled(), [step.unpack for step in rounds], staged)
 
     def rounds(self) -> int:
-        return len(self._link.rounds)
+        return len(self._receiver_spec.rounds)
 
-    def leave_link(self, file: Path) -> None:
+    def write_receiver_spec(self, file: Path) -> None:
         """Write the `ReceiverSpec` for the engine rank on this device, or for its replacement, to `file`."""
         # New handles each time, since torch means a CUDA IPC handle to be opened by one process.
         inboxes = [inbox.handle(self._shared) for inbox in self._exchange.inboxes]
-        replace(self._link, inboxes=inboxes).leave(file)
+        replace(self._receiver_spec, inboxes=inboxes).leave(file)
 
     def send_round(self, version: int, index: int) -> int:
         """Fill an inbox of this device, and return the bytes sent to other devices."""

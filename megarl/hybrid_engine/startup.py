@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
 from megarl.cluster.rendezvous import new_ports, new_rendezvous
 from megarl.cluster.replaceable import Replaceable
 from megarl.cluster.workers import Cluster, Process, Worker, WorkerGroup, new_path, together
+from megarl.config.engines import CAPABILITIES
 from megarl.config.placement import Placement
 from megarl.config.roles import JUDGE, Role
 from megarl.hybrid_engine.engine import HybridEngine, HybridOptions, offload_all
@@ -105,11 +104,10 @@ class _EngineSet:
 
     def __post_init__(self) -> None:
         learner, engine = self._learner, self._engine
-        itemsize = getattr(torch, learner.dtype).itemsize
         self._sync_spec = SyncSpec(
-            learner.architecture, itemsize, self._placement, learner.config, engine.parallel, engine.name
+            learner.architecture, learner.dtype, self._placement, learner.config, engine.parallel, engine.name
         )
-        self._backend = ENGINES[engine.name]
+        self._backend, self._embedded = ENGINES[engine.name], CAPABILITIES[engine.name].embedded
         self._senders: WorkerGroup[Sender] | None = None  # once the learner has started
         self._places = [
             Replaceable(self._name(i), self._cluster, partial(self._spawn, i), partial(self._build, i), self._notice)
@@ -120,13 +118,13 @@ class _EngineSet:
         await together(place.start() for place in self._places)
 
     async def connect(self, source: LearnerGroup) -> Workers:
-        split, embedded, sync_spec = self._placement.split, self._backend.embedded, self._sync_spec
+        split, embedded, sync_spec = self._placement.split, self._embedded, self._sync_spec
         processes = [self._cluster.processes[device] for device in sync_spec.members]
         receivers, url = [], None
         if split:
             worlds = await _start_world(self._cluster, self._placement.of("rollout"), self._learner.device)
             receivers, url = [(None, world) for world in worlds.workers], await new_rendezvous(processes)
-        shared = self._bucket_mib, self._learner.model.path, self._learner.dtype, not embedded, url
+        shared = self._bucket_mib, self._learner.model.path, not embedded, url
         args = [
             (*learner_and_world, SenderSpec(sync_spec, member, *shared))
             for member, learner_and_world in enumerate([*source.residents(), *receivers])
@@ -150,9 +148,7 @@ class _EngineSet:
         cluster = self._cluster
         by_node = itertools.groupby(self._devices(number), lambda device: cluster.processes[device].node)
         shares = [list(devices) for _, devices in by_node]
-        return [
-            cluster.processes[share[0]] if self._backend.embedded else cluster.process_on(share) for share in shares
-        ]
+        return [cluster.processes[share[0]] if self._embedded else cluster.process_on(share) for share in shares]
 
     async def _build(self, number: int, processes: Sequence[Process]) -> Worker[Engine]:
         """Build a replica in its processes, and return its engine, which is in the first. The others only run ranks.
@@ -162,7 +158,7 @@ class _EngineSet:
         spec, backend, name = self._engine, self._backend, self._name(number)
         url = await new_rendezvous(processes)
         ports = await new_ports(processes[0]) if spec.parallel.dp > 1 else None
-        keeper = None if backend.embedded else self._cluster.processes[self._devices(number)[0]]
+        keeper = None if self._embedded else self._cluster.processes[self._devices(number)[0]]
         starting = []
         for index, process in enumerate(processes):
             site = Site(new_path(process, "engine"), url, process.node.address, len(processes), index, ports, keeper)
@@ -181,7 +177,7 @@ class _EngineSet:
         assert self._senders is not None
         senders = WorkerGroup([self._senders.workers[member] for member in self._sync_spec.replicas[number]])
         links = [new_path(process, "link") for process in senders.processes]
-        await senders.scatter(Sender.leave_link, [(link,) for link in links])
+        await senders.scatter(Sender.write_receiver_spec, [(link,) for link in links])
         await engine.call(Engine.connect, links)
 
 

@@ -32,7 +32,7 @@ from megarl.trajectory import Floats, Sampling
 from megarl.weights.adapters import adapter_of
 from megarl.weights.files.folder import ModelFolder
 from megarl.weights.files.loading import loader
-from megarl.weights.sync.buckets import Read, in_words
+from megarl.weights.sync.buckets import Read
 
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
 # Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
@@ -113,12 +113,11 @@ class Learner(ABC):
 
     def reader(self) -> Read:
         """Return a function that reads the weights as engines and exports get them, with any adapter merged in."""
-        layout, parameters, _, constants = self.parameter_shards
-        pieces, dtype = layout.by_parameter() if self.adapter else {}, getattr(torch, self.spec.dtype)
+        layout, parameters, _, _ = self.parameter_shards
+        pieces = layout.by_parameter() if self.adapter else {}
 
         def read(name: str, box: Box) -> Tensor:
-            whole = in_words(parameters[name], dtype) if name in constants else parameters[name].detach()
-            weights = whole[slices(box)]
+            weights = parameters[name].detach()[slices(box)]
             return self.adapter.merged(weights, box, pieces[name].pieces) if self.adapter else weights
 
         return read

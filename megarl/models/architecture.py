@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from megarl.config.parallel import EngineParallel
 from megarl.models.blocks.base import Block, Layer
 from megarl.models.blocks.pieces import LayerPieces
+from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, Shape
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -66,6 +67,14 @@ class TensorSet(ABC):
         """Return the tensors that are never trained."""
         return set()
 
+    def constant_dtypes(self) -> dict[str, str]:
+        """Return the type of each constant that keeps its own, whatever the type of the weights."""
+        return {}
+
+    def types(self, dtype: str) -> TensorTypes:
+        """Return the data type of every tensor, when the weights have `dtype`."""
+        return TensorTypes(dtype, self.constant_dtypes())
+
     def conversion_groups(self) -> list[list[str]]:
         """Return the tensors in groups, each of which must be complete before it can be put into its stored form."""
         return [[name] for name in self.tensors()]
@@ -105,10 +114,6 @@ class Architecture(TensorSet):
         """Return the names of the embedding and of the vocabulary head, even if they are tied."""
 
     @abstractmethod
-    def constant_dtypes(self) -> dict[str, str]:
-        """Return the type of each constant that keeps its own, whatever the type of the weights."""
-
-    @abstractmethod
     def linear_layers(self) -> Mapping[str, LinearLayer]:
         """Return the matrices that can have a LoRA adapter, by name."""
 
@@ -123,13 +128,6 @@ class Architecture(TensorSet):
     @abstractmethod
     def with_scalar_head(self) -> Self:
         """Return the model with a value head in the place of its vocabulary head."""
-
-    @abstractmethod
-    def in_words(self, itemsize: int) -> Self:
-        """Return the model as it lies in sync buckets whose elements have this size.
-
-        A constant in a wider type fills several elements, and so keeps its bits.
-        """
 
     @abstractmethod
     def settings_to_digest(self) -> tuple[Any, ...]:
@@ -266,13 +264,6 @@ class NativeModel(Architecture):
     def with_scalar_head(self) -> Self:
         return replace(self, scalar_head=True, tied=False)
 
-    def in_words(self, itemsize: int) -> Self:
-        changed = {
-            layer: Layer(layer.attention.in_words(itemsize), layer.mlp.in_words(itemsize))
-            for layer in self.layer_counts
-        }
-        return replace(self, layers=tuple(changed[layer] for layer in self.layers))
-
     def settings_to_digest(self) -> tuple[Any, ...]:
         if self.was_generic:
             return GENERIC_SETTINGS
@@ -297,7 +288,7 @@ class NativeModel(Architecture):
         }
 
 
-# Equal models share these two tables, since `with_scalar_head` and `in_words` make a new model on every call.
+# Equal models share these two tables, since `with_scalar_head` makes a new model on every call.
 @functools.lru_cache(16)
 def _tensors(model: NativeModel) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab, model.hidden)}

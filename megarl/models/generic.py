@@ -18,7 +18,7 @@ from megarl.models.architecture import (
 from megarl.models.blocks.latent_attention import VLLM_REFUSAL
 from megarl.models.layout import Layout, Shape
 
-_CONSTANT_BYTES = {"float32": 4, "int32": 4, "int64": 8}
+_KEPT_TYPES = ("float32", "int32", "int64")
 
 
 class GenericTensor(NamedTuple):
@@ -34,13 +34,6 @@ class GenericTensor(NamedTuple):
     def matrix(self) -> Shape:
         """The tensor's shape in layouts, which join all axes but the last."""
         return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
-
-    def in_words(self, itemsize: int) -> "GenericTensor":
-        """Return the tensor as it lies in a sync bucket; see `Architecture.in_words`."""
-        if self.kind not in _CONSTANT_BYTES:
-            return self
-        *rows, columns = self.matrix
-        return self._replace(shape=(*rows, columns * _CONSTANT_BYTES[self.kind] // itemsize))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +62,10 @@ class GenericModel(Architecture):
         return self.embedding_name, self.head_name
 
     def constants(self) -> set[str]:
-        return {tensor.name for tensor in self.parameters if tensor.kind == "buffer" or tensor.kind in _CONSTANT_BYTES}
+        return {tensor.name for tensor in self.parameters if tensor.kind == "buffer" or tensor.kind in _KEPT_TYPES}
 
     def constant_dtypes(self) -> dict[str, str]:
-        return {tensor.name: tensor.kind for tensor in self.parameters if tensor.kind in _CONSTANT_BYTES}
+        return {tensor.name: tensor.kind for tensor in self.parameters if tensor.kind in _KEPT_TYPES}
 
     def conversion_groups(self) -> list[list[str]]:
         """transformers may fuse or split the tensors of a layer when it stores them, so each layer is one group."""
@@ -101,9 +94,6 @@ class GenericModel(Architecture):
         parameters = (*body, GenericTensor(SCORE, (1, self.hidden), "linear"))
         native = self.native.with_scalar_head() if self.native else None
         return replace(self, scalar_head=True, tied=False, parameters=parameters, native=native)
-
-    def in_words(self, itemsize: int) -> Self:
-        return replace(self, parameters=tuple(tensor.in_words(itemsize) for tensor in self.parameters))
 
     def settings_to_digest(self) -> tuple[Any, ...]:
         return GENERIC_SETTINGS

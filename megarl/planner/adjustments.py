@@ -27,7 +27,7 @@ def adjustments(recipe: Recipe) -> Iterator[tuple[Changes, str]]:
         recipe = changed(recipe, sharded)
         models = recipe_models(recipe, offline=False)
     device = likely_device(recipe.cluster)
-    if recipe.rollout.engine_on(device.kind) == "transformers" and recipe.rollout.tp > 1:
+    if not recipe.rollout.capabilities_on(device.kind).tensor_parallel and recipe.rollout.tp > 1:
         single = differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})
         yield single, "this engine is not parallel"
         recipe = changed(recipe, single)

@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from megarl.config.engines import EngineCapabilities
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.schema import LearnerConfig, LoraConfig
 from megarl.data.packing import HEAD_CHUNK
 from megarl.models.architecture import Architecture
 from megarl.models.blocks.base import Layer, TrainingPass
 from megarl.models.blocks.experts import MEGATRON_EXPERT, MEGATRON_ROUTER_BIAS
-from megarl.models.blocks.latent_attention import SGLANG_COPIES
 from megarl.models.layout import Layout
 from megarl.planner.shortcuts import Savings
 from megarl.weights.adapters import adapter_of
@@ -216,15 +216,14 @@ def _layer_elements(model: Architecture, tp: int, ep: int, number: int, alignmen
 
 
 @functools.cache
-def engine_weights(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:
+def engine_weights(model: Architecture, engine: EngineCapabilities, parallel: EngineParallel, dtype: str) -> int:
     """Return the bytes of weights on one rank of an engine."""
-    shapes = ENGINE_LAYOUTS[engine](model.in_words(itemsize), parallel, 0).shapes
-    elements = sum(map(math.prod, shapes.values()))
-    if engine == "sglang":
-        elements += sum(math.prod(shape) for name, shape in shapes.items() if SGLANG_COPIES in name)
+    sizes = model.types(dtype).parameter_bytes(ENGINE_LAYOUTS[engine.name](model, parallel, 0))
+    copies = sum(size for name, size in sizes.items() if any(mark in name for mark in engine.copied_parameters))
+    total = sum(sizes.values()) + copies
     if model.engines.uses_engine_loader:  # the layout has whole tensors, which the loader then divides
-        return itemsize * elements // parallel.tp
-    return itemsize * elements
+        return total // parallel.tp
+    return total
 
 
 def decoding_bytes(model: Architecture, rows: int, prompt_tokens: int, itemsize: int) -> int:
@@ -234,8 +233,8 @@ def decoding_bytes(model: Architecture, rows: int, prompt_tokens: int, itemsize:
     return max(prefill, 12 * rows * model.vocab)  # logits, log-probs and noise, in fp32
 
 
-def cache_per_token(model: Architecture, engine: str, parallel: EngineParallel, itemsize: int) -> int:
+def cache_per_token(model: Architecture, engine: EngineCapabilities, parallel: EngineParallel, itemsize: int) -> int:
     """Return the bytes of KV cache for each token, on one rank of an engine."""
-    if engine == "transformers":  # it keeps latent keys and values expanded
+    if not engine.caches_latents:
         return itemsize * int(model.sum_over_layers(lambda layer: 2 * layer.attention.key_width()))
     return itemsize * model.cached_elements(parallel.tp // parallel.dp)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from megarl.config.loading import RECIPES
+from megarl.config.roles import ROLES
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
@@ -29,10 +30,10 @@ def recipe_models(recipe: Recipe, offline: bool = True, sft: bool = False) -> Mo
         if not critic.path and not models["actor"].layers_are_exact and critic.backend != backend:
             raise InputError(f"Megatron cannot train a critic from {key}={path}; set critic.backend=fsdp")
         models["critic"] = (sizes(path, key, critic.backend) if critic.path else models["actor"]).with_scalar_head()
-    if recipe.reward.model:
-        models["reward"] = sizes(recipe.reward.model, "reward.model", backend)
-    if (judge := recipe.reward.judge) and judge.url is None:
-        models["judge"] = sizes(judge.model, "reward.judge.model", backend)
+    for role in ROLES:
+        role_path = role.model_path(recipe)
+        if role_path is not None and role.name not in models:
+            models[role.name] = sizes(role_path, role.model_key, backend)
     return models
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import learner_config, place, place_actor
+from megarl.config.roles import ACTOR, role_named
 from megarl.config.schema import Recipe
+from megarl.models.dtypes import ITEMSIZES
 from megarl.planner import reserves
 from megarl.planner.hardware import GIB, Device
 from megarl.planner.memory import Rank, StateBytes, Work, cache_per_token, decoding_bytes, engine_weights, rank_of
@@ -17,7 +19,6 @@ from megarl.weights.layouts.cuts import round_up
 from megarl.weights.sync.spec import INBOXES
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "buckets")  # the run's own tensors
-_TRAINED = ("actor", "critic")
 _HOST_BYTES_PER_GPU = 6 * GIB  # for the libraries of its processes
 _RUNNING_REQUESTS = 64  # by default, in the transformers engine and on a CPU
 _CACHE_GROWTH_TOKENS = 64  # the transformers engine lengthens its cache by so many at a time
@@ -50,13 +51,13 @@ class Budget:
         self.recipe, self.device, self.sft = recipe, device, sft
         self.models = {"actor": models["actor"]} if sft else models
         self.placement = place_actor(recipe) if sft else place(recipe)
-        self.dtype, self.engine = recipe.model.dtype_on(device.kind), recipe.rollout.engine_on(device.kind)
-        self.itemsize = 4 if self.dtype == "float32" else 2
+        self.dtype, self.engine = recipe.model.dtype_on(device.kind), recipe.rollout.capabilities_on(device.kind)
+        self.itemsize = ITEMSIZES[self.dtype]
         self.samples = recipe.run.prompts_per_step * (1 if sft else recipe.rollout.samples_per_prompt)
         self.updates = 1 if sft else recipe.run.updates_per_step  # that divide the samples
         generated = recipe.data.max_prompt_tokens + recipe.rollout.max_response_tokens
         self.longest = min(recipe.actor.max_tokens_per_microbatch if sft else generated, models["actor"].context)
-        self._served_on_gpu = not sft and self.engine != "transformers" and device.kind == "cuda"
+        self._served_on_gpu = not sft and not self.engine.embedded and device.kind == "cuda"
 
     def copies(self, role: str) -> int:
         return len(self.placement.of(role)) // learner_config(self.recipe, role).parallel.copy_size
@@ -67,7 +68,7 @@ class Budget:
 
     def work(self, role: str) -> Work:
         """Return the role's micro-batches if every sample is as long as it may be."""
-        config, trained = learner_config(self.recipe, role), role in _TRAINED
+        config, trained = learner_config(self.recipe, role), role_named(role).trained
         savings = savings_of(self.recipe, role, self.models[role])
         rows = -(-self.samples // (self.updates if trained else 1) // self.copies(role)) * self.longest
         cap = config.max_tokens_per_microbatch if savings.packing else self.longest
@@ -83,18 +84,17 @@ class Budget:
         judge = self.recipe.reward.judge if role == "judge" else None
         fraction = (judge or self.recipe.rollout).memory_fraction
         model, parallel = self.models[role], self._engine_parallel(role)
-        weights = engine_weights(model, self.engine, parallel, self.itemsize)
+        weights = engine_weights(model, self.engine, parallel, self.dtype)
         if not self._served_on_gpu:
             rows = self._decoded_together()
             prompts = -(-rows // self.recipe.rollout.samples_per_prompt) * self.recipe.data.max_prompt_tokens
             busy = decoding_bytes(model, rows, prompts, self.itemsize)
             return Counter(weights=weights, kv_cache=rows * self._cached_sample(role), activations=busy)
         share = int(fraction * self.device.memory)
-        if self.engine == "vllm":
-            workspace = reserves.VLLM_WORKSPACE_BYTES
+        estimate_workspace = reserves.WORKSPACES[self.engine.name]
+        workspace = estimate_workspace(self.device.memory, model, parallel, self.recipe.rollout.engine_args)
+        if self.engine.workspace_in_fraction:
             share -= workspace
-        else:
-            workspace = reserves.sglang_workspace(self.device.memory, model, parallel, self.recipe.rollout.engine_args)
         return Counter(weights=weights, kv_cache=max(share - weights, 0), engine=workspace)
 
     def _decoded_together(self) -> int:
@@ -108,7 +108,7 @@ class Budget:
     def _cached_sample(self, role: str) -> int:
         """Return the KV cache's bytes for one of the longest samples."""
         tokens, response = self.longest, self.recipe.rollout.max_response_tokens
-        if self.engine == "transformers":
+        if self.engine.embedded:
             tokens += round_up(response, _CACHE_GROWTH_TOKENS) - response
         return tokens * cache_per_token(self.models[role], self.engine, self._engine_parallel(role), self.itemsize)
 
@@ -128,7 +128,7 @@ class Budget:
             beside = next(phase.total for phase in self.phases if phase.name == "generate") - engine.total()
         else:
             beside = self._fixed("rollout" if self.placement.split else "actor").total()
-        beside += engine["engine"] if self.engine == "sglang" else 0
+        beside += 0 if self.engine.workspace_in_fraction else engine["engine"]
         return max(100 * (self.device.memory - beside) // self.device.memory, 0) / 100
 
     def sequences_in_cache(self) -> int:
@@ -173,7 +173,7 @@ class Budget:
         return [role for role in self.models if self.placement.of(role) == self.placement.of(pool)]
 
     def _state(self, role: str, stage: int) -> StateBytes:
-        return self.rank(role, stage).state(role in _TRAINED)
+        return self.rank(role, stage).state(role_named(role).trained)
 
     def _offloaded(self, role: str) -> frozenset[str]:
         alone = role in self.placement.pools and (role != "actor" or self.placement.split or self.sft)
@@ -188,7 +188,7 @@ class Budget:
         """Return the bytes that a device of this pool holds in every phase."""
         generates, judges = self._generates(pool), "judge" in self._roles(pool)
         engines = int(generates) + int(judges)
-        processes = 1 if self.engine == "transformers" else 1 + engines
+        processes = 1 if self.engine.embedded else 1 + engines
         fixed = Counter(context=processes * reserves.CONTEXT_BYTES[self.device.kind])
         if self.device.kind == "cuda":
             fixed["communicators"] = self.communicators(pool) * reserves.COMMUNICATOR_BYTES
@@ -203,7 +203,7 @@ class Budget:
         devices, groups = len(self.placement.of(pool)), set[str]()
         for role in self._roles(pool):
             config = learner_config(self.recipe, role)
-            groups |= reserves.learner_groups(self.models[role], config, devices, role in _TRAINED)
+            groups |= reserves.learner_groups(self.models[role], config, devices, role_named(role).trained)
             groups |= reserves.neighbour_links(config)
         served = ["actor"] if self._generates(pool) else []
         if self._syncs(pool) and self.placement.split:
@@ -239,14 +239,15 @@ class Budget:
 
         if generates:
             yield "generate", holding() + engine
-        for role in sorted(roles, key=("reward", "judge", "reference", "critic", "actor").index):
-            if role == "judge":
+        for role in sorted(roles, key=_turn):
+            record = role_named(role)
+            if record.served:
                 yield role, holding(role) + asleep + self.engine_parts(role)
                 continue
             busy = Counter(activations=self.rank(role, stage).activations(self.work(role)))
             busy["fragmentation"] = reserves.FRAGMENTATION_BYTES if self.device.kind == "cuda" else 0
             # The actor has the devices throughout the reference's and the critic's turns.
-            yield role, (holding(role) + asleep if role == "reward" else holding(role, "actor")) + busy
+            yield role, (holding(role) + asleep if record.gives_rewards else holding(role, "actor")) + busy
         if generates and pool == "actor":
             yield "sync", holding() + asleep + Counter(weights=present["actor"]["weights"] - idle["actor"]["weights"])
 
@@ -276,6 +277,12 @@ class Budget:
         if host_memory and self.host_bytes() > host_memory:
             found.append(f"a node needs {gib(self.host_bytes())} of host memory, and has {gib(host_memory)}")
         return found
+
+
+def _turn(role: str) -> tuple[bool, ...]:
+    """Sort roles by their turn in a step: those that give rewards, other frozen ones, the critic, and the actor."""
+    record = role_named(role)
+    return not record.gives_rewards, record.trained, record is ACTOR
 
 
 def gib(size: float) -> str:

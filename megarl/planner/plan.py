@@ -5,6 +5,7 @@ from typing import Any
 
 from megarl.config.checks import check_layout
 from megarl.config.placement import parallel_of
+from megarl.config.roles import role_named
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.planner.changes import as_overrides, changed
@@ -45,7 +46,7 @@ def make_plan(
         advice = [
             candidate.changes for candidate in itertools.islice(search(recipe, models, device, host_memory, sft), 1)
         ]
-    sizes = recipe.actor, recipe.rollout.parallel, budget.engine
+    sizes = recipe.actor, recipe.rollout.parallel, budget.engine.name
     plan = {
         "model": recipe.model.path,
         "family": models["actor"].family,
@@ -63,9 +64,7 @@ def make_plan(
         "phases": [_phase(phase) for phase in budget.phases],
         "sequences_in_cache": budget.sequences_in_cache(),
         "host_bytes": budget.host_bytes(),
-        "sync_bytes": 0
-        if sft
-        else SyncSpec(models["actor"], budget.itemsize, budget.placement, *sizes).minimum_bytes(),
+        "sync_bytes": 0 if sft else SyncSpec(models["actor"], budget.dtype, budget.placement, *sizes).minimum_bytes(),
     }
     layouts = [
         {
@@ -118,12 +117,12 @@ def _batch(budget: Budget) -> dict[str, int]:
 
 def _placement(budget: Budget) -> dict[str, dict[str, Any]]:
     recipe, found = budget.recipe, {}
-    roles = [role for role in budget.models if role != "judge"]
+    roles = [role for role in budget.models if not role_named(role).served]
     for role in roles if budget.sft else [*roles, "rollout"]:
         pool = budget.placement.of(role)
         if role == "rollout":
             sizes = {
-                "engine": budget.engine,
+                "engine": budget.engine.name,
                 **recipe.rollout.parallel._asdict(),
                 "replicas": len(pool) // recipe.rollout.tp,
             }

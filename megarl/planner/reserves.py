@@ -18,7 +18,6 @@ CONTEXT_BYTES = {"cuda": GIB, "cpu": GIB // 2}  # for each process: on a GPU, it
 COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group, which stay until the process ends
 FRAGMENTATION_BYTES = GIB  # that torch's allocator holds and cannot hand out, during a pass
 ENGINE_COMMUNICATORS = 2  # of a tensor-parallel engine rank: torch's, and the library's own for its CUDA graphs
-VLLM_WORKSPACE_BYTES = 3 * GIB  # its activations and CUDA graphs, which it takes out of its share of the device
 
 
 def learner_groups(model: Architecture, config: LearnerConfig, devices: int, trained: bool) -> set[str]:
@@ -59,6 +58,11 @@ def neighbour_links(config: LearnerConfig) -> set[str]:
     return {"earlier stage", "later stage"} if config.parallel.vpp > 1 else set()
 
 
+def vllm_workspace(memory: int, model: Architecture, parallel: EngineParallel, args: Mapping[str, Any]) -> int:
+    """Return a rough allowance for vLLM's activations and CUDA graphs. vLLM measures them itself when it starts."""
+    return 3 * GIB
+
+
 def sglang_workspace(memory: int, model: Architecture, parallel: EngineParallel, args: Mapping[str, Any]) -> int:
     """The bytes that SGLang 1.0.1 leaves outside its weights and cache when it chooses its own share of a GPU.
 
@@ -80,6 +84,9 @@ def sglang_workspace(memory: int, model: Architecture, parallel: EngineParallel,
         graphs += max(layer.attention.sglang_prefill_graph_mib(captured) for layer in model.layer_counts)
     mib = 512 + 128 * parallel.tp + activations + graphs
     return int(max(mib, 10 * 1024 if memory > 60 * GIB else 0) * MIB)
+
+
+WORKSPACES = {"sglang": sglang_workspace, "vllm": vllm_workspace}  # for each engine that is not embedded
 
 
 def _sglang_batch_sizes(memory: int, tp: int) -> tuple[int, int]:

@@ -168,7 +168,7 @@ def _engine_changes(recipe: Recipe, models: Models, device: Device, most: float)
     Each gets the share of a device that its workspace leaves, up to `most`.
     """
     sizes, found = pool_sizes(recipe), []
-    parallel_engine = recipe.rollout.engine_on(device.kind) != "transformers"
+    parallel_engine = recipe.rollout.capabilities_on(device.kind).tensor_parallel
     options = engine_layouts(sizes.get("rollout", sizes["actor"]) if parallel_engine else 1)
     valid = [layout for layout in options if not engine_layout_error("", layout, models["actor"])]
     for tp, same_size in itertools.groupby(valid, lambda layout: layout.tp):

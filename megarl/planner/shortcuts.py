@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from megarl.config.roles import role_named
 from megarl.config.schema import Recipe
 from megarl.models.architecture import Architecture
 from megarl.weights.files.folder import fetch_config
@@ -38,20 +39,15 @@ def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
 
 def packing_notices(recipe: Recipe, models: Mapping[str, Architecture]) -> Iterator[str]:
     """Yield a notice, with the reason, for each trained or scoring model whose sequences cannot be packed."""
-    generic = {role: model for role, model in models.items() if not model.layers_are_exact and role != "judge"}
-    paths = {_path_of(recipe, role): model for role, model in generic.items()}
+    run_by_learners = {role: model for role, model in models.items() if not role_named(role).served}
+    paths = {_path_of(recipe, role): model for role, model in run_by_learners.items() if not model.layers_are_exact}
     for path, model in paths.items():
         if reason := _tried(path, model)[1]:
             yield f"Sequence packing is off for {path}, so each micro-batch is one sequence, which is slower: {reason}"
 
 
 def _path_of(recipe: Recipe, role: str) -> str:
-    paths = {
-        "critic": recipe.critic and recipe.critic.path,
-        "reward": recipe.reward.model,
-        "judge": recipe.reward.judge and recipe.reward.judge.model,
-    }
-    return paths.get(role) or recipe.model.path
+    return role_named(role).model_path(recipe) or recipe.model.path
 
 
 @functools.lru_cache(16)

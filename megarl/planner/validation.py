@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import NoReturn
 
+from megarl.config.engines import CAPABILITIES, EngineCapabilities
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import LayoutError, learner_config, parallel_of
+from megarl.config.roles import role_named
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
@@ -23,20 +26,21 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
         raise InputError("algorithm.routing_replay has no effect on a model without experts")
     _check_bucket(recipe.cluster.bucket_mib, models["actor"])
     for role, model in models.items():
-        if role in ("actor", "critic") and getattr(recipe, role).aux_loss_coef and not model.expert_layers:
+        config = learner_config(recipe, role)
+        if config.aux_loss_coef and not model.expert_layers:
             raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
-        if lora := getattr(recipe, role).lora if role in ("actor", "critic") else None:
-            adapted_tensors(model, lora, f"{role}.lora")
-        if learner_config(recipe, role).backend == "fsdp":
+        if config.lora:
+            adapted_tensors(model, config.lora, f"{role}.lora")
+        if config.backend == "fsdp":
             continue
-        owner = role if role != "judge" and getattr(getattr(recipe, role), "devices", None) else "actor"
+        owner = role if role_named(role).may_have_devices and getattr(recipe, role).devices else "actor"
         parallel = parallel_of(recipe, owner)
         if problem := learner_layout_error(f"{owner}.parallel", parallel, model, guest=role != "actor"):
             raise LayoutError(problem if role == owner else f"for the {role} model, {problem}", recipe, owner)
     if with_engines and (problem := engine_layout_error("rollout", recipe.rollout.parallel, models["actor"])):
         raise LayoutError(problem, recipe, "rollout")
     if with_engines and recipe.rollout.engine != "auto":
-        check_engine(recipe, recipe.rollout.engine)
+        check_engine(recipe, CAPABILITIES[recipe.rollout.engine])
 
 
 def _check_bucket(mib: float, model: Architecture) -> None:
@@ -49,24 +53,29 @@ def _check_bucket(mib: float, model: Architecture) -> None:
         )
 
 
-def check_engine(recipe: Recipe, engine: str) -> None:
-    """Raise InputError if the recipe asks for something that SGLang offers and this engine does not."""
-    (tp, ep, dp), temperatures = recipe.rollout.parallel, (recipe.rollout.temperature, recipe.rollout.val.temperature)
-    if engine == "transformers" and tp > 1:
+def check_engine(recipe: Recipe, engine: EngineCapabilities) -> None:
+    """Raise InputError if the recipe asks for something that this engine does not offer."""
+    (tp, ep, dp), cluster = recipe.rollout.parallel, recipe.cluster
+    if tp > 1 and not engine.tensor_parallel:
         raise InputError(
-            f"rollout.tp={tp} needs rollout.engine=sglang or vllm; the transformers engine is not parallel"
+            f"rollout.tp={tp} needs rollout.engine=sglang or vllm; the {engine.name} engine is not parallel"
         )
-    lacking = {
-        f"rollout.dp={dp}": dp > 1,
-        f"rollout.ep={ep}, which is neither 1 nor rollout.tp,": ep not in (1, tp),
-        f"rollout.tp={tp}, which is more than a node has,": tp > recipe.cluster.devices_per_node
-        and recipe.cluster.nodes > 1,
-        "a temperature below 0.01 or above 2": any(value and not 0.01 <= value <= 2 for value in temperatures),
-        "algorithm.routing_replay": recipe.algorithm.routing_replay,
-    }
-    refused = [what for what, asked in lacking.items() if asked]
-    if engine == "vllm" and refused:
-        raise InputError(f"{refused[0]} is not offered with rollout.engine=vllm; use sglang")
+
+    def refuse(feature: str) -> NoReturn:
+        raise InputError(f"{feature} is not offered with rollout.engine={engine.name}; use sglang")
+
+    if dp > 1 and not engine.dp_attention:
+        refuse(f"rollout.dp={dp}")
+    if ep not in (1, tp) and not engine.mixes_ep_with_tp:
+        refuse(f"rollout.ep={ep}, which is neither 1 nor rollout.tp,")
+    if cluster.nodes > 1 and tp > cluster.devices_per_node and not engine.spans_nodes:
+        refuse(f"rollout.tp={tp}, which is more than a node has,")
+    lowest, highest = engine.temperatures
+    for temperature in (recipe.rollout.temperature, recipe.rollout.val.temperature):
+        if temperature and not lowest <= temperature <= highest:
+            refuse(f"a temperature below {lowest:g} or above {highest:g}")
+    if recipe.algorithm.routing_replay and not engine.returns_routes:
+        refuse("algorithm.routing_replay")
 
 
 def learner_layout_error(key: str, parallel: ParallelConfig, model: Architecture, guest: bool = False) -> str | None:

@@ -1,4 +1,4 @@
-"""The engines by name: all that the driver needs to know of each."""
+"""The engines by name: how to check and start each. `config/engines.py` says what each can do."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +15,11 @@ from megarl.rollout.vllm.engine import VLLMEngine
 class EngineBackend:
     check: Callable[[EngineSpec], None]  # raises InputError, and starts nothing
     build: Callable[[EngineSpec, Site], Engine]
-    embedded: bool  # it lives in its device's trainer process, and batches what one call gives it
     follow: Callable[[EngineSpec, Site], object] | None = None  # runs a replica's ranks on a further node
 
 
 ENGINES = {
-    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, embedded=False, follow=start_server),
-    "vllm": EngineBackend(vllm_settings.check, VLLMEngine, embedded=False),
-    "transformers": EngineBackend(transformers_engine.check, transformers_engine.TransformersEngine, embedded=True),
+    "sglang": EngineBackend(sglang_settings.check, SGLangEngine, follow=start_server),
+    "vllm": EngineBackend(vllm_settings.check, VLLMEngine),
+    "transformers": EngineBackend(transformers_engine.check, transformers_engine.TransformersEngine),
 }

@@ -1,6 +1,5 @@
 """Exporting the actor as a Hugging Face folder. It uses the weight sync's planner, with files as the targets."""
 
-import math
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from megarl.learners.group import LearnerGroup
 from megarl.learners.learner import Learner, LearnerSpec
 from megarl.learners.world import World
 from megarl.models.architecture import TensorSet
+from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, Shape
 from megarl.weights.adapters import adapter_layout, peft_settings
 from megarl.weights.files.companions import copy_companions
@@ -37,15 +37,14 @@ class FileWriter:
         self._learner, self._group = learner, world.exchange_group
 
     def write(
-        self, rounds: Sequence[Round], shapes: Mapping[str, Shape], path: Path | None, adapter: bool
+        self, rounds: Sequence[Round], shapes: Mapping[str, Shape], types: TensorTypes, path: Path | None, adapter: bool
     ) -> list[str]:
         """Run an export's rounds and, if this rank has a `path`, save its tensors there. Return the saved names."""
         learner, spec = self._learner, self._learner.spec
         learner.require("weights")
         read = reader(learner.optimizer.parameter_shards.parameters) if adapter else learner.reader()
-        like = torch.empty(0, dtype=torch.float32 if adapter else getattr(torch, spec.dtype), device=learner.device)
-        exchange = Exchange(read, rounds, self._group, like)
-        tensors = {name: torch.empty(shape, dtype=like.dtype) for name, shape in shapes.items()}
+        exchange = Exchange(read, rounds, self._group, learner.device)
+        tensors = {name: torch.empty(shape, dtype=getattr(torch, types.of(name))) for name, shape in shapes.items()}
         for index, step in enumerate(rounds):
             exchange.run(index)
             unpack(exchange.inbox(index).data, step.unpack, tensors)
@@ -74,14 +73,14 @@ async def export_actor(actor: LearnerGroup, cluster: ClusterConfig, folder: Path
 
 async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path, file_bytes: int = FILE_BYTES) -> None:
     """Fill the existing folder `partial` with the actor's weights or LoRA adapter, its settings and its tokenizer."""
-    spec, lora, itemsize = actor.spec, actor.spec.config.lora, getattr(torch, actor.spec.dtype).itemsize
-    model = spec.architecture.in_words(itemsize)
+    spec, lora, model = actor.spec, actor.spec.config.lora, actor.spec.architecture
     writers = await WorkerGroup.create("actor rank", actor.ranks.processes, FileWriter, actor.residents())
     sources = trainer_layouts(model, len(writers.workers), spec.config)
-    bucket = int(cluster.bucket_mib * 2**20) // itemsize
+    bucket = int(cluster.bucket_mib * 2**20)
     if lora is None or lora.export == "merged":
-        sizes = {name: math.prod(shape) * itemsize for name, shape in model.tensors().items()}
-        files = await _write(writers, model, sources, plan_files(model, sizes, file_bytes), partial, bucket)
+        types = model.types(spec.dtype)
+        sizes = types.parameter_bytes(whole_layout(model))
+        files = await _write(writers, model, types, sources, plan_files(model, sizes, file_bytes), partial, bucket)
         write_file_index(partial, files, sum(sizes.values()))
         copy_settings(spec.model, partial, spec.dtype)
     if lora is not None and spec.model.adapter is None:  # no stored model has the first adapter, to be its base
@@ -89,7 +88,9 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
         place.mkdir(exist_ok=True)
         held = {base: adapter_layout(spec.saved, base) for base in dict.fromkeys(sources)}
         files = {ADAPTER_FILE: list(spec.saved.tensors())}
-        await _write(writers, spec.saved, [held[base] for base in sources], files, place, bucket)
+        await _write(
+            writers, spec.saved, TensorTypes("float32"), [held[base] for base in sources], files, place, bucket
+        )
         write_adapter_settings(spec, place)
         copy_companions(spec.model, place)
 
@@ -103,19 +104,20 @@ def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
 async def _write(
     writers: WorkerGroup[FileWriter],
     model: TensorSet,
+    types: TensorTypes,
     sources: list[Layout],
     files: dict[str, list[str]],
     folder: Path,
-    bucket_elements: int,
+    bucket_bytes: int,
 ) -> dict[str, list[str]]:
     """Write the files in waves, one for each rank at a time. Return the names of the tensors in each file."""
     nodes, names, written = [process.node.number for process in writers.processes], list(files), dict[str, list[str]]()
     for first in range(0, len(names), len(nodes)):
         wave = [*names[first : first + len(nodes)], *[""] * len(nodes)][: len(nodes)]
         targets = [whole_layout(model, files.get(name, [])) for name in wave]
-        plan = plan_transfer(sources, targets, nodes, bucket_elements)
+        plan = plan_transfer(sources, targets, types, nodes, bucket_bytes)
         arguments = [
-            (rounds, target.shapes, folder / name if name else None, ADAPTER_FILE in files)
+            (rounds, target.shapes, types, folder / name if name else None, ADAPTER_FILE in files)
             for rounds, target, name in zip(plan, targets, wave, strict=True)
         ]
         written |= dict(zip(wave, await writers.scatter(FileWriter.write, arguments), strict=True))

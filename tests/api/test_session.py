@@ -15,6 +15,7 @@ import megarl
 from megarl import InputError, Sample, Session
 
 import reference
+import tiny
 from commands import assert_nothing_is_left
 from rigs import Notices, write_jsonl
 

@@ -103,7 +103,7 @@ def test_the_token_that_ends_a_turn_is_trained_stopped_at_and_exported(recipe, t
     rows = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "4 + 9?", "response": "It is 13."}])
     keys = f"model.path={tmp_path}/model", f"data.train={rows}", "data.max_prompt_tokens=100"
     job = prepare_sft(recipe(*keys, command="sft"), print)
-    assert job.train[0][0].response[-1] == token and job.train[0][0].sampled[-1]
+    assert job.train[0][0].response[-1] == token and job.train[0][0].mask[-1]
     assert token in prepare(recipe(*keys), print).actor.sampling.stop_tokens
     listed = exported(job, tmp_path / "hf")[1].eos_token_id
     assert {token, 257} <= set(listed if isinstance(listed, list) else [listed])

@@ -56,7 +56,7 @@ async def test_two_passes_through_experts_give_the_same_bits(model_folder):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_another_process_maps_the_same_bucket(device):
-    bucket = Bucket.allocate(1000, torch.bfloat16, torch.device(device), shared=True)
+    bucket = Bucket.allocate(1000, torch.device(device), shared=True)
     bucket.data.fill_(3)
     bucket.seal(7, 2)
     script = """

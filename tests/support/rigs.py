@@ -67,9 +67,9 @@ def engine_spec(learner, tp=1, engine="transformers", **args):
 
 
 def sync_spec(learner, engine):
-    """Of a sync on one device."""
-    itemsize, placement = getattr(torch, learner.dtype).itemsize, Placement(1, {"actor": range(1)})
-    return SyncSpec(learner.architecture, itemsize, placement, learner.config, EngineParallel(1), engine)
+    """The spec of a sync on one device."""
+    placement = Placement(1, {"actor": range(1)})
+    return SyncSpec(learner.architecture, learner.dtype, placement, learner.config, EngineParallel(1), engine)
 
 
 @contextlib.asynccontextmanager

@@ -9,16 +9,19 @@ from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
 @pytest.fixture
 def inbox():
-    return Bucket.allocate(6, torch.float32, torch.device("cpu"), shared=False)
+    return Bucket.allocate(24, torch.device("cpu"), shared=False)
 
 
 def receive(model, inbox, shapes=None):
     """Three rows of two arrive; the fourth is padding."""
     link = ReceiverSpec(
-        [inbox.handle(False)], shapes or {"weight": (4, 2)}, {"weight": 6}, [[Slot("weight", ((0, 3), (0, 2)), 0)]]
+        [inbox.handle(False)],
+        shapes or {"weight": (4, 2)},
+        {"weight": 6},
+        [[Slot("weight", ((0, 3), (0, 2)), 0, "float32")]],
     )
     receiver = Receiver(model, link)
-    inbox.data.copy_(torch.arange(1, 7))
+    inbox.data.view(torch.float32).copy_(torch.arange(1, 7))
     inbox.seal(5, 0)
     receiver.begin(5)
     receiver.load(0)
@@ -39,6 +42,11 @@ def test_a_parameter_that_moved_fails_the_update(inbox):
     model.weight = torch.nn.Parameter(model.weight.detach().clone())
     with pytest.raises(RunError, match="the engine moved weight"):
         receiver.finish()
+
+
+def test_a_parameter_of_another_type_than_is_sent_is_refused(inbox):
+    with pytest.raises(RunError, match=r"has weight as torch\.bfloat16, and it is sent as float32"):
+        receive(torch.nn.Linear(2, 4, bias=False, dtype=torch.bfloat16), inbox)
 
 
 def test_a_round_loaded_twice_fails_the_update(inbox):

@@ -7,7 +7,7 @@ after `model.layers.N.` in a Hugging Face folder.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from megarl.config.parallel import EngineParallel
 from megarl.models.blocks.pieces import EngineRank, LayerPieces, MegatronRank
@@ -54,10 +54,6 @@ class Block(ABC):
     def linear_layers(self) -> set[str]:
         """Return the matrices that can have a LoRA adapter."""
         return {name for name, shape in self.tensors().items() if len(shape) == 2}
-
-    def in_words(self, itemsize: int) -> Self:
-        """Return the block as it lies in a sync bucket; see `Architecture.in_words`."""
-        return self
 
     @abstractmethod
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:

@@ -1,7 +1,7 @@
 """The mixture of experts (MoE): a router, routed experts, and perhaps a shared expert."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from megarl.config.parallel import EngineParallel
 from megarl.models.blocks.base import MLP_NORM, Activations, FeedForwardBlock, TrainingPass
@@ -34,7 +34,6 @@ class Experts(FeedForwardBlock):
     # What the family's files call the block, and each expert's matrices.
     module: str = "mlp"
     matrices: MlpTensors = USUAL_MATRICES
-    bias_words: int = 1  # see `Architecture.in_words`
 
     @property
     def expert_count(self) -> int:
@@ -47,7 +46,7 @@ class Experts(FeedForwardBlock):
     def tensors(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {MLP_NORM: (self.hidden,), self._router: (self.count, self.hidden)}
         if self.sigmoid:
-            shapes[_ROUTER_BIAS] = (self.count * self.bias_words,)
+            shapes[_ROUTER_BIAS] = (self.count,)
         if self.shared_width:
             shapes |= _SHARED.shapes(self.hidden, self.shared_width)
         for expert in self._experts(Share()):
@@ -60,9 +59,6 @@ class Experts(FeedForwardBlock):
     def linear_layers(self) -> set[str]:
         """The router and the routed experts get no adapter."""
         return set(_SHARED) if self.shared_width else set()
-
-    def in_words(self, itemsize: int) -> Self:
-        return replace(self, bias_words=4 // itemsize)
 
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:
         """Each routed expert is whole on its rank. Tensor parallelism divides only the shared one."""

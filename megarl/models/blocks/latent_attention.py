@@ -9,7 +9,6 @@ from megarl.models.blocks.pieces import EngineRank, LayerPieces, MegatronRank, S
 from megarl.models.layout import Shape
 from megarl.models.miniature import ALIGNMENT, Cuts, narrowed
 
-SGLANG_COPIES = "kv_b_proj"  # SGLang keeps a second, transposed copy of each matrix with this in its name
 VLLM_REFUSAL = "latent attention is not offered with rollout.engine=vllm; use sglang or transformers"
 _KV_UP = "self_attn.kv_b_proj.weight"
 _KV_DOWN, _KV_NORM = "self_attn.kv_a_proj_with_mqa.weight", "self_attn.kv_a_layernorm.weight"

@@ -35,7 +35,7 @@ def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device 
         build_sft_job(recipe, files, _open_without_download(recipe.model.path, architecture), device, notice)
         return
     train_files, val_files, models = check_inputs(recipe)
-    check_engine(recipe, recipe.rollout.engine_on(device))
+    check_engine(recipe, recipe.rollout.capabilities_on(device))
     _check_memory(recipe, models, command, device, gpu, notice)
     job = build_job(recipe, train_files, val_files, models, device, _open_without_download, notice)
     asyncio.run(_try_scorers(job, notice))
@@ -80,9 +80,9 @@ def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, d
         check_models(recipe, models, with_engines=command != "sft")
     if command == "sft":
         return True
-    engine = recipe.rollout.engine_on(device)
+    engine = recipe.rollout.capabilities_on(device)
     check_engine(recipe, engine)
-    installed = find_spec(engine) is not None
+    installed = find_spec(engine.name) is not None
     if installed:
         _check_engine_arguments(recipe, models["actor"], device)
     return installed

@@ -61,7 +61,7 @@ def prepare(recipe: Recipe, notice: Callable[[str], None]) -> Job:
                 "The trainer still uses it"
             )
     device = find_devices(recipe.cluster)
-    check_engine(recipe, recipe.rollout.engine_on(device))
+    check_engine(recipe, recipe.rollout.capabilities_on(device))
     warn_of_memory(recipe, models, device, notice)
     job = build_job(recipe, train_files, val_files, models, device, open_folder, notice)
     _check_sandbox(recipe, job.probe_prompts, notice)
@@ -115,7 +115,7 @@ def build_job(
     stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
     sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
     job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
-    takes_a_share = job.engine.name != "transformers" and device == "cuda"
+    takes_a_share = not rollout.capabilities_on(device).embedded and device == "cuda"
     if not takes_a_share and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU")
     _check_own_functions(recipe)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from megarl.config.engines import CAPABILITIES
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import learner_config
 from megarl.config.plugins import load_function
@@ -71,7 +72,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
         raise InputError(f"{key}={config.model} is a sequence classifier; give it as reward.model")
     if problem := engine_layout_error("reward.judge", EngineParallel(config.tp), model):
         raise InputError(problem)
-    if config.tp > 1 and ENGINES[job.engine.name].embedded:
+    if config.tp > 1 and not CAPABILITIES[job.engine.name].tensor_parallel:
         raise InputError(f"reward.judge.tp={config.tp} needs rollout.engine=sglang or vllm")
     room = min(config.max_prompt_tokens, model.context - config.max_tokens)
     if room < 1:

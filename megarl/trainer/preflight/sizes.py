@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from megarl.config.roles import role_named
 from megarl.config.schema import Recipe
 from megarl.data.prompt_table import PromptTable
 from megarl.data.tokenizer import Tokenizer
@@ -13,7 +14,7 @@ from megarl.trajectory import Ints
 
 def harmless_tokens(recipe: Recipe, models: Models, tokenizer: Tokenizer) -> int:
     """Return a length up to which any prompt is kept and passes `check_tokens`, and so need not be tokenised early."""
-    readers = [model for role, model in models.items() if role in ("actor", "critic")]
+    readers = [model for role, model in models.items() if role_named(role).trained]
     if tokenizer.size > min(model.vocab for model in readers):
         return 0
     return min(

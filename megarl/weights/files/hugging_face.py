@@ -67,18 +67,14 @@ class SafetensorsFiles:
 
 
 def storing(folder: Path, model: Architecture) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-    """Return a function that turns canonical tensors, as they leave a sync bucket, into those of the model's files.
+    """Return a function that turns canonical tensors, shaped as in layouts, into those of the model's files.
 
     It must be given whole conversion groups. `folder` has the model's `config.json`.
     """
-    shapes, constant_dtypes = model.full_shapes(), model.constant_dtypes()
+    shapes = model.full_shapes()
 
     def restored(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        found = {}
-        for name, words in tensors.items():
-            dtype = getattr(torch, constant_dtypes[name]) if name in constant_dtypes else words.dtype
-            found[name] = words.view(dtype).view(shapes[name])
-        return found
+        return {name: matrix.view(shapes[name]) for name, matrix in tensors.items()}
 
     if not model.converted_by_transformers:
         return restored

@@ -1,6 +1,5 @@
 """Helpers that the layouts of all holders share."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 from megarl.models.architecture import TensorSet
@@ -15,16 +14,16 @@ def whole_layout(model: TensorSet, names: Iterable[str] | None = None) -> Layout
     return layout
 
 
-def in_batches(model: TensorSet, most: int, sizes: Mapping[str, int] | None = None) -> list[list[str]]:
-    """Divide the tensors' names into batches of at most `most` elements or, if `sizes` is given, of those units.
+def in_batches(model: TensorSet, most_bytes: int, sizes: Mapping[str, int]) -> list[list[str]]:
+    """Divide the tensors' names into batches of at most `most_bytes`, given the size of each in bytes.
 
-    A conversion group is never split, so one that is larger than `most` is a batch of its own.
+    A conversion group is never split, so one that is larger than that is a batch of its own.
     """
     batches: list[list[str]] = []
     used = 0
     for names in model.conversion_groups():
-        size = sum(sizes[name] if sizes else math.prod(model.tensors()[name]) for name in names)
-        if not batches or used + size > most:
+        size = sum(sizes[name] for name in names)
+        if not batches or used + size > most_bytes:
             batches.append([])
             used = 0
         batches[-1] += names

@@ -1,4 +1,4 @@
-"""Buckets: flat buffers that carry pieces of parameters, also between two processes on one device."""
+"""Buckets: flat buffers of bytes that carry pieces of parameters, also between two processes on one device."""
 
 import os
 import secrets
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from megarl.errors import RunError
-from megarl.models.layout import Box, slices
+from megarl.models.layout import Box, extent, slices, volume
 from megarl.weights.sync.plan import Slot
 
-Read = Callable[[str, Box], Tensor]  # a box of a parameter, which is cast to the type of the bucket
+Read = Callable[[str, Box], Tensor]  # returns a box of a parameter, by its name
 
 _HEADER_BYTES = 256  # holds the stamp, and keeps the data aligned
 _made_here: weakref.WeakValueDictionary[str, "Bucket"] = weakref.WeakValueDictionary()
@@ -25,25 +25,26 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten(0, -2) if tensor.ndim > 2 else torch.atleast_1d(tensor.detach())
 
 
-def in_words(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a parameter as a matrix, with its bits reinterpreted as elements of the bucket's `dtype`."""
-    return as_matrix(tensor).view(dtype)
-
-
 def reader(tensors: Mapping[str, Tensor]) -> Read:
     return lambda name, box: tensors[name][slices(box)]
 
 
 def pack(read: Read, slots: Iterable[Slot], bucket: Tensor) -> None:
-    for parameter, box, offset in slots:
-        piece = read(parameter, box)
-        bucket[offset : offset + piece.numel()].view(piece.shape).copy_(piece)
+    """Copy each slot's box of a parameter into the bucket's bytes, cast to the slot's type."""
+    for slot in slots:
+        _contents(bucket, slot).copy_(read(slot.parameter, slot.box))
 
 
 def unpack(bucket: Tensor, slots: Iterable[Slot], parameters: Mapping[str, Tensor]) -> None:
-    for parameter, box, offset in slots:
-        piece = in_words(parameters[parameter], bucket.dtype)[slices(box)]
-        piece.copy_(bucket[offset : offset + piece.numel()].view(piece.shape))
+    """Copy each slot out of the bucket's bytes, into its box of a parameter."""
+    for slot in slots:
+        as_matrix(parameters[slot.parameter])[slices(slot.box)].copy_(_contents(bucket, slot))
+
+
+def _contents(bucket: Tensor, slot: Slot) -> Tensor:
+    """Return a view of a slot's bytes, with its type and the shape of its box."""
+    dtype = getattr(torch, slot.dtype)
+    return bucket[slot.offset : slot.offset + volume(slot.box) * dtype.itemsize].view(dtype).view(extent(slot.box))
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,6 @@ class BucketHandle:
     """What a receiver on the same device needs to map a bucket. Plain values only, so it travels as JSON."""
 
     key: str
-    dtype: str
     size_bytes: int
     path: str | None = None  # shared memory on a CPU
     cuda: dict[str, Any] | None = None  # CUDA IPC
@@ -60,25 +60,25 @@ class BucketHandle:
 class Bucket:
     """A flat buffer for one round of a sync.
 
-    `data` is the payload, and a stamp before it names its version and round.
+    `data` is the payload, as bytes, and a stamp before it names its version and round.
     """
 
-    def __init__(self, memory: Tensor, dtype: torch.dtype, path: str | None = None) -> None:
+    def __init__(self, memory: Tensor, path: str | None = None) -> None:
         self._memory, self._path = memory, path
         self._stamp = memory[:16].view(torch.int64)
-        self.data = memory[_HEADER_BYTES:].view(dtype)
+        self.data = memory[_HEADER_BYTES:]
 
     @classmethod
-    def allocate(cls, elements: int, dtype: torch.dtype, device: torch.device, shared: bool) -> Self:
-        size = _HEADER_BYTES + elements * dtype.itemsize
+    def allocate(cls, payload_bytes: int, device: torch.device, shared: bool) -> Self:
+        size = _HEADER_BYTES + payload_bytes
         if device.type == "cpu" and shared:
             # An anonymous file is not limited by the size of /dev/shm, and leaves nothing behind after a kill.
             descriptor = os.memfd_create("megarl-bucket")
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            bucket = cls(torch.from_file(path, shared=True, size=size, dtype=torch.uint8), dtype, path)
+            bucket = cls(torch.from_file(path, shared=True, size=size, dtype=torch.uint8), path)
             weakref.finalize(bucket, os.close, descriptor)
         else:
-            bucket = cls(torch.empty(size, dtype=torch.uint8, device=device), dtype)
+            bucket = cls(torch.empty(size, dtype=torch.uint8, device=device))
         bucket.seal(-1, -1)
         return bucket
 
@@ -86,7 +86,7 @@ class Bucket:
         key = secrets.token_hex(8)
         _made_here[key] = self
         cuda = _export_cuda(self._memory) if shared and self._memory.is_cuda else None
-        return BucketHandle(key, str(self.data.dtype).removeprefix("torch."), len(self._memory), self._path, cuda)
+        return BucketHandle(key, len(self._memory), self._path, cuda)
 
     @staticmethod
     def open(handle: BucketHandle) -> "Bucket":
@@ -98,7 +98,7 @@ class Bucket:
             memory = torch.from_file(handle.path, shared=True, size=handle.size_bytes, dtype=torch.uint8)
         else:
             raise RunError("the bucket belongs to another process, and was not allocated as shared")
-        return Bucket(memory, getattr(torch, handle.dtype))
+        return Bucket(memory)
 
     def seal(self, version: int, index: int) -> None:
         """Mark the contents as complete. On return another process may read them."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from megarl.weights.sync.buckets import Bucket, Read, pack
 from megarl.weights.sync.plan import Round
@@ -17,14 +17,15 @@ class Exchange:
         read: Read,
         rounds: Sequence[Round],
         group: dist.ProcessGroup | None,
-        like: Tensor,
+        device: torch.device,
         inboxes: int = 1,
         shared: bool = False,
     ) -> None:
-        """Allocate the buckets, with the type and device of `like`. Successive rounds take the inboxes in turn."""
+        """Allocate the buckets, just large enough for these rounds. Successive rounds take the inboxes in turn."""
         self._read, self._rounds, self._group = read, rounds, group
-        self._outbox, size = like.new_empty(max(s.outbox_used for s in rounds)), max(s.inbox_used for s in rounds)
-        self.inboxes = [Bucket.allocate(size, like.dtype, like.device, shared) for _ in range(inboxes)]
+        self._outbox = torch.empty(max(step.outbox_bytes for step in rounds), dtype=torch.uint8, device=device)
+        inbox_bytes = max(step.inbox_bytes for step in rounds)
+        self.inboxes = [Bucket.allocate(inbox_bytes, device, shared) for _ in range(inboxes)]
 
     def inbox(self, index: int) -> Bucket:
         return self.inboxes[index % len(self.inboxes)]

@@ -8,23 +8,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megarl.errors import RunError
+from megarl.models.dtypes import ITEMSIZES, TensorTypes
 from megarl.models.layout import Box, Layout, Piece, extent, flat_boxes, intersect, shifted, volume
+from megarl.weights.layouts.cuts import round_up
 
 MAX_PEERS = 8  # that a device sends to, or receives from, in one round
 _LOOKAHEAD = 64  # senders that a device tries in one round
 _LOTS_PER_BUCKET = 2
+_ALIGNMENT = max(ITEMSIZES.values())  # of each span in a bucket, so that any type can start there
 
 
 class Slot(NamedTuple):
-    """A box of a parameter, flattened into a bucket from element `offset` on."""
+    """A box of a parameter, flattened into a bucket from byte `offset` on, as elements of `dtype`."""
 
     parameter: str
     box: Box
     offset: int
+    dtype: str
 
 
 class PeerSpan(NamedTuple):
-    """A span of a bucket that goes to, or comes from, one peer."""
+    """The bytes of a bucket that go to, or come from, one peer."""
 
     peer: int
     start: int
@@ -40,14 +44,20 @@ class Round:
     receives: list[PeerSpan] = field(default_factory=list)
     keep: list[Slot] = field(default_factory=list)  # source parameters straight to this device's inbox
     unpack: list[Slot] = field(default_factory=list)  # the inbox to target parameters
-    outbox_used: int = 0
-    inbox_used: int = 0
+    outbox_bytes: int = 0
+    inbox_bytes: int = 0
 
 
 class _Copy(NamedTuple):
     sources: dict[Layout, Piece]
     target: Piece
     box: Box  # in the canonical tensor
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        """The bytes that the box takes in a bucket. All sizes in a plan are in bytes."""
+        return volume(self.box) * ITEMSIZES[self.dtype]
 
 
 @dataclass
@@ -75,10 +85,15 @@ class Transfer:
     """
 
     def __init__(
-        self, sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
+        self,
+        sources: Sequence[Layout],
+        targets: Sequence[Layout],
+        types: TensorTypes,
+        nodes: Sequence[int],
+        bucket_bytes: int,
     ) -> None:
-        self._sources, capacity = sources, max(bucket_elements, 1)
-        self._streams = _choose_senders(sources, targets, nodes, capacity // _LOTS_PER_BUCKET)
+        self._sources, capacity = sources, max(bucket_bytes - bucket_bytes % _ALIGNMENT, _ALIGNMENT)
+        self._streams = _choose_senders(sources, targets, types, nodes, capacity // _LOTS_PER_BUCKET)
         self._moves: list[list[_Move]] = [[] for _ in sources]
         self.length = 0
         sizes = {pair: sum(lot.size for lot in lots) for pair, lots in self._streams.items()}
@@ -88,59 +103,68 @@ class Transfer:
                 self._moves[device].append(move)
 
     def rounds(self, device: int) -> list[Round]:
+        """Return what one device packs, sends, receives and unpacks in each round."""
         rounds = [Round() for _ in range(self.length)]
         cursors = functools.cache(lambda *pair: _Cursor(self._streams[pair]))
         for index, sender, receiver, size in self._moves[device]:
             step, offset = rounds[index], 0
-            slots, base = (step.keep, step.inbox_used) if sender == receiver else (step.pack, step.outbox_used)
-            for sources, target, box in cursors(sender, receiver).take(size):
+            slots, base = (step.keep, step.inbox_bytes) if sender == receiver else (step.pack, step.outbox_bytes)
+            for copy in cursors(sender, receiver).take(size):
+                sources, target, box, dtype = copy
                 if device == sender:
                     source = sources[self._sources[device]]
-                    slots.append(Slot(source.parameter, source.locate(box), base + offset))
+                    slots.append(Slot(source.parameter, source.locate(box), base + offset, dtype))
                 if device == receiver:
-                    step.unpack.append(Slot(target.parameter, target.locate(box), step.inbox_used + offset))
-                offset += volume(box)
+                    step.unpack.append(Slot(target.parameter, target.locate(box), step.inbox_bytes + offset, dtype))
+                offset += copy.size
             if device != receiver:
-                step.sends.append(PeerSpan(receiver, step.outbox_used, step.outbox_used + size))
-                step.outbox_used += size
+                step.sends.append(PeerSpan(receiver, step.outbox_bytes, step.outbox_bytes + size))
+                step.outbox_bytes += round_up(size, _ALIGNMENT)
                 continue
             if device != sender:
-                step.receives.append(PeerSpan(sender, step.inbox_used, step.inbox_used + size))
-            step.inbox_used += size
+                step.receives.append(PeerSpan(sender, step.inbox_bytes, step.inbox_bytes + size))
+            step.inbox_bytes += round_up(size, _ALIGNMENT)
         return rounds
 
 
 def plan_transfer(
-    sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], bucket_elements: int
+    sources: Sequence[Layout], targets: Sequence[Layout], types: TensorTypes, nodes: Sequence[int], bucket_bytes: int
 ) -> list[list[Round]]:
     """Return each device's rounds for filling its target layout from all devices' source layouts."""
-    transfer = Transfer(sources, targets, nodes, bucket_elements)
+    transfer = Transfer(sources, targets, types, nodes, bucket_bytes)
     return [transfer.rounds(device) for device in range(len(sources))]
 
 
 class _Cursor:
-    """Reads the lots of one sender and receiver as one stream of elements, which can be cut anywhere."""
+    """Reads the lots of one sender and receiver as one stream of bytes, which can be cut at any aligned place.
+
+    The widest types come first, so every element is aligned and no padding has to travel.
+    """
 
     def __init__(self, lots: list[_Lot]) -> None:
-        self._copies, self._done = deque(copy for lot in lots for copy in lot.copies), 0
+        copies = (copy for lot in lots for copy in lot.copies)
+        self._copies = deque(sorted(copies, key=lambda copy: -ITEMSIZES[copy.dtype]))
+        self._done = 0  # elements of the first copy that were taken already
 
     def take(self, size: int) -> Iterator[_Copy]:
+        """Yield the copies, or parts of them, that make up the stream's next `size` bytes."""
         while size:
-            copy, whole = self._copies[0], volume(self._copies[0].box)
-            stop = min(self._done + size, whole)
+            copy = self._copies[0]
+            whole, itemsize = volume(copy.box), ITEMSIZES[copy.dtype]
+            stop = min(self._done + size // itemsize, whole)
             if stop - self._done == whole:
                 yield copy
             else:
                 origin = tuple((0, length) for length in extent(copy.box))
                 for box in flat_boxes(extent(copy.box), self._done, stop):
                     yield copy._replace(box=shifted(box, origin, copy.box))
-            size, self._done = size - (stop - self._done), stop % whole
+            size, self._done = size - (stop - self._done) * itemsize, stop % whole
             if stop == whole:
                 self._copies.popleft()
 
 
 def _choose_senders(
-    sources: Sequence[Layout], targets: Sequence[Layout], nodes: Sequence[int], lot_size: int
+    sources: Sequence[Layout], targets: Sequence[Layout], types: TensorTypes, nodes: Sequence[int], lot_size: int
 ) -> dict[tuple[int, int], list[_Lot]]:
     """Return the lots of each (sender, receiver).
 
@@ -159,7 +183,7 @@ def _choose_senders(
         everywhere = [device for layout in holders for device in devices[layout]]
         return [device for device in everywhere if nodes[device] == node] or everywhere
 
-    needs = {layout: _lots(layout, held, lot_size) for layout in dict.fromkeys(targets)}
+    needs = {layout: _lots(layout, held, types, lot_size) for layout in dict.fromkeys(targets)}
     streams: dict[tuple[int, int], list[_Lot]] = defaultdict(list)
     load = [0] * len(sources)
     for device, layout in enumerate(targets):
@@ -176,19 +200,21 @@ def _choose_senders(
 
 
 def _lots(
-    target: Layout, held: dict[str, dict[Box, dict[Layout, Piece]]], lot_size: int
+    target: Layout, held: dict[str, dict[Box, dict[Layout, Piece]]], types: TensorTypes, lot_size: int
 ) -> dict[tuple[Layout, ...], list[_Lot]]:
+    """Return the copies that fill a target, in lots of about `lot_size` bytes, by the layouts that hold them."""
     lots: dict[tuple[Layout, ...], list[_Lot]] = defaultdict(list)
     for piece in target.pieces:
-        missing = volume(piece.box)
+        missing, dtype = volume(piece.box), types.of(piece.tensor)
         for whole, sources in held[piece.tensor].items():
             if box := intersect(whole, piece.box):
-                same_holders, size = lots[tuple(sources)], volume(box)
+                same_holders, copy = lots[tuple(sources)], _Copy(sources, piece, box, dtype)
+                size = copy.size
                 if not same_holders or same_holders[-1].size + size > lot_size:
                     same_holders.append(_Lot())
-                same_holders[-1].copies.append(_Copy(sources, piece, box))
+                same_holders[-1].copies.append(copy)
                 same_holders[-1].size += size
-                missing -= size
+                missing -= volume(box)
         if missing:
             raise RunError(f"the source layouts do not hold {piece.tensor} {piece.box} in equal or disjoint boxes")
     return lots
@@ -215,9 +241,11 @@ def _schedule(sizes: dict[tuple[int, int], int], devices: int, capacity: int) ->
                     left[sender, receiver] -= size
                     if not left[sender, receiver]:
                         queue.remove(sender)
+                    used = round_up(size, _ALIGNMENT)
                     if not local:
-                        outbox[sender], peers[sender], senders = outbox[sender] - size, peers[sender] - 1, senders - 1
-                    if not (room := room - size):
+                        outbox[sender], peers[sender], senders = outbox[sender] - used, peers[sender] - 1, senders - 1
+                    room -= used
+                    if not room:
                         break
         if not (queues := {receiver: queue for receiver, queue in queues.items() if queue}):
             return

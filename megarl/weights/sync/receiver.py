@@ -14,7 +14,7 @@ from megarl.errors import RunError
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Shape, check_shapes, volume
 from megarl.weights.files.hugging_face import storing
-from megarl.weights.sync.buckets import Bucket, BucketHandle, in_words, unpack
+from megarl.weights.sync.buckets import Bucket, BucketHandle, as_matrix, unpack
 from megarl.weights.sync.plan import Slot
 
 
@@ -23,8 +23,8 @@ class ReceiverSpec:
     """All that one engine rank is told, once, about how its weights will arrive."""
 
     inboxes: list[BucketHandle]  # which the rounds take in turn
-    shapes: dict[str, Shape]  # from its layout
-    filled: dict[str, int]  # from its layout
+    shapes: dict[str, Shape]  # of each parameter, by the rank's layout
+    filled: dict[str, int]  # how many elements of each parameter are weights, and not padding
     rounds: list[list[Slot]]
     staged: tuple[Path, Architecture] | None = None  # the model, if its tensors go through the engine's own loader
 
@@ -34,20 +34,22 @@ class ReceiverSpec:
 
     @staticmethod
     def collect(file: Path) -> "ReceiverSpec":
-        link: ReceiverSpec = pickle.loads(file.read_bytes())
+        spec: ReceiverSpec = pickle.loads(file.read_bytes())
         file.unlink()
-        return link
+        return spec
 
 
 class Receiver:
     """Receives a sync on one engine rank: it copies each inbox into the live parameters, and counts what arrives."""
 
-    def __init__(self, model: nn.Module, link: ReceiverSpec) -> None:
-        self._model, self._link = model, link
-        self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in link.inboxes]
-        self._dtype = dtype = self._inboxes[0].data.dtype
-        shapes = {name: in_words(p.new_empty(p.shape, device="meta"), dtype).shape for name, p in self._live().items()}
-        check_shapes(link.shapes, shapes, "the engine")
+    def __init__(self, model: nn.Module, spec: ReceiverSpec) -> None:
+        self._model, self._spec = model, spec
+        self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in spec.inboxes]
+        shapes = {name: as_matrix(torch.empty(p.shape, device="meta")).shape for name, p in self._parameters.items()}
+        check_shapes(spec.shapes, shapes, "the engine")
+        for name, dtype in {(slot.parameter, slot.dtype) for slots in spec.rounds for slot in slots}:
+            if self._parameters[name].dtype != getattr(torch, dtype):  # copying would round it in silence
+                raise RunError(f"the engine has {name} as {self._parameters[name].dtype}, and it is sent as {dtype}")
         self._version = -1
         self._written: Counter[str] = Counter()
         self.note_addresses()
@@ -60,20 +62,19 @@ class Receiver:
         self._version = version
         self._written.clear()
         for name, parameter in self._parameters.items():
-            words = in_words(parameter, self._dtype)
-            if self._link.filled[name] < words.numel():  # padding is never sent, and waking leaves garbage in it
-                words.view(-1)[self._link.filled[name] :].zero_()
+            if self._spec.filled[name] < parameter.numel():  # padding is never sent, and waking leaves garbage in it
+                parameter.detach().view(-1)[self._spec.filled[name] :].zero_()
 
     def load(self, index: int) -> None:
         """Copy one round's inbox into the parameters. On return the inbox may be refilled."""
-        slots = self._link.rounds[index]
+        slots = self._spec.rounds[index]
         _empty_inbox(self._inboxes, self._version, index, slots, self._parameters)
         for slot in slots:
             self._written[slot.parameter] += volume(slot.box)
 
     def finish(self) -> None:
         addresses = self._live_addresses()
-        for name, expected in self._link.filled.items():
+        for name, expected in self._spec.filled.items():
             if self._written[name] != expected:
                 raise RunError(f"{name} received {self._written[name]} of its {expected} elements")
             if addresses.get(name) != self._addresses[name]:
@@ -83,28 +84,30 @@ class Receiver:
         return {name: parameter.data_ptr() for name, parameter in self._live().items()}
 
     def _live(self) -> dict[str, Tensor]:
-        stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._link.shapes}
+        stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._spec.shapes}
         return stored | dict(self._model.named_parameters())
 
 
 class StagingReceiver:
     """Receives a sync for an engine whose layout is unknown: it assembles whole tensors, and calls `load_weights`."""
 
-    def __init__(self, model: Any, link: ReceiverSpec, folder: Path, architecture: Architecture) -> None:
-        self._model, self._link, self._inboxes = model, link, [Bucket.open(handle) for handle in link.inboxes]
+    def __init__(self, model: Any, spec: ReceiverSpec, folder: Path, architecture: Architecture) -> None:
+        self._model, self._spec, self._inboxes = model, spec, [Bucket.open(handle) for handle in spec.inboxes]
         self._as_stored, self._groups = storing(folder, architecture), architecture.conversion_groups()
         self.begin(-1)
 
     def begin(self, version: int) -> None:
-        self._version, self._missing, self._waiting = version, dict(self._link.filled), list(self._groups)
+        self._version, self._missing, self._waiting = version, dict(self._spec.filled), list(self._groups)
         self._staged: dict[str, Tensor] = {}
         self._loaded: set[str] = set()
 
     def load(self, index: int) -> None:
-        slots = self._link.rounds[index]
-        for name, box, _ in slots:
+        slots = self._spec.rounds[index]
+        for name, box, _, dtype in slots:
             if name not in self._staged:
-                self._staged[name] = self._inboxes[0].data.new_empty(self._link.shapes[name])
+                self._staged[name] = self._inboxes[0].data.new_empty(
+                    self._spec.shapes[name], dtype=getattr(torch, dtype)
+                )
             self._missing[name] -= volume(box)
         _empty_inbox(self._inboxes, self._version, index, slots, self._staged)
         for group in [group for group in self._waiting if not any(self._missing[name] for name in group)]:
@@ -116,7 +119,7 @@ class StagingReceiver:
     def finish(self) -> None:
         for name, missing in self._missing.items():
             if missing:
-                expected = self._link.filled[name]
+                expected = self._spec.filled[name]
                 raise RunError(f"{name} received {expected - missing} of its {expected} elements")
         # vLLM's models say what they loaded, and most of SGLang's do not.
         if self._loaded and (left := dict(self._model.named_parameters()).keys() - self._loaded):

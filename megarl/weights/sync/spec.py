@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megarl.config.engines import CAPABILITIES
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import LearnerConfig
 from megarl.models.architecture import Architecture
+from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, intersect, volume
 from megarl.weights.layouts.cuts import in_batches, whole_layout
 from megarl.weights.layouts.engines import ENGINE_LAYOUTS
@@ -28,7 +30,7 @@ class SyncSpec:
     """
 
     model: Architecture
-    itemsize: int
+    dtype: str  # of the weights in the engines
     placement: Placement
     trainer: LearnerConfig
     engine: EngineParallel
@@ -43,40 +45,43 @@ class SyncSpec:
 
     @functools.cached_property
     def sources(self) -> list[Layout]:
+        """The trainer weights that each member holds."""
         trainers = len(self.placement.of("actor"))
-        layouts = trainer_layouts(self.model.in_words(self.itemsize), trainers, self.trainer)
+        layouts = trainer_layouts(self.model, trainers, self.trainer)
         return layouts + [Layout({})] * (len(self.members) - trainers)
 
     @functools.cached_property
     def ranks(self) -> list[Layout]:
-        model = self.model.in_words(self.itemsize)
-        return [ENGINE_LAYOUTS[self.engine_name](model, self.engine, rank) for rank in range(self.engine.tp)]
+        """The layout of each rank of an engine replica."""
+        return [ENGINE_LAYOUTS[self.engine_name](self.model, self.engine, rank) for rank in range(self.engine.tp)]
 
     @functools.cached_property
     def replicas(self) -> list[list[int]]:
         """For each engine replica, the member that hosts each of its ranks."""
         first = len(self.members) - len(self.placement.of("rollout"))
-        seated = place_replicas(self.sources[first:], self.ranks, self.placement.nodes("rollout"))
+        types, nodes = self.model.types(self.dtype), self.placement.nodes("rollout")
+        seated = place_replicas(self.sources[first:], self.ranks, types, nodes)
         return [[first + index for index in replica] for replica in seated]
 
     @functools.cached_property
     def targets(self) -> list[Layout]:
+        """The engine weights that each member needs."""
         layouts = {member: self.ranks[rank] for replica in self.replicas for rank, member in enumerate(replica)}
         empty = Layout({})
         return [layouts.get(member, empty) for member in range(len(self.members))]
 
     def minimum_bytes(self) -> int:
-        return minimum_elements(self.sources, self.targets) * self.itemsize
+        return minimum_bytes(self.sources, self.targets, self.model.types(self.dtype))
 
     @property
     def staged(self) -> bool:
         """Whether the engine assembles whole tensors for its own loader, and not pieces for its parameters."""
-        return self.model.engines.uses_engine_loader and self.engine_name != "transformers"
+        return self.model.engines.uses_engine_loader and CAPABILITIES[self.engine_name].has_weight_loader
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]
-        elements = int(bucket_mib * 2**20) // self.itemsize // INBOXES
-        return Transfer(self.sources, targets or self.targets, nodes, elements)
+        types, inbox_bytes = self.model.types(self.dtype), int(bucket_mib * 2**20) // INBOXES
+        return Transfer(self.sources, targets or self.targets, types, nodes, inbox_bytes)
 
     def rounds(self, bucket_mib: float, member: int) -> list[Round]:
         """Return one member's rounds.
@@ -85,29 +90,38 @@ class SyncSpec:
         """
         if not self.staged:
             return self.transfer(bucket_mib).rounds(member)
-        model, rounds = self.model.in_words(self.itemsize), []
-        for names in in_batches(model, int(bucket_mib * 2**20) // self.itemsize):
-            batch = whole_layout(model, names)
-            rounds += self.transfer(bucket_mib, [batch if target.shapes else target for target in self.targets]).rounds(
-                member
-            )
+        sizes, rounds = self.model.types(self.dtype).parameter_bytes(whole_layout(self.model)), []
+        for names in in_batches(self.model, int(bucket_mib * 2**20), sizes):
+            batch = whole_layout(self.model, names)
+            targets = [batch if target.shapes else target for target in self.targets]
+            rounds += self.transfer(bucket_mib, targets).rounds(member)
         return rounds
 
 
-def shared_elements(source: Layout, target: Layout) -> int:
-    """Return how many of the target's elements the source holds."""
-    wanted = target.by_tensor
-    overlaps = (intersect(ours.box, theirs.box) for ours in source.pieces for theirs in wanted.get(ours.tensor, ()))
-    return sum(volume(box) for box in overlaps if box)
+def shared_bytes(source: Layout, target: Layout, types: TensorTypes) -> int:
+    """Return how many bytes of the target's weights the source holds."""
+    total = 0
+    for ours in source.pieces:
+        for theirs in target.by_tensor.get(ours.tensor, ()):
+            if box := intersect(ours.box, theirs.box):
+                total += volume(box) * types.itemsize(ours.tensor)
+    return total
 
 
-def minimum_elements(sources: Sequence[Layout], targets: Sequence[Layout]) -> int:
-    """Return how many elements must cross devices under any plan: those that a target's own device lacks."""
-    needed, shared = functools.cache(lambda layout: sum(layout.filled().values())), functools.cache(shared_elements)
+def minimum_bytes(sources: Sequence[Layout], targets: Sequence[Layout], types: TensorTypes) -> int:
+    """Return how many bytes must cross devices under any plan: those that a target's own device lacks."""
+
+    @functools.cache
+    def needed(target: Layout) -> int:
+        return sum(volume(piece.box) * types.itemsize(piece.tensor) for piece in target.pieces)
+
+    shared = functools.cache(functools.partial(shared_bytes, types=types))
     return sum(needed(target) - shared(source, target) for source, target in zip(sources, targets, strict=True))
 
 
-def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Sequence[int]) -> list[list[int]]:
+def place_replicas(
+    sources: Sequence[Layout], ranks: Sequence[Layout], types: TensorTypes, nodes: Sequence[int]
+) -> list[list[int]]:
     """Return each engine replica's devices, by rank: on the fewest nodes, with the most weights already in place."""
     if len(ranks) == 1:
         return [[device] for device in range(len(nodes))]
@@ -117,7 +131,7 @@ def place_replicas(sources: Sequence[Layout], ranks: Sequence[Layout], nodes: Se
     by_node = defaultdict(list)
     for device, node in enumerate(nodes):
         by_node[node].append(device)
-    tp, shared = len(ranks), functools.cache(shared_elements)
+    tp, shared = len(ranks), functools.cache(functools.partial(shared_bytes, types=types))
     seated = []  # seat i is rank i % tp of replica i // tp, and is on the node of device i
     for devices in by_node.values():
         gains = [[shared(sources[device], ranks[seat % tp]) for device in devices] for seat in devices]
