@@ -36,7 +36,7 @@ class Sample:
     # Set only by `Sample.of`.
     restarts: tuple[int, ...] = ()  # positions in `response` where a rewritten history begins
     routes: tuple[Routes, ...] = ()  # under routing replay, the engine's choice of experts for each segment
-    version: int | None = None  # of the oldest weights that sampled any of its tokens
+    version: int | None = None  # the oldest weight version that sampled any of its tokens
 
     def __init__(
         self,

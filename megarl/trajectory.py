@@ -37,7 +37,7 @@ class Prompt:
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
     messages: Messages = field(default_factory=list)  # before the template
-    loop: str | None = None  # the name of the loop that attempts it; None for a single turn
+    loop: str | None = None  # the name of the agent loop that runs its episodes; None for a single turn
 
     @property
     def row(self) -> dict[str, Any]:
@@ -95,26 +95,26 @@ class Trajectory:
     """
 
     prompt: Prompt
-    group: int  # attempts with the same group are compared with each other
+    group: int  # trajectories with the same group number are compared with each other
     sample: int
     response: Ints  # [response]
     sampled: NDArray[np.bool_]  # [response]: True where the policy chose the token
     engine_log_probs: Floats  # [sampled]
-    versions: Ints  # [sampled]: the weights that chose the token
+    versions: Ints  # [sampled]: the version of the weights that sampled the token
     finish: Finish
 
     # Set by a multi-turn episode.
     turns: tuple[Turn, ...] = ()
-    messages: Messages = field(default_factory=list)  # the transcript, with the prompt's
-    restarts: tuple[int, ...] = ()  # where in `response` a rewritten history begins, with nothing before it in view
+    messages: Messages = field(default_factory=list)  # the transcript, including the prompt's messages
+    restarts: tuple[int, ...] = ()  # where in `response` each later segment begins; it sees no token before that
     episode_metrics: dict[str, float] = field(default_factory=dict)
     failure: str = ""  # why it cannot be scored, if so
     blameless: bool = False  # that failure came from another episode's tool, and says nothing of the recipe
 
-    routes: tuple[Routes, ...] = ()  # under routing replay: one for each history, as `restarts` divides them
+    routes: tuple[Routes, ...] = ()  # under routing replay: one for each segment
 
     # Set by scoring.
-    reward: float | None = None  # None: scoring failed, which is not a reward of 0. It includes the turns'
+    reward: float | None = None  # includes the turns' rewards. None: scoring failed, which is not a reward of 0
     reward_metrics: dict[str, float] = field(default_factory=dict)
     answer: str | None = None  # what the scorer took the final answer to be
     greedy_reward: float | None = None  # of a greedy answer to the same prompt, if the algorithm asks for one
@@ -124,7 +124,7 @@ class Trajectory:
     reference_log_probs: Floats | None = None
     values: Floats | None = None  # the critic's, of the state before each token
     advantages: Floats | None = None
-    returns: Floats | None = None  # what the critic should have said
+    returns: Floats | None = None  # the critic's training targets
 
     @property
     def sampled_count(self) -> int:
@@ -137,7 +137,7 @@ class Trajectory:
 
     @property
     def verl_turns(self) -> int:
-        """verl's `num_turns`, which counts the prompt and each observation as turns too."""
+        """The number of turns as verl's `num_turns` counts them: the prompt and each observation are turns too."""
         said = self.messages[len(before_answer(self.prompt.messages)) :]
         return 2 * max(len(self.turns), 1) + bool(said and said[-1]["role"] != "assistant")
 
@@ -156,6 +156,7 @@ def as_if_sampled(prompt: Prompt, response: Ints) -> Trajectory:
 
 
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    """Split trajectories into their groups, in order of group number."""
     groups = defaultdict(list)
     for trajectory in trajectories:
         groups[trajectory.group].append(trajectory)

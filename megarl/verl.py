@@ -97,6 +97,7 @@ class BaseInteraction:
         self.config, self.name = config, config.get("name", "interaction_agent")
 
     async def start_interaction(self, instance_id: str | None = None, **kwargs: Any) -> str:
+        """Create the state for one episode, and return its instance id."""
         return instance_id or uuid.uuid4().hex
 
     async def generate_response(

@@ -1,4 +1,4 @@
-"""Advantage estimators. Each maps one group's attempts to a number, or an array [sampled], for each of them."""
+"""Advantage estimators. Each takes one group, and returns a number or a per-token array for each answer in it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Attempt(NamedTuple):
     """A trajectory with the rewards that it is trained on, after any KL and length penalties."""
 
     trajectory: Trajectory
-    token_rewards: Doubles  # [sampled]; a turn's reward is on its last token, and the rest on the very last
+    token_rewards: Doubles  # [sampled]; each turn's reward is on its last token, the rest on the episode's last
     total: float  # their sum, or the final reward if no token was sampled
 
 
@@ -24,25 +24,31 @@ Estimator = Callable[[Sequence[Attempt], AlgorithmConfig], Sequence[ArrayLike]]
 
 
 def grpo(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    """Return each reward minus the group's mean, divided by the group's standard deviation if `scale_by_std`."""
     centred = _centred(group)
     return list(centred / (centred.std(ddof=1) + 1e-6) if config.scale_by_std and centred.any() else centred)
 
 
 def rloo(group: Sequence[Attempt], _config: AlgorithmConfig) -> Sequence[ArrayLike]:
-    """Each reward less the mean of the others."""
+    """Return each reward minus the mean of the group's other rewards."""
     return list(_centred(group) * len(group) / max(len(group) - 1, 1))
 
 
 def remax(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    """Return each token's discounted return, minus the reward of the greedy answer to the same prompt."""
     return [_discounted(a.token_rewards, config.gamma) - (a.trajectory.greedy_reward or 0.0) for a in group]
 
 
 def returns(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
+    """Return each token's discounted return with no baseline, as REINFORCE++ does."""
     return [_discounted(attempt.token_rewards, config.gamma) for attempt in group]
 
 
 def gae(group: Sequence[Attempt], config: AlgorithmConfig) -> Sequence[ArrayLike]:
-    """Only sampled tokens are time steps, so an observation's length changes nothing."""
+    """Return each token's generalized advantage estimate, from its reward and the critic's values.
+
+    Only sampled tokens are time steps, so an observation's length changes nothing.
+    """
     advantages = []
     for trajectory, rewards, _ in group:
         assert trajectory.values is not None
@@ -57,16 +63,19 @@ ESTIMATORS: dict[str, Estimator] = {function.__name__: function for function in 
 
 
 def whitened(advantages: Sequence[Doubles]) -> list[Doubles]:
-    """To mean 0 and variance 1 over all tokens."""
+    """Normalise advantages to mean 0 and variance 1 over all tokens. If all are equal, return zeros."""
     tokens = np.concatenate([np.empty(0), *advantages])
     if len(tokens) < 2 or tokens.min() == tokens.max():
-        return [np.zeros_like(own) for own in advantages]
+        return [np.zeros_like(values) for values in advantages]
     mean, scale = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
-    return [(own - mean) / scale for own in advantages]
+    return [(values - mean) / scale for values in advantages]
 
 
 def overlong_penalty(length: int, limit: int, tokens: int | None = None) -> float:
-    """From 0, at so many tokens or a fifth below the limit, to 1 at the limit."""
+    """Return DAPO's length penalty, which rises linearly from 0 to 1 over the last `tokens` tokens before `limit`.
+
+    By default it rises over the last fifth of the limit.
+    """
     share = (length - limit + tokens) / tokens if tokens else (5 * length - 4 * limit) / limit
     return min(max(share, 0.0), 1.0)
 
@@ -80,7 +89,7 @@ def _centred(group: Sequence[Attempt]) -> Doubles:
 
 
 def _discounted(terms: Doubles, factor: float) -> Doubles:
-    """result[t] = terms[t] + factor * result[t + 1]."""
+    """Return the discounted sums from each position on: result[t] = terms[t] + factor * result[t + 1]."""
     if factor == 1 or not len(terms):
         return terms[::-1].cumsum()[::-1]
 

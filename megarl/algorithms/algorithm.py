@@ -16,7 +16,7 @@ from megarl.errors import RunError
 from megarl.sample import Sample
 from megarl.trajectory import Trajectory, by_group
 
-MIN_TRAINED = 4  # so that the trainer is compared with the engine even when no answer has an advantage
+MIN_TRAINED = 4  # samples kept in an update, so that the log-prob gap is measured even if no answer has an advantage
 
 
 class Algorithm:
@@ -24,7 +24,7 @@ class Algorithm:
 
     def __init__(self, config: AlgorithmConfig, max_response_tokens: int, aux_loss: bool = False) -> None:
         self.config, self.max_response_tokens, self._aux_loss = config, max_response_tokens, aux_loss
-        self.kl_coef = config.kl_coef  # its only state
+        self.kl_coef = config.kl_coef  # the only state that changes from step to step
         name = config.advantage
         self._estimator: Estimator = ESTIMATORS.get(name) or load_function("algorithm.advantage", name)
 
@@ -58,7 +58,10 @@ class Algorithm:
         return float(kl.mean()) if len(kl) else None
 
     def with_advantages(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
-        """Set each trajectory's advantages and returns. One whose scoring failed gets none, and is in no baseline."""
+        """Return the batch with advantages set, and with returns where there are a critic's values.
+
+        A trajectory whose scoring failed gets neither, and is left out of its group's baseline.
+        """
         found: dict[Trajectory, Doubles] = {}
         for group in by_group(trajectory for trajectory in batch if trajectory.reward is not None):
             found.update(zip(group, self._estimate(group), strict=True))
@@ -83,6 +86,7 @@ class Algorithm:
         return [self._worth_computing(update) for update in self.weighted(batch, count)]
 
     def _estimate(self, group: list[Trajectory]) -> list[Doubles]:
+        """Run the advantage estimator on a group, and return each trajectory's advantage for each sampled token."""
         estimates = self._estimator([self._attempt(member) for member in group], self.config)
         try:
             pairs = zip(group, estimates, strict=True)
@@ -94,6 +98,7 @@ class Algorithm:
             ) from None
 
     def _attempt(self, trajectory: Trajectory) -> Attempt:
+        """Spread a trajectory's reward over its sampled tokens, after the length penalty and any KL penalty."""
         assert trajectory.reward is not None
         longest = _longest_response(trajectory)
         excess = overlong_penalty(longest, self.max_response_tokens, self.config.overlong_tokens)
@@ -113,6 +118,7 @@ class Algorithm:
         return [Sample.of(t, weight=1 / (total * share.divisor)) for t, share in zip(trained, shares, strict=True)]
 
     def _worth_computing(self, update: list[Sample]) -> list[Sample]:
+        """Drop the samples whose advantages are all 0, if they add no gradient. Keep at least `MIN_TRAINED`."""
         if self._aux_loss or not self.objective.vanishes_without_advantage:
             return update
         useful: list[Sample] = []
@@ -130,7 +136,7 @@ class LossShare(NamedTuple):
 
 
 def loss_share(config: AlgorithmConfig, tokens: int, max_response_tokens: int) -> LossShare:
-    """Return the share of a sample with so many trained tokens, under `algorithm.loss_aggregation`."""
+    """Return how a sample with `tokens` trained tokens enters the mean loss, under `algorithm.loss_aggregation`."""
     match config.loss_aggregation:
         case "token":
             return LossShare(units=tokens, divisor=1)
@@ -141,7 +147,7 @@ def loss_share(config: AlgorithmConfig, tokens: int, max_response_tokens: int) -
 
 
 def _longest_response(trajectory: Trajectory) -> int:
-    """Return the most tokens after the prompt in any one of the episode's histories."""
+    """Return the length of the response or, if the episode has several segments, of the longest segment's."""
     if not trajectory.restarts:
         return len(trajectory.response)
     return max(len(segment.response) for segment in Sample.of(trajectory).segments())

@@ -6,7 +6,7 @@ from megarl.config.algorithm import AlgorithmConfig
 
 
 def estimate_kl(log_probs: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    """For each token that the policy sampled, [sampled]."""
+    """Estimate the KL from the policy to the reference at each sampled token, with k1, k2 or k3. Returns [sampled]."""
     log_ratio = log_probs - reference
     if estimator == "k1":
         return log_ratio
@@ -17,7 +17,10 @@ def estimate_kl(log_probs: Tensor, reference: Tensor, estimator: str) -> Tensor:
 
 
 def next_kl_coef(config: AlgorithmConfig, coef: float, kl: float, samples: int) -> float:
-    """After a step of so many samples, whose mean KL per token was `kl`."""
+    """Return the adaptive KL coefficient after a step of `samples` samples whose mean KL per token was `kl`.
+
+    Without `algorithm.kl_target` the coefficient does not change.
+    """
     if config.kl_target is None:
         return coef
     error = min(max(kl / config.kl_target - 1, -0.2), 0.2)

@@ -19,27 +19,34 @@ class Tokens(NamedTuple):
     sequence: Tensor  # which trajectory each token is in; a trajectory is never split
 
     def sequence_sum(self, values: Tensor) -> Tensor:
-        """Each token's own trajectory's sum of `values`, [sampled]."""
+        """Sum `values` over each trajectory, and return that sum at each of the trajectory's tokens, [sampled]."""
         return torch.zeros_like(values).index_add(0, self.sequence, values)[self.sequence]
 
 
-# Returns the loss [sampled] or, in a tuple, also where a clip is active.
+# A policy loss returns the loss [sampled], or a tuple of the loss and a mask of the tokens that were clipped.
 PolicyLoss = Callable[[Tokens, AlgorithmConfig], Tensor | tuple[Tensor, Tensor]]
 
 
 def ppo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Return PPO's clipped loss for each token, and a mask of the tokens that were clipped."""
     return _clipped(_ratio(tokens.log_probs - tokens.old_log_probs), tokens.advantages, config)
 
 
 def gspo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """The ratio's value is its sequence's geometric mean, and its gradient is the token's own."""
+    """Return GSPO's loss for each token, and a mask of the tokens that were clipped.
+
+    The ratio's value is the geometric mean over the token's sequence, and its gradient flows through that token alone.
+    """
     fixed = tokens.log_probs.detach()
     mean = tokens.sequence_sum(fixed - tokens.old_log_probs) / tokens.sequence_sum(torch.ones_like(fixed))
     return _clipped(_ratio(mean + (tokens.log_probs - fixed)), tokens.advantages, config)
 
 
 def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Clips the importance weight and not the update, so every token keeps a gradient."""
+    """Return CISPO's loss for each token, and a mask of the tokens whose importance weight was clipped.
+
+    CISPO clips the importance weight and not the update, so every token keeps a gradient.
+    """
     ratio = _ratio(tokens.log_probs.detach() - tokens.old_log_probs)
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -weight * tokens.advantages * tokens.log_probs, weight != ratio
@@ -49,7 +56,7 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {function.__name__: function for function
 
 
 def correction_weights(tokens: Tokens, engine_log_probs: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Importance weights from what the engine sampled to what the trainer would have, [sampled]."""
+    """Return the truncated or masked importance weights, trainer's probability over engine's, [sampled]."""
     log_ratio = tokens.old_log_probs - engine_log_probs
     weights = _ratio(tokens.sequence_sum(log_ratio) if config.correction_level == "sequence" else log_ratio)
     if config.correction == "truncate":
@@ -58,7 +65,7 @@ def correction_weights(tokens: Tokens, engine_log_probs: Tensor, config: Algorit
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
-    """PPO's value loss, and where its clip is active; both [sampled]."""
+    """Return PPO's value loss, and a mask of the tokens where the clipped error is the larger; both [sampled]."""
     plain = (values - returns).square() / 2
     held = values if clip is None else values.clamp(old_values - clip, old_values + clip)
     clipped = (held - returns).square() / 2
@@ -70,7 +77,8 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    gaining = ratio.clamp(max=1 + config.clip_high)
-    losing = ratio.clamp(1 - config.clip_low, config.dual_clip)
-    held = torch.where(advantages > 0, gaining, losing)
+    """Return PPO's clipped surrogate loss for `ratio`, with any dual clip, and a mask of the clipped tokens."""
+    if_positive = ratio.clamp(max=1 + config.clip_high)
+    if_negative = ratio.clamp(1 - config.clip_low, config.dual_clip)
+    held = torch.where(advantages > 0, if_positive, if_negative)
     return -advantages * held, (held != ratio) & (advantages != 0)

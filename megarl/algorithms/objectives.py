@@ -18,7 +18,7 @@ class TokenTerms(NamedTuple):
     """An objective's loss and metrics, each with one entry for each trained token of a micro-batch."""
 
     loss: Tensor
-    parts: dict[str, Tensor]  # reported with the loss's weights
+    parts: dict[str, Tensor]  # metrics that are weighted and summed as the loss is
     means: dict[str, Tensor]  # reported as means over tokens
     maxima: dict[str, Tensor]
 
@@ -71,6 +71,7 @@ class PolicyObjective:
         return TokenTerms(loss, {"actor/pg_loss": policy}, means, {f"{name}_max": gap for name, gap in gaps.items()})
 
     def _policy_loss(self, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """Call the built-in or user's policy loss. Return its per-token loss, and its clip mask as a metric if any."""
         name = self.config.loss
         result = (POLICY_LOSSES.get(name) or load_function("algorithm.loss", name))(tokens, self.config)
         loss, means = (result[0], {"actor/pg_clipfrac": result[1]}) if isinstance(result, tuple) else (result, {})

@@ -10,7 +10,10 @@ R = TypeVar("R")
 
 
 class BackgroundLoop:
-    """The loop goes on between calls, so that it can replace a lost engine while the caller is busy."""
+    """An event loop on a background thread, which runs one submitted coroutine at a time.
+
+    The loop keeps running between calls, so that it can replace a lost engine while the caller is busy.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()

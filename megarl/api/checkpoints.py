@@ -40,7 +40,7 @@ async def export_model(session: AsyncSession, files: ModelFiles, path: PathLike)
 
 
 def find_checkpoint(session: AsyncSession, path: PathLike) -> Checkpoint:
-    """Read and check the checkpoint at `path`, or a run folder's newest. Raises InputError if it does not fit."""
+    """Return the checkpoint at `path`, or a run folder's newest. Raises InputError if it is of other models."""
     folder = find_model(Path(path).expanduser().absolute())
     if not (folder / MANIFEST).is_file():
         raise InputError(

@@ -34,13 +34,16 @@ _HOW_TO_GET = {REFERENCE: "set algorithm.kl_coef above 0", CRITIC: "set algorith
 
 
 class SessionClient:
-    """`megarl.Session` documents each public method. Arguments are checked before anything changes."""
+    """The asynchronous implementation of `megarl.Session`, where the calls are documented.
+
+    Each method checks its arguments before it changes anything.
+    """
 
     def __init__(self, job: Job, session: AsyncSession, files: ModelFiles, notice: Callable[[str], None]) -> None:
         self.job, self._session, self._files, self._notice = job, session, files, notice
         self.step = 0
         self._prompts_sampled = 0  # numbers the groups, and so seeds them as `megarl train` does
-        self._gradients: dict[Role, Normaliser] = {}  # of the models that have one
+        self._gradients: dict[Role, Normaliser] = {}  # for each model with a gradient that is not yet applied
         self._current_from = 0  # the first version of the engines' weights that equals the actor's present weights
         self._failed_load: Path | None = None
 
@@ -69,6 +72,7 @@ class SessionClient:
         return [answers[start : start + n] for start in range(0, len(answers), n)]
 
     async def outputs(self, role_name: str, given: Iterable[Sample]) -> list[Floats]:
+        """Return the named model's log-probs, or the critic's values, at each sample's trained tokens."""
         role = role_named(role_name)
         self._check_weights_are_whole()
         if not self._session.has(role):
@@ -97,7 +101,7 @@ class SessionClient:
             self._gradients.pop(role, None)
             raise InputError(f"{error}\nThe gradient since the last optim_step was dropped") from None
         self._gradients[role] = total
-        return _measured(loss_metrics(losses, normaliser.scale))
+        return _without_unmeasured_gaps(loss_metrics(losses, normaliser.scale))
 
     async def optim_step(self, rates: Mapping[str, float]) -> Metrics:
         if not self._gradients:
@@ -112,7 +116,7 @@ class SessionClient:
             elif role is ACTOR:
                 self._mark_weights_changed()
         self.step += 1
-        return _measured(metrics)
+        return _without_unmeasured_gaps(metrics)
 
     async def save(self, path: checkpoints.PathLike) -> Path:
         self._check_weights_are_whole()
@@ -139,6 +143,7 @@ class SessionClient:
         return await checkpoints.export_model(self._session, self._files, path)
 
     def _check_weights_are_whole(self) -> None:
+        """Raise RunError if the last `load` failed part-way, and so may have left a mix of two sets of weights."""
         if self._failed_load:
             raise RunError(f"{self._failed_load} was loaded only in part; load another checkpoint first")
 
@@ -146,12 +151,13 @@ class SessionClient:
         self._current_from = self._session.workers.hybrid_engine.version + 1
 
     def _with_old_log_probs(self, sample: Sample) -> Sample:
-        """If the weights have changed since a sample was drawn, its old log-probs default to the engine's."""
+        """Use the engine's log-probs as old log-probs, if a sample has none and was drawn with earlier weights."""
         if sample.version is None or sample.version >= self._current_from or "old_log_probs" in sample.columns:
             return sample
         return sample.with_fields(columns={**sample.columns, "old_log_probs": sample.columns["engine_log_probs"]})
 
     async def _with_reference_log_probs(self, samples: list[Sample]) -> list[Sample]:
+        """Return the samples, with the reference model's log-probs computed for those that lack them."""
         lacking = [sample for sample in samples if "reference_log_probs" not in sample.columns]
         found = dict(zip(lacking, await self.outputs(REFERENCE.name, lacking) if lacking else [], strict=True))
         return [
@@ -164,13 +170,13 @@ class SessionClient:
 
 @contextlib.asynccontextmanager
 async def open_client(recipe: Recipe, notice: Callable[[str], None]) -> AsyncIterator[SessionClient]:
-    """Check the recipe's models, and have its workers running inside the block. Raises InputError."""
+    """Start the recipe's workers, and yield a client for them. Raises InputError if its models fail their checks."""
     job = prepare_session(recipe, notice)
     async with open_session(job.session, notice) as session:
         yield SessionClient(job, session, await ModelFiles.start(session), notice)
 
 
-def _measured(metrics: Metrics) -> Metrics:
+def _without_unmeasured_gaps(metrics: Metrics) -> Metrics:
     """Drop the comparisons with the engine if they are NaN, as they are for samples that no engine drew."""
     return {
         name: value

@@ -73,7 +73,7 @@ def _to_prompt(origin: str, item: Any, job: Job, tools: Tools, limit: int) -> Pr
     loop = agent.default_loop if agent.multi_turn and agent.default_loop != SINGLE_TURN else None
     rows = [replace(to_row(origin, {"prompt": item if isinstance(item, str) else list(item)}), loop=loop)]
     texts = job.tokenizer.rendered(rows, tools)
-    if job.tokenizer.tokens_past(texts[0], limit):  # which spares tokenising a huge text
+    if job.tokenizer.tokens_past(texts[0], limit):  # refuse a huge text without tokenising all of it
         with located(origin):
             raise _too_long(f"over {limit}", limit)
     return job.tokenizer.encoded(rows, texts)[0]

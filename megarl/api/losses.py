@@ -61,7 +61,7 @@ def _require_columns(samples: Sequence[Sample], names: Sequence[str], reader: st
 
 @dataclass(frozen=True)
 class Normaliser:
-    """What a gradient that is summed over `forward_backward` calls must be multiplied by at the optimizer's step."""
+    """The scale that turns a gradient summed over `forward_backward` calls into a mean, at the optimizer step."""
 
     count: int | None  # tokens or samples, as `algorithm.loss_aggregation` counts. None: samples gave their weights
 
@@ -70,6 +70,7 @@ class Normaliser:
         return 1.0 if self.count is None else 1 / self.count
 
     def plus(self, other: "Normaliser") -> "Normaliser":
+        """Combine the normalisers of two calls. Raises InputError if only one call's samples had weights."""
         if self.count is None and other.count is None:
             return self
         if self.count is None or other.count is None:
@@ -78,7 +79,11 @@ class Normaliser:
 
 
 def weighted(samples: Sequence[Sample], recipe: Recipe) -> tuple[list[Sample], Normaliser]:
-    """Give each sample the part of its weight that does not depend on the others. The normaliser is the rest."""
+    """Return the samples with loss weights, and the normaliser that completes the mean at the optimizer step.
+
+    A sample's weight is only the factor that does not depend on the other samples. Weights that the user gave are kept;
+    then every sample must have one.
+    """
     given = [sample.weight is not None for sample in samples]
     if all(given):
         return list(samples), Normaliser(None)

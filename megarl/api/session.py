@@ -47,9 +47,9 @@ class Session:
         *overrides: str,
         notice: Callable[[str], None] = _to_stderr,
     ) -> None:
-        """`recipe` and `overrides` are as for `megarl.train`. `notice` is given each warning."""
+        """Start the workers. `recipe` and `overrides` are as for `megarl.train`, and `notice` gets each warning."""
         loaded = load(recipe if isinstance(recipe, Mapping) else os.fspath(recipe), overrides, "session")
-        from megarl.api.client import open_client  # which imports torch, so a bad recipe is refused without that wait
+        from megarl.api.client import open_client  # late, so that a bad recipe is refused before torch is imported
 
         with contextlib.ExitStack() as stack:
             if not _only_one.acquire(blocking=False):

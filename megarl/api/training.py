@@ -37,7 +37,7 @@ def train(
     loaded = load(recipe if isinstance(recipe, Mapping) else os.fspath(recipe), overrides, "train")
     stop = Stop(time.time())
     work = prepared(loaded, "train", Lines() if progress is None else progress, stop)
-    # A notebook's own thread already has an event loop.
+    # Run on another thread, since in a notebook this one already has an event loop.
     with saving_before_fatal_signals(stop), ThreadPoolExecutor(1) as thread:
         try:
             thread.submit(run_without_exits, work).result()
@@ -47,6 +47,6 @@ def train(
     folder = Path(loaded.run.dir)
     try:
         metrics = [row for row, _ in metric_lines(folder) if row]
-    except OSError:  # the run has warned of it
+    except OSError:  # the run has already warned that it cannot use the metrics file
         metrics = []
     return Result(folder, folder / "hf", metrics)
