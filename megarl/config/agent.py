@@ -24,7 +24,7 @@ class ToolConfig(Section):
     """One entry of `agent.tools` or `agent.interactions`. A plain string is short for `{use: STRING}`."""
 
     use: Text | None = None  # a built-in name, or FILE.py:NAME
-    mcp: Command | Text | None = None  # a server's command, or its URL
+    mcp: Command | Text | None = None  # the command that starts an MCP server, or its URL
     name: Text | None = None
     config: dict[str, Any] = Field({})  # arguments that the model does not see; for an MCP server, its environment
     only: list[Text] | None = None  # which of an MCP server's tools to offer
@@ -133,6 +133,7 @@ class AgentConfig(Section):
 
     @property
     def multi_turn(self) -> bool:
+        """Whether the recipe has any tools, interactions, agent program or custom loop."""
         return bool(self.tools or self.interactions or self.command or self.custom_loops)
 
     def episodes_at_once(self, workers: int) -> int | None:

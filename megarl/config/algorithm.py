@@ -114,6 +114,7 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _every_part_applies(self) -> Self:
+        """Refuse an unknown advantage or loss, k1 in the loss, and a changed key that would have no effect."""
         for key, names in BUILT_IN.items():
             if getattr(self, key) not in names and ".py:" not in getattr(self, key):
                 raise ValueError(f"{key}={getattr(self, key)} must be one of {', '.join(names)}, or FILE.py:NAME")
@@ -126,7 +127,7 @@ class AlgorithmConfig(Section):
         return self
 
     def _conditions(self) -> dict[str, tuple[bool, str]]:
-        """Return, for each key that is not always read, whether it applies now, and the condition in words."""
+        """Return, for each key that is not always read, whether it applies, and the condition in words."""
         custom = self.advantage not in BUILT_IN["advantage"]  # a user's advantage function may read any advantage key
         return {
             "scale_by_std": (custom or self.advantage == "grpo", "advantage is grpo"),

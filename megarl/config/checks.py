@@ -1,4 +1,4 @@
-"""Contradictions between the sections of a recipe. They need no model, data or device to find."""
+"""Checks for contradictions between the sections of a recipe. They need no model, data or device."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from megarl.config.roles import ROLES
 from megarl.config.schema import LearnerConfig, Recipe, ReferenceConfig, RunConfig
 from megarl.errors import InputError, did_you_mean
 
-# What a recipe is loaded for. A plan checks the layout itself, since it may look for another.
+# The command that a recipe is loaded for. `plan` checks the parallel layout itself, since it may search for another.
 Command = Literal["train", "eval", "sft", "plan", "session"]
 NO_DATA = "(none)"  # stands in for `data.train` in the recipe of a session, which needs no data
 _MAX_SAMPLES_UNDER_WAY = 4 * MAX_SAMPLES_PER_STEP
@@ -46,7 +46,10 @@ def check_recipe(recipe: Recipe, command: Command) -> None:
 
 
 def check_layout(recipe: Recipe, with_engines: bool = True) -> None:
-    """All that follows from the parallel sizes of a training run, and needs no model."""
+    """Raise InputError if the parallel sizes do not fit the devices, or a micro-batch cannot hold the longest sample.
+
+    These checks need no model. Without engines, as in SFT, only the actor's placement is checked.
+    """
     if not with_engines:
         place_actor(recipe)
         return
@@ -59,7 +62,7 @@ def check_layout(recipe: Recipe, with_engines: bool = True) -> None:
 
 
 def keys_for_rl(recipe: Recipe) -> list[str]:
-    """The sections and keys that differ from their defaults, and that supervised training does not read."""
+    """List the sections and keys that differ from their defaults, and that supervised training does not read."""
     given = recipe.model_dump(exclude_defaults=True)
     sections = [name for name in ("algorithm", "rollout", "critic", "reference", "reward") if given.get(name)]
     keys = {
@@ -97,20 +100,21 @@ def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
 
 
 def check_keys(section: str, given: Iterable[str], known: Collection[str], library: str) -> None:
-    """For a section that is passed on to a library as it is."""
+    """Raise InputError if a section that is passed on to `library` has a key that the library does not know."""
     for key in given:
         if key not in known:
             raise InputError(f"{section}.{key} is unknown to {library}{did_you_mean(key, known)}")
 
 
 def check_reserved(section: str, given: Iterable[str], reasons: Mapping[str, str]) -> None:
-    """For the keys of such a section that megarl must set itself."""
+    """Raise InputError if a section that is passed on to a library has a key that megarl must set itself."""
     for key in given:
         if key in reasons:
             raise InputError(f"{section}.{key} cannot be set: {reasons[key]}")
 
 
 def _check_back_ends(recipe: Recipe) -> None:
+    """Refuse the actor's and the critic's keys that their backend does not support."""
     for role, config in (("actor", recipe.actor), ("critic", recipe.critic)):
         if config is not None and config.backend == "fsdp":
             needing_megatron = {
@@ -120,8 +124,9 @@ def _check_back_ends(recipe: Recipe) -> None:
                 f"{role}.recompute=selective": config.recompute == "selective",
                 "algorithm.routing_replay": role == "actor" and recipe.algorithm.routing_replay,
             }
-            for key in (key for key, used in needing_megatron.items() if used):
-                raise InputError(f"{key} is not offered with {role}.backend=fsdp; drop it, or use megatron")
+            for key, used in needing_megatron.items():
+                if used:
+                    raise InputError(f"{key} is not offered with {role}.backend=fsdp; drop it, or use megatron")
         elif config is not None and config.fsdp_size:
             raise InputError(f"{role}.fsdp_size has no effect unless {role}.backend=fsdp")
     if (critic := recipe.critic) and critic.backend == "fsdp" and not critic.devices and critic.parallel.copy_size > 1:
@@ -129,6 +134,7 @@ def _check_back_ends(recipe: Recipe) -> None:
 
 
 def _check_episodes(recipe: Recipe) -> None:
+    """Refuse multi-turn limits that cannot work together, and a recipe in which nothing gives a reward."""
     agent, reward = recipe.agent, recipe.reward
     if agent.tools and agent.max_turns == 1:
         raise InputError("agent.max_turns=1 ends an episode before the model sees a tool's output; use 2 or more")
@@ -139,11 +145,13 @@ def _check_episodes(recipe: Recipe) -> None:
             f"agent.timeout_s={agent.timeout_s:g} must be below cluster.timeout_s={recipe.cluster.timeout_s:g}, or a "
             "long episode would pass for a stalled worker"
         )
-    if not any((reward.scorer_weight, reward.terms, reward.model, reward.judge, agent.multi_turn * reward.turn_weight)):
+    turns_give_rewards = agent.multi_turn and reward.turn_weight != 0
+    if not any((reward.scorer_weight, reward.terms, reward.model, reward.judge, turns_give_rewards)):
         raise InputError("reward.rule_weight=0 leaves nothing to give a reward")
 
 
 def _check_best(recipe: Recipe) -> None:
+    """Refuse a `run.keep_best` that ranks by a validation metric, unless every regular checkpoint is validated."""
     run = recipe.run
     if run.keep_best and (run.best_metric or "val").removeprefix("-").startswith("val"):
         if recipe.data.val is None:
@@ -162,7 +170,7 @@ def _check_profile(recipe: Recipe) -> None:
 
 
 def _check_batch(recipe: Recipe) -> None:
-    """The driver holds every sample that is under way."""
+    """Refuse too many samples in a step, or in progress at once, since the driver holds them all in memory."""
     run, group = recipe.run, recipe.rollout.samples_per_prompt
     samples = run.prompts_per_step * group
     product = f"run.prompts_per_step={run.prompts_per_step} x rollout.samples_per_prompt={group}"
@@ -194,6 +202,7 @@ def _check_temperature(recipe: Recipe) -> None:
 
 
 def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, multiple: int) -> None:
+    """Refuse a micro-batch limit below the longest sample's length, rounded up to a multiple of `multiple`."""
     cap = config.max_tokens_per_microbatch
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_response_tokens
     needed = -(-(prompt + response) // multiple) * multiple
@@ -205,6 +214,7 @@ def _check_token_cap(recipe: Recipe, role: str, config: LearnerConfig, multiple:
 
 
 def _check_roles(recipe: Recipe) -> None:
+    """Refuse role keys that have no effect, and a role that shares the actor's devices with another layout."""
     if recipe.rollout.devices and recipe.cluster.placement != "split":
         raise InputError("rollout.devices has no effect unless cluster.placement=split")
     if recipe.reference != ReferenceConfig() and not recipe.loads_reference:

@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides to a checked recipe."""
+"""Loading a recipe: reading its YAML, applying `key=value` overrides, checking it, and explaining what is wrong."""
 
 import glob
 import os
@@ -22,7 +22,7 @@ from megarl.errors import InputError, did_you_mean, located, shortened
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
 
-# A `*` stands for each member of a list or mapping.
+# The keys that hold paths. A `*` stands for each member of a list or mapping.
 _INPUT_KEYS = (
     "data.train.*",
     "data.val.*",
@@ -59,13 +59,16 @@ _ALTERNATIVES = {"run.steps": ("run.epochs", "run.max_epochs"), "run.epochs": ("
 
 
 def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), command: Command = "train") -> Recipe:
-    """`source` is a YAML file, the name of a shipped recipe, or nested dictionaries. Later overrides win."""
+    """Read a recipe, apply the overrides in order, check it for `command`, and resolve its paths.
+
+    `source` is a YAML file, the name of a shipped recipe, or nested dictionaries. Later overrides win.
+    """
     with secrets.hiding_in_errors():
         path = _find(source) if isinstance(source, str) else None
         tree = _read(path) if path else plain_copy(source)
         for override in overrides:
             apply_override(tree, override)
-        tree, references = _filled_in(plain_copy(tree))
+        tree, references = _with_env_values(plain_copy(tree))
         recipe = build_recipe(tree, command)
         overridden = {override.partition("=")[0].strip() for override in overrides}
         recipe = _with_absolute_paths(recipe, path.parent if path else Path(), overridden)
@@ -77,8 +80,12 @@ def load_recipe(source: str | Mapping[str, Any], overrides: Sequence[str] = (), 
 
 
 def check_values(tree: dict[str, Any]) -> None:
-    """Check each value by itself, except those that `${env:NAME}` will give. Raises InputError."""
-    secrets.remember_recipe(tree := plain_copy(tree))
+    """Raise InputError if the schema refuses a value. Values that `${env:NAME}` will give are not checked.
+
+    The checks between sections, which `check_recipe` does, are left out.
+    """
+    tree = plain_copy(tree)
+    secrets.remember_recipe(tree)
     try:
         Recipe.model_validate({"model": {}, "data": {}, **tree})
     except ValidationError as error:
@@ -90,8 +97,11 @@ def _awaits_a_variable(error: ErrorDetails) -> bool:
     return error["type"] != "extra_forbidden" and isinstance(error["input"], str) and "${env:" in error["input"]
 
 
-def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], EnvReferences]:
-    """The recipe with the environment's values in it. Its secrets are remembered, so that no message shows them."""
+def _with_env_values(tree: dict[str, Any]) -> tuple[dict[str, Any], EnvReferences]:
+    """Replace each `${env:NAME}` with its value, and return the recipe and the references that it had.
+
+    The recipe's secrets are remembered, so that no message shows them.
+    """
     references = find_env_references(tree)
     tree = with_leaves(tree, {place: reference.value for place, reference in references.items()})
     secrets.remember_recipe(tree, references)
@@ -99,7 +109,7 @@ def _filled_in(tree: dict[str, Any]) -> tuple[dict[str, Any], EnvReferences]:
 
 
 def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
-    """Check a recipe that is given as nested dictionaries."""
+    """Validate nested dictionaries for `command`, and return them as a `Recipe`. Raises InputError if they fail."""
     if command == "session" and isinstance(data := tree.get("data") or {}, dict):
         tree = tree | {"data": {"train": NO_DATA, **data}}
     try:
@@ -111,12 +121,15 @@ def build_recipe(tree: dict[str, Any], command: Command = "train") -> Recipe:
 
 
 def _refusal(errors: list[ErrorDetails]) -> InputError:
-    """A misspelt key is the likely cause of a missing one, so it goes first."""
+    """Turn one of pydantic's errors into an InputError.
+
+    An unknown key is reported first, since a misspelt key is the likely cause of a missing one.
+    """
     return InputError(_explain(min(errors, key=lambda error: error["type"] != "extra_forbidden")))
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key that holds a value."""
+    """Yield each dotted key that holds a value and not a section, with its pydantic field."""
     for name, field in section.model_fields.items():
         kind = get_args(field.annotation)[0] if type(None) in get_args(field.annotation) else field.annotation
         if isinstance(kind, type) and issubclass(kind, BaseModel):
@@ -126,7 +139,10 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
 
 
 def places_of(tree: Any, key: str) -> Iterator[tuple[Any, Any]]:
-    """Each container, and index in it, at which a dumped recipe has a value for a key that may hold a `*`."""
+    """Yield `(container, index)` for each value other than None that a dotted key matches in a dumped recipe.
+
+    A `*` in the key matches each member of a list or mapping.
+    """
     first, _, rest = key.partition(".")
     indexes = list(tree) if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else []
     for index in indexes:
@@ -136,7 +152,7 @@ def places_of(tree: Any, key: str) -> Iterator[tuple[Any, Any]]:
 
 def _find(name: str) -> Path:
     for path in (Path(name).expanduser(), RECIPES / name, RECIPES / f"{name}.yaml"):
-        if os.path.isfile(path):  # which, unlike Path's, takes a name of any length
+        if os.path.isfile(path):  # `Path.is_file` would raise for a very long name
             return path
     shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
     raise InputError(f"there is no recipe {quoted(name)}; give a YAML file, or one of: {shipped}")
@@ -153,7 +169,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def quoted(word: str) -> str:
-    """A word of the command line that cannot be parsed, for a message. It is cut off where a credential begins."""
+    """Return a command-line word as an error message may show it: shortened, and cut off where a credential begins."""
     key, equals, text = word.partition("=")
     if equals and is_credential(key, text):
         word = f"{key}={secrets.HIDDEN}"
@@ -163,6 +179,10 @@ def quoted(word: str) -> str:
 
 
 def apply_override(tree: dict[str, Any], override: str) -> None:
+    """Apply one `key=value` override to `tree` in place. The value is read as YAML, unless the key takes plain text.
+
+    Setting `run.steps` or `run.epochs` clears the other, and `run.max_epochs`.
+    """
     if len(override) > yaml_text.MAX_BYTES:
         raise InputError(f"an override is over the limit of {yaml_text.MAX_BYTES >> 20} MiB")
     key, equals, text = override.partition("=")
@@ -186,7 +206,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. A mapping is merged into what is there."""
+    """Set a dotted key in `tree`, in place. A non-empty mapping is merged into any mapping that is already there."""
     *sections, last = key.split(".")
     for section in sections:
         if tree.get(section) is None:
@@ -202,21 +222,29 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> Recipe:
-    """A relative path is looked for in the working folder and then, if the file gave it, beside the recipe."""
+    """Return the recipe with its output paths, and the input paths that exist, made absolute.
+
+    A relative input path is looked for in the working folder and then, unless an override gave it, in `beside`, the
+    recipe's folder.
+    """
 
     def locate(key: str, text: str) -> str:
-        path, given = Path(os.path.expanduser(text)), any(f"{key}.".startswith(f"{own}.") for own in overridden)
-        candidates = [path] if given else [path, beside / path]
+        path = Path(os.path.expanduser(text))
+        is_overridden = any(f"{key}.".startswith(f"{prefix}.") for prefix in overridden)
+        candidates = [path] if is_overridden else [path, beside / path]
         pattern = key.startswith("data.") and glob.has_magic(text) and not text.startswith("hf://")
-        there = (own for own in candidates if os.path.exists(own) or (pattern and glob.glob(str(own), recursive=True)))
-        return next((str(found.absolute()) for found in there), text)
+        for candidate in candidates:
+            if os.path.exists(candidate) or (pattern and glob.glob(str(candidate), recursive=True)):
+                return str(candidate.absolute())
+        return text
 
     def locate_function(key: str, text: str) -> str:
         file, _, name = text.rpartition(":")
         if not file:
             return text
         with located(key):
-            check_size(Path(file := locate(key, file)), MAX_CODE_BYTES)
+            file = locate(key, file)
+            check_size(Path(file), MAX_CODE_BYTES)
         return f"{file}:{name}"
 
     tree, judge = recipe.model_dump(), recipe.reward.judge
@@ -234,6 +262,7 @@ def _with_absolute_paths(recipe: Recipe, beside: Path, overridden: set[str]) -> 
 
 
 def _explain(error: ErrorDetails) -> str:
+    """Turn one of pydantic's validation errors into a message that names the key and what is wrong with it."""
     location = ".".join(str(part) for part in error["loc"])
     keys = [key for key, _ in recipe_keys()]
     if error["type"] == "extra_forbidden":
@@ -264,10 +293,12 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _shown(value: Any, key: str = "") -> str:
+    """Return a value's `repr` for an error message, shortened and with secrets hidden."""
     return shortened(repr(secrets.masked({key: secrets.hidden_everywhere(value)})[key]), _LONGEST_QUOTE)
 
 
 def _suggestion(unknown: str, keys: list[str]) -> str:
+    """Return the advice that ends the message about an unknown key, such as the key that was probably meant."""
     if unknown in keys:
         return "; in a YAML file, nest the sections instead of joining them with dots"
     same_name = [key for key in keys if key.rpartition(".")[2] == unknown.rpartition(".")[2]]

@@ -81,6 +81,10 @@ class JudgeConfig(Section):
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
+        """Refuse a bad `url` or `prompt`, and keys that are for the other kind of judge, remote or served.
+
+        The start of a key's description says which kind it is for.
+        """
         for name, field in JudgeConfig.model_fields.items():
             other_kind = str(field.description).startswith("Served:" if self.url else "With `url`:")
             if other_kind and getattr(self, name) != field.default:
@@ -145,6 +149,7 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
+        """Refuse keys that would have no effect, and a term whose name the metrics reserve."""
         if (self.kwargs or self.episode_info) and self.function is None:
             raise ValueError(f"{'kwargs' if self.kwargs else 'episode_info'} has no effect without function")
         if self.model is None and self.model_weight != 1:
