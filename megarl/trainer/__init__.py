@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: the only package that knows every part. Internal."""
+"""The training loops, with their checks, checkpoints and logs. Only this package knows all the parts. Internal."""

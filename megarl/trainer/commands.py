@@ -1,4 +1,7 @@
-"""From a command and its recipe to the run. Heavy imports wait until the recipe has passed, so mistakes are quick."""
+"""Turning a command and its recipe into a run.
+
+Heavy imports wait until the recipe has passed its checks, so that a mistake in it is reported quickly.
+"""
 
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
@@ -14,13 +17,16 @@ from megarl.trainer.stopping import Stop
 
 
 def load(source: str | Mapping[str, Any], overrides: Sequence[str], command: Command) -> Recipe:
-    """`load_recipe`, whose refusal of a layout also names some that work."""
+    """Load a recipe as `load_recipe` does. If its parallel layout is refused, the error also names some that work."""
     with suggesting_layouts(with_engines=command != "sft"):
         return load_recipe(source, overrides, command)
 
 
 def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -> Coroutine[None, None, None]:
-    """Reads and checks the data and the models, and raises InputError. Awaiting the result starts the workers."""
+    """Check the data and the models, and return the command's run as a coroutine. Raises InputError if a check fails.
+
+    No worker starts until the coroutine is awaited.
+    """
     tune_this_process()
     forget_user_code()
     progress = SecretsHidden(progress)

@@ -1,4 +1,4 @@
-"""Signs that a run is broken, and that going on would only spend devices or spoil its checkpoints."""
+"""Checks that halt a broken run, which would otherwise only waste device time or spoil its checkpoints."""
 
 from collections.abc import Mapping
 
@@ -8,12 +8,16 @@ from megarl.trainer.logs.metrics import Metrics
 
 
 def skipped_in_a_row(before: Mapping[str, int], metrics: Metrics) -> dict[str, int]:
-    """By role, how many steps up to this one have skipped an update for its non-finite gradient."""
+    """Count, by role, the consecutive steps up to this one that skipped an update for a non-finite gradient.
+
+    `before` is the result for the previous step. A role that skipped nothing in this step is left out.
+    """
     trained = (role.name for role in ROLES if role.trained)
     return {role: before.get(role, 0) + 1 for role in trained if metrics.get(f"{role}/skipped_updates")}
 
 
 def reason_to_halt(skipped: Mapping[str, int], metrics: Metrics, run: RunConfig) -> str | None:
+    """Return why the run must halt, or None: too many steps with skipped updates, or too large a log-prob gap."""
     for role, count in skipped.items():
         if count >= run.max_skipped_steps:
             return (

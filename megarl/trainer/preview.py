@@ -1,4 +1,4 @@
-"""What a run would read from its data, and what an answer would score. It loads no weights and starts no worker."""
+"""A preview of what a run would read from its data, and of an answer's score. It loads no weights or workers."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokeniz
 from megarl.trajectory import Prompt, prefill_of
 from megarl.weights.files.folder import fetch_settings, find_architecture
 
-ROWS_READ = 5000  # of each entry of `data.train` and `data.val`, unless all are asked for
+ROWS_READ = 5000  # rows read from each entry of `data.train` and `data.val`, unless all are asked for
 Report = dict[str, Any]
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -32,11 +32,12 @@ class _Preview:
     recipe: Recipe
     tokenizer: Tokenizer
     tools: Tools
-    context: int | None  # the model's, in tokens
+    context: int | None  # the model's context length, in tokens
     most_rows: int | None
     notice: Callable[[str], None]
 
     def of_prompts(self, shown: int, answer: str | None) -> Report:
+        """Build the report on RL data. With `answer`, also score that text against each of the rows shown."""
         recipe = self.recipe
         maker = PromptMaker(recipe, self.tokenizer, self.tools, self.notice, most_rows=self.most_rows)
         train = maker.of_files("data.train", checked_files(recipe, "train", 1))
@@ -54,11 +55,12 @@ class _Preview:
         if answer is not None:
             scores = asyncio.run(self._scores(prompts, answer))
             rows = [row | self._reward_fields(score) for row, score in zip(rows, scores, strict=True)]
-        lengths = _spread([len(prompt.tokens) for prompt in train], recipe.data.max_prompt_tokens)
+        lengths = _length_percentiles([len(prompt.tokens) for prompt in train], recipe.data.max_prompt_tokens)
         too_long = sum(part.dropped for part in train.parts)
         return self._report(rows, lengths, [part.reading for part in train.parts], too_long)
 
     def of_conversations(self, shown: int) -> Report:
+        """Build the report on SFT data, which shows the parts of each conversation that are trained."""
         limit = self.recipe.actor.longest_sequence(self.context)
         maker = ExampleMaker(self.tokenizer, self.tools, limit, self.notice)
         entries = read_entries(self.recipe, "train", self.most_rows)
@@ -67,7 +69,7 @@ class _Preview:
         for text in overlap_warnings(train.keys, val.keys):
             self.notice(text)
         rows = [self._example_row(example) for example in train.all[:shown]]
-        lengths = _spread(list(map(length_of, train.all)), limit)
+        lengths = _length_percentiles(list(map(length_of, train.all)), limit)
         return self._report(rows, lengths, [entry.reading for entry in entries], train.too_long)
 
     def _report(self, rows: list[Report], lengths: Report, readings: list[ReadStats], too_long: int) -> Report:
@@ -75,7 +77,7 @@ class _Preview:
         return {
             "rows": rows,
             "rows_read": sum(reading.good + reading.bad for reading in readings),
-            "read_all": self.most_rows is None or all(own.good + own.bad < self.most_rows for own in readings),
+            "read_all": self.most_rows is None or all(stats.good + stats.bad < self.most_rows for stats in readings),
             "lengths": lengths,
             "unused_columns": unused_columns(readings),
             "dropped": {reason: count for reason, count in dropped.items() if count},
@@ -96,7 +98,7 @@ class _Preview:
         }
 
     def _spans(self, sample: Sample) -> list[Report]:
-        """The sequence's text, cut wherever training starts or stops. The first span is never trained."""
+        """Return a sample's text as spans, cut wherever training starts or stops. The first span is never trained."""
         tokens = np.append(sample.prompt, sample.response)
         ends = len(sample.prompt) + np.flatnonzero(np.diff(sample.mask, prepend=False))
         edges, spans = [0, 0, *ends, len(tokens)], []
@@ -114,6 +116,7 @@ class _Preview:
         return {"reward": score.value, "reward_parts": whole | score.metrics, "answer": score.answer}
 
     async def _scores(self, prompts: Sequence[Prompt], answer: str) -> list[Score]:
+        """Score `answer` against each prompt, leaving out any reward model or served judge, which need weights."""
         from megarl.trainer.loops.scoring import running_scorers
 
         reward = self.recipe.reward
@@ -134,7 +137,11 @@ class _Preview:
 
 
 def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all: bool) -> Report:
-    """The first `shown` rows of `data.train` that a run would keep, and what it would say of all. Raises InputError."""
+    """Return a report with the first `shown` usable rows of `data.train`, statistics, and the run's warnings.
+
+    Unless `read_all`, it covers only `ROWS_READ` rows of each data entry. Raises InputError for data that a run would
+    refuse.
+    """
     forget_user_code()
     notices: list[str] = []
     tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path), notices.append)
@@ -149,6 +156,6 @@ def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all:
     return report | {"notices": notices}
 
 
-def _spread(lengths: Sequence[int], limit: int) -> Report:
+def _length_percentiles(lengths: Sequence[int], limit: int) -> Report:
     values = np.percentile(lengths, list(_PERCENTILES.values()), method="nearest")
     return {name: int(value) for name, value in zip(_PERCENTILES, values, strict=True)} | {"limit": limit}

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching it."""
+"""The interface through which a run reports its progress."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -7,18 +7,20 @@ from megarl.config.secrets import hide, hide_in_name
 
 
 class Progress(Protocol):
+    """A receiver of a run's notices, phases and step metrics, such as the terminal's display."""
+
     def notice(self, message: str) -> None:
-        """Something worth keeping on the screen."""
+        """Show a message that should stay on the screen, such as a warning."""
 
     def phase(self, name: str) -> None:
-        """What the run is doing now."""
+        """Show what the run is doing, such as generating or training."""
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
-        """A step has ended. Step 0 is the first validation."""
+        """Report that a step has ended, with its metrics. Step 0 is the validation before training."""
 
 
 class SecretsHidden:
-    """Passes everything on to another `Progress`, without the recipe's secrets."""
+    """A `Progress` that hides the recipe's secrets, and passes everything on to another one."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress

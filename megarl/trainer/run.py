@@ -37,7 +37,7 @@ class Batch(Generic[T]):
     prompts_drawn: int  # since the start of the run
     untrained: list[int] = field(default_factory=list)  # the numbers of drawn prompts that are for later steps
     stream: dict[str, Any] = field(default_factory=dict)  # the rest of the prompt stream's state
-    metrics: Metrics = field(default_factory=dict)  # of generating and scoring the batch
+    metrics: Metrics = field(default_factory=dict)  # from generating and scoring the batch
 
 
 class Run:
@@ -61,10 +61,10 @@ class Run:
         self.state = state  # after the last finished step
         self._session, self._recipe, self._steps, self._checkpoints = session, session.recipe, steps, checkpoints
         self._folder, self._progress, self._stop = folder, progress, stop
-        self._updates = self._updates_begun()  # by the end of that step
+        self._updates = self._updates_begun()  # each trained model's update count at the end of that step
         self._validate: Validate | None = None
         self._unlogged: Metrics = {}
-        self._longest_step_s = 0.0  # of the part that cannot be abandoned
+        self._longest_step_s = 0.0  # counts only the part of a step that a stop cannot interrupt
 
     async def carry_out(self, loop: Loop) -> None:
         """Run the loop to its end, and write the trained model.
@@ -76,7 +76,7 @@ class Run:
             async with self._stop.scope():
                 await loop(self._session, self)
             await self._checkpoints.finish()
-            self._checkpoints.prune()  # now that the last step has its validation
+            self._checkpoints.prune()  # again, since the last step's validation may change which is best
             await self._write_model()
         except Stopped:
             await self._save_last_step()
@@ -175,6 +175,7 @@ class Run:
             raise kind(f"the trained model was not written to {self._folder.model}: {error}") from error
 
     async def _save_last_step(self, extra: bool = False) -> None:
+        """Log the last finished step, save it unless it already has a checkpoint, and wait for the save to end."""
         self._log(self.state.step, self._unlogged)
         self._progress.phase("saving")
         if self.state.step > self._checkpoints.step:
@@ -183,17 +184,17 @@ class Run:
         await self._checkpoints.finish()
 
     async def _rescue_last_step(self) -> None:
-        """Try to save the last finished step after a failure. A further failure is only a notice."""
+        """Try to save the last finished step after a failure. If that fails too, give a notice and do not raise."""
         await self._checkpoints.salvage()
         try:
-            if self.state.step > self._checkpoints.step and (problem := await self._why_not_whole()):
+            if self.state.step > self._checkpoints.step and (problem := await self._why_step_is_lost()):
                 self._progress.notice(f"Step {self.state.step} cannot be saved, since {problem}")
             else:
                 await self._save_last_step(extra=True)
         except Exception as error:
             self._progress.notice(f"Step {self.state.step} cannot be saved: {error}")
 
-    async def _why_not_whole(self) -> str | None:
+    async def _why_step_is_lost(self) -> str | None:
         """Say why the models no longer hold the state after the last finished step, or return None if they do."""
         try:
             async with asyncio.timeout(min(_ANSWER_TIMEOUT_S, self._recipe.cluster.timeout_s)):

@@ -1,4 +1,4 @@
-"""The one way to drive a run's workers. Every training loop is a client of it, and so is `megarl.Session`."""
+"""The interface to a run's workers. Every training loop drives them through it, and so does `megarl.Session`."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ class AsyncSession:
         learners: Mapping[Role, LearnerGroup],
         generating: tuple[Workers, RunEpisode] | None = None,
     ) -> None:
-        """`generating` has the engines and the function that runs an episode on them, if the session generates."""
+        """Wrap running workers. `generating`, if given, has the engines and the function that runs an episode."""
         self.recipe, self.learners = recipe, learners
         self.actor = learners[ACTOR]
         self._workers = generating[0] if generating else None
@@ -58,7 +58,7 @@ class AsyncSession:
 
     @property
     def workers(self) -> Workers:
-        """The engines and what feeds them. Only a session that generates has them."""
+        """The engines, with their router and weight sync. Only a session that generates has them."""
         assert self._workers is not None
         return self._workers
 
@@ -68,12 +68,12 @@ class AsyncSession:
 
     @property
     def routers(self) -> dict[str, Router]:
-        """The router of each set of engines, by what the engines serve."""
+        """The router of each set of engines: the policy's under "engine", and a served judge's under "judge"."""
         served = {"engine": self._workers, "judge": self._workers and self._workers.judge}
         return {name: workers.router for name, workers in served.items() if workers}
 
     def has(self, role: Role) -> bool:
-        """Whether a model has this role. Under LoRA the reference is the actor with its adapter switched off."""
+        """Return whether a model has this role. Under LoRA the reference is the actor with its adapter off."""
         return role in self.learners or (role is REFERENCE and self.recipe.algorithm.kl_coef > 0)
 
     async def generate(self, episode: Episode) -> Trajectory:
@@ -90,7 +90,7 @@ class AsyncSession:
     async def annotated(
         self, trajectories: Sequence[Trajectory], roles: Sequence[Role]
     ) -> tuple[list[Trajectory], Metrics]:
-        """Have each of these models write its column into the trajectories. Also return how long each one took."""
+        """Return the trajectories with each role's log-probs or values filled in, and the roles' timing metrics."""
         if not roles:
             return list(trajectories), {}
         samples, timings = list(map(Sample.of, trajectories)), Metrics()
@@ -162,7 +162,10 @@ class AsyncSession:
                 self._training = training
 
     async def end_training(self) -> None:
-        """Let reward models and judges take their turns again. `update_weights` calls this, and so must a failure."""
+        """Release the devices that `begin_training` took, so that reward models and judges can use them again.
+
+        `update_weights` calls this. A caller that fails before `update_weights` must call it itself.
+        """
         training, self._training = self._training, None
         if training is not None:
             await training.aclose()
@@ -174,17 +177,21 @@ class AsyncSession:
 
     @contextlib.asynccontextmanager
     async def using(self, role: Role, *parts: OffloadPart) -> AsyncIterator[LearnerGroup]:
-        """Have these parts of a model on its devices inside the block. Every model but the actor leaves afterwards."""
+        """Keep these parts of a model on its devices for the block. Any model but the actor is then offloaded."""
         await self.begin_training()
         async with on_devices(self.learners[role], *parts):
             yield self.learners[role]
 
     def _pool_of(self, role: Role) -> asyncio.Lock:
+        """Return the lock that makes the models on this role's devices take turns."""
         return self._pools[id(self.learners.get(role, self.actor).world)]
 
 
 def on_devices(group: LearnerGroup, *parts: OffloadPart) -> contextlib.AbstractAsyncContextManager[None]:
-    """While the learners hold the devices, the actor stays on them, and any other model is swapped in for the block."""
+    """Return a context that swaps these parts of a model in for the block, while the learners hold the devices.
+
+    For the actor it does nothing, since the actor stays on the devices for all that time.
+    """
     return contextlib.nullcontext() if group.spec.role is ACTOR else swapped_in(group, *parts)
 
 

@@ -15,12 +15,12 @@ from megarl.errors import RunError, Stopped
 
 R = TypeVar("R")
 _OUT_OF_TIME = "the time limit"
-_MAX_MARGIN_S = 60  # for ending the workers; short limits get a twentieth of their length
+_MAX_MARGIN_S = 60  # time left for ending the workers; short limits get a twentieth of their length
 _WARNING_S = 150  # launch/slurm_submit.sh asks for its signal 90 s ahead, and Slurm may send it a minute early
 
 
 class Stop:
-    """A request to stop, which cancels whatever is awaited inside `scope`."""
+    """Tracks stop requests and the time limit. When a stop is due, it cancels whatever is awaited inside `scope`."""
 
     def __init__(self, started: float | None = None) -> None:
         self._started = started or psutil.Process().create_time()
@@ -37,7 +37,10 @@ class Stop:
         self._notify()
 
     def limit_time(self, limit_s: float | None) -> None:
-        """Stop ahead of a limit counted from `started` or this process's start, or ahead of the Slurm job's end."""
+        """Set the deadline just before `limit_s` runs out or the Slurm job ends, whichever comes first.
+
+        `limit_s` counts from the constructor's `started`, which defaults to the start of this process.
+        """
         start, slurm_end = self._started, os.environ.get("SLURM_JOB_END_TIME", "")
         end = min(start + (limit_s or math.inf), int(slurm_end) if slurm_end.isdigit() and int(slurm_end) else math.inf)
         self._deadline = end - min((end - start) / 20, _MAX_MARGIN_S)
@@ -49,6 +52,7 @@ class Stop:
 
     @property
     def due(self) -> bool:
+        """Whether the run should stop: a stop was requested, or only the reserved time is left."""
         return self._seconds_left() <= 0
 
     @property
@@ -112,9 +116,9 @@ async def to_the_end(work: Awaitable[R]) -> R:
 
 
 def run_without_exits(work: Coroutine[None, None, None]) -> None:
-    """`asyncio.run`, where a `sys.exit` in the user's code is an error like any other.
+    """Run `work` as `asyncio.run` does, but turn a `sys.exit` in the user's code into a RunError.
 
-    asyncio would leave the event loop at once, and the command would end with that status, which is often 0.
+    asyncio would leave the event loop at once, and the command would end with that exit status, which is often 0.
     """
     with asyncio.Runner() as runner:
         task = runner.get_loop().create_task(work)

@@ -1,4 +1,4 @@
-"""Seeing a run to its end: where it resumes, new workers when one is lost, and the final model."""
+"""Supervising a run: resuming it from a checkpoint, and restarting its workers when one is lost."""
 
 import contextlib
 import gc
@@ -33,14 +33,15 @@ class Supervisor:
     folder: RunFolder
     progress: Progress
     stop: Stop
-    _progressed: bool = False  # this command has saved a step
+    _progressed: bool = False  # whether this command has saved a checkpoint of a new step
 
     async def run(self) -> None:
+        """Train to the last step, with up to `run.max_restarts` restarts. Raises Stopped if it is stopped first."""
         self.stop.limit_time(self.spec.recipe.run.time_limit_s)
         try:
             await self._with_restarts()
         except Stopped as stop:
-            raise self._ending(str(stop)) from None
+            raise self._stop_error(str(stop)) from None
 
     async def _with_restarts(self) -> None:
         limit, monitor = self.spec.recipe.run.max_restarts, Monitor(self.spec.recipe.run, self.progress)
@@ -56,6 +57,7 @@ class Supervisor:
             torch.cuda.empty_cache()
 
     async def _attempt(self, monitor: Monitor) -> None:
+        """Start one set of workers and run the loop from the newest usable checkpoint, unless the run is finished."""
         candidates = self.folder.checkpoints.usable(self.progress.notice)
         if newest := next(candidates, None):
             check_resumable(newest.manifest, self.experiment, self.folder.path)
@@ -80,6 +82,7 @@ class Supervisor:
         self.progress.notice(f"Done. The trained model is in {self.folder.model}, and {REPORT} is beside it")
 
     async def _resume(self, checkpoints: Checkpoints, candidates: Iterator[Checkpoint]) -> RunState:
+        """Load the first candidate that is not damaged, warn of changes to the experiment, and return its state."""
         self.progress.phase("loading the checkpoint")
         while True:
             checkpoint = next(candidates)  # which raises InputError after the last
@@ -96,6 +99,7 @@ class Supervisor:
         return state.model_copy(update={"kl_coef": None}) if "algorithm.kl_coef" in changed else state
 
     def _is_finished(self, newest: Checkpoint) -> bool:
+        """Return whether the last step is saved and exported. Raises InputError if so and the experiment differs."""
         if not newest.manifest.state.step == self.experiment.steps == self.folder.model_step():
             return False
         if changed := changes(newest.manifest.experiment, self.experiment):
@@ -109,8 +113,9 @@ class Supervisor:
         )
         return True
 
-    def _ending(self, reason: str) -> BaseException:
-        if self.stop.out_of_time and not self._progressed:  # a job that requeued on this would never end
+    def _stop_error(self, reason: str) -> BaseException:
+        """Return the exception that ends a stopped run: Stopped, or RunError if time ran out with no new step saved."""
+        if self.stop.out_of_time and not self._progressed:  # requeuing such a job would repeat for ever
             return RunError("the time limit came before one step had finished; raise run.time_limit_s, or the job's")
         if step := max(self.folder.checkpoints.steps(), default=0):
             return Stopped(f"Stopped by {reason}. The same command resumes after step {step}")

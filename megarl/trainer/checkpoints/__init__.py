@@ -1,1 +1,1 @@
-"""Saving a run's state, finding it again, and judging whether a run may go on from it."""
+"""Checkpoints: saving a run's state, finding it again, and checking that a run may resume from it."""

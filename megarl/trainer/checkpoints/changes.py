@@ -1,4 +1,4 @@
-"""Whether a run that resumes is still the experiment that was saved."""
+"""Checking whether a resumed run is still the experiment that its checkpoint was saved from."""
 
 import fnmatch
 import hashlib
@@ -23,7 +23,8 @@ from megarl.weights.files.loading import loader
 from megarl.weights.files.peft_adapter import ADAPTER_FILE
 from megarl.weights.layouts.cuts import whole_layout
 
-# Keys that choose where and how the work is done, or what is kept of it. Files are compared by their contents.
+# Keys that may change on a resume without altering the experiment: they choose where and how the work is done, or what
+# is kept of it. Keys that name files are here too, since files are compared by their contents.
 _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
     *.backend *.fsdp_size *.grad_bucket_mib *.lora.export
@@ -58,7 +59,8 @@ def describe_experiment(
 
 
 def tokens_digest(texts: Iterable[Ints]) -> str:
-    return _digest(tokens.tobytes() + b"('', None, {})" for tokens in texts)  # as prompts with no row are hashed
+    """Return a digest of sequences of token ids, by which a resumed run notices that its data has changed."""
+    return _digest(tokens.tobytes() + b"('', None, {})" for tokens in texts)  # as a prompt with no row is hashed
 
 
 def check_resumable(saved: Manifest, now: Experiment, folder: Path) -> None:
@@ -110,13 +112,13 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
 
 
 def _comparable(saved: Experiment, now: Experiment) -> Experiment:
-    """Return the saved experiment with its secrets masked as the present one's are. Earlier releases stored them."""
+    """Return the saved experiment with its secrets masked as those of `now` are. Older checkpoints hold secrets."""
     recipe = _with_secrets_of(now.recipe, hidden_everywhere(masked(saved.recipe)))
     return saved.model_copy(update={"recipe": recipe})
 
 
 def _with_secrets_of(now: Any, saved: Any) -> Any:
-    """Return the saved recipe, with the present value wherever a masked secret leaves open whether the two differ."""
+    """Return `saved`, with the value from `now` wherever a masked secret hides whether the two differ."""
     if isinstance(now, dict) and isinstance(saved, dict):
         return {key: _with_secrets_of(now.get(key), value) for key, value in saved.items()}
     if isinstance(now, list) and isinstance(saved, list):

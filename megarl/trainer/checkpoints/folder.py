@@ -26,21 +26,28 @@ _UNUSABLE = "unusable"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and its manifest."""
+
     path: Path
     manifest: Manifest
 
 
 class CheckpointFolder:
+    """A run's `checkpoints/` folder, which has a `step_N` folder for each checkpoint."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def steps(self) -> dict[int, Path]:
-        """Newest first, whatever their state."""
+        """Return each checkpoint's folder by step, newest first, without checking that it is usable."""
         matches = ((re.fullmatch(r"step_([1-9]\d*)", path.name), path) for path in self.path.glob("step_*"))
         return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
     def usable(self, notice: Callable[[str], None]) -> Iterator[Checkpoint]:
-        """Newest first, naming those that it passes over. To run out of them is an error, unless there are none."""
+        """Yield the checkpoints whose files pass their checks, newest first, with a notice for each damaged one.
+
+        Iterating past the last one raises InputError, unless the folder has no checkpoints at all.
+        """
         for step, path in (found := self.steps()).items():
             try:
                 manifest = read_manifest(path)
@@ -58,31 +65,36 @@ class CheckpointFolder:
             )
 
     def go_back_to(self, step: int, notice: Callable[[str], None]) -> None:
-        """Clear the way for saves after `step`. Checkpoints that were passed over are kept."""
+        """Prepare to resume after `step`: delete unfinished saves, and move later checkpoints to `unusable/`."""
         for partial in self.path.glob(".step_*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
         for path in (path for later, path in self.steps().items() if later > step):
             names = (f"{path.name}.{number}" if number else path.name for number in itertools.count())
-            aside = next(aside for name in names if not (aside := self.path / _UNUSABLE / name).exists())
+            targets = (self.path / _UNUSABLE / name for name in names)
+            aside = next(target for target in targets if not target.exists())
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
             notice(f"Moved {path} to {aside}")
 
     def begin(self, step: int) -> Path:
-        """A folder to write into, under a name that no worker of an earlier attempt can still be using."""
+        """Create a hidden folder to save into, with a random name that no worker of an earlier attempt can be using."""
         partial = self.path / f".step_{step}.{secrets.token_hex(4)}.partial"
         partial.mkdir(parents=True)
         return partial
 
     def commit(self, partial: Path, manifest: Manifest) -> Path:
+        """Write the manifest into a folder from `begin`, rename the folder to `step_N`, and return its new path."""
         write_manifest(partial, manifest)
-        publish_folder(partial, final := self.path / f"step_{manifest.state.step}")
+        final = self.path / f"step_{manifest.state.step}"
+        publish_folder(partial, final)
         return final
 
     def prune(self, last: int, best: int, scores: Mapping[int, float], spared: Container[int] = ()) -> None:
-        """Keep the `last` newest, and the `best` with the highest scores. One that is not whole counts as neither.
+        """Delete old checkpoints, keeping the `last` newest and the `best` with the highest `scores`.
 
-        An extra checkpoint stays while it is the newest, or fills a place among the `last` that would be empty.
+        A damaged checkpoint counts towards neither number. Regular checkpoints whose steps are in `spared` are kept
+        too. An extra one (see `Manifest.extra`) stays while it is the newest, or fills a place among the `last` that
+        would be empty.
         """
         found, whole = {}, []
         for step, path in self.steps().items():
@@ -99,7 +111,10 @@ class CheckpointFolder:
 
 
 def find_model(path: Path) -> Path:
-    """A run folder, or its `checkpoints/`, stands for its newest checkpoint. A checkpoint's manifest must hold."""
+    """Return the newest checkpoint if `path` is a run folder or its `checkpoints/`, and otherwise `path` itself.
+
+    If the result is a checkpoint, or a folder directly in one, raise DamagedError unless the files match the manifest.
+    """
     for folder in (path / CHECKPOINTS, path):
         if steps := CheckpointFolder(folder).steps():
             path = steps[max(steps)]
@@ -111,7 +126,10 @@ def find_model(path: Path) -> Path:
 
 
 def _remove(checkpoint: Checkpoint) -> None:
-    """Only what megarl wrote, and the manifest last, so that a removal that is cut short can be finished."""
+    """Delete the files that megarl wrote in a checkpoint, and leave those that a user added, edited or linked to.
+
+    The manifest goes last, so that an interrupted removal can be finished later.
+    """
     files = {checkpoint.path / name: written for name, written in checkpoint.manifest.files.items()}
     if checkpoint.path.is_symlink():  # the user keeps it somewhere else
         return

@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: where the run stood, what it was, and which files hold the rest."""
+"""A checkpoint's `manifest.json`: the driver's state, a description of the experiment, and a list of the files."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ from megarl.errors import DamagedError
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
-EXPORT = "hf"  # a resume does not need it, so a user may move it away
+EXPORT = "hf"  # a checkpoint's Hugging Face export. A resume does not need it, so a user may move it away
 _MAX_BYTES = 256 << 20  # a sampler's state may have a number for each of millions of rows
 
 
@@ -20,42 +20,46 @@ class _Record(BaseModel):
 
 
 class RunState(_Record):
-    """All that the driver carries from step to step. Seeds and learning rates are functions of it and the recipe."""
+    """All the state that the driver carries between steps. Seeds and learning rates follow from it and the recipe."""
 
     step: int = 0
     prompts_drawn: int = 0
-    untrained: list[int] = []  # draw numbers below that, of later steps; they come first after a resume
-    stream: dict[str, Any] = {}  # a mixture's, sampler's and generator's
+    untrained: list[int] = []  # the numbers of prompts already drawn for later steps; a resume draws them first
+    stream: dict[str, Any] = {}  # the state of any data mixture, sampler and generator
     kl_coef: float | None = None  # None: the recipe's
     skipped_in_a_row: dict[str, int] = {}  # steps with a non-finite gradient, by role
-    metrics: dict[str, float | None] = {}  # of the step's training; None where one is not finite
+    metrics: dict[str, float | None] = {}  # the step's training metrics; None where one is not finite
 
 
 class Experiment(_Record):
-    """What a run is, as far as a resumed one is compared with it."""
+    """The description of a run that a checkpoint records, and that a resumed run is compared with."""
 
     command: str
     steps: int
     recipe: dict[str, Any]
-    digests: dict[str, str]  # of what a key points to, by key
+    digests: dict[str, str]  # by recipe key, a digest of the model, data or function that it names
 
 
 class StoredFile(_Record):
+    """The size and checksum that a file had when it was written."""
+
     size: int
     crc32: int | None = None  # files of tensors have one in each chunk instead
 
 
 class Manifest(_Record):
+    """The contents of a checkpoint's `manifest.json`."""
+
     format_version: int = FORMAT_VERSION
     state: RunState
-    updates: dict[str, int]  # Adam's count, by role
+    updates: dict[str, int]  # the number of optimizer updates so far, by role
     experiment: Experiment
-    extra: bool = False  # saved by the clock or after a failure, so it takes no other checkpoint's place
+    extra: bool = False  # saved for `run.save_interval_s` or after a failure; it displaces no regular checkpoint
     files: dict[str, StoredFile] = {}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """It lists the files that the folder has now."""
+    """Write `manifest.json` into `folder`, with a checksum and a list of the files that the folder holds."""
     files = {str(file.relative_to(folder)): _stored(file) for file in sorted(folder.rglob("*")) if file.is_file()}
     content = manifest.model_copy(update={"files": files}).model_dump(mode="json")
     text = json.dumps(content | {"crc32": _checksum(content)}, indent=2)
@@ -63,6 +67,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a checkpoint's manifest. Raises DamagedError if it is missing, altered, invalid or of a newer format."""
     file = folder / MANIFEST
     try:
         if file.stat().st_size > _MAX_BYTES:
@@ -85,7 +90,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    """Quick at any size. The tensors' own checksums are checked by the ranks that read them."""
+    """Raise DamagedError if a file that the manifest lists, outside `hf/`, is missing or has changed.
+
+    This is quick for a model of any size, since tensor files are compared only by size. The ranks that read the tensors
+    check their checksums.
+    """
     for name, expected in manifest.files.items():
         if Path(name).parts[0] != EXPORT:
             if not (folder / name).is_file():
@@ -98,6 +107,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def was_edited(file: Path, written: StoredFile) -> bool:
+    """Return whether a file exists and differs from what was written. Tensor files never count as edited."""
     return written.crc32 is not None and file.is_file() and _stored(file) != written
 
 

@@ -18,13 +18,17 @@ Chunks = dict[str, list[Chunk]]  # by role: where each piece of each tensor was 
 
 
 class ModelFiles:
-    """`load` and `begin_save` need the actor's weights and optimizer on the devices."""
+    """Saves and loads the weights and optimizer state of a session's trained models.
+
+    `load` and `begin_save` need the actor's weights and optimizer on the devices.
+    """
 
     def __init__(self, models: Mapping[str, tuple[LearnerGroup, WorkerGroup[StateFiles]]], ranks_on_node: int) -> None:
         self._models, self._ranks_on_node = models, ranks_on_node
 
     @classmethod
     async def start(cls, session: AsyncSession) -> Self:
+        """Create a worker for checkpoint files in the process of each rank of each trained model."""
         models = {}
         for group in session.trained:
             role = group.spec.role.name
@@ -40,7 +44,10 @@ class ModelFiles:
                 raise InputError(f"{name} must be on a shared disk; {', '.join(blind)} cannot see it")
 
     async def load(self, folder: Path, updates: Mapping[str, int]) -> None:
-        """`updates` has the number of optimizer updates that each role had made. Raises DamagedError."""
+        """Load each trained model's weights and optimizer state. Raises DamagedError if a file is damaged.
+
+        `updates` has the number of optimizer updates that each role had made.
+        """
         for role, (group, ranks) in self._models.items():
             async with on_devices(group, "weights", "optimizer"):
                 await ranks.call(StateFiles.load, folder / role, updates[role])
@@ -56,7 +63,7 @@ class ModelFiles:
         return updates
 
     async def finish_save(self) -> Chunks:
-        """Wait until every rank has written its file."""
+        """Wait until every rank has written its file, and return where each role's tensor chunks were written."""
         return {
             role: [chunk for written in await ranks.call(StateFiles.finish_save) for chunk in written]
             for role, (_, ranks) in self._models.items()

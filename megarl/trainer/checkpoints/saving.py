@@ -41,8 +41,8 @@ class Checkpoints:
         self._recipe, self._actor, self._files = session.recipe, session.actor, files
         self._experiment, self._folder, self._notice = experiment, folder, notice
         self._pending: asyncio.Task[None] | None = None
-        self.step = 0  # of the newest that was loaded or begun, and has not failed
-        self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest that is whole
+        self.step = 0  # the step of the newest checkpoint that was loaded or begun, and has not failed
+        self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest complete checkpoint
         parameters = sum(math.prod(shape) for group in session.trained for shape in group.spec.saved.tensors().values())
         self.save_s = parameters * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / self._recipe.cluster.nodes
 
@@ -50,6 +50,7 @@ class Checkpoints:
     async def start(
         cls, session: AsyncSession, experiment: Experiment, folder: RunFolder, notice: Callable[[str], None]
     ) -> Self:
+        """Set up saving for a session. Raises InputError if some rank's node cannot see the run folder."""
         files = await ModelFiles.start(session)
         await files.check_shared(folder.path, f"run.dir={folder.path}")
         return cls(session, files, experiment, folder, notice)
@@ -59,22 +60,29 @@ class Checkpoints:
         self.step = self._saved_step = checkpoint.manifest.state.step
 
     def is_due(self, step: int) -> bool:
-        """Once there is any checkpoint, the last step needs one, or a finished run would look like a stopped one."""
+        """Return whether `step` gets a regular checkpoint: every `run.save_every` steps, and at the last step.
+
+        The last step needs one once there is any checkpoint, even with saving off, or a finished run would look like a
+        stopped one.
+        """
         every = self._recipe.run.save_every
         return bool(every or self.step) if step == self._experiment.steps else bool(every and step % every == 0)
 
     def is_due_by_the_clock(self) -> bool:
-        """The time counts from the end of the last save, so that slow saves do not follow each other at once."""
+        """Return whether `run.save_interval_s` has passed, with saving on and no save in progress.
+
+        The time counts from the end of the last save, so that slow saves do not follow each other at once.
+        """
         run, idle = self._recipe.run, self._pending is None
         return bool(run.save_every) and idle and time.monotonic() - self._saved_at >= (run.save_interval_s or math.inf)
 
     async def save(self, state: RunState, in_background: bool, extra: bool = False) -> None:
-        """Returns once the models may change again. `finish` waits for the rest."""
+        """Start saving a checkpoint, and return once the models may change again. `finish` waits for the rest."""
         await self.finish()
         started, run, cluster = time.perf_counter(), self._recipe.run, self._recipe.cluster
-        with self._explained(state.step):
+        with self._handling_save_failure(state.step):
             partial = self._folder.checkpoints.begin(state.step)
-        with self._explained(state.step, partial):
+        with self._handling_save_failure(state.step, partial):
             updates = await self._files.begin_save(partial, in_background and run.save_in_background)
             if run.save_hf:
                 await export_actor(self._actor, cluster, partial / EXPORT)
@@ -82,18 +90,19 @@ class Checkpoints:
         self.step, self._pending = state.step, asyncio.create_task(self._complete(partial, manifest, started))
 
     def raise_failure(self) -> None:
-        """Of the save under way, if it has failed by now."""
+        """Raise the error of the save in progress, if it has already failed. This does not wait."""
         if self._pending is not None and self._pending.done():
             pending, self._pending = self._pending, None
             pending.result()
 
     async def finish(self) -> None:
+        """Wait for any save in progress, and raise its error if it fails."""
         if self._pending is not None:
             await asyncio.wait([self._pending])
         self.raise_failure()
 
     async def salvage(self) -> None:
-        """After a failure elsewhere, give the save under way its chance. A rank may be stuck, so not for ever."""
+        """Let any save in progress finish after a failure elsewhere. The wait is limited: a rank may be stuck."""
         if self._pending is not None:
             pending, self._pending = self._pending, None
             try:
@@ -104,6 +113,7 @@ class Checkpoints:
         self.step = self._saved_step
 
     def prune(self) -> None:
+        """Delete the checkpoints that neither `run.keep_checkpoints` nor `run.keep_best` keeps."""
         run, rows = self._recipe.run, self._folder.read_metrics()
         scores = {step: score for step, row in rows.items() if (score := _score(row, run.best_metric)) is not None}
         if run.keep_best and not scores and rows.keys() - {0}:  # a misspelt name must not cost the best checkpoint
@@ -118,7 +128,8 @@ class Checkpoints:
             self._notice(f"Could not remove an old checkpoint: {error}")
 
     async def _complete(self, partial: Path, manifest: Manifest, started: float) -> None:
-        with self._explained(manifest.state.step, partial):
+        """Wait for the ranks to finish writing, commit the checkpoint, and prune older ones."""
+        with self._handling_save_failure(manifest.state.step, partial):
             chunks = await self._files.finish_save()
             final = await to_the_end(asyncio.to_thread(self._commit, partial, manifest, chunks))
         self.save_s = time.perf_counter() - started
@@ -132,7 +143,8 @@ class Checkpoints:
         return self._folder.checkpoints.commit(partial, manifest)
 
     @contextlib.contextmanager
-    def _explained(self, step: int, partial: Path | None = None) -> Iterator[None]:
+    def _handling_save_failure(self, step: int, partial: Path | None = None) -> Iterator[None]:
+        """If the block fails to save, delete the `partial` folder, and raise an error that names the step."""
         try:
             yield
         except (OSError, RunError) as error:
@@ -143,7 +155,11 @@ class Checkpoints:
 
 
 def _score(row: Mapping[str, float], metric: str | None) -> float | None:
-    """Higher is better. By default it is the validation reward, averaged over the sources, or minus the loss."""
+    """Return the score that ranks a step's checkpoint, where higher is better, or None if the step lacks the metric.
+
+    A `metric` that begins with `-` is negated. The default is the validation reward, averaged over the data sources, or
+    else minus the validation loss.
+    """
     rewards = [value for name, value in row.items() if name.startswith("val-core/") and "/reward/mean@" in name]
     if metric is None and rewards:
         return fmean(rewards)

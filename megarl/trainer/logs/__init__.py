@@ -1,1 +1,1 @@
-"""What a run records of itself, and where."""
+"""A run's logs: the run folder, metrics, samples, profiles, TensorBoard, Weights & Biases and Prometheus."""

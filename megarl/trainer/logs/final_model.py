@@ -1,4 +1,4 @@
-"""The marks in `hf/` that say which step it is, and whether all of its files are still whole."""
+"""The marker files in a run's `hf/` folder, which record the model's step and let its files be checked."""
 
 import json
 from pathlib import Path
@@ -9,19 +9,20 @@ from megarl.weights.files.folder import INDEX, SINGLE_FILE, read_json, shards_of
 from megarl.weights.files.headers import read_headers
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 
-STEP_FILE = ".step"  # it is there while this is the run's latest model
-_LISTING = ".files"  # the size of each file that the export wrote. Earlier releases wrote none
+STEP_FILE = ".step"  # holds the step, and exists only while `hf/` is the run's latest model
+_LISTING = ".files"  # the size of each file that the export wrote. Older exports lack it
 _OLD_SETTINGS = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
 
 def mark_model(folder: Path, step: int) -> None:
+    """Record in an exported model's folder its step and the size of each of its files."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
     replace_text(folder / _LISTING, json.dumps(sizes, indent=2) + "\n")
     replace_text(folder / STEP_FILE, f"{step}\n")
 
 
 def check_model(folder: Path) -> None:
-    """Raises InputError if a file of the export is missing or cut short. A user may edit them, and add others."""
+    """Raise InputError if a file of an exported model is missing or cut short. A user may edit files, or add some."""
     sizes = read_json(folder / _LISTING) if (folder / _LISTING).exists() else dict.fromkeys(_implied_files(folder))
     for name, written in sizes.items():
         file = folder / name
@@ -48,7 +49,7 @@ def _check_json(file: Path) -> None:
 
 
 def _implied_files(folder: Path) -> list[str]:
-    """What an export with no listing must have."""
+    """Return the files that an export must have, for one that has no `.files` listing."""
     names = [name for name in _OLD_SETTINGS if (folder / name).exists()]
     if (
         any((folder / name).exists() for name in (ADAPTER_CONFIG, ADAPTER_FILE))

@@ -14,15 +14,17 @@ Metrics = dict[str, float]
 
 
 def as_stored(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Replace each non-finite metric with None, since JSON has no NaN or infinity."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def from_stored(stored: Mapping[str, float | None]) -> Metrics:
+    """Turn metrics that were read from JSON back into floats, with NaN for None."""
     return {name: math.nan if value is None else value for name, value in stored.items()}
 
 
 def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
+    """Return the statistics of a training batch: its rewards, its lengths and its multi-turn episodes."""
     rewards = _rewards(batch)
     scores = rewards.pop("", [])
     groups = by_group(batch)
@@ -42,7 +44,7 @@ def batch_metrics(batch: Sequence[Trajectory]) -> Metrics:
 
 
 def _episode_metrics(batch: Sequence[Trajectory]) -> Metrics:
-    """Of multi-turn episodes. One that lacks a tool's or loop's own number counts as 0."""
+    """Return the metrics of multi-turn episodes. An episode that lacks a tool's or loop's metric counts as 0 in it."""
     if not batch:
         return {}
     names = sorted({name for trajectory in batch for name in trajectory.episode_metrics})
@@ -57,7 +59,10 @@ def _episode_metrics(batch: Sequence[Trajectory]) -> Metrics:
 
 
 def staleness_metrics(batch: Sequence[Trajectory], version: int) -> Metrics:
-    """How many versions each sampled token lies behind `version`, the weights that train on it."""
+    """Return how many weight versions the sampled tokens lag behind `version`, which trains on them.
+
+    The metrics also have the share of answers that were sampled under more than one version.
+    """
     ages = version - np.concatenate([trajectory.versions for trajectory in batch])
     return {
         "training/staleness/mean": float(ages.sum() / max(len(ages), 1)),
@@ -67,6 +72,7 @@ def staleness_metrics(batch: Sequence[Trajectory], version: int) -> Metrics:
 
 
 def validation_metrics(batch: Sequence[Trajectory], samples: int) -> Metrics:
+    """Return each data source's mean rewards and failure count and, if `samples` is above 1, pass@k and maj@k."""
     sources = defaultdict(list)
     for trajectory in batch:
         sources[trajectory.prompt.data_source].append(trajectory)
@@ -76,22 +82,25 @@ def validation_metrics(batch: Sequence[Trajectory], samples: int) -> Metrics:
             key = f"val-aux/{source}/{name}" if name else f"val-core/{source}/reward"
             metrics[f"{key}/mean@{samples}"] = fmean(values)
         if samples > 1 and (groups := by_group(member for member in members if member.reward is not None)):
-            metrics |= {f"val-core/{source}/reward/{name}": value for name, value in _several(groups, samples).items()}
+            metrics |= {
+                f"val-core/{source}/reward/{name}": value
+                for name, value in _pass_and_majority_metrics(groups, samples).items()
+            }
         metrics[f"val-aux/{source}/failed"] = sum(member.reward is None for member in members)
     return metrics
 
 
 def pass_at(k: int, rewards: Sequence[float]) -> float:
-    """The best reward among k of these, averaged over all choices of k. For rewards of 0 and 1 it is pass@k."""
+    """Return the best of k rewards, averaged over all choices of k of them. For rewards of 0 and 1 it is pass@k."""
     k = min(k, len(rewards))
     choices = math.comb(len(rewards), k)
     return sum(reward * (math.comb(below, k - 1) / choices) for below, reward in enumerate(sorted(rewards)))
 
 
 def majority_reward(group: Sequence[Trajectory]) -> float:
-    """The reward of the commonest answer, averaged over ties. A sample with no answer votes only if none has one.
+    """Return the reward of a group's commonest answer, averaged over ties.
 
-    Equal numbers, such as `1/4` and `0.25`, are one answer.
+    A sample with no answer votes only if none has one. Equal numbers, such as `1/4` and `0.25`, are one answer.
     """
     voters = [member for member in group if member.answer is not None] or group
     answers = [vote_key(member.answer or "") for member in voters]
@@ -100,7 +109,8 @@ def majority_reward(group: Sequence[Trajectory]) -> float:
     return fmean(member.reward or 0.0 for member, answer in zip(voters, answers, strict=True) if votes[answer] == most)
 
 
-def _several(groups: list[list[Trajectory]], samples: int) -> Metrics:
+def _pass_and_majority_metrics(groups: list[list[Trajectory]], samples: int) -> Metrics:
+    """Return pass@k for `samples` and the powers of two from 2 up to it, and maj@`samples` if any answer was found."""
     sizes = sorted({samples, *(2**power for power in range(1, samples.bit_length()))})
     metrics = {f"pass@{k}": fmean(pass_at(k, _rewards(group)[""]) for group in groups) for k in sizes}
     if any(member.answer is not None for group in groups for member in group):
@@ -109,7 +119,7 @@ def _several(groups: list[list[Trajectory]], samples: int) -> Metrics:
 
 
 def _rewards(batch: Sequence[Trajectory]) -> dict[str, list[float]]:
-    """The numbers that scoring gave, by name. The reward itself has the empty name."""
+    """Collect the scored trajectories' reward metrics by name. The reward itself is under the empty name."""
     values = defaultdict(list)
     for trajectory in batch:
         if trajectory.reward is not None:
@@ -123,7 +133,7 @@ def _summary(prefix: str, values: Sequence[float]) -> Metrics:
 
 
 def kl_metrics(kl: float | None, coefficient: float, kl_in: str) -> Metrics:
-    """Name a step's KL and its coefficient, also as verl's dashboards do, which depends on where the KL enters."""
+    """Return a step's KL and its coefficient as metrics, also under verl's names, which depend on `kl_in`."""
     metrics = {"actor/kl_coef": coefficient}
     if kl_in == "reward":
         metrics["actor/reward_kl_penalty_coeff"] = coefficient

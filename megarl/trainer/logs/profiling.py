@@ -1,4 +1,4 @@
-"""torch's profiler in the trainer's ranks, for chosen steps."""
+"""Running torch's profiler in the trainer's ranks, for the steps in `run.profile_steps`."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -14,11 +14,13 @@ from megarl.trainer.logs.failures import current_failures
 
 
 class Tracer:
+    """A worker that runs torch's profiler in one rank's process."""
+
     def __init__(self) -> None:
         self._profile: profiler.profile | None = None
 
     def start(self) -> str | None:
-        """Returns why it failed, if it did."""
+        """Start profiling. Return the error's text if that fails, and otherwise None."""
         try:
             profile = profiler.profile(activities=profiler.supported_activities(), record_shapes=True)
             profile.start()
@@ -28,7 +30,7 @@ class Tracer:
         return None
 
     def save(self, file: Path) -> str | None:
-        """As a trace that Perfetto opens. Returns why it failed, if it did."""
+        """Stop profiling, and write a trace that Perfetto opens. Return the error's text if that fails, or None."""
         if (profile := self._profile) is None:
             return None
         try:
@@ -49,7 +51,10 @@ class Tracer:
 
 @contextlib.asynccontextmanager
 async def traced(run: RunConfig, step: int, trained: Sequence[LearnerGroup]) -> AsyncIterator[None]:
-    """Models that share a process are in one trace, under the name of the first."""
+    """Profile the block if `step` is in `run.profile_steps`, and write a trace for each chosen rank to `profiles/`.
+
+    Models that share a process are in one trace, under the name of the first.
+    """
     folder = Path(run.dir) / "profiles" / f"step_{step}"
     files = {
         process: folder / f"{group.spec.role.name}_rank_{rank}.json.gz"

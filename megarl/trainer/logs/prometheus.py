@@ -25,7 +25,7 @@ from megarl.weights.files.durable import replace_text
 
 
 class Monitor:
-    """A `Progress` that keeps each metric's latest value as it passes them on."""
+    """A `Progress` that passes everything on to another, and keeps each metric's latest value for Prometheus."""
 
     def __init__(self, run: RunConfig, progress: Progress) -> None:
         self._run, self._progress = run, progress
@@ -33,7 +33,7 @@ class Monitor:
         self._latest: dict[str, float] = {}
         self._starts = 0
         if run.prometheus:
-            self._list([])
+            self._write_targets([])
 
     def notice(self, message: str) -> None:
         self._progress.notice(message)
@@ -42,14 +42,18 @@ class Monitor:
         self._progress.phase(name)
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
-        own = {"step": step, "steps": total, "last_step_timestamp_seconds": time.time()}
+        position = {"step": step, "steps": total, "last_step_timestamp_seconds": time.time()}
         named = {re.sub(r"[\W_]+", "_", name.replace("@", "_at_"), flags=re.ASCII): x for name, x in metrics.items()}
-        self._latest = self._latest | named | own  # a new dict, since another thread reads it
+        self._latest = self._latest | named | position  # a new dict, since another thread reads it
         self._progress.step(step, total, metrics)
 
     @contextlib.asynccontextmanager
     async def following(self, session: AsyncSession) -> AsyncIterator[None]:
-        """For the life of one set of workers. The list is written again whenever a replica is lost or replaced."""
+        """Export the driver's and the engines' metrics for the block, which spans the life of one set of workers.
+
+        The service-discovery file is rewritten whenever a replica is lost or replaced. Without `run.prometheus` this
+        does nothing.
+        """
         if not self._run.prometheus:
             yield
             return
@@ -63,23 +67,25 @@ class Monitor:
                 for engine, address in zip(new, await together(map(self._export, new)), strict=True):
                     if address is not None:
                         addresses[engine.key] = address
-                self._list([(driver.address(), {"role": "driver"}), *_engine_targets(session.routers, addresses)])
+                self._write_targets(
+                    [(driver.address(), {"role": "driver"}), *_engine_targets(session.routers, addresses)]
+                )
 
             async def follow(router: Router) -> None:
                 async for _ in router.rosters():
                     await refresh(router)
 
-            self._list([(driver.address(), {"role": "driver"})])
+            self._write_targets([(driver.address(), {"role": "driver"})])
             await together(map(refresh, session.routers.values()))
             followers = [asyncio.create_task(follow(router)) for router in session.routers.values()]
             try:
                 yield
             finally:
                 await cancel_all(followers)
-                self._list([])
+                self._write_targets([])
 
     async def _export(self, engine: Worker[Engine]) -> str | None:
-        """Start an exporter in the replica's process, and return its address."""
+        """Start an exporter in a replica's process, and return its address. If that fails, warn and return None."""
         process = engine.process
         try:
             exporter = await Worker.create(engine.name, process, export_engine, engine, process.node.address)
@@ -93,13 +99,15 @@ class Monitor:
         for name, value in self._latest.items():
             yield GaugeMetricFamily(f"megarl_{name}", "Of the latest step that had it.", value)
 
-    def _list(self, targets: list[tuple[str, dict[str, str]]]) -> None:
+    def _write_targets(self, targets: list[tuple[str, dict[str, str]]]) -> None:
+        """Write `(address, labels)` pairs to the service-discovery file. Raises InputError if it is not megarl's."""
         run = {"run": Path(self._run.dir).name}
         try:
             if self._file.exists() and not _lists_only_megarl(self._file):
                 raise InputError(f"{self._file} holds something else; choose another run.prometheus_targets")
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(self._file, json.dumps([{"targets": [at], "labels": run | own} for at, own in targets]) + "\n")
+            groups = [{"targets": [address], "labels": run | labels} for address, labels in targets]
+            replace_text(self._file, json.dumps(groups) + "\n")
         except OSError as error:
             self.notice(f"Warning: cannot write Prometheus's targets to {self._file}: {error}")
 

@@ -24,7 +24,7 @@ _PLAIN = ("group", "sample", "finish", "reward", "greedy_reward", "answer")
 
 
 def save_rollouts(folder: Path, step: int, batch: Sequence[Trajectory]) -> None:
-    """A failure is a warning, and leaves no part of the file."""
+    """Write a step's trajectories to `step_N.parquet` in `folder`. A failure warns, and leaves no partial file."""
     failures, file = current_failures(), folder / f"step_{step}.parquet"
     partial = file.with_name(f".{file.name}.partial")
     with failures.tolerated("rollouts/"):
@@ -48,7 +48,10 @@ def _table(batch: Sequence[Trajectory]) -> pa.Table:
 
 
 def find_rollouts(path: Path) -> dict[int, Path]:
-    """The files by step, in order. `path` is one of them, their folder, or the run folder."""
+    """Return the saved rollout files by step, in order. Raises InputError if there are none, or one is unusable.
+
+    `path` is one such file, their folder, or the run folder.
+    """
     files = [path] if path.is_file() else [*path.glob("step_*.parquet"), *path.glob("rollouts/step_*.parquet")]
     found = {int(match[1]): file for file in files if (match := re.fullmatch(r"step_(\d+)\.parquet", file.name))}
     if not found:

@@ -40,9 +40,10 @@ _STEP_FILE = re.compile(r"(?:train|val)_(\d+)\.jsonl|step_(\d+)\.parquet")
 
 
 class RunFolder:
-    """Nothing in it changes until `continue_from`, so a run that cannot start leaves it as it was.
+    """The folder `run.dir`, through which a run writes its recipe, metrics, samples, report and final model.
 
-    From then on, a failure to log is a warning.
+    Nothing in it changes until `continue_from`, so a run that cannot start leaves it as it was. From then on, a failure
+    to log is a warning.
     """
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> None:
@@ -52,11 +53,14 @@ class RunFolder:
         self._metrics, self._recipe = self.path / _METRICS, recipe.as_written()
         self._board, self._wandb = TensorBoardLog(self.path / "tensorboard", self.failures), WandbLog(recipe, notice)
         self._begun = False
-        self._unwritten: dict[int, str] = {}  # by step, the lines of metrics that the file has not taken yet
+        self._unwritten: dict[int, str] = {}  # by step, the lines that are not yet written to the metrics file
         self._resumed: dict[int, Metrics] = {}  # the row of the step that was resumed, which may lack its validation
 
     def continue_from(self, step: int) -> None:
-        """Drop what was logged after `step`. A run that the folder holds, and that is not resumed, is set aside."""
+        """Start logging after `step`, and drop whatever was logged for later steps.
+
+        When a command starts at step 0, any earlier run in the folder is moved to `earlier/`.
+        """
         restarted = self._begun
         if not restarted:
             self._protect_earlier_configs()
@@ -81,7 +85,11 @@ class RunFolder:
         self._wandb.open()
 
     def _write_config(self) -> None:
-        """It must run as it is, so it keeps a secret that the recipe spelt out, and is then its owner's alone."""
+        """Write the recipe to `config.yaml`, and move a different earlier one to `earlier/`.
+
+        The file must be runnable as it is, so it keeps any secret that the recipe spelt out. Only its owner may then
+        read it.
+        """
         file, text = self.path / "config.yaml", yaml_text.dump(self._recipe)
         if file.exists() and file.read_bytes() == text.encode():
             return
@@ -89,14 +97,20 @@ class RunFolder:
         replace_text(file, text, private=bool(secrets.literal_credentials(self._recipe)) or secrets.hide(text) != text)
 
     def _protect_earlier_configs(self) -> None:
-        """Earlier releases let anyone read a `config.yaml` with a secret, and so may a copy of the folder."""
+        """Make each existing `config.yaml` that holds a secret readable only by its owner.
+
+        In a folder from an older release, or in a copy of a folder, anyone may be able to read it.
+        """
         for file in (self.path / "config.yaml", *self.path.glob("earlier/*/config.yaml")):
             with contextlib.suppress(OSError, ValueError):
                 if secrets.literal_credentials(yaml_text.read(file)):
                     file.chmod(OWNER_ONLY)
 
     def close(self, failed: bool) -> None:
-        """However a run ends, it leaves a report. So does a command that finds an earlier run without one."""
+        """Write any pending metrics and the report, however the run ended, and close Weights & Biases.
+
+        A command that never began to log writes a report only if it finds an earlier run without one.
+        """
         if self._begun:
             self._write_metrics()
         with self.failures.tolerated(REPORT):
@@ -105,7 +119,7 @@ class RunFolder:
         self._wandb.close(failed)
 
     def model_step(self) -> int | None:
-        """The step that `hf/` holds. None if it is not the run's latest model, or is no longer whole."""
+        """Return the step of the model in `hf/`, or None if it is not the run's latest model or is damaged."""
         try:
             step = int((self.model / STEP_FILE).read_text())
         except (OSError, ValueError):
@@ -119,7 +133,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def new_model(self, step: int) -> Iterator[Path]:
-        """Where to write the folder that then becomes `hf/`. An earlier one is kept: its user may have added to it."""
+        """Yield a path to export the model to, which becomes `hf/` if the block succeeds.
+
+        An existing `hf/` is moved to `earlier/` and not deleted, since a user may have added files to it.
+        """
         new = self.path / _NEW_MODEL
         self._remove_unfinished_model()
         try:
@@ -135,7 +152,7 @@ class RunFolder:
             shutil.rmtree(self.path / name, ignore_errors=True)
 
     def read_metrics(self) -> dict[int, Metrics]:
-        """By step."""
+        """Return the logged metrics by step, including those that could not yet be written to the file."""
         return {int(row.pop("step")): row for row in map(from_stored, self._metric_rows())}
 
     def _metric_rows(self) -> list[dict[str, Any]]:
@@ -152,7 +169,7 @@ class RunFolder:
                 replace_text(self._metrics, "".join(kept))
 
     def _write_metrics(self) -> None:
-        """Lines that cannot be written wait for the next call."""
+        """Append the pending lines to the metrics file. If that fails, they are kept for the next call."""
         with self.failures.tolerated(_METRICS):
             if self._unwritten:
                 self.failures.expect(self._metrics, _METRICS)
@@ -160,12 +177,16 @@ class RunFolder:
                 self._unwritten = {}
 
     def flush(self) -> None:
-        """A checkpoint must not outlast the metrics that led up to it."""
+        """Sync the metrics file to disk, so that a crash cannot leave a checkpoint without the metrics before it."""
         with self.failures.tolerated(_METRICS):
             if self._metrics.exists():
                 flush(self._metrics)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Log a step's metrics to the metrics file, TensorBoard and Weights & Biases.
+
+        For the step that was resumed, values that were logged before are kept, and only new names are added.
+        """
         if not metrics:
             return
         metrics = {
@@ -180,6 +201,7 @@ class RunFolder:
         self._wandb.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
+        """Write a batch's first `MAX_SAMPLES` trajectories to `samples/`, and a few of them to TensorBoard."""
         records = []
         with self.failures.tolerated("samples/"):
             records = [sample_record(trajectory, self._tokenizer) for trajectory in batch[:MAX_SAMPLES]]
@@ -192,6 +214,7 @@ class RunFolder:
             self._board.log_text(step, f"samples/{split}", text)
 
     def _set_aside(self, names: Sequence[str], opening: str) -> None:
+        """Move those of `names` that exist to a new `earlier/N`, with a notice that begins with `opening`."""
         if found := [name for name in names if (self.path / name).exists()]:
             folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
             aside = next(folder for folder in folders if not folder.exists())
@@ -203,7 +226,7 @@ class RunFolder:
 
 @contextlib.contextmanager
 def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> Iterator[RunFolder]:
-    """No other run can open it meanwhile."""
+    """Create and lock `run.dir`, and yield it. No other run can open it until the block ends."""
     path = Path(recipe.run.dir)
     with contextlib.ExitStack() as stack:
         try:
@@ -218,6 +241,11 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
 
 
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:
+    """Lock the run folder until `stack` closes.
+
+    Raises InputError if its outputs include an input of this run, if it has files that a run would replace and is not a
+    run folder, or if another run holds the lock.
+    """
     sources = {"model.path": recipe.model.path, "reward.model": recipe.reward.model, "run.replay": recipe.run.replay}
     sources["reward.judge.model"] = judge.model if (judge := recipe.reward.judge) and not judge.url else None
     sources["critic.path"] = recipe.critic.path if recipe.critic else None
@@ -238,4 +266,5 @@ def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Call
 
 
 def _would_move(source: Path, folder: Path, whole_run: bool) -> bool:
+    """Return whether a fresh run in `folder` would move `source` away. With `whole_run`, `folder` itself counts."""
     return (whole_run and source == folder) or any(source.is_relative_to(folder / name) for name in _CONTENTS)

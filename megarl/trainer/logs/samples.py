@@ -16,6 +16,7 @@ _SPARE_MESSAGE_CHARS = 20_000  # that messages may have beyond the text that the
 
 
 def sample_record(trajectory: Trajectory, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the JSON record of a trajectory for `samples/`, with secrets hidden and long texts shortened."""
     prompt = _stored(tokenizer.decode(trajectory.prompt.tokens, special=True), MAX_TEXT_CHARS)
     response = _stored(tokenizer.decode(trajectory.response), MAX_TEXT_CHARS)
     room = len(prompt) + len(response) + _SPARE_MESSAGE_CHARS
@@ -32,12 +33,12 @@ def sample_record(trajectory: Trajectory, tokenizer: Tokenizer) -> dict[str, Any
 
 
 def _stored(text: str, limit: int) -> str:
-    """Secrets go first, since one that was cut in two would not be found."""
+    """Hide a text's secrets, and then shorten it. In the other order, a secret that was cut in two would be missed."""
     return shortened(hide(text), limit)
 
 
 def _stored_messages(messages: Messages, room: int) -> Any:
-    """The longest texts are shortened, to an equal length, until all fit in `room` characters."""
+    """Return messages with secrets hidden, and the longest texts cut to an equal length to fit `room` characters."""
     plain = hidden_everywhere(json.loads(json.dumps(messages, default=str, skipkeys=True)))
     texts = {place: text for place, text in leaves(plain) if isinstance(text, str)}
     left, limit = room, room

@@ -17,7 +17,10 @@ from megarl.weights.files.durable import append_whole
 
 
 class TensorBoardLog:
-    """Each call has reached the file when it returns. After a failure, or a deletion, a new file is begun."""
+    """A writer of TensorBoard event files, which buffers nothing: each call writes before it returns.
+
+    After a failed write, or if the file is deleted, it begins a new file.
+    """
 
     def __init__(self, folder: Path, failures: LogFailures) -> None:
         self._folder, self._failures = folder, failures
@@ -25,7 +28,7 @@ class TensorBoardLog:
         self._purge_step: int | None = None
 
     def open(self, purge_step: int | None) -> None:
-        """TensorBoard then hides what earlier files hold from `purge_step` on."""
+        """Begin a new event file. With `purge_step`, TensorBoard hides earlier files' events from that step on."""
         self._file, self._purge_step = None, purge_step
         with self._failures.tolerated("tensorboard/"):
             self._append(0, [])
@@ -49,7 +52,7 @@ class TensorBoardLog:
 
         self._failures.make_folder(self._folder)
         now, events = time.time(), []
-        file, self._file = self._file, None  # nothing after a record that is cut short could be read
+        file, self._file = self._file, None  # abandon the file if this fails: a cut record hides all later ones
         if file is None or not file.exists():
             file = (
                 self._folder / f"events.out.tfevents.{int(now)}.{socket.gethostname()}.{time.time_ns()}.{os.getpid()}"

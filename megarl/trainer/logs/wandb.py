@@ -14,19 +14,19 @@ _PRIVATE_SECTIONS = ("agent", "reward")  # they may hold a secret under a key th
 
 
 class WandbLog:
-    """It does nothing without `run.wandb`."""
+    """Sends a run's metrics to Weights & Biases. Without `run.wandb` it does nothing."""
 
     def __init__(self, recipe: Recipe, notice: Callable[[str], None]) -> None:
         self._recipe, self._notice = recipe, notice
         self._run: Any = None
 
     def open(self) -> None:
-        """A run that is resumed goes on under the id that its folder holds."""
+        """Start the Weights & Biases run or, if the run folder holds the id of one, resume that."""
         config, folder = self._recipe.run.wandb, Path(self._recipe.run.dir)
         if config is None or self._run is not None:
             return
         shown = self._recipe.without_secrets()
-        with self._warning(), _without_arguments():
+        with self._disabled_on_failure(), _without_arguments():
             import wandb
 
             if not (file := folder / "wandb" / "id").exists():
@@ -50,26 +50,31 @@ class WandbLog:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._run is not None:
-            with self._warning():
+            with self._disabled_on_failure():
                 self._run.log({**metrics, "step": step})
 
     def close(self, failed: bool) -> None:
         if self._run is not None:
-            with self._warning():
+            with self._disabled_on_failure():
                 self._run.finish(int(failed))
 
     @contextlib.contextmanager
-    def _warning(self) -> Iterator[None]:
+    def _disabled_on_failure(self) -> Iterator[None]:
+        """Turn an exception in the block into a warning, and stop logging to Weights & Biases."""
         try:
             yield
-        except Exception as error:  # its own, and those of its service and the network
+        except Exception as error:  # wandb's errors, and those of its service and the network
             self._run, hint = None, "; run `pip install wandb`" if isinstance(error, ImportError) else ""
             self._notice(f"Warning: going on without Weights & Biases: {error}{hint}")
 
 
 @contextlib.contextmanager
 def _without_arguments() -> Iterator[None]:
-    """wandb 0.32 records `sys.argv`, and has no setting for that alone. The recipe that it is sent says the same."""
+    """Hide the command-line arguments for the block.
+
+    wandb 0.32 records `sys.argv`, and has no setting to turn off only that. The recipe that it is sent has the same
+    information.
+    """
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield

@@ -1,4 +1,4 @@
-"""Generated and scored trajectories, for training and for validation."""
+"""Generating and scoring trajectories, for training and for validation."""
 
 import asyncio
 import contextlib
@@ -104,6 +104,7 @@ class Experience:
         return [trajectory for trajectory in sampled if trajectory.group in chosen], sampled
 
     async def _sample_groups(self, prompts: Mapping[int, Prompt]) -> list[Trajectory]:
+        """Generate and score a group for each prompt. ReMax also gets a greedy answer's reward as the baseline."""
         rollout = self._job.recipe.rollout
         episodes = self._episodes(prompts, range(rollout.samples_per_prompt), rollout.temperature, TRAINING_SEEDS)
         if self._job.recipe.algorithm.advantage != "remax":

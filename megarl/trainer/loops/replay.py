@@ -51,6 +51,7 @@ async def _saved_batches(job: Job, files: Mapping[int, Path], after: int) -> Asy
 
 
 def _check_replayable(job: Job, file: Path, batch: list[Trajectory]) -> None:
+    """Raise InputError if saved trajectories do not fit this job's vocabulary, length limit or algorithm."""
     check_vocabulary(
         job.actor.architecture, (part for t in batch for part in (t.prompt.tokens, t.response) if len(part))
     )

@@ -43,10 +43,10 @@ async def train(session: AsyncSession, run: Run, batches: AsyncGenerator[Batch[T
     algorithm = Algorithm.of(session.recipe, run.state.kl_coef)
     async with contextlib.aclosing(batches):
         async for batch in batches:  # 1. Generate, and 2. score each answer as it ends
-            async with run.step(batch):  # which afterwards validates, when that is due, and logs
+            async with run.step(batch):  # on leaving, this validates if that is due, and logs
                 metrics = batch.metrics | await session.probe_metrics()
                 metrics |= await learn(session, algorithm, batch.items, batch.step, steps)
-                await run.accept(batch, metrics, algorithm.kl_coef)  # which saves a checkpoint, when one is due
+                await run.accept(batch, metrics, algorithm.kl_coef)  # this saves a checkpoint if one is due
                 await session.update_weights()  # 6. Sync the new weights to the engines
 
 

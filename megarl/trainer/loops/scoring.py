@@ -1,4 +1,8 @@
-"""Rewards for trajectories: scorers and a remote judge as each one ends, then models on the devices for all at once."""
+"""Computing the rewards of trajectories.
+
+Scorers and a remote judge score each trajectory as it ends. A reward model and a served judge need the devices, and so
+score the whole batch afterwards.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -28,7 +32,7 @@ _MAX_BAD_BATCHES = 3  # one lost tool process fails many episodes at once, and a
 
 @dataclass(frozen=True)
 class RuleScoring:
-    """All that needs no device."""
+    """The parts of the reward that need no device: the reward functions and a remote judge."""
 
     config: RewardConfig
     tokenizer: Tokenizer
@@ -38,6 +42,7 @@ class RuleScoring:
     judge_retrier: OutageRetrier = field(default_factory=lambda: OutageRetrier("The judge"))
 
     async def score(self, trajectory: Trajectory) -> Score:
+        """Return the weighted sum of the reward functions' and the remote judge's scores, or the first failure."""
         config, solution = self.config, self.tokenizer.decode(trajectory.response)
         trajectory, score = with_transcript(trajectory, self.tokenizer), Score(0.0, {})
         if config.scorer_weight or config.terms:
@@ -48,7 +53,10 @@ class RuleScoring:
         return score
 
     async def try_out(self, prompts: Sequence[Prompt], notice: Callable[[str], None]) -> None:
-        """Score one row of each data source, answered with its ground truth. Raises InputError if a scorer raises."""
+        """Test the scorers on one row from each of up to `_TRIAL_SOURCES` data sources, answered with its ground truth.
+
+        Raises InputError if a scorer raises. Any other failure is a warning.
+        """
         firsts = {prompt.data_source: prompt for prompt in reversed(prompts)}
         for source, prompt in sorted(firsts.items())[:_TRIAL_SOURCES]:
             truth = "" if prompt.ground_truth is None else f"{prompt.ground_truth}"[:200].strip()
@@ -60,7 +68,7 @@ class RuleScoring:
                 notice(f"Warning: scoring failed {trial}: {score.failure}")
 
     async def score_text(self, prompt: Prompt, answer: str) -> Score:
-        """As if the model had generated `answer` in one turn."""
+        """Score the text `answer` as if the model had generated it in one turn."""
         tokens = self.tokenizer.encode(answer)
         turns = (Turn(len(tokens), 0.0),) if prompt.loop else ()
         return await self.score(replace(as_if_sampled(prompt, tokens), turns=turns))
@@ -68,6 +76,7 @@ class RuleScoring:
 
 @contextlib.asynccontextmanager
 async def running_scorers(recipe: Recipe, tokenizer: Tokenizer) -> AsyncIterator[RuleScoring]:
+    """Run the reward functions' processes, and the client of any remote judge, for the block."""
     config = recipe.reward
     pool = RewardPool(config, recipe.sandbox)
     judge = RemoteJudge(config.judge) if config.judge and config.judge.url else None
@@ -77,7 +86,11 @@ async def running_scorers(recipe: Recipe, tokenizer: Tokenizer) -> AsyncIterator
 
 @contextlib.asynccontextmanager
 async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIterator[RuleScoring]:
-    """`running_scorers`, once they have been tried on the job's rows. Only then are outages waited out."""
+    """Start the scorers, test them on a few of the job's rows, and yield them.
+
+    Only after that test do they wait out an outage, so a scorer or judge that is unreachable at the start shows up at
+    once.
+    """
     async with running_scorers(job.recipe, job.tokenizer) as rules:
         await rules.try_out(job.probe_prompts, notice)
         for retrier in (rules.scorer_retrier, rules.judge_retrier):
@@ -86,22 +99,30 @@ async def open_rule_scoring(job: Job, notice: Callable[[str], None]) -> AsyncIte
 
 
 class Scoring:
+    """Computes whole rewards: those of `RuleScoring`, of the turns, and of any reward model and served judge."""
+
     def __init__(self, job: Job, rules: RuleScoring, workers: Workers, notice: Callable[[str], None]) -> None:
         config = job.recipe.reward
         self._config, self._tokenizer, self._rules, self._notice = config, job.tokenizer, rules, notice
-        self._bad_batches = 0  # in a row
+        self._bad_batches = 0  # consecutive batches over `reward.max_failure_rate`
         self._hybrid, self._judge_engine = workers.hybrid_engine, workers.judge.hybrid_engine if workers.judge else None
         self._on_devices: list[tuple[str, float, Callable[[list[Trajectory]], Awaitable[list[Score]]]]] = []
         if job.reward_tokenizer is not None:
             model = RewardModel(workers.others[REWARD_MODEL], job.reward_tokenizer)
             self._on_devices.append(("model", config.model_weight, partial(self._by_model, model)))
         if job.judge is not None and workers.judge is not None and config.judge is not None:
-            own = job.judge
-            judge = ServedJudge(config.judge, workers.judge.router, own.tokenizer, own.sampling, own.max_prompt_tokens)
+            spec = job.judge
+            judge = ServedJudge(
+                config.judge, workers.judge.router, spec.tokenizer, spec.sampling, spec.max_prompt_tokens
+            )
             self._on_devices.append(("judge", config.judge.weight, partial(self._by_judge, judge)))
 
     async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
-        """Runs the episodes concurrently. A trajectory whose scoring fails gets no reward."""
+        """Run the episodes concurrently, and return their trajectories, scored. One that fails gets no reward.
+
+        Raises RunError if over `reward.max_failure_rate` of them fail. Failures that another episode's tool caused
+        count only if `_MAX_BAD_BATCHES` batches in a row are over that rate.
+        """
         failures = _Failures(len(episodes), self._config.max_failure_rate)
 
         async def run(episode: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
@@ -113,7 +134,7 @@ class Scoring:
         batch: list[Trajectory] = await together(map(run, episodes))
         for name, weight, score_all in self._on_devices:
             good = {i: with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
-            scores = await to_the_end(score_all(list(good.values())))  # it has to give the devices back
+            scores = await to_the_end(score_all(list(good.values())))  # never cancelled: it must free the devices
             for (index, t), score in zip(good.items(), scores, strict=True):
                 total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
                 batch[index] = failures.noted(_with_score(batch[index], total))
@@ -139,6 +160,7 @@ class Scoring:
             return await judge.scores(batch)
 
     def _with_turns(self, trajectory: Trajectory) -> Trajectory:
+        """Add the turns' rewards, from tools and interactions, to the reward, weighted by `reward.turn_weight`."""
         if trajectory.reward is None or not trajectory.turns:
             return trajectory
         weight, earned = self._config.turn_weight, sum(turn.reward for turn in trajectory.turns)
@@ -151,7 +173,10 @@ class Scoring:
 
 
 def with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
-    """A single turn has none until a scorer needs it. The turn includes what the prompt has prefilled."""
+    """Return the trajectory with its `messages` filled in. A single-turn one has none until they are needed.
+
+    The assistant's message includes any start of the answer that the prompt prefilled.
+    """
     if trajectory.messages:
         return trajectory
     prompt = trajectory.prompt
@@ -161,6 +186,7 @@ def with_transcript(trajectory: Trajectory, tokenizer: Tokenizer) -> Trajectory:
 
 
 def _plus(score: Score, name: str, weight: float, part: Score) -> Score:
+    """Add `weight` times `part` to `score`, and record it as the metric `name`. If either failed, return `part`."""
     if score.value is None or part.value is None:
         return part
     return score._replace(value=score.value + weight * part.value, metrics=score.metrics | {name: part.value})
@@ -172,14 +198,18 @@ def _with_score(trajectory: Trajectory, score: Score) -> Trajectory:
 
 
 class _Failures:
+    """Counts the trajectories of one batch that got no reward."""
+
     def __init__(self, total: int, max_rate: float) -> None:
         self._total, self._max_rate, self._blamed = total, max_rate, list[str]()
         self.count, self.first = 0, ""
 
     def noted(self, trajectory: Trajectory) -> Trajectory:
+        """Count a trajectory if it has no reward, and return it. Raises RunError once too many are not `blameless`."""
         if trajectory.reward is None:
             self.count, self.first = self.count + 1, self.first or trajectory.failure
-            self._blamed += [] if trajectory.blameless else [trajectory.failure]
+            if not trajectory.blameless:
+                self._blamed.append(trajectory.failure)
             if len(self._blamed) > self._max_rate * self._total:
                 raise RunError(
                     f"scoring failed for over reward.max_failure_rate={self._max_rate:g} of {self._total} answers. "
