@@ -27,14 +27,20 @@ def described(name, value):
     """With its parameters, if it is a function or a record that users build."""
     if not (inspect.isfunction(value) or name.rpartition(".")[2] in ("Call", "Message", "Reply")):
         return name
-    parameters = [own.replace(annotation=own.empty) for own in inspect.signature(value).parameters.values()]
+    parameters = [
+        parameter.replace(annotation=parameter.empty) for parameter in inspect.signature(value).parameters.values()
+    ]
     return f"{'async ' * inspect.iscoroutinefunction(value)}{name}{inspect.Signature(parameters)}"
 
 
 def test_the_python_names_are_the_promised_ones():
-    names = [f"megarl.{own.name}" for own in pkgutil.iter_modules(megarl.__path__) if own.name != "__main__"]
+    names = [f"megarl.{module.name}" for module in pkgutil.iter_modules(megarl.__path__) if module.name != "__main__"]
     modules = [megarl, *map(importlib.import_module, names)]
-    public = {f"{own.__name__}.{name}": getattr(own, name) for own in modules for name in getattr(own, "__all__", ())}
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in modules
+        for name in getattr(module, "__all__", ())
+    }
     found = [described(name, value) for name, value in public.items()]
     for name in (line.removeprefix("async ").partition("(")[0] for line in promised("python")):
         owner, _, member = name.rpartition(".")
@@ -69,7 +75,7 @@ def choices(annotation):
 
 def test_the_recipe_keys_and_their_defaults_are_the_promised_ones():
     keys = [*recipe_keys(), *recipe_keys(ToolConfig, "agent.tools.*."), *recipe_keys(TermConfig, "reward.terms.*.")]
-    found = [f"{key} = {'required' if own.is_required() else json.dumps(own.default)}" for key, own in keys]
-    found += [f"{key} takes {choice}" for key, own in keys for choice in choices(own.annotation)]
+    found = [f"{key} = {'required' if field.is_required() else json.dumps(field.default)}" for key, field in keys]
+    found += [f"{key} takes {choice}" for key, field in keys for choice in choices(field.annotation)]
     found += [f"algorithm.name takes {name}: {json.dumps(parts)}" for name, parts in PRESETS.items()]
     assert_as_promised("keys", found)

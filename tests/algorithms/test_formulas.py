@@ -93,9 +93,9 @@ def test_advantages_equal_their_papers(name, batch, gamma, lam, estimator):
     if config.whiten_advantages:
         tokens = list(itertools.chain(*raw))
         mean, scale = fmean(tokens), math.sqrt(stdev(tokens) ** 2 + 1e-8) if len(tokens) > 1 else 1
-        expected = [[(value - mean) / scale for value in own] for own in raw]
-    for found, own, unwhitened in zip(Algorithm(config, LIMIT).with_advantages(batch), expected, raw, strict=True):
-        assert found.advantages.tolist() == pytest.approx(own, abs=1e-5, rel=1e-5)
+        expected = [[(value - mean) / scale for value in advantages] for advantages in raw]
+    for found, whitened, unwhitened in zip(Algorithm(config, LIMIT).with_advantages(batch), expected, raw, strict=True):
+        assert found.advantages.tolist() == pytest.approx(whitened, abs=1e-5, rel=1e-5)
         assert found.returns.tolist() == pytest.approx((unwhitened + found.values).tolist(), abs=1e-5, rel=1e-5)
 
 
@@ -166,8 +166,10 @@ def test_policy_losses_and_their_gradients_equal_their_papers(keys, sequences):
     found = PolicyObjective(config, config.kl_coef)(outputs, fields, index).loss.sum()
 
     tokens = [(outputs[0][row], outputs[1][row], *table[row, 2:].tolist()) for row in range(len(table))]
-    own = [[token for token, i in zip(tokens, index, strict=True) if i == number] for number in range(len(sequences))]
-    expected = sum(slow_policy_loss(sequence, config, config.kl_coef) for sequence in own)
+    by_sequence = [
+        [token for token, i in zip(tokens, index, strict=True) if i == number] for number in range(len(sequences))
+    ]
+    expected = sum(slow_policy_loss(sequence, config, config.kl_coef) for sequence in by_sequence)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, outputs, materialize_grads=True) for loss in (found, expected))

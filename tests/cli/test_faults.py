@@ -166,7 +166,10 @@ def replica_processes(folder, address):
     port = int(address.rpartition(":")[2])
     for process in descendants(folder):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if any(own.status == "LISTEN" and own.laddr.port == port for own in process.net_connections()):
+            if any(
+                connection.status == "LISTEN" and connection.laddr.port == port
+                for connection in process.net_connections()
+            ):
                 return process, next(child for child in process.children() if "scheduler" in child.cmdline()[0])
     pytest.fail(f"nothing listens at {address}")
 

@@ -25,7 +25,10 @@ pytestmark = pytest.mark.slow
     "engine",
     [
         "transformers",
-        *(pytest.param(own, marks=[getattr(pytest.mark, own), pytest.mark.full]) for own in ("sglang", "vllm")),
+        *(
+            pytest.param(engine, marks=[getattr(pytest.mark, engine), pytest.mark.full])
+            for engine in ("sglang", "vllm")
+        ),
     ],
 )
 async def test_paused_answers_go_on_and_each_token_has_its_versions_log_prob_and_experts(
@@ -77,4 +80,4 @@ def assert_routes_are_the_models(model, trajectory, chosen):
     expected = torch.stack(model(inputs, output_router_logits=True).router_logits, 1).topk(2).indices.numpy()
     found = np.concatenate([reference.open()[start:stop] for reference, start, stop in trajectory.routes[0].spans])
     assert found.shape == expected.shape
-    np.testing.assert_equal(*(np.sort(own[-len(chosen) :][chosen]) for own in (found, expected)))
+    np.testing.assert_equal(*(np.sort(routes[-len(chosen) :][chosen]) for routes in (found, expected)))

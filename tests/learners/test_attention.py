@@ -69,8 +69,8 @@ def test_on_a_gpu_a_whole_pack_is_one_flash_attention_call():
             return function(*args, **(kwargs or {}))
 
     with FakeTensorMode():
-        fields = {name: own for name, own in vars(inputs).items() if torch.is_tensor(own)}
-        moved = {name: torch.empty(own.shape, dtype=own.dtype, device="cuda") for name, own in fields.items()}
+        fields = {name: value for name, value in vars(inputs).items() if torch.is_tensor(value)}
+        moved = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda") for name, tensor in fields.items()}
         tensors = [
             torch.empty(len(packed.tokens), heads, 64, dtype=torch.bfloat16, device="cuda") for heads in (4, 2, 2)
         ]

@@ -138,7 +138,7 @@ async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, 
         assert gap < 1e-4
 
 
-@pytest.mark.parametrize("kind", each({name: own for name, own in LEARNERS.items() if "lora" in name}))
+@pytest.mark.parametrize("kind", each({name: kind for name, kind in LEARNERS.items() if "lora" in name}))
 async def test_without_its_adapter_it_is_the_base_model(start, kind):
     async with start(kind) as (actor, _):
         await train(actor, batch := tiny.awkward_batch(), lr=0.1)
@@ -151,16 +151,16 @@ async def test_without_its_adapter_it_is_the_base_model(start, kind):
 async def test_an_episodes_segments_train_as_separate_sequences_with_one_advantage(start, kind):
     prompt = [5, 6, 7]
     sequences = [([8, 9, 10, 11], [1, 0, 0, 1]), ([*prompt, 12, 13, 14], [0, 0, 0, 0, 1, 1]), ([20, 21, 22], [0, 0, 1])]
-    response, sampled = ([own for part in column for own in part] for column in zip(*sequences, strict=True))
+    response, sampled = ([item for part in column for item in part] for column in zip(*sequences, strict=True))
     episode = tiny.trajectory(prompt, response, 0, 0, sampled, restarts=(4, 10), reward=1.0)
     other = tiny.trajectory(prompt, [30, 31], 0, 1, reward=0.0)
     alone = [tiny.trajectory(prompt, [8, 9, 10, 11], sampled=[1, 0, 0, 1]), tiny.trajectory([*prompt, 12], [13, 14])]
     alone += [tiny.trajectory([20, 21], [22]), other]
     async with start(kind, max_tokens_per_microbatch=8) as (actor, model):
-        *own, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
-        (-reference.advantage(episode, [episode, other]) * (torch.cat(own).sum() - others.sum()) / 7).backward()
+        *segments, others = (reference.log_probs_and_entropy(model, t, TEMPERATURE)[0] for t in alone)
+        (-reference.advantage(episode, [episode, other]) * (torch.cat(segments).sum() - others.sum()) / 7).backward()
         assert (await actor.outputs(tiny.samples([episode])))[0] == pytest.approx(
-            torch.cat(own).detach().numpy(), abs=1e-5
+            torch.cat(segments).detach().numpy(), abs=1e-5
         )
         await train(actor, [episode, other])
         assert await rigs.gradient_error(actor, reference.gradients(model)) < (1e-4,)
@@ -190,8 +190,8 @@ async def test_a_non_finite_gradient_changes_nothing_and_an_empty_one_still_deca
         (Kind("deepseek", 2, {"parallel": {"ep": 2}}), "bfloat16", ["weights", "optimizer"]),
         (LEARNERS["fsdp"], "float32", ["gradients"]),
         *(
-            pytest.param(Kind("deepseek", 2, {"parallel": {"ep": 2}}), "bfloat16", own, marks=pytest.mark.full)
-            for own in (True, ["gradients"])
+            pytest.param(Kind("deepseek", 2, {"parallel": {"ep": 2}}), "bfloat16", offload, marks=pytest.mark.full)
+            for offload in (True, ["gradients"])
         ),
     ],
 )
@@ -271,8 +271,8 @@ async def test_fsdp_gives_megatrons_gradient(start, figure):
         async with start(kind) as (actor, _):
             await train(actor, tiny.awkward_batch())
             if not found:
-                [own] = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
-                found = rigs.canonical(actor.spec, own)
+                [rank_gradients] = await (await rigs.probe(actor.ranks)).call(LearnerProbe.gradients)
+                found = rigs.canonical(actor.spec, rank_gradients)
             error, _ = await rigs.gradient_error(actor, found)
     figure("relative difference", error)
     assert error < 1e-5

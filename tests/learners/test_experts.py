@@ -46,14 +46,15 @@ async def test_the_balancing_loss_is_transformers_for_each_layer_and_micro_batch
     random = np.random.default_rng(0)
     sampled = [np.arange(9) == 8, np.arange(9) > 2, np.ones(9, bool)]  # the first trains a single token
     batch = [
-        tiny.trajectory(random.integers(101, size=13), random.integers(101, size=9), i, 0, own)
-        for i, own in enumerate(sampled)
+        tiny.trajectory(random.integers(101, size=13), random.integers(101, size=9), i, 0, mask)
+        for i, mask in enumerate(sampled)
     ]
     model, balance = reference.load(model_folder("mixtral")), 0
     for together in [batch] if cap > 24 else [[t] for t in batch]:
         inputs = torch.tensor([[*t.prompt.tokens, *t.response[:-1]] for t in together]).long()
         by_layer = [
-            load_balancing_loss_func((own,), 4, 2) for own in model(inputs, output_router_logits=True).router_logits
+            load_balancing_loss_func((router_logits,), 4, 2)
+            for router_logits in model(inputs, output_router_logits=True).router_logits
         ]
         balance += torch.stack(by_layer).mean() * sum(t.sampled_count for t in together) / 16
     (COEF * balance - torch.cat([log_probs(model, t) for t in batch]).mean()).backward()
@@ -80,8 +81,8 @@ def routed_by(model, routes):
         return hook
 
     with contextlib.ExitStack() as hooks:
-        for layer, own in enumerate(model.model.layers[1:]):
-            hooks.enter_context(own.mlp.gate.register_forward_hook(force(layer)))
+        for layer, block in enumerate(model.model.layers[1:]):
+            hooks.enter_context(block.mlp.gate.register_forward_hook(force(layer)))
         yield
 
 
@@ -123,11 +124,13 @@ async def test_under_bf16_the_router_bias_keeps_every_bit_in_the_engine_and_the_
 ):
     spec = rigs.learner_spec(model_folder("deepseek"), 1, {"pp": 2}, "bfloat16")
     stored = {
-        name: own for name, own in rigs.stored_tensors(spec.model.path).items() if name.endswith("correction_bias")
+        name: tensor
+        for name, tensor in rigs.stored_tensors(spec.model.path).items()
+        if name.endswith("correction_bias")
     }
     async with rigs.parts_on(ray_cluster, 2, spec, "transformers") as parts:
         await parts.hybrid_engine.publish()
         served = await (await rigs.probe(parts.hybrid_engine.engines, EngineProbe)).call(EngineProbe.buffer_bytes)
         await export_actor(parts.actor, ClusterConfig(bucket_mib=0.001), tmp_path / "hf")
     assert len(stored) == 3 and stored.items() <= rigs.stored_tensors(tmp_path / "hf").items()
-    assert all(own[name] == tensor["data"] for own in served for name, tensor in stored.items())
+    assert all(engine_weights[name] == tensor["data"] for engine_weights in served for name, tensor in stored.items())

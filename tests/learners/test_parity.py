@@ -148,7 +148,11 @@ async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
 
 @pytest.mark.parametrize(
     ("name", "family", "cp"),
-    [("gspo", "qwen2", 1), ("cispo", "qwen2", 1), *(("gspo", own, 2) for own in ("qwen3-moe", "mixtral", "deepseek"))],
+    [
+        ("gspo", "qwen2", 1),
+        ("cispo", "qwen2", 1),
+        *(("gspo", family, 2) for family in ("qwen3-moe", "mixtral", "deepseek")),
+    ],
 )
 async def test_losses_over_whole_sequences_survive_a_split_batch(ray_cluster, model_folder, name, family, cp, figure):
     config = AlgorithmConfig(name=name, clip_low=0.1, clip_high=0.1, correction="truncate", correction_level="sequence")

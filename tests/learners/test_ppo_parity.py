@@ -122,7 +122,9 @@ async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
             figure(f"{role}'s relative gradient error", relative)
             figure(f"{role}'s weight error", distance)
             assert relative < 1e-4 and distance < 2e-5
-        heads = [own["output_layer.weight"] for own in weights if "output_layer.weight" in own]
+        heads = [
+            rank_weights["output_layer.weight"] for rank_weights in weights if "output_layer.weight" in rank_weights
+        ]
         assert len(heads) == tp * dp and all(np.array_equal(head, heads[0]) for head in heads)
 
 

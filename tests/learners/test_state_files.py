@@ -49,7 +49,9 @@ def plain_training(folder, config):
         for kind in MOMENTS:
             moments = {name: adam.state[parameter][kind] for name, parameter in model.named_parameters()}
             states[f"optimizer.state.{kind}."] = reference.as_stored(model, moments)
-        history.append({prefix: {n: t.detach().clone() for n, t in own.items()} for prefix, own in states.items()})
+        history.append(
+            {prefix: {n: t.detach().clone() for n, t in tensors.items()} for prefix, tensors in states.items()}
+        )
     return history
 
 

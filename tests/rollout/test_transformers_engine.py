@@ -76,11 +76,11 @@ async def test_seeing_tokens_late_as_on_a_gpu_changes_no_answer(model_folder, mo
     batch = requests(Sampling(1.0, 12, tuple(range(10)), routes=name == "mixtral"))
     at_once = await loaded(model_folder(name))._generate(batch, 0)
     monkeypatch.setitem(transfers._LAG, "cpu", transfers._LAG["cuda"])
-    assert {1, 12} <= {len(own.tokens) for own in at_once}
+    assert {1, 12} <= {len(completion.tokens) for completion in at_once}
     for late, expected in zip(await loaded(model_folder(name))._generate(batch, 0), at_once, strict=True):
         assert late.tokens == expected.tokens
         np.testing.assert_allclose(late.log_probs, expected.log_probs, atol=1e-5)
-        assert [own.tolist() for own in late.routes] == [own.tolist() for own in expected.routes]
+        assert [choices.tolist() for choices in late.routes] == [choices.tolist() for choices in expected.routes]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral", "gpt2"])

@@ -112,7 +112,7 @@ def save_tokenizer(family, folder, words=()):
 def spelt_out(tokenizer, text):
     """As a model may sample it, and as no tokenizer would split it."""
     whole, letters = tokenizer.encode("the")[0], [tokenizer.encode(letter)[0] for letter in "the"]
-    return [own for token in tokenizer.encode(text) for own in (letters if token == whole else [token])]
+    return [piece for token in tokenizer.encode(text) for piece in (letters if token == whole else [token])]
 
 
 class Script:

@@ -26,8 +26,8 @@ class LearnerProbe:
         }
 
     def set_adapter(self, factors):
-        for name, own in self.learner.optimizer.parameter_shards.parameters.items():
-            own.copy_(factors[name].detach())
+        for name, parameter in self.learner.optimizer.parameter_shards.parameters.items():
+            parameter.copy_(factors[name].detach())
 
     def gradients(self):
         """Of the latest update. Each data-parallel rank holds a share of the sum, so those are gathered first."""
@@ -54,7 +54,7 @@ class LearnerProbe:
             tensors = {
                 "weights": [p.to_local() if fsdp else p for module in modules for p in module.parameters()],
                 "gradients": list(map(trained._gradient, trained._weights)),
-                "optimizer": [t for own in trained._states.values() for t in own.values()],
+                "optimizer": [t for state in trained._states.values() for t in state.values()],
             }
             return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
         chunks = self.learner._chunks
@@ -64,8 +64,8 @@ class LearnerProbe:
             adams = [link.optimizer for link in self.learner._optimizer._megatron.chained_optimizers if link.optimizer]
             masters = [p for adam in adams for group in adam.param_groups for p in group["params"]]
             states = [t for adam in adams for state in adam.state.values() for key, t in state.items() if key != "step"]
-            own = masters if self.learner.spec.dtype != "float32" else []  # or they are views of the weights
-            tensors |= {"gradients": [p.main_grad for p in parameters], "optimizer": own + states}
+            copies = masters if self.learner.spec.dtype != "float32" else []  # or they are views of the weights
+            tensors |= {"gradients": [p.main_grad for p in parameters], "optimizer": copies + states}
         return {name: sum(map(len, {t.untyped_storage() for t in found})) for name, found in tensors.items()}
 
     def peak_bytes(self, micro_batches, objective):

@@ -19,7 +19,7 @@ def with_lora(model, lora):
     import peft
 
     linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
-    names = [name for name, own in model.named_modules() if isinstance(own, linear) and name != "lm_head"]
+    names = [name for name, module in model.named_modules() if isinstance(module, linear) and name != "lm_head"]
     names = [name for name in names if not lora.targets or name.rpartition(".")[2] in lora.targets]
     transposed = model.config.model_type == "gpt2"
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names, fan_in_fan_out=transposed)
@@ -30,7 +30,9 @@ def with_lora(model, lora):
 
 
 def factors(model):
-    return {name.replace(".default.", "."): own for name, own in model.named_parameters() if ".lora_" in name}
+    return {
+        name.replace(".default.", "."): parameter for name, parameter in model.named_parameters() if ".lora_" in name
+    }
 
 
 def as_stored(model, tensors):
@@ -41,8 +43,12 @@ def as_stored(model, tensors):
     for name, tensor in tensors.items():
         module, _, matrix = name.rpartition(".")
         if module.endswith(".experts"):
-            for expert, own in enumerate(tensor):
-                parts = zip(("gate", "up"), own.chunk(2), strict=True) if matrix == "gate_up_proj" else [("down", own)]
+            for expert, weight in enumerate(tensor):
+                parts = (
+                    zip(("gate", "up"), weight.chunk(2), strict=True)
+                    if matrix == "gate_up_proj"
+                    else [("down", weight)]
+                )
                 found |= {f"{module}.{expert}.{part}_proj.weight": rows for part, rows in parts}
         else:
             found[name] = tensor

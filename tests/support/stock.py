@@ -32,14 +32,16 @@ class StockMegatron:
         (chunk,) = learner._chunks
         # The local spec, with a norm that takes sequence parallelism, and under Transformer Engine's keys.
         layers = [layer_spec(model.layers[layer.layer_number - 1], learner.spec) for layer in chunk.decoder.layers]
-        for layer, own in ((spec.submodules, own) for spec, own in zip(layers, chunk.decoder.layers, strict=True)):
+        for layer, built in (
+            (spec.submodules, built) for spec, built in zip(layers, chunk.decoder.layers, strict=True)
+        ):
             # It has no weights, and the plain one refuses latent attention and context parallelism.
             layer.self_attention.submodules.core_attention = IdentityOp
-            if hasattr(own.mlp, "router"):
+            if hasattr(built.mlp, "router"):
                 layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
             if latent:
                 layer.sharded_state_dict_keys_map = _LATENT_KEYS | (
-                    {} if hasattr(own.mlp, "router") else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+                    {} if hasattr(built.mlp, "router") else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
                 )
                 attention = layer.self_attention.submodules
                 attention.q_layernorm = attention.kv_layernorm = RMSNorm

@@ -140,12 +140,12 @@ async def test_tool_episodes_run_on_sglang_from_workers_and_each_token_is_traine
     assert gap < 1e-4 and column(tmp_path, "reward/failed") == [0, 0]
 
     batch = load_rollouts(tmp_path / "rollouts/step_1.parquet")
-    first, second, single, own = by_group(batch)
+    first, second, single, custom = by_group(batch)
     assert column(tmp_path, "actor/trained_tokens")[0] == sum(t.sampled_count for t in batch)
     assert any(len(t.turns) == 2 and t.reward == 1 and not t.sampled.all() for t in first + second)
     assert count_rows(map(Sample.of, first)) == len(first[0].prompt.tokens) + sum(len(t.response) - 1 for t in first)
     assert all(t.sampled.all() for t in single) and len(single[0].prompt.tokens) < len(first[0].prompt.tokens)
-    assert [len(Sample.of(t).segments()) for t in own] == [3] * 8
+    assert [len(Sample.of(t).segments()) for t in custom] == [3] * 8
 
 
 def test_a_prompt_is_measured_with_its_tools_and_a_row_must_name_a_known_loop(folder, tmp_path):

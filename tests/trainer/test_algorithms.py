@@ -120,7 +120,7 @@ async def test_remax_subtracts_a_greedy_answers_reward(recipe, tmp_path, monkeyp
     )
     greedy = [sample["reward"] for sample in read_jsonl(tmp_path / "run/samples/val_0.jsonl")]
     assert [t.advantages[0] for t in seen] == pytest.approx(
-        [t.reward - own for t, own in zip(seen, greedy, strict=True)]
+        [t.reward - baseline for t, baseline in zip(seen, greedy, strict=True)]
     )
     assert all(greedy)
 

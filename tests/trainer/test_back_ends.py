@@ -185,10 +185,10 @@ async def test_a_folder_that_transformers_cannot_serve_is_refused(recipe, model_
 def test_a_plan_knows_shards_and_adapters(recipe, model_folder):
     def update_phase(*keys):
         loaded = recipe(f"model.path={model_folder('gpt2')}", FSDP, "cluster.devices_per_node=2", *keys, command="plan")
-        return next(own for own in make_plan(loaded, named_device("cpu"))["phases"] if own["phase"] == "actor")
+        return next(phase for phase in make_plan(loaded, named_device("cpu"))["phases"] if phase["phase"] == "actor")
 
     model = reference.load(model_folder("gpt2"))
     assert update_phase("actor.fsdp_size=1")["optimizer"] == 8 * model.num_parameters()
     assert update_phase()["optimizer"] == 8 * sum(p.chunk(2)[0].numel() for p in model.parameters())
     factors = reference.factors(reference.with_lora(model, recipe("actor.lora.rank=3").actor.lora))
-    assert update_phase("actor.lora.rank=3")["optimizer"] == 8 * sum(own.numel() for own in factors.values())
+    assert update_phase("actor.lora.rank=3")["optimizer"] == 8 * sum(factor.numel() for factor in factors.values())

@@ -44,5 +44,5 @@ async def test_the_trainer_scores_the_very_tokens_that_the_engine_sampled(recipe
         edges = np.flatnonzero(np.diff(t.sampled, prepend=False, append=False)).reshape(3, 2)
         trained += [(*t.prompt.tokens, *t.response[:start], None, *t.response[start:stop]) for start, stop in edges]
     assert set(trained) == set(turns) and len(trained) == len(turns) == 48
-    assert column(tmp_path / "run", "actor/trained_tokens") == [sum(len(own) - own.index(None) - 1 for own in turns)]
+    assert column(tmp_path / "run", "actor/trained_tokens") == [sum(len(turn) - turn.index(None) - 1 for turn in turns)]
     assert max(column(tmp_path / "run", "training/rollout_log_probs_diff_max")) < 1e-4

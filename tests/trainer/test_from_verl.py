@@ -72,8 +72,8 @@ async def test_multi_turn(shared, tmp_path):
     await train(recipe_to_run([*shared, *GRPO, *REWARD, *verl_user.MULTI_TURN, *turns])[0])
     folder = tmp_path / "checkpoints/p/e"
     samples = read_jsonl(folder / "samples/train_2.jsonl")
-    assert all("price" in own["prompt"] for own in samples)
+    assert all("price" in sample["prompt"] for sample in samples)
     assert column(folder, "agent/turns/max") == [2, 2] and column(folder, "reward/turn_scores/mean")[0] < -0.5
-    roles = [message["role"] for message in max((own["messages"] for own in samples), key=len)]
+    roles = [message["role"] for message in max((sample["messages"] for sample in samples), key=len)]
     assert roles == ["user", "assistant", "user", "assistant", "user"] and column(folder, "num_turns/max") == [5, 5]
-    assert {own["reward"] for own in samples} == {0, 1}  # verl adds no turn's score to it
+    assert {sample["reward"] for sample in samples} == {0, 1}  # verl adds no turn's score to it

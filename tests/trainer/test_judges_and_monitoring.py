@@ -44,7 +44,9 @@ def prometheus(program, tmp_path):
             url = f"http://{address}/api/v1/query?query={urllib.parse.quote(text)}"
             with contextlib.suppress(OSError), urllib.request.urlopen(url) as reply:
                 found = json.load(reply)["data"]["result"]
-        return {(own["metric"]["role"], own["metric"].get("replica")): float(own["value"][1]) for own in found}
+        return {
+            (series["metric"]["role"], series["metric"].get("replica")): float(series["value"][1]) for series in found
+        }
 
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}"]
     with subprocess.Popen([program("prometheus"), *flags, "--log.level=error"], cwd=tmp_path) as server:

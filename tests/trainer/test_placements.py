@@ -63,8 +63,12 @@ async def test_models_on_devices_and_layouts_of_their_own_train_as_on_one(recipe
         f"critic={{{adam}}}",
     )
     await train(recipe(*shared, "run.steps=4", f"run.dir={tmp_path}/one"))
-    own = ("critic={devices: 2, parallel: {tp: 2}}", "reference={devices: 2, parallel: {pp: 2}}", "reward.devices=1")
-    notices = await train(recipe(*shared, *own, "cluster={placement: split, devices_per_node: 8}", "run.steps=2"))
+    separate = (
+        "critic={devices: 2, parallel: {tp: 2}}",
+        "reference={devices: 2, parallel: {pp: 2}}",
+        "reward.devices=1",
+    )
+    notices = await train(recipe(*shared, *separate, "cluster={placement: split, devices_per_node: 8}", "run.steps=2"))
     assert "Megatron on 2-3 at tp=1 pp=1 dp=2, transformers on 7-7" in notices and "critic on 0-1 at tp=2" in notices
     # It resumes colocated, with the critic alone on devices of its own.
     assert "alters" not in await train(recipe(*shared, "critic.devices=1", "cluster.devices_per_node=2", "run.steps=4"))

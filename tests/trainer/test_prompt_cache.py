@@ -56,7 +56,7 @@ def test_the_probe_prompts_have_every_source_and_extreme(load, tmp_path):
     texts = ["aaa", "aaa", "aaa", "aaaaa", "aaa", "a", "aaa", "a~a", "aaa"]
     write_jsonl(tmp_path / "rows.jsonl", [{"prompt": text, "data_source": "ab"[i > 1]} for i, text in enumerate(texts)])
     table = load()[0]
-    found = [(own.messages[0]["content"], own.data_source) for own in table.probe_prompts]
+    found = [(prompt.messages[0]["content"], prompt.data_source) for prompt in table.probe_prompts]
     assert found == [("aaa", "a"), ("aaa", "b"), ("a", "b"), ("a~a", "b")] and table.longest == len(table[3].tokens)
 
 

@@ -33,7 +33,7 @@ async def test_train_runs_inside_an_event_loop_saves_on_ctrl_c_and_resumes(recip
     assert saved < 5 and (tmp_path / "run/report.html").exists()
 
     result = megarl.train(tmp_path / "recipe.yaml", "run.steps=5", progress=(notices := Notices()))
-    assert any(own.startswith(f"Resuming after step {saved}") for own in notices)
+    assert any(notice.startswith(f"Resuming after step {saved}") for notice in notices)
     assert [row["step"] for row in result.metrics] == [1, 2, 3, 4, 5] and (result.model / "config.json").exists()
     with pytest.raises(megarl.InputError, match=r"unknown key run\.step"):
         megarl.train(tree, "run.step=1")

@@ -124,8 +124,8 @@ def test_block_fp8_is_dequantised_wherever_a_ranks_share_cuts_the_blocks(model_f
     for layout in (whole_layout(model), megatron_layout(model, ParallelConfig(tp=2, ep=2), Coordinates(tp=1, ep=1))):
         found = load(folder, layout)
         for piece in layout.pieces:
-            own = found[piece.parameter][slices(piece.locate(piece.box))]
-            assert torch.equal(own, meant[piece.tensor][slices(piece.box)]), piece.tensor
+            loaded = found[piece.parameter][slices(piece.locate(piece.box))]
+            assert torch.equal(loaded, meant[piece.tensor][slices(piece.box)]), piece.tensor
 
     (tmp_path / "broken").mkdir()
     rewritten(folder, tmp_path / "broken", lambda t: t.pop("model.layers.0.mlp.up_proj.weight_scale_inv"))
