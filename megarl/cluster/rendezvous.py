@@ -37,7 +37,10 @@ async def new_ports(process: Process) -> str:
 
 
 def open_store(url: str, size: int, timeout: datetime.timedelta) -> "Store":
-    """Open the torch store at a URL from `new_rendezvous`, for a group with `size` members."""
+    """Open the torch store at a URL from `new_rendezvous`, through which a process group's ranks find each other.
+
+    A store in a file needs the group's `size`, and one on a port needs the `timeout`.
+    """
     from urllib.parse import unquote
 
     import torch.distributed as dist

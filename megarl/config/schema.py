@@ -291,12 +291,15 @@ class LearnerConfig(Section):
     megatron_args: dict[str, Any] = Field({}, description="Arguments for Megatron's `TransformerConfig`.")
 
     def offloaded(self, device: str, alone: bool) -> frozenset[Offloaded]:
-        """`alone`: no other model or engine needs its place on the devices."""
+        """Return the parts of the model that go to the host between its turns, resolving `offload=auto`.
+
+        `alone` says that no other model or engine shares its devices.
+        """
         offload = (device == "cuda" and not alone) if self.offload == "auto" else self.offload
         return frozenset(offload if isinstance(offload, list) else get_args(Offloaded) if offload else ())
 
     def longest_sequence(self, context: int | None) -> int:
-        """The tokens that both a micro-batch and a model with this context can take."""
+        """Return the length of the longest sequence that fits both in a micro-batch and in the model's `context`."""
         multiple = self.parallel.row_multiple
         fitting = self.max_tokens_per_microbatch // multiple * multiple
         return fitting if context is None else min(fitting, context)
@@ -498,29 +501,30 @@ class Recipe(Section):
     _references: EnvReferences = PrivateAttr({})  # the values that `${env:NAME}` gave
 
     def referring_to(self, references: EnvReferences) -> Self:
-        """A copy that knows which of its values came from the environment."""
+        """Return a copy of the recipe that remembers which of its values came from `${env:NAME}`."""
         copy = self.model_copy()
         copy._references = references
         return copy
 
     def as_written(self) -> dict[str, Any]:
-        """Every key, to be run again: `${env:NAME}` is still a reference, and a spelt-out secret is still there."""
+        """Return all keys in a form that can be run again: `${env:NAME}` stays a reference, and secrets are kept."""
         tree: dict[str, Any] = with_env_references(self.model_dump(mode="json"), self._references)
         return tree
 
     def without_secrets(self) -> dict[str, Any]:
-        """Every key, to be stored or shown. A number or a flag from the environment is no secret, and has its value."""
+        """Return all keys with secrets masked, for logs. A number or a flag from the environment keeps its value."""
         texts = {place: reference for place, reference in self._references.items() if isinstance(reference.value, str)}
         tree: dict[str, Any] = hidden_everywhere(masked(with_env_references(self.model_dump(mode="json"), texts)))
         return tree
 
     @property
     def loads_reference(self) -> bool:
-        """Under LoRA the actor's own weights, without the adapter, are the reference."""
+        """Whether the KL term needs a separate reference model. Under LoRA the actor without its adapter serves."""
         return bool(self.algorithm.kl_coef) and self.actor.lora is None
 
     @property
     def episode_workers(self) -> int:
+        """The number of processes that run multi-turn episodes. With 0, the driver runs them."""
         by_default = self.cluster.nodes if self.cluster.nodes > 1 and self.agent.multi_turn else 0
         return by_default if self.agent.workers is None else self.agent.workers
 
@@ -560,7 +564,8 @@ class Recipe(Section):
         inherited = actor.model_dump(exclude={"optimizer", "aux_loss_coef"}) | {"optimizer": {"lr": CRITIC_LR}}
         if given.get("backend", actor.backend) != actor.backend:
             inherited |= {"fsdp_size": None, "grad_bucket_mib": None, "megatron_args": {}}
-        parts = {key: own for key, own in given.items() if key in _MERGED and isinstance(own, dict)}
-        if parts.get("lora", {}).get("export", export := actor.lora.export if actor.lora else "merged") != export:
+        parts = {key: part for key, part in given.items() if key in _MERGED and isinstance(part, dict)}
+        export = actor.lora.export if actor.lora else "merged"
+        if parts.get("lora", {}).get("export", export) != export:
             raise ValueError("lora.export has no effect, since only the actor is exported")
-        return inherited | given | {key: (inherited[key] or {}) | own for key, own in parts.items()}
+        return inherited | given | {key: (inherited[key] or {}) | part for key, part in parts.items()}

@@ -125,7 +125,10 @@ def _cut(family: list[Sample], cap: int) -> list[_Bin]:
 
 
 def _first_fit(bins: list[_Bin], samples: list[Sample], rows: int, cap: int, overhead: int = 0) -> None:
-    """Put the samples into the first bin with room for `rows`, or into a new one that starts with `overhead` rows."""
+    """Put samples that take `rows` tokens into the first bin with room for them, or else into a new one.
+
+    A new bin starts with `overhead` tokens, which are those of the prompt that its samples share.
+    """
     chosen = next((candidate for candidate in bins if candidate.rows + rows <= cap), None)
     if chosen is None:
         chosen = _Bin(overhead)

@@ -13,7 +13,7 @@ _ADVICE = "name a column as {question}, and write a literal brace twice"
 
 
 class _Piece(NamedTuple):
-    """One stretch of a template: literal text, and the column whose value follows it, if any."""
+    """One part of a template: literal text, and the column whose value follows it, if any."""
 
     text: str  # what comes before the value
     column: str | None

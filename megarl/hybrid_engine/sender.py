@@ -23,9 +23,10 @@ class SenderSpec:
 
 
 class Sender:
-    """Sends this device's trainer weights, and fills the inboxes of its engine rank.
+    """One device's part in a weight sync, which moves one bucket in each round.
 
-    It derives its own rounds from the spec. A device that only generates has no learner, and only receives.
+    It sends the device's trainer shards to its peers, and gathers its engine rank's weights into buffers (inboxes) that
+    the engine reads. A device that only generates has no learner, and only receives.
     """
 
     def __init__(self, learner: Learner | None, world: World, spec: SenderSpec) -> None:

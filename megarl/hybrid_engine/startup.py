@@ -1,4 +1,4 @@
-"""Placing the engines, starting them and the learners, and wiring the two together."""
+"""Placing the engines, starting them and the learners, and connecting them for weight syncs."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -17,7 +17,11 @@ def parallel_changes(role: str, parallel: ParallelConfig) -> Changes:
 
 
 def differing(recipe: Recipe, changes: Changes) -> Changes:
-    """Return the changes that alter the recipe, extended to the other models that share the actor's devices."""
+    """Return those of the changes that alter the recipe.
+
+    A change to the actor's parallel sizes also goes to the models that share its devices, and any other to the critic,
+    if that shares them.
+    """
     tree, found = recipe.model_dump(), {}
     for key, value in changes.items():
         section, *path = key.split(".")

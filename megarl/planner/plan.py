@@ -23,7 +23,7 @@ _RANKED = 5
 def make_plan(
     recipe: Recipe, device: Device, host_memory: int | None = None, searching: bool = False, sft: bool = False
 ) -> dict[str, Any]:
-    """Return the plan that `megarl plan` prints.
+    """Return what `megarl plan` prints: the placement, each phase's memory, whether the run fits, and advice.
 
     Raises InputError. With `searching`, it is the plan of the best layout that fits, if one does.
 

@@ -133,9 +133,10 @@ def listed_with(reply: str, marks: list[AnswerMark], index: int) -> list[str]:
 
 
 def final_part(truth: str) -> str:
-    """Return the final answer of a ground truth that is a worked solution. Any other is returned whole.
+    """Return the final answer in a ground truth that is a worked solution, or all of it if no answer is marked.
 
-    A worked solution ends with a box, `<answer>` tags, `####` or a line that opens with "The answer is".
+    Only the text after the last `####` is read. The marks, in order, are: the last box or closing `<answer>` tags, with
+    any that are listed beside it; the first line after `####`; and "The answer is" opening any line but the first.
     """
     _, hashes, truth = truth.rpartition("####")
     enclosed = _boxes(truth) or (_tags(truth) if truth.endswith("</answer>") else None)

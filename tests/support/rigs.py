@@ -155,11 +155,11 @@ def largest_errors(spec, by_rank, expected, adapter=False):
 
 
 def canonical(spec, parameters):
-    """A lone rank's, as the model's tensors."""
+    """The parameters of a learner on one device, as the model's canonical tensors."""
     tensors = {name: torch.empty(shape) for name, shape in spec.architecture.tensors().items()}
     for piece in trainer_layouts(spec.architecture, 1, spec.config)[0].pieces:
-        own = parameters[piece.parameter][slices(piece.locate(piece.box))]
-        tensors[piece.tensor][slices(piece.box)] = torch.tensor(own)
+        values = parameters[piece.parameter][slices(piece.locate(piece.box))]
+        tensors[piece.tensor][slices(piece.box)] = torch.tensor(values)
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""Wrapping a user's function or class as a tool: deriving its JSON schema, and calling it on a thread of its own."""
+"""Wrapping a function or class as a tool: deriving its JSON schema, and calling it, on a thread unless it is async."""
 
 import asyncio
 import contextlib

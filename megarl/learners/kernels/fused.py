@@ -1,6 +1,8 @@
-"""`plain`'s functions for a GPU. Each reads its inputs once, computes in fp32, and rounds once.
+"""GPU versions of the functions in `plain.py`: SwiGLU, RoPE, and the log-prob and entropy terms of logits.
 
-Row numbers are 64 bits wide, since a long micro-batch has more than 2**31 elements in its MLP.
+Each Triton kernel reads its inputs once, computes in fp32, and rounds once.
+
+Token indices are 64 bits wide, since a long micro-batch has more than 2**31 elements in its MLP.
 """
 
 # Triton reads a kernel's annotations as its own types, and has none for a pointer.

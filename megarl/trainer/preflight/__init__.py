@@ -1,1 +1,1 @@
-"""From a recipe to a `Job`: all that can be checked before a worker starts."""
+"""Checks a recipe against its data, its models and the machine before any worker starts, and builds its `Job`."""

@@ -1,4 +1,4 @@
-"""From the files of `megarl sft` to examples that fit the model."""
+"""Reads and tokenises the conversations of `megarl sft`, and leaves out those that are too long for the model."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ Example = list[Sample]  # one conversation
 
 
 class ReadEntry(NamedTuple):
-    """One entry of `data.train` or `data.val`."""
+    """The conversations that one entry of `data.train` or `data.val` names."""
 
     conversations: list[Conversation]
     reading: ReadStats

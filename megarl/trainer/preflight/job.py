@@ -1,4 +1,4 @@
-"""A checked recipe with all that a run needs of its files."""
+"""The records that preflight produces: a checked recipe with its data, and the specs from which workers start."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ServedJudgeSpec:
+    """An LLM judge that megarl serves itself: its engine, and how its prompts are tokenised and answered."""
+
     engine: "EngineSpec"
     tokenizer: Tokenizer
     sampling: Sampling

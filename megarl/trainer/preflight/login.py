@@ -75,7 +75,7 @@ def check_for_doctor(recipe: Recipe, command: Command, device: DeviceKind, in_co
 
 
 def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, device: DeviceKind) -> bool:
-    """Check both. Return False if the engine is not installed here, so that its arguments could not be checked."""
+    """Check the parallel sizes and the engine's settings. Return False if the engine is not installed here."""
     with suggesting_layouts(with_engines=command != "sft"):
         check_models(recipe, models, with_engines=command != "sft")
     if command == "sft":

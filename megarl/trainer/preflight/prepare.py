@@ -1,4 +1,4 @@
-"""All that can be checked before a worker starts, cheapest first, ending in a `Job` that is ready to run."""
+"""Checks an RL recipe before any worker starts, the cheapest checks first, and builds its `Job`."""
 
 import inspect
 from collections.abc import Callable

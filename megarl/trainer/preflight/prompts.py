@@ -1,4 +1,4 @@
-"""From rows, a file's or a generator's, to prompts that the recipe's loops and scorers can take."""
+"""Turns the rows of data files or of a generator into tokenised prompts, checked against the recipe's scorers."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""Whether a recipe's lengths and tokens suit a model."""
+"""Checks that a run's sequences fit in a model's context, and that its tokens are in the vocabulary."""
 
 from collections.abc import Iterable
 

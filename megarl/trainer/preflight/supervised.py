@@ -1,4 +1,4 @@
-"""The job of `megarl sft`: conversations as samples that fit the model."""
+"""Checks the recipe of `megarl sft`, and builds its job, with the conversations as tokenised samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
