@@ -219,7 +219,9 @@ def test_the_manuals_script_and_loss_run(model_folder, tmp_path, monkeypatch, ca
     exec(script.replace(tiny.SMOLLM, str(model_folder("llama"))), {})
     assert capsys.readouterr().out.count("gradient norm") == 3
     exec(loss, names := {})
-    with Session({"model": {"path": "my_model"}}) as session:
+    with pytest.raises(InputError, match="max_response_tokens=512 leaves no room for a prompt"):
+        Session({"model": {"path": "my_model"}})
+    with Session({"model": {"path": "my_model"}}, "rollout.max_response_tokens=16") as session:
         sample = Sample([1, 5], [7, 8, 9])
         [log_probs] = session.log_probs([sample])
         session.forward_backward([sample.with_columns(teacher_log_probs=log_probs + 1)], names["distill"])

@@ -88,9 +88,8 @@ def test_pools_fill_the_cluster_and_no_tensor_group_takes_more_nodes_than_it_mus
 def test_replicas_on_64_nodes_take_whole_runs_of_ranks_on_each_node(tp):
     model = tiny.architecture(4, 256, 32, 8, 8, 512, 1024)
     ranks = [sglang_layout(model, EngineParallel(tp), rank) for rank in range(tp)]
-    replicas = place_replicas(
-        megatron_layouts(model, 512, ParallelConfig(tp=8, pp=4)), ranks, [device // 8 for device in range(512)]
-    )
+    sources = megatron_layouts(model, 512, ParallelConfig(tp=8, pp=4))
+    replicas = place_replicas(sources, ranks, model.types("bfloat16"), [device // 8 for device in range(512)])
     assert sorted(device for replica in replicas for device in replica) == list(range(512))
     for replica in replicas:
         assert [device // 8 - replica[0] // 8 for device in replica] == [rank // 8 for rank in range(tp)]

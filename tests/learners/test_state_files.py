@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 
 ADAM = {"lr": 1e-3, "eps": 1e-4, "max_grad_norm": None}
 MOMENTS = ("exp_avg", "exp_avg_sq")
-BATCHES = [tiny.token_mean(tiny.awkward_batch(seed)) for seed in range(3)]
+TRAJECTORIES = [tiny.awkward_batch(seed) for seed in range(3)]
+BATCHES = list(map(tiny.token_mean, TRAJECTORIES))
 
 
 async def update(actor, batch):
@@ -40,7 +41,7 @@ def plain_training(folder, config):
     """The weights and Adam's state after each update."""
     model = reference.load(folder)
     adam, history = reference.adamw(model, config), []
-    for batch in BATCHES:
+    for batch in TRAJECTORIES:
         adam.zero_grad()
         log_probs = [reference.log_probs_and_entropy(model, t, rigs.TEMPERATURE)[0] for t in batch if t.sampled_count]
         torch.cat(log_probs).mean().neg().backward()

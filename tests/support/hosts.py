@@ -71,7 +71,8 @@ class Hosts:
         return output
 
     def commands(self):
-        return self.run(0, "ps", "-e", "--no-headers", "-o", "stat,args").splitlines()
+        """Each process's state and whole command line. Without -ww, ps cuts them to a worker's COLUMNS."""
+        return self.run(0, "ps", "-e", "-ww", "--no-headers", "-o", "stat,args").splitlines()
 
 
 @contextlib.contextmanager

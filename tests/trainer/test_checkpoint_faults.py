@@ -14,7 +14,7 @@ from megarl.cluster.memory import free_host_bytes
 from megarl.errors import InputError, RunError
 from megarl.learners import state_files
 from megarl.trainer.checkpoints import folder as checkpoint_folder
-from megarl.trainer.checkpoints import saving
+from megarl.trainer.checkpoints import models, saving
 from megarl.weights.files import durable
 
 from rigs import Notices, column, outcome, saved_steps, train
@@ -26,8 +26,8 @@ STAGES = [
     (checkpoint_folder.CheckpointFolder, "begin"),
     (state_files, "write_chunks"),
     (saving, "export_actor"),
-    (saving, "write_index"),
-    (saving, "copy_settings"),
+    (models, "write_index"),
+    (models, "copy_settings"),
     (checkpoint_folder, "write_manifest"),
     (durable, "flush_folder"),
     (checkpoint_folder, "publish_folder"),

@@ -14,7 +14,7 @@ import transformers
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError
 
 import reference
 from promises import promised
@@ -119,7 +119,7 @@ async def test_a_remote_judge_is_tried_first_and_then_adds_to_the_reward(recipe,
     app.router.add_post("/v1/chat/completions", complete)
     async with Server(app, host="127.0.0.1") as server:
         judge = f"reward.judge={{url: '{server.make_url('/v1')}', model: known, weight: 0.5}}"
-        with pytest.raises(RunError, match=r"trial answer.*no such model"):
+        with pytest.raises(InputError, match=r"trial answer.*no such model"):
             await train(recipe(judge, "reward.judge.model=other"))
         await train(recipe(judge))
     totals, rules = (column(tmp_path / "run", name) for name in ("critic/score/mean", "reward/rule/mean"))

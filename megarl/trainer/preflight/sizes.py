@@ -30,6 +30,11 @@ def check_tokens(recipe: Recipe, model: Architecture, *tables: PromptTable) -> i
     check_vocabulary(model, (prompt.tokens for table in tables for prompt in table.probe_prompts))
     prompt, response = max(table.longest for table in tables), recipe.rollout.max_response_tokens
     for name, limit in (("max_position_embeddings", model.max_positions), ("sliding_window", model.sliding_window)):
+        if limit is not None and not prompt and response >= limit:  # there are no prompts yet
+            raise InputError(
+                f"rollout.max_response_tokens={response} leaves no room for a prompt in the model's {name}={limit}; "
+                "lower it"
+            )
         if limit is not None and prompt + response > limit:
             raise InputError(
                 f"the longest prompt ({prompt} tokens) and rollout.max_response_tokens={response} exceed the model's "
