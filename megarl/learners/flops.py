@@ -10,7 +10,9 @@ from megarl.models.architecture import Architecture
 
 # Dense bf16 rates from NVIDIA's data sheets. The first name found in the device's own applies.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_LONG_ENOUGH_S = 0.005  # for a product to fill a GPU, and for its launch not to count
+_LONG_ENOUGH_S = 0.005  # for a product to fill a device, and for its launch not to count
+# They start small, since a CPU without bf16 instructions takes nearly a second for its largest size in that type.
+_PRODUCT_SIZES = {"cpu": (96, 192, 384, 768), "cuda": (1024, 2048, 4096, 8192)}
 
 
 def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
@@ -31,13 +33,11 @@ def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weigh
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the device's FLOP/s: the data sheet's for a known GPU, and otherwise a measured matrix product's."""
-    if device.type == "cpu":
-        return max(product_rates(device, dtype, 768, 4))
-    if dtype == torch.bfloat16:
+    if device.type == "cuda" and dtype == torch.bfloat16:
         name = torch.cuda.get_device_name(device)
         if known := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
             return known * 1e12
-    for size in (1024, 2048, 4096, 8192):
+    for size in _PRODUCT_SIZES[device.type]:
         rate = max(product_rates(device, dtype, size, 4))
         if 2 * size**3 / rate > _LONG_ENOUGH_S:
             break
