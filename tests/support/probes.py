@@ -75,6 +75,7 @@ class LearnerProbe:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
             self.learner.forward_backward(micro_batches, objective, last=True)
             self.learner.optim_step(lr=0.0, scale=1.0)
+            self._finish_gathering()
         changes = sorted(
             (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
         )
@@ -86,7 +87,12 @@ class LearnerProbe:
 
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             getattr(self.learner, method)(*args)
+            self._finish_gathering()
         return {event.name() for event in profile.profiler.kineto_results.events()}
+
+    def _finish_gathering(self):
+        """A gloo collective that ends after the profiler has stopped writes into the profiler's freed memory."""
+        self.learner.require()
 
     def host_addresses(self):
         owners = self.learner._offloaders.values()

@@ -10,6 +10,7 @@ from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import RunConfig
 from megarl.errors import RunError
 from megarl.learners.group import LearnerGroup
+from megarl.learners.learner import Learner
 from megarl.trainer.logs.failures import current_failures
 
 
@@ -68,6 +69,9 @@ async def traced(run: RunConfig, step: int, trained: Sequence[LearnerGroup]) -> 
     tracers = await WorkerGroup.create("profiler", list(files), Tracer, [()] * len(files))
     reasons = await tracers.call(Tracer.start)
     yield
+    # In torch 2.13, a gloo collective that ends after the profiler has stopped writes into the profiler's freed memory.
+    for group in trained:
+        await group.ranks.call(Learner.require)  # which waits for the all-gather of the updated weights
     failures = current_failures()
     failures.expect(folder.parent, "profiles/")
     reasons += await tracers.scatter(Tracer.save, [(file,) for file in files.values()])
