@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megarl.errors import InputError
-from megarl.trajectory import Floats, Ints, Routes, Trajectory
+from megarl.trajectory import Floats, Ints, Routes, SampleCall, Trajectory
 
 Column = Floats | float  # a number for each trained token, or one number for all of them
-_TRAJECTORY_COLUMNS = ("engine_log_probs", "old_log_probs", "reference_log_probs", "values", "advantages", "returns")
+BUILT_IN_COLUMNS = ("engine_log_probs", "old_log_probs", "reference_log_probs", "values", "advantages", "returns")
+FIELDS = ("prompt", "response", "mask", "weight", "bundle")  # which no column may be called
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -37,6 +38,7 @@ class Sample:
     restarts: tuple[int, ...] = ()  # positions in `response` where a rewritten history begins
     routes: tuple[Routes, ...] = ()  # under routing replay, the engine's choice of experts for each segment
     version: int | None = None  # the oldest weight version that sampled any of its tokens
+    sample_call: SampleCall | None = None
 
     def __init__(
         self,
@@ -56,8 +58,8 @@ class Sample:
         mask = _checked_mask(mask, len(response))
         trained = int(np.count_nonzero(mask))
         checked = {name: _checked_column(name, values, trained) for name, values in columns.items()}
-        vars(self).update(prompt=prompt, response=response, mask=mask, columns=checked, bundle=bundle)
-        vars(self).update(weight=_checked_weight(weight))
+        vars(self).update(prompt=prompt.copy(), response=response.copy(), mask=mask.copy())  # callers reuse buffers
+        vars(self).update(columns=checked, bundle=bundle, weight=_checked_weight(weight))
 
     @classmethod
     def of(
@@ -74,14 +76,15 @@ class Sample:
         """
         if not isinstance(trajectory, Trajectory):
             raise InputError(f"Sample.of takes one Trajectory, and was given a {type(trajectory).__name__}")
-        sample = cls(
-            trajectory.prompt.tokens, trajectory.response, trajectory.sampled, weight=weight, bundle=bundle, **columns
-        )
+        prompt, response, mask = trajectory.prompt.tokens, trajectory.response, trajectory.sampled
+        sample = cls(prompt, response, mask, weight=weight, bundle=bundle).with_columns(**columns)
         # These are not checked: a value that is not finite must reach the learner, which then skips the update.
-        known = {name: values for name in _TRAJECTORY_COLUMNS if (values := getattr(trajectory, name)) is not None}
+        known = {name: values for name in BUILT_IN_COLUMNS if (values := getattr(trajectory, name)) is not None}
         version = int(trajectory.versions.min()) if len(trajectory.versions) else None
         vars(sample).update(columns={**known, **sample.columns}, version=version)
-        vars(sample).update(restarts=trajectory.restarts, routes=trajectory.routes)
+        vars(sample).update(restarts=trajectory.restarts, routes=trajectory.routes, sample_call=trajectory.sample_call)
+        # A group's samples share one array for their prompt, which is then sent to a rank only once.
+        vars(sample).update(prompt=token_ids("a sample's prompt", prompt))
         return sample
 
     @property
@@ -166,6 +169,8 @@ def _checked_mask(mask: ArrayLike | None, length: int) -> NDArray[np.bool_]:
 
 
 def _checked_column(name: str, values: ArrayLike, trained: int) -> Column:
+    if name in FIELDS:
+        raise InputError(f"{name} is a field of a sample, and cannot be a column; give it in Sample(...)")
     array = _as_array(f"the column {name}", values)
     if array.dtype.kind not in "biuf":
         raise InputError(f"the column {name} must hold numbers, and was given {values!r:.80}")

@@ -87,6 +87,13 @@ class Turn(NamedTuple):
     reward: float  # from tools and interactions
 
 
+class SampleCall(NamedTuple):
+    """Which `Session` sampled a trajectory, and at what temperature. Each session numbers its weights anew."""
+
+    session: str
+    temperature: float
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """One rollout of a prompt, unpadded.
@@ -125,6 +132,8 @@ class Trajectory:
     values: Floats | None = None  # the critic's, of the state before each token
     advantages: Floats | None = None
     returns: Floats | None = None  # the critic's training targets
+
+    sample_call: SampleCall | None = None  # set by `Session.sample`
 
     @property
     def sampled_count(self) -> int:

@@ -50,3 +50,16 @@ def test_lists_arrays_and_tensors_give_the_same_sample(form):
 def test_a_malformed_sample_is_refused_with_its_fault(arguments, message):
     with pytest.raises(InputError, match=message):
         Sample(**{"prompt": [1], "response": [7, 8, 9]} | arguments)
+
+
+@pytest.mark.parametrize("field", ["mask", "weight", "response"])
+def test_a_field_cannot_be_given_as_a_column(field):
+    with pytest.raises(InputError, match=f"{field} is a field"):
+        Sample([1], [7, 8]).with_columns(**{field: 0.0})
+
+
+def test_a_sample_keeps_its_tokens_when_the_callers_buffers_are_reused():
+    tokens, mask = np.array([7, 8], np.int32), np.array([True, False])
+    sample = Sample(tokens, tokens, mask)
+    tokens[:], mask[:] = 3, True
+    assert (sample.prompt.tolist(), sample.response.tolist(), sample.trained_tokens) == ([7, 8], [7, 8], 1)

@@ -4,11 +4,11 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megarl.errors import InputError, RunError
-from megarl.trainer.checkpoints.changes import describe_experiment, model_mismatch
+from megarl.trainer.checkpoints.changes import changes, describe_experiment, model_mismatch
 from megarl.trainer.checkpoints.folder import Checkpoint, find_model
 from megarl.trainer.checkpoints.manifest import MANIFEST, Experiment, Manifest, RunState, read_manifest, write_manifest
 from megarl.trainer.checkpoints.models import ModelFiles
@@ -17,6 +17,7 @@ from megarl.trainer.session import AsyncSession
 from megarl.weights.files.durable import publish_folder
 
 PathLike = str | os.PathLike[str]
+_MODEL_KEYS = ("model.", "actor.lora.", "critic.lora.", "the model's settings")
 
 
 async def save_checkpoint(session: AsyncSession, files: ModelFiles, state: RunState, path: PathLike) -> Path:
@@ -39,16 +40,23 @@ async def export_model(session: AsyncSession, files: ModelFiles, path: PathLike)
     return final
 
 
-def find_checkpoint(session: AsyncSession, path: PathLike) -> Checkpoint:
-    """Return the checkpoint at `path`, or a run folder's newest. Raises InputError if it is of other models."""
+def find_checkpoint(session: AsyncSession, path: PathLike, notice: Callable[[str], None]) -> Checkpoint:
+    """Return the checkpoint at `path`, or a run folder's newest. Raises InputError if it is of other models.
+
+    `notice` is told of each setting that differs from the checkpoint's, and changes what its weights compute.
+    """
     folder = find_model(Path(path).expanduser().absolute())
     if not (folder / MANIFEST).is_file():
         raise InputError(
             f"{folder} is not a checkpoint or a run folder that has one; to start from a model, give it as model.path"
         )
     manifest = read_manifest(folder)
-    if problem := model_mismatch(manifest, _experiment(session, manifest.state.step)):
+    now = _experiment(session, manifest.state.step)
+    if problem := model_mismatch(manifest, now):
         raise InputError(f"{folder} is a checkpoint of {problem}")
+    for key, change in changes(manifest.experiment, now).items():
+        if key.startswith(_MODEL_KEYS):
+            notice(f"Warning: since {folder} was saved, {change}")
     return Checkpoint(folder, manifest)
 
 

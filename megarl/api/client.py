@@ -2,14 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megarl.agents.single_turn import Episode
 from megarl.agents.tools.toolbox import schemas_of
-from megarl.algorithms.objectives import PolicyObjective
+from megarl.algorithms.objectives import FunctionObjective, Objective, PolicyObjective
 from megarl.api import checkpoints
 from megarl.api.inputs import checked_samples, to_prompts
 from megarl.api.losses import Loss, Normaliser, objective_for, weighted
@@ -17,10 +18,11 @@ from megarl.cluster.workers import together
 from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.roles import ACTOR, CRITIC, REFERENCE, Role, role_named
 from megarl.config.schema import Recipe
-from megarl.errors import InputError, RunError
+from megarl.errors import InputError, RunError, WorkerLostError, did_you_mean
 from megarl.learners.group import LossError
+from megarl.learners.learner import Learner
 from megarl.learners.metrics import loss_metrics, update_metrics
-from megarl.sample import Sample
+from megarl.sample import BUILT_IN_COLUMNS, FIELDS, Sample
 from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.checkpoints.models import ModelFiles
 from megarl.trainer.logs.metrics import Metrics
@@ -28,7 +30,8 @@ from megarl.trainer.loops.scoring import with_transcript
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.session import prepare_session
 from megarl.trainer.session import TRAINING_SEEDS, AsyncSession, open_session
-from megarl.trajectory import Floats, Trajectory
+from megarl.trainer.stopping import to_the_end
+from megarl.trajectory import Floats, SampleCall, Trajectory
 
 _HOW_TO_GET = {REFERENCE: "set algorithm.kl_coef above 0", CRITIC: "set algorithm.name=ppo"}
 
@@ -45,7 +48,10 @@ class SessionClient:
         self._prompts_sampled = 0  # numbers the groups, and so seeds them as `megarl train` does
         self._gradients: dict[Role, Normaliser] = {}  # for each model with a gradient that is not yet applied
         self._current_from = 0  # the first version of the engines' weights that equals the actor's present weights
-        self._failed_load: Path | None = None
+        self._id = secrets.token_hex(8)  # marks the trajectories that this session sampled
+        self._weights_problem: str | None = None  # why the weights may be a mix of two sets, if they may
+        self._gradient_is_lost = False  # a rank failed in the middle of a pass, and may hold part of a gradient
+        self._said: set[str] = set()
 
     async def sample(self, given: Iterable[Any], n: int, temperature: float, max_tokens: int) -> list[list[Trajectory]]:
         job, sampling = self.job, self.job.actor.sampling
@@ -63,12 +69,13 @@ class SessionClient:
             for group, prompt in enumerate(prompts, first)
             for index in range(n)
         ]
-        await self._session.update_weights()
+        await to_the_end(self._session.update_weights())  # Ctrl-C must not leave a sync half done
         answers = await together(map(self._session.generate, episodes))
         self._prompts_sampled += len(prompts)
         if failures := [answer.failure for answer in answers if answer.failure]:
             self._notice(f"{len(failures)} of {len(answers)} episodes failed. The first: {failures[0]}")
-        answers = [with_transcript(answer, job.tokenizer) for answer in answers]
+        call = SampleCall(self._id, temperature)
+        answers = [with_transcript(answer, job.tokenizer).with_fields(sample_call=call) for answer in answers]
         return [answers[start : start + n] for start in range(0, len(answers), n)]
 
     async def outputs(self, role_name: str, given: Iterable[Sample]) -> list[Floats]:
@@ -81,7 +88,7 @@ class SessionClient:
         return await self._session.outputs(role, checked_samples(given, model))
 
     async def forward_backward(self, given: Iterable[Sample], loss: Loss | None) -> Metrics:
-        self._check_weights_are_whole()
+        self._check_can_train()
         samples = checked_samples(given, self.job.actor)
         role, objective = objective_for(loss, self.job.recipe, samples)
         if role is not ACTOR:
@@ -92,7 +99,11 @@ class SessionClient:
         samples, normaliser = weighted(samples, self.job.recipe)
         total = self._gradients[role].plus(normaliser) if role in self._gradients else normaliser
         if "old_log_probs" in objective.columns:
-            samples = list(map(self._with_old_log_probs, samples))
+            samples = [self._with_old_log_probs(sample, objective) for sample in samples]
+        if isinstance(objective, FunctionObjective):
+            await self._check_loss_can_be_sent(objective)
+        else:
+            self._warn_of_unread_columns(samples)
         if isinstance(objective, PolicyObjective) and objective.kl_coef:
             samples = await self._with_reference_log_probs(samples)
         try:
@@ -100,16 +111,23 @@ class SessionClient:
         except LossError as error:
             self._gradients.pop(role, None)
             raise InputError(f"{error}\nThe gradient since the last optim_step was dropped") from None
+        except RunError:
+            self._gradients.clear()
+            self._gradient_is_lost = True
+            raise
         self._gradients[role] = total
         return _without_unmeasured_gaps(loss_metrics(losses, normaliser.scale))
 
     async def optim_step(self, rates: Mapping[str, float]) -> Metrics:
+        self._check_can_train()
         if not self._gradients:
             raise InputError("there is no gradient to step with; call forward_backward first")
         metrics: Metrics = {}
         for role in list(self._gradients):
             lr, scale = rates[role.name], self._gradients.pop(role).scale
+            self._weights_problem = f"the {role.name}'s update failed part of the way; open a new Session"
             record = await self._session.optim_step(role, lr, scale)
+            self._weights_problem = None
             metrics |= update_metrics(role.name, [record]) | {f"{role.name}/lr": lr}
             if not math.isfinite(record.step.grad_norm):
                 self._notice(f"Warning: the {role.name}'s gradient is not finite, so its update was skipped")
@@ -126,16 +144,16 @@ class SessionClient:
         return await checkpoints.save_checkpoint(self._session, self._files, state, path)
 
     async def load(self, path: checkpoints.PathLike) -> None:
-        checkpoint = checkpoints.find_checkpoint(self._session, path)
+        checkpoint = checkpoints.find_checkpoint(self._session, path, self._notice)
         await self._files.check_shared(checkpoint.path, str(checkpoint.path))
         await self._session.begin_training()
         for role in list(self._gradients):
             del self._gradients[role]
             await self._session.discard_gradient(role)
-        self._failed_load = checkpoint.path  # until all of it has been read
+        self._weights_problem = f"{checkpoint.path} was loaded only in part; load another checkpoint first"
         self._mark_weights_changed()
         await self._files.load(checkpoint.path, checkpoint.manifest.updates)
-        self._failed_load = None
+        self._weights_problem = None
         self.step, self._prompts_sampled = checkpoint.manifest.state.step, checkpoint.manifest.state.prompts_drawn
 
     async def export(self, path: checkpoints.PathLike) -> Path:
@@ -143,17 +161,56 @@ class SessionClient:
         return await checkpoints.export_model(self._session, self._files, path)
 
     def _check_weights_are_whole(self) -> None:
-        """Raise RunError if the last `load` failed part-way, and so may have left a mix of two sets of weights."""
-        if self._failed_load:
-            raise RunError(f"{self._failed_load} was loaded only in part; load another checkpoint first")
+        """Raise RunError if a `load` or an update failed part-way, and so may have left two sets of weights mixed."""
+        if self._weights_problem:
+            raise RunError(self._weights_problem)
+
+    def _check_can_train(self) -> None:
+        self._check_weights_are_whole()
+        if self._gradient_is_lost:
+            raise RunError("a rank failed in an earlier forward_backward; `save`, and `load` that into a new Session")
+
+    async def _check_loss_can_be_sent(self, objective: Objective) -> None:
+        try:
+            await self._session.actor.ranks.call(Learner.receive, objective)
+        except WorkerLostError:
+            raise
+        except (RunError, TypeError) as error:  # Ray raises TypeError for what it cannot pickle
+            raise InputError(
+                "the loss cannot be sent to the trainer's processes. It must not refer to the session, an open file or "
+                f"a lock, and its module must have been importable when the session opened: {error}"
+            ) from None
+
+    def _warn_of_unread_columns(self, samples: Sequence[Sample]) -> None:
+        """Name each column that no built-in loss reads, since it may be a misspelling."""
+        for name in sorted({name for sample in samples for name in sample.columns}.difference(BUILT_IN_COLUMNS)):
+            hint = did_you_mean(name, (*BUILT_IN_COLUMNS, *FIELDS))
+            self._say_once(f"Warning: the built-in losses do not read the column {name}{hint}")
+
+    def _say_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            self._notice(notice)
 
     def _mark_weights_changed(self) -> None:
         self._current_from = self._session.workers.hybrid_engine.version + 1
 
-    def _with_old_log_probs(self, sample: Sample) -> Sample:
-        """Use the engine's log-probs as old log-probs, if a sample has none and was drawn with earlier weights."""
-        if sample.version is None or sample.version >= self._current_from or "old_log_probs" in sample.columns:
+    def _with_old_log_probs(self, sample: Sample, objective: Objective) -> Sample:
+        """Use the engine's log-probs as old log-probs, if a sample has none and was drawn with other weights."""
+        call, temperature = sample.sample_call, self.job.recipe.rollout.temperature
+        if sample.version is None or "old_log_probs" in sample.columns:
             return sample
+        if call and call.session == self._id and sample.version >= self._current_from:
+            return sample
+        if call and call.temperature != temperature:
+            problem = (
+                f"a sample was drawn by earlier weights at temperature {call.temperature:g}, so the engine's log-probs "
+                f"cannot be its old log-probs at rollout.temperature={temperature:g}. Before the next optim_step after "
+                "sampling, give it the result of `log_probs` as the column old_log_probs"
+            )
+            if not isinstance(objective, FunctionObjective):
+                raise InputError(problem)
+            self._say_once(f"Warning, if your loss reads tokens.old_log_probs: {problem}")
         return sample.with_fields(columns={**sample.columns, "old_log_probs": sample.columns["engine_log_probs"]})
 
     async def _with_reference_log_probs(self, samples: list[Sample]) -> list[Sample]:

@@ -92,6 +92,8 @@ def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
     unused += [f"{name}.{key}" for name, keys in in_part.items() for key in keys if key in given.get(name, {})]
     for name in ("actor", "critic"):
         unused += [f"{name}.optimizer.{key}" for key in schedule if key in given.get(name, {}).get("optimizer", {})]
+    if "advantage" in given.get("algorithm", {}) and not recipe.algorithm.needs_critic:
+        unused.append("algorithm.advantage")
     if recipe.algorithm.kl_coef and recipe.algorithm.kl_in == "reward":
         unused.append("algorithm.kl_in=reward")
     if recipe.algorithm.max_sampling_rounds > 1:

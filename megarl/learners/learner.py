@@ -180,6 +180,9 @@ class Learner(ABC):
             self._finish_reduction()
         return meter.totals()
 
+    def receive(self, objective: Objective) -> None:  # noqa: B027
+        """Do nothing. The call shows that a user's loss function can be sent to this rank's process."""
+
     def optim_step(self, lr: float, scale: float) -> StepReport:
         """Multiply the gradient by `scale`, clip it, and update the weights. A non-finite gradient is skipped."""
         self._stepped = False

@@ -71,12 +71,14 @@ class LossMeter:
 
 def loss_metrics(reports: Sequence[LossTotals], scale: float) -> dict[str, float]:
     """Merge the totals of several ranks and calls. Weighted sums are multiplied by `scale`."""
-    tokens = sum(report.tokens for report in reports)
+    tokens: Counter[str] = Counter()  # by metric, since calls with different losses measure different things
+    for report in reports:
+        tokens.update(dict.fromkeys(report.sums, report.tokens))
     means: Counter[str] = Counter()
     maxima: dict[str, float] = {}
     for report in reports:
         means.update({name: value * scale for name, value in report.weighted.items()})
-        means.update({name: value / tokens for name, value in report.sums.items()})
+        means.update({name: value / tokens[name] for name, value in report.sums.items()})
         maxima |= {name: max(value, maxima.get(name, value)) for name, value in report.maxima.items()}
     return {**means, **maxima}
 

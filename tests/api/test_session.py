@@ -1,10 +1,14 @@
 """`megarl.Session`, used as a user's script uses it, with public names only."""
 
+import asyncio
+import itertools
 import json
 import re
 import runpy
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch
 
 import megarl
 from megarl import InputError, Sample, Session
+from megarl.rollout.engine import Engine
 
 import reference
 import tiny
@@ -202,6 +207,118 @@ def test_a_checkpoint_of_megarl_train_loads_and_a_damaged_one_stops_the_session_
             session.sample(["1"])
         session.load(result.folder)
         assert distance(weights_in(session.export(tmp_path / "hf")), weights_in(result.model)) == 0
+
+
+def test_a_loss_that_fails_in_its_backward_pass_leaves_no_gradient_behind(settings):
+    calls = itertools.count()
+
+    def fails_later(tokens, _):
+        ratio = (tokens.log_probs - tokens.old_log_probs).exp()
+        return ratio.clamp_(max=1.2) if next(calls) else ratio  # in place, which exp's backward pass refuses
+
+    samples = [Sample([1, token], range(5, 35), advantages=1.0) for token in range(3, 7)]
+    with Session(settings, "actor.max_tokens_per_microbatch=40") as session:
+        session.forward_backward(samples[:1])
+        alone = session.optim_step(lr=0)["actor/grad_norm"]
+        with pytest.raises(InputError, match="modified by an inplace operation"):
+            session.forward_backward(samples, fails_later)
+        session.forward_backward(samples[:1])
+        assert session.optim_step(lr=0)["actor/grad_norm"] == alone
+
+
+def test_after_a_rank_fails_in_a_pass_the_session_saves_but_does_not_train(settings, tmp_path):
+    calls = itertools.count()
+
+    def fails_inside_the_model(tokens, _):
+        tokens.log_probs.register_hook(lambda gradient: gradient if next(calls) == 0 else 1 / 0)  # after the trial
+        return -tokens.log_probs
+
+    sample = Sample([1, 5], [7, 8, 9])
+    with Session(settings) as session:
+        with pytest.raises(megarl.RunError, match="ZeroDivisionError"):
+            session.forward_backward([sample], fails_inside_the_model)
+        with pytest.raises(megarl.RunError, match="failed in an earlier forward_backward"):
+            session.forward_backward([sample], "cross_entropy")
+        session.save(tmp_path / "rescued")
+    with Session(settings) as session:
+        session.load(tmp_path / "rescued")
+
+
+def test_a_column_that_no_loss_reads_is_named_once_and_each_metric_is_a_mean_over_its_own_tokens(settings):
+    notices, sample = [], Sample([1, 5], [7, 8, 9], advantages=1.0, old_logprobs=-1.0)
+    with Session(settings, "algorithm.advantage=rloo", notice=notices.append) as session:
+        entropy = session.forward_backward([sample])["actor/entropy"]
+        session.forward_backward([Sample([1], range(5, 32), old_logprobs=-1.0)], "cross_entropy")
+        assert session.optim_step(lr=0)["actor/entropy"] == entropy
+    (unread,) = (notice for notice in notices if "column old_logprobs" in notice)
+    assert "old_log_probs" in unread
+    assert any("algorithm.advantage" in notice for notice in notices)
+
+
+def test_samples_of_earlier_weights_are_off_policy_in_a_later_session_too(settings, tmp_path):
+    with Session(settings) as session:
+        [answers], [cold] = session.sample(["1 + 1"], n=4), session.sample(["1 + 1"], n=1, temperature=0.3)
+        samples = [Sample.of(answer, advantages=index - 1.5) for index, answer in enumerate(answers)]
+        cold = Sample.of(cold[0], advantages=1.0)
+        [before] = session.log_probs([cold])
+        assert session.forward_backward([*samples, cold])["actor/ppo_kl"] == 0
+        session.optim_step(lr=0.05)
+        session.save(tmp_path / "saved")
+        stale = session.forward_backward(samples)["actor/ppo_kl"]
+        with pytest.raises(InputError, match=r"earlier weights at temperature 0\.3"):
+            session.forward_backward([cold])
+        session.forward_backward([cold.with_columns(old_log_probs=before)])
+    with Session(settings) as session:
+        session.sample(["1 + 1"], n=1)
+        assert session.forward_backward(samples)["actor/ppo_kl"] == pytest.approx(0, abs=1e-5)  # the first weights
+        session.load(tmp_path / "saved")
+        assert session.forward_backward(samples)["actor/ppo_kl"] == pytest.approx(stale) and abs(stale) > 0.01
+    with Session(settings) as session:
+        session.load(tmp_path / "saved")
+        assert session.forward_backward(samples)["actor/ppo_kl"] == pytest.approx(stale)
+
+
+def test_ctrl_c_in_the_middle_of_a_weight_sync_leaves_the_session_able_to_sample(settings, monkeypatch):
+    wake = Engine.wake
+
+    async def interrupted(engine):
+        monkeypatch.undo()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        await asyncio.sleep(0.5)
+        await wake(engine)
+
+    interrupted.__name__ = "wake"
+    with Session(settings) as session:
+        monkeypatch.setattr(Engine, "wake", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            session.sample(["1 + 1"], n=2)
+        assert len(session.sample(["1 + 1"], n=2)[0]) == 2
+
+
+def test_loading_into_another_lora_scale_is_said(settings, tmp_path):
+    with Session(settings, "actor.lora={rank: 4, alpha: 8}") as session:
+        session.save(tmp_path / "saved")
+    notices = []
+    with Session(settings, "actor.lora={rank: 4, alpha: 400}", notice=notices.append) as session:
+        session.load(tmp_path / "saved")
+    assert [notice for notice in notices if "actor.lora.alpha was 8" in notice]
+
+
+@pytest.mark.full
+def test_a_loss_that_cannot_reach_the_ranks_is_refused_and_changes_nothing(settings):
+    script = f"""
+import threading, megarl
+sample, lock = megarl.Sample([1, 5], [7, 8, 9]), threading.Lock()
+with megarl.Session({json.loads(json.dumps(settings, default=str))}, "cluster.devices_per_node=2") as session:
+    try:
+        session.forward_backward([sample], lambda tokens, _: tokens.log_probs * lock.locked())
+    except megarl.InputError as error:
+        print(error)
+    session.forward_backward([sample], lambda tokens, _: -tokens.log_probs)
+    print("trained", session.optim_step()["actor/trained_tokens"])
+"""
+    said = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "the loss cannot be sent" in said and "trained 3" in said
 
 
 def test_the_best_of_n_example_learns_and_uses_only_public_names(settings, capsys):
