@@ -104,7 +104,15 @@ async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, 
     """With buckets so small that a sync takes many rounds. `split` further devices generate."""
     pools = {"actor": range(devices)} | ({"rollout": range(devices, devices + split)} if split else {})
     processes = list(cluster.processes[: devices + split])
-    async with cleared(processes):
+
+    async def end_the_engines_processes():
+        """On a cluster that tests share, each would otherwise keep half a gigabyte until the last test."""
+        if own_processes := [process for process in processes if process not in cluster.processes]:
+            await cluster.end(own_processes)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(end_the_engines_processes)
+        await stack.enter_async_context(cleared(processes))
         placement = Placement(devices + split, pools)
         parts = await start_workers(
             cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05, notice=notice

@@ -15,7 +15,7 @@ from megarl.rewards import outages
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.checkpoints.folder import CheckpointFolder
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest, RunState
-from megarl.trainer.loops.experience import Experience
+from megarl.trainer.loops import experience
 from megarl.trainer.session import AsyncSession
 
 from rigs import Notices, column, outcome, saved_steps, train
@@ -75,7 +75,7 @@ def raising(error):
         (AsyncSession, "annotated", KeyError("a bug in the driver"), 1),
         (MegatronLearner, "_run", MemoryError("in the middle of a pass"), 1),
         (HybridEngine, "_transfer", RunError("in the sync, after the update"), 2),
-        pytest.param(Experience, "validate", RunError("in validation"), 2, marks=pytest.mark.full),
+        pytest.param(experience, "validation_metrics", RunError("in validation"), 2, marks=pytest.mark.full),
         pytest.param(TransformersEngine, "_generate", ValueError("in the engine"), 1, marks=pytest.mark.full),
         pytest.param(AsyncSession, "annotated", asyncio.CancelledError("by the caller"), 1, marks=pytest.mark.full),
     ],

@@ -39,6 +39,16 @@ def replace_native_code() -> None:
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts, HookType.AROUND)
+    HookRegistry.register("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", _any_rope, HookType.AROUND)
+
+
+def _any_rope(yarn_only: Any, *args: Any) -> Any:
+    """Build DeepSeek's RoPE as on a GPU if it has no scaling. SGLang 1.0.1 builds only YaRN for a CPU."""
+    from sglang.srt.layers.rotary_embedding.factory import get_rope
+
+    *settings, _device = args
+    scaling = settings[5]
+    return get_rope(*settings) if scaling is None else yarn_only(*args)
 
 
 def _own_experts(forward: Any, layer: Any, hidden: Tensor, chosen: Any, *args: Any) -> Any:
