@@ -119,15 +119,17 @@ class FunctionObjective:
         log_probs = outputs[0]
         if not len(log_probs):  # a micro-batch that only keeps its rank in step with the others
             return TokenTerms(log_probs, {}, {}, {})
-        copies = tuple(output.clone() for output in outputs)  # which the function may change in place
+        # The trial below stops at these tensors. Reaching `outputs` would run FSDP2's hooks, and so its collectives.
+        boundary = [output.clone() for output in outputs]
+        copies = tuple(tensor.clone() for tensor in boundary)  # which the function may change in place
         loss = self.function(_tokens(copies, columns, sequence), {name: columns[name] for name in self.given})
         if not isinstance(loss, Tensor) or loss.shape != log_probs.shape:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise RunError(f"a loss must return one term for each token and leave the sum to megarl; it gave {found}")
         if not loss.requires_grad:
             raise RunError("the loss does not depend on tokens.log_probs or tokens.entropy, so it has no gradient")
-        # Run the function's own part of the backward pass, so that an error there is raised before the model's begins.
-        inputs = [output for output in outputs if output.requires_grad]
+        # Try the function's own part of the backward pass, so that an error there is raised before the model's begins.
+        inputs = [tensor for tensor in boundary if tensor.requires_grad]
         torch.autograd.grad(loss.sum(), inputs, retain_graph=True, allow_unused=True)
         return TokenTerms(loss, {"train/loss": loss}, {"actor/entropy": outputs[1]}, {})
 

@@ -278,8 +278,9 @@ def test_samples_of_earlier_weights_are_off_policy_in_a_later_session_too(settin
         assert session.forward_backward(samples)["actor/ppo_kl"] == pytest.approx(stale)
 
 
-def test_ctrl_c_in_the_middle_of_a_weight_sync_leaves_the_session_able_to_sample(settings, monkeypatch):
-    wake = Engine.wake
+def test_ctrl_c_in_the_middle_of_a_weight_sync_leaves_the_session_able_to_sample(settings, monkeypatch, request):
+    wake, handler = Engine.wake, signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
 
     async def interrupted(engine):
         monkeypatch.undo()
