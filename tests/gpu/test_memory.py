@@ -65,7 +65,7 @@ async def test_the_buckets_of_a_sync_can_be_shared_and_pin_none_of_the_cache(mod
     async with open_cluster(ClusterConfig(), "cuda") as cluster, rigs.actor_on(cluster, 1, spec) as actor:
         reserved = reserved_from_now()
         torch.empty(500 * MIB, dtype=torch.uint8, device="cuda")
-        spec = SenderSpec(sync_spec, 0, 8, spec.model.path, spec.dtype, shared=True, bridge=None)
+        spec = SenderSpec(sync_spec, 0, 8, spec.model.path, shared=True, bridge=None)
         await WorkerGroup.create("sync rank", actor.ranks.processes, Sender, [(*actor.residents()[0], spec)])
         assert reserved()[0] < 64 * MIB
 
