@@ -50,6 +50,20 @@ class Sample:
         bundle: Hashable | None = None,
         **columns: ArrayLike,
     ) -> None:
+        self._check_and_set(prompt, response, mask, weight, bundle, columns)
+        # The caller may reuse its buffers.
+        vars(self).update(prompt=self.prompt.copy(), response=self.response.copy(), mask=self.mask.copy())
+
+    def _check_and_set(
+        self,
+        prompt: ArrayLike,
+        response: ArrayLike,
+        mask: ArrayLike | None,
+        weight: float | None,
+        bundle: Hashable | None,
+        columns: Mapping[str, ArrayLike],
+    ) -> None:
+        """Check the constructor's arguments and store them. Arrays of the right type are kept, and not copied."""
         prompt, response = token_ids("a sample's prompt", prompt), token_ids("a sample's response", response)
         if not len(prompt):
             raise InputError("a sample's prompt needs at least one token, from which the response is predicted")
@@ -58,8 +72,8 @@ class Sample:
         mask = _checked_mask(mask, len(response))
         trained = int(np.count_nonzero(mask))
         checked = {name: _checked_column(name, values, trained) for name, values in columns.items()}
-        vars(self).update(prompt=prompt.copy(), response=response.copy(), mask=mask.copy())  # callers reuse buffers
-        vars(self).update(columns=checked, bundle=bundle, weight=_checked_weight(weight))
+        vars(self).update(prompt=prompt, response=response, mask=mask, columns=checked, bundle=bundle)
+        vars(self).update(weight=_checked_weight(weight))
 
     @classmethod
     def of(
@@ -76,15 +90,16 @@ class Sample:
         """
         if not isinstance(trajectory, Trajectory):
             raise InputError(f"Sample.of takes one Trajectory, and was given a {type(trajectory).__name__}")
-        prompt, response, mask = trajectory.prompt.tokens, trajectory.response, trajectory.sampled
-        sample = cls(prompt, response, mask, weight=weight, bundle=bundle).with_columns(**columns)
+        # Nothing is copied, so a group's samples share one array for their prompt, which is sent to a rank only once.
+        sample = object.__new__(cls)
+        sample._check_and_set(
+            trajectory.prompt.tokens, trajectory.response, trajectory.sampled, weight, bundle, columns
+        )
         # These are not checked: a value that is not finite must reach the learner, which then skips the update.
         known = {name: values for name in BUILT_IN_COLUMNS if (values := getattr(trajectory, name)) is not None}
         version = int(trajectory.versions.min()) if len(trajectory.versions) else None
         vars(sample).update(columns={**known, **sample.columns}, version=version)
         vars(sample).update(restarts=trajectory.restarts, routes=trajectory.routes, sample_call=trajectory.sample_call)
-        # A group's samples share one array for their prompt, which is then sent to a rank only once.
-        vars(sample).update(prompt=token_ids("a sample's prompt", prompt))
         return sample
 
     @property

@@ -88,7 +88,10 @@ class Turn(NamedTuple):
 
 
 class SampleCall(NamedTuple):
-    """Which `Session` sampled a trajectory, and at what temperature. Each session numbers its weights anew."""
+    """Which `Session` sampled a trajectory, and at what temperature.
+
+    Weight versions start at 0 in every session, so a version alone cannot tell whether a sample is on-policy.
+    """
 
     session: str
     temperature: float

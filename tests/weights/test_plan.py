@@ -28,7 +28,7 @@ BF16 = TensorTypes("bfloat16")
 
 
 def numbered(model):
-    """Canonical tensors in which every element is its parameters serial number."""
+    """Canonical tensors in which every element is its own serial number."""
     serial, tensors = 0, {}
     for name, shape in model.tensors().items():
         tensors[name] = np.arange(serial, serial + math.prod(shape)).reshape(shape)

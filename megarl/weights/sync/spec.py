@@ -37,7 +37,12 @@ class SyncSpec:
     engine_name: str
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("sources", "ranks", "targets")}
+        derived = ("types", "sources", "ranks", "targets")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    @functools.cached_property
+    def types(self) -> TensorTypes:
+        return self.model.types(self.dtype)
 
     @functools.cached_property
     def members(self) -> list[int]:
@@ -59,8 +64,7 @@ class SyncSpec:
     def replicas(self) -> list[list[int]]:
         """For each engine replica, the member that hosts each of its ranks."""
         first = len(self.members) - len(self.placement.of("rollout"))
-        types, nodes = self.model.types(self.dtype), self.placement.nodes("rollout")
-        seated = place_replicas(self.sources[first:], self.ranks, types, nodes)
+        seated = place_replicas(self.sources[first:], self.ranks, self.types, self.placement.nodes("rollout"))
         return [[first + index for index in replica] for replica in seated]
 
     @functools.cached_property
@@ -71,7 +75,7 @@ class SyncSpec:
         return [layouts.get(member, empty) for member in range(len(self.members))]
 
     def minimum_bytes(self) -> int:
-        return minimum_bytes(self.sources, self.targets, self.model.types(self.dtype))
+        return minimum_bytes(self.sources, self.targets, self.types)
 
     @property
     def staged(self) -> bool:
@@ -80,8 +84,7 @@ class SyncSpec:
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]
-        types, inbox_bytes = self.model.types(self.dtype), int(bucket_mib * 2**20) // INBOXES
-        return Transfer(self.sources, targets or self.targets, types, nodes, inbox_bytes)
+        return Transfer(self.sources, targets or self.targets, self.types, nodes, int(bucket_mib * 2**20) // INBOXES)
 
     def rounds(self, bucket_mib: float, member: int) -> list[Round]:
         """Return one member's rounds.
@@ -90,7 +93,7 @@ class SyncSpec:
         """
         if not self.staged:
             return self.transfer(bucket_mib).rounds(member)
-        sizes, rounds = self.model.types(self.dtype).parameter_bytes(whole_layout(self.model)), []
+        sizes, rounds = self.types.parameter_bytes(whole_layout(self.model)), []
         for names in in_batches(self.model, int(bucket_mib * 2**20), sizes):
             batch = whole_layout(self.model, names)
             targets = [batch if target.shapes else target for target in self.targets]
