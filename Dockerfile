@@ -41,7 +41,7 @@ COPY constraints/vllm.txt constraints/
 RUN pip install --constraint constraints/vllm.txt vllm
 COPY . .
 RUN pip install --constraint constraints/vllm.txt ".[vllm]" && install tools/*.py /opt/venv/bin/
-RUN python -P -m megarl.doctor.imports torch megatron-core ray transformers vllm
+RUN python -P -m megarl.doctor.imports torch megatron-core ray transformers vllm fla-core
 ENV HOME=/tmp XDG_CACHE_HOME=/tmp/.cache USER=megarl
 USER 1000:1000
 WORKDIR /workspace
@@ -50,7 +50,7 @@ CMD ["--help"]
 
 FROM toolkit AS cuda
 COPY constraints/cuda.txt constraints/
-RUN pip install --constraint constraints/cuda.txt sglang cmake ninja pybind11 setuptools wheel
+RUN pip install --constraint constraints/cuda.txt sglang fla-core cmake ninja pybind11 setuptools wheel
 
 # Transformer Engine compiles against the cuDNN and NCCL that came with torch, so the base needs neither.
 # Left alone, its 2.21 would first try to download a wheel that was built against others.
@@ -76,7 +76,7 @@ RUN if [ "$APEX" != 0 ]; then \
 
 COPY . .
 RUN pip install --constraint constraints/cuda.txt . && install tools/*.py /opt/venv/bin/
-RUN python -P -m megarl.doctor.imports torch transformer-engine megatron-core ray transformers sglang
+RUN python -P -m megarl.doctor.imports torch transformer-engine megatron-core ray transformers sglang fla-core
 ENV HOME=/tmp XDG_CACHE_HOME=/tmp/.cache USER=megarl
 USER 1000:1000
 WORKDIR /workspace

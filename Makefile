@@ -33,8 +33,8 @@ rehearse = CUDA_REHEARSAL=1 OMP_NUM_THREADS=1 PYTHONPATH="$(STARTUP):$(CURDIR)$(
 # On CUDA, SGLang and vLLM are little but kernels.
 REHEARSED := -m "gpu and not sglang and not vllm"
 BRIEF := test_cuda_rules or test_memory or test_room or flash or same_bits or same_bucket or (resume and grpo) \
-	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and qwen3-megatron-tp2)
-BRIEF_WITH_TE := (restores and bfloat16) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2)
+	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and (qwen3-megatron-tp2 or sinks-megatron-alone))
+BRIEF_WITH_TE := (restores and bfloat16) or (bf16 and qwen3.5-megatron-alone) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2)
 
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
@@ -101,7 +101,7 @@ test-wheel:
 test-latest: $(LATEST)/.ready
 	$(LATEST)/bin/python -c "from importlib.metadata import version; print('megatron-core', version('megatron-core'))"
 	$(LATEST)/bin/pytest tests/learners/test_parity.py tests/learners/test_ppo_parity.py tests/learners/test_state_files.py \
-		tests/learners/test_contract.py \
+		tests/learners/test_contract.py tests/learners/test_families.py \
 		-m "not full" $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
@@ -151,7 +151,8 @@ $(LATEST)/.ready: setup.py constraints/cpu.txt
 	$(LATEST)/bin/python -m pip install --quiet --constraint constraints/cpu.txt --editable '.[test]'
 	touch $@
 
-# Transformer Engine's Python, without its compiled parts. It is on no environment's path, so Megatron can do without.
+# Transformer Engine's Python, without its compiled parts, and flash-linear-attention's. They are on no environment's
+# path, so a run can do without.
 $(TE)/.ready: constraints/rehearsal.txt | $(LATEST)/.ready
 	$(LATEST)/bin/python -m pip install --quiet --upgrade --no-deps --target $(TE) --requirement $<
 	touch $@

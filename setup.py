@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+_LINEAR_ATTENTION = "fla-core==0.6.2"  # flash-linear-attention's kernels, for Gated DeltaNet on a GPU
+
 setup(
     name="megarl",
     version="0.1.0",
@@ -50,11 +52,11 @@ setup(
         "yamlcore",
     ],
     extras_require={
-        "sglang": ["sglang==1.0.1"],  # for CUDA; `make install` sets SGLang up for a CPU
-        "vllm": ["vllm==0.35.0"],  # for CUDA too, where it cannot share an environment with SGLang
+        "sglang": ["sglang==1.0.1", _LINEAR_ATTENTION],  # for CUDA; `make install` sets SGLang up for a CPU
+        "vllm": ["vllm==0.35.0", _LINEAR_ATTENTION],  # for CUDA too, where it cannot share an environment with SGLang
         "wandb": ["wandb"],
         "test": [
-            *("hypothesis", "openai-harmony", "peft", "playwright", "wandb"),
+            *("hypothesis", "openai-harmony", "peft", "playwright", "tiktoken", "wandb"),
             *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"),
             "trl==1.20.0",  # for the chat templates that it ships
         ],

@@ -36,7 +36,8 @@ def generate(folder: Path, size_bytes: float) -> None:
     from safetensors.torch import save_file
 
     from megarl.models.families import read_architecture
-    from megarl.weights.files.hugging_face import plan_files, write_file_index
+    from megarl.weights.files.hugging_face import name_files, write_file_index
+    from megarl.weights.layouts.cuts import in_batches
 
     model = read_architecture(_CONFIG)
     while 2 * sum(map(math.prod, model.tensors().values())) < size_bytes:
@@ -45,7 +46,8 @@ def generate(folder: Path, size_bytes: float) -> None:
     (folder / "config.json").write_text(json.dumps(_CONFIG | {"num_hidden_layers": len(model.layers)}))
     shapes = model.tensors()
     sizes = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
-    write_file_index(folder, files := plan_files(model, sizes, 2 << 30), sum(sizes.values()))
+    files = name_files(in_batches([[name] for name in shapes], 2 << 30, sizes))
+    write_file_index(folder, files, sum(sizes.values()))
     for file, names in files.items():
         save_file({name: torch.empty(shapes[name], dtype=torch.bfloat16).uniform_() for name in names}, folder / file)
 

@@ -56,7 +56,9 @@ async def ray_cluster():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Gives the folder of one of the tiny models in `tiny.MODELS`, or of `deepseek-fp8`."""
+    """Gives the folder of one of the tiny models in `tiny.MODELS` or `published.NAMES`, or of `deepseek-fp8`."""
+    import published
+
     import tiny
 
     root = tmp_path_factory.mktemp("models")
@@ -65,6 +67,8 @@ def model_folder(tmp_path_factory):
     def folder(name):
         if name == "deepseek-fp8":
             tiny.save_as_deepseek_ships(folder("deepseek"), root / name)
+        elif name in published.NAMES:
+            published.save(name, root / name, folder)
         else:
             tiny.save_model(name, root / name)
         return root / name
@@ -120,6 +124,16 @@ def program():
         return shutil.which(name)
 
     return find
+
+
+@pytest.fixture
+def o200k():
+    """Gives the file of OpenAI's o200k vocabulary, which its libraries would otherwise download."""
+    if not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
+        (pytest.fail if os.environ.get("MEGARL_NO_SKIP") else pytest.skip)(
+            "set TIKTOKEN_ENCODINGS_BASE to a folder with o200k_base.tiktoken"
+        )
+    return Path(os.environ["TIKTOKEN_ENCODINGS_BASE"], "o200k_base.tiktoken")
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ from megarl.planner.phases import gib
 from megarl.rewards.sandbox import why_no_sandbox
 
 _NAMED = ("torch", "megatron-core", "ray", "transformers")
-_OPTIONAL = ("sglang", "vllm", "transformer-engine")
+_OPTIONAL = ("sglang", "vllm", "transformer-engine", "fla-core")
 _PROBE_TIMEOUT_S = 180
 # A script that probes the GPUs. It prints each fact as it learns it, so that a crash or a hang shows how far it came.
 _PROBE = """
@@ -155,6 +155,10 @@ def _optional_packages(on_gpu: bool, imported: dict[str, Finding]) -> Iterator[F
         yield imported["transformer-engine"]
     elif on_gpu:
         yield Finding("note", "transformer-engine", "not installed, so Megatron's slower layers are used", "make image")
+    if "fla-core" in imported:
+        yield imported["fla-core"]
+    elif on_gpu:
+        yield Finding("note", "fla-core", "not installed, so Qwen3.5's linear attention trains slowly", "make install")
     for name in filter(_version, ("megatron", "megatron-lm", "mindspeed")):
         yield Finding("problem", name, "it replaces or patches megatron-core's modules", f"pip uninstall {name}")
 

@@ -61,6 +61,7 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
         "{updates} update(s) of {samples_per_update}\n"
         "           up to {micro_batches} micro-batch(es) of {micro_batch_tokens} tokens for each copy"
     ).format(**batch)
+    yield from (f"           {notice}" for notice in plan["notices"])
     if "rollout" in plan["placement"]:
         yield f"cache      {plan['sequences_in_cache']} of the longest samples at once in a replica"
         yield f"sync       {gib(plan['sync_bytes'])} between devices, in all"

@@ -18,7 +18,6 @@ class EngineCapabilities:
     mixes_ep_with_tp: bool = True  # `rollout.ep` may lie between 1 and `rollout.tp`
     returns_routes: bool = True  # it says which experts each token used, for routing replay
     temperatures: tuple[float, float] = (0.0, math.inf)  # the lowest and highest that it samples at, apart from greedy
-    has_weight_loader: bool = True  # its models have `load_weights`, for when their layout is unknown
     caches_latents: bool = True  # with latent attention it caches the latent, and not full keys and values
     workspace_in_fraction: bool = False  # `rollout.memory_fraction` covers its activations and CUDA graphs too
     copied_parameters: tuple[str, ...] = ()  # it keeps a second copy of the parameters with one of these in their name
@@ -41,7 +40,6 @@ TRANSFORMERS = EngineCapabilities(
     spans_nodes=False,
     dp_attention=False,
     mixes_ep_with_tp=False,
-    has_weight_loader=False,
     caches_latents=False,
 )
 

@@ -27,6 +27,7 @@ class Pack:
     query_lengths: list[int]  # [segments]
     key_lengths: list[int]  # [segments]: an answer's keys are its prompt's, then its own
     key_rows: Indices  # [sum(key_lengths)]
+    parents: list[int]  # [segments]: the earlier segment that each one continues, or -1
     predictors: Indices  # [trained]: the row whose output predicts each trained token
     labels: Indices  # [trained]
     starts: list[tuple[int, int]]  # for each sample, the first row of its prompt and of its answer
@@ -49,6 +50,7 @@ class ContextShare:
     key_rows: Indices
     places: Indices  # which of the pack's trained tokens its rows predict
     predictors: Indices  # [places], among its own rows
+    gathered: Indices  # where each of the pack's rows lies among the joined rows
 
 
 def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
@@ -56,10 +58,10 @@ def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
     segments = _Segments()
     samples, predictors, starts = [], [], []
     for family in by_prompt(micro_batch):
-        first, prompt_rows = segments.rows, segments.add(family[0].prompt)
+        first, parent, prompt_rows = segments.rows, len(segments.tokens), segments.add(family[0].prompt)
         for sample in family:
             starts.append((first, segments.rows))
-            rows = np.concatenate([prompt_rows[-1:], segments.add(sample.response[:-1], prompt_rows)])
+            rows = np.concatenate([prompt_rows[-1:], segments.add(sample.response[:-1], parent)])
             predictors.append(rows[np.flatnonzero(sample.mask)])
             samples.append(sample)
     real_rows = segments.rows
@@ -71,6 +73,7 @@ def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
         query_lengths=[len(tokens) for tokens in segments.tokens],
         key_lengths=[len(keys) for keys in segments.keys],
         key_rows=_join(segments.keys),
+        parents=segments.parents,
         predictors=_join(predictors),
         labels=_join(sample.response[sample.mask] for sample in samples),
         starts=starts,
@@ -87,7 +90,7 @@ def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
     if ranks == 1:
         rows, places = np.arange(len(packed.tokens)), np.arange(len(packed.labels))
         return ContextShare(
-            packed, rows, packed.query_lengths, packed.key_lengths, packed.key_rows, places, packed.predictors
+            packed, rows, packed.query_lengths, packed.key_lengths, packed.key_rows, places, packed.predictors, rows
         )
     turns = np.array([*range(ranks), *reversed(range(ranks, 2 * ranks))])  # by run: its owner, or that plus `ranks`
     edges = np.cumsum([0, *packed.query_lengths])
@@ -101,7 +104,7 @@ def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
             keys.append(gathered[seen[: len(seen) - runs[run + 1 :].sum()]])
     places = np.flatnonzero(gathered[packed.predictors] // each == rank)
     rows, predictors = order[rank * each : (rank + 1) * each], gathered[packed.predictors[places]] % each
-    return ContextShare(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors)
+    return ContextShare(packed, rows, queries, list(map(len, keys)), _join(keys), places, predictors, gathered)
 
 
 def routes_of(packed: Pack, layers: slice) -> NDArray[np.int16] | None:
@@ -123,13 +126,16 @@ class _Segments:
         self.tokens: list[Ints] = []
         self.positions: list[Indices] = []
         self.keys: list[Indices] = []
+        self.parents: list[int] = []
 
-    def add(self, tokens: Ints, prefix: Indices = _NO_ROWS) -> Indices:
-        """Append tokens that continue the rows in `prefix`, and return their own rows."""
+    def add(self, tokens: Ints, parent: int = -1) -> Indices:
+        """Append tokens that continue the segment `parent`, if it is one, and return their own rows."""
+        prefix = self.keys[parent] if parent >= 0 else _NO_ROWS
         rows = np.arange(self.rows, self.rows + len(tokens))
         if len(tokens):
             self.rows += len(tokens)
             self.tokens.append(tokens)
+            self.parents.append(parent)
             self.positions.append(np.arange(len(prefix), len(prefix) + len(tokens)))
             self.keys.append(np.concatenate([prefix, rows]))
         return rows

@@ -34,7 +34,7 @@ _TOKENS_OF_A_CUT = 64  # more than cutting a text in the middle of a word or a t
 _AWKWARD_TEXT = 'a "b" <c> & \\ \N{EURO SIGN}\n\td'
 _TAIL_TOKENS = 32  # enough of a prompt's end to hold a mark that opens reasoning
 _CALL_ENDS = ("<|call|>", "<|return|>", "<|eom_id|>")  # they end a turn, whether or not a template shows it
-_TOKENIZER_FILES = ("token", "vocab", "merges", "tekken", "special_tokens", "added_tokens", "config.json")
+_TOKENIZER_FILES = ("token", "tiktoken", "vocab", "merges", "tekken", "special_tokens", "added_tokens", "config.json")
 
 
 class Tokenizer:

@@ -1,12 +1,15 @@
 """Loading a model's tokenizer and chat template from files, with the splitting rules that its author saved."""
 
 import json
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megarl.config.limits import MAX_SETTINGS_BYTES, MAX_TEMPLATE_BYTES, MAX_VOCABULARY_BYTES, MIB, check_size
 from megarl.data.files.text import chunks_of
 from megarl.errors import InputError
+from megarl.weights.files.kimi_tokenizer import has_kimi_tokenizer, write_kimi_tokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _PIPELINE = ("normalizer", "pre_tokenizer", "model", "decoder")
@@ -38,6 +41,12 @@ def load_tokenizer(folder: Path) -> LoadedTokenizer:
     byte-level vocabulary under `LlamaTokenizerFast`, as DeepSeek's distilled models have, then loses every space. So
     the rules are put back from `tokenizer.json`.
     """
+    if has_kimi_tokenizer(folder):
+        with tempfile.TemporaryDirectory() as converted:
+            write_kimi_tokenizer(folder, Path(converted))
+            for file in folder.glob("chat_template.*"):
+                shutil.copy(file, converted)
+            return load_tokenizer(Path(converted))
     # Without this check transformers builds an empty tokenizer from config.json.
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         raise InputError(f"{folder} has no tokenizer; it needs one of {', '.join(_VOCABULARY_FILES)}")

@@ -11,6 +11,7 @@ _STATEMENTS = {
     "torch": "import torch",
     "transformers": "from transformers import AutoTokenizer, PreTrainedModel",
     "transformer-engine": "import torch, transformer_engine.pytorch",  # torch loads the NCCL that it needs
+    "fla-core": "import fla.ops.gated_delta_rule",
     "megatron-core": "import megatron.core",
     "ray": "from megarl.cluster.ray.runtime import import_ray; import_ray(loopback=True)",
     "sglang": (

@@ -14,13 +14,15 @@ from megarl.config.loading import RECIPES
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.families import FAMILIES, read_architecture
-from megarl.models.miniature import ALIGNMENT, EXPERT_COUNT_KEYS, Cuts, fewer_experts, narrowed
-from megarl.weights.files.folder import PREDICTION_LAYERS, fetch_config, find_architecture, read_json
+from megarl.models.language_model import language_config
+from megarl.models.miniature import ALIGNMENT, EXPERT_COUNT_KEYS, WINDOW, Cuts, fewer_experts, narrowed
+from megarl.weights.files.contents import PREDICTION_LAYERS
+from megarl.weights.files.folder import fetch_config, find_architecture
+from megarl.weights.files.json_files import read_json
 
 Config = dict[str, Any]
 
 _VOCAB = 512
-_WINDOW = 64  # shorter than a trial's sequences, or a wrong window would not show
 _SYMBOLS = ["<pad>", "<s>", "</s>", "Ġ", "Ċ", *string.ascii_lowercase]  # Ġ and Ċ are a space and a newline
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEMPLATE = (
@@ -34,7 +36,7 @@ _WIDTH_KEYS = ("intermediate_size", "moe_intermediate_size", "shared_expert_inte
 
 
 def read_config(path: str, key: str, backend: str, notice: Callable[[str], None]) -> tuple[Config, Architecture]:
-    """Return a model's `config.json` and its architecture, without downloading its weights. Raises InputError."""
+    """Return a language model's config and its architecture, without downloading its weights. Raises InputError."""
     try:
         architecture = find_architecture(path, key, backend)
     except InputError as error:
@@ -42,8 +44,9 @@ def read_config(path: str, key: str, backend: str, notice: Callable[[str], None]
         if shipped is None:
             raise
         notice(f"{error}. Its sizes are taken from the shipped recipes, without its other settings")
-        return shipped, read_architecture(shipped)
-    return read_json(fetch_config(path, key) / "config.json") | dict(architecture.config_changes), architecture
+        return language_config(shipped), read_architecture(shipped)
+    config = language_config(read_json(fetch_config(path, key) / "config.json"))
+    return config | dict(architecture.config_changes), architecture
 
 
 def shrunk_config(config: Config, model: Architecture, cuts: Cuts) -> Config:
@@ -111,7 +114,7 @@ def _shrunk_generic(config: Config, model: Architecture, cuts: Cuts) -> Config:
         if isinstance(stated.get(key), int) and key in config:
             sizes[key] = narrowed(stated[key], ALIGNMENT * cuts.tp)
     if isinstance(window := stated.get("sliding_window"), int):
-        sizes["sliding_window"] = min(window, _WINDOW)
+        sizes["sliding_window"] = min(window, WINDOW)
     chosen, groups = stated.get("num_experts_per_tok") or 1, stated.get("n_group") or 1
     for key in EXPERT_COUNT_KEYS:
         if count := stated.get(key):

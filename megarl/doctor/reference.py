@@ -8,14 +8,16 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from megarl.algorithms.objectives import Objective
 from megarl.config.schema import LoraConfig
 from megarl.models.architecture import Architecture
+from megarl.models.layout import slices
 from megarl.sample import Sample
 from megarl.trajectory import Floats
 from megarl.weights.adapters import adapted_tensors, factor_names
+from megarl.weights.hf_model import plain_kernels
+from megarl.weights.sync.buckets import as_matrix
 
 Tensors = dict[str, Tensor]
 
@@ -40,10 +42,10 @@ class ReferenceModel:
             terms = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
             for total, term in zip(sums.values(), terms, strict=True):
                 total += term
-        named = sums if architecture.converted_by_transformers else revert_weight_conversion(self._model, sums)
-        constants = architecture.constants()
         return {
-            name: named[name].reshape(shape) for name, shape in architecture.tensors().items() if name not in constants
+            piece.tensor: as_matrix(sums[piece.parameter])[slices(piece.locate(piece.box))]
+            for piece in architecture.transformers_parameters().layout.pieces
+            if piece.parameter in sums  # which a constant is not
         }
 
     def _losses(self, update: Sequence[Sample], objective: Objective) -> Iterator[Tensor]:
@@ -60,7 +62,8 @@ class ReferenceModel:
     def _outputs(self, sample: Sample) -> tuple[Tensor, Tensor]:
         """Return the log-prob of each trained token, and the entropy of the distribution that it was drawn from."""
         prompt, response = (torch.tensor(part).long() for part in (sample.prompt, sample.response))
-        logits = self._model(torch.cat([prompt, response])[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+        with plain_kernels(self._model):
+            logits = self._model(torch.cat([prompt, response])[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
         table, sampled = (logits.float() / self._temperature).log_softmax(-1), torch.tensor(sample.mask)
         return table.gather(1, response[:, None])[sampled, 0], -(table.exp() * table).sum(-1)[sampled]
 

@@ -99,6 +99,7 @@ def cuts_of(recipe: Recipe) -> Cuts:
     return Cuts(
         chunks=max(parallel.pp * min(parallel.vpp, 2) for parallel in learners),
         tp=math.lcm(recipe.rollout.tp, judge_tp, *(parallel.tp for parallel in learners)),
+        cp=math.lcm(*(parallel.cp for parallel in learners)),
         ep=math.lcm(recipe.rollout.ep, *(parallel.ep for parallel in learners)),
     )
 

@@ -14,7 +14,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megarl.cluster.transfers import to_device
 from megarl.data.packing import ContextShare
+from megarl.learners.recurrence import PackedSequences
 from megarl.learners.rows import repeated_but_not_kept
+from megarl.operators.sinks import attend_with_sinks
 
 _FLASH_WIDTHS = range(8, 257, 8)  # that flash attention has kernels for, and none in fp32
 
@@ -34,6 +36,7 @@ class PackedInputs:
     key_lengths: list[int]
     query_offsets: Tensor  # [segments + 1]
     key_offsets: Tensor  # never the same tensor, or torch 2.15 may take cuDNN's mask, which aligns top-left
+    sequences: PackedSequences  # for recurrent layers
     masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # which all layers share
 
     @classmethod
@@ -53,29 +56,41 @@ class PackedInputs:
             key_lengths=share.key_lengths,
             query_offsets=offsets(share.query_lengths),
             key_offsets=offsets(share.key_lengths),
+            sequences=PackedSequences(share, device),
         )
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    inputs: PackedInputs,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute causal attention over a pack.
 
     Each tensor is [rows, heads, width]. A segment's queries are the last of its keys, so masks align bottom-right.
 
-    With a `window`, a query sees that many keys, its own included.
+    With a `window`, a query sees that many keys, its own included. `sinks` has a further score for each head.
     """
     if (width := value.shape[-1]) != query.shape[-1]:  # the kernels that never hold all scores need equal widths
         widest = max(width, query.shape[-1])
         query, key, value = (
             x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
         )
-        return packed_attention(query, key, value, inputs, scale, window)[..., :width]
+        return packed_attention(query, key, value, inputs, scale, window, sinks)[..., :width]
     with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
         if query.is_cuda and query.dtype != torch.float32 and width in _FLASH_WIDTHS:
-            return _flash(query, keys, values, inputs, scale, window)
+            if sinks is None:
+                return _flash(query, keys, values, inputs, scale, window)
+            output: Tensor = _FlashWithSinks.apply(query.contiguous(), keys, values, sinks, inputs, scale, window)  # type: ignore[no-untyped-call]
+            return output
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
+        if sinks is not None:
+            return torch.cat([attend_with_sinks(*segment, sinks, scale, window) for segment in segments])
         return torch.cat([_attend(*segment, scale, window, inputs.masks) for segment in segments])
 
 
@@ -84,6 +99,47 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scal
     return _varlen_attention()(
         query.contiguous(), key, value, *lengths, scale=scale, window_size=((window or 0) - 1, 0)
     )
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """Flash attention with sinks. A sink only adds to the softmax's denominator, so it scales the output down.
+
+    torch's public `varlen_attn` gives no gradient for that denominator. But the backward kernel derives the weights
+    from the denominator that it is handed, and so is exact when it gets the one with the sink.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        inputs: PackedInputs,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        longest = max(inputs.query_lengths), max(inputs.key_lengths)
+        ctx.arguments = inputs.query_offsets, inputs.key_offsets, *longest, 0.0, window is None  # no dropout; causal
+        ctx.options = {"scale": scale, "window_size_left": (window or 0) - 1, "window_size_right": 0}
+        output, without_sinks, random_state, unused, _ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *ctx.arguments, False, **ctx.options
+        )
+        log_denominator = torch.logaddexp(without_sinks, sinks.float()[:, None])  # [heads, rows]
+        output.mul_((without_sinks - log_denominator).exp().T[..., None])
+        ctx.save_for_backward(query, key, value, output, log_denominator, sinks)
+        ctx.random_state = random_state, unused
+        return cast(Tensor, output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, output, log_denominator, sinks), grad = ctx.saved_tensors, grads[0].contiguous()
+        gradients = torch.ops.aten._flash_attention_backward(
+            grad, query, key, value, output, log_denominator, *ctx.arguments, *ctx.random_state, **ctx.options
+        )
+        sink_weights = (sinks.float()[:, None] - log_denominator).exp()
+        sinks_grad = -(sink_weights * (grad.float() * output).sum(-1).T).sum(1)
+        return *gradients, sinks_grad.to(sinks.dtype), None, None, None
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """The arithmetic that an update needs, and what a device could do at best."""
 
+import itertools
 import time
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -17,16 +19,15 @@ _PRODUCT_SIZES = {"cpu": (96, 192, 384, 768), "cuda": (1024, 2048, 4096, 8192)}
 
 def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
     """Return the FLOPs of the forward and backward passes, for the tokens really computed, without recomputation."""
-    per_pair = model.sum_over_layers(lambda layer: layer.attention.products_per_pair())
+    blocks = Counter(layer.attention for layer in model.layers)
     products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
     for micro_batch in micro_batches:
-        attended = 0
-        for group in by_prompt(micro_batch):
+        for group, (block, count) in itertools.product(by_prompt(micro_batch), blocks.items()):
             prompt = len(group[0].prompt)
-            attended += prompt * (prompt + 1) // 2
-            attended += sum(rows * prompt + rows * (rows + 1) // 2 for rows in map(response_rows, group))
+            whole = sum(block.attended_pairs(prompt + response_rows(sample)) for sample in group)
+            attended = whole - (len(group) - 1) * block.attended_pairs(prompt)
+            attention += count * block.products_per_pair() * attended
         products += model.products_per_token() * count_rows(micro_batch)
-        attention += per_pair * attended
         products += head_rows * model.hidden * sum(sample.trained_tokens for sample in micro_batch)
     return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
 

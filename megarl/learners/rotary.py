@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from megarl.models.rope import Llama3Scaling, Rope
+from megarl.models.rope import LinearScaling, Llama3Scaling, Rope
 
 
 def rotary_frequencies(rope: Rope) -> Tensor:
@@ -21,6 +21,8 @@ def rotary_frequencies(rope: Rope) -> Tensor:
     plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     if scaling is None:
         return plain
+    if isinstance(scaling, LinearScaling):
+        return plain / scaling.factor
     if isinstance(scaling, Llama3Scaling):
         turns = scaling.original_max_position_embeddings * plain / math.tau
         slowed = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)

@@ -1,7 +1,8 @@
 """A model as a tuple of layers, and what follows from adding up its blocks.
 
 A model's *canonical tensors* are the names and shapes by which all layouts refer to its weights. For a `NativeModel`
-they are those of its safetensors files. For a `GenericModel` they are transformers' parameters in memory.
+they are those of a text-only model's safetensors files, with a tensor for each expert. For a `GenericModel` they are
+transformers' parameters in memory.
 """
 
 import functools
@@ -42,17 +43,21 @@ class TransformersParameters(NamedTuple):
     """A whole model as transformers holds it in memory."""
 
     layout: Layout
-    first_axes: dict[str, int]  # the length of the first axis, for parameters whose layout joins it with the next
+    shapes: dict[str, Shape]  # of each parameter, with all of its axes. A layout joins all but the last
 
 
 @dataclass(frozen=True)
 class EngineSupport:
     """How SGLang's and vLLM's code for a family differs from their code for Llama."""
 
-    uses_engine_loader: bool = False  # the engine's layout is unknown, so a sync gives whole tensors to its loader
+    own_loaders: tuple[str, ...] = ()  # engines whose layout is unknown, so a sync gives their loaders whole tensors
     dp_attention: bool = False  # SGLang can run the attention data parallel
     sglang_ties_head: bool = True  # if not, SGLang keeps a copy of a tied embedding as its head
+    sglang_divides_embedding: bool = True  # if not, every rank has all of it
+    sglang_ignores_windows: bool = False  # its class for the family has none, so megarl sets them on the layers
+    sglang_ignores_rope_parameters: bool = False  # it reads only the older keys, `rope_theta` and `rope_scaling`
     sglang_settings: tuple[tuple[str, Any], ...] = ()  # what SGLang needs in `config.json`, and transformers omits
+    derived_sglang_settings: Callable[["Architecture"], dict[str, Any]] | None = None  # more, which depend on the model
     refusal: Callable[["Architecture", str], str | None] | None = None  # from a model and an engine to an error
 
 
@@ -75,10 +80,6 @@ class TensorSet(ABC):
         """Return the data type of every tensor, when the weights have `dtype`."""
         return TensorTypes(dtype, self.constant_dtypes())
 
-    def conversion_groups(self) -> list[list[str]]:
-        """Return the tensors in groups, each of which must be complete before it can be put into its stored form."""
-        return [[name] for name in self.tensors()]
-
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
@@ -93,14 +94,16 @@ class Architecture(TensorSet):
     # Whether only transformers can convert between the canonical tensors and those in the model's files.
     converted_by_transformers: ClassVar[bool]
 
-    family: str  # `model_type` in its `config.json`
+    family: str  # its language model's `model_type`
+    model_class: str = ""  # transformers' causal model for it
     layers: tuple[Layer, ...] = field(hash=False)  # models are cache keys, and hashing every layer would be slow
     hidden: int
     vocab: int
     tied: bool = False
     scalar_head: bool = False  # it gives one value for each token, as a critic or a reward model does
     max_positions: int = 2048
-    sliding_window: int | None = None  # sequences that fit inside it see full attention; longer ones are refused
+    sliding_window: int | None = None  # one that the blocks leave out, so sequences longer than it are refused
+    multimodal: bool = False  # this is the language model of a larger one, whose other parts are only carried along
     engines: EngineSupport = EngineSupport()
     was_generic: bool = False  # checkpoints identify it as they do a generic model; see `Family.was_generic`
     config_changes: tuple[tuple[str, int | bool], ...] = ()  # what a PEFT adapter changes in its base's `config.json`
@@ -132,6 +135,11 @@ class Architecture(TensorSet):
     @abstractmethod
     def settings_to_digest(self) -> tuple[Any, ...]:
         """Return the settings that change the output but no tensor's shape. Checkpoints store a hash of them."""
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether the model has routed experts, even if `layers` does not describe them."""
+        return bool(self.expert_layers)
 
     def full_shapes(self) -> Mapping[str, Shape]:
         """Return each canonical tensor's shape with all of its axes. Layouts, and `tensors`, allow only two."""
@@ -185,11 +193,19 @@ class Architecture(TensorSet):
         """Return the elements of KV cache for each token, on one of SGLang's or vLLM's `tp` attention ranks."""
         return self.sum_over_layers(lambda layer: layer.attention.cached_elements(tp))
 
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        """Return the bytes of recurrent state for each sequence, on one of an engine's `tp` attention ranks."""
+        return self.sum_over_layers(lambda layer: layer.attention.state_bytes(tp, itemsize))
+
     def megatron_tp_error(self, tp: int) -> str | None:
         """Name the size that Megatron cannot divide among `tp` ranks, if there is one."""
         errors = [block.tp_error(tp) for block in self.blocks]
         errors += [block.megatron_tp_error(tp) for block in self.blocks]
         return next(filter(None, errors), None)
+
+    def megatron_cp_error(self, tp: int, cp: int) -> str | None:
+        """Name the size that Megatron cannot divide among `cp` context-parallel ranks, if there is one."""
+        return next(filter(None, (block.megatron_cp_error(tp, cp) for block in self.blocks)), None)
 
     def engine_tp_error(self, parallel: EngineParallel) -> str | None:
         """Name the size that an engine cannot divide among the ranks of one replica, if there is one."""
@@ -209,6 +225,8 @@ class Architecture(TensorSet):
     def sglang_settings(self) -> dict[str, Any]:
         """Return the `config.json` settings that SGLang must be given to compute the model as the trainer does."""
         settings = dict(self.engines.sglang_settings)
+        if self.engines.derived_sglang_settings:
+            settings |= self.engines.derived_sglang_settings(self)
         for block in self.blocks:
             settings |= block.sglang_settings()
         return settings
@@ -222,6 +240,8 @@ class NativeModel(Architecture):
     converted_by_transformers = False
 
     norm_eps: float = 1e-6
+    zero_centred_norms: bool = False  # a norm multiplies by 1 + its weight
+    embedding_scale: float = 1.0
 
     def tensors(self) -> Mapping[str, Shape]:
         return self._tensors
@@ -239,7 +259,7 @@ class NativeModel(Architecture):
         return _linear_layers(self)
 
     def transformers_parameters(self) -> TransformersParameters:
-        layout, first_axes = Layout(self.tensors()), {}
+        layout = Layout(self.tensors())
         layout.add_whole(EMBEDDING, EMBEDDING)
         numbered = [
             (layer, LayerPieces(layout, layer_prefix(n), layer_prefix(n))) for n, layer in enumerate(self.layers)
@@ -254,9 +274,12 @@ class NativeModel(Architecture):
                 layout.add_whole(name, name)
         for layer, pieces in numbered:
             for block in layer:
-                for name, length in block.add_fused_transformers_pieces(pieces).items():
-                    first_axes[pieces.parameter_prefix + name] = length
-        return TransformersParameters(layout, first_axes)
+                block.add_fused_transformers_pieces(pieces)
+        return TransformersParameters(layout, layout.shapes | self._shapes_with_three_axes())
+
+    def full_shapes(self) -> Mapping[str, Shape]:
+        with_three_axes = self._shapes_with_three_axes()
+        return {name: with_three_axes.get(name, shape) for name, shape in self.tensors().items()}
 
     def products_per_token(self) -> int:
         return self._products_per_token
@@ -277,6 +300,14 @@ class NativeModel(Architecture):
     @functools.cached_property
     def _products_per_token(self) -> int:
         return self.sum_over_layers(lambda layer: sum(block.products_per_token() for block in layer))
+
+    def _shapes_with_three_axes(self) -> dict[str, Shape]:
+        return {
+            layer_prefix(number) + name: shape
+            for number, layer in enumerate(self.layers)
+            for block in layer
+            for name, shape in block.transformers_shapes().items()
+        }
 
     def _in_all_layers(self, names_in: Callable[[Block], set[str]]) -> set[str]:
         """Return the full names of the tensors that `names_in` picks from each block."""

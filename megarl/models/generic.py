@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
@@ -12,7 +11,6 @@ from megarl.models.architecture import (
     SCORE,
     Architecture,
     LinearLayer,
-    NativeModel,
     TransformersParameters,
 )
 from megarl.models.blocks.latent_attention import VLLM_REFUSAL
@@ -50,7 +48,6 @@ class GenericModel(Architecture):
     embedding_name: str
     head_name: str
     was_generic: bool = True
-    native: NativeModel | None = None  # the same model as Megatron trains it, if it can
 
     def tensors(self) -> Mapping[str, Shape]:
         return self._tensors
@@ -67,13 +64,9 @@ class GenericModel(Architecture):
     def constant_dtypes(self) -> dict[str, str]:
         return {tensor.name: tensor.kind for tensor in self.parameters if tensor.kind in _KEPT_TYPES}
 
-    def conversion_groups(self) -> list[list[str]]:
-        """transformers may fuse or split the tensors of a layer when it stores them, so each layer is one group."""
-        groups: dict[str, list[str]] = {}
-        for name in self.tensors():
-            layer = re.match(r".*?\.\d+\.", name)
-            groups.setdefault(layer[0] if layer else name, []).append(name)
-        return list(groups.values())
+    @property
+    def has_experts(self) -> bool:
+        return any(".experts." in name or ".block_sparse_moe." in name for name in self.tensors())
 
     def linear_layers(self) -> Mapping[str, LinearLayer]:
         return self._linear_layers
@@ -82,8 +75,7 @@ class GenericModel(Architecture):
         layout = Layout(self.tensors())
         for name in layout.tensors:
             layout.add_whole(name, name)
-        first_axes = {tensor.name: tensor.shape[0] for tensor in self.parameters if tensor.shape}
-        return TransformersParameters(layout, first_axes)
+        return TransformersParameters(layout, dict(self.full_shapes()))
 
     def products_per_token(self) -> int:
         """Stacked experts are left out, since a token uses few of them."""
@@ -92,8 +84,7 @@ class GenericModel(Architecture):
     def with_scalar_head(self) -> Self:
         body = [tensor for tensor in self.parameters if tensor.kind != "head" and tensor.name != SCORE]
         parameters = (*body, GenericTensor(SCORE, (1, self.hidden), "linear"))
-        native = self.native.with_scalar_head() if self.native else None
-        return replace(self, scalar_head=True, tied=False, parameters=parameters, native=native)
+        return replace(self, scalar_head=True, tied=False, parameters=parameters)
 
     def settings_to_digest(self) -> tuple[Any, ...]:
         return GENERIC_SETTINGS

@@ -68,6 +68,16 @@ def part(length: int, index: int, parts: int) -> Range:
     return length * index // parts, length * (index + 1) // parts
 
 
+def transposed_matrix(parameter: str, index: int) -> str:
+    """Return the name under which a layout lists the transpose of one matrix of a parameter with three axes."""
+    return f"{parameter}[{index}].T"
+
+
+def source_of_transposed(name: str) -> str | None:
+    """Return the parameter that a name from `transposed_matrix` refers to, or None for any other name."""
+    return name.rpartition("[")[0] if name.endswith("].T") else None
+
+
 class Piece(NamedTuple):
     """A record that says: this `box` of the canonical `tensor` lies in `parameter`, starting at `origin`."""
 

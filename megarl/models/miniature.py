@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 _WIDTH = 256  # of the hidden state and the MLPs, unless the parallel sizes need more
 ALIGNMENT = 16  # GPU kernels need a rank's share of a width to be a multiple of this
+WINDOW = 64  # shorter than a trial's sequences, or a wrong sliding window would not show
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")  # as different families call it
 
 
@@ -15,6 +16,7 @@ class Cuts:
     chunks: int  # the number of pipeline chunks in the longest pipeline
     tp: int  # a multiple of every tensor-parallel size
     ep: int  # a multiple of every expert-parallel size
+    cp: int = 1  # a multiple of every context-parallel size
 
 
 def narrowed(width: int, multiple: int) -> int:

@@ -28,12 +28,19 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class LinearScaling:
+    """Position interpolation, as Gemma 3 uses it: every frequency is divided by the factor."""
+
+    factor: float
+
+
+@dataclass(frozen=True)
 class Rope:
     """How one attention block rotates its queries and keys."""
 
     width: int  # how many of each head's elements are rotated
     theta: float = 10000.0
-    scaling: Llama3Scaling | YarnScaling | None = None
+    scaling: Llama3Scaling | YarnScaling | LinearScaling | None = None
 
     @property
     def amplitude(self) -> float:

@@ -182,7 +182,9 @@ def _layer_bytes(rank: Rank, work: Work, layer: Layer) -> _LayerBytes:
     size, on_gpu = rank.itemsize, work.device == "cuda"
     lean = not isinstance(rank, ShardedRank)  # Megatron has megarl's own operators
     norm = 2 * size if on_gpu or (lean and size == 4) else 8 + size  # its input and output, and perhaps steps in fp32
-    step = TrainingPass(size, rank.parallel.tp, rank.parallel.cp, norm, lean, work.recompute == "selective")
+    step = TrainingPass(
+        size, rank.parallel.tp, rank.parallel.cp, norm, lean, work.recompute == "selective", on_gpu and size == 2
+    )
     kept, temporary = layer.activations(step)
     masks = 0 if on_gpu and size == 2 else 0.75 * size * work.longest  # which all layers share
     temporary_scores = 0
@@ -221,7 +223,7 @@ def engine_weights(model: Architecture, engine: EngineCapabilities, parallel: En
     sizes = model.types(dtype).parameter_bytes(ENGINE_LAYOUTS[engine.name](model, parallel, 0))
     copies = sum(size for name, size in sizes.items() if any(mark in name for mark in engine.copied_parameters))
     total = sum(sizes.values()) + copies
-    if model.engines.uses_engine_loader:  # the layout has whole tensors, which the loader then divides
+    if engine.name in model.engines.own_loaders:  # the layout has whole tensors, which the loader then divides
         return total // parallel.tp
     return total
 

@@ -8,7 +8,8 @@ from megarl.config.schema import Recipe
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.families import read_architecture
-from megarl.weights.files.folder import find_architecture, read_json
+from megarl.weights.files.folder import find_architecture
+from megarl.weights.files.json_files import read_json
 
 Models = dict[str, Architecture]  # by role
 

@@ -106,11 +106,13 @@ class Budget:
         return min(groups * rollout.samples_per_prompt, most)
 
     def _cached_sample(self, role: str) -> int:
-        """Return the KV cache's bytes for one of the longest samples."""
+        """Return the bytes of KV cache and recurrent state for one of the longest samples."""
         tokens, response = self.longest, self.recipe.rollout.max_response_tokens
         if self.engine.embedded:
             tokens += round_up(response, _CACHE_GROWTH_TOKENS) - response
-        return tokens * cache_per_token(self.models[role], self.engine, self._engine_parallel(role), self.itemsize)
+        model, parallel = self.models[role], self._engine_parallel(role)
+        states = model.state_bytes(parallel.tp // parallel.dp, self.itemsize)
+        return tokens * cache_per_token(model, self.engine, parallel, self.itemsize) + states
 
     def _engine_parallel(self, role: str) -> EngineParallel:
         judge = self.recipe.reward.judge

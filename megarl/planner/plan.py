@@ -14,6 +14,7 @@ from megarl.planner.models import Models, recipe_models
 from megarl.planner.phases import PARTS, Budget, Phase
 from megarl.planner.reserves import RESERVES
 from megarl.planner.search import remedies, search
+from megarl.planner.shortcuts import packing_notices
 from megarl.planner.validation import check_engine, check_models
 from megarl.weights.sync.spec import SyncSpec
 
@@ -59,6 +60,7 @@ def make_plan(
         "fits": not problems,
         "problems": problems,
         "advice": [as_overrides(changes) for changes in advice],
+        "notices": list(packing_notices(recipe, budget.models)),
         "batch": _batch(budget),
         "placement": _placement(budget),
         "phases": [_phase(phase) for phase in budget.phases],

@@ -1,5 +1,6 @@
 """Checking a recipe's parallel sizes and options against its models and its engine."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NoReturn
@@ -23,12 +24,12 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
     A model that shares the actor's devices has the actor's parallel sizes.
     """
     if recipe.algorithm.routing_replay and with_engines and not models["actor"].expert_layers:
-        raise InputError("algorithm.routing_replay has no effect on a model without experts")
+        raise InputError(_no_experts("algorithm.routing_replay", models["actor"]))
     _check_bucket(recipe.cluster.bucket_mib, models["actor"])
     for role, model in models.items():
         config = learner_config(recipe, role)
         if config.aux_loss_coef and not model.expert_layers:
-            raise InputError(f"{role}.aux_loss_coef has no effect on a model without experts")
+            raise InputError(_no_experts(f"{role}.aux_loss_coef", model))
         if config.lora:
             adapted_tensors(model, config.lora, f"{role}.lora")
         if config.backend == "fsdp":
@@ -41,6 +42,13 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
         raise LayoutError(problem, recipe, "rollout")
     if with_engines and recipe.rollout.engine != "auto":
         check_engine(recipe, CAPABILITIES[recipe.rollout.engine])
+
+
+def _no_experts(key: str, model: Architecture) -> str:
+    """Return the message for a key that needs megarl's own block for experts, which the model lacks."""
+    if model.has_experts:
+        return f"{key} is not offered for `{model.family}` here, since megarl leaves its experts to transformers"
+    return f"{key} has no effect on a model without experts"
 
 
 def _check_bucket(mib: float, model: Architecture) -> None:
@@ -94,6 +102,9 @@ def learner_layout_error(key: str, parallel: ParallelConfig, model: Architecture
         return f"{key}.first_layers and last_layers do not fit: {error}"
     if problem := _division_error(f"{key}.tp", parallel.tp, model.heads, model.megatron_tp_error):
         return problem
+    context_error = functools.partial(model.megatron_cp_error, parallel.tp)
+    if problem := _division_error(f"{key}.cp", parallel.cp, model.heads, context_error):
+        return problem
     return None if guest and not model.expert_layers else _experts_error(f"{key}.ep", parallel.ep, model)
 
 
@@ -115,6 +126,8 @@ def engine_layout_error(key: str, parallel: EngineParallel, model: Architecture)
 
 def _experts_error(key: str, ep: int, model: Architecture) -> str | None:
     count = model.expert_count
+    if not count and ep > 1 and model.has_experts:
+        return f"{_no_experts(f'{key}={ep}', model)}; use 1"
     if not count:
         return f"{key}={ep} needs a model with experts; use 1" if ep > 1 else None
     return _division_error(key, ep, count, lambda size: f"{count} experts" if count % size else None)

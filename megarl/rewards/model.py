@@ -8,7 +8,6 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.learners.group import LearnerGroup
 from megarl.sample import Sample
 from megarl.trajectory import Trajectory, before_answer
-from megarl.weights.files.folder import read_json
 
 _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this token: the text's last
 
@@ -16,7 +15,7 @@ _NEXT = np.zeros(1, np.int32)  # the head reads the row that would predict this 
 class RewardModel:
     def __init__(self, learner: LearnerGroup, tokenizer: Tokenizer) -> None:
         self.learner, self._tokenizer = learner, tokenizer
-        self._padding = read_json(learner.spec.model.path / "config.json").get("pad_token_id")
+        self._padding = learner.spec.model.language_config().get("pad_token_id")
 
     async def scores(self, batch: Sequence[Trajectory]) -> list[float | None]:
         """Score each trajectory's last turn with its prompt, in the reward model's own chat template.

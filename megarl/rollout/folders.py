@@ -1,4 +1,4 @@
-"""Where an engine's library puts its sockets and its compiled kernels."""
+"""Where an engine's library finds the model's config, and puts its sockets and its compiled kernels."""
 
 import contextlib
 import os
@@ -9,9 +9,28 @@ from pathlib import Path
 
 from megarl.cluster.temporary import NODE_LOCAL, TemporaryFolder
 from megarl.errors import InputError
+from megarl.models.architecture import Architecture
+from megarl.models.language_model import language_config
+from megarl.weights.files.json_files import read_json, write_json
 
 # A socket's path has at most 107 bytes. The longest name is vLLM's, with 37, and our folder's has 16.
 _LONGEST_TMPDIR_BYTES = 50
+
+
+def config_folder(folder: Path, model: Architecture, scratch: Path, dtype: str | None = None) -> Path:
+    """Return a folder whose `config.json` is that of the language model alone. An engine reads nothing else there.
+
+    With `dtype`, it states no other type. SGLang builds some layers in the config's type, whatever it is asked for.
+    """
+    whole = read_json(folder / "config.json")
+    text = language_config(whole)
+    text |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and text.get(key)}
+    if text == whole:
+        return folder
+    (scratch / "model").mkdir(parents=True, exist_ok=True)
+    text = {key: value for key, value in text.items() if key not in ("quantization_config", "auto_map")}
+    write_json(scratch / "model/config.json", {"architectures": [model.model_class]} | text)
+    return scratch / "model"
 
 
 def socket_folder() -> TemporaryFolder:

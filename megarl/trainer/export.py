@@ -1,5 +1,6 @@
 """Exporting the actor as a Hugging Face folder. It uses the weight sync's planner, with files as the targets."""
 
+import asyncio
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,11 +18,13 @@ from megarl.learners.world import World
 from megarl.models.architecture import TensorSet
 from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, Shape
-from megarl.weights.adapters import adapter_layout, peft_settings
+from megarl.trainer.stopping import to_the_end
+from megarl.weights.adapters import adapter_layout, exported_factor_name, peft_form, peft_settings
+from megarl.weights.files.carrying import write_carried
 from megarl.weights.files.companions import copy_companions
 from megarl.weights.files.durable import publish_folder
-from megarl.weights.files.folder import write_json
 from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, storing, write_file_index
+from megarl.weights.files.json_files import write_json
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
@@ -49,8 +52,11 @@ class FileWriter:
             exchange.run(index)
             unpack(exchange.inbox(index).data, step.unpack, tensors)
         if path is not None:
-            if not adapter:
-                stored = storing(spec.model.path, spec.architecture)(tensors)
+            if adapter:
+                form = peft_form(spec.architecture, spec.model.export_form)
+                tensors = {exported_factor_name(name, form): tensor for name, tensor in tensors.items()}
+            else:
+                stored = storing(spec.model.path, spec.architecture, spec.model.export_form)(tensors)
                 tensors = {name: tensor.contiguous() for name, tensor in stored.items()}
             try:
                 save_file(tensors, path, metadata={"format": "pt"})
@@ -80,8 +86,10 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
     if lora is None or lora.export == "merged":
         types = model.types(spec.dtype)
         sizes = types.parameter_bytes(whole_layout(model))
-        files = await _write(writers, model, types, sources, plan_files(model, sizes, file_bytes), partial, bucket)
-        write_file_index(partial, files, sum(sizes.values()))
+        plan = plan_files(spec.model, model, sizes, file_bytes)
+        files = await _write(writers, model, types, sources, plan.trained, partial, bucket)
+        carried_bytes = await to_the_end(asyncio.to_thread(write_carried, spec.model, partial, plan.carried))
+        write_file_index(partial, files | plan.carried, sum(sizes.values()) + carried_bytes)
         copy_settings(spec.model, partial, spec.dtype)
     if lora is not None and spec.model.adapter is None:  # no stored model has the first adapter, to be its base
         place = partial / "adapter" if lora.export == "merged" else partial
@@ -98,7 +106,8 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
 def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
     """Write PEFT's `adapter_config.json` for the learner's LoRA adapter."""
     assert spec.config.lora is not None
-    write_json(folder / ADAPTER_CONFIG, peft_settings(spec.architecture, spec.config.lora, spec.model.name))
+    form = peft_form(spec.architecture, spec.model.export_form)
+    write_json(folder / ADAPTER_CONFIG, peft_settings(spec.architecture, spec.config.lora, spec.model.name, form))
 
 
 async def _write(

@@ -8,7 +8,10 @@ from megarl.config.schema import LoraConfig
 from megarl.errors import InputError
 from megarl.models.architecture import SCORE, Architecture, LinearLayer, TensorSet
 from megarl.models.layout import Layout, Shape
+from megarl.models.stored_form import StoredForm
 from megarl.weights.layouts.cuts import whole_layout
+
+_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class AdapterTensors(TensorSet):
 
 def factor_names(tensor: str) -> tuple[str, str]:
     """Return PEFT's names for a matrix's two LoRA factors: A, [rank, in], and B, [out, rank]."""
-    module = f"base_model.model.{tensor.removesuffix('.weight')}"
+    module = f"{_PEFT_PREFIX}{tensor.removesuffix('.weight')}"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
@@ -58,8 +61,18 @@ def adapter_layout(adapter: TensorSet, base: Layout) -> Layout:
     return whole_layout(adapter, sorted(names & adapter.tensors().keys()))
 
 
-def peft_settings(model: Architecture, config: LoraConfig, base: str) -> dict[str, Any]:
-    """Return the contents of `adapter_config.json`."""
+def peft_form(model: Architecture, form: StoredForm) -> StoredForm:
+    """Return the names by which PEFT knows the layers of a model that is stored in this form."""
+    return form.in_memory() if model.multimodal else StoredForm()
+
+
+def exported_factor_name(name: str, form: StoredForm) -> str:
+    """Return what an exported adapter calls one of `factor_names`, given its `peft_form`."""
+    return _PEFT_PREFIX + form.stored_name(name.removeprefix(_PEFT_PREFIX))
+
+
+def peft_settings(model: Architecture, config: LoraConfig, base: str, form: StoredForm) -> dict[str, Any]:
+    """Return the contents of `adapter_config.json`. `form` is the model's `peft_form`."""
     adapted = adapted_tensors(model, config)
     return {
         "peft_type": "LORA",
@@ -71,5 +84,5 @@ def peft_settings(model: Architecture, config: LoraConfig, base: str) -> dict[st
         "bias": "none",
         "fan_in_fan_out": any(layer.transposed for layer in adapted.values()),
         # In full, since PEFT would take `gate_proj` to mean the stacked experts too.
-        "target_modules": [name.removesuffix(".weight") for name in adapted],
+        "target_modules": [form.stored_name(name).removesuffix(".weight") for name in adapted],
     }

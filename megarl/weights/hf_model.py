@@ -1,7 +1,9 @@
 """transformers' own model classes: what their tensors are, and how they are stored."""
 
 import contextlib
+import inspect
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +20,28 @@ from megarl.models.blocks.base import Layer
 from megarl.models.blocks.mlp import Mlp
 from megarl.models.families import generic_engine_support
 from megarl.models.generic import GenericModel, GenericTensor
+from megarl.models.language_model import is_multimodal, language_config
 from megarl.models.rope import Rope
+from megarl.weights.files.json_files import read_json
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
 _NOT_CALLED = re.compile(r"\.(mixer|mamba)\.(dt_proj|out_proj)\.")  # Mamba's kernels read their weights directly
 # Old versions of transformers stored these, and newer ones compute them.
 _COMPUTED = (r"inv_freq$", r"(^|\.)position_ids$", r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
+_OPTIONAL_KERNEL = re.compile(r"torch_\w+_rule|causal_conv1d_\w+")
 _CONSTANTS: dict[torch.dtype, Any] = {torch.int32: "int32", torch.int64: "int64"}
+
+
+def _language_settings(folder: Path) -> Any:
+    """Return transformers' config for the folder's language model, which is not quantised once megarl has read it."""
+    whole = read_json(folder / "config.json")
+    text = language_config(whole)
+    if text == whole:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    else:
+        config = transformers.AutoConfig.for_model(**text)
+    vars(config).pop("quantization_config", None)
+    return config
 
 
 def skeleton(
@@ -34,7 +51,7 @@ def skeleton(
     config_changes: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Build transformers' causal model in evaluation mode, with buffers on the host and parameters on `meta`.
+    """Build transformers' causal language model in evaluation mode, with buffers on the host and parameters on `meta`.
 
     `window` takes the place of its sliding window, if it has one, and `config_changes` that of other settings.
     """
@@ -43,7 +60,7 @@ def skeleton(
     def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = _language_settings(folder)
     config.update(dict(config_changes or {}))
     if window and getattr(config, "sliding_window", None):
         config.sliding_window = window
@@ -64,6 +81,21 @@ def _stays_in_fp32(model: Any, buffer: str) -> bool:
     return any(part in buffer for part in ("_bias", *(model._keep_in_fp32_modules_strict or ())))
 
 
+@contextlib.contextmanager
+def plain_kernels(model: Any) -> Iterator[None]:
+    """Inside the block, the model runs on a CPU even where flash-linear-attention or causal-conv1d is installed.
+
+    transformers 5.19 takes their kernels, which need a GPU, whatever the device.
+    """
+    names = vars(sys.modules[type(model).__module__])
+    chosen = {name: names[name] for name in names if _OPTIONAL_KERNEL.fullmatch(name) and callable(names[name])}
+    names.update({name: inspect.unwrap(function) for name, function in chosen.items()})
+    try:
+        yield
+    finally:
+        names.update(chosen)
+
+
 def give_memory(module: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
     """Give each of the module's `meta` parameters the tensor that `make` returns for it. Tied ones stay tied."""
     for parameter in module.parameters():
@@ -78,15 +110,13 @@ def read_generic_model(
     try:
         model = skeleton(folder, torch.float32, config_changes=config_changes)
     except Exception as error:  # a model's constructor can raise anything
-        reason = str(error).strip().partition("\n")[0]
+        reason = re.split(r"\n|\. Should contain one of", str(error).strip())[0]  # which goes on to list every model
         raise InputError(f"transformers {transformers.__version__} has no causal model for it: {reason}") from None
     config, kind = model.config, type(model).__name__
     classes = config.architectures or [kind]
     classifier = classifier_allowed and classes[0].endswith("ForSequenceClassification")
     if config.is_encoder_decoder or not (kind in classes or classifier):
         raise InputError(f"config.json describes a {classes[0]}, where a {kind} is needed")
-    if getattr(config, "quantization_config", None):
-        raise InputError("config.json has a quantization_config; save this model in bfloat16 first")
 
     def size(name: str, default: int) -> int:
         value = getattr(config, name, None)
@@ -104,6 +134,8 @@ def read_generic_model(
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     found = GenericModel(
         family=config.model_type,
+        model_class=kind,
+        multimodal=is_multimodal(read_json(folder / "config.json")),
         layers=(estimate,) * size("num_hidden_layers", 1),
         hidden=head_input,
         vocab=vocab,
@@ -187,16 +219,25 @@ class Pretrained(NamedTuple):
     unread: set[str]  # the tensors that the files lack, or store in another shape
 
 
-def load_pretrained(folder: Path, stored_dtype: str | None) -> Pretrained:
-    """Load a folder with transformers' own loader, which maps the files where it need not convert them."""
-    load: Any = transformers.AutoModelForCausalLM.from_pretrained
-    stated = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
+def load_pretrained(folder: Path, stored_dtype: str | None, tensors: dict[str, Tensor] | None = None) -> Pretrained:
+    """Load a folder with transformers' own loader, which maps the files where it need not convert them.
+
+    If `tensors` are given, it takes them in the place of the files'.
+    """
+    config = _language_settings(folder)
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    stated = config.dtype
     # "auto" is the config's type, which would round weights that are stored in another.
     misstated = stated and stored_dtype and stated != getattr(torch, stored_dtype)
     dtype = torch.float32 if misstated else "auto"
     with _quiet():
-        model, report = load(
-            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
+        model, report = model_class.from_pretrained(
+            folder if tensors is None else None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     unread = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     return Pretrained(model.state_dict(), set(dict(model.named_parameters())), unread)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -157,11 +155,7 @@ def test_no_text_makes_a_parser_raise(text):
             assert isinstance(found.arguments, dict) and (found.error or TOOL_NAME.fullmatch(found.name))
 
 
-def test_harmony_is_read_and_written_as_openai_harmony_does(tmp_path):
-    if not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):  # without which the library would download it
-        (pytest.fail if os.environ.get("MEGARL_NO_SKIP") else pytest.skip)(
-            "set TIKTOKEN_ENCODINGS_BASE to a folder with o200k_base.tiktoken"
-        )
+def test_harmony_is_read_and_written_as_openai_harmony_does(tmp_path, o200k):
     import json
 
     from openai_harmony import Author, Conversation, Message, Role, load_harmony_encoding

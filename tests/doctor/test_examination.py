@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import published
 import pytest
 import torch
 
@@ -73,9 +74,13 @@ def test_a_sound_run_passes_without_the_real_weights_and_leaves_nothing_behind(e
         ("llama", ["model.dtype=bfloat16", "algorithm={name: gspo, entropy_coef: 0.01}"]),
         ("mixtral", ["algorithm.name=remax"]),
         ("qwen2", ["model.dtype=bfloat16", "actor.lora.rank=4", "algorithm.kl_coef=0.1"]),
-        ("gemma3", ["model.dtype=bfloat16", "actor.backend=fsdp"]),
+        ("olmo3", ["model.dtype=bfloat16", "actor.backend=fsdp"]),
         ("gpt2", ["actor={backend: fsdp, lora: {rank: 4, export: adapter}}"]),
-        ("glm-moe", ["actor.backend=fsdp"]),
+        ("dots-moe", ["actor.backend=fsdp"]),
+        *((name, []) for name in published.DENSE),
+        *((name, ["algorithm.routing_replay=true"]) for name in published.SPARSE),
+        ("qwen3.5-moe-vl", ["model.dtype=bfloat16", "actor={backend: fsdp, lora: {rank: 4}}"]),
+        ("llava-granite", ["actor.backend=fsdp"]),
     ],
 )
 def test_other_models_and_settings_pass(examine, model, keys):

@@ -9,7 +9,7 @@ from megarl.doctor.scaling import DeviceCounts, scaled_down
 from megarl.doctor.trial import cuts_of
 from megarl.models.families import read_architecture
 from megarl.planner.validation import check_models
-from megarl.weights.files.folder import read_json
+from megarl.weights.files.json_files import read_json
 
 AT_HAND = [DeviceCounts(*sizes) for sizes in [(1, 1), (1, 2), (1, 3), (1, 6), (1, 8), (2, 8), (3, 8), (8, 4), (64, 8)]]
 
@@ -28,7 +28,7 @@ def test_each_shipped_recipe_has_a_miniature_with_its_head_sizes_that_fits_any_d
         small, large = miniature.layers[0].attention, real.layers[0].attention
         assert small.head_dim == large.head_dim
         assert small.products_per_pair() / small.heads == large.products_per_pair() / large.heads  # so do values
-        assert small.query_width / small.key_width() == large.query_width / large.key_width()
+        assert small.key_width() / small.query_width == large.key_width() / large.query_width
         assert miniature.experts_per_token == real.experts_per_token
         assert miniature.parameter_count() < (100e6 if at_hand.nodes == 1 else 1e9)
 

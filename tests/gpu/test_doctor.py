@@ -1,5 +1,6 @@
 """`megarl doctor RECIPE` on CUDA, in bf16 and with offload."""
 
+import published
 import pytest
 
 from megarl.doctor.examination import examine_recipe
@@ -20,7 +21,9 @@ def examine(recipe):
     [
         ("qwen3", ["algorithm={name: ppo, kl_coef: 0.001}"]),
         ("deepseek-fp8", ["algorithm.routing_replay=true"]),
-        ("gemma3", ["actor={backend: fsdp, lora: {rank: 8}}"]),
+        *((name, ["algorithm.name=ppo"]) for name in published.DENSE),
+        *((name, ["algorithm.routing_replay=true"]) for name in published.SPARSE),
+        ("olmo3", ["actor={backend: fsdp, lora: {rank: 8}}"]),
         pytest.param("qwen2", ["cluster.devices_per_node=2", "actor.parallel.tp=2"], marks=pytest.mark.gpu(count=2)),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 
+import published
 import pytest
 import torch
 
@@ -22,6 +23,7 @@ FOR_BF16 = {
     "latent": {"name": "deepseek", "qk_nope_head_dim": 16, "v_head_dim": 16}
     | {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
     "experts": {"name": "qwen3-moe", "num_experts_per_tok": 4},
+    "sinks": {"name": "gpt-oss", "num_experts_per_tok": 4, "swiglu_limit": 7.0},
 }
 
 
@@ -67,7 +69,8 @@ ON_TWO = [{"tp": 2}, {"pp": 2}, {"pp": 2, "vpp": 2}, {"cp": 2}, {}]
 
 @by_devices(
     [
-        *(case(name, 1) for name in MODELS),
+        *(case(name, 1) for name in (*MODELS, *published.FAMILIES)),
+        *(case(name, 2, **parallel) for name in published.FAMILIES for parallel in ({"tp": 2}, {"cp": 2})),
         *(case(name, 2, **parallel) for name in MODELS for parallel in ON_TWO),
         case("mixtral", 2, ep=2),
         case("qwen3", 2, "fsdp"),
@@ -91,8 +94,9 @@ async def test_the_fp32_gradient_equals_transformers(gpus, model_folder, name, d
 
 @by_devices(
     [
-        *(case(name, 1) for name in ("qwen3", "qwen2-yarn", "latent")),
-        *(case(name, 1, "fsdp") for name in ("qwen3", "gemma3")),
+        *(case(name, 1) for name in ("qwen3", "qwen2-yarn", "latent", "qwen3.5", "sinks", "gemma3", "mistral")),
+        *(case(name, 1, "fsdp") for name in ("qwen3", "olmo3", "qwen3.5", "sinks")),
+        *(case(name, 2, cp=2) for name in ("qwen3.5", "sinks")),
         *(case(name, 2, **parallel) for name in ("qwen3", "latent") for parallel in ({"tp": 2}, {"cp": 2})),
         case("qwen3", 2, pp=2),
         case("qwen3", 2),
@@ -117,4 +121,5 @@ async def test_the_bf16_gradient_is_as_near_to_the_exact_one_as_transformers_own
         )
     figure("error over transformers' error", ours / theirs)
     assert ours < 1.5 * theirs
-    assert all("torch_attn::_varlen_attn" in of_rank for of_rank in operators)
+    flash = "aten::_flash_attention_forward" if name == "sinks" else "torch_attn::_varlen_attn"
+    assert all(flash in of_rank for of_rank in operators)

@@ -22,7 +22,7 @@ REPLAY = "algorithm.routing_replay=true"
         gpu_case("host-adam", "qwen2", "actor={recompute: full, adam_on_host: true}"),
         gpu_case("fsdp-ppo", "qwen3", "actor.backend=fsdp", PPO),
         gpu_case("fsdp-recompute", "gemma3", "actor={backend: fsdp, recompute: full}"),
-        gpu_case("fsdp-lora", "gemma3", "actor={backend: fsdp, lora: {rank: 8}}", KL),
+        gpu_case("fsdp-lora", "olmo3", "actor={backend: fsdp, lora: {rank: 8}}", KL),
         gpu_case("lora", "qwen2", "actor={recompute: full, lora: {rank: 8}}", KL),
         gpu_case("experts", "qwen3-moe", REPLAY),
         gpu_case("deepseek-fp8", "deepseek-fp8", REPLAY, "actor.aux_loss_coef=0.001"),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import psutil
+import published
 import pytest
 
 from megarl.agents.single_turn import Episode, single_turn
@@ -59,12 +60,12 @@ def case(engine, model, tp, pp, devices, engine_tp, *marks, **config):
 )
 async def rig(request, ray_cluster, model_folder):
     """The tests below share it, in order, and all but the last leave it serving complete weights."""
-    async with published(ray_cluster, model_folder, *request.param) as parts:
+    async with serving(ray_cluster, model_folder, *request.param) as parts:
         yield parts
 
 
 @contextlib.asynccontextmanager
-async def published(cluster, model_folder, engine, name, tp, pp, devices, engine_tp, config):
+async def serving(cluster, model_folder, engine, name, tp, pp, devices, engine_tp, config):
     spec = rigs.learner_spec(model_folder(name), tp, pp, offload=True, **config)
     async with rigs.parts_on(cluster, devices, spec, engine, engine_tp) as parts:
         with pytest.raises(RunError, match="missing or half written"):
@@ -92,6 +93,17 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
         case("sglang", "smollm3", 1, 2, 2, 2, pytest.mark.full),
         case("vllm", "smollm3", 2, 1, 2, 1, pytest.mark.full),
         case("transformers", "lfm2", 1, 1, 2, 1, **FSDP),
+        case("transformers", "qwen3.5-moe-vl", 2, {"ep": 2}, 2, 1, **LORA),
+        case("transformers", "gpt-oss-mxfp4", 1, {"ep": 2}, 2, 1),
+        *(case("transformers", name, 2, 1, 2, 1, pytest.mark.full) for name in published.FAMILIES),
+        case("sglang", "qwen3.5-moe-vl", 1, {"ep": 2}, 2, 2),
+        *(case("sglang", name, 2, 1, 2, 2, pytest.mark.full) for name in published.FAMILIES),
+        *(case("sglang", name, 1, 2, 2, (2, 2, 1), pytest.mark.full) for name in ("gpt-oss", "qwen3-next", "glm-moe")),
+        case("sglang", "qwen3.5", 1, 1, 4, 4, pytest.mark.full, **FSDP, **LORA),  # more engine ranks than KV heads
+        case("sglang", "qwen2.5-vl", 1, 1, 1, 1, pytest.mark.full),
+        case("sglang", "llava-granite", 1, 1, 1, 1, pytest.mark.full, **FSDP),
+        case("vllm", "mistral", 1, 1, 1, 1, pytest.mark.full),
+        case("vllm", "smolvlm", 1, 1, 1, 1, pytest.mark.full),
         case("vllm", "glm-moe", 1, 1, 2, 1, pytest.mark.full, **FSDP),
         case("vllm", "gpt2", 1, 1, 1, 1, pytest.mark.full, **FSDP),
         case("vllm", "gemma3", 1, 1, 2, 2, pytest.mark.full, **FSDP),
@@ -110,7 +122,7 @@ async def generate(rig, seed=0, sampling=SAMPLING, samples=3):
 )
 async def test_other_architectures_agree_before_and_after_an_update(ray_cluster, model_folder, figure, layout):
     """It stands before the tests of `rig`, which holds the same processes until the end of this file."""
-    async with published(ray_cluster, model_folder, *layout) as parts:
+    async with serving(ray_cluster, model_folder, *layout) as parts:
         await assert_agreement(parts, figure, 2, replace(SAMPLING, max_tokens=8))
 
 

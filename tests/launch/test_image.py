@@ -65,7 +65,7 @@ def test_every_install_is_pinned_and_every_file_that_it_names_is_sent_to_the_bui
 
 @pytest.mark.parametrize(
     ("stage", "packages"),
-    [("cpu", "sglang vllm"), ("cuda", "sglang transformer-engine"), ("vllm", "vllm")],
+    [("cpu", "sglang vllm"), ("cuda", "sglang transformer-engine fla-core"), ("vllm", "vllm fla-core")],
 )
 def test_each_image_ends_by_importing_what_it_has_installed(stage, packages):
     last = [rest for word, rest in instructions(stage) if word == "RUN"][-1].split()

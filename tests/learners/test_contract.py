@@ -44,7 +44,7 @@ LEARNERS = {
 VARIANTS = {
     "fsdp-hybrid-recompute": Kind("llama-biased", 4, FSDP | {"fsdp_size": 2, "recompute": "full"}),
     "fsdp-unused-weights": Kind("rwkv", 2, FSDP),  # a rank's dummy micro-batch does not reach them all
-    "fsdp-generic-experts": Kind("glm-moe", 2, FSDP | {"adam_on_host": True}),
+    "fsdp-generic-experts": Kind("dots-moe", 2, FSDP | {"adam_on_host": True}),
     "fsdp-unpacked": Kind("gemma2", 2, FSDP),
     "lora-pp2-vpp2-dp2-recompute": Kind("llama", 4, LORA | {"parallel": {"pp": 2, "vpp": 2}, "recompute": "full"}),
     "lora-tp4-some-targets": Kind(
@@ -229,8 +229,8 @@ async def test_offload_frees_the_storage_that_it_names_and_changes_no_result(sta
         pytest.param(LEARNERS["fsdp"], [Kind("qwen3", 3, FSDP), Kind("qwen3", 2, {"parallel": {"tp": 2}})], id="fsdp"),
         pytest.param(LEARNERS["megatron"], [Kind("qwen3", 4, FSDP | {"fsdp_size": 2})], id="megatron"),
         pytest.param(
-            Kind("glm-moe", 4, FSDP | {"fsdp_size": 2}),
-            [Kind("glm-moe", 1, FSDP)],
+            Kind("dots-moe", 4, FSDP | {"fsdp_size": 2}),
+            [Kind("dots-moe", 1, FSDP)],
             id="fsdp-generic",
             marks=pytest.mark.full,
         ),

@@ -100,9 +100,13 @@ async def test_a_checkpoint_resumes_in_any_layout_and_megatron_reads_it(
                 assert error <= 1e-4 * expected[1][prefix][tensor].abs().max(), prefix + tensor
 
 
+# The others have modules of megarl's own, which Megatron's saver does not know how to divide.
+STOCK = [name for name in tiny.MODELS if not name.startswith(("qwen3.5", "qwen3-next", "gpt-oss"))]
+
+
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name in ("qwen3", "deepseek") else pytest.mark.full) for name in tiny.MODELS],
+    [pytest.param(name, marks=() if name in ("qwen3", "deepseek") else pytest.mark.full) for name in STOCK],
 )
 async def test_megatron_reads_a_converted_model_and_what_it_saves_converts_back(
     ray_cluster, model_folder, tmp_path, name

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import published
 import pytest
 
 from megarl.algorithms.objectives import LikelihoodObjective
@@ -10,6 +11,7 @@ from megarl.cluster.launch import open_cluster
 from megarl.config.loading import load_recipe
 from megarl.config.roles import CRITIC, REFERENCE
 from megarl.config.schema import ClusterConfig
+from megarl.learners.fsdp import network
 from megarl.planner.memory import Rank, Work, rank_of
 from megarl.planner.shortcuts import savings_of
 from megarl.sample import Sample
@@ -36,6 +38,9 @@ def ranks_of(spec, devices):
         ("qwen3", 4, 2, {"cp": 2}, "bfloat16"),
         ("mixtral", 4, 2, {"ep": 2}, "float32"),
         ("deepseek", 6, 1, {"pp": 2, "first_layers": 1, "ep": 3}, "bfloat16"),
+        ("qwen3.5-moe-vl", 4, 2, {"cp": 2, "ep": 2}, "bfloat16"),
+        ("gpt-oss-mxfp4", 4, 2, {"pp": 2, "ep": 2}, "bfloat16"),
+        *(pytest.param(name, 4, 2, {"pp": 2}, "float32", marks=pytest.mark.full) for name in published.FAMILIES),
     ],
 )
 async def test_weight_gradient_and_optimizer_bytes_are_the_live_tensors(
@@ -53,6 +58,7 @@ async def test_weight_gradient_and_optimizer_bytes_are_the_live_tensors(
 
 WIDER = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 600, "max_position_embeddings": 512}
 EXPERTS = {"moe_intermediate_size": 96}
+RECURRENT = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 LATENT = EXPERTS | {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}
 
 
@@ -68,6 +74,10 @@ LATENT = EXPERTS | {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 1
         ("qwen3-moe", EXPERTS, 2, 2, {"ep": 2}, "float32", "none"),
         ("deepseek", LATENT, 2, 1, {"pp": 2}, "bfloat16", "none"),
         ("deepseek", LATENT, 1, 1, {}, "float32", "full"),
+        ("qwen3.5", RECURRENT, 1, 1, {}, "float32", "none"),
+        ("qwen3.5-moe", RECURRENT | EXPERTS, 2, 2, {"ep": 2}, "bfloat16", "none"),
+        ("gpt-oss", {}, 1, 1, {}, "float32", "none"),
+        ("gemma3", {}, 1, 1, {}, "float32", "none"),
     ],
 )
 async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
@@ -86,6 +96,7 @@ async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
 
 
 GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "attn_logit_softcapping": None}
+GPT_OSS |= {"attention_dropout": 0.1}  # which makes it a generic model
 
 
 @pytest.mark.parametrize(
@@ -97,7 +108,8 @@ GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok
         ({"vocab_size": 40000}, "bfloat16"),  # its capped logits all exist at once
     ],
 )
-async def test_the_estimate_holds_for_a_model_with_eager_attention(tmp_path, figure, changes, dtype):
+async def test_the_estimate_holds_for_a_model_with_eager_attention(tmp_path, figure, monkeypatch, changes, dtype):
+    monkeypatch.setattr(network, "_NOT_IMPLEMENTED", ("softcap", "s_aux"))  # so that a model with sinks is not packed
     folder = tiny.save_model("gemma2", tmp_path, max_position_embeddings=512, **changes)
     spec = rigs.learner_spec(folder, dtype=dtype, backend="fsdp")
     tokens = np.random.default_rng(0).integers(100, size=512)

@@ -47,6 +47,32 @@ def test_each_large_recipe_fits_its_gpus(recipe, devices, parameters):
     assert 0 < found["sync_bytes"] < devices * found["phases"][0]["weights"]  # some are already in place
 
 
+@pytest.mark.parametrize(
+    ("recipe", "devices", "model_type", "changes"),
+    [
+        ("qwen3_5_9b", 8, "qwen3_5_text", {}),
+        ("qwen3_5_35b_a3b", 32, "qwen3_5_moe_text", {}),
+        ("glm4_5_air", 64, "glm4_moe", {"head_dim": 128, "attention_bias": True}),
+        ("gpt_oss_120b", 64, "gpt_oss", {}),
+    ],
+)
+def test_each_recipe_for_a_newer_family_fits_its_gpus(recipe, devices, model_type, changes):
+    """transformers documents its default config for each family as that of the recipe's model."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **changes))
+    found, parameters = plan(recipe, "--device", "h100"), sum(t.numel() for t in model.state_dict().values())
+    assert (found["fits"], found["devices"], found["parameters"]) == (True, devices, parameters)
+
+
+def test_the_plan_says_when_packing_is_off(model_folder):
+    keys = ["quickstart", "actor.backend=fsdp", "--device", "h100"]
+    assert "Sequence packing is off for" in text(*keys, f"model.path={model_folder('lfm2')}")
+    assert plan(*keys, f"model.path={model_folder('qwen3.5')}")["notices"] == []
+
+
 def test_the_arithmetic_of_a_plain_layout():
     found = plan("qwen2_5_7b", "actor.parallel.tp=1", "--device", "h200")
     generate, actor, _ = found["phases"]
@@ -198,7 +224,9 @@ def test_a_share_that_leaves_sglang_no_workspace_does_not_fit(recipe, fraction):
 def test_eager_attentions_scores_are_counted(tmp_path):
     import transformers
 
-    transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4).save_pretrained(tmp_path)  # 120b's attention
+    transformers.Gemma2Config(
+        num_hidden_layers=2, num_attention_heads=64, max_position_embeddings=32768
+    ).save_pretrained(tmp_path)
     args = ["llama3_70b", "model.path=.", "actor={backend: fsdp, recompute: full, parallel: {tp: 1, pp: 1, vpp: 1}}"]
     found = plan(*args, "rollout.max_response_tokens=31744", "actor.max_tokens_per_microbatch=32768")
     assert not found["fits"] and found["phases"][1]["activations"] > 64 * 32768**2 * 2  # heads, tokens and bf16

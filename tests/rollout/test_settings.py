@@ -1,7 +1,9 @@
+import json
 import os
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +45,13 @@ def test_sglang_gets_the_recipe_and_on_a_gpu_the_memory_saver(spec):
     expected = {"tp_size": 4, "mem_fraction_static": 0.55, "enable_memory_saver": True, "sleep_on_idle": False}
     assert arguments.items() >= expected.items()
     assert "attention_backend" not in arguments
+
+
+def test_sglang_reads_a_config_with_the_language_model_alone_in_the_runs_type(model_folder, tmp_path):
+    spec = rigs.engine_spec(rigs.learner_spec(model_folder("qwen3.5-vl"), dtype="bfloat16"))
+    folder = Path(engine_arguments(spec, Site(tmp_path, "file://", ""))["model_path"])
+    expected = {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "dtype": "bfloat16"}
+    assert json.loads((folder / "config.json").read_text()).items() >= expected.items()
 
 
 def test_on_a_gpu_the_engines_processes_find_what_pip_installed(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from megarl.cluster import transfers
 from megarl.rollout.requests import Request
@@ -47,6 +48,23 @@ async def test_any_model_is_sampled_with_the_log_probs_of_a_full_forward_pass(mo
         np.testing.assert_allclose(completion.log_probs, table[range(len(table)), completion.tokens], atol=1e-4)
 
 
+@pytest.mark.parametrize(("heads", "stable", "agrees"), [(32, False, True), (2, False, False), (2, True, True)])
+async def test_sparse_attention_differs_from_a_full_pass_only_by_ties(tmp_path, monkeypatch, heads, stable, agrees):
+    """An indexer's score is a sum of ReLUs, so with few heads many are 0. `topk` breaks ties by the row's length."""
+    indexer = {"index_topk": 8, "index_n_heads": heads, "index_head_dim": 16}
+    folder = tiny.save_model("glm-lite", tmp_path, model_type="glm_moe_dsa", **indexer)
+    if stable:
+
+        def earliest_of_equals(scores, k, dim=-1):
+            return torch.return_types.topk([part[..., :k] for part in scores.sort(descending=True, stable=True)])
+
+        monkeypatch.setattr(torch.Tensor, "topk", earliest_of_equals)
+    (request,) = requests(Sampling(1.0, 20, ()), [9], 1)
+    (completion,) = await loaded(folder)._generate([request], 0)
+    table = reference.distributions(reference.load(folder), request.prompt, completion.tokens, 1.0).detach().numpy()
+    assert (np.abs(completion.log_probs - table[range(20), completion.tokens]).max() < 1e-4) == agrees
+
+
 async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_folder):
     engine, shapes = loaded(model_folder("llama")), []
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
@@ -55,13 +73,14 @@ async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_fol
     assert len(shapes) == max(len(c.tokens) for c in completions)
 
 
+@pytest.mark.parametrize("name", ["mixtral", "qwen3.5-moe", "gpt-oss"])
 @pytest.mark.parametrize("pass_tokens", [2048, 8])
-async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkeypatch, pass_tokens):
+async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkeypatch, pass_tokens, name):
     monkeypatch.setattr("megarl.rollout.transformers.decoding._PREFILL_TOKENS", pass_tokens)
     opening, sampling = list(range(10, 30)), Sampling(0.7, 3, (), routes=True)
     prompts = [np.array(opening + rest, np.int32) for rest in ([5, 6, 7], [5], [4, 4, 4, 4], [5, 6, 7])]
     batch = [Request(prompt, sampling, seed, seed) for seed, prompt in enumerate(prompts)]
-    engine, counts = loaded(model_folder("mixtral")), []
+    engine, counts = loaded(model_folder(name)), []
     alone = [(await engine._generate([request], 0))[0] for request in batch]
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
     for ours, expected in zip(await engine._generate(batch, 0), alone, strict=True):
@@ -71,7 +90,7 @@ async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkey
     assert sum(counts) == 20 + 3 + 1 + 4 + 2 * len(batch)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt2"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3.5", "gpt2"])
 async def test_seeing_tokens_late_as_on_a_gpu_changes_no_answer(model_folder, monkeypatch, name):
     batch = requests(Sampling(1.0, 12, tuple(range(10)), routes=name == "mixtral"))
     at_once = await loaded(model_folder(name))._generate(batch, 0)
@@ -83,7 +102,7 @@ async def test_seeing_tokens_late_as_on_a_gpu_changes_no_answer(model_folder, mo
         assert [choices.tolist() for choices in late.routes] == [choices.tolist() for choices in expected.routes]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mixtral", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen3.5", "gemma3", "gpt2"])
 async def test_host_reads_do_not_grow_with_tokens_or_rows(model_folder, name):
     engine, counts = loaded(model_folder(name)), []
     for tokens, samples in ((3, 1), (30, 4)):

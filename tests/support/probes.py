@@ -136,6 +136,22 @@ class EngineProbe:
 
         manager.update_weights_from_tensor = refusing
 
+    def count_cached_tokens(self):
+        """Records how many of each request's tokens SGLang takes from its prefix cache."""
+        engine, self._cached = self.engine._server.engine, []
+        generate = engine.async_generate
+
+        async def counting(**request):
+            reply = await generate(**request)
+            self._cached.append(reply["meta_info"]["cached_tokens"])
+            return reply
+
+        engine.async_generate = counting
+
+    def cached_tokens(self):
+        counts, self._cached[:] = self._cached.copy(), []
+        return counts
+
     def corrupt_version(self, faulty):
         finish = self.engine._finish_update
 

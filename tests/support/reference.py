@@ -1,17 +1,39 @@
 """What megarl must equal: plain transformers and autograd, on one whole sequence at a time."""
 
+import json
+import re
 import statistics
+from pathlib import Path
 
 import torch
 import transformers
 
 from megarl.models.families import FAMILIES
+from megarl.models.language_model import ALIASES
+from megarl.weights.hf_model import plain_kernels
 
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+def load(folder, **options):
+    """All of a multimodal model. Kimi K2's own code is DeepSeek-V3's."""
+    file = Path(folder, "config.json")
+    config, kind = json.loads(file.read_text()) if file.exists() else {}, transformers.AutoModelForCausalLM
+    if "vision_config" in config:
+        kind = transformers.AutoModelForImageTextToText
+    if config.get("model_type") == "kimi_k2":
+        settings = {key: value for key, value in config.items() if key not in ("model_type", "auto_map")}
+        options["config"] = transformers.DeepseekV3Config(**settings)
+    if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    loaded = kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **options
     )
+    return loaded.float() if "quantization_config" in options else loaded
+
+
+def of_language_model(tensors):
+    """Those of a multimodal model's language model, by the names that a text-only model has."""
+    renamed = {re.sub(r"model\.(language|text)_model\.", "model.", name): tensor for name, tensor in tensors.items()}
+    return {name: t for name, t in renamed.items() if not re.search(r"\.(visual|vision_|multi_modal|connector)", name)}
 
 
 def with_lora(model, lora):
@@ -20,6 +42,7 @@ def with_lora(model, lora):
 
     linear = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
     names = [name for name, module in model.named_modules() if isinstance(module, linear) and name != "lm_head"]
+    names = [name for name in names if of_language_model({name: None})]
     names = [name for name in names if not lora.targets or name.rpartition(".")[2] in lora.targets]
     transposed = model.config.model_type == "gpt2"
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names, fan_in_fan_out=transposed)
@@ -30,19 +53,21 @@ def with_lora(model, lora):
 
 
 def factors(model):
-    return {
-        name.replace(".default.", "."): parameter for name, parameter in model.named_parameters() if ".lora_" in name
-    }
+    parameters = of_language_model(dict(model.named_parameters()))
+    return {name.replace(".default.", "."): parameter for name, parameter in parameters.items() if ".lora_" in name}
 
 
 def as_stored(model, tensors):
-    """From the names in memory, where a layer's experts are stacked, to those in the model's files."""
-    if model.config.model_type not in FAMILIES:  # whose canonical names are those in memory
+    """From the names in memory, where a layer's experts are stacked, to the canonical ones."""
+    tensors, kind = of_language_model(tensors), model.config.get_text_config().model_type
+    if kind not in FAMILIES | ALIASES:  # whose canonical names are those in memory
         return tensors
     found = {}
     for name, tensor in tensors.items():
         module, _, matrix = name.rpartition(".")
-        if module.endswith(".experts"):
+        if module.endswith(".experts") and kind == "gpt_oss":
+            found |= {f"{module}.{expert}.{matrix}": torch.atleast_2d(weight) for expert, weight in enumerate(tensor)}
+        elif module.endswith(".experts"):
             for expert, weight in enumerate(tensor):
                 parts = (
                     zip(("gate", "up"), weight.chunk(2), strict=True)
@@ -74,7 +99,8 @@ def gradients(model):
 
 def distributions(model, prompt, response, temperature):
     """Log-probs over the vocabulary before each response token, [response, vocab]."""
-    logits = model(torch.tensor([[*prompt, *response]]).long(), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    with plain_kernels(model.get_base_model() if hasattr(model, "get_base_model") else model):
+        logits = model(torch.tensor([[*prompt, *response]]).long(), use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 

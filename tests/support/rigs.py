@@ -259,8 +259,9 @@ def outcome(folder):
     """All of a finished run that must not depend on where it was stopped: everything but times."""
     last = folder / f"checkpoints/step_{saved_steps(folder)[-1]}"
     files = [*folder.glob("samples/*"), *folder.glob("rollouts/*")]
+    assert any(folder.glob("hf/model*.safetensors"))
     return {
-        "model": digest((folder / "hf/model.safetensors").read_bytes()),
+        "model": [digest(file.read_bytes()) for file in sorted(folder.glob("hf/model*.safetensors"))],
         "metrics": [
             {name: value for name, value in row.items() if not name.startswith(("timing_s/", "perf/", "sync/"))}
             for row in read_jsonl(folder / "metrics.jsonl")

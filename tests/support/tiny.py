@@ -57,20 +57,70 @@ WITH_EXPERTS = {
     "deepseek-plain": DEEPSEEK
     | {"q_lora_rank": None, "first_k_dense_replace": 0, "norm_topk_prob": False, "rope_parameters": None},
 }
+DELTA_NET = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
+}
+SHARED_GATE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 20,
+}
+GLM_EXPERTS = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "routed_scaling_factor": 1.8,
+}
+ONCE_GENERIC = {  # a release trained these on FSDP2 as generic models
+    # YaRN scales the scores, but only in the layers that have RoPE.
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0, 0, 1], "rope_parameters": YARN, "pad_token_id": None},
+    "qwen3.5": DELTA_NET | {"tie_word_embeddings": True},
+    "qwen3.5-moe": DELTA_NET | SHARED_GATE | {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next": DELTA_NET | SHARED_GATE | {"model_type": "qwen3_next", "norm_topk_prob": False},
+    "glm-moe": GLM_EXPERTS | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True},
+    "glm-moe-yarn": GLM_EXPERTS | {"model_type": "glm4_moe", "rope_parameters": YARN},  # on half of each head
+    "glm-lite": {key: value for key, value in DEEPSEEK.items() if key != "first_k_dense_replace"}
+    | {"model_type": "glm4_moe_lite", "rope_parameters": None, "n_group": 1, "topk_group": 1},
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "hidden_size": 64,  # MXFP4 needs multiples of 32
+        "intermediate_size": 96,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 5,
+        "swiglu_limit": 1.5,
+        "swiglu_alpha": 1.4,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "pad_token_id": None,
+    },
+}
 MODELS = {
     "llama": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "llama-biased": {"model_type": "llama", "attention_bias": True},
-    "mistral": {"model_type": "mistral", "sliding_window": 200},
+    "mistral": {"model_type": "mistral", "sliding_window": 7},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": YARN},
-    # YaRN scales the scores, but only in the layers that have RoPE.
-    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0, 0, 1], "rope_parameters": YARN, "pad_token_id": None},
     **WITH_EXPERTS,
+    **ONCE_GENERIC,
 }
 GENERIC = {  # only transformers defines these
     "gpt2": {"model_type": "gpt2", "n_inner": 72, "num_key_value_heads": 8, "head_dim": 6},
-    "gemma3": {"model_type": "gemma3_text", "sliding_window": 5, "sliding_window_pattern": 2},
+    "olmo3": {"model_type": "olmo3", "sliding_window": 5, "pad_token_id": 0, "tie_word_embeddings": True},
     "gemma2": {
         "model_type": "gemma2",
         "sliding_window": 5,
@@ -79,8 +129,9 @@ GENERIC = {  # only transformers defines these
     },
     "granite": {"model_type": "granite", "logits_scaling": 2.0, "head_dim": 6},
     "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
-    "glm-moe": {
-        "model_type": "glm4_moe",
+    "dots-moe": {
+        "model_type": "dots1",
+        "n_shared_experts": 1,
         "n_routed_experts": 5,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 8,
@@ -123,18 +174,34 @@ def architecture(layers, hidden, heads, kv_heads, head_dim, width, vocab, tied=F
     return NativeModel(family="llama", layers=(layer,) * layers, hidden=hidden, vocab=vocab, tied=tied)
 
 
+def settings_of(name, **changes):
+    return json.loads(json.dumps(SIZES | (MODELS | GENERIC)[name] | changes))
+
+
 def save_model(name, folder, classifier=False, template=TEMPLATE, spread=0.15, **changes):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(SIZES | (MODELS | GENERIC)[name] | changes)))
+    config = transformers.AutoConfig.for_model(**settings_of(name, **changes))
     if classifier:
         config.num_labels, config.pad_token_id = 1, EOS
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     model = kind.from_config(config, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(int(classifier))
+    return save_awkward(model, folder, int(classifier), template, spread)
+
+
+def save_awkward(model, folder, seed=0, template=TEMPLATE, spread=0.15):
+    import torch
+    import transformers
+
+    generator = torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in key and not key.endswith("bias") else 0.0, spread, generator=generator)
+        is_gain = "norm" in key and bool(parameter.any())  # a bias starts at 0, as does a zero-centred norm's weight
+        parameter.data.normal_(float(is_gain), spread, generator=generator)
+        if key.endswith(
+            "linear_attn.A_log"
+        ):  # from heads that forget at once to ones that remember over several chunks
+            parameter.data += torch.linspace(-5, 1, len(parameter))
         parameter.data = parameter.data.bfloat16().float()  # so that a bf16 run starts from the same weights
     for key, buffer in model.named_buffers():
         if key.endswith("correction_bias"):  # its common part changes no choice, and would swamp the rest in bf16
@@ -211,8 +278,11 @@ def token_mean(trajectories):
     return with_token_mean(samples(trajectories))
 
 
-def awkward_batch(seed=0):
-    """Uneven groups and lengths, with an empty answer, a failed score, an all-equal group and unsampled tokens."""
+def awkward_batch(seed=0, long=False):
+    """Uneven groups and lengths, with an empty answer, a failed score, an all-equal group and unsampled tokens.
+
+    With `long`, a prompt and some answers are longer than the delta rule's chunk, and than a block of sink attention.
+    """
     random = np.random.default_rng(seed)
     groups = [  # prompt length, then each answer's length and reward
         (13, [(1, 1.0), (3, 0.0), (9, 0.5), (27, 0.0)]),
@@ -220,6 +290,7 @@ def awkward_batch(seed=0):
         (7, [(4, 5.0), (6, 5.0), (2, 5.0)]),
         (20, [(11, None), (12, 1.0), (2, 0.0), (7, 0.0)]),
         (4, [(6, 1.0)]),
+        *([(70, [(2, 1.0), (65, 0.0), (140, 0.5)]), (2, [(66, 1.0), (3, 0.0)])] if long else []),
     ]
     batch = []
     for group, (prompt_length, answers) in enumerate(groups):

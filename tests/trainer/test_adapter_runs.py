@@ -26,7 +26,7 @@ GROWN = {"vocab": 110, "modules_to_save": ["embed_tokens", "lm_head"]}  # which 
             "qwen3", ["actor.backend=fsdp", "rollout.engine=vllm", "actor.lora.rank=2"], marks=pytest.mark.vllm
         ),
         pytest.param("qwen3", ["rollout.engine=sglang", "algorithm.kl_coef=0.1"], marks=pytest.mark.sglang),
-        ("gemma3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.1}"]),
+        ("olmo3", ["actor.backend=fsdp", "algorithm={name: ppo, kl_coef: 0.1}"]),
     ],
     ids=["lora", "megatron", "generic"],
 )

@@ -122,7 +122,7 @@ async def test_any_model_runs_ppo_in_bf16_with_an_adapter_that_peft_loads(recipe
 @pytest.mark.parametrize(
     ("name", "packing", "chunked_head"),
     [
-        *((name, True, True) for name in ("gpt2", "gemma3", "glm-moe", "llama-mlp-bias")),
+        *((name, True, True) for name in ("gpt2", "olmo3", "dots-moe", "llama-mlp-bias")),
         ("granite", True, False),  # it scales its logits
         ("gemma2", False, False),  # it caps its scores and its logits
         ("lfm2", False, True),  # its convolutions would reach into the sequence before

@@ -8,7 +8,7 @@ from megarl.errors import InputError
 from megarl.trainer.preflight.prepare import prepare
 
 import reference
-from rigs import column, outcome, train
+from rigs import column, outcome, stored_tensors, train
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +30,11 @@ async def test_deepseek_as_shipped_learns_resumes_and_is_exported_for_transforme
     ]
     keys += ["actor={aux_loss_coef: 0.001, adam_on_host: true}", "run.save_every=7"]
     notices = await train(recipe(*keys, "run.steps=14"))
-    assert "dequantised" in notices and "multi-token-prediction layer is left out" in notices
+    assert "dequantised" in notices and "without its multi-token prediction is used" in notices
     rewards = column(tmp_path / "run", "critic/score/mean")
     assert rewards[0] < 0.3 and fmean(rewards[-3:]) > 0.6
-    assert reference.load(tmp_path / "run/hf").config.num_nextn_predict_layers == 0
+    assert reference.load(tmp_path / "run/hf").config.num_nextn_predict_layers == 1
+    assert any(".layers.4." in name for name in stored_tensors(tmp_path / "run/hf"))
 
     for steps in (7, 14):
         await train(recipe(*keys, f"run.steps={steps}", f"run.dir={tmp_path}/in two"))
@@ -60,6 +61,13 @@ async def test_routes_follow_an_episode_through_turns_cuts_and_restarts(
 def test_keys_for_experts_are_refused_for_a_dense_model(recipe, key):
     with pytest.raises(InputError, match="has no effect on a model without experts"):
         prepare(recipe(key), print)
+
+
+@pytest.mark.parametrize("key", ["algorithm.routing_replay=true", "rollout={engine: sglang, tp: 2, ep: 2}"])
+def test_a_generic_model_with_experts_is_not_said_to_have_none(model_folder, recipe, key):
+    keys = [f"model.path={model_folder('dots-moe')}", "actor.backend=fsdp", "cluster.devices_per_node=2"]
+    with pytest.raises(InputError, match="since megarl leaves its experts to transformers"):
+        prepare(recipe(*keys, key), print)
 
 
 def test_a_run_that_would_not_fit_is_warned_of(recipe, monkeypatch):

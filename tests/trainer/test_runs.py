@@ -217,7 +217,7 @@ def test_prompts_are_measured_as_the_engine_gets_them(recipe):
         ),
         ("reward.function=null", "line 1: no scorer is built in for data_source 'a'"),
         ("rollout.max_response_tokens=250", "max_position_embeddings=256"),
-        ("model.path={mistral} rollout.max_response_tokens=195", "sliding_window=200"),
+        ("model.path={windowed} rollout.max_response_tokens=195", "sliding_window=200"),
         ("actor.parallel.tp=3 cluster.devices_per_node=3", "model's 2 key-value heads; use 1, 2, 4 or 8"),
         ("rollout.tp=6 cluster.devices_per_node=6", "rollout.tp=6 does not divide the model's 8 attention heads"),
         ("actor.parallel.pp=5 cluster.devices_per_node=5", "model's 4 layers; use at most pp=4"),
@@ -232,10 +232,12 @@ def test_prompts_are_measured_as_the_engine_gets_them(recipe):
     ],
 )
 def test_a_recipe_that_does_not_suit_its_model_or_data_is_refused_before_any_worker(
-    recipe, model_folder, overrides, message
+    recipe, tmp_path, overrides, message
 ):
+    if "{windowed}" in overrides:
+        tiny.save_model("mixtral", tmp_path / "windowed", sliding_window=200)
     with pytest.raises(InputError, match=message):
-        prepare(recipe(*overrides.format(mistral=model_folder("mistral")).split()), print)
+        prepare(recipe(*overrides.format(windowed=tmp_path / "windowed").split()), print)
 
 
 def test_a_folder_in_use_or_with_other_peoples_files_is_refused(model_folder, tmp_path):

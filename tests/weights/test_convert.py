@@ -8,6 +8,7 @@ import pickle
 import shutil
 
 import numpy as np
+import published
 import pytest
 import torch
 from hypothesis import given
@@ -64,13 +65,50 @@ def test_a_round_trip_keeps_every_name_type_and_bit(model_folder, tmp_path, name
     assert torch.equal(ours(torch.tensor([[3, 9, 4]])).logits, theirs(torch.tensor([[3, 9, 4]])).logits)
 
 
-def test_fp8_is_converted_to_bf16_without_its_prediction_layer(model_folder, tmp_path):
-    meant = tiny.save_as_deepseek_ships(model_folder("deepseek"), tmp_path / "source")
-    to_megatron(open_model(tmp_path / "source"), tmp_path / "megatron", Meter(), verify=True)
+@pytest.mark.parametrize("name", [*sorted(published.MULTIMODAL.keys() - published.GENERIC), "glm-moe-mtp"])
+def test_a_published_layout_comes_back_whole_and_bit_for_bit(model_folder, tmp_path, name):
+    to_megatron(source := open_model(model_folder(name)), tmp_path / "megatron", Meter(), verify=True)
+    to_hugging_face(open_model(tmp_path / "megatron"), tmp_path / "hf", Meter(), verify=True, file_bytes=100_000)
+    assert source.carried and stored_tensors(tmp_path / "hf") == stored_tensors(source.path)
+    for file in source.path.glob("*config.json"):
+        assert (tmp_path / "hf" / file.name).read_bytes() == file.read_bytes()
+    reports = [reference.load(folder, output_loading_info=True)[1] for folder in (source.path, tmp_path / "hf")]
+    assert reports[1] == reports[0] and not reports[1]["missing_keys"]
+
+
+def there_and_back(source, tmp_path):
+    to_megatron(open_model(source), tmp_path / "megatron", Meter(), verify=True)
     to_hugging_face(open_model(tmp_path / "megatron"), tmp_path / "hf", Meter(), verify=True)
+    return reference.load(tmp_path / "hf", output_loading_info=True)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-mxfp4", "kimi-k2"])
+def test_what_transformers_needs_a_dequantiser_or_other_code_for_comes_back_plain(model_folder, tmp_path, name):
+    model, report = there_and_back(model_folder(name), tmp_path)
+    torch.testing.assert_close(model.state_dict(), reference.load(model_folder(name)).state_dict(), rtol=0, atol=0)
+    config = json.loads((tmp_path / "hf/config.json").read_text())
+    assert not any(report.values()) and not config.keys() & {"quantization_config", "auto_map"}
+    assert config["model_type"] in ("gpt_oss", "deepseek_v3")
+
+
+def test_fp8_is_converted_to_bf16_with_its_prediction_layer(model_folder, tmp_path):
+    meant = tiny.save_as_deepseek_ships(model_folder("deepseek"), tmp_path / "source")
+    model, _ = there_and_back(tmp_path / "source", tmp_path)
     expected = {name: t.bfloat16().float() if "_proj" in name else t for name, t in meant.items()}
-    torch.testing.assert_close(reference.weights(reference.load(tmp_path / "hf")), expected, rtol=0, atol=0)
-    assert stored_tensors(tmp_path / "hf").keys() == meant.keys() and not list(open_model(tmp_path / "hf").notices())
+    torch.testing.assert_close(reference.weights(model), expected, rtol=0, atol=0)
+    before, after = stored_tensors(tmp_path / "source"), stored_tensors(tmp_path / "hf")
+    assert after.keys() == {name for name in before if not name.endswith("_scale_inv")} > meant.keys()
+
+
+def test_verifying_notices_a_changed_tensor_of_the_vision_tower(model_folder, tmp_path):
+    to_megatron(source := open_model(model_folder("gemma3-vl")), tmp_path, Meter())
+    (file,) = tmp_path.glob("carried-*")
+    file.write_bytes(file.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(RunError, match=r"verification failed: vision_tower\."):
+        convert.compare(source, open_model(tmp_path), Meter())
+    file.unlink()
+    with pytest.raises(InputError, match=file.name):
+        open_model(tmp_path)
 
 
 def test_a_classifier_converts_too(tmp_path):
@@ -96,10 +134,10 @@ def test_types_that_cannot_be_kept_are_refused(model_folder, tmp_path, kind, mes
 def test_verifying_notices_one_wrong_bit_and_leaves_no_output(converted, tmp_path, monkeypatch):
     write = convert.SafetensorsFiles.write
 
-    def faulty(self, name, first_row, rows):
-        if name == "model.layers.2.self_attn.v_proj.bias":
+    def faulty(self, place, first_row, rows):
+        if place.stored == "model.layers.2.self_attn.v_proj.bias":
             rows.view(torch.int32)[0] ^= 1
-        write(self, name, first_row, rows)
+        write(self, place, first_row, rows)
 
     monkeypatch.setattr(convert.SafetensorsFiles, "write", faulty)
     with pytest.raises(RunError, match=r"verification failed: model\.layers\.2\.self_attn\.v_proj\.bias"):

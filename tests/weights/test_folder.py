@@ -9,7 +9,7 @@ from megarl.config.parallel import ParallelConfig
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, HEAD
 from megarl.models.layout import slices
-from megarl.weights.files import loading
+from megarl.weights.files import loading, reading
 from megarl.weights.files.folder import find_architecture, open_folder
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import Coordinates, megatron_layout
@@ -35,7 +35,7 @@ def load(folder, layout=None):
 
 
 def test_a_rank_reads_its_own_slices_and_no_more(model_folder, monkeypatch):
-    read, real_open = [], loading.safe_open
+    read, real_open = [], reading.safe_open
 
     class Counting:
         """Passes everything to safetensors, and offers no way to read a whole tensor."""
@@ -52,11 +52,14 @@ def test_a_rank_reads_its_own_slices_and_no_more(model_folder, monkeypatch):
         def get_slice(self, name):
             return Counting(self.inner.get_slice(name))
 
+        def get_shape(self):
+            return self.inner.get_shape()
+
         def __getitem__(self, index):
             read.append(self.inner[index])
             return read[-1]
 
-    monkeypatch.setattr(loading, "safe_open", lambda *args, **kwargs: Counting(real_open(*args, **kwargs)))
+    monkeypatch.setattr(reading, "safe_open", lambda *args, **kwargs: Counting(real_open(*args, **kwargs)))
     folder = model_folder("qwen2")
     parameters = load(
         folder, megatron_layout(find_architecture(str(folder)), ParallelConfig(tp=2, pp=2), Coordinates(pp=1))

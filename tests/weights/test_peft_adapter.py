@@ -48,8 +48,7 @@ def exported_logits(folder, output):
     """What transformers computes from the tensors that megarl loads, with the settings that it exports."""
     output.mkdir()
     tensors = loaded(folder)
-    if folder.architecture.converted_by_transformers:
-        tensors = storing(folder.path, folder.architecture)(tensors)
+    tensors = storing(folder.path, folder.architecture, folder.export_form)(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, output / "model.safetensors")
     copy_settings(folder, output)
     if folder.architecture.scalar_head:
@@ -80,8 +79,8 @@ def exported_logits(folder, output):
         ("deepseek", {"target_modules": ["kv_b_proj", "o_proj"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}),
         ("gpt2", {"target_modules": ["c_proj", "wte"], "vocab": 110}),
-        ("gemma3", {"target_modules": ["q_proj", *TABLES]}),
-        ("gemma3", {"task_type": "SEQ_CLS"}),
+        ("olmo3", {"target_modules": ["q_proj", *TABLES]}),
+        ("olmo3", {"task_type": "SEQ_CLS"}),
     ],
     ids=str,
 )

@@ -44,7 +44,7 @@ def test_a_parameter_that_moved_fails_the_update(inbox):
         receiver.finish()
 
 
-def test_a_parameter_of_another_type_than_is_sent_is_refused(inbox):
+def test_a_parameter_that_would_round_what_is_sent_is_refused(inbox):
     with pytest.raises(RunError, match=r"has weight as torch\.bfloat16, and it is sent as float32"):
         receive(torch.nn.Linear(2, 4, bias=False, dtype=torch.bfloat16), inbox)
 

@@ -45,12 +45,15 @@ def loaded(path):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        ("gemma3", "v_head.summary.weight"),
-        ("gemma3", "model.layers.0.self_attn.q_proj.bias"),
-        ("gemma3", "vision_tower.patch_embedding.weight"),
+        ("olmo3", "v_head.summary.weight"),
+        ("olmo3", "model.layers.0.self_attn.q_proj.bias"),
+        ("olmo3", "vision_tower.patch_embedding.weight"),
         ("gpt2", "transformer.h.4.ln_1.weight"),
-        ("glm-moe", "score.weight"),
+        ("dots-moe", "score.weight"),
         ("qwen2", "model.layers.0.self_attn.o_proj.bias"),
+        ("gemma3", "v_head.summary.weight"),
+        ("gemma3-vl", "v_head.summary.weight"),
+        ("qwen3.5-vl", "model.language_model.layers.0.linear_attn.conv1d.bias"),
     ],
 )
 def test_a_tensor_that_the_model_has_no_place_for_is_refused_from_the_header(model_folder, tmp_path, family, name):
@@ -59,17 +62,47 @@ def test_a_tensor_that_the_model_has_no_place_for_is_refused_from_the_header(mod
         opened(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("family", "name"), [("gemma3", "model.norm.weight"), ("gemma3", EMBEDDING), ("granite", HEAD)]
-)
+@pytest.mark.parametrize(("family", "name"), [("olmo3", "model.norm.weight"), ("olmo3", EMBEDDING), ("granite", HEAD)])
 def test_a_tensor_that_transformers_would_make_up_is_refused_from_the_header(model_folder, tmp_path, family, name):
     rewritten(model_folder(family), tmp_path, lambda tensors: tensors.pop(name))
     with pytest.raises(InputError, match=f"lacks the tensor {name}"):
         opened(tmp_path)
 
 
+def test_a_prediction_layer_is_carried_even_if_the_config_counts_none(model_folder, tmp_path):
+    rewritten(model_folder("glm-moe-mtp"), tmp_path, num_nextn_predict_layers=0)
+    assert opened(tmp_path).carried.keys() == opened(model_folder("glm-moe-mtp")).carried.keys() != set()
+
+
+def test_a_multimodal_model_without_its_tower_gets_a_notice(model_folder, tmp_path):
+    def without_tower(tensors):
+        for name in [name for name in tensors if not name.startswith("language_model.")]:
+            del tensors[name]
+
+    rewritten(model_folder("gemma3-vl"), tmp_path, without_tower)
+    assert "has only the language model of a multimodal one" in next(opened(tmp_path).notices())
+
+
+def test_fsdp_leaves_a_newer_familys_unusual_names_to_transformers(model_folder, tmp_path):
+    def without_prefix(tensors):
+        tensors.update({name.removeprefix("model."): tensors.pop(name) for name in list(tensors)})
+
+    rewritten(model_folder("gemma3"), tmp_path, without_prefix)
+    torch.testing.assert_close(loaded(tmp_path), loaded(model_folder("gemma3")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["olmo3", "dots-moe"])
+def test_a_generic_model_is_read_from_block_fp8(model_folder, tmp_path, family):
+    meant = tiny.save_as_deepseek_ships(model_folder(family), tmp_path / "fp8")
+    (tmp_path / "plain").mkdir()
+    rounded = {name: tensor.bfloat16().float() if "_proj" in name else tensor for name, tensor in meant.items()}
+    rewritten(model_folder(family), tmp_path / "plain", lambda tensors: tensors.update(rounded))
+    torch.testing.assert_close(loaded(tmp_path / "fp8"), loaded(tmp_path / "plain"), rtol=0, atol=0)
+    assert "FP8 weights are dequantised" in next(opened(tmp_path / "fp8").notices())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3", "olmo3"])
 def test_a_tied_head_with_values_of_its_own_is_refused_and_the_advice_gives_transformers_model(
     model_folder, tmp_path, family, dtype
 ):

@@ -21,6 +21,7 @@ from megarl.learners.lora import Adapter, LowRank
 from megarl.learners.optimizer import LocalAdam, ParameterShards
 from megarl.learners.world import World
 from megarl.models.layout import check_shapes
+from megarl.operators.delta_net_layers import take_sequences_from
 from megarl.weights.hf_model import give_memory, skeleton
 from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 from megarl.weights.sync.buckets import as_matrix
@@ -37,8 +38,9 @@ class FSDPLearner(Learner):
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
         self._shortcuts = Shortcuts() if model.layers_are_exact else find_shortcuts(spec.model.path)
         self._model = skeleton(spec.model.path, getattr(torch, spec.dtype), config_changes=dict(model.config_changes))
-        if model.layers_are_exact:  # as under Megatron, the padding token's row is trained too
-            self._model.get_input_embeddings().padding_idx = None
+        if model.layers_are_exact:
+            self._model.get_input_embeddings().padding_idx = None  # as under Megatron, that row is trained too
+            take_sequences_from("sequences", self._model)
         width = model.hidden if model.scalar_head else None
         self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)
         self._replicas = world.size // shards

@@ -12,7 +12,7 @@ from megarl.learners.log_probs import ValueHead, VocabShard, log_probs_and_entro
 from megarl.learners.rows import select_rows
 
 ATTENTION = "megarl_packed"
-_NOT_IMPLEMENTED = ("softcap", "s_aux", "position_bias", "alibi")
+_NOT_IMPLEMENTED = ("softcap", "position_bias", "alibi")
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Network(nn.Module):
         return select_rows(self.model(**self._arguments(inputs)).logits[0], inputs.predictors)
 
     def _arguments(self, inputs: PackedInputs) -> dict[str, Any]:
-        packed = {"position_ids": inputs.positions[None], "pack": inputs} if self._shortcuts.packing else {}
-        return {"input_ids": inputs.tokens[None], "use_cache": False, **packed}
+        packed = {"position_ids": inputs.positions[None], "pack": inputs, "sequences": inputs.sequences}
+        return {"input_ids": inputs.tokens[None], "use_cache": False, **(packed if self._shortcuts.packing else {})}
 
 
 def _attention(
@@ -70,7 +70,9 @@ def _attention(
         raise NotImplementedError(f"{type(module).__name__} is not plain attention")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return packed_attention(query, key, value, pack, scale, options.get("sliding_window"))[None], None
+    return packed_attention(query, key, value, pack, scale, options.get("sliding_window"), options.get("s_aux"))[
+        None
+    ], None
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -15,7 +15,7 @@ from megarl.errors import InputError, shortened
 from megarl.learners.attention import PackedInputs
 from megarl.learners.fsdp.network import Network, Shortcuts, layers_of
 from megarl.sample import Sample
-from megarl.weights.hf_model import give_memory, skeleton
+from megarl.weights.hf_model import give_memory, plain_kernels, skeleton
 
 _WINDOW = 4  # shorter than the sequences, so that a window which only a mask applies is missed, and shows
 _LONGEST_REASON = 300
@@ -39,13 +39,14 @@ def probe_model(folder: Path) -> Probe:
     chunked_head, causal, stage = False, True, "running a miniature of it"
     try:
         model = _miniature(folder)
-        first, other = (
-            model.base_model(input_ids=torch.tensor([[1, last]]), use_cache=False)[0][0, 0] for last in (2, 3)
-        )
-        causal = not (first - other).norm() > 1e-4 * first.norm()
-        chunked_head = _has_plain_head(model)
-        stage = "packing a miniature of it"
-        reason = _why_not_packed(model)
+        with plain_kernels(model):
+            first, other = (
+                model.base_model(input_ids=torch.tensor([[1, last]]), use_cache=False)[0][0, 0] for last in (2, 3)
+            )
+            causal = not (first - other).norm() > 1e-4 * first.norm()
+            chunked_head = _has_plain_head(model)
+            stage = "packing a miniature of it"
+            reason = _why_not_packed(model)
     except Exception as error:  # a model can raise anything, as when its kernels need a GPU
         reason = f"{stage} raised {type(error).__name__}: {shortened(' '.join(str(error).split()), _LONGEST_REASON)}"
     if not causal:

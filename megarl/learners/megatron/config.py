@@ -20,7 +20,7 @@ from megarl.models.architecture import NativeModel
 _REFUSED = {
     "it would change what the model computes": """
         rotary_* no_rope_freq mrope_section window_* softmax_* qk_* attention_output_gate multi_latent_attention
-        experimental_attention_variant layernorm_zero_centered_gamma apply_residual_connection_post_layernorm
+        experimental_attention_variant apply_residual_connection_post_layernorm
         glu_linear_offset *glu_interleave* activation_func_* mtp_* *mup* is_hybrid_model heterogeneous_block_specs
     """,
     "routing follows from the model, with aux_loss_coef and algorithm.routing_replay": """
@@ -74,6 +74,7 @@ def _fixed_settings(spec: LearnerSpec) -> dict[str, Any]:
         "ffn_hidden_size": None,  # a dense MLP sets it
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.norm_eps,
+        "layernorm_zero_centered_gamma": model.zero_centred_norms,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,

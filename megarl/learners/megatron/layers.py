@@ -1,4 +1,4 @@
-"""What all blocks share on Megatron: the record of a micro-batch that reaches every layer, and the RMS norm."""
+"""What all blocks share on Megatron: the record of a micro-batch that reaches every layer, and small modules."""
 
 import functools
 import importlib.util
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
@@ -53,12 +54,47 @@ class RMSNorm(nn.Module):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.zero_centred = eps, config.layernorm_zero_centered_gamma
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+        if not self.zero_centred:
+            return rms_norm(hidden, self.weight, self.eps)
+        if hidden.dtype == torch.float32:
+            return rms_norm(hidden, 1 + self.weight, self.eps)
+        normalised = rms_norm(hidden, torch.ones_like(self.weight), self.eps)
+        return torch.addcmul(normalised, normalised, self.weight)  # in bf16, 1 + weight would lose most of the weight
+
+
+class ReplicatedLinear(nn.Module):
+    """A linear layer from the hidden state, of which every tensor-parallel rank has the whole weight."""
+
+    def __init__(self, config: TransformerConfig, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, config.hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return nn.functional.linear(hidden, self.weight), None
+
+
+def divided_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
+    """Return a parameter of which each tensor-parallel rank updates another part, so the gradient's norm counts all."""
+    parameter = nn.Parameter(torch.zeros(shape, dtype=config.params_dtype))
+    set_tensor_model_parallel_attributes(parameter, is_parallel=True, dim=0, stride=1)
+    return parameter
+
+
+def add_output_norm(block: nn.Module, config: TransformerConfig) -> None:
+    """Pass the output of a layer's attention or MLP through a norm, for which Megatron's layer has no place."""
+
+    def normalise(module: Any, _: Any, result: tuple[Tensor, Tensor | None]) -> tuple[Tensor, None]:
+        output, bias = result
+        return module.post_layernorm(output if bias is None else output + bias), None
+
+    block.post_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+    block.register_forward_hook(normalise)
 
 
 def uses_transformer_engine(spec: LearnerSpec) -> bool:

@@ -16,6 +16,7 @@ from megarl.learners.megatron.layers import PackCarrier, Rotation
 from megarl.learners.megatron.router import RouterTally, Routing
 from megarl.learners.rotary import rotary_frequencies
 from megarl.learners.rows import select_rows
+from megarl.models.architecture import NativeModel
 from megarl.models.layout import part
 from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
 
@@ -25,6 +26,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
     def __init__(self, config: TransformerConfig, spec: LearnerSpec, device: torch.device, chunk: int) -> None:
         model, parallel = spec.architecture, spec.config.parallel
+        assert isinstance(model, NativeModel)
         layers = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())[chunk]
         super().__init__(
             config,
@@ -38,6 +40,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             vp_stage=chunk if parallel.vpp > 1 else None,
         )
         self._model, self._device, self._temperature = model, device, spec.sampling.temperature
+        # transformers rounds the scale to the weights' type, and Gemma was trained so.
+        self._embedding_scale = torch.tensor(model.embedding_scale, dtype=config.params_dtype).item()
         if model.scalar_head and self.post_process:
             # Every tensor-parallel rank applies it to the same gathered rows, so its gradient needs no reduction.
             self.output_layer = ValueHead(model.hidden, config.params_dtype)
@@ -76,6 +80,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
     def forward(self, carrier: PackCarrier) -> Tensor:
         """Return hidden states [rows, 1, hidden] for the next stage or, on the last, the rows that the head needs."""
         hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
+        if hidden is not None and self._embedding_scale != 1:
+            hidden = hidden * self._embedding_scale
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
         output: Tensor = self.decoder(hidden, None, packed_seq_params=carrier)

@@ -43,19 +43,27 @@ class Routing:
 
 class ExpertRouter(nn.Module):
     routing: Routing  # set whenever its layer is called, and so again on recomputation
+    bias: Tensor | None
 
     def __init__(self, config: TransformerConfig, experts: Experts, layer: int, aux_loss_coef: float) -> None:
         super().__init__()
         self._experts, self._layer, self._aux_loss_coef = experts, layer, aux_loss_coef
         self.weight = nn.Parameter(torch.zeros(experts.count, config.hidden_size, dtype=config.params_dtype))
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self.register_parameter("bias", None)
         if experts.sigmoid:
             self.expert_bias = nn.Buffer(torch.zeros(experts.count, dtype=torch.float32))
+
+    def add_bias(self) -> None:
+        """Give the logits a trained bias, as gpt-oss has."""
+        self.bias = nn.Parameter(self.weight.new_zeros(self._experts.count))
+        self.bias.sequence_parallel = self.weight.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Return each expert's weight for each row, and whether the row is sent to it. Both are [rows, experts]."""
         experts = self._experts
-        logits = nn.functional.linear(hidden.flatten(0, 1).float(), self.weight.float())
+        bias = None if self.bias is None else self.bias.float()
+        logits = nn.functional.linear(hidden.flatten(0, 1).float(), self.weight.float(), bias)
         scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
         used = self._mask(self._choose(scores.detach()))
         if (replayed := self.routing.replayed.get(self._layer)) is not None:

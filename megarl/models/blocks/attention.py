@@ -7,10 +7,12 @@ from typing import Any
 from megarl.models.blocks.base import ATTENTION_NORM, ATTENTION_OUTPUT, Activations, AttentionBlock, TrainingPass
 from megarl.models.blocks.pieces import EngineRank, LayerPieces, MegatronRank, Share
 from megarl.models.layout import Range, Shape
-from megarl.models.miniature import Cuts, narrowed
+from megarl.models.miniature import WINDOW, Cuts, narrowed
 
 _OUTPUT_BIAS = "self_attn.o_proj.bias"
 _QUERY_NORM, _KEY_NORM = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
+_SINKS = "self_attn.sinks"
+_OUTPUT_NORM = "post_attention_layernorm.weight"  # in other families, this is the name of the norm before the MLP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +23,20 @@ class Attention(AttentionBlock):
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # each head's queries and keys pass through an RMS norm
+    gated: bool = False  # `q_proj` also gives each head a gate, whose sigmoid multiplies that head's output
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax, and has no value
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    engine_prefix: str = "self_attn."  # of the parameters' names in SGLang
 
     @property
     def softmax_scale(self) -> float:
-        # Whole heads are rotated, so the amplitude of the queries and of the keys can be applied to the scores.
-        return 1 / math.sqrt(self.head_dim) * self.rope.amplitude**2
+        """If whole heads are rotated, it includes RoPE's amplitude, of the queries and of the keys."""
+        amplitude = self.rope.amplitude if self.rope.width == self.head_dim else 1.0
+        return (self.scale or 1 / math.sqrt(self.head_dim)) * amplitude**2
 
     def tensors(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {ATTENTION_NORM: (self.hidden,), ATTENTION_OUTPUT: (self.hidden, self.query_width)}
-        for letter, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
+        for letter, heads in (("q", self._query_heads_and_gates), ("k", self.kv_heads), ("v", self.kv_heads)):
             shapes[f"self_attn.{letter}_proj.weight"] = (heads * self.head_dim, self.hidden)
             if self.qkv_bias:
                 shapes[f"self_attn.{letter}_proj.bias"] = (heads * self.head_dim,)
@@ -37,13 +44,17 @@ class Attention(AttentionBlock):
             shapes[_OUTPUT_BIAS] = (self.hidden,)
         if self.qk_norm:
             shapes[_QUERY_NORM] = shapes[_KEY_NORM] = (self.head_dim,)
+        if self.sinks:
+            shapes[_SINKS] = (self.heads,)
+        if self.output_norm:
+            shapes[_OUTPUT_NORM] = (self.hidden,)
         return shapes
 
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:
         pieces.add_whole("self_attention.linear_qkv.layer_norm_weight", ATTENTION_NORM)
         for kind in self._qkv_kinds:
-            # Rows run q..q k v for one KV head, then the next, and are cut evenly with no regard for heads.
-            stack = [rows for head in range(self.kv_heads) for rows in self._qkv(kind, Share(head, self.kv_heads))]
+            # The rows of one KV head come first, then the next's. They are cut evenly with no regard for heads.
+            stack = [rows for head in range(self.kv_heads) for rows in self._megatron_group(kind, head)]
             pieces.add_stack(f"self_attention.linear_qkv.{kind}", stack, rank.tp.of(self._qkv_rows))
         pieces.add_columns("self_attention.linear_proj.weight", ATTENTION_OUTPUT, rank.tp)
         if self.output_bias:
@@ -51,14 +62,23 @@ class Attention(AttentionBlock):
         if self.qk_norm:
             pieces.add_whole("self_attention.q_layernorm.weight", _QUERY_NORM)
             pieces.add_whole("self_attention.k_layernorm.weight", _KEY_NORM)
+        if self.sinks:
+            pieces.add_rows("self_attention.core_attention.softmax_offset", [_SINKS], rank.tp)
+        if self.output_norm:
+            pieces.add_whole("self_attention.post_layernorm.weight", _OUTPUT_NORM)
 
     def add_engine_pieces(self, pieces: LayerPieces, rank: EngineRank) -> None:
+        def in_engine(name: str) -> str:
+            return name.replace("self_attn.", self.engine_prefix)
+
         for kind in self._qkv_kinds:
-            pieces.add_stack(f"self_attn.qkv_proj.{kind}", self._qkv(kind, rank.attention))
-        pieces.add_columns(ATTENTION_OUTPUT, ATTENTION_OUTPUT, rank.attention)
+            pieces.add_stack(in_engine(f"self_attn.qkv_proj.{kind}"), self._qkv(kind, rank.attention))
+        pieces.add_columns(in_engine(ATTENTION_OUTPUT), ATTENTION_OUTPUT, rank.attention)
+        if self.sinks:
+            pieces.add_rows(in_engine(_SINKS), [_SINKS], rank.attention)
         for name in self.tensors():
-            if name in (ATTENTION_NORM, _OUTPUT_BIAS, _QUERY_NORM, _KEY_NORM):
-                pieces.add_whole(name, name)
+            if name in (ATTENTION_NORM, _OUTPUT_BIAS, _QUERY_NORM, _KEY_NORM, _OUTPUT_NORM):
+                pieces.add_whole(in_engine(name), name)
 
     def tp_error(self, tp: int) -> str | None:
         if self.kv_heads % tp and tp % self.kv_heads:
@@ -82,6 +102,8 @@ class Attention(AttentionBlock):
         kept = size * (3 * queries + 2 * step.cp * keys)  # queries before and after RoPE, output, keys and values
         if self.qk_norm:
             kept += (step.norm_bytes - size if step.lean_operators else 4 + size) * (queries + keys)
+        if self.gated:
+            kept += (4 + 2 * size) * queries  # the gate's sigmoid, in fp32, and the output before and after it
         if step.selective_recompute:
             kept -= size * queries
         return Activations(kept, size * (3 * queries + 4 * step.cp * keys))
@@ -95,22 +117,34 @@ class Attention(AttentionBlock):
             "num_key_value_heads": kv_heads,
             "head_dim": self.head_dim,
             "hidden_size": narrowed(self.hidden, math.lcm(heads, 128)),
-        }
+        } | ({"sliding_window": min(self.window, WINDOW)} if self.window else {})
 
     @property
     def _qkv_kinds(self) -> tuple[str, ...]:
         return ("weight", "bias") if self.qkv_bias else ("weight",)
 
     @property
+    def _query_heads_and_gates(self) -> int:
+        return 2 * self.heads if self.gated else self.heads
+
+    @property
     def _qkv_rows(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return (self._query_heads_and_gates + 2 * self.kv_heads) * self.head_dim
+
+    def _megatron_group(self, kind: str, kv_head: int) -> list[tuple[str, Range]]:
+        """Return the rows that belong to one KV head, in Megatron's order: queries, gates, key, value."""
+        (name, (start, stop)), *key_and_value = self._qkv(kind, Share(kv_head, self.kv_heads))
+        if not self.gated:
+            return [(name, (start, stop)), *key_and_value]
+        alternating = [(name, (first, first + self.head_dim)) for first in range(start, stop, self.head_dim)]
+        return [*alternating[::2], *alternating[1::2], *key_and_value]
 
     def _qkv(self, kind: str, share: Share) -> list[tuple[str, Range]]:
         """Return the rows of one share of the query heads, and of the key and value heads that they attend with."""
         kv_parts = min(share.parts, self.kv_heads)  # with fewer KV heads than shares, neighbours hold the same one
         kv_rows = Share(share.number * kv_parts // share.parts, kv_parts).of(self.kv_heads * self.head_dim)
         return [
-            (f"self_attn.q_proj.{kind}", share.of(self.query_width)),
+            (f"self_attn.q_proj.{kind}", share.of(self._query_heads_and_gates * self.head_dim)),
             (f"self_attn.k_proj.{kind}", kv_rows),
             (f"self_attn.v_proj.{kind}", kv_rows),
         ]

@@ -28,6 +28,7 @@ class TrainingPass(NamedTuple):
     norm_bytes: int  # what a norm keeps for each element of its input
     lean_operators: bool  # megarl's operators are in use, which keep less than transformers' do
     selective_recompute: bool
+    fused_kernels: bool  # it runs in bf16 on a GPU, which flash attention and flash-linear-attention need
 
 
 class Activations(NamedTuple):
@@ -42,10 +43,11 @@ class Block(ABC):
     """Half of a layer: its tensors, how each holder of weights divides them, and what it costs to run."""
 
     hidden: int
+    output_norm: bool = False  # a second norm comes after the block, before its output joins the residual stream
 
     @abstractmethod
     def tensors(self) -> dict[str, Shape]:
-        """Return the name and shape of each tensor, as a Hugging Face folder stores it."""
+        """Return the name and shape of each canonical tensor. Each is a vector or a matrix."""
 
     def constants(self) -> set[str]:
         """Return the tensors that are never trained. They stay in fp32, whatever the type of the weights."""
@@ -67,8 +69,11 @@ class Block(ABC):
         """Return the parameter that is this whole tensor in transformers' memory, or None if it is fused there."""
         return tensor
 
-    def add_fused_transformers_pieces(self, pieces: LayerPieces) -> dict[str, int]:
-        """Add the parameters that transformers fuses from several tensors. Return the length of each first axis."""
+    def add_fused_transformers_pieces(self, pieces: LayerPieces) -> None:  # noqa: B027
+        """Add the parameters that transformers fuses from several tensors."""
+
+    def transformers_shapes(self) -> dict[str, Shape]:
+        """Return the shape of each of transformers' parameters that has three axes, of which a layout joins two."""
         return {}
 
     @abstractmethod
@@ -77,6 +82,10 @@ class Block(ABC):
 
     def megatron_tp_error(self, tp: int) -> str | None:
         """Name a further size that only Megatron must divide among `tp` ranks, and cannot."""
+        return None
+
+    def megatron_cp_error(self, tp: int, cp: int) -> str | None:
+        """Name the size that Megatron cannot divide among `cp` context-parallel ranks, if there is one."""
         return None
 
     def engine_tp_error(self, parallel: EngineParallel) -> str | None:
@@ -111,6 +120,7 @@ class AttentionBlock(Block):
     heads: int
     head_dim: int  # of queries and keys
     rope: Rope
+    window: int | None = None  # a token sees only so many tokens, itself included
 
     @property
     def query_width(self) -> int:
@@ -133,6 +143,15 @@ class AttentionBlock(Block):
     @abstractmethod
     def cached_elements(self, tp: int) -> int:
         """Return the elements of KV cache for each token, on one of SGLang's or vLLM's `tp` attention ranks."""
+
+    def attended_pairs(self, length: int) -> int:
+        """Return how many pairs of a token and one that it sees there are in a sequence of this length."""
+        reach = min(self.window or length, length)
+        return reach * (reach + 1) // 2 + (length - reach) * reach
+
+    def state_bytes(self, tp: int, itemsize: int) -> int:
+        """Return what an engine rank keeps for a sequence whatever its length, such as a recurrent state."""
+        return 0
 
     def sglang_prefill_graph_mib(self, graphs: int) -> int:
         """Return the memory that SGLang sets aside for this many prefill CUDA graphs."""
@@ -173,5 +192,5 @@ class Layer(NamedTuple):
     def activations(self, step: TrainingPass) -> Activations:
         """Estimate the layer's activation memory in training. Only one of its blocks runs at a time."""
         attention, mlp = self.attention.activations(step), self.mlp.activations(step)
-        norms = 2 * step.norm_bytes * self.attention.hidden / step.tp
+        norms = sum(1 + block.output_norm for block in self) * step.norm_bytes * self.attention.hidden / step.tp
         return Activations(norms + attention.kept + mlp.kept, max(attention.temporary, mlp.temporary))

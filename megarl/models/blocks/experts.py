@@ -13,8 +13,8 @@ from megarl.models.miniature import ALIGNMENT, Cuts, fewer_experts, narrowed
 MEGATRON_EXPERT = "mlp.experts.local_experts."  # followed by the expert's number on its rank
 MEGATRON_ROUTER_BIAS = "mlp.router.expert_bias"
 _ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
-_SHARED_MODULE = "mlp.shared_experts"
-_SHARED = USUAL_MATRICES.inside(_SHARED_MODULE)
+STACKED_GATE_UP, STACKED_DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # in transformers' memory
+_SHARED_GATE = "mlp.shared_expert_gate.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +26,15 @@ class Experts(FeedForwardBlock):
     width: int  # of each routed expert
     normalised: bool  # the chosen experts' weights add up to `scale`
     shared_width: int = 0  # of the expert that every token passes through, if there is one
+    shared_gated: bool = False  # that expert's output is multiplied by the sigmoid of a projection of the input
     # DeepSeek's routing: sigmoid scores, with a bias and a choice of groups that only decide which experts are used.
     sigmoid: bool = False
     groups: int = 1
     chosen_groups: int = 1
     scale: float = 1.0
-    # What the family's files call the block, and each expert's matrices.
+    # What the family's files call the block, its shared expert, and each expert's matrices.
     module: str = "mlp"
+    shared_module: str = "mlp.shared_experts"
     matrices: MlpTensors = USUAL_MATRICES
 
     @property
@@ -48,7 +50,9 @@ class Experts(FeedForwardBlock):
         if self.sigmoid:
             shapes[_ROUTER_BIAS] = (self.count,)
         if self.shared_width:
-            shapes |= _SHARED.shapes(self.hidden, self.shared_width)
+            shapes |= self._shared.shapes(self.hidden, self.shared_width)
+        if self.shared_gated:
+            shapes[_SHARED_GATE] = (1, self.hidden)
         for expert in self._experts(Share()):
             shapes |= expert.shapes(self.hidden, self.width)
         return shapes
@@ -58,7 +62,7 @@ class Experts(FeedForwardBlock):
 
     def linear_layers(self) -> set[str]:
         """The router and the routed experts get no adapter."""
-        return set(_SHARED) if self.shared_width else set()
+        return {*self._shared, _SHARED_GATE} & self.tensors().keys()
 
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:
         """Each routed expert is whole on its rank. Tensor parallelism divides only the shared one."""
@@ -69,7 +73,9 @@ class Experts(FeedForwardBlock):
         for local, expert in enumerate(self._experts(rank.ep)):
             expert.add_to_megatron(pieces, f"{MEGATRON_EXPERT}{local}", Share())
         if self.shared_width:
-            _SHARED.add_to_megatron(pieces, _SHARED_MODULE, rank.tp)
+            self._shared.add_to_megatron(pieces, "mlp.shared_experts", rank.tp)
+        if self.shared_gated:
+            pieces.add_whole("mlp.shared_experts.gate.weight", _SHARED_GATE)
 
     def add_engine_pieces(self, pieces: LayerPieces, rank: EngineRank) -> None:
         for name in (MLP_NORM, self._router, *self.constants()):
@@ -77,7 +83,9 @@ class Experts(FeedForwardBlock):
         stack = f"{self.module}.{rank.experts_module}"
         self._add_stacks(pieces, f"{stack}.w13_weight", f"{stack}.w2_weight", rank.experts, rank.expert_width)
         if self.shared_width:
-            _SHARED.add_to_engine(pieces, _SHARED_MODULE, rank.mlp)
+            self._shared.add_to_engine(pieces, self.shared_module, rank.mlp)
+        if self.shared_gated:
+            pieces.add_whole(_SHARED_GATE, _SHARED_GATE)
 
     def transformers_name(self, tensor: str) -> str | None:
         """In memory, transformers calls the block `mlp` in every family, and stacks the routed experts."""
@@ -85,10 +93,14 @@ class Experts(FeedForwardBlock):
             return None
         return "mlp.gate.weight" if tensor == self._router else tensor
 
-    def add_fused_transformers_pieces(self, pieces: LayerPieces) -> dict[str, int]:
-        gate_up, down = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
-        self._add_stacks(pieces, gate_up, down, Share(), Share())
-        return {gate_up: self.count, down: self.count}
+    def add_fused_transformers_pieces(self, pieces: LayerPieces) -> None:
+        self._add_stacks(pieces, STACKED_GATE_UP, STACKED_DOWN, Share(), Share())
+
+    def transformers_shapes(self) -> dict[str, Shape]:
+        return {
+            STACKED_GATE_UP: (self.count, 2 * self.width, self.hidden),
+            STACKED_DOWN: (self.count, self.hidden, self.width),
+        }
 
     def tp_error(self, tp: int) -> str | None:
         return f"shared expert's width of {self.shared_width}" if self.shared_width % tp else None
@@ -106,7 +118,7 @@ class Experts(FeedForwardBlock):
 
     def activations(self, step: TrainingPass) -> Activations:
         routed = self.chosen * step.itemsize * (self.hidden + 5 * self.width)
-        shared = 5 * step.itemsize * self.shared_width
+        shared = step.itemsize * (5 * self.shared_width + (self.hidden if self.shared_gated else 0))
         router = 4 * (self.hidden + 4 * self.count)  # in fp32
         kept = (routed + shared + router) / step.tp
         return Activations(kept, 0.4 * kept)
@@ -124,6 +136,10 @@ class Experts(FeedForwardBlock):
     @property
     def _router(self) -> str:
         return f"{self.module}.gate.weight"
+
+    @property
+    def _shared(self) -> MlpTensors:
+        return USUAL_MATRICES.inside(self.shared_module)
 
     def _experts(self, share: Share) -> list[MlpTensors]:
         return [self.matrices.inside(f"{self.module}.experts.{number}") for number in range(*share.of(self.count))]

@@ -1,7 +1,7 @@
-"""The dense SwiGLU MLP."""
+"""The dense gated MLP."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from megarl.models.blocks.base import MLP_NORM, Activations, FeedForwardBlock, TrainingPass
 from megarl.models.blocks.pieces import EngineRank, LayerPieces, MegatronRank, Share
@@ -34,30 +34,36 @@ class MlpTensors(NamedTuple):
 
 USUAL_MATRICES = MlpTensors("gate_proj", "up_proj", "down_proj")
 _MATRICES = USUAL_MATRICES.inside("mlp")
+# What the norms before and after the MLP are called, if it has both.
+_NORM_BEFORE, _NORM_AFTER = "pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(FeedForwardBlock):
-    """An MLP that every token passes through: `down(silu(gate(x)) * up(x))`."""
+    """An MLP that every token passes through: `down(activation(gate(x)) * up(x))`."""
 
     width: int
+    activation: Literal["silu", "gelu_tanh"] = "silu"
 
     def tensors(self) -> dict[str, Shape]:
-        return {MLP_NORM: (self.hidden,), **_MATRICES.shapes(self.hidden, self.width)}
+        return dict.fromkeys(self._norms, (self.hidden,)) | _MATRICES.shapes(self.hidden, self.width)
 
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:
-        pieces.add_whole("mlp.linear_fc1.layer_norm_weight", MLP_NORM)
+        pieces.add_whole("mlp.linear_fc1.layer_norm_weight", self._norms[0])
         _MATRICES.add_to_megatron(pieces, "mlp", rank.tp)
+        if self.output_norm:
+            pieces.add_whole("mlp.post_layernorm.weight", _NORM_AFTER)
 
     def add_engine_pieces(self, pieces: LayerPieces, rank: EngineRank) -> None:
-        pieces.add_whole(MLP_NORM, MLP_NORM)
+        for name in self._norms:
+            pieces.add_whole(name, name)
         _MATRICES.add_to_engine(pieces, "mlp", rank.mlp)
 
     def tp_error(self, tp: int) -> str | None:
         return f"MLP width of {self.width}" if self.width % tp else None
 
     def activations(self, step: TrainingPass) -> Activations:
-        if step.lean_operators:
+        if step.lean_operators and self.activation == "silu":
             kept = 3 * step.itemsize * self.width / step.tp
             return Activations(kept, 2 / 3 * kept)
         kept = 5 * step.itemsize * self.width / step.tp
@@ -68,3 +74,7 @@ class Mlp(FeedForwardBlock):
 
     def miniature_settings(self, cuts: Cuts) -> dict[str, Any]:
         return {"intermediate_size": narrowed(self.width, ALIGNMENT * cuts.tp)}
+
+    @property
+    def _norms(self) -> tuple[str, ...]:
+        return (_NORM_BEFORE, _NORM_AFTER) if self.output_norm else (MLP_NORM,)

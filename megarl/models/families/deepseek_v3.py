@@ -1,9 +1,9 @@
-"""DeepSeek-V3 and R1: latent attention, a few dense layers, and then experts with a sigmoid router."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, a few dense layers, and then experts with a sigmoid router."""
 
 from typing import Any
 
 from megarl.models.architecture import Architecture, EngineSupport
-from megarl.models.blocks.base import Layer
+from megarl.models.blocks.base import AttentionBlock, Layer
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.families.family import Family
@@ -19,13 +19,17 @@ from megarl.models.families.settings import (
 
 
 def _layers(config: Config) -> list[Layer]:
-    attention = _attention(config)
-    dense, sparse = Layer(attention, read_mlp(config)), Layer(attention, _experts(config))
+    return dense_then_sparse(config, read_latent_attention(config))
+
+
+def dense_then_sparse(config: Config, attention: AttentionBlock) -> list[Layer]:
+    """Return `first_k_dense_replace` dense layers, followed by layers with experts."""
+    dense, sparse = Layer(attention, read_mlp(config)), Layer(attention, read_experts(config))
     dense_layers = read_size(config, "first_k_dense_replace", least=0)
     return [dense if number < dense_layers else sparse for number in range(read_size(config, "num_hidden_layers"))]
 
 
-def _attention(config: Config) -> LatentAttention:
+def read_latent_attention(config: Config) -> LatentAttention:
     if config.get("rope_interleave", True) is None:  # which transformers takes as false
         raise NotOnMegatronError.of_setting("rope_interleave", None)
     rope = read_rope(config, read_size(config, "qk_rope_head_dim"), deepseek=True)
@@ -40,7 +44,7 @@ def _attention(config: Config) -> LatentAttention:
     )
 
 
-def _experts(config: Config) -> Experts:
+def read_experts(config: Config) -> Experts:
     width = read_size(config, "moe_intermediate_size")
     experts = Experts(
         hidden=read_size(config, "hidden_size"),
@@ -57,7 +61,7 @@ def _experts(config: Config) -> Experts:
     return checked_experts(experts)
 
 
-def _miniature(model: Architecture, sizes: dict[str, Any]) -> dict[str, Any]:
+def miniature(model: Architecture, sizes: dict[str, Any]) -> dict[str, Any]:
     """Keep at most one dense layer before the layers with experts."""
     dense_layers = min(model.expert_layers[0], 1) if model.expert_layers else sizes["num_hidden_layers"]
     return sizes | {"first_k_dense_replace": dense_layers}
@@ -89,5 +93,5 @@ FAMILY = Family(
         sglang_settings=(("topk_method", "noaux_tc"), ("scoring_func", "sigmoid"), ("moe_layer_freq", 1)),
     ),
     expert_count_key="n_routed_experts",
-    miniature=_miniature,
+    miniature=miniature,
 )

@@ -18,10 +18,15 @@ class Family:
     defaults: Config = field(default_factory=dict)  # what transformers assumes for an absent key
     # Settings of this family that its blocks implement for only some values, with those values.
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    sliding_window: Callable[[Config], int | None] = optional_window
+    reads: tuple[str, ...] = ()  # settings that `layers` reads or checks itself, and that other families refuse
+    sliding_window: Callable[[Config], int | None] = optional_window  # a window that the layers leave out
+    zero_centred_norms: bool = False
+    scales_embedding: bool = False  # by the square root of the hidden size
+    stacks_experts: bool = False  # its files never have a tensor for each expert
+    carried: tuple[str, ...] = ()  # how the names begin of stored tensors that are not trained, but are exported
     engines: EngineSupport = field(default_factory=EngineSupport)
-    # Set it for a family that an earlier release trained on FSDP2 as a generic model. FSDP2 then still does, and its
-    # checkpoints resume on either back end. Its canonical tensors must be transformers' parameters in memory.
+    # Set it for a family that an earlier release trained on FSDP2 as a generic model. Those checkpoints then resume on
+    # either back end, and FSDP2 still takes any settings that the blocks lack.
     was_generic: bool = False
     expert_count_key: str = "num_experts"  # the usual one in this family's configs
     # For `megarl doctor`. It gets the real model and the sizes that the blocks chose for a miniature, and returns the

@@ -10,4 +10,16 @@ def _layers(config: Config) -> list[Layer]:
     return identical_layers(config, read_attention(config, qkv_bias=bias, output_bias=bias), read_mlp(config))
 
 
-FAMILY = Family("LlamaForCausalLM", _layers, defaults={"max_position_embeddings": 2048})
+FAMILY = Family(
+    "LlamaForCausalLM",
+    _layers,
+    # LLaVA's configs leave out every size that has its default.
+    defaults={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+    },
+)

@@ -1,7 +1,7 @@
 """Reading and checking the `config.json` settings that many families share. All of it raises InputError."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from megarl.errors import InputError
@@ -9,9 +9,10 @@ from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.base import AttentionBlock, FeedForwardBlock, Layer
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import Mlp
-from megarl.models.rope import Llama3Scaling, Rope, YarnScaling
+from megarl.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 Config = Mapping[str, Any]
+FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`
 
 # Settings that would change the model's output, with the only values that megarl's blocks implement.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -67,39 +68,62 @@ def read_number(config: Config, key: str, default: float | None = None) -> float
     return float(value)
 
 
-def fp8_block(config: Config) -> tuple[int, int] | None:
-    """Return the numbers of rows and columns that share a scale, if the weights are stored in FP8."""
-    match config.get("quantization_config"):
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
-            return rows, columns
-        case given if given:
-            raise InputError("config.json has a quantization_config, and of those only FP8 in blocks can be read")
-    return None
+def check_causal(config: Config) -> None:
+    """Refuse attention in which a position would see the token that it predicts."""
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
+        key = "is_causal" if config.get("is_causal") is False else "use_bidirectional_attention"
+        raise InputError(f"config.json sets {key}={config[key]!r}, which megarl does not implement")
 
 
-def check_implemented(config: Config, fixed_in_family: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse a setting that would change the model's output, and that no block reads."""
+def check_implemented(config: Config, fixed_in_family: Mapping[str, tuple[Any, ...]], read: Collection[str]) -> None:
+    """Refuse a setting that would change the model's output, and that no block reads. The family has `read` some."""
     rope = _rope_settings(config)
     for key, allowed in {**_FIXED, **fixed_in_family}.items():
         value = rope.get(key, config.get(key))
-        if value is not None and value not in allowed:
+        if key not in read and value is not None and value not in allowed:
             if key in _ON_NO_BACK_END:
                 raise InputError(f"config.json sets {key}={value!r}, which megarl does not implement")
             raise NotOnMegatronError.of_setting(key, value)
-    for kind in config.get("layer_types") or ():
-        if kind not in ("full_attention", "sliding_attention"):
-            raise NotOnMegatronError(
-                f"config.json has layer_types of {kind!r}, which megarl does not implement on Megatron"
-            )
-    if any(isinstance(value, dict) for value in rope.values()):
+    if "layer_types" not in read:
+        _check_kinds("layer_types", config.get("layer_types") or (), (FULL, SLIDING))
+    if "rope_parameters" not in read and any(isinstance(value, dict) for value in rope.values()):
         raise NotOnMegatronError(
             "config.json has RoPE settings by layer type, which megarl does not implement on Megatron"
         )
 
 
+def read_layer_types(
+    config: Config, usual: Sequence[str], known: Collection[str], key: str = "layer_types"
+) -> list[str]:
+    """Return the kind of each layer. Without that list in the config, the `usual` kinds repeat."""
+    layers, kinds = read_size(config, "num_hidden_layers"), config.get(key)
+    if kinds is None:
+        return [usual[number % len(usual)] for number in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise InputError(f"config.json needs one entry in {key} for each of its {layers} layers")
+    _check_kinds(key, kinds, known)
+    return kinds
+
+
+def ending_in_full_attention(config: Config, key: str, others: str) -> list[str]:
+    """Return one period of a pattern in which each `config[key]`th layer has full attention."""
+    period = min(read_size(config, key), read_size(config, "num_hidden_layers") + 1)
+    return [*[others] * (period - 1), FULL]
+
+
+def _check_kinds(key: str, kinds: Sequence[str], known: Collection[str]) -> None:
+    for kind in kinds:
+        if kind not in known:
+            raise NotOnMegatronError(f"config.json has {key} of {kind!r}, which megarl does not implement on Megatron")
+
+
 def optional_window(config: Config) -> int | None:
     """Return the sliding window of a family in which `use_sliding_window` turns it on."""
     return config.get("sliding_window") if config.get("use_sliding_window") else None
+
+
+def no_window_left_out(config: Config) -> None:
+    """For a family whose layers have their sliding windows, if there are any."""
 
 
 def identical_layers(config: Config, attention: AttentionBlock, mlp: FeedForwardBlock) -> list[Layer]:
@@ -116,12 +140,15 @@ def read_attention(
     if heads % kv_heads:
         raise InputError(f"config.json has {heads} attention heads, not a multiple of its {kv_heads} key-value heads")
     head_dim = read_size(config, "head_dim", hidden // heads)
+    fraction = read_number({**config, **_rope_settings(config)}, "partial_rotary_factor", 1)
+    if fraction > 1 or int(head_dim * fraction) % 2:
+        raise InputError(f"config.json's partial_rotary_factor={fraction} cannot rotate pairs in heads of {head_dim}")
     return Attention(
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rope=read_rope(config, head_dim),
+        rope=read_rope(config, int(head_dim * fraction)),
         qkv_bias=qkv_bias,
         output_bias=output_bias,
         qk_norm=qk_norm,
@@ -148,10 +175,11 @@ def checked_experts(experts: Experts) -> Experts:
     return experts
 
 
-def read_rope(config: Config, width: int, deepseek: bool = False) -> Rope:
+def read_rope(config: Config, width: int, deepseek: bool = False, linear: bool = False) -> Rope:
     """Return the config's RoPE, for `width` elements of each head.
 
-    With `deepseek`, YaRN's `mscale_all_dim` also sharpens the scores, and llama3 scaling is refused.
+    With `deepseek`, YaRN's `mscale_all_dim` also sharpens the scores, and llama3 scaling is refused. Only a family
+    that asks for it with `linear` gets linear scaling: in the others, checkpoints know such a model as a generic one.
     """
     rope = _rope_settings(config)
     if config.get(_ORIGINAL_LENGTH):  # transformers prefers it to the one among the RoPE settings
@@ -160,6 +188,8 @@ def read_rope(config: Config, width: int, deepseek: bool = False) -> Rope:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return Rope(width, theta)
+    if kind == "linear" and linear:
+        return Rope(width, theta, LinearScaling(read_number(rope, "factor")))
     if kind == "yarn":
         return Rope(width, theta, _read_yarn(rope, read_size(config, "max_position_embeddings"), deepseek))
     if kind != "llama3" or deepseek:

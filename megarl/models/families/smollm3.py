@@ -47,7 +47,7 @@ FAMILY = Family(
         "rope_theta": 2e6,
         "tie_word_embeddings": True,
     },
-    engines=EngineSupport(uses_engine_loader=True),  # SGLang and vLLM both run transformers' class for it
+    engines=EngineSupport(own_loaders=("sglang", "vllm")),  # SGLang and vLLM both run transformers' class for it
     was_generic=True,
     miniature=_miniature,
 )

@@ -9,6 +9,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
+from megarl.rollout.sglang import cpu_delta_net, cpu_sinks
+
 _COLLECTIVES = ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv")
 
 
@@ -38,8 +40,18 @@ def replace_native_code() -> None:
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
-    HookRegistry.register("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _own_experts, HookType.AROUND)
-    HookRegistry.register("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", _any_rope, HookType.AROUND)
+    for target, replacement in cpu_delta_net.replacements().items():
+        HookRegistry.register(target, replacement, HookType.REPLACE)
+    wrappers = {
+        "layers.moe.fused_moe_native.moe_forward_native": _own_experts,
+        "layers.rotary_embedding.factory.get_rope_cpu": _any_rope,
+        "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": cpu_sinks.with_sinks,
+        "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_decode": cpu_sinks.with_sinks,
+        "models.gpt_oss.GptOssAttention.__init__": cpu_sinks.with_exact_sinks,
+    }
+    for target, wrapper in wrappers.items():
+        HookRegistry.register(f"sglang.srt.{target}", wrapper, HookType.AROUND)
+    cpu_sinks.allow_gpt_oss()
 
 
 def _any_rope(yarn_only: Any, *args: Any) -> Any:

@@ -16,12 +16,22 @@ from megarl.rollout.served import handle_weight_update
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
     from sglang.srt.distributed.parallel_state import get_tp_group
-    from sglang.srt.model_loader.loader import post_load_weights  # which SGLang skips after a custom loader
 
     (name, argument, failure_file), group = json.loads(named_tensors[0][0]), get_tp_group()
-    failure = handle_weight_update(model, group.rank_in_group, name, argument, partial(post_load_weights, model))
+    failure = handle_weight_update(model, group.rank_in_group, name, argument, partial(_rebuild, model))
     failures = [failure] * group.world_size
     if group.world_size > 1:  # also a barrier, or rank 0's reply could free an inbox that another rank is still reading
         torch.distributed.all_gather_object(failures, failure, group.cpu_group)
     if group.rank_in_group == 0 and any(failures):
         Path(failure_file).write_text("; ".join(f"SGLang {text}" for text in failures if text))
+
+
+def _rebuild(model: nn.Module) -> None:
+    """Renew what SGLang derives from the weights, which it does itself only after its own loader."""
+    from sglang.srt.layers.layernorm import GemmaRMSNorm
+    from sglang.srt.model_loader.loader import post_load_weights
+
+    post_load_weights(model)
+    for module in model.modules():
+        if isinstance(module, GemmaRMSNorm):  # it keeps 1 + its weight, for the norm that is fused with an all-reduce
+            module.refresh_gemma_weight()

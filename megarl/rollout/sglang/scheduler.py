@@ -1,21 +1,23 @@
 """What megarl changes in each of SGLang's scheduler processes, on any device. Importing it imports SGLang."""
 
+import functools
 import math
 import time
 from typing import Any
 
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.models.mistral import MistralForCausalLM
 
 from megarl.rollout.room import check_room, parameter_bytes
-from megarl.rollout.sglang.settings import CHECK_ROOM
+from megarl.rollout.sglang.settings import CHECK_ROOM, WINDOWS
 
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.002, 0.25
 _NAP_SHARE = 0.1  # of the time for which the replica has been idle
 
 
 def run_scheduler(*args: Any, **kwargs: Any) -> None:
-    """Run SGLang's `run_scheduler_process`, with megarl's idle sleep and its remote call for checking free memory."""
+    """Run SGLang's `run_scheduler_process`, with megarl's idle sleep, check of free memory, and Mistral's windows."""
     start_sleeper = scheduler.Scheduler.init_idle_sleeper
 
     def init_idle_sleeper(self: Any) -> None:
@@ -27,7 +29,22 @@ def run_scheduler(*args: Any, **kwargs: Any) -> None:
     scheduler.Scheduler.init_idle_sleeper = init_idle_sleeper
     scheduler.RPC_METHODS = (*scheduler.RPC_METHODS, CHECK_ROOM)
     setattr(SchedulerWeightUpdaterManager, CHECK_ROOM, _check_room)
+    _give_mistral_its_windows()
     scheduler.run_scheduler_process(*args, **kwargs)
+
+
+def _give_mistral_its_windows() -> None:
+    """Declare sliding windows as SGLang's other models do. Its Mistral is its Llama, which has none."""
+    build = MistralForCausalLM.__init__
+
+    def build_with_windows(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, config, *args, **kwargs)
+        for layer, window in zip(self.model.layers, getattr(config, WINDOWS, ()), strict=False):
+            if window:  # SGLang counts only the tokens before the query's own
+                layer.self_attn.attn.sliding_window_size = window - 1
+                self.get_attention_sliding_window_size = functools.partial(int, window - 1)
+
+    MistralForCausalLM.__init__ = functools.wraps(build)(build_with_windows)
 
 
 class _FirstLeaderSleeper:

@@ -10,12 +10,14 @@ from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
-from megarl.rollout.folders import keep_kernels_on_node
+from megarl.rollout.folders import config_folder, keep_kernels_on_node
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
+from megarl.weights.files.json_files import read_json
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
 CHECK_ROOM = "megarl_check_room"  # a remote call that `scheduler.py` adds
+WINDOWS = "megarl_windows"  # a setting that `scheduler.py` reads: each layer's sliding window, or None
 
 _MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported", "Transformer Engine and Apex are not installed")
 _CPU_CACHE_BYTES = 1 << 30
@@ -71,6 +73,7 @@ def select_device(device: str) -> None:
     """Set SGLang's environment for this device. Call it before SGLang is imported, when it picks its platform."""
     if device == "cpu":
         os.environ.update(SGLANG_PLATFORM=PLATFORM, TORCHDYNAMO_DISABLE="1")  # compiling would need a C++ toolchain
+        os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # or an fp32 model's convolutions would get rounded inputs
         for notice in _MISSING_KERNEL_NOTICES:
             warnings.filterwarnings("ignore", notice)
         filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
@@ -95,7 +98,7 @@ def select_network(site: Site) -> None:
 
 def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
     arguments = {
-        "model_path": str(spec.folder),
+        "model_path": str(config_folder(spec.folder, spec.architecture, site.scratch, spec.dtype)),
         "load_format": "dummy",
         "custom_weight_loader": [LOADER],
         "dtype": spec.dtype,
@@ -115,7 +118,10 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
         "nccl_port": 29500,  # never bound, given our own rendezvous; without one SGLang probes every interface
     }
     # Sleep discards all but buffers, and an engine's own loader may leave constants that no update writes.
-    on_gpu = {"enable_memory_saver": True, "enable_weights_cpu_backup": spec.architecture.engines.uses_engine_loader}
+    on_gpu = {
+        "enable_memory_saver": True,
+        "enable_weights_cpu_backup": "sglang" in spec.architecture.engines.own_loaders,
+    }
     arguments |= _cpu_arguments(spec) if spec.device == "cpu" else on_gpu
     if spec.architecture.expert_layers:
         arguments |= _expert_arguments(spec)
@@ -125,7 +131,15 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
 def _model_settings(spec: EngineSpec) -> dict[str, Any]:
     """Return what SGLang must read in the place of the model's `config.json`. The weights arrive dequantised."""
     model = spec.architecture
-    return {"quantization_config": None} | model.sglang_settings() | dict(model.config_changes)
+    settings = {"quantization_config": None} | model.sglang_settings() | dict(model.config_changes)
+    windows = [layer.attention.window for layer in model.layers]
+    if model.engines.sglang_ignores_windows and any(windows):
+        settings[WINDOWS] = windows
+    if model.engines.sglang_ignores_rope_parameters:
+        config = read_json(spec.folder / "config.json")
+        if rope := config.get("rope_parameters"):
+            settings |= {"rope_theta": rope.get("rope_theta", config.get("rope_theta", 1e4)), "rope_scaling": rope}
+    return settings
 
 
 def _expert_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -145,6 +159,13 @@ def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
     return {
         "attention_backend": "torch_native",
         "disable_overlap_schedule": True,
+        "disable_hybrid_swa_memory": True,  # that attention reads a windowed layer's cache as if it were a full one
         "max_running_requests": _CPU_RUNNING_REQUESTS,
         "max_total_tokens": max(2 * longest, min(_CPU_RUNNING_REQUESTS * longest, _CPU_CACHE_BYTES // token_bytes)),
-    }
+    } | (_cpu_state_arguments(state_bytes) if (state_bytes := spec.architecture.state_bytes(1, 4)) else {})
+
+
+def _cpu_state_arguments(state_bytes: int) -> dict[str, Any]:
+    """Return the arguments for recurrent layers on a CPU. A request needs a state, and so does each cached prefix."""
+    states = min(max(_CPU_CACHE_BYTES // state_bytes, 8), 4 * _CPU_RUNNING_REQUESTS)
+    return {"max_mamba_cache_size": states}

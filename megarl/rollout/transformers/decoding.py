@@ -119,6 +119,7 @@ def _forward(
     with contextlib.ExitStack() as hooks:
         for layer in model.model.layers if routed else ():
             if hasattr(layer.mlp, "experts"):
-                hooks.enter_context(layer.mlp.gate.register_forward_hook(lambda _, __, found: chosen.append(found[2])))
+                router = layer.mlp.router if hasattr(layer.mlp, "router") else layer.mlp.gate
+                hooks.enter_context(router.register_forward_hook(lambda _, __, found: chosen.append(found[2])))
         output = model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted, kv_cache=cache)
     return output.logits.flatten(0, 1).float(), torch.stack(chosen, 1) if routed else None

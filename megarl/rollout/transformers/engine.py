@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
 from megarl.errors import InputError
+from megarl.operators.delta_net_layers import take_sequences_from
 from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.decoding import decode, decode_any
@@ -103,6 +104,8 @@ def _empty_model(spec: EngineSpec) -> Any:
     options = {"attn_implementation": "megarl"} if spec.architecture.layers_are_exact else {}
     model = skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options).requires_grad_(False)
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
+    if spec.architecture.layers_are_exact:
+        take_sequences_from("kv_cache", model)
     if spec.device == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
         for layer in (module for module in model.modules() if type(module) is nn.Linear):
             layer.__class__ = _FewRowsLinear

@@ -1,4 +1,4 @@
-"""A KV cache that is written in place, with rows of different lengths.
+"""A cache of keys, values and recurrent states that is written in place, with rows of different lengths.
 
 transformers' own cache copies itself for every token, and repeats the keys for every query head under a mask.
 """
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megarl.cluster.transfers import to_device
+from megarl.operators.delta_rule import DeltaInputs, convolve, delta_rule, delta_rule_step
+from megarl.operators.sinks import attend_with_sinks, weigh_values
 
 _GROWTH_TOKENS = 64
 
@@ -23,6 +25,12 @@ class Span(NamedTuple):
     stop: int
 
 
+class AttentionOptions(NamedTuple):
+    scale: float
+    window: int | None
+    sinks: Tensor | None
+
+
 class KVCache:
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self._lengths = np.array(lengths)  # of each live row
@@ -30,6 +38,8 @@ class KVCache:
         self._positions = to_device(self._lengths - 1, device)  # of each one's latest token
         self._capacity = max(lengths) + _GROWTH_TOKENS
         self._layers: dict[int, Tensor] = {}  # each [2, rows, kv_heads, capacity, head_dim]
+        # For recurrent layers, by layer and kind: the convolution's last inputs, and the state. Each is [rows, ...].
+        self._recurrent: dict[tuple[int, str], Tensor] = {}
         self._spans: list[Span] = []
 
     def start_prefill(self, spans: list[Span]) -> None:
@@ -40,7 +50,8 @@ class KVCache:
         """Prepare for a forward pass over one new token for each row. Return their positions, [rows]."""
         self._spans, self._lengths, self._positions = [], self._lengths + 1, self._positions + 1
         self._rows, width = torch.arange(len(self._lengths), device=self._device), int(self._lengths.max())
-        self._visible = (torch.arange(width, device=self._device) <= self._positions[:, None])[:, None, None]
+        self._ages = (self._positions[:, None] - torch.arange(width, device=self._device))[:, None, None]
+        self._visible = dict[int | None, Tensor]({None: self._ages >= 0})  # by window
         if width > self._capacity:
             self._capacity += _GROWTH_TOKENS
             for layer, stored in self._layers.items():
@@ -60,42 +71,89 @@ class KVCache:
         for layer, stored in self._layers.items():
             stored[:, gaps] = stored[:, fillers]
             self._layers[layer] = stored[:, : len(live)]
+        for key, stored in self._recurrent.items():
+            stored[gaps] = stored[fillers]
+            self._recurrent[key] = stored[: len(live)]
         self._lengths, self._positions = self._lengths[order], self._positions[index]
         return order, index
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Cache a layer's keys and values, and attend: [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
-        _, kv_heads, _, head_dim = key.shape
+        (_, kv_heads, _, head_dim), (scale, window, sinks) = key.shape, options
         if layer not in self._layers:
             self._layers[layer] = key.new_zeros(2, len(self._lengths), kv_heads, self._capacity, head_dim)
         keys, values = stored = self._layers[layer]
         if self._spans:
-            lengths = [span.stop - span.start for span in self._spans]
+            lengths = self._span_lengths()
             parts = zip(self._spans, query.split(lengths, 2), torch.stack([key, value]).split(lengths, 3), strict=True)
-            return torch.cat([_prefill(stored, *part, scale) for part in parts], 1)
+            return torch.cat([_prefill(stored, *part, options) for part in parts], 1)
         keys[self._rows, :, self._positions], values[self._rows, :, self._positions] = key[:, :, 0], value[:, :, 0]
-        width = self._visible.shape[-1]
+        if window and window not in self._visible:
+            self._visible[window] = self._visible[None] & (self._ages < window)
+        seen = slice(max(int(self._lengths.min()) - window, 0) if window else 0, self._ages.shape[-1])
+        keys, values, visible = keys[:, :, seen], values[:, :, seen], self._visible[window][..., seen]
+        if sinks is not None:
+            return weigh_values(query, keys, values, sinks, visible[:, None], scale).transpose(1, 2)
         grouped = query.reshape(len(query), kv_heads, -1, head_dim)  # the heads that share keys act as several queries
-        output = scaled_dot_product_attention(
-            grouped, keys[:, :, :width], values[:, :, :width], self._visible, scale=scale
-        )
+        output = scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
         return output.reshape(len(query), 1, -1, head_dim)
 
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve a recurrent layer's inputs, [tokens, channels], and keep each row's last ones."""
+        channels, width = weight.shape
+        if (layer, "inputs") not in self._recurrent:
+            self._recurrent[layer, "inputs"] = inputs.new_zeros(len(self._lengths), width - 1, channels)
+        history = self._recurrent[layer, "inputs"]
+        if not self._spans:
+            extended = torch.cat([history, inputs[:, None]], 1)
+            history.copy_(extended[:, 1:])
+            return convolve(extended, weight).squeeze(1)
+        outputs = []
+        for span, rows in zip(self._spans, inputs.split(self._span_lengths()), strict=True):
+            extended = torch.cat([history[span.rows.start], rows])
+            history[span.rows] = extended[1 - width :]
+            outputs.append(convolve(extended, weight))
+        return torch.cat(outputs)
 
-def _prefill(stored: Tensor, span: Span, query: Tensor, new: Tensor, scale: float) -> Tensor:
+    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        """Run the delta rule on from each row's state, and keep the new states."""
+        if (layer, "states") not in self._recurrent:
+            self._recurrent[layer, "states"] = inputs.zero_states(len(self._lengths))
+        states = self._recurrent[layer, "states"]
+        if not self._spans:
+            return delta_rule_step(inputs, states)
+        outputs = []
+        for span, *parts in zip(self._spans, *(part.split(self._span_lengths()) for part in inputs), strict=True):
+            output, final = delta_rule(DeltaInputs(*parts), [span.stop - span.start], states[span.rows.start, None])
+            states[span.rows] = final
+            outputs.append(output)
+        return torch.cat(outputs)
+
+    def _span_lengths(self) -> list[int]:
+        return [span.stop - span.start for span in self._spans]
+
+
+def _prefill(stored: Tensor, span: Span, query: Tensor, new: Tensor, options: AttentionOptions) -> Tensor:
+    scale, window, sinks = options
     stored[:, span.rows, :, span.start : span.stop] = new
     keys, values = stored[:, span.rows.start, None, :, : span.stop]
-    query = pad(query, (0, 0, span.start, 0))  # the causal kernels, which need no mask, want a query for each key
-    output = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale, enable_gqa=True)
-    return output[:, :, span.start :].transpose(1, 2)
+    if sinks is None and (window is None or window >= span.stop):
+        query = pad(query, (0, 0, span.start, 0))  # the causal kernels, which need no mask, want a query for each key
+        output = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+        return output[:, :, span.start :].transpose(1, 2)
+    if sinks is None:  # a sink of minus infinity takes nothing, and only the window remains
+        sinks = query.new_full((query.shape[1],), -torch.inf)
+    query, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, keys, values))
+    return attend_with_sinks(query, keys, values, sinks, scale, window)[None]
 
 
 def cached_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, scaling: float, kv_cache: KVCache, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, kv_cache: KVCache, **given: Any
 ) -> tuple[Tensor, None]:
     """Attend through `KVCache`, for transformers' `AttentionInterface`. The cache is a keyword of the model's call."""
     if (width := value.shape[-1]) != key.shape[-1]:  # as in latent attention
         query, key, value = (
             pad(tensor, (0, max(width, key.shape[-1]) - tensor.shape[-1])) for tensor in (query, key, value)
         )
-    return kv_cache.attend(module.layer_idx, query, key, value, scaling)[..., :width], None
+    options = AttentionOptions(given["scaling"], given.get("sliding_window") or None, given.get("s_aux"))
+    return kv_cache.attend(module.layer_idx, query, key, value, options)[..., :width], None

@@ -33,7 +33,7 @@ class VLLMEngine(ServedEngine):
         self._processes = EngineProcesses("vLLM", lambda _: spec.parallel.tp > 1)
         with self._processes.starting():
             # Only in this context does vLLM size its batches by the GPU. By default it runs 128 sequences on any.
-            arguments = AsyncEngineArgs(**settings.engine_arguments(spec))
+            arguments = AsyncEngineArgs(**settings.engine_arguments(spec, site))
             self._llm = OwnedLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._names, self._open = map(str, itertools.count()), set[str]()
         self._aborting: asyncio.Task[None] | None = None

@@ -8,8 +8,8 @@ from typing import Any
 from megarl.cluster.network import LOOPBACK
 from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
-from megarl.rollout.engine import EngineSpec
-from megarl.rollout.folders import keep_kernels_on_node
+from megarl.rollout.engine import EngineSpec, Site
+from megarl.rollout.folders import config_folder, keep_kernels_on_node
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.vllm.plugins import CPU_VARIABLE
 
@@ -82,9 +82,9 @@ def prepare_environment(device: str) -> None:
         keep_kernels_on_node("VLLM_CACHE_ROOT", "vllm", _OTHER_CACHES)
 
 
-def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
     arguments = {
-        "model": str(spec.folder),
+        "model": str(config_folder(spec.folder, spec.architecture, site.scratch)),
         "load_format": "dummy",
         "worker_extension_cls": "megarl.rollout.vllm.worker.WeightSync",
         # The weights arrive dequantised.

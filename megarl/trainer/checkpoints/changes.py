@@ -166,20 +166,22 @@ def _model_sample(folder: ModelFolder) -> Iterator[bytes]:
         yield from _adapter_sample(folder.adapter)
         return
     model, load = folder.architecture, loader(folder)
-    yield json.dumps(sorted(model.tensors().items())).encode()
+    layout = model.transformers_parameters().layout if model.was_generic else whole_layout(model)
+    yield json.dumps(sorted(layout.shapes.items())).encode()
     if model.was_generic and folder.files:  # a generic model's loader would read all of it
-        for name in sorted(folder.files)[-16:]:
+        # Models that were trained from one multimodal model differ only in their language models.
+        for name in sorted(folder.files.keys() - (folder.carried.keys() if model.multimodal else ()))[-16:]:
             with safe_open(folder.files[name], framework="pt") as stored:
                 rows = stored.get_slice(name)[:8] if stored.get_slice(name).get_shape() else torch.empty(0)
                 yield rows.float().numpy().tobytes()
         return
     if model.was_generic:
-        names = sorted(model.tensors())[-16:]
+        names = sorted(layout.shapes)[-16:]
     else:
-        names = sorted(name for name in model.tensors() if name.startswith(layer_prefix(len(model.layers) - 1)))
+        names = sorted(name for name in layout.shapes if name.startswith(layer_prefix(len(model.layers) - 1)))
     for name in names:
-        rows = torch.empty(min(8, model.tensors()[name][0]), *model.tensors()[name][1:]).bfloat16()
-        load(whole_layout(model, [name]).cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
+        rows = torch.empty(min(8, layout.shapes[name][0]), *layout.shapes[name][1:]).bfloat16()
+        load(layout.cropped(name, tuple((0, size) for size in rows.shape)), {name: rows})
         yield rows.view(torch.uint8).numpy().tobytes()
 
 

@@ -10,6 +10,7 @@ from megarl.learners.group import LearnerGroup
 from megarl.learners.state_files import StateFiles
 from megarl.trainer.export import write_adapter_settings
 from megarl.trainer.session import AsyncSession, on_devices
+from megarl.weights.files.carrying import remember_origin
 from megarl.weights.files.hugging_face import copy_settings
 from megarl.weights.files.megatron import write_index
 from megarl.weights.files.megatron_index import Chunk
@@ -69,11 +70,16 @@ class ModelFiles:
             for role, (_, ranks) in self._models.items()
         }
 
-    def write_indexes(self, folder: Path, chunks: Chunks) -> None:
-        """Complete each model's folder with the index of its tensors, its `config.json` and its tokenizer."""
+    def write_indexes(self, folder: Path, chunks: Chunks, earlier: Path | None = None) -> None:
+        """Complete each model's folder with the index of its tensors, its `config.json` and its tokenizer.
+
+        The actor's also gets the tensors that are carried along, which it shares with an `earlier` checkpoint.
+        """
         for role, (group, _) in self._models.items():
             spec = group.spec
             write_index(folder / role, spec.saved, chunks[role])
             if spec.config.lora:
                 write_adapter_settings(spec, folder / role)
+            elif not spec.architecture.scalar_head:
+                remember_origin(spec.model, folder / role, earlier / role if earlier else None)
             copy_settings(spec.model, folder / role, spec.dtype, spec.architecture.scalar_head)

@@ -44,6 +44,7 @@ class Checkpoints:
         self.step = 0  # the step of the newest checkpoint that was loaded or begun, and has not failed
         self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest complete checkpoint
         parameters = sum(math.prod(shape) for group in session.trained for shape in group.spec.saved.tensors().values())
+        self._last_written: Path | None = None  # the newest checkpoint that this process saved
         self.save_s = parameters * _BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_S / self._recipe.cluster.nodes
 
     @classmethod
@@ -138,9 +139,10 @@ class Checkpoints:
         await to_the_end(asyncio.to_thread(self.prune))
 
     def _commit(self, partial: Path, manifest: Manifest, chunks: Chunks) -> Path:
-        self._files.write_indexes(partial, chunks)
+        self._files.write_indexes(partial, chunks, self._last_written)
         self._folder.flush()
-        return self._folder.checkpoints.commit(partial, manifest)
+        self._last_written = self._folder.checkpoints.commit(partial, manifest)
+        return self._last_written
 
     @contextlib.contextmanager
     def _handling_save_failure(self, step: int, partial: Path | None = None) -> Iterator[None]:

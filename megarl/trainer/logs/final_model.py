@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from megarl.errors import DamagedError
+from megarl.weights.files.contents import INDEX, SINGLE_FILE, shards_of
 from megarl.weights.files.durable import replace_text
-from megarl.weights.files.folder import INDEX, SINGLE_FILE, read_json, shards_of
 from megarl.weights.files.headers import read_headers
+from megarl.weights.files.json_files import read_json
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
 
 STEP_FILE = ".step"  # holds the step, and exists only while `hf/` is the run's latest model

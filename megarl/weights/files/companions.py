@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
-from megarl.weights.files.folder import ModelFolder, TokenizerChanges, read_json, write_json
+from megarl.weights.files.folder import ModelFolder, TokenizerChanges
+from megarl.weights.files.json_files import read_json, write_json
+from megarl.weights.files.kimi_tokenizer import has_kimi_tokenizer, write_kimi_tokenizer
 
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _OTHERS = (
@@ -13,6 +15,7 @@ _OTHERS = (
     "vocab.json",
     "merges.txt",
     "tekken.json",
+    "*processor_config.json",  # of a multimodal model
 )
 
 
@@ -26,6 +29,8 @@ def copy_companions(model: ModelFolder, folder: Path) -> None:
     for file in (model.generation_file, *model.path.glob("LICENSE*")):
         if file.is_file():
             shutil.copyfile(file, folder / file.name)
+    if has_kimi_tokenizer(source):
+        write_kimi_tokenizer(source, folder)
     _write_tokenizer_settings(changes, folder)
     if changes.end_tokens:
         _list_end_tokens(model, folder / "generation_config.json")
@@ -53,7 +58,7 @@ def _list_end_tokens(model: ModelFolder, file: Path) -> None:
     if file.is_file():
         settings = read_json(file)
     else:
-        config = read_json(model.path / "config.json")
+        config = model.language_config()
         settings = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
     given = settings.get("eos_token_id")
     listed = given if isinstance(given, list) else [] if given is None else [given]

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,15 @@ from torch import Tensor
 
 from megarl.errors import InputError, RunError
 from megarl.models.layout import Box, Layout, extent, row_blocks, slices, volume
+from megarl.models.stored_form import Place
+from megarl.weights.files.carrying import remember_origin
 from megarl.weights.files.durable import flush, flush_folder
 from megarl.weights.files.folder import ModelFolder, open_folder
 from megarl.weights.files.hugging_face import FILE_BYTES, SafetensorsFiles, copy_settings
 from megarl.weights.files.loading import Loader, loader
 from megarl.weights.files.megatron import CHUNK_BYTES, Region, write_chunks, write_index
 from megarl.weights.files.megatron_index import written_format
+from megarl.weights.files.reading import open_stored
 from megarl.weights.layouts.cuts import whole_layout
 
 R = TypeVar("R")
@@ -83,6 +86,7 @@ def to_megatron(source: ModelFolder, output: Path, meter: Meter, verify: bool = 
             lambda number, slabs: write_chunks(folder / f"__0_{number}.distcp", regions(slabs)),
         )
         write_index(folder, model, [chunk for chunks in files for chunk in chunks])
+        remember_origin(source, folder)
         copy_settings(source, folder)
         if verify:
             compare(source, open_folder(str(folder), model), meter)
@@ -92,17 +96,22 @@ def to_hugging_face(
     source: ModelFolder, output: Path, meter: Meter, verify: bool = False, file_bytes: int = FILE_BYTES
 ) -> None:
     model, load = source.architecture, loader(source)
+    places = source.export_form.tensors(model).places
 
     def write(_: int, slabs: Iterable[_Slab]) -> None:
         reader = _Reader(load)
         for slab in slabs:
             rows = reader.read(slab)
+            first = places[slab.layout.pieces[0].tensor]
+            if first.transposed:
+                files.write(first, 0, rows)
+                continue
             for piece in slab.layout.pieces:
-                files.write(piece.tensor, piece.box[0][0], rows[slices(piece.locate(piece.box))])
+                files.write(places[piece.tensor], piece.box[0][0], rows[slices(piece.locate(piece.box))])
 
     with _new_folder(output) as folder:
-        files = SafetensorsFiles(folder, model, source.dtypes, file_bytes)
-        _in_threads("converting", _slabs(written_format(model).layout, source), meter, write)
+        files = SafetensorsFiles(folder, source, file_bytes)
+        _in_threads("converting", _slabs(written_format(model).layout, source, places), meter, write)
         copy_settings(source, folder)
         if verify:
             compare(source, open_folder(str(folder), model), meter)
@@ -123,6 +132,17 @@ def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
                 raise RunError(f"verification failed: {slab.parameter} differs from {source.path}'s")
 
     _in_threads("verifying", _slabs(whole_layout(source.architecture), source), meter, check)
+    with (
+        open_stored(source.carried_files, source.quantisation) as ours,
+        open_stored(copy.carried_files, None) as theirs,
+    ):
+        for name in source.carried:
+            if name not in copy.carried or not torch.equal(_bytes(ours.whole(name)), _bytes(theirs.whole(name))):
+                raise RunError(f"verification failed: {name} differs from {source.path}'s")
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten().view(torch.uint8)
 
 
 def _check_types(source: ModelFolder) -> None:
@@ -137,11 +157,14 @@ def _check_types(source: ModelFolder) -> None:
             )
 
 
-def _slabs(layout: Layout, source: ModelFolder) -> list[_Slab]:
+def _slabs(layout: Layout, source: ModelFolder, places: Mapping[str, Place] | None = None) -> list[_Slab]:
+    """Cut the layout's parameters into slabs. An expert's matrix that `places` has transposed stays whole."""
     slabs = []
     for parameter, parameter_layout in layout.by_parameter().items():
         dtype = getattr(torch, source.dtypes[parameter_layout.pieces[0].tensor])
-        for box in row_blocks(tuple((0, size) for size in layout.shapes[parameter]), CHUNK_BYTES // dtype.itemsize):
+        whole = tuple((0, size) for size in layout.shapes[parameter])
+        transposed = places is not None and places[parameter_layout.pieces[0].tensor].transposed
+        for box in [whole] if transposed else row_blocks(whole, CHUNK_BYTES // dtype.itemsize):
             slabs.append(_Slab(parameter, box, parameter_layout.cropped(parameter, box), dtype))
     return slabs
 

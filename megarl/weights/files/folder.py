@@ -1,32 +1,40 @@
 """A model folder, Hugging Face's, Megatron's or PEFT's: finding it, and checking it before its weights are loaded."""
 
-import json
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megarl.config.limits import MAX_INDEX_BYTES, MAX_SETTINGS_BYTES, check_size
+from megarl.config.limits import MAX_SETTINGS_BYTES, check_size
 from megarl.errors import InputError, located
 from megarl.models.architecture import EMBEDDING, HEAD, Architecture
 from megarl.models.families import read_architecture
-from megarl.models.families.settings import NotOnMegatronError, fp8_block
-from megarl.models.layout import Shape
-from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
+from megarl.models.families.settings import NotOnMegatronError
+from megarl.models.language_model import language_config, with_changes
+from megarl.models.quantisation import Quantisation, read_quantisation
+from megarl.models.stored_form import StoredForm, found_form, names_form, usual_form
+from megarl.weights.files.contents import (
+    WrongTensorsError,
+    canonical_types,
+    carried_names,
+    check_tensors,
+    dequantised,
+    has_safetensors,
+    stored_tensors,
+)
+from megarl.weights.files.headers import DTYPES, StoredTensor, same_bits
 from megarl.weights.files.hub import download
+from megarl.weights.files.json_files import read_json
 from megarl.weights.files.megatron_index import METADATA, found_format, read_index
+from megarl.weights.files.origin import read_origin
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE, Change, PeftAdapter
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-SCALES = "_scale_inv"  # after the name of a matrix in FP8: what each of its blocks is multiplied with
 _ALL_BUT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HUB_FILES = [*_ALL_BUT_WEIGHTS, "model*.safetensors"]
 _ADAPTER_WEIGHTS = "adapter_model.*"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
-PREDICTION_LAYERS = "num_nextn_predict_layers"
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MAX_LAYERS, _MAX_EXPERTS = 4096, 1 << 18  # Kimi K2 has 61 and 23,424
@@ -62,8 +70,9 @@ class ModelFolder:
     architecture: Architecture
     dtypes: dict[str, str]  # by canonical tensor; one in FP8 counts as bfloat16
     files: dict[str, Path]  # safetensors files, by the name of the stored tensor; none in a Megatron folder
-    fp8_block: tuple[int, int] | None = None
-    has_prediction_layers: bool = False
+    quantisation: Quantisation | None = None
+    form: StoredForm | None = None  # of its Hugging Face files, or of those that it was made from, if that is known
+    carried: dict[str, StoredTensor] = field(default_factory=dict)  # not trained, but exported, such as a vision tower
     tokenizer_changes: TokenizerChanges = TokenizerChanges()
     adapter: MergedAdapter | None = None
     unread: tuple[str, ...] = ()  # stored tensors and files that the model does not use
@@ -92,12 +101,28 @@ class ModelFolder:
     def megatron(self) -> bool:
         return not self.files
 
+    @property
+    def export_form(self) -> StoredForm:
+        return self.form or usual_form(self.architecture)
+
+    @property
+    def carried_files(self) -> dict[str, Path]:
+        """The file of each stored tensor that reading the carried ones may need."""
+        return self.files or {name: tensor.file for name, tensor in self.carried.items()}
+
+    def language_config(self) -> dict[str, Any]:
+        """Return the `config.json` that the folder's language model would have by itself."""
+        return language_config(read_json(self.path / "config.json"))
+
     def notices(self) -> Iterator[str]:
         """Yield a message for each way in which the loaded model differs from the stored one."""
-        if self.fp8_block:
-            yield "The model's FP8 weights are dequantised as they are read, and are exported so"
-        if self.has_prediction_layers:
-            yield "The model's multi-token-prediction layer is left out, also of exports"
+        if self.quantisation:
+            yield f"The model's {self.quantisation.name} weights are dequantised as they are read, and are exported so"
+        if self.carried:
+            part = "language model" if self.architecture.multimodal else "model without its multi-token prediction"
+            yield f"Only the {part} is used, on text. Exports keep the other {len(self.carried)} tensors as they are"
+        elif self.architecture.multimodal and (self.dtypes or self.files):  # which `open_settings` leaves empty
+            yield f"{self.path} has only the language model of a multimodal one, and so will its exports"
         if self.unread:
             more = f" and {len(self.unread) - 1} more" if len(self.unread) > 1 else ""
             yield f"{self.path} holds {self.unread[0]}{more}, which the model does not use"
@@ -109,9 +134,10 @@ class ModelFolder:
     def stop_tokens(self) -> set[int]:
         """Return the end-of-sequence ids in the model's config and generation settings."""
         tokens: set[int] = set()
-        for file in (self.path / "config.json", self.generation_file):
-            if file.is_file() and (ids := read_json(file).get("eos_token_id")) is not None:
-                ids = ids if isinstance(ids, list) else [ids]
+        for file in filter(Path.is_file, (self.path / "config.json", self.generation_file)):
+            settings = read_json(file)
+            for ids in (settings.get("eos_token_id"), language_config(settings).get("eos_token_id")):
+                ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
                 if not all(isinstance(token, int) for token in ids):
                     raise InputError(f"{file} gives eos_token_id as {ids}; it must be token ids")
                 tokens.update(ids)
@@ -153,7 +179,7 @@ def fetch_settings(model: str, key: str = "model.path") -> Path:
 def open_settings(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Open a model as `open_folder` does, but without downloading or checking its weights, which cannot be loaded."""
     path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
-    folder = ModelFolder(path, architecture, {}, {})
+    folder = ModelFolder(path, architecture, {}, {}, form=usual_form(architecture))
     return replace(folder, adapter=MergedAdapter(adapter.path, folder, {})) if adapter else folder
 
 
@@ -170,7 +196,8 @@ def open_folder(model: str, architecture: Architecture, key: str = "model.path")
     if dtypes:  # a generic model's folder lists none
         for name, change in changes.items():
             dtypes.setdefault(name, DTYPES[change.whole.code] if change.whole else base.dtypes[change.source])
-    return replace(base, architecture=architecture, dtypes=dtypes, adapter=MergedAdapter(adapter.path, base, changes))
+    merged = replace(base, architecture=architecture, dtypes=dtypes, adapter=MergedAdapter(adapter.path, base, changes))
+    return replace(merged, form=None, carried={}) if adapter.classifier else merged
 
 
 def base_of_adapter(model: str) -> str | None:
@@ -197,7 +224,7 @@ def _locate(model: str, key: str, patterns: list[str]) -> tuple[Path, PeftAdapte
     if not _is_adapter(path):
         return path, None
     with located(f"{key}={model}"):
-        if _has_safetensors(path):
+        if has_safetensors(path):
             raise InputError(
                 "it holds both a whole model and an adapter, which that model may or may not include. If it does, "
                 f"remove {ADAPTER_CONFIG} and the adapter's weights; if not, move them to a folder of their own"
@@ -220,10 +247,6 @@ def _is_adapter(path: Path) -> bool:
     return (path / ADAPTER_CONFIG).is_file() and (has_weights or not (path / "config.json").is_file())
 
 
-def _has_safetensors(path: Path) -> bool:
-    return (path / SINGLE_FILE).is_file() or (path / INDEX).is_file()
-
-
 def _tokenizer_folder(adapter: Path, base: Path) -> Path:
     """Return the one folder that the tokenizer is read from.
 
@@ -243,21 +266,28 @@ def _tokenizer_folder(adapter: Path, base: Path) -> Path:
 
 def _read_architecture(path: Path, key: str, backend: str | None, changes: dict[str, Any]) -> Architecture:
     """Read the folder's `config.json`, with `changes` in the place of its own values for those settings."""
-    config, classifier_allowed = read_json(path / "config.json") | changes, key != "model.path"
+    config, classifier_allowed = with_changes(read_json(path / "config.json"), changes), key != "model.path"
     _check_counts(config)
-    native = None
     try:
-        native = replace(read_architecture(config, classifier_allowed), config_changes=tuple(changes.items()))
+        model = replace(read_architecture(config, classifier_allowed), config_changes=tuple(changes.items()))
+        if not (backend == "fsdp" and model.was_generic and not changes and _has_other_tensors(path, model)):
+            return model
     except NotOnMegatronError as error:
         if backend != "fsdp":
             role = "critic" if key == "critic.path" else "actor"
             raise NotOnMegatronError(f"{error}; set {role}.backend=fsdp" if backend else str(error)) from None
-    if native and not (backend == "fsdp" and native.was_generic):
-        return native
     from megarl.weights.hf_model import read_generic_model  # which imports torch
 
-    generic = read_generic_model(path, classifier_allowed, changes)
-    return replace(generic, native=native, config_changes=tuple(changes.items()))
+    return replace(read_generic_model(path, classifier_allowed, changes), config_changes=tuple(changes.items()))
+
+
+def _has_other_tensors(path: Path, model: Architecture) -> bool:
+    """Return whether the files differ from the family's usual ones. transformers' loader may still take them."""
+    try:
+        _open_safetensors(path, model)
+    except InputError as error:  # any other fault, such as weights that are not downloaded yet, is for `open_folder`
+        return isinstance(error, WrongTensorsError)
+    return False
 
 
 def _check_counts(config: dict[str, Any]) -> None:
@@ -276,58 +306,43 @@ def _check_counts(config: dict[str, Any]) -> None:
 
 
 def _open_weights(path: Path, architecture: Architecture) -> ModelFolder:
-    if (path / ADAPTER_CONFIG).is_file() and not _has_safetensors(path):
+    if (path / ADAPTER_CONFIG).is_file() and not has_safetensors(path):
         raise InputError(f"{path} holds a LoRA adapter alone, and no {ADAPTER_FILE}; use a run's hf/")
-    if (path / METADATA).is_file() and not _has_safetensors(path):
-        return ModelFolder(path, architecture, _megatron_types(path, architecture), {})
-    config = read_json(path / "config.json")
-    stored, other_files = _stored_tensors(path, config)
-    left_out = _prediction_tensors(config, architecture, stored)
-    files = {name: tensor.file for name, tensor in stored.items()}
-    stored = {name: tensor for name, tensor in stored.items() if name not in left_out}
-    folder = ModelFolder(path, architecture, {}, files, has_prediction_layers=bool(left_out))
-    if architecture.converted_by_transformers:
+    if (path / METADATA).is_file() and not has_safetensors(path):
+        form, carried = read_origin(path)
+        return ModelFolder(path, architecture, _megatron_types(path, architecture), {}, form=form, carried=carried)
+    return _open_safetensors(path, architecture)
+
+
+def _open_safetensors(path: Path, model: Architecture) -> ModelFolder:
+    whole_config = read_json(path / "config.json")
+    config, (in_files, other_files) = language_config(whole_config), stored_tensors(path, whole_config)
+    quantisation = read_quantisation(config)
+    stored = dequantised(path, in_files, quantisation)
+    carried = {name: stored.pop(name) for name in sorted(carried_names(config, model, stored))}
+    if not stored:
+        raise InputError(f"{path} has no tensor under a name that megarl knows for a language model")
+    files = {name: tensor.file for name, tensor in in_files.items()}
+    folder = ModelFolder(path, model, {}, files, quantisation, carried=carried)
+    if model.converted_by_transformers:
         from megarl.weights.hf_model import check_stored_names
 
-        unread, tied_pairs = check_stored_names(path, architecture, stored.keys())
+        form = names_form(stored) if model.multimodal else StoredForm()
+        unread, tied_pairs = check_stored_names(path, model, list(map(form.text_name, stored)))
         largest = max(stored.values(), key=lambda tensor: math.prod(tensor.shape))
         folder = replace(folder, stored_dtype=DTYPES.get(largest.code))
     else:
         unread = [name for name in stored if name.endswith("inv_freq")]  # old exports store it
-        tied_pairs = [(EMBEDDING, HEAD)] if architecture.tied and {EMBEDDING, HEAD} <= stored.keys() else []
-        block, used = fp8_block(config), [stored[name] for name in stored.keys() - set(unread)]
-        folder = replace(folder, dtypes=_safetensors_types(path, architecture, used, block), fp8_block=block)
-    for first, second in tied_pairs:  # the loader compares a pair that has two types
-        if stored[first].code == stored[second].code and not same_bits(stored[first], stored[second]):
+        stored = {name: tensor for name, tensor in stored.items() if name not in unread}
+        form = found_form(model, {name: tensor.shape for name, tensor in stored.items()})
+        tied_pairs = [(EMBEDDING, HEAD)] if model.tied else []
+        folder = replace(folder, dtypes=canonical_types(path, model, form, stored))
+    for pair in tied_pairs:
+        first, second = (in_files.get(form.stored_name(name)) for name in pair)
+        # The loader compares a pair that has two types.
+        if first and second and first.code == second.code and not same_bits(first, second):
             raise untied_error(path)
-    return replace(folder, unread=(*other_files, *sorted(unread)))
-
-
-def _safetensors_types(
-    path: Path, architecture: Architecture, stored: list[StoredTensor], block: tuple[int, int] | None
-) -> dict[str, str]:
-    shapes, codes = {tensor.name: tensor.shape for tensor in stored}, {tensor.name: tensor.code for tensor in stored}
-    expected = dict(architecture.tensors())
-    if architecture.tied and HEAD in shapes:  # a tied pair may be stored under either name, or both
-        shapes.setdefault(EMBEDDING, shapes.pop(HEAD))
-        codes.setdefault(EMBEDDING, codes[HEAD])
-    for name, shape in architecture.tensors().items():
-        if block and codes.get(name) == "F8_E4M3":
-            expected[name + SCALES] = tuple(-(-size // step) for size, step in zip(shape, block, strict=False))
-            codes[name] = "BF16"
-    _check_tensors(path, shapes, expected)
-    for name in expected:
-        if codes[name] not in DTYPES:
-            raise InputError(f"{path} stores {name} as {codes[name]}, which its config.json does not explain")
-    return {name: DTYPES[codes[name]] for name in architecture.tensors()}
-
-
-def _prediction_tensors(config: dict[str, Any], architecture: Architecture, names: Iterable[str]) -> set[str]:
-    """Return the stored tensors of multi-token-prediction layers, which DeepSeek stores as further layers."""
-    count = config.get(PREDICTION_LAYERS)
-    first = len(architecture.layers)
-    layers = range(first, first + (count if isinstance(count, int) else 0))
-    return {name for layer in layers[:8] for name in names if name.startswith(f"model.layers.{layer}.")}
+    return replace(folder, form=form, unread=(*other_files, *sorted(unread)))
 
 
 def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
@@ -337,68 +352,8 @@ def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
     shapes = {key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_"))}
     for key in shapes.keys() & expected.keys() & set(_PADDED):
         shapes[key] = (min(shapes[key][0], expected[key][0]), *shapes[key][1:])
-    _check_tensors(path, shapes, expected)
+    check_tensors(path, shapes, expected)
     return {piece.tensor: index[stored.key(piece.parameter)].dtype for piece in stored.layout.pieces}
-
-
-def _check_tensors(path: Path, shapes: dict[str, Shape], expected: dict[str, Shape]) -> None:
-    for name, shape in expected.items():
-        if name not in shapes:
-            raise InputError(f"{path} lacks the tensor {name}, which its config.json implies")
-        if shapes[name] != shape:
-            raise InputError(f"{path} stores {name} as {shapes[name]}, and its config.json implies {shape}")
-    if extra := shapes.keys() - expected.keys():
-        raise InputError(f"{path} holds the tensor {min(extra)}, for which its config.json has no place")
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    check_size(file, MAX_INDEX_BYTES if file.name == INDEX else MAX_SETTINGS_BYTES)
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{file} must hold a JSON object")
-    return content
-
-
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _stored_tensors(path: Path, config: dict[str, Any]) -> tuple[dict[str, StoredTensor], list[str]]:
-    """Return the tensors in the files that transformers would read, and the names of any other safetensors files."""
-    if not _has_safetensors(path):
-        raise InputError(
-            f"{path} has neither {SINGLE_FILE} nor {INDEX}, nor Megatron's {METADATA}; megarl reads no other weights"
-        )
-    entry = SINGLE_FILE if (path / SINGLE_FILE).is_file() else INDEX
-    if (named := config.get("transformers_weights") or entry) != entry:
-        raise InputError(
-            f"{path}/config.json sets transformers_weights={named!r}, and megarl would read {entry}; "
-            "load the model with transformers, and save it into an empty folder"
-        )
-    shards = shards_of(path) if (path / INDEX).is_file() else []
-    stored = read_headers([path / SINGLE_FILE] if entry == SINGLE_FILE else shards)
-    if not stored:
-        raise InputError(f"{path / entry} lists no tensors")
-    if entry == SINGLE_FILE:
-        sharded = read_headers(file for file in shards if file.name != SINGLE_FILE and file.is_file())
-        for name, tensor in sharded.items():
-            if name not in stored or not same_bits(stored[name], tensor):
-                raise InputError(
-                    f"{path} holds two models, which differ in {name}: one in {SINGLE_FILE}, and one in the files "
-                    f"of {INDEX}; remove {SINGLE_FILE} or {INDEX}, whichever is out of date"
-                )
-    return stored, sorted(file.name for file in set(path.glob("*.safetensors")) - {*shards, path / SINGLE_FILE})
-
-
-def shards_of(path: Path) -> list[Path]:
-    """Return the safetensors files that a folder's index names."""
-    weight_map = read_json(path / INDEX).get("weight_map", {})
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise InputError(f"{path / INDEX} needs a weight_map from tensors to file names")
-    return [path / name for name in sorted(set(weight_map.values()))]
 
 
 def fetch(model: str, key: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -12,10 +12,14 @@ from torch import Tensor
 from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, HEAD, SCORE
 from megarl.models.layout import Box, Layout, extent, slices
-from megarl.weights.files.folder import SCALES, ModelFolder, untied_error
+from megarl.models.stored_form import Place
+from megarl.weights.files.contents import dequantised
+from megarl.weights.files.folder import ModelFolder, untied_error
+from megarl.weights.files.headers import read_headers
 from megarl.weights.files.megatron import ChunkReader, Regions
 from megarl.weights.files.megatron_index import found_format
 from megarl.weights.files.merging import Read, merged_part
+from megarl.weights.files.reading import open_stored
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.sync.buckets import as_matrix
 
@@ -73,7 +77,7 @@ def _open_pretrained(folder: ModelFolder) -> Iterator[Read]:
     from megarl.weights.hf_model import load_pretrained  # importing transformers takes seconds
 
     model = folder.architecture
-    tensors, distinct_parameters, unread = load_pretrained(folder.path, folder.stored_dtype)
+    tensors, distinct_parameters, unread = load_pretrained(folder.path, folder.stored_dtype, _read_for_loader(folder))
     if model.tied and distinct_parameters - model.tensors().keys():
         raise untied_error(folder.path)
     if model.scalar_head and SCORE in folder.files:
@@ -85,22 +89,26 @@ def _open_pretrained(folder: ModelFolder) -> Iterator[Read]:
     yield lambda name, box: as_matrix(tensors[name])[slices(box)]
 
 
+def _read_for_loader(folder: ModelFolder) -> dict[str, Tensor] | None:
+    """Return a generic model's tensors under a text-only model's names, if transformers cannot read its files."""
+    if not (folder.architecture.multimodal or folder.quantisation):
+        return None
+    stored = dequantised(folder.path, read_headers(dict.fromkeys(folder.files.values())), folder.quantisation)
+    with open_stored(folder.files, folder.quantisation) as reader:
+        return {folder.export_form.text_name(name): reader.whole(name) for name in stored if name not in folder.carried}
+
+
 @contextlib.contextmanager
 def _open_safetensors(folder: ModelFolder) -> Iterator[Read]:
-    with contextlib.ExitStack() as stack:
-        opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
-
-        def read_stored(name: str, box: Box) -> Tensor:
-            stored: Tensor = opened(folder.files[name]).get_slice(name)[slices(box)]
-            if folder.fp8_block is None or stored.itemsize > 1:
-                return stored
-            rows, columns = (torch.arange(*span) // size for span, size in zip(box, folder.fp8_block, strict=True))
-            scales = opened(folder.files[name + SCALES]).get_tensor(name + SCALES)
-            return stored.float().mul_(scales[:, columns][rows])
+    model, form = folder.architecture, folder.export_form
+    places = form.tensors(model).places
+    with open_stored(folder.files, folder.quantisation) as reader:
 
         def read(name: str, box: Box) -> Tensor:
-            names = (EMBEDDING, HEAD) if folder.architecture.tied and name == EMBEDDING else (name,)
-            first, *copies = (read_stored(stored, box) for stored in names if stored in folder.files)
+            if not (model.tied and name == EMBEDDING):
+                return reader.part(places[name], box)
+            pair = map(form.stored_name, (EMBEDDING, HEAD))
+            first, *copies = (reader.part(Place(stored), box) for stored in pair if stored in folder.files)
             if any(not torch.equal(first, copy) for copy in copies):
                 raise untied_error(folder.path)
             return first

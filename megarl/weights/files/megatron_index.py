@@ -1,7 +1,7 @@
 """Megatron's distributed checkpoint format (`torch_dist`): what is stored under which key, and where.
 
 A key holds one parameter of the uncut Megatron model, with the layers stacked along a first axis and the experts along
-the next. Where dense layers come before those with experts, each layer has keys of its own. Chunks lie in `.distcp`
+the next. Where the layers differ in their tensors, each has keys of its own. Chunks lie in `.distcp`
 files, and `.metadata` is their index. A generic Hugging Face model's tensors, and an adapter's, keep their own names
 as keys.
 """
@@ -20,7 +20,6 @@ from megarl.config.parallel import ParallelConfig
 from megarl.errors import DamagedError, InputError
 from megarl.models.architecture import NativeModel, TensorSet
 from megarl.models.blocks.experts import MEGATRON_EXPERT
-from megarl.models.generic import GenericModel
 from megarl.models.layout import Box, Layout, Shape
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.megatron import Coordinates, megatron_layout
@@ -120,7 +119,7 @@ def written_format(saved: TensorSet) -> StoredFormat:
 
 
 def found_format(saved: TensorSet, keys: Container[str]) -> StoredFormat:
-    """Return the format of a folder that has these keys. A family that was once generic has one for each back end."""
+    """Return the format of a folder that has these keys. A family that was once generic has an older one too."""
     formats = _readable_formats(saved)
     for candidate in formats:
         first_parameter = next(iter(candidate.layout.shapes))
@@ -133,9 +132,7 @@ def found_format(saved: TensorSet, keys: Container[str]) -> StoredFormat:
 def _readable_formats(saved: TensorSet) -> list[StoredFormat]:
     formats = [written_format(saved)]
     if isinstance(saved, NativeModel) and saved.was_generic:
-        formats.append(StoredFormat(whole_layout(saved)))
-    if isinstance(saved, GenericModel) and saved.native:
-        formats.append(written_format(saved.native))
+        formats.append(StoredFormat(saved.transformers_parameters().layout))
     return formats
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.layout import Shape
+from megarl.models.stored_form import StoredForm, names_form
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -68,7 +69,10 @@ class PeftAdapter:
                 f"the adapter has no {ADAPTER_FILE}, and megarl reads no other weights; "
                 "save it with PEFT's `save_pretrained(folder, safe_serialization=True)`"
             )
-        self._changes = _changes_by_tensor(read_headers([path / ADAPTER_FILE]).values())
+        stored = read_headers([path / ADAPTER_FILE])
+        # Its base may be a whole multimodal model, by whose names its tensors and its settings then go.
+        self._form = names_form([name.removeprefix("base_model.model.") for name in stored])
+        self._changes = _changes_by_tensor(stored.values(), self._form)
         if not self._changes:
             raise InputError(f"{ADAPTER_FILE} holds no tensors")
 
@@ -143,14 +147,14 @@ class PeftAdapter:
         }
 
     def _is_copy(self, tensor: str) -> bool:
-        module = tensor.rpartition(".")[0]
+        module = self._form.stored_name(tensor).rpartition(".")[0]
         return any(module.endswith(name) for name in self._settings.get("modules_to_save") or ())
 
     def _scaled(self, name: str, change: Change, shape: Shape, transposed: bool) -> Change:
         """Return the change with its LoRA scale, after checking that its tensors fit the settings and the base."""
         if not (change.down or change.up or change.shift or change.magnitude):
             return change
-        module = name.rpartition(".")[0]
+        module = self._form.stored_name(name).rpartition(".")[0]
         if not self._is_target(module):
             raise InputError(f"the adapter holds factors for {module}, which its target_modules leave out")
         rank, alpha = self._number(module, "rank_pattern", "r"), self._number(module, "alpha_pattern", "lora_alpha")
@@ -210,7 +214,8 @@ class PeftAdapter:
                 raise InputError(f"{ADAPTER_CONFIG} needs a {kind.__name__} for {key}, not {settings[key]!r}")
 
 
-def _changes_by_tensor(tensors: Iterable[StoredTensor]) -> dict[str, Change]:
+def _changes_by_tensor(tensors: Iterable[StoredTensor], form: StoredForm) -> dict[str, Change]:
+    """Sort an adapter's tensors by the canonical tensor that they change."""
     parts: dict[str, dict[str, Any]] = {}
     for stored in tensors:
         if not stored.name.startswith("base_model.model.") or stored.code not in DTYPES:
@@ -219,7 +224,7 @@ def _changes_by_tensor(tensors: Iterable[StoredTensor]) -> dict[str, Change]:
         if ending := next((ending for ending in _ENDINGS if name.endswith(f".{ending}")), None):
             leaf, part = _ENDINGS[ending]
             name = name.removesuffix(ending) + leaf
-        _check_equal(parts.setdefault(name, {}).setdefault(part, stored), stored)
+        _check_equal(parts.setdefault(form.text_name(name), {}).setdefault(part, stored), stored)
     return {name: Change(name, **found) for name, found in parts.items()}
 
 

@@ -14,16 +14,16 @@ def whole_layout(model: TensorSet, names: Iterable[str] | None = None) -> Layout
     return layout
 
 
-def in_batches(model: TensorSet, most_bytes: int, sizes: Mapping[str, int]) -> list[list[str]]:
-    """Divide the tensors' names into batches of at most `most_bytes`, given the size of each in bytes.
+def in_batches(groups: Iterable[list[str]], most: int, sizes: Mapping[str, int]) -> list[list[str]]:
+    """Divide groups of tensors' names into batches whose `sizes` add up to at most `most`.
 
-    A conversion group is never split, so one that is larger than that is a batch of its own.
+    A group is never split, so one that is larger than that is a batch of its own.
     """
     batches: list[list[str]] = []
     used = 0
-    for names in model.conversion_groups():
+    for names in groups:
         size = sum(sizes[name] for name in names)
-        if not batches or used + size > most_bytes:
+        if not batches or used + size > most:
             batches.append([])
             used = 0
         batches[-1] += names

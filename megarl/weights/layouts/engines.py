@@ -14,11 +14,17 @@ _VOCAB_MULTIPLE = 64
 
 
 def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
-    return _fused_layout(model, _engine_rank(parallel, rank, "experts"), model.engines.sglang_ties_head)
+    support = model.engines
+    if "sglang" in support.own_loaders:
+        return whole_layout(model)
+    at = _engine_rank(parallel, rank, "experts")
+    return _fused_layout(model, at, support.sglang_ties_head, support.sglang_divides_embedding)
 
 
 def vllm_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
-    return _fused_layout(model, _engine_rank(parallel, rank, "experts.routed_experts"), ties_head=True)
+    if "vllm" in model.engines.own_loaders:
+        return whole_layout(model)
+    return _fused_layout(model, _engine_rank(parallel, rank, "experts.routed_experts"))
 
 
 def transformers_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
@@ -44,12 +50,15 @@ def _engine_rank(parallel: EngineParallel, rank: int, experts_module: str) -> En
     )
 
 
-def _fused_layout(model: Architecture, rank: EngineRank, ties_head: bool) -> Layout:
+def _fused_layout(
+    model: Architecture, rank: EngineRank, ties_head: bool = True, divides_embedding: bool = True
+) -> Layout:
     """Return the layout that SGLang and vLLM share. The embedding is divided as attention is, and the head as MLPs."""
-    if model.engines.uses_engine_loader:
-        return whole_layout(model)
     layout = Layout(model.tensors())
-    _add_vocabulary(layout, EMBEDDING, EMBEDDING, rank.attention)
+    if divides_embedding:
+        _add_vocabulary(layout, EMBEDDING, EMBEDDING, rank.attention)
+    else:
+        layout.add_whole(EMBEDDING, EMBEDDING)
     if not (model.tied and ties_head):
         _add_vocabulary(layout, HEAD, EMBEDDING if model.tied else HEAD, rank.mlp)
     for number, layer in enumerate(model.layers):

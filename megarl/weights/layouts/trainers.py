@@ -44,5 +44,5 @@ def fsdp_layout(model: Architecture, index: int, shards: int) -> Layout:
 @functools.lru_cache(4)
 def _uncut(model: Architecture) -> dict[str, tuple[Layout, int]]:
     """Return each whole parameter's layout, and the length of its first axis, which a layout may join with the next."""
-    layout, first_axes = model.transformers_parameters()
-    return {name: (whole, first_axes.get(name, whole.shapes[name][0])) for name, whole in layout.by_parameter().items()}
+    layout, shapes = model.transformers_parameters()
+    return {name: (whole, shapes[name][0] if shapes[name] else 1) for name, whole in layout.by_parameter().items()}

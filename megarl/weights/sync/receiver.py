@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
-from megarl.models.layout import Shape, check_shapes, volume
+from megarl.models.layout import Shape, check_shapes, source_of_transposed, transposed_matrix, volume
+from megarl.models.stored_form import usual_form
 from megarl.weights.files.hugging_face import storing
 from megarl.weights.sync.buckets import Bucket, BucketHandle, as_matrix, unpack
 from megarl.weights.sync.plan import Slot
@@ -44,12 +45,14 @@ class Receiver:
 
     def __init__(self, model: nn.Module, spec: ReceiverSpec) -> None:
         self._model, self._spec = model, spec
+        self._transposed_stacks = set(filter(None, map(source_of_transposed, spec.shapes)))
         self._parameters, self._inboxes = self._live(), [Bucket.open(handle) for handle in spec.inboxes]
         shapes = {name: as_matrix(torch.empty(p.shape, device="meta")).shape for name, p in self._parameters.items()}
         check_shapes(spec.shapes, shapes, "the engine")
         for name, dtype in {(slot.parameter, slot.dtype) for slots in spec.rounds for slot in slots}:
-            if self._parameters[name].dtype != getattr(torch, dtype):  # copying would round it in silence
-                raise RunError(f"the engine has {name} as {self._parameters[name].dtype}, and it is sent as {dtype}")
+            held = self._parameters[name].dtype
+            if torch.promote_types(held, getattr(torch, dtype)) != held:  # copying would round it in silence
+                raise RunError(f"the engine has {name} as {held}, and it is sent as {dtype}")
         self._version = -1
         self._written: Counter[str] = Counter()
         self.note_addresses()
@@ -84,8 +87,13 @@ class Receiver:
         return {name: parameter.data_ptr() for name, parameter in self._live().items()}
 
     def _live(self) -> dict[str, Tensor]:
+        """Return the engine's parameters under the layout's names. It lists some as their matrices' transposes."""
         stored = {name: buffer for name, buffer in self._model.named_buffers() if name in self._spec.shapes}
-        return stored | dict(self._model.named_parameters())
+        live: dict[str, Tensor] = stored | dict(self._model.named_parameters())
+        for stack in self._transposed_stacks & live.keys():
+            matrices = enumerate(live.pop(stack).detach())
+            live |= {transposed_matrix(stack, index): matrix.T for index, matrix in matrices}
+        return live
 
 
 class StagingReceiver:
@@ -93,7 +101,8 @@ class StagingReceiver:
 
     def __init__(self, model: Any, spec: ReceiverSpec, folder: Path, architecture: Architecture) -> None:
         self._model, self._spec, self._inboxes = model, spec, [Bucket.open(handle) for handle in spec.inboxes]
-        self._as_stored, self._groups = storing(folder, architecture), architecture.conversion_groups()
+        form = usual_form(architecture)
+        self._as_stored, self._groups = storing(folder, architecture, form), form.groups(architecture)
         self.begin(-1)
 
     def begin(self, version: int) -> None:
@@ -110,11 +119,12 @@ class StagingReceiver:
                 )
             self._missing[name] -= volume(box)
         _empty_inbox(self._inboxes, self._version, index, slots, self._staged)
-        for group in [group for group in self._waiting if not any(self._missing[name] for name in group)]:
-            tensors = self._as_stored({name: self._staged.pop(name) for name in group})
+        complete = [name for group in self._waiting if not any(map(self._missing.get, group)) for name in group]
+        if complete:
+            self._waiting = [group for group in self._waiting if any(map(self._missing.get, group))]
+            tensors = self._as_stored({name: self._staged.pop(name) for name in complete})
             with torch.no_grad():
-                self._loaded |= self._model.load_weights(iter(tensors.items())) or set()
-            self._waiting.remove(group)
+                self._loaded |= self._model.load_weights(iter(sorted(tensors.items()))) or set()
 
     def finish(self) -> None:
         for name, missing in self._missing.items():

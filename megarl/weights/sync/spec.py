@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.engines import CAPABILITIES
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import LearnerConfig
 from megarl.models.architecture import Architecture
 from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, intersect, volume
+from megarl.models.stored_form import usual_form
 from megarl.weights.layouts.cuts import in_batches, whole_layout
 from megarl.weights.layouts.engines import ENGINE_LAYOUTS
 from megarl.weights.layouts.trainers import trainer_layouts
@@ -80,7 +80,7 @@ class SyncSpec:
     @property
     def staged(self) -> bool:
         """Whether the engine assembles whole tensors for its own loader, and not pieces for its parameters."""
-        return self.model.engines.uses_engine_loader and CAPABILITIES[self.engine_name].has_weight_loader
+        return self.engine_name in self.model.engines.own_loaders
 
     def transfer(self, bucket_mib: float, targets: Sequence[Layout] | None = None) -> Transfer:
         nodes = [device // self.placement.devices_per_node for device in self.members]
@@ -94,7 +94,7 @@ class SyncSpec:
         if not self.staged:
             return self.transfer(bucket_mib).rounds(member)
         sizes, rounds = self.types.parameter_bytes(whole_layout(self.model)), []
-        for names in in_batches(self.model, int(bucket_mib * 2**20), sizes):
+        for names in in_batches(usual_form(self.model).groups(self.model), int(bucket_mib * 2**20), sizes):
             batch = whole_layout(self.model, names)
             targets = [batch if target.shapes else target for target in self.targets]
             rounds += self.transfer(bucket_mib, targets).rounds(member)

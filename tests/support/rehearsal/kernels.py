@@ -126,7 +126,10 @@ def _flash_backward(
         return tensor.transpose(0, 1).unflatten(1, (key.shape[1], -1)).sum(2)
 
     for queries, keys, scores in _sequences(query, key, query_offsets, key_offsets, causal, scale, *window):
-        weights, incoming = scores.softmax(-1).nan_to_num_(), _by_head(grad[queries], query)
+        weights = (
+            (scores - normalisers[:, queries, None]).exp().nan_to_num_()
+        )  # from the given ones, as the kernel does
+        incoming = _by_head(grad[queries], query)
         along = (incoming * _by_head(output[queries], query)).sum(-1, keepdim=True)
         score_grad = weights * (incoming @ _by_head(value[keys], query).mT - along) * scale
         query_grad[queries] = (score_grad @ _by_head(key[keys], query)).transpose(0, 1)

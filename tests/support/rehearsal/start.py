@@ -23,6 +23,12 @@ def supply_triton_kernels(fused):
     kernels.replace_triton_kernels(fused)
 
 
+def supply_fla_kernels(chunk):
+    from rehearsal import fla_kernels
+
+    fla_kernels.install(chunk)
+
+
 class AfterImport:
     """An import hook that calls a function with a module once that module has run."""
 
@@ -51,3 +57,4 @@ def install():
     sys.meta_path.insert(0, AfterImport("torch", start_rehearsal))
     sys.meta_path.insert(0, AfterImport("megarl.learners.kernels.fused", supply_triton_kernels))
     sys.meta_path.insert(0, AfterImport("transformer_engine.common", supply_te_kernels))
+    sys.meta_path.insert(0, AfterImport("fla.ops.gated_delta_rule.chunk", supply_fla_kernels))

@@ -77,14 +77,16 @@ def te_general_grouped_gemm(a, transpose_a, b, transpose_b, outs, out_type, row_
 
 
 def rmsnorm_fwd(hidden, weight, eps, out, quantizer, out_type, margin, zero_centered):
-    _refuse(given_output=out is not None, quantizer=quantizer, zero_centered=zero_centered)
+    _refuse(given_output=out is not None, quantizer=quantizer)
     _check_contiguous(hidden, weight)
-    output, scale = rms_norm_forward(hidden, weight, eps)
+    output, scale = rms_norm_forward(hidden, weight.float() + zero_centered, eps)
     return output.to(_TORCH_TYPES[int(out_type)]), None, scale.flatten()
 
 
 def rmsnorm_bwd(grad, hidden, scale, weight, margin, zero_centered):
-    return rms_norm_backward(grad.reshape(hidden.shape), hidden, weight, scale.view(*hidden.shape[:-1], 1))
+    gain, scale = weight.float() + zero_centered, scale.view(*hidden.shape[:-1], 1)
+    hidden_grad, weight_grad = rms_norm_backward(grad.reshape(hidden.shape), hidden, gain, scale)
+    return hidden_grad, weight_grad.to(weight.dtype)
 
 
 @kernel

@@ -12,12 +12,16 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.megatron.blocks.attention import AttentionBuilder
 from megarl.learners.megatron.blocks.builder import BlockBuilder
+from megarl.learners.megatron.blocks.clamped_experts import ClampedExpertsBuilder
+from megarl.learners.megatron.blocks.delta_net import DeltaNetBuilder
 from megarl.learners.megatron.blocks.experts import ExpertsBuilder
 from megarl.learners.megatron.blocks.latent_attention import LatentAttentionBuilder
 from megarl.learners.megatron.blocks.mlp import MlpBuilder
 from megarl.learners.megatron.layers import RMSNorm, uses_transformer_engine
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.base import Block, Layer
+from megarl.models.blocks.clamped_experts import ClampedExperts
+from megarl.models.blocks.delta_net import GatedDeltaNet
 from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.blocks.mlp import Mlp
@@ -27,6 +31,8 @@ _BUILDERS: dict[type[Block], type[BlockBuilder[Any]]] = {
     LatentAttention: LatentAttentionBuilder,
     Mlp: MlpBuilder,
     Experts: ExpertsBuilder,
+    ClampedExperts: ClampedExpertsBuilder,
+    GatedDeltaNet: DeltaNetBuilder,
 }
 
 

@@ -2,13 +2,21 @@
 
 from typing import Any
 
+import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
 
 from megarl.learners.attention import packed_attention
 from megarl.learners.megatron.blocks.builder import BlockBuilder
-from megarl.learners.megatron.layers import PackCarrier, RMSNorm, uses_transformer_engine
+from megarl.learners.megatron.layers import (
+    PackCarrier,
+    RMSNorm,
+    add_output_norm,
+    divided_parameter,
+    uses_transformer_engine,
+)
 from megarl.learners.megatron.operators import rotate
 from megarl.models.blocks.attention import Attention
 from megarl.models.rope import NO_ROPE, Rope
@@ -22,6 +30,7 @@ class AttentionBuilder(BlockBuilder[Attention]):
             "kv_channels": self.block.head_dim,
             "add_qkv_bias": self.block.qkv_bias,
             "qk_layernorm": self.block.qk_norm,
+            "attention_output_gate": self.block.gated,
         }
 
     def layer_spec_options(self) -> dict[str, Any]:
@@ -36,36 +45,61 @@ class AttentionBuilder(BlockBuilder[Attention]):
 
     def adapt_to_packs(self, submodules: Any) -> None:
         submodules.self_attention.submodules.core_attention = PackedAttention
+        if self.block.gated:
+            submodules.self_attention.module = _GatedAttention
 
     def finish(self, layer: Any, number: int, config: TransformerConfig) -> None:
         core = layer.self_attention.core_attention
-        core.scale = self.block.softmax_scale
+        core.scale, core.window = self.block.softmax_scale, self.block.window
         core.rope = None if self.block.rope == NO_ROPE else self.block.rope
+        if self.block.sinks:
+            core.softmax_offset = divided_parameter(config, self.block.heads // config.tensor_model_parallel_size)
+        if self.block.output_norm:
+            add_output_norm(layer.self_attention, config)
 
 
 class PackedAttention(nn.Module):
-    """Takes the place of Megatron's core attention. The block's builder sets `scale` and `rope`."""
+    """Takes the place of Megatron's core attention. The block's builder sets its attributes."""
 
     scale: float
     rope: Rope | None = None  # None: the queries and keys are used as they arrive
+    window: int | None = None
+    softmax_offset: Tensor | None  # Megatron's name for the sinks
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
+        self.register_parameter("softmax_offset", None)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackCarrier, **__: Any
     ) -> Tensor:
         """Map [rows, 1, heads, head_dim] to [rows, 1, heads * value_dim]. CP ranks gather all keys and values."""
         if self.rope:
-            cos, sin = packed_seq_params.rotations[self.rope].cos_and_sin
-            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+            query, key = (_rotated(heads, self.rope, packed_seq_params) for heads in (query, key))
         group = parallel_state.get_context_parallel_group()
         if group.size() > 1:
             key = tensor_parallel.gather_from_sequence_parallel_region(key.contiguous(), group=group)
             value = tensor_parallel.gather_from_sequence_parallel_region(value.contiguous(), group=group)
+        query, key, value = (heads.squeeze(1) for heads in (query, key, value))
         inputs = packed_seq_params.inputs
-        output = packed_attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), inputs, self.scale)
+        output = packed_attention(query, key, value, inputs, self.scale, self.window, self.softmax_offset)
         return output.reshape(len(output), 1, -1)
+
+
+def _rotated(heads: Tensor, rope: Rope, carrier: PackCarrier) -> Tensor:
+    cos, sin = carrier.rotations[rope].cos_and_sin
+    if rope.width == heads.shape[-1]:  # the softmax's scale then has RoPE's amplitude
+        return rotate(heads, cos, sin)
+    turning, still = heads.split([rope.width, heads.shape[-1] - rope.width], -1)
+    return torch.cat([rotate(turning, cos, sin) * rope.amplitude, still], -1)
+
+
+class _GatedAttention(SelfAttention):  # type: ignore[misc]
+    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> Any:
+        """With fewer KV heads than ranks, megatron-core 0.16.1 divides the queries among them, but not the gates."""
+        query, key, value, gate = super().get_query_key_value_tensors(*args, **kwargs)
+        shares = gate.chunk(gate.shape[2] // query.shape[2], 2)
+        return query, key, value, shares[parallel_state.get_tensor_model_parallel_rank() % len(shares)]
 
 
 def _with_bias(linear: type) -> type:

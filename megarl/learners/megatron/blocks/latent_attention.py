@@ -3,13 +3,12 @@
 import copy
 from typing import Any
 
-import torch
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
 from torch import Tensor, nn
 
 from megarl.learners.megatron.blocks.attention import PackedAttention
 from megarl.learners.megatron.blocks.builder import BlockBuilder
-from megarl.learners.megatron.layers import PackCarrier, RMSNorm
+from megarl.learners.megatron.layers import PackCarrier, ReplicatedLinear, RMSNorm
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.rope import Rope
 
@@ -65,10 +64,10 @@ class PackedLatentAttention(multi_latent_attention.MLASelfAttention):  # type: i
         super().__init__(config, *args, **kwargs)
         self.config, self.rotary_pos_emb = copy.copy(config), _GivenAngles()
         self.config.rope_type = "yarn"  # whose embedding gives an amplitude beside the angles
-        self.linear_kv_down_proj = _ReplicatedLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
+        self.linear_kv_down_proj = ReplicatedLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
         self.kv_layernorm = RMSNorm(config, config.kv_lora_rank, _LATENT_NORM_EPS)
         if config.q_lora_rank is not None:
-            self.linear_q_down_proj = _ReplicatedLinear(config, config.q_lora_rank)
+            self.linear_q_down_proj = ReplicatedLinear(config, config.q_lora_rank)
             self.q_layernorm = RMSNorm(config, config.q_lora_rank, _LATENT_NORM_EPS)
 
     def forward(self, *args: Any, packed_seq_params: PackCarrier, **kwargs: Any) -> Any:
@@ -89,15 +88,3 @@ class _GivenAngles(nn.Module):
 
     def forward(self, *_: Any, **__: Any) -> tuple[Tensor, float]:
         return self.given
-
-
-class _ReplicatedLinear(nn.Module):
-    """A linear layer of which every tensor-parallel rank has the whole weight."""
-
-    def __init__(self, config: TransformerConfig, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width, config.hidden_size, dtype=config.params_dtype))
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return nn.functional.linear(hidden, self.weight), None

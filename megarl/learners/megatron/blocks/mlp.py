@@ -4,8 +4,11 @@ import copy
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn.functional import gelu
 
 from megarl.learners.megatron.blocks.builder import BlockBuilder
+from megarl.learners.megatron.layers import add_output_norm
 from megarl.learners.megatron.operators import swiglu
 from megarl.models.blocks.mlp import Mlp
 
@@ -16,9 +19,16 @@ class MlpBuilder(BlockBuilder[Mlp]):
 
     def finish(self, layer: Any, number: int, config: TransformerConfig) -> None:
         """Use megarl's SwiGLU, which keeps less for the backward pass, unless the user asked for Megatron's fusion."""
-        if config.bias_activation_fusion:
+        if self.block.output_norm:
+            add_output_norm(layer.mlp, config)
+        if config.bias_activation_fusion and self.block.activation == "silu":
             return
-        layer.mlp.activation_func = swiglu
+        layer.mlp.activation_func = swiglu if self.block.activation == "silu" else _geglu
         # With this switch, an MLP hands its activation both halves. It is set on a copy, as experts must not see it.
         layer.mlp.config = copy.copy(layer.mlp.config)
         layer.mlp.config.use_te_activation_func = True
+
+
+def _geglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return gelu(gate, approximate="tanh") * up
