@@ -6,11 +6,12 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from unittest.mock import patch
 
 import psutil
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARDS = Path(__file__).absolute().with_name("rewards.py")
 MEGARL = (sys.executable, "-m", "megarl")
+# For `replaced`: each sample is packed with a copy of its prompt.
+UNSHARED = dict.fromkeys(("data.batching.by_prompt", "data.packing.by_prompt"), lambda batch: [[t] for t in batch])
 
 Row = dict[str, Any]
 
@@ -43,6 +46,15 @@ def begin(*packages: str) -> None:
 def report(name: str, figure: str) -> None:
     """Print one line of a benchmark's results."""
     print(f"{name:<44} {figure}", flush=True)
+
+
+@contextlib.contextmanager
+def replaced(names: Mapping[str, Any]) -> Iterator[None]:
+    """Inside the block, put other objects in the place of these names of megarl's, to turn an optimisation off."""
+    with contextlib.ExitStack() as stack:
+        for name, replacement in names.items():
+            stack.enter_context(patch(f"megarl.{name}", replacement))
+        yield
 
 
 def clock() -> float:

@@ -11,17 +11,16 @@ import contextlib
 import math
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
 
 from megarl.config.roles import ACTOR
 from megarl.data.batching import split_batch
 from megarl.sample import Sample
 from megarl.trajectory import Trajectory
 
-from measuring import PeakMemory, Quiet, begin, clock, gsm8k_job, report
+from measuring import UNSHARED, PeakMemory, Quiet, begin, clock, gsm8k_job, replaced, report
 
 if TYPE_CHECKING:
     from megarl.trainer.preflight.job import Job
@@ -57,20 +56,11 @@ def _with_filler(real: bool) -> dict[str, Any]:
     return {"learners.group.split_batch": split}
 
 
-_UNSHARED = dict.fromkeys(("data.batching.by_prompt", "data.packing.by_prompt"), lambda batch: [[t] for t in batch])
 _FULL_LOGITS = {
     "learners.megatron.model.select_rows": lambda rows, _: rows,
     "learners.megatron.model.PackedGPT.head": _whole_head,
 }
 _KEEP_ALL = {"algorithms.algorithm.Algorithm._worth_computing": lambda _, update: update}
-
-
-@contextlib.contextmanager
-def _replaced(names: Mapping[str, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, replacement in names.items():
-            stack.enter_context(patch(f"megarl.{name}", replacement))
-        yield
 
 
 async def compare(job: "Job") -> None:
@@ -83,7 +73,7 @@ async def compare(job: "Job") -> None:
     async with open_experience(job, Quiet(), "") as (_, session, experience):
 
         async def update(batch: list[Trajectory], off: Mapping[str, Any], old_first: bool = False) -> Cost:
-            with _replaced(off), PeakMemory() as memory:
+            with replaced(off), PeakMemory() as memory:
                 begun = clock()
                 if old_first:
                     batch, _ = await session.annotated(batch, [ACTOR])
@@ -98,7 +88,7 @@ async def compare(job: "Job") -> None:
         half_idle = [t.with_fields(reward=0.0) if t.group % 2 else t for t in batch]
         cases: dict[str, tuple[Any, ...]] = {
             "usual": (batch, {}),
-            "unshared": (batch, _UNSHARED),
+            "unshared": (batch, UNSHARED),
             "full logits": (batch, _FULL_LOGITS),
             "old first": (batch, {}, True),
             "half idle": (half_idle, {}),
