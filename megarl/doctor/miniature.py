@@ -75,7 +75,10 @@ def save_miniature(config: Config, folder: Path, classifier: bool = False) -> No
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = kind.from_config(settings, dtype=torch.float32, trust_remote_code=False)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            # With the usual fast decays, a wrong recurrent state would not show, and transformers' gradient is inexact.
+            if name.endswith("linear_attn.A_log"):
+                parameter.copy_(torch.linspace(-4, -1, len(parameter)))
             if parameter.ndim == 1:  # a norm of 1 or a bias of 0 could be left out unnoticed
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
             parameter.copy_(parameter.bfloat16())

@@ -135,18 +135,18 @@ def _in_chunks(inputs: DeltaInputs, lengths: Any, states: Tensor) -> tuple[Tenso
 
     query, key, value, decay, strength = map(by_chunk, _in_fp32(inputs))
     since_start, strength = decay.cumsum(-1)[..., None], strength[..., None]
-    between = (since_start - since_start.mT).tril().exp().tril()  # the decay from one token to a later one
+    # The decay from one token to a later one. As a difference of two long sums, it would lose most of its digits.
+    between = decay[..., None].expand(*decay.shape, decay.shape[-1]).tril(-1).cumsum(-2).exp().tril()
     system = key @ key.mT * between * strength
     identity = torch.eye(system.shape[-1], device=system.device)
     solver = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * strength.mT
-    whole_decay = since_start[..., -1:, :]
     parts = (
         solver @ value,  # what the tokens would write into an empty state
         (solver * since_start.exp().mT) @ key,  # times the first state: what they find there already
         query * since_start.exp(),
         query @ key.mT * between,
-        key * (whole_decay - since_start).exp(),
-        whole_decay.exp(),
+        key * between[..., -1, :, None],
+        since_start[..., -1:, :].exp(),
     )
     state, outputs, ended = states.index_select(0, chunks.order), [], []
     for fresh, found, reading, scores, writing, kept in zip(

@@ -49,3 +49,12 @@ def test_a_step_advances_each_row_by_one_token():
     inputs, states = random_inputs(3), torch.randn(3, 4, 6, 5)
     expected = delta_rule(inputs, [1, 1, 1], states)
     torch.testing.assert_close((delta_rule_step(inputs, states), states), expected)
+
+
+def test_the_gradient_of_a_fast_decay_keeps_its_digits():
+    """Summed over the tokens, as for `A_log`."""
+    inputs, states = random_inputs(200, decay=20.0), torch.zeros(1, 4, 6, 5)
+    outputs = delta_rule(inputs, [200], states)[0], by_transformers(inputs, states[0])[0]
+    grad = torch.randn_like(outputs[0])
+    ours, exact = ((torch.autograd.grad(o, inputs.log_decay, grad)[0] * inputs.log_decay).sum(0) for o in outputs)
+    assert (ours - exact).abs().max() < 1e-5 * exact.abs().max()
