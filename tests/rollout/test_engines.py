@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from megarl.cluster.workers import WorkerGroup
+from megarl.config.engines import CAPABILITIES
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
 from megarl.planner.memory import cache_per_token, engine_weights
@@ -85,7 +86,7 @@ async def test_it_shows_progress_before_any_call_has_ended_and_none_when_idle(ru
 async def test_a_wake_without_room_is_refused_and_the_engine_survives_it(running, request):
     parts, _, free = running
     hybrid, name = parts.hybrid_engine, request.node.callspec.params["running"]
-    sizes = hybrid.actor.spec.architecture, name, EngineParallel(1), 4
+    sizes = hybrid.actor.spec.architecture, CAPABILITIES[name], EngineParallel(1), 4
 
     async def needed_mib(what):
         with pytest.raises(RunError, match=f"MiB for its {what}, .* Lower rollout.memory_fraction") as refusal:
