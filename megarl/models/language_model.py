@@ -32,7 +32,7 @@ _MULTIMODAL_ROPE = ("mrope_section", "mrope_interleaved")
 _WITH_PLAIN_ROPE = (*ALIASES, "qwen3_5_text", "qwen3_5_moe_text")
 _OTHER_TOWERS = ("vision_config", "audio_config")
 _INHERITED = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype")  # the whole model's value counts
-_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")  # the language model's value counts
+_TOKENS = ("bos_token_id", "eos_token_id")  # the language model's value counts
 _GENERATING_CLASSES = ("ForConditionalGeneration", "ForCausalLM", "ForImageTextToText")
 # These tie the embedding and the head if either the whole model's config or the language model's says so.
 _TIED_BY_EITHER = ("llava", "llava_onevision", "llava_next_video", "fast_vlm", "minimax_m3_vl", "video_llama_3")

@@ -56,7 +56,7 @@ class StoredForm:
 
     def in_memory(self) -> "StoredForm":
         """Return the names that transformers' class for the whole model has in memory, which PEFT's adapters use."""
-        return StoredForm(self.body if self.body.startswith(_BODY) else _OTHER_BODIES[0])
+        return StoredForm(self.body if self.body == "model.text_model." else "model.language_model.")
 
     def tensors(self, model: Architecture) -> StoredTensors:
         """Return a native model's tensors in this form."""
