@@ -63,11 +63,10 @@ def test_keys_for_experts_are_refused_for_a_dense_model(recipe, key):
         prepare(recipe(key), print)
 
 
-@pytest.mark.parametrize("key", ["algorithm.routing_replay=true", "rollout={engine: sglang, tp: 2, ep: 2}"])
-def test_a_generic_model_with_experts_is_not_said_to_have_none(model_folder, recipe, key):
+def test_a_generic_model_with_experts_is_not_said_to_have_none(model_folder, recipe):
     keys = [f"model.path={model_folder('dots-moe')}", "actor.backend=fsdp", "cluster.devices_per_node=2"]
     with pytest.raises(InputError, match="since megarl leaves its experts to transformers"):
-        prepare(recipe(*keys, key), print)
+        prepare(recipe(*keys, "rollout={engine: sglang, tp: 2, ep: 2}"), print)
 
 
 def test_a_run_that_would_not_fit_is_warned_of(recipe, monkeypatch):

@@ -62,7 +62,7 @@ def test_a_round_trip_keeps_every_name_type_and_bit(model_folder, tmp_path, name
     round_trip(model_folder(name), tmp_path, file_bytes=100_000)
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 3
     ours, theirs = reference.load(tmp_path / "hf"), reference.load(model_folder(name))
-    assert torch.equal(ours(torch.tensor([[3, 9, 4]])).logits, theirs(torch.tensor([[3, 9, 4]])).logits)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", [*sorted(published.MULTIMODAL.keys() - published.GENERIC), "glm-moe-mtp"])
