@@ -196,10 +196,10 @@ def a_run_that_starts_afresh(monkeypatch):
 def an_export_with_a_transposed_tensor(monkeypatch):
     name = "model.layers.0.self_attn.q_proj.weight"
 
-    def transposed(_, tensors):
-        return tensors | {name: tensors[name].T.reshape(tensors[name].shape).contiguous()}
+    def transposed(tensors):
+        return tensors | {name: tensors[name].T.reshape(tensors[name].shape)}
 
-    after(monkeypatch, export, "_as_stored", transposed)
+    after(monkeypatch, export, "storing", lambda _, as_stored: lambda tensors: transposed(as_stored(tensors)))
 
 
 FAULTS = [  # with the subject and words of the problem, and the one type in which `make test` plants it, if any

@@ -59,7 +59,7 @@ async def running(request, ray_cluster, model_folder, tmp_path_factory):
     if request.param != "transformers":
         process = ray_cluster.process_on([0])
         await run_in(process, set_environment)
-        cluster = SimpleNamespace(processes=ray_cluster.processes, process_on=lambda _: process)
+        cluster = SimpleNamespace(processes=ray_cluster.processes, process_on=lambda _: process, end=ray_cluster.end)
     async with rigs.parts_on(cluster, 1, rigs.learner_spec(model_folder("llama")), request.param) as parts:
         await parts.hybrid_engine.publish()
         yield parts, parts.hybrid_engine.engines.workers[0], folder / "free"

@@ -72,7 +72,9 @@ def check_causal(config: Config) -> None:
     """Refuse attention in which a position would see the token that it predicts."""
     if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
         key = "is_causal" if config.get("is_causal") is False else "use_bidirectional_attention"
-        raise InputError(f"config.json sets {key}={config[key]!r}, so the model's attention is not causal")
+        raise InputError(
+            f"its attention is not causal: config.json sets {key}={config[key]!r}, which megarl does not implement"
+        )
 
 
 def check_implemented(config: Config, fixed_in_family: Mapping[str, tuple[Any, ...]], read: Collection[str]) -> None:
