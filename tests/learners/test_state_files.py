@@ -101,7 +101,7 @@ async def test_a_checkpoint_resumes_in_any_layout_and_megatron_reads_it(
 
 
 # The others have modules of megarl's own, which Megatron's saver does not know how to divide.
-STOCK = [name for name in tiny.MODELS if not name.startswith(("qwen3.5", "qwen3-next", "gpt-oss"))]
+STOCK = [name for name in tiny.MODELS if not name.startswith(("qwen3.5", "qwen3-next", "gpt-oss", "gemma3"))]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ async def test_megatron_reads_a_converted_model_and_what_it_saves_converts_back(
     original = reference.weights(reference.load(model_folder(name)))
     to_megatron(rigs.open_model(model_folder(name)), tmp_path / "ours", rigs.Meter())
     (tmp_path / "theirs").mkdir()
-    layout = (1, {"pp": 2, "ep": 2}) if name in tiny.WITH_EXPERTS else (2, 2)
+    layout = (1, {"pp": 2, "ep": 2}) if rigs.open_model(model_folder(name)).architecture.expert_layers else (2, 2)
     async with rigs.actor_on(ray_cluster, 4, rigs.learner_spec(tmp_path / "ours", *layout)) as actor:
         stock = await rigs.probe(actor.ranks, StockMegatron)
         for weights in (

@@ -86,7 +86,7 @@ async def test_it_shows_progress_before_any_call_has_ended_and_none_when_idle(ru
 async def test_a_wake_without_room_is_refused_and_the_engine_survives_it(running, request):
     parts, _, free = running
     hybrid, name = parts.hybrid_engine, request.node.callspec.params["running"]
-    sizes = hybrid.actor.spec.architecture, CAPABILITIES[name], EngineParallel(1), 4
+    sizes = hybrid.actor.spec.architecture, CAPABILITIES[name], EngineParallel(1)
 
     async def needed_mib(what):
         with pytest.raises(RunError, match=f"MiB for its {what}, .* Lower rollout.memory_fraction") as refusal:
@@ -95,10 +95,10 @@ async def test_a_wake_without_room_is_refused_and_the_engine_survives_it(running
 
     await hybrid.engines.call(Engine.sleep)
     free.write_text("0")
-    assert await needed_mib("weights") == round(engine_weights(*sizes) / 2**20, 2)
-    free.write_text(str(engine_weights(*sizes)))
+    assert await needed_mib("weights") == round(engine_weights(*sizes, "float32") / 2**20, 2)
+    free.write_text(str(engine_weights(*sizes, "float32")))
     tokens = 64 * (128 + {"sglang": 64, "vllm": 32}[name])  # what a CPU's cache is asked to hold
-    assert await needed_mib("KV cache") == pytest.approx(tokens * cache_per_token(*sizes) / 2**20, rel=0.01)
+    assert await needed_mib("KV cache") == pytest.approx(tokens * cache_per_token(*sizes, 4) / 2**20, rel=0.01)
     free.write_text(str(1 << 40))
     await hybrid.publish()
     assert len((await parts.router.generate(REQUEST)).tokens) == 110

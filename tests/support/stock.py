@@ -47,8 +47,8 @@ class StockMegatron:
                 attention.q_layernorm = attention.kv_layernorm = RMSNorm
         config = copy.copy(chunk.config)
         config.no_sync_func = None  # it is bound to the learner, which Megatron would copy with the config
-        if latent:
-            config.qk_layernorm = config.moe_router_enable_expert_bias = True
+        config.qk_layernorm |= latent
+        config.moe_router_enable_expert_bias = bool(model.constants())
         with cpu.ConstructionMode():
             self.model = GPTModel(
                 config,
