@@ -57,7 +57,7 @@ def test_each_large_recipe_fits_its_gpus(recipe, devices, parameters):
     ],
 )
 def test_each_recipe_for_a_newer_family_fits_its_gpus(recipe, devices, model_type, changes):
-    """transformers documents its default config for each family as that of the recipe's model."""
+    """transformers' default sizes for each family are those of the recipe's model, but for `changes`."""
     import torch
     import transformers
 
