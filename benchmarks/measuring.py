@@ -158,17 +158,23 @@ def write_prompts(file: Path, rows: Sequence[Row]) -> str:
 
 def save_tiny_model(folder: Path) -> Path:
     """Save a two-layer Llama with random weights and SmolLM2's tokenizer, and return its folder."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    save_random_model(folder, "llama", tie_word_embeddings=True, **sizes)
+    return folder
+
+
+def save_random_model(folder: Path, model_type: str, **settings: Any) -> int:
+    """Save a model with random weights and SmolLM2's tokenizer, and return the size of its vocabulary."""
     import torch
     import transformers
 
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return folder
+    return len(tokenizer)
 
 
 @dataclass

@@ -16,30 +16,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 import megarl
 
-from measuring import SMOLLM, UNSHARED, begin, clock, replaced, report
+from measuring import UNSHARED, begin, clock, replaced, report, save_random_model
 
 _SIZES = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}
 _HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _GROUP, _REPEATS = 8, 3
 
 
-def save_model(folder: Path) -> int:
-    """Save the model with SmolLM2's tokenizer, and return the size of its vocabulary."""
-    torch.manual_seed(0)
-    transformers.logging.disable_progress_bar()
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    config = transformers.AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **_SIZES, **_HEADS)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return len(tokenizer)
-
-
 def compare(folder: Path, prompt_tokens: int, answer_tokens: int) -> None:
-    vocab, random = save_model(folder), np.random.default_rng(0)
+    vocab, random = save_random_model(folder, "qwen3_5_text", **_SIZES, **_HEADS), np.random.default_rng(0)
     prompt = random.integers(vocab, size=prompt_tokens)
     samples = [megarl.Sample(prompt, random.integers(vocab, size=answer_tokens)) for _ in range(_GROUP)]
     recipe = {

@@ -27,10 +27,13 @@ class PackedSequences:
 
     def __init__(self, share: ContextShare, device: torch.device) -> None:
         self._pack, self._gathered, self._device = share.pack, share.gathered, device
-        self._with_history = functools.cache(self._rows_with_history)
+        self._with_history: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of earlier rows; layers share it
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
-        rows, results = self._with_history(weight.shape[1] - 1)
+        history = weight.shape[1] - 1
+        if history not in self._with_history:
+            self._with_history[history] = self._rows_with_history(history)
+        rows, results = self._with_history[history]
         return convolve(select_rows(pad(inputs, (0, 0, 0, 1)), rows), weight).index_select(0, results)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:

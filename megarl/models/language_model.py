@@ -7,7 +7,7 @@ from megarl.errors import InputError
 
 
 class Alias(NamedTuple):
-    """A language model that computes, on text, just what another family does."""
+    """The family that a `model_type` is trained as, since the two agree on text: Kimi K2 is DeepSeek-V3, say."""
 
     family: str
     defaults: Mapping[str, Any] = {}  # where transformers' differ from those of the family

@@ -74,7 +74,7 @@ def transposed_matrix(parameter: str, index: int) -> str:
 
 
 def source_of_transposed(name: str) -> str | None:
-    """Return the parameter that a name from `transposed_matrix` refers to, or None for any other name."""
+    """Return the parameter `w` of a layout's name such as `w[3].T`, or None for a name of any other form."""
     return name.rpartition("[")[0] if name.endswith("].T") else None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 _WIDTH = 256  # of the hidden state and the MLPs, unless the parallel sizes need more
 ALIGNMENT = 16  # GPU kernels need a rank's share of a width to be a multiple of this
@@ -31,3 +32,10 @@ def fewer_experts(count: int, chosen: int, groups: int, chosen_groups: int, cuts
         if fewer % math.lcm(cuts.ep, groups) == 0 and within_reach >= 2 * chosen:
             return fewer
     return count
+
+
+def expert_width_as_intermediate_size(sizes: dict[str, Any]) -> dict[str, Any]:
+    """Rename `moe_intermediate_size`, for a family with no dense MLP, whose config calls it `intermediate_size`."""
+    renamed = dict(sizes)
+    renamed["intermediate_size"] = renamed.pop("moe_intermediate_size")
+    return renamed

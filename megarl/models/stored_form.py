@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from megarl.models.architecture import HEAD, Architecture
+from megarl.models.blocks.experts import STACKED_DOWN, STACKED_GATE_UP
 from megarl.models.families import FAMILIES
 from megarl.models.layout import Shape
 
@@ -88,7 +89,7 @@ def names_form(names: Collection[str]) -> StoredForm:
 def found_form(model: Architecture, shapes: Mapping[str, Shape]) -> StoredForm:
     """Return the form of a folder whose language model has tensors of these names and shapes."""
     form = replace(names_form(shapes), experts=usual_form(model).experts)
-    if not model.expert_layers:
+    if not model.expert_layers or not any(name.endswith((STACKED_GATE_UP, STACKED_DOWN)) for name in shapes):
         return form
     stacked = replace(form, experts="stacked")
     stacks = {place.stored for place in stacked.tensors(model).places.values() if place.matrix is not None}

@@ -186,7 +186,7 @@ def _layer_bytes(rank: Rank, work: Work, layer: Layer) -> _LayerBytes:
         size, rank.parallel.tp, rank.parallel.cp, norm, lean, work.recompute == "selective", on_gpu and size == 2
     )
     kept, temporary = layer.activations(step)
-    masks = 0 if on_gpu and size == 2 else 0.75 * size * work.longest  # which all layers share
+    masks = 0 if step.fused_kernels else 0.75 * size * work.longest  # which all layers share
     temporary_scores = 0
     if scores := work.savings.scores:
         kept += scores.kept(size) * layer.attention.heads * work.longest

@@ -18,7 +18,7 @@ _LONGEST_TMPDIR_BYTES = 50
 
 
 def config_folder(folder: Path, model: Architecture, scratch: Path, dtype: str | None = None) -> Path:
-    """Return a folder whose `config.json` is that of the language model alone. An engine reads nothing else there.
+    """Return the model path for SGLang or vLLM: a folder whose `config.json` describes only the language model.
 
     With `dtype`, it states no other type. SGLang builds some layers in the config's type, whatever it is asked for.
     """

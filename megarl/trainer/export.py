@@ -6,12 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.schema import ClusterConfig
-from megarl.errors import RunError
 from megarl.learners.group import LearnerGroup
 from megarl.learners.learner import Learner, LearnerSpec
 from megarl.learners.world import World
@@ -26,6 +23,7 @@ from megarl.weights.files.durable import publish_folder
 from megarl.weights.files.hugging_face import FILE_BYTES, copy_settings, plan_files, storing, write_file_index
 from megarl.weights.files.json_files import write_json
 from megarl.weights.files.peft_adapter import ADAPTER_CONFIG, ADAPTER_FILE
+from megarl.weights.files.writing import save_tensors
 from megarl.weights.layouts.cuts import whole_layout
 from megarl.weights.layouts.trainers import trainer_layouts
 from megarl.weights.sync.buckets import reader, unpack
@@ -58,10 +56,7 @@ class FileWriter:
             else:
                 stored = storing(spec.model.path, spec.architecture, spec.model.export_form)(tensors)
                 tensors = {name: tensor.contiguous() for name, tensor in stored.items()}
-            try:
-                save_file(tensors, path, metadata={"format": "pt"})
-            except SafetensorError as error:  # its form of a full disk
-                raise RunError(f"cannot write {path.name}: {error}") from None
+            save_tensors(tensors, path)
         return list(tensors)
 
 

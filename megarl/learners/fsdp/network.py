@@ -70,9 +70,8 @@ def _attention(
         raise NotImplementedError(f"{type(module).__name__} is not plain attention")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return packed_attention(query, key, value, pack, scale, options.get("sliding_window"), options.get("s_aux"))[
-        None
-    ], None
+    output = packed_attention(query, key, value, pack, scale, options.get("sliding_window"), options.get("s_aux"))
+    return output[None], None
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -62,7 +62,8 @@ class Experts(FeedForwardBlock):
 
     def linear_layers(self) -> set[str]:
         """The router and the routed experts get no adapter."""
-        return {*self._shared, _SHARED_GATE} & self.tensors().keys()
+        shared = set(self._shared) if self.shared_width else set()
+        return shared | {_SHARED_GATE} if self.shared_gated else shared
 
     def add_megatron_pieces(self, pieces: LayerPieces, rank: MegatronRank) -> None:
         """Each routed expert is whole on its rank. Tensor parallelism divides only the shared one."""

@@ -18,6 +18,7 @@ from megarl.models.families.settings import (
     read_number,
     read_size,
 )
+from megarl.models.miniature import expert_width_as_intermediate_size
 
 _USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -48,13 +49,6 @@ def _sglang_settings(model: Architecture) -> dict[str, Any]:
     return {"hidden_act_alpha": experts.alpha}
 
 
-def _miniature(model: Architecture, sizes: dict[str, Any]) -> dict[str, Any]:
-    """The experts' width is `intermediate_size`."""
-    sizes = dict(sizes)
-    sizes["intermediate_size"] = sizes.pop("moe_intermediate_size")
-    return sizes
-
-
 FAMILY = Family(
     "GptOssForCausalLM",
     _layers,
@@ -76,5 +70,5 @@ FAMILY = Family(
     engines=EngineSupport(own_loaders=("vllm",), sglang_ties_head=False, derived_sglang_settings=_sglang_settings),
     was_generic=True,
     expert_count_key="num_local_experts",
-    miniature=_miniature,
+    miniature=lambda _, sizes: expert_width_as_intermediate_size(sizes),
 )

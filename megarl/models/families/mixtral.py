@@ -8,6 +8,7 @@ from megarl.models.blocks.experts import Experts
 from megarl.models.blocks.mlp import MlpTensors
 from megarl.models.families.family import Family
 from megarl.models.families.settings import Config, checked_experts, identical_layers, read_attention, read_size
+from megarl.models.miniature import expert_width_as_intermediate_size
 
 
 def _layers(config: Config) -> list[Layer]:
@@ -37,8 +38,7 @@ def _engine_refusal(model: Architecture, engine: str) -> str | None:
 def _miniature(model: Architecture, sizes: dict[str, Any]) -> dict[str, Any]:
     """The engines derive the head size from the hidden size, and the experts' width is `intermediate_size`."""
     sizes = sizes | {"hidden_size": model.hidden * sizes["num_attention_heads"] // model.heads}
-    sizes["intermediate_size"] = sizes.pop("moe_intermediate_size")
-    return sizes
+    return expert_width_as_intermediate_size(sizes)
 
 
 FAMILY = Family(

@@ -5,14 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
-from megarl.errors import RunError
 from megarl.models.stored_form import usual_form
 from megarl.weights.files.folder import ModelFolder
 from megarl.weights.files.origin import write_origin
 from megarl.weights.files.reading import open_stored
+from megarl.weights.files.writing import save_tensors
 from megarl.weights.layouts.cuts import in_batches
 
 _FILE_ELEMENTS = 1 << 28  # a file's tensors are in memory together
@@ -31,10 +28,7 @@ def write_carried(model: ModelFolder, folder: Path, files: Mapping[str, Sequence
         with open_stored(model.carried_files, model.quantisation) as reader:
             tensors = {name: reader.whole(name) for name in names}
             total += sum(tensor.nbytes for tensor in tensors.values())
-            try:
-                save_file(tensors, folder / file, metadata={"format": "pt"})
-            except SafetensorError as error:  # its form of a full disk
-                raise RunError(f"cannot write {file}: {error}") from None
+            save_tensors(tensors, folder / file)
     return total
 
 

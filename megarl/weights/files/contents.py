@@ -68,8 +68,9 @@ def dequantised(
 ) -> dict[str, StoredTensor]:
     """Return the tensors as they are once read: a quantised one and its scales become one tensor in bfloat16."""
     tensors = dict(stored)
-    for name, tensor in stored.items() if quantisation else ():
-        assert quantisation is not None
+    if quantisation is None:
+        return tensors
+    for name, tensor in stored.items():
         if quantisation.block and tensor.code == "F8_E4M3" and len(tensor.shape) > 1:
             *stack, rows, columns = tensor.shape
             blocks = -(-rows // quantisation.block[0]), -(-columns // quantisation.block[1])

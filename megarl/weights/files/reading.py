@@ -37,7 +37,7 @@ class StoredReader:
         return self._box(place.stored, place.matrix, box)
 
     def whole(self, name: str) -> Tensor:
-        """Return a stored tensor: as it is, or in bfloat16 if it is quantised."""
+        """Read a whole tensor in its stored type. An FP8 or MXFP4 tensor is dequantised to bfloat16."""
         if self._is_mxfp4(name):
             experts, outputs, groups = self._slicer(name + MXFP4_SCALES).get_shape()
             shape = [experts, groups * MXFP4_GROUP, outputs]
