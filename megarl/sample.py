@@ -27,7 +27,7 @@ class Sample:
     Raises InputError for an empty prompt, and for a mask or column of the wrong length.
     """
 
-    prompt: Ints  # samples with equal prompts share one pass over it
+    prompt: Ints
     response: Ints
     mask: NDArray[np.bool_]  # [response]: True for the tokens that are trained
     columns: Mapping[str, Column]
@@ -111,11 +111,6 @@ class Sample:
         """The number of tokens in the prompt and the response together."""
         return len(self.prompt) + len(self.response)
 
-    @property
-    def prompt_key(self) -> tuple[bytes, ...]:
-        """A key that is equal for two samples exactly when the model computes the same for their prompts."""
-        return self.prompt.tobytes(), *(routes.opening for routes in self.routes)
-
     def with_columns(self, **columns: ArrayLike) -> "Sample":
         """Return a copy with these columns added or replaced."""
         checked = {name: _checked_column(name, values, self.trained_tokens) for name, values in columns.items()}
@@ -130,7 +125,7 @@ class Sample:
     def segments(self) -> list["Sample"]:
         """Split an episode whose history was rewritten into the separate sequences that the model saw.
 
-        A later segment that begins with the original prompt keeps it as its prompt, and so shares its computation.
+        A later segment that begins with the original prompt keeps that array as its prompt, which is then sent once.
         """
         if not self.restarts:
             return [self]

@@ -1,60 +1,62 @@
-"""Dividing samples among data-parallel ranks and micro-batches, keeping answers beside their prompt."""
+"""Dividing samples among data-parallel ranks and micro-batches, so that relatives stay together and ranks cost the same.
 
+The whole batch starts as one run of samples in tree order. The costliest run goes where it adds the least work: into
+the micro-batch of its nearest relatives, or to the lightest rank. A run that is too large for a micro-batch, or for
+what is left of a rank's share, is first cut in two where its samples share the least.
+"""
+
+import bisect
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
+
+from megarl.data.prefixes import Prefix, common_prefix, count_rows, input_rows, prefix_of, tree_order
 from megarl.errors import InputError
 from megarl.sample import Sample
 
 MicroBatch = list[Sample]  # an empty one only keeps its rank in step with the others
 
-
-def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
-    """Group the samples that can share one pass over their prompt."""
-    families = defaultdict[Hashable, list[Sample]](list)
-    for sample in samples:
-        families[sample.prompt_key].append(sample)
-    return list(families.values())
+# Attention copies a shared prefix's keys for each branch, one layer at a time. A micro-batch's copies may have this
+# many times the rows that the micro-batch may have.
+MAX_KEY_COPIES = 32
 
 
-def response_rows(sample: Sample) -> int:
-    """Count the response tokens that are inputs to the model: all but the last, which predicts nothing."""
-    return max(len(sample.response) - 1, 0)
+class Work(NamedTuple):
+    """What a model's passes cost, in any unit."""
+
+    of_sequence: Callable[[int], int]  # of a sequence with this many tokens
+    of_prediction: int  # of the head, for each trained token
 
 
-def count_rows(samples: Iterable[Sample]) -> int:
-    """Count the tokens that pass through the model if these samples share a micro-batch."""
-    return sum(len(family[0].prompt) + sum(map(response_rows, family)) for family in by_prompt(samples))
+_ROWS = Work(int, 0)
 
 
 def split_batch(
-    samples: Sequence[Sample], ranks: int, max_tokens: int, multiple: int, wave: int = 1
+    samples: Sequence[Sample], ranks: int, max_tokens: int, multiple: int, wave: int = 1, work: Work = _ROWS
 ) -> list[list[MicroBatch]]:
-    """Divide samples into equally many micro-batches for each rank, with about equally many tokens on each rank.
+    """Divide samples into equally many micro-batches for each rank, with about equal `work` on each rank.
 
     No micro-batch is above `max_tokens` once padded to `multiple`, and their number is a multiple of `wave`.
     Raises InputError for a sample or a bundle that cannot fit.
     """
     cap = max_tokens // multiple * multiple
-    fair_share = -(-count_rows(samples) // ranks)
-    unbundled = by_prompt(sample for sample in samples if sample.bundle is None)
-    units = [unit for family in unbundled for unit in _cut(family, min(cap, fair_share))]
-    units += [_Bin(count_rows(bundle), bundle) for bundle in _bundles(samples)]
-    for unit in units:
-        if unit.rows > cap:
-            bundle = unit.samples[0].bundle
+    leaves = [_leaf_of([sample], work) for sample in samples if sample.bundle is None]
+    leaves += [_leaf_of(bundle, work) for bundle in _bundles(samples)]
+    for leaf in leaves:
+        if leaf.rows > cap:
+            bundle = leaf.samples[0].bundle
             what = "a sample" if bundle is None else f"bundle {bundle!r}"
             raise InputError(
-                f"{what} of {unit.rows} tokens does not fit a micro-batch of {cap}; raise max_tokens_per_microbatch"
+                f"{what} of {leaf.rows} tokens does not fit a micro-batch of {cap}; raise max_tokens_per_microbatch"
             )
-
-    shares: list[list[_Bin]] = [[] for _ in range(ranks)]
-    for rank, unit in sorted(_deal(units, ranks), key=lambda dealt: -dealt[1].rows):
-        _first_fit(shares[rank], unit.samples, unit.rows, cap)
+    shares = _Dealer(_Tree(leaves, work), ranks, cap).deal()
     count = -(-max(1, *map(len, shares)) // wave) * wave
-    return [[part.samples for part in share] + [[] for _ in range(count - len(share))] for share in shares]
+    return [share + [[] for _ in range(count - len(share))] for share in shares]
 
 
 def one_by_one(samples: Sequence[Sample], ranks: int) -> list[list[MicroBatch]]:
@@ -65,17 +67,9 @@ def one_by_one(samples: Sequence[Sample], ranks: int) -> list[list[MicroBatch]]:
     for bundle in _bundles(samples):
         if len(bundle) > 1:
             raise InputError(f"bundle {bundle[0].bundle!r} cannot share a micro-batch: this model cannot be packed")
-    alone = sorted(([sample] for sample in samples), key=count_rows, reverse=True)
+    alone = [[sample] for sample in sorted(samples, key=input_rows, reverse=True)]
     alone += [[] for _ in range(-len(alone) % ranks if alone else ranks)]
     return [alone[rank::ranks] for rank in range(ranks)]
-
-
-@dataclass
-class _Bin:
-    """Samples that stay together in one micro-batch, and the rows that they take there."""
-
-    rows: int
-    samples: list[Sample] = field(default_factory=list)
 
 
 def _bundles(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -86,52 +80,142 @@ def _bundles(samples: Iterable[Sample]) -> list[list[Sample]]:
     return list(bundles.values())
 
 
-def _deal(units: list[_Bin], ranks: int) -> Iterator[tuple[int, _Bin]]:
-    """Assign each unit to a rank: the largest unit first, to the rank with the fewest rows so far.
+class _Leaf(NamedTuple):
+    """Samples that are never separated: one alone, or a bundle."""
 
-    The replayed routes of a prompt's answers are fetched as one object, so those answers all go to one rank while
-    that keeps the rank within its share.
-    """
-
-    def rows(together: list[_Bin]) -> int:
-        return sum(unit.rows for unit in together)
-
-    loads, share = [(0, rank) for rank in range(ranks)], rows(units) / ranks
-    routed, loose = defaultdict[bytes, list[_Bin]](list), list[_Bin]()
-    for unit in units:
-        first = unit.samples[0]
-        (routed[first.prompt.tobytes()] if first.routes else loose).append(unit)
-
-    def give(together: list[_Bin]) -> list[tuple[int, _Bin]]:
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + rows(together), rank))
-        return [(rank, unit) for unit in together]
-
-    for group in sorted(routed.values(), key=rows, reverse=True):
-        if loads[0][0] + rows(group) <= share:
-            yield from give(group)
-        else:
-            loose += group
-    for unit in sorted(loose, key=lambda unit: -unit.rows):
-        yield from give([unit])
+    samples: list[Sample]
+    prefix: Prefix  # what other leaves can share with all of them
+    rows: int
+    cost: int
 
 
-def _cut(family: list[Sample], cap: int) -> list[_Bin]:
-    """Cut one prompt's answers into few parts of at most `cap` rows, since each part computes the prompt again."""
-    bins: list[_Bin] = []
-    for sample in sorted(family, key=response_rows, reverse=True):
-        _first_fit(bins, [sample], response_rows(sample), cap, overhead=len(sample.prompt))
-    return bins
+def _leaf_of(samples: list[Sample], work: Work) -> _Leaf:
+    head = work.of_prediction * sum(sample.trained_tokens for sample in samples)
+    prefixes = [prefix_of(sample) for sample in samples]
+    if len(samples) == 1:
+        rows = input_rows(samples[0])
+        return _Leaf(samples, prefixes[0], rows, work.of_sequence(rows) + head)
+    unshared = sum(work.of_sequence(input_rows(sample)) for sample in samples)
+    saved = sum(map(work.of_sequence, tree_order(prefixes)[1].tolist()))
+    return _Leaf(samples, common_prefix(prefixes), count_rows(samples), unshared - saved + head)
 
 
-def _first_fit(bins: list[_Bin], samples: list[Sample], rows: int, cap: int, overhead: int = 0) -> None:
-    """Put samples that take `rows` tokens into the first bin with room for them, or else into a new one.
+class _Size(NamedTuple):
+    cost: int
+    rows: int
+    keys: int  # the rows that attention gathers
 
-    A new bin starts with `overhead` tokens, which are those of the prompt that its samples share.
-    """
-    chosen = next((candidate for candidate in bins if candidate.rows + rows <= cap), None)
-    if chosen is None:
-        chosen = _Bin(overhead)
-        bins.append(chosen)
-    chosen.rows += rows
-    chosen.samples += samples
+
+class _Tree:
+    """Leaves in tree order. A run of them is a `range` of their places."""
+
+    def __init__(self, leaves: list[_Leaf], work: Work) -> None:
+        order, self._shared = tree_order([leaf.prefix for leaf in leaves])
+        self.leaves, self._work = [leaves[index] for index in order], work
+        pairs = list(zip(self.leaves, self._shared.tolist(), strict=True))
+        # Running totals of what each leaf adds to those before it.
+        self._costs = [0, *itertools.accumulate(leaf.cost - work.of_sequence(shared) for leaf, shared in pairs)]
+        self._rows = [0, *itertools.accumulate(leaf.rows - shared for leaf, shared in pairs)]
+        self._keys = [0, *itertools.accumulate(leaf.rows if leaf.rows > shared else 0 for leaf, shared in pairs)]
+
+    def own_cost(self, run: range) -> int:
+        """Return what the run would cost if the whole batch were one micro-batch."""
+        return self._costs[run.stop] - self._costs[run.start]
+
+    def size(self, run: range, before: int | None = None, after: int | None = None) -> _Size:
+        """Return what the run adds to a micro-batch, in which the leaves nearest to it are `before` and `after`."""
+        # The prefixes that the run shares with these two are already there, and overlap in what the two share.
+        first, left, right = run.start, self._common(before, run.start), self._common(run[-1], after)
+        both, own_prefix, cost_of = self._common(before, after), int(self._shared[first]), self._work.of_sequence
+        cost = self.own_cost(run) + cost_of(own_prefix) - cost_of(left) - cost_of(right) + cost_of(both)
+        rows = self._rows[run.stop] - self._rows[first] + own_prefix - left - right + both
+        return _Size(cost, rows, self.leaves[first].rows + self._keys[run.stop] - self._keys[first + 1])
+
+    def halves(self, run: range) -> tuple[range, range]:
+        """Cut a run where its leaves share the least, and among such places nearest to its middle."""
+        links = self._shared[run.start + 1 : run.stop]
+        weakest = np.flatnonzero(links == links.min()) + 1
+        cut = int(weakest[np.abs(2 * weakest - len(run)).argmin()])
+        return run[:cut], run[cut:]
+
+    def _common(self, first: int | None, second: int | None) -> int:
+        return 0 if first is None or second is None else int(self._shared[first + 1 : second + 1].min())
+
+
+@dataclass(eq=False)
+class _Bin:
+    """A micro-batch that is being filled."""
+
+    rank: int
+    leaves: list[int] = field(default_factory=list)  # their places in the tree, in order
+    rows: int = 0
+    keys: int = 0
+
+
+class _Dealer:
+    """Deals a tree's leaves into the ranks' micro-batches, as the module's docstring describes."""
+
+    def __init__(self, tree: _Tree, ranks: int, cap: int) -> None:
+        self._tree, self._cap = tree, cap
+        self._loads = [0] * ranks
+        self._bins: list[list[_Bin]] = [[] for _ in range(ranks)]  # each rank's, the emptiest last
+        self._dealt: list[int] = []  # the first leaf of each run that has a place, in order
+        self._bin_of: dict[int, _Bin] = {}  # by that leaf
+
+    def deal(self) -> list[list[MicroBatch]]:
+        tree, everything = self._tree, range(len(self._tree.leaves))
+        total = tree.own_cost(everything)  # it grows with each prefix that has to be computed again
+        waiting = [(-total, 0, everything)] if everything else []
+        while waiting:
+            _, _, run = heapq.heappop(waiting)
+            if place := self._best_place(run, total / len(self._loads)):
+                self._put(run, *place)
+                total += place[1].cost - tree.own_cost(run)
+            else:
+                for half in tree.halves(run):
+                    heapq.heappush(waiting, (-tree.size(half).cost, half.start, half))
+        return [
+            [[sample for leaf in part.leaves for sample in tree.leaves[leaf].samples] for part in bins]
+            for bins in self._bins
+        ]
+
+    def _best_place(self, run: range, share: float) -> tuple[_Bin, _Size] | None:
+        """Return the micro-batch for a run, and what the run adds to it. Return None if the run should be cut."""
+        sized = ((part, self._tree.size(run, *_around(part.leaves, run.start))) for part in self._candidates(run))
+        places = [(part, size) for part, size in sized if self._fits(part, size)]
+        if within_share := [(part, size) for part, size in places if self._loads[part.rank] + size.cost <= share]:
+            return min(within_share, key=lambda place: place[1].cost)
+        if len(run) > 1:
+            return None
+        return min(places, key=lambda place: self._loads[place[0].rank] + place[1].cost)
+
+    def _candidates(self, run: range) -> list[_Bin]:
+        """Return the micro-batches to consider for a run. Among equally cheap ones, the first is taken."""
+        lightest = self._loads.index(min(self._loads))
+        relatives = [self._bin_of[leaf] for leaf in _around(self._dealt, run.start) if leaf is not None]
+        return [*self._bins[lightest][-1:], *relatives, _Bin(lightest)]
+
+    def _fits(self, part: _Bin, size: _Size) -> bool:
+        return part.rows + size.rows <= self._cap and part.keys + size.keys <= MAX_KEY_COPIES * self._cap
+
+    def _put(self, run: range, part: _Bin, size: _Size) -> None:
+        bins = self._bins[part.rank]
+        if part.leaves:
+            del bins[bins.index(part, bisect.bisect_left(bins, -part.rows, key=_fullest_first))]
+        place = bisect.bisect(part.leaves, run.start)
+        part.leaves[place:place] = run
+        part.rows, part.keys = part.rows + size.rows, part.keys + size.keys
+        bisect.insort(bins, part, key=_fullest_first)
+        bisect.insort(self._dealt, run.start)
+        self._bin_of[run.start] = part
+        self._loads[part.rank] += size.cost
+
+
+def _fullest_first(part: _Bin) -> int:
+    return -part.rows
+
+
+def _around(places: list[int], place: int) -> tuple[int | None, int | None]:
+    """Return the nearest of these sorted places before and after `place`, each None if there is none."""
+    index = bisect.bisect(places, place)
+    return places[index - 1] if index else None, places[index] if index < len(places) else None

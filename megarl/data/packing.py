@@ -1,5 +1,10 @@
-"""A micro-batch as one row of tokens, in which each prompt appears once and its answers attend to it."""
+"""A micro-batch as one row of tokens: its samples' prefix tree, in which each distinct prefix appears once.
 
+A sample adds one *segment*, which has its tokens from where it leaves the tree. The segment attends to its ancestors'
+rows up to that point, so a fork does not cut the segment that it leaves, and sharing even one token costs nothing.
+"""
+
+import bisect
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from megarl.data.batching import MicroBatch, by_prompt, response_rows
+from megarl.data.batching import MicroBatch
+from megarl.data.prefixes import Indices, prefix_of, tree_order
 from megarl.sample import Sample
 from megarl.trajectory import Ints
 
-Indices = NDArray[np.int64]
 _NO_ROWS: Indices = np.empty(0, np.int64)
 
 HEAD_CHUNK = {"cuda": 1 << 25, "cpu": 1 << 21}  # the most of a pack's logits at once. A CPU's stay in its cache
@@ -19,18 +24,19 @@ HEAD_CHUNK = {"cuda": 1 << 25, "cpu": 1 << 21}  # the most of a pack's logits at
 
 @dataclass(frozen=True)
 class Pack:
-    """A micro-batch as one sequence of rows: prompts, answers and padding, each a causal attention problem."""
+    """A micro-batch as one sequence of rows: segments and padding, each a causal attention problem."""
 
     samples: list[Sample]  # in the order of their trained tokens below
     tokens: Indices  # [rows]
     positions: Indices  # [rows]
     query_lengths: list[int]  # [segments]
-    key_lengths: list[int]  # [segments]: an answer's keys are its prompt's, then its own
+    key_lengths: list[int]  # [segments]: a segment's keys are those of the prefix that it shares, and then its own
     key_rows: Indices  # [sum(key_lengths)]
-    parents: list[int]  # [segments]: the earlier segment that each one continues, or -1
-    predictors: Indices  # [trained]: the row whose output predicts each trained token
-    labels: Indices  # [trained]
-    starts: list[tuple[int, int]]  # for each sample, the first row of its prompt and of its answer
+    parents: list[int]  # [segments]: the earlier segment that has the last row of each one's prefix, or -1
+    predictors: Indices  # [predictions]: with `labels`, each distinct pair of a row and a token that it predicts
+    labels: Indices  # [predictions]
+    predictions: Indices  # [trained]: which of those pairs each trained token is
+    own_rows: list[range]  # for each sample, the rows that it added, which are those of its last inputs
     real_rows: int  # the rest is padding
 
     @property
@@ -48,24 +54,25 @@ class ContextShare:
     query_lengths: list[int]
     key_lengths: list[int]
     key_rows: Indices
-    places: Indices  # which of the pack's trained tokens its rows predict
+    places: Indices  # which of the pack's predictions its rows make
     predictors: Indices  # [places], among its own rows
     gathered: Indices  # where each of the pack's rows lies among the joined rows
 
 
 def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
     """Pack a micro-batch, padded to a positive multiple of `multiple` rows so that ranks can split it evenly."""
-    segments = _Segments()
-    samples, predictors, starts = [], [], []
-    for family in by_prompt(micro_batch):
-        first, parent, prompt_rows = segments.rows, len(segments.tokens), segments.add(family[0].prompt)
-        for sample in family:
-            starts.append((first, segments.rows))
-            rows = np.concatenate([prompt_rows[-1:], segments.add(sample.response[:-1], parent)])
-            predictors.append(rows[np.flatnonzero(sample.mask)])
-            samples.append(sample)
+    order, shared = tree_order([prefix_of(sample) for sample in micro_batch])
+    samples, segments = [micro_batch[index] for index in order], _Segments()
+    path, predictors, own_rows = _NO_ROWS, [], []  # `path` has the rows of a sample's inputs
+    for sample, length in zip(samples, shared.tolist(), strict=True):
+        first = segments.rows
+        path = segments.add(np.concatenate([sample.prompt, sample.response[:-1]])[length:], path[:length])
+        predictors.append(path[len(sample.prompt) - 1 + np.flatnonzero(sample.mask)])
+        own_rows.append(range(first, segments.rows))
     real_rows = segments.rows
-    segments.add(np.zeros(-segments.rows % multiple if segments.rows else multiple, np.int32))
+    segments.add(np.zeros(-segments.rows % multiple if segments.rows else multiple, np.int32), _NO_ROWS)
+    rows, labels = _join(predictors), _join(sample.response[sample.mask] for sample in samples)
+    _, distinct, predictions = np.unique(rows << 32 | labels, return_index=True, return_inverse=True)
     return Pack(
         samples=samples,
         tokens=_join(segments.tokens),
@@ -74,9 +81,10 @@ def pack(micro_batch: MicroBatch, multiple: int) -> Pack:
         key_lengths=[len(keys) for keys in segments.keys],
         key_rows=_join(segments.keys),
         parents=segments.parents,
-        predictors=_join(predictors),
-        labels=_join(sample.response[sample.mask] for sample in samples),
-        starts=starts,
+        predictors=rows[distinct],
+        labels=labels[distinct],
+        predictions=predictions,
+        own_rows=own_rows,
         real_rows=real_rows,
     )
 
@@ -110,13 +118,11 @@ def context_share(packed: Pack, rank: int, ranks: int) -> ContextShare:
 def routes_of(packed: Pack, layers: slice) -> NDArray[np.int16] | None:
     """Return the experts that the engine chose, [rows, layers, chosen], with -1 for padding, or None if unknown."""
     opened, routes = functools.cache(lambda stored: stored.open()[:, layers]), None
-    for sample, (prompt_start, answer_start) in zip(packed.samples, packed.starts, strict=True):
-        if sample.routes and sample.trained_tokens:
+    for sample, rows in zip(packed.samples, packed.own_rows, strict=True):
+        if sample.routes and sample.routes[0].spans and rows:
             chosen = np.concatenate([opened(stored)[start:stop] for stored, start, stop in sample.routes[0].spans])
             routes = np.full((len(packed.tokens), *chosen.shape[1:]), -1, np.int16) if routes is None else routes
-            prompt = len(sample.prompt)
-            routes[prompt_start : prompt_start + prompt] = chosen[:prompt]
-            routes[answer_start : answer_start + response_rows(sample)] = chosen[prompt:]
+            routes[rows.start : rows.stop] = chosen[packed.positions[rows.start] :]
     return routes
 
 
@@ -127,18 +133,19 @@ class _Segments:
         self.positions: list[Indices] = []
         self.keys: list[Indices] = []
         self.parents: list[int] = []
+        self._first_rows: list[int] = []
 
-    def add(self, tokens: Ints, parent: int = -1) -> Indices:
-        """Append tokens that continue the segment `parent`, if it is one, and return their own rows."""
-        prefix = self.keys[parent] if parent >= 0 else _NO_ROWS
-        rows = np.arange(self.rows, self.rows + len(tokens))
+    def add(self, tokens: Ints, prefix: Indices) -> Indices:
+        """Append tokens that continue the rows in `prefix`. Return those rows, and then the tokens' own."""
+        path = np.concatenate([prefix, np.arange(self.rows, self.rows + len(tokens))])
         if len(tokens):
-            self.rows += len(tokens)
+            self.parents.append(bisect.bisect(self._first_rows, prefix[-1]) - 1 if len(prefix) else -1)
             self.tokens.append(tokens)
-            self.parents.append(parent)
-            self.positions.append(np.arange(len(prefix), len(prefix) + len(tokens)))
-            self.keys.append(np.concatenate([prefix, rows]))
-        return rows
+            self.positions.append(np.arange(len(prefix), len(path)))
+            self.keys.append(path)
+            self._first_rows.append(self.rows)
+            self.rows += len(tokens)
+        return path
 
 
 def _join(arrays: Iterable[Ints | Indices]) -> Indices:

@@ -31,7 +31,7 @@ class PackedInputs:
     predictors: Tensor
     labels: Tensor
     places: Tensor
-    sampled: int  # in the whole pack
+    predictions: int  # in the whole pack
     query_lengths: list[int]
     key_lengths: list[int]
     query_offsets: Tensor  # [segments + 1]
@@ -51,7 +51,7 @@ class PackedInputs:
             predictors=to_device(share.predictors, device),
             labels=to_device(share.pack.labels[share.places], device),
             places=to_device(share.places, device),
-            sampled=len(share.pack.labels),
+            predictions=len(share.pack.labels),
             query_lengths=share.query_lengths,
             key_lengths=share.key_lengths,
             query_offsets=offsets(share.query_lengths),

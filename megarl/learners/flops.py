@@ -1,13 +1,14 @@
 """The arithmetic that an update needs, and what a device could do at best."""
 
-import itertools
+import functools
 import time
 from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
-from megarl.data.batching import MicroBatch, by_prompt, count_rows, response_rows
+from megarl.data.batching import Work
+from megarl.data.packing import Pack
 from megarl.models.architecture import Architecture
 
 # Dense bf16 rates from NVIDIA's data sheets. The first name found in the device's own applies.
@@ -17,19 +18,27 @@ _LONG_ENOUGH_S = 0.005  # for a product to fill a device, and for its launch not
 _PRODUCT_SIZES = {"cpu": (96, 192, 384, 768), "cuda": (1024, 2048, 4096, 8192)}
 
 
-def update_flops(model: Architecture, micro_batches: Iterable[MicroBatch], weight_gradients: bool = True) -> float:
-    """Return the FLOPs of the forward and backward passes, for the tokens really computed, without recomputation."""
-    blocks = Counter(layer.attention for layer in model.layers)
-    products, attention, head_rows = 0, 0, 1 if model.scalar_head else model.vocab
-    for micro_batch in micro_batches:
-        for group, (block, count) in itertools.product(by_prompt(micro_batch), blocks.items()):
-            prompt = len(group[0].prompt)
-            whole = sum(block.attended_pairs(prompt + response_rows(sample)) for sample in group)
-            attended = whole - (len(group) - 1) * block.attended_pairs(prompt)
-            attention += count * block.products_per_pair() * attended
-        products += model.products_per_token() * count_rows(micro_batch)
-        products += head_rows * model.hidden * sum(sample.trained_tokens for sample in micro_batch)
-    return (6.0 if weight_gradients else 4.0) * products + 6.0 * attention
+def update_work(model: Architecture, weight_gradients: bool = True) -> Work:
+    """Return the FLOPs of a model's forward and backward passes, without recomputation."""
+    blocks, per_product = Counter(layer.attention for layer in model.layers), 6 if weight_gradients else 4
+    per_token = per_product * model.products_per_token()
+
+    @functools.cache
+    def of_sequence(tokens: int) -> int:
+        pairs = (count * block.products_per_pair() * block.attended_pairs(tokens) for block, count in blocks.items())
+        return per_token * tokens + 6 * sum(pairs)
+
+    return Work(of_sequence, per_product * model.hidden * (1 if model.scalar_head else model.vocab))
+
+
+def pack_flops(work: Work, packs: Iterable[Pack]) -> int:
+    """Return the FLOPs that these packs take."""
+    flops = 0
+    for packed in packs:
+        for queries, keys in zip(packed.query_lengths, packed.key_lengths, strict=True):
+            flops += work.of_sequence(keys) - work.of_sequence(keys - queries)
+        flops += work.of_prediction * len(packed.labels)
+    return flops
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

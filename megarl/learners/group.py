@@ -13,7 +13,7 @@ from megarl.config.roles import ACTOR
 from megarl.data.batching import MicroBatch, one_by_one, split_batch
 from megarl.errors import RunError
 from megarl.learners.backends import build_learner
-from megarl.learners.flops import update_flops
+from megarl.learners.flops import update_work
 from megarl.learners.learner import Learner, LearnerSpec
 from megarl.learners.metrics import LossTotals, UpdateRecord, update_metrics
 from megarl.learners.world import World
@@ -38,7 +38,7 @@ class LearnerGroup:
         self.updates_begun = 0
         self._packs = packs
         self._losses: list[LossTotals] = []  # since the last optimizer step
-        self._flops = 0.0  # of all backward passes so far
+        self._work = update_work(spec.architecture, spec.trains_weights)
         devices, parallel = len(ranks.workers), spec.config.parallel
         self._coordinates = [megatron_coordinates(rank, devices, parallel) for rank in range(devices)]
         # The outputs of each data-parallel copy are read from one rank of its last pipeline stage.
@@ -86,7 +86,6 @@ class LearnerGroup:
             raise LossError(f"the {self.spec.role.name}'s loss failed: {failure}")
         losses = [replies[rank] for rank in self._output_ranks]
         self._losses += losses
-        self._flops += sum(update_flops(self.spec.architecture, share, self.spec.trains_weights) for share in shares)
         return losses
 
     async def optim_step(self, lr: float, scale: float = 1.0) -> UpdateRecord:
@@ -104,7 +103,7 @@ class LearnerGroup:
         self, updates: Sequence[Sequence[Sample]], objective: Objective, lr: float, passes: int = 1
     ) -> dict[str, float]:
         """Make one optimizer update for each list of samples, `passes` times over, and return their metrics."""
-        started, flops_before, role = time.perf_counter(), self._flops, self.spec.role.name
+        started = time.perf_counter()
         if "old_log_probs" in objective.columns:
             # The first update is on the weights that sampled, so its own pass gives them, unless it is to be repeated.
             first = 1 if passes == 1 else 0
@@ -113,9 +112,12 @@ class LearnerGroup:
         for update in list(updates) * passes:
             await self.forward_backward(update, objective, last=True)
             records.append(await self.optim_step(lr))
-        seconds = time.perf_counter() - started
-        mfu = (self._flops - flops_before) / seconds / self.peak_flops
-        speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": mfu}
+        return self.step_metrics(records, lr, time.perf_counter() - started)
+
+    def step_metrics(self, records: Sequence[UpdateRecord], lr: float, seconds: float) -> dict[str, float]:
+        """Return the metrics of a step's updates, which took this model's devices `seconds`."""
+        role, flops = self.spec.role.name, sum(totals.flops for record in records for totals in record.losses)
+        speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
         return update_metrics(role, records) | {f"{role}/lr": lr} | speed
 
     async def with_old_log_probs(self, batch: Sequence[Sample]) -> list[Sample]:
@@ -141,8 +143,8 @@ class LearnerGroup:
         config, copies = self.spec.config, len(self._output_ranks)
         if not self._packs:
             return one_by_one(segments, copies)
-        parallel = config.parallel
-        return split_batch(segments, copies, config.max_tokens_per_microbatch, parallel.row_multiple, self.spec.wave)
+        cap, multiple = config.max_tokens_per_microbatch, config.parallel.row_multiple
+        return split_batch(segments, copies, cap, multiple, self.spec.wave, self._work)
 
     def _by_rank(self, shares: RankShares) -> list[Any]:
         """Return each rank's share. A share that several ranks need is serialised only once."""

@@ -20,11 +20,12 @@ from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
-from megarl.learners.flops import peak_flops
+from megarl.learners.flops import pack_flops, peak_flops, update_work
 from megarl.learners.lora import Adapter
 from megarl.learners.metrics import LossMeter, LossTotals, StepReport
 from megarl.learners.offload import Offloader
 from megarl.learners.optimizer import Optimizer, ParameterShards
+from megarl.learners.rows import select_rows
 from megarl.models.architecture import Architecture, TensorSet
 from megarl.models.layout import Box, slices
 from megarl.sample import Sample
@@ -35,7 +36,7 @@ from megarl.weights.files.loading import loader
 from megarl.weights.sync.buckets import Read
 
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
-# Given a pack and the head's outputs (log-probs and entropy, or values), returns the loss to differentiate.
+# Given a pack and the head's outputs for its predictions (log-probs and entropy, or values), returns the loss.
 PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
 
 
@@ -96,6 +97,7 @@ class Learner(ABC):
 
     def __init__(self, spec: LearnerSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
+        self._work = update_work(spec.architecture, spec.trains_weights)
         self._stepped = False  # the latest `optim_step` got as far as changing the weights
         self._gradient_state: Literal["none", "local", "reduced"] = "none"
         self._offloaders: dict[OffloadPart, Offloader] = {
@@ -142,7 +144,7 @@ class Learner(ABC):
 
         def keep(packed: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
             packed_order.extend(packed.samples)
-            kept.append(outputs[0])
+            kept.append(self._by_token(packed, outputs)[0])
             return outputs[0].new_zeros(())
 
         with torch.no_grad():
@@ -167,18 +169,20 @@ class Learner(ABC):
             weights, *columns = to_device(_weights_and_columns(packed, objective.columns), self.device)
             lengths = [sample.trained_tokens for sample in packed.samples]
             sequence = to_device(np.repeat(np.arange(len(lengths)), lengths), self.device)
+            by_token = self._by_token(packed, outputs)
             try:
-                terms = objective(outputs, dict(zip(objective.columns, columns, strict=True)), sequence)
+                terms = objective(by_token, dict(zip(objective.columns, columns, strict=True)), sequence)
             except Exception as error:  # raising here would leave the other ranks waiting in a collective
                 meter.failure = meter.failure or traceback_text(error)
                 return zero_loss(packed, outputs)
             meter.add(terms, weights)
             return torch.sum(terms.loss * weights)
 
-        self._run(self._pack(micro_batches), loss, backward=True, reduce=last)
+        packs = self._pack(micro_batches)
+        self._run(packs, loss, backward=True, reduce=last)
         if last:
             self._finish_reduction()
-        return meter.totals()
+        return meter.totals(sum(packed.real_rows for packed in packs), pack_flops(self._work, packs))
 
     def receive(self, objective: Objective) -> None:  # noqa: B027
         """Do nothing. The call shows that a user's loss function can be sent to this rank's process."""
@@ -253,6 +257,11 @@ class Learner(ABC):
     def _pack(self, micro_batches: Sequence[MicroBatch]) -> list[Pack]:
         return [pack(micro_batch, self.spec.config.parallel.row_multiple) for micro_batch in micro_batches]
 
+    def _by_token(self, packed: Pack, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Repeat the head's outputs, which it computes once for each distinct prediction, for each trained token."""
+        predictions = to_device(packed.predictions, self.device)
+        return tuple(select_rows(output, predictions) for output in outputs)
+
     def _load(self, parameter_shards: ParameterShards) -> None:
         if not (self.spec.resuming and self.spec.trains_weights):
             loader(self.spec.model)(parameter_shards.layout, parameter_shards.parameters)
@@ -299,7 +308,7 @@ def zero_loss(_: Pack, outputs: tuple[Tensor, ...]) -> Tensor:
 
 def _weights_and_columns(packed: Pack, names: Sequence[str]) -> Floats:
     """Return each trained token's weight and these columns, [1 + names, trained]. A missing column is NaN."""
-    table = np.empty((1 + len(names), len(packed.labels)), np.float32)
+    table = np.empty((1 + len(names), len(packed.predictions)), np.float32)
     start = 0
     for sample in packed.samples:
         assert sample.weight is not None

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from megarl.algorithms.objectives import TokenTerms
+from megarl.config.roles import ACTOR
 
 
 @dataclass
 class LossTotals:
     """What one rank measured in one `forward_backward` call, in forms that add up over ranks and calls."""
 
-    tokens: int = 0
+    tokens: int = 0  # trained
+    rows: int = 0  # the tokens that passed through the model, without padding
+    flops: int = 0
     weighted: dict[str, float] = field(default_factory=dict)  # sums with the loss's weights
     sums: dict[str, float] = field(default_factory=dict)  # plain sums, to be divided by the tokens
     maxima: dict[str, float] = field(default_factory=dict)
@@ -61,12 +64,12 @@ class LossMeter:
         for name, values in terms.maxima.items():
             self._maxima[name] = torch.maximum(self._maxima.get(name, values[0]), values.max())
 
-    def totals(self) -> LossTotals:
+    def totals(self, rows: int, flops: int) -> LossTotals:
         weighted, sums, maxima = (
             {name: float(value) for name, value in table.items()}
             for table in (self._weighted, self._sums, self._maxima)
         )
-        return LossTotals(self._tokens, weighted, sums, maxima, self.failure)
+        return LossTotals(self._tokens, rows, flops, weighted, sums, maxima, self.failure)
 
 
 def loss_metrics(reports: Sequence[LossTotals], scale: float) -> dict[str, float]:
@@ -96,4 +99,5 @@ def update_metrics(role: str, updates: Sequence[UpdateRecord]) -> dict[str, floa
         f"{role}/grad_norm": sum(norms) / len(norms),
         f"{role}/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
         f"{role}/trained_tokens": sum(report.tokens for report in reports),
+        **({"perf/computed_tokens": sum(report.rows for report in reports)} if role == ACTOR.name else {}),
     }

@@ -1,4 +1,4 @@
-"""Gated DeltaNet over a pack. An answer starts from its prompt's final state and last inputs, so a prompt runs once."""
+"""Gated DeltaNet over a pack. A branch starts from the state and the last inputs at its fork, so a prefix runs once."""
 
 import functools
 from typing import NamedTuple
@@ -9,13 +9,45 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from megarl.cluster.transfers import to_device
-from megarl.data.packing import ContextShare
+from megarl.data.packing import ContextShare, Pack
 from megarl.learners.rows import select_rows
 from megarl.operators.delta_rule import DeltaInputs, convolve, delta_rule
 
+# Stopping at a fork costs a stored state, a partly filled chunk and perhaps one more level, which is about what the
+# rule costs for this many tokens. A branch that leaves sooner after the last stop starts there, and repeats the rule.
+_SHORTEST_NODE = 16
+
+
+class _Node(NamedTuple):
+    """A range of positions, on one segment's path from the root, over which the rule runs without a stop."""
+
+    segment: int
+    start: int
+    stop: int
+    parent: int  # the node whose final state it starts from, or -1
+
+
+def nodes_of(packed: Pack) -> list[_Node]:
+    """Cut a pack's segments at the forks that are worth a stop. A node comes after its parent."""
+    forks = np.subtract(packed.key_lengths, packed.query_lengths).tolist()
+    nodes: list[_Node] = []
+    uncut = {-1: (0, -1)}  # by segment: where its last node starts, and that node's parent
+    for segment in sorted(range(len(forks)), key=forks.__getitem__):
+        trunk = packed.parents[segment]
+        start, parent = uncut[trunk]
+        if forks[segment] - start >= _SHORTEST_NODE:
+            nodes.append(_Node(trunk, start, forks[segment], parent))
+            uncut[trunk] = forks[segment], len(nodes) - 1
+        uncut[segment] = uncut[trunk]
+    for segment, stop in enumerate(packed.key_lengths):
+        start, parent = uncut[segment]
+        if start < stop:
+            nodes.append(_Node(segment, start, stop, parent))
+    return nodes
+
 
 class _Level(NamedTuple):
-    """The segments at one depth, which run together: first all prompts, and then all answers."""
+    """The nodes at one depth, which run together."""
 
     rows: Tensor
     lengths: list[int]
@@ -60,13 +92,14 @@ class PackedSequences:
     @functools.cached_property
     def _levels(self) -> tuple[list[_Level], Tensor]:
         """The levels, and where each row lies once their rows are joined."""
-        packed = self._pack
-        rows_of = np.split(self._gathered, np.cumsum(packed.query_lengths)[:-1])
+        packed, nodes = self._pack, nodes_of(self._pack)
+        paths = np.split(self._gathered[packed.key_rows], np.cumsum(packed.key_lengths)[:-1])
         levels, joined, earlier = [], [], {-1: 0}
-        while segments := [segment for segment, parent in enumerate(packed.parents) if parent in earlier]:
-            joined.append(np.concatenate([rows_of[segment] for segment in segments]))
-            parents = np.array([earlier[packed.parents[segment]] for segment in segments])
-            lengths = [packed.query_lengths[segment] for segment in segments]
+        while level := {number: node for number, node in enumerate(nodes) if node.parent in earlier}:
+            joined.append(np.concatenate([paths[node.segment][node.start : node.stop] for node in level.values()]))
+            parents = np.array([earlier[node.parent] for node in level.values()])
+            lengths = [node.stop - node.start for node in level.values()]
             levels.append(_Level(to_device(joined[-1], self._device), lengths, to_device(parents, self._device)))
-            earlier = {segment: place for place, segment in enumerate(segments)}
-        return levels, to_device(np.argsort(np.concatenate(joined)), self._device)
+            earlier = {number: place for place, number in enumerate(level)}
+        _, places = np.unique(np.concatenate(joined), return_index=True)  # a repeated row has one result everywhere
+        return levels, to_device(places, self._device)

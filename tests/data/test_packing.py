@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.data.batching import one_by_one, split_batch
+from megarl.data.batching import MAX_KEY_COPIES, Work, one_by_one, split_batch
 from megarl.data.packing import context_share, pack
+from megarl.data.prefixes import count_rows
 from megarl.errors import InputError
 from megarl.sample import Sample
 from megarl.trajectory import Routes
@@ -16,7 +17,7 @@ NO_BUNDLES = st.none()
 
 @st.composite
 def batches(draw, bundles=NO_BUNDLES):
-    tokens = st.integers(0, 3)
+    tokens = st.sampled_from([0, 1, 256, 1 << 30])  # few, so that prefixes are shared by chance
     batch = []
     for _ in range(draw(st.integers(0, 6))):
         prompt = draw(st.lists(tokens, min_size=1, max_size=9))
@@ -40,10 +41,27 @@ def test_each_sampled_token_is_predicted_from_exactly_its_own_history(batch, mul
     assert [rows[-1] for rows in visible] == list(range(len(packed.tokens)))
 
     expected = [([*t.prompt, *t.response[:i]], t.response[i]) for t in packed.samples for i in np.flatnonzero(t.mask)]
-    for row, label, (history, token) in zip(packed.predictors, packed.labels, expected, strict=True):
+    for prediction, (history, token) in zip(packed.predictions, expected, strict=True):
+        row, label = packed.predictors[prediction], packed.labels[prediction]
         assert (packed.tokens[visible[row]].tolist(), label) == (history, token)
         assert packed.positions[visible[row]].tolist() == list(range(len(history)))
     assert set(packed.samples) == set(batch)
+
+
+@given(batches())
+def test_each_distinct_prefix_is_one_row_and_each_distinct_prediction_is_made_once(batch):
+    inputs = [(*s.prompt, *s.response[:-1]) for s in batch]
+    prefixes = {tokens[:length] for tokens in inputs for length in range(1, len(tokens) + 1)}
+    predictions = {(*s.prompt, *s.response[: i + 1]) for s in batch for i in np.flatnonzero(s.mask)}
+    packed = pack(batch, 1)
+    assert (packed.real_rows, count_rows(batch), len(packed.labels)) == (len(prefixes), len(prefixes), len(predictions))
+
+
+def test_replayed_samples_share_only_a_prompt_whose_experts_are_the_same():
+    def replayed(digest):
+        return Sample(range(10), range(6)).with_fields(routes=(Routes(opening=digest),))
+
+    assert pack([replayed(b"a"), replayed(b"b"), replayed(b"a")], 1).real_rows == 2 * 10 + 3 * 5
 
 
 @given(batches(), st.integers(1, 5))
@@ -59,7 +77,7 @@ def test_context_ranks_share_the_rows_equally_and_each_row_sees_what_it_saw(batc
 
 
 def test_context_ranks_get_equal_attention_work():
-    packed = pack([Sample(range(301), range(1000 + 77 * i)) for i in range(3)], 4)
+    packed = pack([Sample(range(301), range(i, 1000 + 77 * i)) for i in range(3)], 4)
     work = [sum(map(len, visible_rows(context_share(packed, rank, 4)))) for rank in range(4)]
     assert max(work) < 1.01 * min(work)
 
@@ -75,7 +93,7 @@ def test_a_split_loses_nothing_and_never_passes_the_cap(batch, ranks, cap, multi
 
 
 def test_a_prompt_is_computed_once_for_its_answers():
-    batch = [Sample(range(100), range(11)) for _ in range(8)]
+    batch = [Sample(range(100), range(i, i + 11)) for i in range(8)]
     [[micro_batch]] = split_batch(batch, 1, 8192, 1)
     assert len(pack(micro_batch, 1).tokens) == 100 + 8 * 10
 
@@ -91,22 +109,40 @@ def test_the_cap_is_a_limit_and_not_an_average():
 def test_ranks_get_equal_work_even_from_few_groups():
     random = np.random.default_rng(0)
     for groups in (1, 3, 64):
-        batch = [Sample([g] * 50, [0] * random.integers(20, 400)) for g in range(groups) for _ in range(32)]
+        batch = [Sample([g] * 50, [i] * random.integers(20, 400)) for g in range(groups) for i in range(32)]
         loads = [sum(len(pack(part, 1).tokens) for part in share) for share in split_batch(batch, 4, 8192, 1)]
         assert max(loads) < 1.1 * np.mean(loads)
 
 
-@pytest.mark.parametrize("lengths", [(300, 301), (20, 300)])
-def test_a_rank_needs_the_routes_of_few_groups_beyond_its_share(lengths):
-    random, fields = np.random.default_rng(0), {"routes": (Routes(),)}
+def rows_by_rank(shares):
+    return [sum(map(count_rows, share)) for share in shares]
+
+
+@pytest.mark.parametrize(("ranks", "cap"), [(1, 8192), (4, 2000), (16, 8192)])
+def test_relatives_stay_together_and_ranks_stay_level(ranks, cap):
+    """Four tool lists, each with 16 questions, each with 8 answers of log-normal lengths."""
+    random = np.random.default_rng(0)
     batch = [
-        Sample([g] * 100, [0] * random.integers(*lengths)).with_fields(**fields) for g in range(101) for _ in range(16)
+        Sample([tools] * 500 + [question] * 100, [answer] * int(random.lognormal(4, 0.8) + 2))
+        for tools, question, answer in random.permutation(list(itertools.product(range(4), range(16), range(8))))
     ]
-    shares = split_batch(batch, 4, 400, 1)
-    assert sorted(id(t) for share in shares for part in share for t in part) == sorted(map(id, batch))
-    assert all(len({t.prompt[0] for part in share for t in part}) <= 101 / 4 + 4 for share in shares)
-    loads = [sum(len(pack(part, 1).tokens) for part in share) for share in shares]
-    assert max(loads) < 1.01 * min(loads)
+    shares = split_batch(batch, ranks, cap, 1)
+    loads, micro_batches = rows_by_rank(shares), sum(map(bool, itertools.chain(*shares)))
+    assert max(loads) < 1.05 * np.mean(loads)
+    assert sum(loads) < 1.15 * (count_rows(batch) + 500 * micro_batches)  # each micro-batch needs a tool list
+    assert len(shares[0]) == 1 or sum(loads) > 2 / 3 * cap * len(shares[0]) * ranks
+
+
+def test_ranks_are_balanced_by_work_and_not_by_rows():
+    batch = [Sample([0] * 300, [0]), *(Sample([token] * 100, [0]) for token in range(1, 10))]
+    shares = split_batch(batch, 2, 8192, 1, work=Work(lambda tokens: tokens**2, 0))
+    assert sorted(rows_by_rank(shares)) == [300, 900]
+
+
+def test_the_keys_that_attention_copies_are_limited_too():
+    batch = [Sample(range(900), [token, token]) for token in range(100)]
+    [share] = split_batch(batch, 1, 1000, 1)
+    assert len(share) > 1 and all(len(pack(part, 1).key_rows) <= MAX_KEY_COPIES * 1000 for part in share)
 
 
 @given(batches(st.none() | st.integers(0, 9)), st.integers(1, 5), st.integers(20, 60))

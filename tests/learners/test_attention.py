@@ -14,7 +14,7 @@ from megarl.sample import Sample
 
 
 def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
-    packed = pack([Sample(range(200), range(3)) for i in range(32)], 1)
+    packed = pack([Sample(range(200), range(i, i + 3)) for i in range(32)], 1)
     inputs = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu"))
     query, key, value = (torch.randn(len(packed.tokens), heads, 32, requires_grad=True) for heads in (4, 2, 2))
     made = {}
@@ -36,7 +36,7 @@ def test_what_is_kept_for_the_backward_pass_does_not_repeat_the_prompt():
 
 
 def test_a_recomputed_layer_keeps_none_of_its_queries_keys_or_values():
-    packed = pack([Sample(range(20), range(3)) for i in range(4)], 1)
+    packed = pack([Sample(range(20), range(i, i + 3)) for i in range(4)], 1)
     inputs, made = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
     hidden = torch.randn(len(packed.tokens), 2, 32, requires_grad=True)
 
@@ -60,7 +60,7 @@ def test_a_repeated_rows_gradient_is_added_up_in_fp32():
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 def test_on_a_gpu_a_whole_pack_is_one_flash_attention_call():
     """Tensors that only have a shape can be on a GPU that is not there."""
-    packed = pack([Sample(range(group, 20), range(5)) for group in range(3) for i in range(4)], 1)
+    packed = pack([Sample(range(group, 20), range(i, i + 5)) for group in range(3) for i in range(4)], 1)
     inputs, called = PackedInputs.of(context_share(packed, 0, 1), torch.device("cpu")), []
 
     class Calls(TorchDispatchMode):

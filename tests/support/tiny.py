@@ -279,7 +279,8 @@ def token_mean(trajectories):
 
 
 def awkward_batch(seed=0, long=False):
-    """Uneven groups and lengths, with an empty answer, a failed score, an all-equal group and unsampled tokens.
+    """Uneven groups and lengths, with an empty answer, a failed score, an all-equal group, unsampled tokens,
+    and samples that share prefixes at several depths.
 
     With `long`, a prompt and some answers are longer than the delta rule's chunk, and than a block of sink attention.
     """
@@ -300,4 +301,21 @@ def awkward_batch(seed=0, long=False):
             response[:1] = VOCAB - 1 if sample else 0  # the head's first and last real rows
             sampled = (np.arange(length) % 5 < 3) if length > 8 else None
             batch.append(trajectory(prompt, response, group, sample, sampled, reward=reward))
+    batch += _relatives(random, first_group=len(groups), node=40 if long else 6)
     return [batch[index] for index in random.permutation(len(batch))]
+
+
+def _relatives(random, first_group, node):
+    """Three groups under one system prompt. Their answers are equal, begin alike, or continue one another."""
+    system, question, start, end, other = (random.integers(VOCAB, size=size) for size in (node + 3, 3, node, 4, node))
+    answer = [*start, *end]
+    groups = [  # the prompt, then each answer and its reward
+        ([*system, *question], [(answer, 1.0), (answer, 0.0), ([*start, *other], 0.5), (start, 0.25)]),
+        ([*system, *other[:2]], [(answer, 0.0), ([start[0], *end], 1.0)]),
+        ([*system, *question, *start], [([*end, *question], 0.0), ([*other[:-1], *end], 1.0)]),
+    ]
+    return [
+        trajectory(prompt, response, first_group + group, sample, reward=reward)
+        for group, (prompt, answers) in enumerate(groups)
+        for sample, (response, reward) in enumerate(answers)
+    ]

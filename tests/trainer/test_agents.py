@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from megarl.config.loading import build_recipe
-from megarl.data.batching import count_rows
+from megarl.data.prefixes import count_rows
 from megarl.errors import InputError
 from megarl.sample import Sample
 from megarl.trainer.logs.rollouts import load_rollouts

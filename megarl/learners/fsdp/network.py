@@ -37,7 +37,7 @@ class Network(nn.Module):
             model.score = ValueHead(value_width, model.dtype, "meta")
 
     def forward(self, inputs: PackedInputs) -> tuple[Tensor, ...]:
-        """Return log-probs and entropy, or values, at the pack's trained tokens. Each is [sampled], in fp32."""
+        """Return log-probs and entropy, or values, for the pack's predictions. Each is a vector in fp32."""
         if self._values:
             return (self.model.score(self.predicting(inputs)).sum(1),)  # FSDP wants no view
         if self._shortcuts.chunked_head:

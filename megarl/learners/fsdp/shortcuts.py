@@ -94,12 +94,12 @@ def _why_not_packed(model: Any) -> str | None:
         return f"its config has {marks[0]}, which makes a token's result depend on the length of the whole input"
     prompts = np.arange(1, 4), np.arange(9, 3, -1)
     answers = [Sample(prompts[index > 0], np.arange(index + 2, index + 9)) for index in range(3)]
-    alone = []
-    for answer in answers:
+    tree, alone = pack(answers, 1), []
+    for answer in tree.samples:
         tokens = torch.from_numpy(np.concatenate([answer.prompt, answer.response[:-1]])).long()
         alone.append(model.base_model(input_ids=tokens[None], use_cache=False)[0][0, -len(answer.response) :])
     network = Network(model, Shortcuts(), 1.0)
-    packed = network.predicting(PackedInputs.of(context_share(pack(answers, 1), 0, 1), torch.device("cpu")))
+    packed = network.predicting(PackedInputs.of(context_share(tree, 0, 1), torch.device("cpu")))[tree.predictions]
     if (packed - torch.cat(alone)).norm() < 1e-5 * packed.norm():
         return None
     return "packing changes the output of a miniature of it, so its tokens meet in more than plain attention"

@@ -93,7 +93,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         return select_rows(output.squeeze(1), carrier.inputs.predictors)
 
     def head(self, predicting: Tensor, carrier: PackCarrier) -> tuple[Tensor, ...]:
-        """Return log-probs and entropy, or values, for the whole pack's trained tokens. Each is [sampled], in fp32."""
+        """Return log-probs and entropy, or values, for all of the pack's predictions. Each is a vector in fp32."""
         if self._model.scalar_head:
             outputs: tuple[Tensor, ...] = (self.output_layer(predicting)[:, 0],)
         else:
@@ -103,6 +103,6 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             return outputs
         # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
         placed = (
-            output.new_zeros(carrier.inputs.sampled).index_copy(0, carrier.inputs.places, output) for output in outputs
+            output.new_zeros(carrier.inputs.predictions).index_copy(0, carrier.inputs.places, output) for output in outputs
         )
         return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)
