@@ -5,11 +5,14 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
+_TICK_S = 1.0
+
 
 class EpisodeClock:
     """A timeout for one episode that can be paused while the episode queues for an engine or a tool.
 
-    Queueing time depends on the batch and the cluster, so it must not decide an episode's reward.
+    Queueing time depends on the batch and the cluster, so it must not decide an episode's reward. Nor must the time
+    for which the event loop is blocked, as it is by an update on a single device while episodes are carried over.
     """
 
     def __init__(self, limit_s: float) -> None:
@@ -28,6 +31,7 @@ class EpisodeClock:
     async def running(self) -> AsyncIterator[None]:
         """Run the block under the time limit. At the limit the block is cancelled, and `expired` is set."""
         self._deadline = deadline = asyncio.timeout(self._left_s)
+        self._ticker = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
         try:
             async with deadline:
                 yield
@@ -35,6 +39,7 @@ class EpisodeClock:
             if not deadline.expired():
                 raise
         finally:
+            self._ticker.cancel()
             self._deadline, self.expired = None, deadline.expired()
 
     @contextlib.contextmanager
@@ -52,6 +57,14 @@ class EpisodeClock:
             self._waits -= 1
             if not self._waits:
                 self._resume()
+
+    def _tick(self) -> None:
+        """Move the deadline back if this call comes very late. It then runs before the deadline's own timer does."""
+        loop = asyncio.get_running_loop()
+        late_s, deadline = loop.time() - self._ticker.when(), self._deadline
+        if late_s > _TICK_S and deadline and not deadline.expired() and (end := deadline.when()) is not None:
+            deadline.reschedule(end + late_s)
+        self._ticker = loop.call_later(_TICK_S, self._tick)
 
     def _stop(self) -> None:
         self._stopped_at = time.monotonic()

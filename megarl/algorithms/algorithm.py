@@ -60,10 +60,11 @@ class Algorithm:
     def with_advantages(self, batch: Sequence[Trajectory]) -> list[Trajectory]:
         """Return the batch with advantages set, and with returns where there are a critic's values.
 
-        A trajectory whose scoring failed gets neither, and is left out of its group's baseline.
+        A trajectory whose scoring failed gets neither, and is left out of its group's baseline. One that has
+        advantages already keeps them.
         """
         found: dict[Trajectory, Doubles] = {}
-        for group in by_group(trajectory for trajectory in batch if trajectory.reward is not None):
+        for group in by_group(t for t in batch if t.reward is not None and t.advantages is None):
             found.update(zip(group, self._estimate(group), strict=True))
         returns = {
             t: (advantages + t.values).astype(np.float32) for t, advantages in found.items() if t.values is not None
@@ -77,13 +78,29 @@ class Algorithm:
 
     def weighted(self, batch: Sequence[Trajectory], count: int) -> list[list[Sample]]:
         """Divide a step's groups among `count` updates, and give each sample its weight in its update's loss."""
-        groups = by_group(batch)
-        shares = (groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count))
-        return [self._weighted([trajectory for group in share for trajectory in group]) for share in shares]
+        return [self.samples(update, self.units(update)) for update in _divided(batch, count)]
 
     def updates(self, batch: Sequence[Trajectory], count: int) -> list[list[Sample]]:
         """Return the actor's updates: those of `weighted`, less the samples that would add no gradient."""
-        return [self._worth_computing(update) for update in self.weighted(batch, count)]
+        return [self.samples(self.worth_computing(update), self.units(update)) for update in _divided(batch, count)]
+
+    def units(self, update: Sequence[Trajectory]) -> int:
+        """Return the loss's normaliser: how many tokens or sequences a whole update's loss is the mean of."""
+        return sum(self._share(trajectory).units for trajectory in _trainable(update))
+
+    def samples(self, trajectories: Sequence[Trajectory], units: int = 1) -> list[Sample]:
+        """Return samples whose weights divide the loss by `units`, so that splitting them later changes nothing."""
+        return [Sample.of(t, weight=1 / (units * self._share(t).divisor)) for t in _trainable(trajectories)]
+
+    def worth_computing(self, update: Sequence[Trajectory], at_least: int = MIN_TRAINED) -> list[Trajectory]:
+        """Drop the trajectories whose advantages are all 0, if they add no gradient, but keep `at_least` so many."""
+        if self._aux_loss or not self.objective.vanishes_without_advantage:
+            return list(update)
+        useful: list[Trajectory] = []
+        idle: list[Trajectory] = []
+        for trajectory in _trainable(update):
+            (useful if trajectory.advantages is not None and trajectory.advantages.any() else idle).append(trajectory)
+        return useful + idle[: max(at_least - len(useful), 0)]
 
     def _estimate(self, group: list[Trajectory]) -> list[Doubles]:
         """Run the advantage estimator on a group, and return each trajectory's advantage for each sampled token."""
@@ -110,22 +127,8 @@ class Algorithm:
         rewards[-1:] += final - sum(turn.reward for turn in trajectory.turns)
         return Attempt(trajectory, rewards, total)
 
-    def _weighted(self, update: list[Trajectory]) -> list[Sample]:
-        """Normalise the loss with counts over the whole update, so that splitting it later changes nothing."""
-        trained = [t for t in update if t.advantages is not None and t.sampled_count]
-        shares = [loss_share(self.config, t.sampled_count, self.max_response_tokens) for t in trained]
-        total = sum(share.units for share in shares)
-        return [Sample.of(t, weight=1 / (total * share.divisor)) for t, share in zip(trained, shares, strict=True)]
-
-    def _worth_computing(self, update: list[Sample]) -> list[Sample]:
-        """Drop the samples whose advantages are all 0, if they add no gradient. Keep at least `MIN_TRAINED`."""
-        if self._aux_loss or not self.objective.vanishes_without_advantage:
-            return update
-        useful: list[Sample] = []
-        idle: list[Sample] = []
-        for sample in update:
-            (useful if np.any(sample.columns["advantages"]) else idle).append(sample)
-        return useful + idle[: max(MIN_TRAINED - len(useful), 0)]
+    def _share(self, trajectory: Trajectory) -> "LossShare":
+        return loss_share(self.config, trajectory.sampled_count, self.max_response_tokens)
 
 
 class LossShare(NamedTuple):
@@ -144,6 +147,17 @@ def loss_share(config: AlgorithmConfig, tokens: int, max_response_tokens: int) -
             return LossShare(units=1, divisor=tokens)
         case "constant":
             return LossShare(units=1, divisor=max_response_tokens)
+
+
+def _divided(batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
+    """Divide a step's groups, in order, among `count` updates."""
+    groups = by_group(batch)
+    shares = (groups[len(groups) * i // count : len(groups) * (i + 1) // count] for i in range(count))
+    return [[trajectory for group in share for trajectory in group] for share in shares]
+
+
+def _trainable(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    return [t for t in trajectories if t.advantages is not None and t.sampled_count]
 
 
 def _longest_response(trajectory: Trajectory) -> int:

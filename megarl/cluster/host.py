@@ -65,7 +65,13 @@ class Host:
             return await result if inspect.isawaitable(result) else result
         except (InputError, RunError):
             raise
-        except (Exception, SystemExit) as error:  # sent on as text, since not every exception survives pickling
-            # torch's base class for NCCL and store errors.
-            network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
-            raise (WorkerLostError if network else RunError)(traceback.format_exc().rstrip()) from error
+        except (Exception, SystemExit) as error:
+            raise portable(error) from error
+
+
+def portable(error: BaseException) -> InputError | RunError:
+    """Return an error that can be sent to another process. Others than megarl's may not pickle, and become text."""
+    if isinstance(error, InputError | RunError):
+        return error
+    network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # torch's, for NCCL and its stores
+    return (WorkerLostError if network else RunError)("".join(traceback.format_exception(error)).rstrip())

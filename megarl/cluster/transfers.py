@@ -33,6 +33,10 @@ class HostCopyQueue(Generic[Label]):
         self._arrays = self._slots.numpy()
         self._in_flight: deque[tuple[Label, NDArray[Any], torch.Event | None]] = deque()
 
+    def takes(self, tensor: Tensor) -> bool:
+        """Return whether a tensor has the width of the buffers, and is no longer than they are."""
+        return len(tensor) <= self._slots.shape[1] and tensor.shape[1:] == self._slots.shape[2:]
+
     def post(self, label: Label, tensor: Tensor) -> Iterator[tuple[Label, NDArray[Any]]]:
         """Start copying `tensor` to the host, and return an iterator over the earlier result that is now due, if any.
 

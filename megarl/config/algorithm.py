@@ -89,8 +89,8 @@ class AlgorithmConfig(Section):
     )
     max_sampling_rounds: Count = Field(
         1,
-        description="The most rounds of dynamic sampling. Above 1, groups whose rewards are all equal are replaced "
-        "with new prompts.",
+        description="Above 1, dynamic sampling replaces groups whose rewards are all equal with new prompts. A step "
+        "draws at most this many times `run.prompts_per_step`.",
     )
     overlong_penalty: NonNegative = Field(
         0.0,

@@ -68,7 +68,7 @@ def keys_for_rl(recipe: Recipe) -> list[str]:
     keys = {
         "data": ["max_prompt_tokens", "sampler", "generator"],
         "cluster": ["placement"],
-        "run": ["max_staleness", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
+        "run": ["max_staleness", "fixed_order", "updates_per_step", "passes_per_step", "save_rollouts", "replay"],
     }
     return sections + [f"{name}.{key}" for name in keys for key in keys[name] if key in given.get(name, {})]
 
@@ -85,7 +85,7 @@ def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
     schedule = ("warmup_steps", "warmup_share", "decay", "min_lr")
     in_part = {
         "algorithm": ("scale_by_std", "whiten_advantages", "gamma", "gae_lambda", "overlong_penalty", "kl_target"),
-        "rollout": ("val",),
+        "rollout": ("val", "extra_prompts"),
         "critic": ("warmup_steps",),
     }
     unused = [key for key in whole_sections if key not in used]
@@ -241,12 +241,20 @@ def _check_placement(recipe: Recipe) -> None:
 
 
 def _check_staleness(recipe: Recipe) -> None:
-    if steps := recipe.run.max_staleness:
-        if recipe.cluster.placement != "split":
+    run, extra = recipe.run, recipe.rollout.extra_prompts
+    if extra > run.prompts_per_step * run.max_staleness:
+        raise InputError(
+            f"rollout.extra_prompts={extra} cannot be trained on within run.max_staleness={run.max_staleness} step(s) "
+            f"of {run.prompts_per_step} prompts; raise run.max_staleness to {-(-extra // run.prompts_per_step)}"
+        )
+    if extra and run.fixed_order is True:
+        raise InputError("rollout.extra_prompts trains on the first groups to finish; remove run.fixed_order=true")
+    if steps := run.max_staleness:
+        if recipe.cluster.placement != "split" and not extra:
             raise InputError(
-                f"run.max_staleness={steps} needs cluster.placement=split: colocated engines sleep during training"
+                f"run.max_staleness={steps} needs cluster.placement=split, or rollout.extra_prompts: colocated "
+                "engines sleep during training"
             )
         if recipe.algorithm.correction == "none":
-            raise InputError(
-                f"run.max_staleness={steps} needs algorithm.correction=truncate or mask, since old samples are biased"
-            )
+            cause = f"rollout.extra_prompts={extra}" if extra else f"run.max_staleness={steps}"
+            raise InputError(f"{cause} needs algorithm.correction=truncate or mask, since old samples are biased")

@@ -12,6 +12,7 @@ class EngineCapabilities:
     # It runs in its device's trainer process, and sizes its KV cache by each batch. An engine that is not embedded
     # has processes of its own, and on a GPU takes `rollout.memory_fraction` of the device.
     embedded: bool = False
+    running_limit_argument: str = "max_running_requests"  # in `rollout.engine_args`, the most that it runs at once
     tensor_parallel: bool = True
     spans_nodes: bool = True  # one replica may have ranks on several nodes
     dp_attention: bool = True
@@ -26,6 +27,7 @@ class EngineCapabilities:
 SGLANG = EngineCapabilities(name="sglang", copied_parameters=("kv_b_proj",))  # latent attention needs it transposed too
 VLLM = EngineCapabilities(
     name="vllm",
+    running_limit_argument="max_num_seqs",
     spans_nodes=False,
     dp_attention=False,
     mixes_ep_with_tp=False,

@@ -31,6 +31,7 @@ from megarl.config.fields import (
     OneOrList,
     Positive,
     Prompts,
+    PromptsOrZero,
     Repeats,
     Seconds,
     Section,
@@ -50,6 +51,8 @@ from megarl.config.secrets import hidden_everywhere, masked
 
 CRITIC_LR = 1e-5
 _STALENESS: TypeAdapter[int] = TypeAdapter(Staleness)
+_EXTRA_PROMPTS: TypeAdapter[int] = TypeAdapter(PromptsOrZero)
+_STALENESS_WITH_EXTRA_PROMPTS = 4  # only the longest answers get that old, and a lower bound makes steps wait for them
 _MERGED = ("parallel", "optimizer", "lora")  # the critic's sections that it may give in part
 _TRUNCATION = "truncated sampling would bias the gradient, since the trainer scores the full distribution"
 
@@ -190,6 +193,16 @@ class RolloutConfig(Section):
         None,
         description="With split placement, the number of devices for the engines. null: half of those that no other "
         "model has taken.",
+    )
+    extra_prompts: PromptsOrZero = Field(
+        0,
+        description="The number of prompts that are begun beyond a step's need. A step trains on the first groups to "
+        "finish, and the others go on in the next step, within `run.max_staleness`.",
+    )
+    max_in_flight: Count | None = Field(
+        None,
+        description="The number of requests that a replica gets at once. The rest wait for any replica with room. "
+        "null: a quarter more than the engine's limit in `engine_args`, or else than 512 on a GPU and 64 on a CPU.",
     )
     val: ValidationSampling = ValidationSampling()
     engine_args: dict[str, Any] = Field(
@@ -394,7 +407,14 @@ class RunConfig(Section):
     )
     passes_per_step: Repeats = Field(1, description="How many times a step trains on its samples (PPO epochs).")
     max_staleness: Staleness = Field(
-        0, description="How many steps generation may run ahead of training. A value above 0 needs split placement."
+        0,
+        description="How many steps old a trained token may be. In split placement, generation runs that far ahead of "
+        "training. Colocated placement needs `rollout.extra_prompts`, with which the default is 4.",
+    )
+    fixed_order: bool | Literal["auto"] = Field(
+        "auto",
+        description="Take groups in the order in which they were drawn, and not as they finish, so that timing cannot "
+        "change a bit of the result. `auto`: on a CPU, for single-turn runs without `rollout.extra_prompts`.",
     )
     seed: Seed = Field(0, description="Fixes the order of the prompts, and the sampling of every answer.")
     eval_every: CountOrZero = Field(
@@ -528,14 +548,25 @@ class Recipe(Section):
         by_default = self.cluster.nodes if self.cluster.nodes > 1 and self.agent.multi_turn else 0
         return by_default if self.agent.workers is None else self.agent.workers
 
+    def keeps_order_on(self, device: str) -> bool:
+        """Resolve `run.fixed_order`. On a GPU, and with episodes, no run is repeatable whatever the order."""
+        if self.run.fixed_order != "auto":
+            return self.run.fixed_order
+        return device == "cpu" and not self.agent.multi_turn and not self.rollout.extra_prompts
+
     @model_validator(mode="before")
     @classmethod
     def _stale_samples_are_corrected(cls, given: Any) -> Any:
-        run, algorithm = (given.get(name) or {} for name in ("run", "algorithm")) if isinstance(given, dict) else (0, 0)
-        if isinstance(run, dict) and isinstance(algorithm, dict):
+        """Give `run.max_staleness` and `algorithm.correction` the defaults that other keys call for."""
+        if not isinstance(given, dict):
+            return given
+        run, rollout, algorithm = (given.get(name) or {} for name in ("run", "rollout", "algorithm"))
+        if isinstance(run, dict) and isinstance(rollout, dict) and isinstance(algorithm, dict):
             with contextlib.suppress(ValidationError):  # the key's own check reports it
+                if _EXTRA_PROMPTS.validate_python(rollout.get("extra_prompts", 0)):
+                    run = {"max_staleness": _STALENESS_WITH_EXTRA_PROMPTS, **run}
                 if _STALENESS.validate_python(run.get("max_staleness", 0)):
-                    return given | {"algorithm": {"correction": "truncate", **algorithm}}
+                    return given | {"run": run, "algorithm": {"correction": "truncate", **algorithm}}
         return given
 
     @field_validator("*", mode="before")

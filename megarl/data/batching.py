@@ -1,4 +1,4 @@
-"""Dividing samples among data-parallel ranks and micro-batches, so that relatives stay together and ranks cost the same.
+"""Dividing samples among data-parallel ranks and micro-batches, keeping relatives together and ranks level.
 
 The whole batch starts as one run of samples in tree order. The costliest run goes where it adds the least work: into
 the micro-batch of its nearest relatives, or to the lightest rank. A run that is too large for a micro-batch, or for

@@ -105,6 +105,10 @@ class PromptStream(Generic[P]):
         self._choose(new)
         return {number: self._prompt(number) for number in (*numbers, *new)}
 
+    def put_back(self, numbers: Iterable[int]) -> None:
+        """Hand these draws out again before any new one."""
+        self._to_repeat = deque(sorted([*self._to_repeat, *numbers]))
+
     def observe(self, trajectories: Iterable[Trajectory]) -> None:
         """Tell the sampler and the generator the rewards of a step's prompts. Call this before `mark_consumed`."""
         if not self._plugins():

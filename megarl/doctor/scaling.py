@@ -84,7 +84,9 @@ def _laid_out(recipe: Recipe, pools: dict[str, int], sizes: dict[str, int], devi
     rollout |= {"tp": tp, "ep": math.gcd(rollout["ep"], tp), "dp": math.gcd(rollout["dp"], tp)}
     rollout["devices"] = sizes.get("rollout")
     if "rollout" not in sizes:
-        tree["cluster"]["placement"], tree["run"]["max_staleness"] = "colocated", 0
+        tree["cluster"]["placement"] = "colocated"
+    tree["run"]["max_staleness"] = 0 if "rollout" not in sizes else tree["run"]["max_staleness"]
+    rollout["extra_prompts"] = 0  # the trial has too few prompts and steps to carry any over
     if judge := tree["reward"]["judge"]:
         judge["tp"] = math.gcd(judge["tp"], sizes["actor"], devices.per_node)
     return tree

@@ -76,7 +76,8 @@ class HybridEngine:
         self.actor, self.senders, self._replicas, self.options = actor, senders, replicas, options
         self.version = -1  # of the weights that the engines serve: the number of steps that have trained them
         self.metrics: dict[str, float] = {}  # of the latest publication
-        self.probe: Request | None = None  # in split placement: what each replica answers at once with new weights
+        self.probe: Request | None = None  # if set, each replica answers it at once with new weights
+        self.carries_over = False  # colocated engines pause their answers when they make room, and go on afterwards
         # It may raise Stopped, while a publication waits for a new replica. That can outlast a job's last warning.
         self.raise_if_stopping: Callable[[], None] = lambda: None
         self._probed: list[PartialCompletion] = []
@@ -99,7 +100,18 @@ class HybridEngine:
         async with self._actors_pool:
             self._serving = False
             if not self.options.split:
-                await self._replicas.call(Engine.sleep)
+                await self._replicas.call(Engine.sleep, self.carries_over)
+            await _restore(self.actor, "weights", "optimizer")
+            yield
+
+    @contextlib.asynccontextmanager
+    async def beside_generation(self) -> AsyncIterator[None]:
+        """Give the trainer its own devices, in split placement, for passes that leave the weights as they are.
+
+        A replacement for the last replica can get its weights only between such blocks.
+        """
+        assert self.options.split
+        async with self._actors_pool:
             await _restore(self.actor, "weights", "optimizer")
             yield
 
@@ -134,7 +146,7 @@ class HybridEngine:
         async with self._actors_pool:
             serving, self._serving = self._serving, False  # after an error there would be no room to publish
             if not self.options.split:
-                await self._replicas.call(Engine.release_kv_cache)
+                await self._replicas.call(Engine.release_kv_cache, self.carries_over)
             self._guest = role
             yield
             self._guest = None
@@ -204,8 +216,8 @@ class HybridEngine:
         await replicas.call(Engine.begin_update, version)
         moved = await self._transfer(version)
         await replicas.call(Engine.finish_update)
-        self._probed = await replicas.call(Engine.probe, self.probe) if self.probe else []
         await _offload(self.actor, "weights")
+        self._probed = await replicas.call(Engine.probe, self.probe) if self.probe else []
         await replicas.call(Engine.wake)
         return moved
 

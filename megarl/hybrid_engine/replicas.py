@@ -28,12 +28,17 @@ class Replicas:
     """
 
     def __init__(
-        self, places: Sequence[Replaceable[Engine]], embedded: bool, shared: bool, notice: Callable[[str], None]
+        self,
+        places: Sequence[Replaceable[Engine]],
+        embedded: bool,
+        shared: bool,
+        max_in_flight: int | None,
+        notice: Callable[[str], None],
     ) -> None:
         self._places, self._embedded, self._shared, self._notice = places, embedded, shared, notice
         self._members = self._started()
         self._closed = False
-        self.router = Router(Roster(dict(self._members)), embedded, None if embedded else self._lose_and_replace)
+        self.router = Router(Roster(dict(self._members)), max_in_flight, None if embedded else self._lose_and_replace)
         self.on_none_left: Callable[[], None] = lambda: None  # called when the router's last replica is lost
 
     @property

@@ -131,7 +131,7 @@ class _EngineSet:
         ]
         self._senders = senders = await WorkerGroup.create("sync rank", processes, Sender, args)
         (rounds,) = set(await senders.call(Sender.rounds))
-        replicas = Replicas(self._places, embedded, not split, self._notice)
+        replicas = Replicas(self._places, embedded, not split, self._engine.max_in_flight, self._notice)
         await together(self._link(number, engine) for number, engine in enumerate(replicas.members.workers))
         options = HybridOptions(rounds, sync_spec.minimum_bytes(), split)
         return Workers(source, {}, replicas.router, HybridEngine(source, senders, replicas, options))

@@ -38,6 +38,7 @@ class LearnerGroup:
         self.updates_begun = 0
         self._packs = packs
         self._losses: list[LossTotals] = []  # since the last optimizer step
+        self._seconds = 0.0  # that those took
         self._work = update_work(spec.architecture, spec.trains_weights)
         devices, parallel = len(ranks.workers), spec.config.parallel
         self._coordinates = [megatron_coordinates(rank, devices, parallel) for rank in range(devices)]
@@ -77,6 +78,7 @@ class LearnerGroup:
 
         `last` promises that `optim_step` comes next, so that the ranks can reduce gradients during the backward pass.
         """
+        started = time.perf_counter()
         stripped = (self._stripped(sample, objective.columns) for sample in batch)
         shares = self._split([segment for sample in stripped for segment in sample.segments()])
         arguments = [(share, objective, last) for share in self._by_rank(shares)]
@@ -86,24 +88,33 @@ class LearnerGroup:
             raise LossError(f"the {self.spec.role.name}'s loss failed: {failure}")
         losses = [replies[rank] for rank in self._output_ranks]
         self._losses += losses
+        self._seconds += time.perf_counter() - started
         return losses
 
     async def optim_step(self, lr: float, scale: float = 1.0) -> UpdateRecord:
         """Multiply the summed gradient by `scale`, clip it, and update the weights."""
         self.updates_begun += 1
-        losses, self._losses = self._losses, []
+        losses, self._losses, self._seconds = self._losses, [], 0.0
         reports = await self.ranks.call(Learner.optim_step, lr, scale)
         return UpdateRecord(losses, reports[self._output_ranks[0]], scale)
 
     async def discard_gradient(self) -> None:
-        self._losses = []
+        self._losses, self._seconds = [], 0.0
         await self.ranks.call(Learner.discard_gradient)
 
     async def train(
-        self, updates: Sequence[Sequence[Sample]], objective: Objective, lr: float, passes: int = 1
+        self,
+        updates: Sequence[Sequence[Sample]],
+        objective: Objective,
+        lr: float,
+        passes: int = 1,
+        scale: float = 1.0,
     ) -> dict[str, float]:
-        """Make one optimizer update for each list of samples, `passes` times over, and return their metrics."""
-        started = time.perf_counter()
+        """Make one optimizer update for each list of samples, `passes` times over, and return their metrics.
+
+        The first update also has the gradient, and the time, of any `forward_backward` calls since the last one.
+        """
+        started, role = time.perf_counter() - self._seconds, self.spec.role.name
         if "old_log_probs" in objective.columns:
             # The first update is on the weights that sampled, so its own pass gives them, unless it is to be repeated.
             first = 1 if passes == 1 else 0
@@ -111,12 +122,9 @@ class LearnerGroup:
         records = []
         for update in list(updates) * passes:
             await self.forward_backward(update, objective, last=True)
-            records.append(await self.optim_step(lr))
-        return self.step_metrics(records, lr, time.perf_counter() - started)
-
-    def step_metrics(self, records: Sequence[UpdateRecord], lr: float, seconds: float) -> dict[str, float]:
-        """Return the metrics of a step's updates, which took this model's devices `seconds`."""
-        role, flops = self.spec.role.name, sum(totals.flops for record in records for totals in record.losses)
+            records.append(await self.optim_step(lr, scale))
+        seconds = time.perf_counter() - started
+        flops = sum(totals.flops for record in records for totals in record.losses)
         speed = {f"timing_s/update_{role}": seconds, f"perf/mfu/{role}": flops / seconds / self.peak_flops}
         return update_metrics(role, records) | {f"{role}/lr": lr} | speed
 

@@ -157,7 +157,9 @@ class Budget:
         for pool in self.placement.pools.keys() - {"rollout"}:
             for stage in range(learner_config(self.recipe, pool).parallel.pp):
                 most = max(most, sum(self._on_host(role, stage) for role in self._roles(pool)))
-        tokens = self.samples * self.longest * (1 if self.sft else 1 + self.recipe.run.max_staleness)
+        run, extra = self.recipe.run, self.recipe.rollout.extra_prompts
+        steps_ahead = 0 if self.sft else extra / run.prompts_per_step or run.max_staleness
+        tokens = int(self.samples * self.longest * (1 + steps_ahead))
         batch = tokens * _BYTES_PER_TOKEN + self.route_bytes() * self.recipe.cluster.devices_per_node
         return (most + processes) * self.recipe.cluster.devices_per_node + batch
 

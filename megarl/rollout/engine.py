@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,12 @@ from megarl.cluster.workers import Process, queueing
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
-from megarl.rollout.requests import Answer, Completion, PartialCompletion, Request, completions_of
+from megarl.rollout.mailbox import Mailbox, Result
+from megarl.rollout.requests import Answer, PartialCompletion, Request
 from megarl.trajectory import Choices
 
 Memory = Literal["weights", "cache"]
-_ABORT_INTERVAL_S = 0.5
+ABORT_INTERVAL_S = 0.5  # a request may be on its way into the library, and be missed, so an abort is repeated
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class EngineSpec:
     args: Mapping[str, Any]
     metrics: bool = False  # have the library keep its own, for Prometheus
     routes: bool = False  # requests may ask for the experts that it chose
+    max_in_flight: int | None = None  # how many requests a router gives a replica at once. None: all that it has
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class Engine(ABC):
     It starts without weights. Call `connect` once, and then for each sync `begin_update`, `load_round` for every round,
     `finish_update` and `wake`.
 
-    An update that finds it awake pauses the answers under way, and they go on under the new weights.
+    A router calls `submit`, `collect` and `abort`. An update that finds the engine awake pauses the answers under way,
+    and they go on under the new weights.
     """
 
     def __init__(self) -> None:
@@ -78,7 +82,8 @@ class Engine(ABC):
         self._idle = asyncio.Event()
         self._idle.set()
         self._tickets = itertools.count()
-        self._paused: dict[int, asyncio.Event] | None = None  # during a pause, the calls that wait, by ticket
+        self._paused: dict[int, asyncio.Event] | None = None  # during a pause, the requests that wait, by ticket
+        self._mailboxes = defaultdict[str, Mailbox](lambda: Mailbox(self.generate, self._put))  # by router
         self.counts = Counts()
 
     def status(self) -> tuple[int, bool]:
@@ -97,24 +102,37 @@ class Engine(ABC):
         paused = 0.0 if self._paused is None else time.monotonic()
         return self.counts.generated_tokens, self._decoding_progress(), paused
 
+    def submit(self, router: str, requests: Mapping[int, Request]) -> None:
+        """Begin these requests, which the router has numbered. They reach the library together."""
+        self._mailboxes[router].submit(requests)
+
+    def abort(self, router: str, numbers: Sequence[int]) -> None:
+        """Stop working on these requests. `collect` reports them too, once they have left the engine."""
+        self._mailboxes[router].abort(numbers)
+
     @queueing
-    async def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        answers, ticket = [Answer(request) for request in requests], next(self._tickets)
-        self.counts.received += len(requests)
-        self.counts.prompt_tokens += sum(len(request.prompt) for request in requests)
+    async def collect(self, router: str) -> dict[int, Result]:
+        """Wait until one of the router's requests has ended, and return the results of all that have."""
+        return await self._mailboxes[router].collect()
+
+    async def generate(self, request: Request) -> Answer:
+        """Answer one request, through any number of pauses."""
+        answer, ticket = Answer(request), next(self._tickets)
+        self.counts.received += 1
+        self.counts.prompt_tokens += len(request.prompt)
         try:
-            while unfinished := [answer for answer in answers if answer.finish is None]:
+            while answer.finish is None:
                 while self._paused is not None:  # the next update may begin before a woken task has run
                     await self._paused.setdefault(ticket, asyncio.Event()).wait()
-                await self._advance(unfinished)
+                await self._advance(answer)
         finally:
-            self.counts.ended += len(requests)
-        return await completions_of(answers, self._put)
+            self.counts.ended += 1
+        return answer
 
     async def _put(self, routes: Choices) -> ObjectReference[Choices]:
         return ObjectReference(routes)
 
-    async def _advance(self, answers: list[Answer]) -> None:
+    async def _advance(self, answer: Answer) -> None:
         if (version := self._version) is None:
             raise RunError("the engine's weights are missing or half written; publish them first")
         if not self._awake:
@@ -122,33 +140,41 @@ class Engine(ABC):
         self._running += 1
         self._idle.clear()
         try:
-            partials = await self._generate([answer.rest() for answer in answers], version)
+            partial = await self._generate(answer.rest(), version)
         finally:
             self._running -= 1
             if not self._running:
                 self._idle.set()
-        for answer, partial in zip(answers, partials, strict=True):
-            answer.add(partial, version)
-            self.counts.generated_tokens += len(partial.tokens)
-        if self._paused is None and any(answer.finish is None for answer in answers):
+        answer.add(partial, version)
+        self.counts.generated_tokens += len(partial.tokens)
+        if self._paused is None and answer.finish is None:
             raise RunError("the engine abandoned a request")
 
-    async def sleep(self) -> None:
-        """Abandon running requests, which then fail. Free the KV cache and the weights, which are discarded."""
-        self._unpause()
+    async def sleep(self, pause: bool = False) -> None:
+        """Free the KV cache and the weights, which are discarded.
+
+        Requests fail or, with `pause`, wait for the next `wake`, and then go on from the tokens that they have.
+        """
+        if pause:
+            self._pause()
+        else:
+            self._unpause()
         await self._quiesce()
         await self._give_up("cache", "weights")
 
     @queueing
-    async def release_kv_cache(self) -> None:
-        """Let running requests end, then free the KV cache alone. `wake` undoes it."""
+    async def release_kv_cache(self, pause: bool = False) -> None:
+        """Let running requests end, or `pause` them, and then free the KV cache alone. `wake` undoes it."""
         self._awake = False
+        if pause:
+            self._pause()
+            await self._abort_running()
         await self._idle.wait()
         await self._give_up("cache")
 
     async def begin_update(self, version: int) -> None:
         if self._awake:
-            self._paused = {}
+            self._pause()
         await self._quiesce()
         await self._take("weights")
         await self._begin_update(version)
@@ -163,9 +189,10 @@ class Engine(ABC):
         self._version = version
 
     async def probe(self, request: Request) -> PartialCompletion:
-        """Answer one request between `finish_update` and `wake`, so that it does not wait behind paused ones."""
+        """Answer one request just before `wake`, so that it does not wait behind paused ones."""
         assert self._version is not None
-        return (await self._generate([request], self._version))[0]
+        await self._take("cache")
+        return await self._generate(request, self._version)
 
     async def wake(self) -> None:
         await self._take("cache")
@@ -182,18 +209,24 @@ class Engine(ABC):
             await self._claim(part)
             self._held.add(part)
 
+    def _pause(self) -> None:
+        self._paused = self._paused or {}
+
     def _unpause(self) -> None:
-        """Resume the paused `generate` calls, the oldest first, since the trainer is waiting for those."""
+        """Resume the paused requests, the oldest first, since the trainer is waiting for those."""
         paused, self._paused = self._paused or {}, None
         for ticket in sorted(paused):
             paused[ticket].set()
 
     async def _quiesce(self) -> None:
         self._version, self._incoming, self._awake = None, None, False
-        while self._running:  # a request may be on its way into the engine, and be missed
+        await self._abort_running()
+
+    async def _abort_running(self) -> None:
+        while self._running:
             self._abort()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), _ABORT_INTERVAL_S)
+                await asyncio.wait_for(self._idle.wait(), ABORT_INTERVAL_S)
 
     @abstractmethod
     async def connect(self, links: Sequence[Path]) -> None:
@@ -204,7 +237,8 @@ class Engine(ABC):
         """Copy each rank's inbox into its parameters. The reply acknowledges the inboxes."""
 
     @abstractmethod
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]: ...
+    async def _generate(self, request: Request, version: int) -> PartialCompletion:
+        """Run one request. If the caller is cancelled, the engine must stop working on it."""
 
     @abstractmethod
     def _decoding_progress(self) -> float:

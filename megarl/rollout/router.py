@@ -1,15 +1,18 @@
-"""Spreading requests over engine replicas, and sending those of a lost replica to the others."""
+"""Queueing requests for engine replicas, and sending those of a lost replica to the others."""
 
 import asyncio
 import contextlib
+import itertools
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from megarl.cluster.replaceable import MAX_REPLACEMENTS
 from megarl.cluster.workers import Worker, queueing, together
 from megarl.errors import WorkerLostError
+from megarl.rollout.channel import Channel, Pending
 from megarl.rollout.engine import Engine
 from megarl.rollout.requests import Completion, Request
 
@@ -26,36 +29,28 @@ class Roster:
     error: Exception | None = None  # for requests that find no replica. Without one they wait for the next roster
 
 
-@dataclass
-class _Pending:
-    request: Request
-    reply: asyncio.Future[Completion]
-    losses: int = 0  # of replicas, while they had this request
-
-
 class Router:
     """Sends generation requests to engine replicas.
 
-    Requests made in one turn of the event loop leave together, and each new group goes to the least loaded replica.
-
-    An engine that `batches_by_call` gets all of its share in one call, which also makes its batches repeatable.
-    Any other gets a call for each group, so that early groups can be scored while later ones are generated.
+    Requests wait here, the oldest group first, until some replica has fewer than `max_in_flight`. So a replica that
+    is done early takes more. A group's waiting requests leave together, and may take a replica past that number.
+    Without one, all groups are dealt at once, which makes each replica's share independent of timing.
 
     `on_loss` is told the key of a replica that died or stalled, and why, and the replica's requests start again on
     the others. Without `on_loss` those requests fail.
     """
 
     def __init__(
-        self, roster: Roster, batches_by_call: bool, on_loss: Callable[[int, str], None] | None = None
+        self, roster: Roster, max_in_flight: int | None, on_loss: Callable[[int, str], None] | None = None
     ) -> None:
-        self.roster, self._batches_by_call, self._on_loss = roster, batches_by_call, on_loss
+        self.roster, self._max_in_flight, self._on_loss = roster, max_in_flight, on_loss
         self._roster_changed = asyncio.Event()
         self._lost: set[int] = set()  # a replica is known here by its worker's key, which a replacement does not share
-        self._load: Counter[int] = Counter()  # requests under way, by replica
+        self._channels: dict[int, Channel] = {}  # by replica
         self._homes: dict[int, int] = {}  # replicas by group
         self._holds: Counter[int] = Counter()
-        self._waiting: dict[int, list[_Pending]] = defaultdict(list)
-        self._calls: dict[asyncio.Task[None], tuple[Worker[Engine], list[_Pending]]] = {}
+        self._waiting: dict[int, list[Pending]] = defaultdict(list)  # by group
+        self._dispatch_is_due = False
 
     def route_to(self, roster: Roster) -> None:
         self.roster = roster
@@ -72,7 +67,8 @@ class Router:
 
     def for_worker(self, index: int, count: int) -> "WorkerRouter":
         """Return a router for one of `count` episode workers. `keep_in_step` connects it to this one."""
-        return WorkerRouter(self.roster, self._batches_by_call, self._on_loss is not None, index, count)
+        share = None if self._max_in_flight is None else -(-self._max_in_flight // count)
+        return WorkerRouter(self.roster, share, self._on_loss is not None, index, count)
 
     async def keep_in_step(self, router: "Worker[WorkerRouter]") -> None:
         """Send a worker's router each roster, and take on the losses that it notices. Ends only by an error."""
@@ -100,11 +96,10 @@ class Router:
                 self._homes.pop(group, None)
 
     async def generate(self, request: Request) -> Completion:
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._dispatch)
-        reply: asyncio.Future[Completion] = loop.create_future()
-        self._waiting[request.group].append(_Pending(request, reply))
+        """Return a request's completion. If the caller is cancelled, the engine stops working on that request."""
+        reply: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        self._waiting[request.group].append(Pending(request, reply))
+        self._dispatch_soon()
         with self.conversation(request.group):
             return await reply
 
@@ -112,42 +107,55 @@ class Router:
         """Return the replicas that are not lost, in the order that breaks ties between equal loads."""
         return [replica for replica in self.roster.replicas.values() if replica.key not in self._lost]
 
+    def _dispatch_soon(self) -> None:
+        """Dispatch once the other requests of this turn of the event loop have arrived."""
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
     def _dispatch(self) -> None:
-        replicas = {replica.key: replica for replica in self._usable()}
-        if not replicas:
+        self._dispatch_is_due = False
+        if not self._waiting:
+            return
+        channels, limit = [self._channel(replica) for replica in self._usable()], self._max_in_flight or math.inf
+        if not channels:
             if self.roster.error is not None:
-                _fail([pending for group in self._waiting.values() for pending in group], self.roster.error)
+                for pending in itertools.chain(*self._waiting.values()):
+                    pending.fail(self.roster.error)
                 self._waiting.clear()
             return
-        calls: dict[tuple[int, int | None], list[_Pending]] = defaultdict(list)
         # Those with a home go first, so that the others see their load.
-        for group in sorted(self._waiting.keys() & self._holds.keys(), key=lambda g: (g not in self._homes, g)):
-            if group not in self._homes:
-                self._homes[group] = min(replicas, key=self._load.__getitem__)
-            key = self._homes[group]
-            self._load[key] += len(self._waiting[group])
-            calls[key, None if self._batches_by_call else group] += self._waiting[group]
-        self._waiting.clear()
-        for (key, _), members in calls.items():
-            task = asyncio.create_task(self._call(replicas[key], members))
-            self._calls[task] = replicas[key], members
-            task.add_done_callback(lambda done: self._calls.pop(done, None))
-
-    async def _call(self, replica: Worker[Engine], members: list[_Pending]) -> None:
-        try:
-            completions = await replica.call(Engine.generate, [pending.request for pending in members])
-            for pending, completion in zip(members, completions, strict=True):
+        for group in sorted(self._waiting, key=lambda group: (group not in self._homes, group)):
+            idlest = min(channels, key=lambda channel: channel.load)
+            if idlest.load >= limit:
+                return
+            chosen = self._channels[self._homes[group]] if group in self._homes else idlest
+            if chosen.load >= limit:
+                if idlest.load > limit / 2:  # moving would cost the conversation its cached history, and gain little
+                    continue
+                chosen = idlest
+            for pending in self._waiting.pop(group):
                 if not pending.reply.done():
-                    pending.reply.set_result(completion)
-        except WorkerLostError as error:
-            if self._on_loss is None:
-                _fail(members, EnginesLostError(str(error)))
-            else:
-                self._lose(replica.key, str(error))
-        except Exception as error:
-            _fail(members, error)
-        finally:
-            self._load[replica.key] -= len(members)
+                    self._homes[group] = chosen.replica.key
+                    chosen.send(pending)
+
+    def _channel(self, replica: Worker[Engine]) -> Channel:
+        if replica.key not in self._channels:
+            self._channels[replica.key] = Channel(replica, self._dispatch_soon, self._handle_error)
+        return self._channels[replica.key]
+
+    def _handle_error(self, channel: Channel, error: Exception) -> None:
+        if isinstance(error, WorkerLostError) and self._on_loss is not None:
+            self._lose(channel.replica.key, str(error))
+            return
+        for pending in self._close(channel):
+            pending.fail(EnginesLostError(str(error)) if isinstance(error, WorkerLostError) else error)
+        self._dispatch_soon()
+
+    def _close(self, channel: Channel) -> list[Pending]:
+        del self._channels[channel.replica.key]
+        self._homes = {group: key for group, key in self._homes.items() if key != channel.replica.key}
+        return channel.close()
 
     def _lose(self, key: int, cause: str) -> None:
         assert self._on_loss is not None
@@ -159,23 +167,19 @@ class Router:
     def _reroute(self) -> None:
         """Take back what was sent to replicas that are gone, and dispatch it with whatever is waiting."""
         usable = {replica.key for replica in self._usable()}
-        self._homes = {group: key for group, key in self._homes.items() if key in usable}
-        for task, (replica, members) in list(self._calls.items()):
-            if replica.key not in usable:
-                task.cancel()
-                del self._calls[task]
-                for pending in members:
-                    self._resend(pending, replica)
-        asyncio.get_running_loop().call_soon(self._dispatch)
+        for channel in [channel for key, channel in self._channels.items() if key not in usable]:
+            for pending in self._close(channel):
+                self._resend(pending, channel.replica)
+        self._dispatch_soon()
 
-    def _resend(self, pending: _Pending, lost: Worker[Engine]) -> None:
+    def _resend(self, pending: Pending, lost: Worker[Engine]) -> None:
         """Queue a lost replica's request again, but only a few times, since it may be what kills the replicas."""
         pending.losses += 1
         if pending.losses > MAX_REPLACEMENTS:
             message = (
                 f"{pending.losses} replicas in a row were lost while they had one request. The last was {lost.name}"
             )
-            _fail([pending], EnginesLostError(message))
+            pending.fail(EnginesLostError(message))
         elif not pending.reply.done():
             self._waiting[pending.request.group].append(pending)
 
@@ -183,8 +187,8 @@ class Router:
 class WorkerRouter(Router):
     """The router of an episode worker, which cannot call the driver. It queues its losses for the driver to fetch."""
 
-    def __init__(self, roster: Roster, batches_by_call: bool, resends: bool, index: int, count: int) -> None:
-        super().__init__(roster, batches_by_call, self._queue_loss if resends else None)
+    def __init__(self, roster: Roster, max_in_flight: int | None, resends: bool, index: int, count: int) -> None:
+        super().__init__(roster, max_in_flight, self._queue_loss if resends else None)
         self._index, self._count = index, count
         self._losses: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
 
@@ -204,9 +208,3 @@ class WorkerRouter(Router):
         replicas = super()._usable()
         first = self._index * len(replicas) // self._count
         return [*replicas[first:], *replicas[:first]]
-
-
-def _fail(members: Sequence[_Pending], error: Exception) -> None:
-    for pending in members:
-        if not pending.reply.done():
-            pending.reply.set_exception(error)

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import traceback
+import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ from typing import Any, Literal
 from torch import nn
 
 from megarl.cluster.object_store import ObjectReference
+from megarl.cluster.workers import cancel_all
 from megarl.errors import RunError
-from megarl.rollout.engine import Engine, EngineSpec, Site
+from megarl.rollout.engine import ABORT_INTERVAL_S, Engine, EngineSpec, Site
 from megarl.rollout.metrics import LibraryMetrics
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.trajectory import Choices
@@ -55,22 +57,29 @@ class ServedEngine(Engine):
             self._unsent_links = []
         await self._command("begin", version)
 
-    async def _complete_all(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        """Complete the requests concurrently. A failure is raised only once all have ended, so none is left running."""
-        partials = []
-        for reply in await asyncio.gather(
-            *(self._complete(request, version) for request in requests), return_exceptions=True
-        ):
-            if isinstance(reply, BaseException):
-                raise reply
-            partials.append(reply)
-        return partials
+    async def _generate(self, request: Request, version: int) -> PartialCompletion:
+        name = uuid.uuid4().hex  # SGLang aborts all requests whose names begin with the given one
+        reply = asyncio.ensure_future(self._complete(request, version, name))
+        try:
+            return await asyncio.shield(reply)
+        except asyncio.CancelledError:
+            try:
+                while not reply.done():
+                    self._abort_request(name)
+                    await asyncio.wait([reply], timeout=ABORT_INTERVAL_S)
+            finally:
+                await cancel_all([reply])
+            raise
 
     @abstractmethod
     def _launch(self, spec: EngineSpec, site: Site) -> None: ...
 
     @abstractmethod
-    async def _complete(self, request: Request, version: int) -> PartialCompletion: ...
+    async def _complete(self, request: Request, version: int, name: str) -> PartialCompletion:
+        """Have the library run a request, under a name by which it can be aborted."""
+
+    @abstractmethod
+    def _abort_request(self, name: str) -> None: ...
 
     @abstractmethod
     async def _settle(self) -> None:

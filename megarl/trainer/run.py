@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from megarl.trainer.logs.run_folder import RunFolder
 from megarl.trainer.progress import Progress
 from megarl.trainer.session import AsyncSession
 from megarl.trainer.stopping import Stop
+from megarl.trajectory import Trajectory
 
 T = TypeVar("T")
 Loop = Callable[[AsyncSession, "Run"], Awaitable[None]]
@@ -38,6 +39,15 @@ class Batch(Generic[T]):
     untrained: list[int] = field(default_factory=list)  # the numbers of drawn prompts that are for later steps
     stream: dict[str, Any] = field(default_factory=dict)  # the rest of the prompt stream's state
     metrics: Metrics = field(default_factory=dict)  # from generating and scoring the batch
+
+
+@dataclass(frozen=True)
+class EarlyPart:
+    """Some scored groups of a step whose other groups are still being generated."""
+
+    step: int
+    trajectories: list[Trajectory]
+    first_update: frozenset[int]  # the numbers of the groups that the step's first update begins with
 
 
 class Run:
@@ -101,9 +111,8 @@ class Run:
     @contextlib.asynccontextmanager
     async def step(self, batch: Batch[Any]) -> AsyncIterator[None]:
         """Give the learners the devices for the block, which no stop interrupts. Afterwards, validate and log."""
-        with self._stop.deferred():
+        with self.uninterrupted():
             self._checkpoints.raise_failure()
-            started = time.perf_counter()
             async with traced(self._recipe.run, batch.step, self._session.trained):
                 try:
                     await self._session.begin_training()
@@ -112,9 +121,16 @@ class Run:
                 finally:
                     await self._session.end_training()
             self._add_timings(batch)
+        await self._validate_and_log()
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Let no stop interrupt the block, and from now on keep time for such a block before the time limit."""
+        with self._stop.deferred():
+            started = time.perf_counter()
+            yield
             self._longest_step_s = max(self._longest_step_s, time.perf_counter() - started)
         self._stop.reserve(self._longest_step_s + 2 * self._checkpoints.save_s)
-        await self._validate_and_log()
 
     async def accept(self, batch: Batch[Any], metrics: Metrics, kl_coef: float | None = None) -> None:
         """Count the step as finished, and save a checkpoint if one is due.

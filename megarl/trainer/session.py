@@ -90,28 +90,29 @@ class AsyncSession:
     async def annotated(
         self, trajectories: Sequence[Trajectory], roles: Sequence[Role]
     ) -> tuple[list[Trajectory], Metrics]:
-        """Return the trajectories with each role's log-probs or values filled in, and the roles' timing metrics."""
-        if not roles:
-            return list(trajectories), {}
-        samples, timings = list(map(Sample.of, trajectories)), Metrics()
+        """Return the trajectories with each role's log-probs or values filled in, and the roles' timing metrics.
 
-        async def compute(role: Role) -> list[Floats]:
+        A trajectory that has a role's column already keeps it.
+        """
+        columns: dict[Trajectory, dict[str, Floats]] = {trajectory: {} for trajectory in trajectories}
+        timings = Metrics()
+
+        async def compute(role: Role, column: str) -> None:
+            lacking = [trajectory for trajectory in trajectories if getattr(trajectory, column) is None]
             async with self._pool_of(role):
                 started = time.perf_counter()
-                outputs = await self.outputs(role, samples)
+                outputs = await self.outputs(role, list(map(Sample.of, lacking))) if lacking else []
+            for trajectory, values in zip(lacking, outputs, strict=True):
+                columns[trajectory][column] = values
             if role.timing:
                 timings[role.timing] = time.perf_counter() - started
-            return outputs
 
-        columns = dict(zip((str(role.column) for role in roles), await together(map(compute, roles)), strict=True))
-        return [
-            trajectory.with_fields(**{name: column[index] for name, column in columns.items()})
-            for index, trajectory in enumerate(trajectories)
-        ], timings
+        await together(compute(role, str(role.column)) for role in roles)
+        return [t.with_fields(**columns[t]) if columns[t] else t for t in trajectories], timings
 
     async def forward_backward(self, role: Role, samples: Sequence[Sample], objective: Objective) -> list[LossTotals]:
         """Add the gradient of the samples' weighted losses to the model's gradient since its last `optim_step`."""
-        async with self.using(role, "weights", "optimizer") as group:
+        async with self._pool_of(role), self.using(role, "weights", "optimizer") as group:
             return await group.forward_backward(samples, objective)
 
     async def optim_step(self, role: Role, lr: float, scale: float) -> UpdateRecord:
@@ -124,11 +125,20 @@ class AsyncSession:
             await group.discard_gradient()
 
     async def train(
-        self, role: Role, updates: Sequence[Sequence[Sample]], objective: Objective, lr: float, passes: int = 1
+        self,
+        role: Role,
+        updates: Sequence[Sequence[Sample]],
+        objective: Objective,
+        lr: float,
+        passes: int = 1,
+        scale: float = 1.0,
     ) -> Metrics:
-        """Do `forward_backward` and `optim_step` for each list of samples, `passes` times over."""
+        """Do `forward_backward` and `optim_step` for each list of samples, `passes` times over.
+
+        The first update also has the gradient of any earlier `forward_backward` calls.
+        """
         async with self._pool_of(role), self.using(role, "weights", "optimizer") as group:
-            return await group.train(updates, objective, lr, passes)
+            return await group.train(updates, objective, lr, passes, scale)
 
     async def update_weights(self, version: int | None = None) -> None:
         """Sync the actor's weights to the engines, and give them the devices, unless they have both already.
@@ -160,6 +170,16 @@ class AsyncSession:
                 training = contextlib.AsyncExitStack()
                 await training.enter_async_context(self.hybrid_engine.training())
                 self._training = training
+
+    @contextlib.asynccontextmanager
+    async def beside_generation(self) -> AsyncIterator[None]:
+        """Let the block use the models while engines on other devices generate. It must not update any weights."""
+        self._training = contextlib.AsyncExitStack()
+        try:
+            await self._training.enter_async_context(self.workers.hybrid_engine.beside_generation())
+            yield
+        finally:
+            await self.end_training()
 
     async def end_training(self) -> None:
         """Release the devices that `begin_training` took, so that reward models and judges can use them again.

@@ -126,7 +126,7 @@ async def test_sleep_abandons_running_requests_and_waits_for_them_to_end(rig, mo
 
     monkeypatch.setattr(engine, "_generate", held)
     long = replace(REQUEST, sampling=replace(REQUEST.sampling, max_tokens=10**9, stop_tokens=()))
-    running, sleeping = asyncio.create_task(engine.generate([long])), asyncio.create_task(engine.sleep())
+    running, sleeping = asyncio.create_task(engine.generate(long)), asyncio.create_task(engine.sleep())
     assert not (await asyncio.wait([sleeping], timeout=0.05))[0]
     gate.set()
     with pytest.raises(RunError, match="abandoned"):
@@ -137,15 +137,15 @@ async def test_sleep_abandons_running_requests_and_waits_for_them_to_end(rig, mo
 async def test_paused_calls_go_on_oldest_first_whatever_order_their_aborts_took(rig, monkeypatch):
     engine, begun, aborted = resident(rig.hybrid_engine.engines.workers[0]), [], asyncio.Event()
 
-    async def newest_ends_first(requests, version):
-        begun.append(requests[0].group)
+    async def newest_ends_first(request, version):
+        begun.append(request.group)
         await aborted.wait()
-        await asyncio.sleep(0.01 * (3 - requests[0].group))
-        return [PartialCompletion([], [], "length" if version else None)]
+        await asyncio.sleep(0.01 * (3 - request.group))
+        return PartialCompletion([], [], "length" if version else None)
 
     monkeypatch.setattr(engine, "_generate", newest_ends_first)
     monkeypatch.setattr(engine, "_abort", aborted.set)
-    calls = asyncio.gather(*(engine.generate([replace(REQUEST, group=group)]) for group in range(3)))
+    calls = asyncio.gather(*(engine.generate(replace(REQUEST, group=group)) for group in range(3)))
     await rig.actor.ranks.call(Learner.restore, "weights")
     await rig.hybrid_engine.publish()
     await calls

@@ -11,6 +11,7 @@ import transformers
 from megarl.algorithms.algorithm import Algorithm
 from megarl.config.loading import build_recipe
 from megarl.config.roles import ACTOR, CRITIC, REFERENCE
+from megarl.trainer.loops.head_start import HeadStart
 from megarl.trainer.loops.rl import learn
 from megarl.trainer.session import AsyncSession
 
@@ -109,7 +110,7 @@ async def test_two_ppo_steps_equal_transformers_in_gradients_and_weights(
         for step in (1, 2):
             batch = tiny.awkward_batch(step)
             ppo_step(actor, critic, frozen, optimizers, batch, kl_in)
-            metrics = await learn(session, algorithm, batch, step, 2)
+            metrics = await learn(session, algorithm, batch, step, 2, HeadStart(session, algorithm))
         assert metrics["actor/kl"] != 0 and metrics["actor/pg_clipfrac"] > 0
         assert metrics["critic/vf_clipfrac"] > 0 or not own_critic
         for group, model in ((ours, actor), (roles[CRITIC], critic)):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -68,18 +69,65 @@ async def running(request, ray_cluster, model_folder, tmp_path_factory):
 @pytest.mark.parametrize("running", ["transformers", SGLANG, VLLM], indirect=True)
 async def test_it_shows_progress_before_any_call_has_ended_and_none_when_idle(running):
     async def watch(engine):
-        answering, seen = asyncio.ensure_future(engine.generate([REQUEST])), set()
+        answering, seen = asyncio.ensure_future(engine.generate(REQUEST)), set()
         while not answering.done():
             seen.add(engine.progress())
             await asyncio.sleep(0)
         return seen, answering.result()
 
     _, engine, _ = running
-    seen, (completion,) = await run_in(engine.process, watch, engine)
+    seen, completion = await run_in(engine.process, watch, engine)
     assert len(completion.tokens) == 110 and len(seen) > 2
     idle = await engine.call(Engine.progress)
     await asyncio.sleep(0.2)
     assert await engine.call(Engine.progress) == idle
+
+
+@pytest.mark.parametrize("running", ["transformers", SGLANG, VLLM], indirect=True)
+async def test_one_request_can_be_aborted_and_its_neighbour_goes_on(running):
+    async def abort_one(engine):
+        engine.submit("test", {0: REQUEST, 1: replace(REQUEST, seed=1)})
+        await asyncio.sleep(0.01)
+        engine.abort("test", [1])
+        return await engine.collect("test"), await engine.collect("test")
+
+    _, engine, _ = running
+    first, second = await run_in(engine.process, abort_one, engine)
+    # Both would end at the same pass. The aborted one has left the library while the other still runs.
+    assert first == {1: None} and len(second[0].tokens) == 110
+
+
+@pytest.mark.parametrize("running", [SGLANG, VLLM], indirect=True)
+async def test_a_groups_prompt_is_prefilled_once(running):
+    def count_prefills(engine):
+        """The library's own counts of each request's prompt tokens, less those that it found cached."""
+        engine.prefilled = []
+        if hasattr(engine, "_llm"):
+            generate = engine._llm.generate
+
+            async def counting(*args):
+                async for reply in generate(*args):
+                    engine.prefilled.append(len(reply.prompt_token_ids) - reply.num_cached_tokens)
+                    yield reply
+
+            engine._llm.generate = counting
+        else:
+            generate = engine._server.engine.async_generate
+
+            async def counting(**request):
+                reply = await generate(**request)
+                engine.prefilled.append(len(request["input_ids"]) - reply["meta_info"]["cached_tokens"])
+                return reply
+
+            engine._server.engine.async_generate = counting
+
+    parts, engine, _ = running
+    await run_in(engine.process, count_prefills, engine)
+    prompts = np.random.default_rng(0).integers(100, size=(4, 97), dtype=np.int32)  # vLLM caches blocks of 16
+    group = (Request(prompt, Sampling(1.0, 3, ()), seed, g) for g, prompt in enumerate(prompts) for seed in range(8))
+    await asyncio.gather(*map(parts.router.generate, group))
+    prefilled = await run_in(engine.process, lambda engine: engine.prefilled, engine)
+    assert sum(prefilled) <= 4 * (96 + 8)  # each answer computes the last token itself
 
 
 @pytest.mark.parametrize("running", [SGLANG, VLLM], indirect=True)

@@ -1,3 +1,5 @@
+import asyncio
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,10 @@ def loaded(folder, **args):
     return engine
 
 
+async def generate(engine, batch):
+    return await asyncio.gather(*(engine._generate(request, 0) for request in batch))
+
+
 def requests(sampling, lengths=(9, 1, 30), samples=4):
     prompts = [np.random.default_rng(n).integers(tiny.VOCAB, size=n, dtype=np.int32) for n in lengths]
     return [Request(p, sampling, 100 * group + i, group) for group, p in enumerate(prompts) for i in range(samples)]
@@ -27,7 +33,7 @@ def requests(sampling, lengths=(9, 1, 30), samples=4):
 @pytest.mark.parametrize("name", tiny.MODELS)
 async def test_log_probs_equal_a_full_forward_pass_while_rows_finish_and_the_cache_grows(model_folder, name):
     batch, model = requests(Sampling(0.7, 120, (2,))), reference.load(model_folder(name)).requires_grad_(False)
-    completions = await loaded(model_folder(name))._generate(batch, 0)
+    completions = await generate(loaded(model_folder(name)), batch)
     assert len({len(c.tokens) for c in completions}) > 1
     assert max(len(r.prompt) + len(c.tokens) for r, c in zip(batch, completions, strict=True)) > 30 + 64
     for request, completion in zip(batch, completions, strict=True):
@@ -41,7 +47,7 @@ async def test_any_model_is_sampled_with_the_log_probs_of_a_full_forward_pass(mo
         requests(Sampling(0.7, 12, tuple(range(0, 100, 4))), (9, 1, 9), 2),
         reference.load(model_folder(name)),
     )
-    completions = await loaded(model_folder(name))._generate(batch, 0)
+    completions = await generate(loaded(model_folder(name)), batch)
     assert len({len(c.tokens) for c in completions}) > 1
     for request, completion in zip(batch, completions, strict=True):
         table = reference.distributions(model, request.prompt, completion.tokens, 0.7).detach().numpy()
@@ -60,7 +66,7 @@ async def test_sparse_attention_differs_from_a_full_pass_only_by_ties(tmp_path, 
 
         monkeypatch.setattr(torch.Tensor, "topk", earliest_of_equals)
     (request,) = requests(Sampling(1.0, 20, ()), [9], 1)
-    (completion,) = await loaded(folder)._generate([request], 0)
+    (completion,) = await generate(loaded(folder), [request])
     table = reference.distributions(reference.load(folder), request.prompt, completion.tokens, 1.0).detach().numpy()
     assert (np.abs(completion.log_probs - table[range(20), completion.tokens]).max() < 1e-4) == agrees
 
@@ -68,7 +74,7 @@ async def test_sparse_attention_differs_from_a_full_pass_only_by_ties(tmp_path, 
 async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_folder):
     engine, shapes = loaded(model_folder("llama")), []
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
-    completions = await engine._generate(requests(Sampling(1.0, 20, tuple(range(10)))), 0)
+    completions = await generate(engine, requests(Sampling(1.0, 20, tuple(range(10)))))
     assert sum(shape.numel() for shape in shapes) == 9 + 1 + 30 + sum(len(c.tokens) - 1 for c in completions)
     assert len(shapes) == max(len(c.tokens) for c in completions)
 
@@ -81,9 +87,9 @@ async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkey
     prompts = [np.array(opening + rest, np.int32) for rest in ([5, 6, 7], [5], [4, 4, 4, 4], [5, 6, 7])]
     batch = [Request(prompt, sampling, seed, seed) for seed, prompt in enumerate(prompts)]
     engine, counts = loaded(model_folder(name)), []
-    alone = [(await engine._generate([request], 0))[0] for request in batch]
+    alone = [(await generate(engine, [request]))[0] for request in batch]
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
-    for ours, expected in zip(await engine._generate(batch, 0), alone, strict=True):
+    for ours, expected in zip(await generate(engine, batch), alone, strict=True):
         assert ours.tokens == expected.tokens
         np.testing.assert_allclose(ours.log_probs, expected.log_probs, atol=1e-5)
         np.testing.assert_array_equal(np.concatenate(ours.routes), np.concatenate(expected.routes))
@@ -93,10 +99,10 @@ async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkey
 @pytest.mark.parametrize("name", ["mixtral", "qwen3.5", "gpt2"])
 async def test_seeing_tokens_late_as_on_a_gpu_changes_no_answer(model_folder, monkeypatch, name):
     batch = requests(Sampling(1.0, 12, tuple(range(10)), routes=name == "mixtral"))
-    at_once = await loaded(model_folder(name))._generate(batch, 0)
+    at_once = await generate(loaded(model_folder(name)), batch)
     monkeypatch.setitem(transfers._LAG, "cpu", transfers._LAG["cuda"])
     assert {1, 12} <= {len(completion.tokens) for completion in at_once}
-    for late, expected in zip(await loaded(model_folder(name))._generate(batch, 0), at_once, strict=True):
+    for late, expected in zip(await generate(loaded(model_folder(name)), batch), at_once, strict=True):
         assert late.tokens == expected.tokens
         np.testing.assert_allclose(late.log_probs, expected.log_probs, atol=1e-5)
         assert [choices.tolist() for choices in late.routes] == [choices.tolist() for choices in expected.routes]
@@ -107,22 +113,20 @@ async def test_host_reads_do_not_grow_with_tokens_or_rows(model_folder, name):
     engine, counts = loaded(model_folder(name)), []
     for tokens, samples in ((3, 1), (30, 4)):
         with counting_stalls() as stalls:
-            await engine._generate(
-                requests(Sampling(1.0, tokens, (2, 3), routes=name == "mixtral"), samples=samples), 0
-            )
+            await generate(engine, requests(Sampling(1.0, tokens, (2, 3), routes=name == "mixtral"), samples=samples))
         counts.append(stalls)
     assert counts[0] == counts[1] != {}
 
 
 async def test_samples_do_not_depend_on_the_batch_size(model_folder):
     batch = requests(Sampling(1.0, 15, (2, 3)))
-    wide, narrow = [await loaded(model_folder("qwen2"), max_running_requests=n)._generate(batch, 0) for n in (64, 3)]
+    wide, narrow = [await generate(loaded(model_folder("qwen2"), max_running_requests=n), batch) for n in (64, 3)]
     assert [c.tokens for c in wide] == [c.tokens for c in narrow]
 
 
 async def test_greedy_takes_the_likeliest_token(model_folder):
     batch, model = requests(Sampling(0.0, 10, ()), samples=1), reference.load(model_folder("qwen2"))
-    for request, completion in zip(batch, await loaded(model_folder("qwen2"))._generate(batch, 0), strict=True):
+    for request, completion in zip(batch, await generate(loaded(model_folder("qwen2")), batch), strict=True):
         table = reference.distributions(model, request.prompt, completion.tokens, 1.0)
         assert table.argmax(-1).tolist() == completion.tokens
 
@@ -131,9 +135,25 @@ async def test_tokens_are_drawn_from_the_tempered_distribution(model_folder):
     from scipy.stats import chisquare
 
     batch = requests(Sampling(0.7, 1, ()), lengths=[5], samples=6000)
-    completions = await loaded(model_folder("qwen2"), max_running_requests=6000)._generate(batch, 0)
+    completions = await generate(loaded(model_folder("qwen2"), max_running_requests=6000), batch)
     table = reference.distributions(reference.load(model_folder("qwen2")), batch[0].prompt, [0], 0.7)
     expected = table[0].detach().double().softmax(0).numpy() * len(batch)
     counts = np.bincount([c.tokens[0] for c in completions], minlength=tiny.VOCAB)
     bins = np.where(expected < 10, tiny.VOCAB, np.arange(tiny.VOCAB))  # rare tokens are pooled
     assert chisquare(*(np.bincount(bins, values)[np.unique(bins)] for values in (counts, expected))).pvalue > 0.01
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3.5", "gemma3"])
+async def test_requests_join_a_running_batch_and_each_is_answered_when_it_ends(model_folder, name):
+    engine, routes = loaded(model_folder(name)), name == "mixtral"
+    long, short = requests(Sampling(1.0, 90, ()), [9], 2), requests(Sampling(0.7, 5, (), routes), [30, 2], 2)
+    expected = [*await generate(engine, long), *await generate(engine, short)]
+    running, begun = asyncio.ensure_future(generate(engine, long)), engine._steps
+    while engine._steps < begun + 10:
+        await asyncio.sleep(0)
+    joined = await generate(engine, short)
+    assert not running.done()
+    for ours, alone in zip([*await running, *joined], expected, strict=True):
+        assert ours.tokens == alone.tokens and len(ours.routes) == len(alone.routes)
+        np.testing.assert_allclose(ours.log_probs, alone.log_probs, atol=1e-5)
+    assert engine._steps == begun + 90 + 1  # joining cost one pass

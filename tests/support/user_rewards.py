@@ -39,3 +39,18 @@ def sleepy(solution_str, **_):
 
 def broken(**_):
     raise KeyError("a bug in the scorer")
+
+
+def first_group_is_slow(solution_str, trajectory, **_):
+    """In each step of four groups."""
+    __import__("time").sleep(0.5 * (trajectory.group % 4 == 0 and trajectory.sample == 0))
+    return length(solution_str) if trajectory.group % 4 != 2 else 1
+
+
+def jittery(solution_str, **_):
+    __import__("time").sleep(__import__("os").urandom(1)[0] / 255 * 0.05)
+    return length(solution_str)
+
+
+def early_digits(solution_str, **_):
+    return sum(c.isdigit() for c in solution_str[:6]) / 6

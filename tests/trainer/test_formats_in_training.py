@@ -25,10 +25,10 @@ async def three_turns(chat):
 
 @pytest.mark.parametrize("family", ["qwen2.5", "qwen3", "llama3", "gpt-oss"])
 async def test_the_trainer_scores_the_very_tokens_that_the_engine_sampled(recipe, tmp_path, monkeypatch, family):
-    async def recording(self, requests):
-        completions = await generate(self, requests)
-        turns.extend((*r.prompt, None, *c.tokens) for r, c in zip(requests, completions, strict=True))
-        return completions
+    async def recording(self, request):
+        answer = await generate(self, request)
+        turns.append((*request.prompt, None, *answer.tokens))
+        return answer
 
     generate, turns = TransformersEngine.generate, []
     monkeypatch.setattr(TransformersEngine, "generate", recording)

@@ -103,6 +103,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             return outputs
         # Every context rank computes the whole loss, which may look at whole sequences, and takes its own gradient.
         placed = (
-            output.new_zeros(carrier.inputs.predictions).index_copy(0, carrier.inputs.places, output) for output in outputs
+            output.new_zeros(carrier.inputs.predictions).index_copy(0, carrier.inputs.places, output)
+            for output in outputs
         )
         return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)

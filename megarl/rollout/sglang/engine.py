@@ -15,6 +15,7 @@ from megarl.rollout.engine import EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
+from megarl.rollout.sglang.prefill import SharedPrefill
 from megarl.rollout.sglang.server import Server
 from megarl.trajectory import Choices
 
@@ -35,7 +36,8 @@ class SGLangEngine(ServedEngine):
         turns = itertools.cycle(range(spec.parallel.dp) if spec.parallel.dp > 1 else [None])
         self._attention_rank = functools.lru_cache(1 << 16)(lambda _group: next(turns))  # each has a cache of its own
         self._manager, self._failure_file = self._server.manager, site.scratch / "failure"
-        self._in_session, self._drained = False, True
+        self._in_session, self._drained, self._aborts = False, True, 0
+        self._shared_prefill = None if spec.args.get("disable_radix_cache") else SharedPrefill(self._prefill)
 
         from sglang.srt.managers import io_struct
 
@@ -44,9 +46,25 @@ class SGLangEngine(ServedEngine):
     def close(self) -> None:
         self._server.close()
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        self._drained = False
-        return await self._server.guard(self._complete_all(requests, version))
+    async def _complete(self, request: Request, version: int, name: str) -> PartialCompletion:
+        self._drained, aborts = False, self._aborts
+        if self._shared_prefill is not None:
+            await self._shared_prefill.wait(request)
+        if self._aborts != aborts:
+            return PartialCompletion([], [], None)
+        return await self._server.guard(self._ask(request, version, name))
+
+    async def _prefill(self, request: Request) -> None:
+        """Cache all of a prompt but its last token, which each request must compute to get its first logits.
+
+        A recurrent layer's state is cached only where a request ends, so a longer prefix would be of no use.
+        """
+        asking = self._server.engine.async_generate(
+            input_ids=request.prompt[:-1].tolist(),
+            sampling_params={"max_new_tokens": 0},
+            routed_dp_rank=self._attention_rank(request.group),
+        )
+        await self._server.guard(asking)
 
     async def _settle(self) -> None:
         """Wait until the scheduler is idle.
@@ -64,9 +82,13 @@ class SGLangEngine(ServedEngine):
         return float(self._manager.last_receive_tstamp)
 
     def _abort(self) -> None:
+        self._aborts += 1
         self._manager.abort_request(abort_all=True)
 
-    async def _complete(self, request: Request, version: int) -> PartialCompletion:
+    def _abort_request(self, name: str) -> None:
+        self._manager.abort_request(name)
+
+    async def _ask(self, request: Request, version: int, name: str) -> PartialCompletion:
         sampling = request.sampling
         parameters = {
             "temperature": sampling.temperature,
@@ -78,6 +100,7 @@ class SGLangEngine(ServedEngine):
             "sampling_seed": request.seed,
         }
         reply = await self._server.engine.async_generate(
+            rid=name,
             input_ids=request.prompt.tolist(),
             sampling_params=parameters,
             return_logprob=True,

@@ -1,9 +1,9 @@
-"""Batched generation: the prompts are computed together, and then a token for each unfinished row at a time."""
+"""Batched generation: a token for each unfinished row at a time. New prompts join the batch as rows leave it."""
 
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from megarl.cluster.transfers import to_device
-from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.kv_cache import KVCache, Span
 from megarl.rollout.transformers.sampling import DecodingRow, TokenSampler
 from megarl.trajectory import Ints
@@ -19,42 +18,60 @@ from megarl.trajectory import Ints
 _CACHES = ("past_key_values", "cache_params")  # as transformers' models call theirs
 _PREFILL_TOKENS = 2048  # of one pass, unless a single prompt has more
 
+Admit = Callable[[int], list[DecodingRow]]  # given the number of running rows, returns those that join them now
+
 
 @torch.inference_mode()
-def decode(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
-    """Generate a batch, appending to each request's `partials` entry. It yields after each token, to allow aborts."""
-    by_prompt = sorted(range(len(requests)), key=lambda index: requests[index].prompt.tobytes())
-    sampler = TokenSampler([requests[i] for i in by_prompt], [partials[i] for i in by_prompt], model.device)
-    cache = KVCache([len(row.request.prompt) for row in sampler.rows], model.device)
-    routed = any(request.sampling.routes for request in requests)
-    tokens = sampler.draw(*_prefill(model, cache, sampler.rows, routed))
-    while going := sampler.going():
+def decode(model: Any, admit: Admit) -> Iterator[None]:
+    """Generate until no row is left, appending to each row's `partial`. It yields after each pass of the model."""
+    while rows := admit(0):
+        sampler = TokenSampler(model.device)
+        cache, tokens = _begin(model, sampler, rows)
         yield
-        if len(going) < len(sampler.rows):
-            order, index = cache.keep(going)
-            sampler.keep(order, index)
-            tokens = tokens[index]
-        logits, routes = _forward(model, cache, tokens, cache.start_step()[:, None], 1, routed)
-        tokens = sampler.draw(logits, routes)
+        while going := sampler.going():
+            if len(going) < len(sampler.rows):
+                order, index = cache.keep(going)
+                sampler.keep(order, index)
+                tokens = tokens[index]
+            if rows := admit(len(going)):
+                new_cache, new_tokens = _begin(model, sampler, rows)
+                cache.extend(new_cache)
+                tokens = torch.cat([tokens, new_tokens])
+            else:
+                routed = any(row.request.sampling.routes for row in sampler.rows)
+                tokens = sampler.draw(*_forward(model, cache, tokens, cache.start_step()[:, None], 1, routed))
+            yield
+        del cache  # before the next batch's exists
 
 
 @torch.inference_mode()
-def decode_any(model: Any, requests: Sequence[Request], partials: list[PartialCompletion]) -> Iterator[None]:
-    """Do as `decode` for a generic model, with its own attention and cache. Only prompts of one length are batched."""
+def decode_any(model: Any, admit: Admit) -> Iterator[None]:
+    """Do as `decode` for a generic model, with its own attention and cache.
+
+    Only prompts of one length are batched, and none joins a running batch.
+    """
     takes = inspect.signature(model.forward).parameters
     options = {"use_cache": any(name in takes for name in _CACHES)} | (
         {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     )
-    for length in dict.fromkeys(len(request.prompt) for request in requests):
-        batch = [index for index, request in enumerate(requests) if len(request.prompt) == length]
-        sampler = TokenSampler([requests[i] for i in batch], [partials[i] for i in batch], model.device)
-        tokens = to_device(np.stack([requests[i].prompt for i in batch]).astype(np.int64), model.device)
-        cache = dict[str, Any]()
-        while sampler.going():
-            output = model(input_ids=tokens[:, -1:] if cache else tokens, **cache, **options)
-            cache = {name: output[name] for name in _CACHES if name in takes and output.get(name) is not None}
-            tokens = torch.cat([tokens, sampler.draw(output.logits[:, -1].float())], 1)
-            yield
+    while rows := admit(0):
+        for length in dict.fromkeys(len(row.request.prompt) for row in rows):
+            sampler, cache = TokenSampler(model.device), dict[str, Any]()
+            sampler.add([row for row in rows if len(row.request.prompt) == length])
+            tokens = to_device(np.stack([row.request.prompt for row in sampler.rows]).astype(np.int64), model.device)
+            while sampler.going():
+                output = model(input_ids=tokens[:, -1:] if cache else tokens, **cache, **options)
+                cache = {name: output[name] for name in _CACHES if name in takes and output.get(name) is not None}
+                tokens = torch.cat([tokens, sampler.draw(output.logits[:, -1].float())], 1)
+                yield
+
+
+def _begin(model: Any, sampler: TokenSampler, rows: list[DecodingRow]) -> tuple[KVCache, Tensor]:
+    """Compute new rows' prompts, and add the rows to the sampler. Return their cache and their first tokens."""
+    rows = sorted(rows, key=lambda row: row.request.prompt.tobytes())
+    cache = KVCache([len(row.request.prompt) for row in rows], model.device)
+    sampler.add(rows)
+    return cache, sampler.draw(*_prefill(model, cache, rows, any(row.request.sampling.routes for row in rows)))
 
 
 def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) -> tuple[Tensor, Tensor | None]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import platform
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
+from megarl.rollout.transformers.sampling import DecodingRow
 from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
 _FEW_ROWS = 64
+_ROOM_TO_JOIN = 0.25  # of a batch
 
 
 def check(spec: EngineSpec) -> None:
@@ -36,9 +39,14 @@ class TransformersEngine(Engine):
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
         self._model, self._decode = _empty_model(spec), decode if spec.architecture.layers_are_exact else decode_any
-        self._decoding = asyncio.Lock()  # one KV cache at a time
-        self._waiting: dict[object, dict[Request, PartialCompletion]] = {}  # calls, oldest first
-        self._aborts = self._steps = 0
+        self._waiting: deque[DecodingRow] = deque()  # oldest first
+        self._replies: dict[DecodingRow, asyncio.Future[None]] = {}
+        self._admitted: list[DecodingRow] = []  # that have not been replied to
+        self._decoding: asyncio.Task[None] | None = None
+        self._steps = 0
+
+    def close(self) -> None:
+        self._abort()
 
     async def connect(self, links: Sequence[Path]) -> None:
         (link,) = links
@@ -47,33 +55,64 @@ class TransformersEngine(Engine):
     async def load_round(self, index: int) -> None:
         self._receiver.load(index)
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        """Generate in batches. Calls that are waiting for their turn, as tool episodes' do, join to fill a batch."""
-        # They have no `finish`, since their tokens show how they ended.
-        partials = {request: PartialCompletion([], [], None, []) for request in requests}
-        aborts, key = self._aborts, object()
-        self._waiting[key] = partials
+    async def _generate(self, request: Request, version: int) -> PartialCompletion:
+        row = DecodingRow(request)
+        self._waiting.append(row)
+        self._replies[row] = asyncio.get_running_loop().create_future()
+        # The task starts after the other requests of this turn of the event loop, so equal calls give equal batches.
+        self._decoding = self._decoding or asyncio.create_task(self._decode_all())
         try:
-            async with self._decoding:
-                joined = dict(self._waiting.pop(key, {}))
-                while joined and self._waiting and len(joined) + len(next(iter(self._waiting.values()))) <= self._batch:
-                    joined |= self._waiting.pop(next(iter(self._waiting)))
-                batches = _batches(list(joined), self._batch)
-                steps = (
-                    True for batch in batches for _ in self._decode(self._model, batch, [joined[r] for r in batch])
-                )
-                while self._aborts == aborts and next(steps, False):
-                    self._steps += 1
-                    await asyncio.sleep(0)  # this may be the driver's event loop
+            await self._replies[row]
         finally:
-            self._waiting.pop(key, None)
-        return [partials[request] for request in requests]
+            row.stopped = True
+            del self._replies[row]
+        return row.partial
+
+    async def _decode_all(self) -> None:
+        """Generate for as long as there are requests, and reply to each as soon as it ends."""
+        try:
+            for _ in self._decode(self._model, self._admit):
+                self._steps += 1
+                self._reply([row for row in self._admitted if row.stopped])
+                self._admitted = [row for row in self._admitted if not row.stopped]
+                await asyncio.sleep(0)  # this may be the driver's event loop
+            self._reply(self._admitted)
+        except (Exception, SystemExit) as error:
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(error)
+            self._waiting.clear()
+        self._admitted, self._decoding = [], None
+
+    def _admit(self, running: int) -> list[DecodingRow]:
+        """Take the oldest waiting rows, in whole groups. Joining costs a pass, so they wait for enough room."""
+        room, rows = self._batch - running, list[DecodingRow]()
+        if room < min(len(self._waiting), self._batch * _ROOM_TO_JOIN):
+            return rows
+        while self._waiting and len(rows) < room:
+            if not (row := self._waiting.popleft()).stopped:
+                rows.append(row)
+        cut = self._waiting[0].request.group if self._waiting else None
+        if running or any(row.request.group != cut for row in rows):  # else the group is larger than a batch
+            while rows and rows[-1].request.group == cut:
+                self._waiting.appendleft(rows.pop())
+        self._admitted += rows
+        return rows
+
+    def _reply(self, rows: Iterable[DecodingRow]) -> None:
+        for row in rows:
+            if row in self._replies and not self._replies[row].done():
+                self._replies[row].set_result(None)
 
     def _decoding_progress(self) -> float:
         return self._steps
 
     def _abort(self) -> None:
-        self._aborts += 1
+        if self._decoding is not None:
+            self._decoding.cancel()  # it makes no further pass, and its cache goes with it
+        self._reply(self._replies)
+        self._waiting.clear()
+        self._admitted, self._decoding = [], None
 
     async def _begin_update(self, version: int) -> None:
         self._receiver.begin(version)
@@ -122,16 +161,3 @@ class _FewRowsLinear(nn.Linear):
         transposed: Tensor = torch.ops.mkldnn._linear_pointwise(self.weight, rows.contiguous(), None, "none", [], "")
         output = transposed.T.contiguous().view(*hidden.shape[:-1], -1)
         return output if self.bias is None else output.add_(self.bias)
-
-
-def _batches(requests: Sequence[Request], size: int) -> list[list[Request]]:
-    """Divide requests into batches of similar prompt lengths. A group is split only if it is larger than a batch."""
-    groups: dict[int, list[Request]] = {}
-    for request in sorted(requests, key=lambda request: len(request.prompt)):
-        groups.setdefault(request.group, []).append(request)
-    batches: list[list[Request]] = []
-    for members in (group[i : i + size] for group in groups.values() for i in range(0, len(group), size)):
-        if not batches or len(batches[-1]) + len(members) > size:
-            batches.append([])
-        batches[-1] += members
-    return batches

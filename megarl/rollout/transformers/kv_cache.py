@@ -77,6 +77,17 @@ class KVCache:
         self._lengths, self._positions = self._lengths[order], self._positions[index]
         return order, index
 
+    def extend(self, other: "KVCache") -> None:
+        """Append the rows of another cache, which is emptied a layer at a time."""
+        self._lengths = np.append(self._lengths, other._lengths)
+        self._positions = torch.cat([self._positions, other._positions])
+        self._capacity = int(self._lengths.max()) + _GROWTH_TOKENS
+        for layer, stored in self._layers.items():
+            parts = stored, other._layers.pop(layer)
+            self._layers[layer] = torch.cat([pad(x, (0, 0, 0, self._capacity - x.shape[3])) for x in parts], 1)
+        for key, stored in self._recurrent.items():
+            self._recurrent[key] = torch.cat([stored, other._recurrent.pop(key)])
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Cache a layer's keys and values, and attend: [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
         (_, kv_heads, _, head_dim), (scale, window, sinks) = key.shape, options

@@ -1,7 +1,7 @@
 """Choosing tokens on the device, and noting them on the host as they arrive."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from megarl.rollout.requests import PartialCompletion, Request
 from megarl.trajectory import Choices
 
 
-@dataclass
+@dataclass(eq=False)
 class DecodingRow:
+    """One request in a batch. Its `partial` has no `finish`, since its tokens show how it ended."""
+
     request: Request
-    partial: PartialCompletion
-    generator: torch.Generator  # its own, so that its tokens do not depend on the rest of the batch
-    stopped: bool = False  # as far as the host has seen
+    partial: PartialCompletion = field(default_factory=lambda: PartialCompletion([], [], None, []))
+    drawn: int = 0  # tokens, of which the host may not have seen the last yet
+    stopped: bool = False  # as far as the host has seen, or because the request was aborted
 
     def add_routes(self, routes: Choices) -> None:
         assert isinstance(self.partial.routes, list)
@@ -33,49 +35,60 @@ class TokenSampler:
     On a GPU the host sees a stop token two tokens late, and throws away what the row was given meanwhile.
     """
 
-    def __init__(
-        self, requests: Sequence[Request], partials: Sequence[PartialCompletion], device: torch.device
-    ) -> None:
-        self.rows = [
-            DecodingRow(request, partial, torch.Generator(device).manual_seed(request.seed))
-            for request, partial in zip(requests, partials, strict=True)
-        ]
-        temperatures = np.array([request.sampling.temperature or 1.0 for request in requests], np.float32)
-        self._temperatures, self._drawn = to_device(temperatures, device), 0
+    def __init__(self, device: torch.device) -> None:
+        self.rows: list[DecodingRow] = []
+        self._device, self._temperatures = device, torch.empty(0, device=device)
+        self._generators: list[torch.Generator] = []  # one for each row, so that its tokens do not depend on the others
         self._mailbox: HostCopyQueue[tuple[list[DecodingRow], tuple[int, ...] | None]] | None = None
 
+    def add(self, rows: Sequence[DecodingRow]) -> None:
+        temperatures = np.array([row.request.sampling.temperature or 1.0 for row in rows], np.float32)
+        self._temperatures = torch.cat([self._temperatures, to_device(temperatures, self._device)])
+        self._generators += [torch.Generator(self._device).manual_seed(row.request.seed) for row in rows]
+        self.rows = [*self.rows, *rows]
+
     def draw(self, logits: Tensor, routes: Tensor | None = None) -> Tensor:
-        """Sample a token for each row, [rows, 1], by the Gumbel-max trick.
+        """Sample a token for each of the last `len(logits)` rows, [rows, 1], by the Gumbel-max trick.
 
-        Greedy rows report log-probs at temperature 1.
-
-        `routes` are the experts that the rows' inputs went to. Give them from the first call on, or never.
+        Greedy rows report log-probs at temperature 1. `routes` are the experts that the rows' inputs went to.
         """
-        log_probs = scores = (logits / self._temperatures[:, None]).log_softmax(-1)
-        if any(row.request.sampling.temperature for row in self.rows):
+        last = slice(-len(logits), None)
+        rows = self.rows[last]
+        log_probs = scores = (logits / self._temperatures[last, None]).log_softmax(-1)
+        if any(row.request.sampling.temperature for row in rows):
             uniform = torch.full_like(log_probs, 0.5)  # equal noise leaves a greedy row's order as it is
-            for noise, row in zip(uniform, self.rows, strict=True):
+            for noise, row, generator in zip(uniform, rows, self._generators[last], strict=True):
                 if row.request.sampling.temperature:
-                    noise.uniform_(generator=row.generator)
+                    noise.uniform_(generator=generator)
             scores = uniform.log_().neg_().log_().neg_().add_(log_probs)
         tokens = scores.argmax(-1, keepdim=True)
         columns = [tokens, log_probs.gather(-1, tokens), *([] if routes is None else [routes.flatten(1)])]
         results = torch.cat([column.double() for column in columns], 1)  # which holds all three exactly
-        self._mailbox = self._mailbox or HostCopyQueue(results)
-        _note(self._mailbox.post((self.rows, None if routes is None else routes.shape[1:]), results))
-        self._drawn += 1
+        if self._mailbox is None or not self._mailbox.takes(results):
+            self._flush()
+            self._mailbox = HostCopyQueue(results)
+        _note(self._mailbox.post((rows, None if routes is None else routes.shape[1:]), results))
+        for row in rows:
+            row.drawn += 1
         return tokens
 
     def going(self) -> list[int]:
         """Return the rows that need another token. If there is none, all tokens have reached the host."""
-        going = [i for i, r in enumerate(self.rows) if not r.stopped and self._drawn < r.request.sampling.max_tokens]
-        if not going and self._mailbox is not None:
-            _note(self._mailbox.empty())
+        going = [
+            i for i, row in enumerate(self.rows) if not row.stopped and row.drawn < row.request.sampling.max_tokens
+        ]
+        if not going:
+            self._flush()
         return going
 
     def keep(self, order: list[int], index: Tensor) -> None:
         """Keep only the rows in `order`, in that order. `index` is the same list on the device."""
         self.rows, self._temperatures = [self.rows[old] for old in order], self._temperatures[index]
+        self._generators = [self._generators[old] for old in order]
+
+    def _flush(self) -> None:
+        if self._mailbox is not None:
+            _note(self._mailbox.empty())
 
 
 def _note(arrived: Iterable[tuple[tuple[list[DecodingRow], tuple[int, ...] | None], NDArray[Any]]]) -> None:

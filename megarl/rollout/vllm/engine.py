@@ -1,7 +1,6 @@
 """One tensor-parallel vLLM replica behind the engine interface."""
 
 import asyncio
-import itertools
 import os
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
@@ -35,22 +34,23 @@ class VLLMEngine(ServedEngine):
             # Only in this context does vLLM size its batches by the GPU. By default it runs 128 sequences on any.
             arguments = AsyncEngineArgs(**settings.engine_arguments(spec, site))
             self._llm = OwnedLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
-        self._names, self._open = map(str, itertools.count()), set[str]()
-        self._aborting: asyncio.Task[None] | None = None
+        self._open: set[str] = set()
+        self._aborting: set[asyncio.Task[None]] = set()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=0)
         self._processes.close()
 
-    async def _generate(self, requests: Sequence[Request], version: int) -> list[PartialCompletion]:
-        return await self._guard(self._complete_all(requests, version))
+    async def _complete(self, request: Request, version: int, name: str) -> PartialCompletion:
+        """Run a request. vLLM caches a block as soon as it is scheduled, so a group's prompt is computed once."""
+        return await self._guard(self._ask(request, name))
 
-    async def _complete(self, request: Request, version: int) -> PartialCompletion:
+    async def _ask(self, request: Request, name: str) -> PartialCompletion:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
-        sampling, name = request.sampling, next(self._names)
+        sampling = request.sampling
         parameters = SamplingParams(
             temperature=sampling.temperature,
             max_tokens=sampling.max_tokens,
@@ -81,7 +81,15 @@ class VLLMEngine(ServedEngine):
         return sum(state.detokenizer.num_output_tokens() for state in states)
 
     def _abort(self) -> None:
-        self._aborting = asyncio.ensure_future(self._llm.abort(list(self._open)))
+        self._abort_named(list(self._open))
+
+    def _abort_request(self, name: str) -> None:
+        self._abort_named([name])
+
+    def _abort_named(self, names: list[str]) -> None:
+        task = asyncio.ensure_future(self._llm.abort(names))
+        self._aborting.add(task)
+        task.add_done_callback(self._aborting.discard)
 
     async def _finish_update(self, version: int) -> None:
         await self._command("finish")

@@ -28,7 +28,8 @@ from megarl.weights.layouts.cuts import whole_layout
 _HARMLESS = """
     cluster.* *.devices *.parallel *.parallel.* *.max_tokens_per_microbatch *.recompute *.offload *.adam_on_host
     *.backend *.fsdp_size *.grad_bucket_mib *.lora.export
-    rollout.tp rollout.ep rollout.dp rollout.memory_fraction reward.workers run.dir run.steps run.*epochs
+    rollout.tp rollout.ep rollout.dp rollout.memory_fraction rollout.max_in_flight reward.workers
+    run.dir run.steps run.*epochs run.fixed_order
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
     agent.workers agent.max_episodes reward.max_failure_rate reward.outage_wait_s

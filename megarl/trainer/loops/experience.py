@@ -1,11 +1,9 @@
 """Generating and scoring trajectories, for training and for validation."""
 
-import asyncio
 import contextlib
-import math
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,15 +15,18 @@ from megarl.trainer.checkpoints.manifest import RunState
 from megarl.trainer.logs.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
 from megarl.trainer.logs.rollouts import save_rollouts
 from megarl.trainer.logs.run_folder import RunFolder, open_run_folder
+from megarl.trainer.loops.groups import GREEDY_SAMPLE, Group, Groups
 from megarl.trainer.loops.scoring import RuleScoring, Scoring, open_rule_scoring
+from megarl.trainer.loops.selection import FirstDrawn, Selection, first_finished
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.progress import Progress
-from megarl.trainer.run import Batch
+from megarl.trainer.run import Batch, EarlyPart
 from megarl.trainer.session import TRAINING_SEEDS, VALIDATION_SEEDS, AsyncSession, open_session
-from megarl.trajectory import Prompt, Trajectory, by_group
+from megarl.trajectory import Prompt, Trajectory
 
-_GREEDY_SAMPLE = 1 << 30  # the number of a group's greedy answer, which is a baseline and is not trained on
 _PROBE_TOKENS = 8
+
+Early = Callable[[EarlyPart], Awaitable[None]]
 
 
 class Experience:
@@ -38,41 +39,89 @@ class Experience:
         self._scoring = Scoring(job, scorers, session.workers, progress.notice)
         if job.recipe.run.max_staleness and not job.actor.frozen:
             session.workers.hybrid_engine.probe = _probe_request(job)
+            session.workers.hybrid_engine.carries_over = job.recipe.rollout.extra_prompts > 0
 
-    async def batches(self, after: RunState | None = None) -> AsyncGenerator[Batch[Trajectory], None]:
+    async def batches(
+        self, after: RunState | None = None, early: Early | None = None
+    ) -> AsyncGenerator[Batch[Trajectory], None]:
         """Yield each step's batch. Ask for one when the step before has synced its weights, and close this when done.
 
-        Asking for step N's batch starts generating that of step N + `run.max_staleness`. So the bound on staleness
-        holds with no answer dropped, and which prompts a step trains on does not depend on how long they take.
+        If the trainer would otherwise be idle, `early` is given parts of a batch while the rest is being generated.
         """
-        recipe, after, steps = self._job.recipe, after or RunState(), self._job.steps
-        stream = self._job.new_stream()
+        after, stream = after or RunState(), self._job.new_stream()
         stream.resume(after.prompts_drawn, after.untrained, after.stream)
-        ahead: deque[asyncio.Task[tuple[list[Trajectory], list[Trajectory]]]] = deque()
-        try:
-            for step in range(after.step + 1, steps + 1):
+        steps = range(after.step + 1, self._job.steps + 1)
+        carrying = self._job.recipe.rollout.extra_prompts > 0
+        selections = self._carrying_over(stream, steps) if carrying else self._running_ahead(stream, steps, early)
+        async with contextlib.aclosing(selections):
+            for step in steps:
                 self._progress.phase("generating")
                 started = time.perf_counter()
-                while len(ahead) <= min(recipe.run.max_staleness, steps - step):
-                    ahead.append(asyncio.create_task(self._sample_step(stream)))
-                chosen, sampled = await ahead.popleft()
+                selection = await anext(selections)
+                chosen, sampled = _trajectories(selection.chosen), _trajectories(selection.sampled)
                 stream.observe(sampled)
-                stream.mark_consumed(trajectory.group for trajectory in sampled)
-                metrics = self._metrics(step, chosen, sampled, time.perf_counter() - started)
-                self._log(step, chosen)  # before training, so that a step that crashes leaves its input behind
+                stream.mark_consumed(group.number for group in selection.sampled)
+                metrics = self._metrics(step, chosen, sampled, max(selection.finished - started, 0.0))
+                self._log(step, chosen)  # before the update, so that a step that crashes leaves its input behind
                 yield Batch(step, chosen, started, stream.drawn, sorted(stream.untrained), stream.state(), metrics)
-        finally:
-            await cancel_all(ahead)
 
     async def validate(self, step: int) -> Metrics:
         """Generate and score every row of `data.val`, log the answers under `step`, and return the metrics."""
         if not self._job.val:
             return {}
         settings = self._job.recipe.rollout.val
-        prompts, samples = dict(enumerate(self._job.val)), range(settings.samples_per_prompt)
-        trajectories = await self._run(self._episodes(prompts, samples, settings.temperature, VALIDATION_SEEDS))
+        sampling = replace(self._job.actor.sampling, temperature=settings.temperature, routes=False)
+        seed, samples = (self._job.recipe.run.seed, VALIDATION_SEEDS), range(settings.samples_per_prompt)
+        episodes = (
+            Episode(prompt, row, i, sampling, seed) for row, prompt in enumerate(self._job.val) for i in samples
+        )
+        trajectories = await self._scoring.scored([partial(self._session.generate, episode) for episode in episodes])
         self._folder.log_samples("val", step, trajectories)
         return validation_metrics(trajectories, settings.samples_per_prompt)
+
+    async def _running_ahead(
+        self, stream: PromptStream[Prompt], steps: range, early: Early | None
+    ) -> AsyncGenerator[Selection, None]:
+        """Yield each step's groups. Asking for step N's starts generating those of step N + `run.max_staleness`.
+
+        So the bound on staleness holds with no answer dropped.
+        """
+        recipe, device = self._job.recipe, self._job.actor.device
+        fixed_order, embedded = recipe.keeps_order_on(device), recipe.rollout.capabilities_on(device).embedded
+        # An embedded engine's last bits depend on its batches, and a curriculum's choices on when it is asked.
+        in_rounds = fixed_order and (embedded or bool(recipe.data.sampler or recipe.data.generator))
+        trainer_is_idle = recipe.cluster.placement == "split" and not recipe.run.max_staleness
+        ahead: deque[FirstDrawn] = deque()
+        try:
+            for step in steps:
+                for later in range(step + len(ahead), min(step + recipe.run.max_staleness + 1, steps.stop)):
+                    ahead.append(FirstDrawn(recipe, later, stream, self._new_groups(), in_rounds))
+                if early and trainer_is_idle and step not in recipe.run.profile_steps:  # a trace has a whole update
+                    async for groups in ahead[0].early(fixed_order):
+                        await early(EarlyPart(step, _trajectories(groups), ahead[0].first_update))
+                yield await ahead.popleft().task
+        finally:
+            await cancel_all([sampler.task for sampler in ahead])
+
+    async def _carrying_over(self, stream: PromptStream[Prompt], steps: range) -> AsyncGenerator[Selection, None]:
+        async with contextlib.aclosing(self._new_groups()) as groups:
+            for step in steps:
+                yield await first_finished(self._job.recipe, step, self._job.steps, stream, groups)
+
+    def _new_groups(self) -> Groups:
+        per_step = self._job.recipe.run.prompts_per_step * self._job.recipe.rollout.samples_per_prompt
+        return Groups(self._training_episodes, self._session.generate, self._scoring, per_step)
+
+    def _training_episodes(self, group: int, prompt: Prompt) -> list[Episode]:
+        """Return a group's episodes. ReMax also gets a greedy one, last."""
+        recipe, sampling = self._job.recipe, self._job.actor.sampling
+        seed = recipe.run.seed, TRAINING_SEEDS
+        episodes = [Episode(prompt, group, i, sampling, seed) for i in range(recipe.rollout.samples_per_prompt)]
+        if recipe.algorithm.advantage == "remax":
+            episodes.append(
+                Episode(prompt, group, GREEDY_SAMPLE, replace(sampling, temperature=0.0, routes=False), seed)
+            )
+        return episodes
 
     def _metrics(self, step: int, chosen: list[Trajectory], sampled: list[Trajectory], seconds: float) -> Metrics:
         prompts = len({trajectory.group for trajectory in sampled})
@@ -85,48 +134,6 @@ class Experience:
         self._folder.log_samples("train", step, trajectories)
         if self._job.recipe.run.save_rollouts:
             save_rollouts(self._folder.path / "rollouts", step, trajectories)
-
-    async def _sample_step(self, stream: PromptStream[Prompt]) -> tuple[list[Trajectory], list[Trajectory]]:
-        """Return the trajectories that a step trains on, and all that were sampled for it.
-
-        Under dynamic sampling, prompts are drawn until enough groups have unequal rewards or the rounds run out.
-        Any places left then go to groups with equal rewards.
-        """
-        wanted = count = self._job.recipe.run.prompts_per_step
-        sampled: list[Trajectory] = []
-        for _ in range(self._job.recipe.algorithm.max_sampling_rounds):
-            sampled += await self._sample_groups(stream.draw(count))
-            groups = by_group(sampled)
-            if (useful := sum(map(_has_unequal_rewards, groups))) >= wanted:
-                break
-            count = min(math.ceil((wanted - useful) * len(groups) / useful), wanted) if useful else wanted
-        chosen = {group[0].group for group in sorted(groups, key=_has_unequal_rewards, reverse=True)[:wanted]}
-        return [trajectory for trajectory in sampled if trajectory.group in chosen], sampled
-
-    async def _sample_groups(self, prompts: Mapping[int, Prompt]) -> list[Trajectory]:
-        """Generate and score a group for each prompt. ReMax also gets a greedy answer's reward as the baseline."""
-        rollout = self._job.recipe.rollout
-        episodes = self._episodes(prompts, range(rollout.samples_per_prompt), rollout.temperature, TRAINING_SEEDS)
-        if self._job.recipe.algorithm.advantage != "remax":
-            return await self._run(episodes)
-        attempts = await self._run(episodes + self._episodes(prompts, [_GREEDY_SAMPLE], 0.0, TRAINING_SEEDS))
-        greedy = {attempt.group: attempt.reward for attempt in attempts[len(episodes) :]}
-        # Without its baseline an answer cannot be judged, so it fails along with the greedy one.
-        return [
-            replace(t, greedy_reward=greedy[t.group], reward=None if greedy[t.group] is None else t.reward)
-            for t in attempts[: len(episodes)]
-        ]
-
-    def _episodes(
-        self, prompts: Mapping[int, Prompt], samples: Sequence[int], temperature: float, purpose: int
-    ) -> list[Episode]:
-        trained, seed = purpose == TRAINING_SEEDS and temperature > 0, (self._job.recipe.run.seed, purpose)
-        sampling = self._job.actor.sampling
-        sampling = replace(sampling, temperature=temperature, routes=sampling.routes and trained)
-        return [Episode(prompt, group, i, sampling, seed) for group, prompt in prompts.items() for i in samples]
-
-    async def _run(self, episodes: list[Episode]) -> list[Trajectory]:
-        return await self._scoring.scored([partial(self._session.generate, episode) for episode in episodes])
 
 
 @contextlib.asynccontextmanager
@@ -150,5 +157,5 @@ def _probe_request(job: Job) -> Request:
     return Request(shortest.tokens, brief, job.recipe.run.seed, group=0)
 
 
-def _has_unequal_rewards(group: list[Trajectory]) -> bool:
-    return len({member.reward for member in group} - {None}) > 1
+def _trajectories(groups: Sequence[Group]) -> list[Trajectory]:
+    return [member for group in sorted(groups, key=lambda group: group.number) for member in group.trajectories or ()]

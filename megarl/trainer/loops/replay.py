@@ -31,7 +31,7 @@ async def run_replay(job: Job, progress: Progress, stop: Stop) -> None:
 
     async def loop(session: AsyncSession, run: Run) -> None:
         await run.begin(validate=None)
-        await rl.train(session, run, _saved_batches(job, files, run.state.step), job.steps)
+        await rl.train(session, run, lambda _: _saved_batches(job, files, run.state.step), job.steps)
 
     others = tuple(other for other in job.others if not other.role.gives_rewards)
     spec = replace(job.session, others=others, engine=None, judge=None, agents=None)

@@ -1,7 +1,7 @@
 """Computing the rewards of trajectories.
 
 Scorers and a remote judge score each trajectory as it ends. A reward model and a served judge need the devices, and so
-score the whole batch afterwards.
+score many at once, afterwards.
 """
 
 import contextlib
@@ -117,36 +117,60 @@ class Scoring:
             )
             self._on_devices.append(("judge", config.judge.weight, partial(self._by_judge, judge)))
 
-    async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
-        """Run the episodes concurrently, and return their trajectories, scored. One that fails gets no reward.
+    @property
+    def needs_devices(self) -> bool:
+        """Whether a reward model or a served judge has a part in the reward, which `on_devices` adds."""
+        return bool(self._on_devices)
 
-        Raises RunError if over `reward.max_failure_rate` of them fail. Failures that another episode's tool caused
-        count only if `_MAX_BAD_BATCHES` batches in a row are over that rate.
-        """
-        failures = _Failures(len(episodes), self._config.max_failure_rate)
+    async def scored(self, episodes: Sequence[Callable[[], Awaitable[Trajectory]]]) -> list[Trajectory]:
+        """Run the episodes concurrently, and return their trajectories, scored. One that fails gets no reward."""
+        failures = self.new_batch(len(episodes))
 
         async def run(episode: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
-            trajectory = await episode()
-            if trajectory.failure:
-                return failures.noted(trajectory)
-            return failures.noted(self._with_turns(_with_score(trajectory, await self._rules.score(trajectory))))
+            return failures.noted(await self.by_rules(await episode()))
 
-        batch: list[Trajectory] = await together(map(run, episodes))
+        batch = await self.on_devices(await together(map(run, episodes)), failures)
+        self.end_batch(failures)
+        return batch
+
+    async def by_rules(self, trajectory: Trajectory) -> Trajectory:
+        """Give a trajectory the parts of its reward that need no device."""
+        if trajectory.failure:
+            return trajectory
+        return self._with_turns(_with_score(trajectory, await self._rules.score(trajectory)))
+
+    async def on_devices(self, trajectories: Sequence[Trajectory], failures: "Failures") -> list[Trajectory]:
+        """Add the scores of any reward model and served judge to those of `by_rules`."""
+        batch = list(trajectories)
         for name, weight, score_all in self._on_devices:
             good = {i: with_transcript(t, self._tokenizer) for i, t in enumerate(batch) if t.reward is not None}
             scores = await to_the_end(score_all(list(good.values())))  # never cancelled: it must free the devices
             for (index, t), score in zip(good.items(), scores, strict=True):
                 total = _plus(Score(t.reward, t.reward_metrics, answer=t.answer), name, weight, score)
                 batch[index] = failures.noted(_with_score(batch[index], total))
-        self._bad_batches = self._bad_batches + 1 if failures.count > self._config.max_failure_rate * len(batch) else 0
+        return batch
+
+    def new_batch(self, episodes: int) -> "Failures":
+        """Return the count of a batch's failures, to be given to `end_batch`."""
+        return Failures(episodes, self._config.max_failure_rate)
+
+    def end_batch(self, failures: "Failures") -> None:
+        """Report a batch's failures.
+
+        Those that another episode's tool caused raise RunError only if `_MAX_BAD_BATCHES` batches in a row are over
+        `reward.max_failure_rate`.
+        """
+        rate = self._config.max_failure_rate
+        self._bad_batches = self._bad_batches + 1 if failures.count > rate * failures.total else 0
         if self._bad_batches >= _MAX_BAD_BATCHES:
             raise RunError(
-                f"over reward.max_failure_rate={self._config.max_failure_rate:g} of the episodes have failed in "
+                f"over reward.max_failure_rate={rate:g} of the episodes have failed in "
                 f"{_MAX_BAD_BATCHES} batches in a row. The first of the last: {failures.first}"
             )
         if failures.count:
-            self._notice(f"Scoring failed for {failures.count} of {len(batch)} answers. The first: {failures.first}")
-        return batch
+            self._notice(
+                f"Scoring failed for {failures.count} of {failures.total} answers. The first: {failures.first}"
+            )
 
     async def _by_model(self, model: RewardModel, batch: list[Trajectory]) -> list[Score]:
         async with self._hybrid.swap_in(model.learner):
@@ -197,11 +221,12 @@ def _with_score(trajectory: Trajectory, score: Score) -> Trajectory:
     return replace(trajectory, **scored, blameless=False)  # type: ignore[arg-type]
 
 
-class _Failures:
+class Failures:
     """Counts the trajectories of one batch that got no reward."""
 
     def __init__(self, total: int, max_rate: float) -> None:
-        self._total, self._max_rate, self._blamed = total, max_rate, list[str]()
+        self.total = total  # it rises as a step begins more episodes
+        self._max_rate, self._blamed = max_rate, list[str]()
         self.count, self.first = 0, ""
 
     def noted(self, trajectory: Trajectory) -> Trajectory:
@@ -210,9 +235,9 @@ class _Failures:
             self.count, self.first = self.count + 1, self.first or trajectory.failure
             if not trajectory.blameless:
                 self._blamed.append(trajectory.failure)
-            if len(self._blamed) > self._max_rate * self._total:
+            if len(self._blamed) > self._max_rate * self.total:
                 raise RunError(
-                    f"scoring failed for over reward.max_failure_rate={self._max_rate:g} of {self._total} answers. "
+                    f"scoring failed for over reward.max_failure_rate={self._max_rate:g} of {self.total} answers. "
                     f"The first: {self._blamed[0]}"
                 )
         return trajectory

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 _ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
 
+_RUNNING_REQUESTS = {"cpu": 64, "cuda": 512}  # that keep an engine busy
+
 
 def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files, Models]:
     """Check the data files and the models' sizes, and return them.
@@ -158,7 +160,19 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
         rollout.engine_args,
         recipe.run.prometheus,
         recipe.algorithm.routing_replay,
+        _max_in_flight(recipe, device),
     )
+
+
+def _max_in_flight(recipe: Recipe, device: DeviceKind) -> int | None:
+    """Return how many requests a replica gets at once: a few more than it runs, so that it never waits for the next."""
+    rollout = recipe.rollout
+    engine = rollout.capabilities_on(device)
+    if rollout.max_in_flight or (engine.embedded and recipe.keeps_order_on(device)):
+        return rollout.max_in_flight  # with none, an embedded engine's batches do not depend on timing
+    given = rollout.engine_args.get(engine.running_limit_argument)
+    running = given if isinstance(given, int) else _RUNNING_REQUESTS["cpu" if engine.embedded else device]
+    return running + running // 4
 
 
 def _specs(

@@ -20,6 +20,7 @@ def describe(job: Job) -> str:
         "data": f"{len(job.train)} training and {len(job.val)} validation prompts",
         "steps": f"{job.steps} of {recipe.algorithm.name}: {run.prompts_per_step} prompts x "
         f"{recipe.rollout.samples_per_prompt} = {samples} samples, {samples // run.updates_per_step} per update"
+        + (f", {recipe.rollout.extra_prompts} extra prompts under way" if recipe.rollout.extra_prompts else "")
         + (f", up to {run.max_staleness} step(s) old" if run.max_staleness else ""),
         **({"agent": _describe_agent(job.agents)} if job.agents else {}),
         "folder": run.dir,

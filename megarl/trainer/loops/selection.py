@@ -1,0 +1,157 @@
+"""Which groups a step trains on: the first that were drawn or, with `rollout.extra_prompts`, the first to finish.
+
+Under dynamic sampling, a group whose rewards are all equal is replaced as soon as it has finished.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from megarl.config.schema import Recipe
+from megarl.data.stream import PromptStream
+from megarl.trainer.loops.groups import Group, Groups
+from megarl.trajectory import Prompt
+
+_ORDERED_PARTS = 8  # of a step, in fixed order. The last is not early, so more parts would leave less for the end
+
+
+class Selection(NamedTuple):
+    chosen: list[Group]
+    sampled: list[Group]  # all that the step has used up, the chosen ones too
+    finished: float  # when, by time.perf_counter
+
+
+class FirstDrawn:
+    """Samples one step's groups: the first `run.prompts_per_step` that are worth training on, in draw order.
+
+    So the step's prompts do not depend on how long their answers take. With `in_rounds`, neither do the engines'
+    batches: replacements then wait until all groups under way have finished.
+    """
+
+    def __init__(
+        self, recipe: Recipe, step: int, stream: PromptStream[Prompt], groups: Groups, in_rounds: bool
+    ) -> None:
+        self._step, self._stream, self._groups, self._in_rounds = step, stream, groups, in_rounds
+        self._wanted, self._updates = recipe.run.prompts_per_step, recipe.run.updates_per_step
+        self._budget = self._wanted * recipe.algorithm.max_sampling_rounds
+        self._certain: list[Group] = []  # the scored groups that the step will train on whatever the others score
+        self._numbers: list[int] = []  # of all that were begun
+        self._leading = 0  # how many of those have no unscored group before them
+        self._changed = asyncio.Event()
+        self.task = asyncio.create_task(self._sample())
+        self.task.add_done_callback(lambda _: self._changed.set())
+
+    @property
+    def first_update(self) -> frozenset[int]:
+        """The numbers of the first groups, which belong to the step's first update if it trains on them."""
+        return frozenset(self._numbers[: self._wanted // self._updates])
+
+    async def early(self, fixed_order: bool) -> AsyncIterator[list[Group]]:
+        """Yield some of the step's groups while the others are still being generated.
+
+        With `fixed_order` the parts are the same in every run. Otherwise each has all that finished since the last.
+        """
+        given: set[Group] = set()
+        size = math.ceil(self._wanted / _ORDERED_PARTS)
+        while True:
+            self._changed.clear()
+            if fixed_order:
+                stop = len(given) + size
+                part = self._certain[len(given) : stop] if stop <= min(self._leading, self._wanted - 1) else []
+            else:
+                part = [] if self.task.done() else [group for group in self._certain if group not in given]
+            if part:
+                given.update(part)
+                yield part
+            elif self.task.done():
+                return
+            else:
+                await self._changed.wait()
+
+    async def _sample(self) -> Selection:
+        async with contextlib.aclosing(self._groups) as groups:
+            while len(self._certain) < self._wanted or (self._in_rounds and self._running()):
+                if count := self._missing():
+                    prompts = self._stream.draw(count)
+                    self._numbers += prompts
+                    groups.begin(prompts, self._step)
+                elif not self._running():
+                    break
+                await groups.advance(enough=lambda: all(group.task.done() for group in groups.members))
+                self._note_certain()
+            return self._selection()
+
+    def _selection(self) -> Selection:
+        sampled, chosen = self._groups.members, self._certain
+        if len(chosen) < self._wanted:  # the budget is spent, and groups with equal rewards take the places left
+            chosen = sorted(sampled, key=self._is_useful, reverse=True)[: self._wanted]
+        elif not self._in_rounds:  # what was begun in case it would be needed is aborted, and drawn again
+            end = sampled.index(chosen[-1]) + 1
+            self._stream.put_back(group.number for group in sampled[end:])
+            sampled = sampled[:end]
+        self._groups.take(sampled)
+        return Selection(chosen, sampled, time.perf_counter())
+
+    def _missing(self) -> int:
+        """Return how many prompts to begin, so that those under way can be expected to fill the step."""
+        members, running = self._groups.members, self._running()
+        if running and self._in_rounds:
+            return 0
+        useful, scored = sum(map(self._is_useful, members)), len(members) - running
+        needed = min(math.ceil((self._wanted - useful) * scored / useful), self._wanted) if useful else self._wanted
+        return max(min(needed - running, self._budget - len(members)), 0)
+
+    def _note_certain(self) -> None:
+        candidates = [group for group in self._groups.members if self._is_useful(group) or not group.scored]
+        candidates = candidates[: self._wanted]
+        self._certain = [group for group in candidates if group.scored]
+        self._leading = next((place for place, group in enumerate(candidates) if not group.scored), len(candidates))
+        self._changed.set()
+
+    def _running(self) -> int:
+        return sum(not group.scored for group in self._groups.members)
+
+    def _is_useful(self, group: Group) -> bool:
+        return group.has_unequal_rewards if self._budget > self._wanted else group.scored
+
+
+async def first_finished(
+    recipe: Recipe, step: int, steps: int, stream: PromptStream[Prompt], groups: Groups
+) -> Selection:
+    """Keep `rollout.extra_prompts` more groups under way than a step needs, and return the first to finish.
+
+    The others stay in `groups` for later steps. None is dropped: a step waits for those that would otherwise be too
+    old for `run.max_staleness`, and nothing is begun that the run's last steps have no room for.
+    """
+    wanted = recipe.run.prompts_per_step
+    under_way = min(wanted + recipe.rollout.extra_prompts, wanted * (steps - step + 1))
+    may_replace = wanted * (recipe.algorithm.max_sampling_rounds - 1)
+    replaced: list[Group] = []
+
+    def kept() -> list[Group]:
+        gone = set(replaced)
+        return [group for group in groups.members if group not in gone]
+
+    def enough_generated() -> bool:
+        return _fill(step, wanted, kept(), [group for group in kept() if group.task.done()]) is not None
+
+    while True:
+        uniform = [group for group in kept() if group.scored and not group.has_unequal_rewards]
+        replaced += uniform[: may_replace - len(replaced)]
+        groups.begin(stream.draw(under_way - len(kept())), due=min(step + recipe.run.max_staleness, steps))
+        if chosen := _fill(step, wanted, kept(), [group for group in kept() if group.scored]):
+            groups.take([*chosen, *replaced])
+            return Selection(chosen, [*chosen, *replaced], time.perf_counter())
+        await groups.advance(enough_generated)
+
+
+def _fill(step: int, wanted: int, groups: list[Group], ready: list[Group]) -> list[Group] | None:
+    """Return the oldest `wanted` of the `ready` groups, or None if the later steps could not take the rest in time."""
+    chosen = ready[:wanted]
+    taken = set(chosen)
+    dues = [group.due for group in groups if group not in taken]
+    in_time = all(due > step + place // wanted for place, due in enumerate(dues))
+    return chosen if len(chosen) == wanted and in_time else None
