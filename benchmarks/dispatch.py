@@ -20,7 +20,8 @@ from megarl.cluster.object_store import ObjectReference
 from megarl.cluster.workers import WorkerGroup
 from megarl.config.loading import load_recipe
 from megarl.config.schema import ClusterConfig
-from megarl.data.batching import MicroBatch, count_rows
+from megarl.data.batching import MicroBatch
+from megarl.data.prefixes import count_rows
 from megarl.planner.models import recipe_models
 from megarl.trajectory import Choices, Prompt, Routes, Sampling, Trajectory
 from megarl.weights.files.folder import ModelFolder
@@ -34,7 +35,7 @@ class Rank:
 
     def forward_backward(self, micro_batches: list[MicroBatch], *_: Any) -> SimpleNamespace:
         self._rows = sum(map(count_rows, micro_batches))
-        return SimpleNamespace(tokens=1, weighted={}, sums={}, maxima={}, failure="")
+        return SimpleNamespace(tokens=1, rows=self._rows, flops=0, weighted={}, sums={}, maxima={}, failure="")
 
     def optim_step(self, *_: Any) -> SimpleNamespace:
         return SimpleNamespace(grad_norm=0.0, model_metrics={})

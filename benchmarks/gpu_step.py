@@ -163,6 +163,7 @@ async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
     """Run the recipe's steps. Return each step's metrics, and the peak bytes of each phase after the first step."""
     from megarl.algorithms.algorithm import Algorithm
     from megarl.trainer.loops.experience import open_experience
+    from megarl.trainer.loops.head_start import HeadStart
     from megarl.trainer.loops.rl import learn
     from megarl.trainer.preflight.prepare import prepare
 
@@ -181,7 +182,7 @@ async def take_steps(recipe: Recipe) -> tuple[list[Row], dict[str, int]]:
         for _step in range(job.steps):
             async with peaks.during("generate", hybrid.engines.processes):
                 batch = await anext(batches)
-            metrics = await learn(session, algorithm, batch.items, batch.step, job.steps)
+            metrics = await learn(session, algorithm, batch.items, batch.step, job.steps, HeadStart(session, algorithm))
             await session.update_weights()
             timings = {
                 "timing_s/gen": batch.metrics["timing_s/gen"],

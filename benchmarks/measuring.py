@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARDS = Path(__file__).absolute().with_name("rewards.py")
 MEGARL = (sys.executable, "-m", "megarl")
-# For `replaced`: each sample is packed with a copy of its prompt.
-UNSHARED = dict.fromkeys(("data.batching.by_prompt", "data.packing.by_prompt"), lambda batch: [[t] for t in batch])
+# For `replaced`: no sample shares a token with another.
+UNSHARED = {"data.prefixes._shared_tokens": lambda *_: 0}
 
 Row = dict[str, Any]
 
@@ -121,13 +122,22 @@ def gsm8k_job(scratch: Path, shape: tuple[int, int, int], steps: int, keys: Sequ
 
 
 def matrix_rates(device: str, dtype: str) -> list[float]:
-    """Multiply large square matrices for a few seconds, and return the FLOP/s of each product."""
+    """Multiply large square matrices for a few seconds, and return each product's FLOP/s by the fastest route."""
     import torch
 
     from megarl.learners.flops import product_rates
+    from megarl.operators.cpu_routes import MANY_ROWS
 
-    size, repeats = (8192, 200) if device == "cuda" else (2048, 25)
-    return product_rates(torch.device(device), getattr(torch, dtype), size, repeats)
+    if (device, dtype) != ("cpu", "float32"):
+        size, repeats = (8192, 200) if device == "cuda" else (2048, 25)
+        return product_rates(torch.device(device), getattr(torch, dtype), size, repeats)
+    matrix, rates = torch.rand(2048, 2048), {name: list[float]() for name in MANY_ROWS}
+    for _ in range(15):
+        for name, route in MANY_ROWS.items():
+            started = time.perf_counter()
+            route(matrix, matrix.T)
+            rates[name].append(2 * len(matrix) ** 3 / (time.perf_counter() - started))
+    return max(rates.values(), key=statistics.median)
 
 
 def gsm8k_recipe(scratch: Path, prompts: int, samples: int, tokens: int, steps: int) -> str:

@@ -13,12 +13,13 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
-import numpy as np
 import torch
 
 from megarl.config.loading import load_recipe
-from megarl.learners.flops import update_flops
+from megarl.data.packing import pack
+from megarl.learners.flops import pack_flops, update_work
 from megarl.sample import Sample
+from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare
 
@@ -32,20 +33,14 @@ _WORKLOADS = ("gsm8k", "long", "quickstart")
 _REWARD = 0.7
 
 
-def needed_flops(job: Job) -> float:
-    """Return the FLOPs that one timed step's update needs. Generating is one more forward pass, which adds a third.
+def needed_flops(job: Job, folder: Path) -> float:
+    """Return the FLOPs that a timed step's update needs, if each distinct prefix is computed once.
 
-    Each prompt counts once, and so does the beginning that all of them have in common.
+    Generating is one more forward pass, which adds a third.
     """
-    rollout, prompts = job.recipe.rollout, job.recipe.run.prompts_per_step
-    answer = np.ones(rollout.max_response_tokens, np.int32)
-    groups = [
-        [Sample(job.train[row].tokens, answer)] * rollout.samples_per_prompt
-        for row in range(_WARM_UP * prompts, (_WARM_UP + _TIMED) * prompts)
-    ]
-    common = len(os.path.commonprefix([list(group[0].prompt) for group in groups]))  # noqa: RUF071 - not paths
-    repeated = 6 * job.actor.architecture.products_per_token() * common * (prompts - 1)
-    return update_flops(job.actor.architecture, groups) / _TIMED - repeated
+    files = [file for step, file in find_rollouts(folder).items() if step > _WARM_UP]
+    packs = [pack(list(map(Sample.of, load_rollouts(file))), 1) for file in files]
+    return pack_flops(update_work(job.actor.architecture), packs) / _TIMED
 
 
 def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[str]) -> None:
@@ -54,7 +49,7 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
     prompts, rollout = job.recipe.run.prompts_per_step, job.recipe.rollout
     name = f"GSM8K, {prompts} x {rollout.samples_per_prompt} x {rollout.max_response_tokens} tokens"
     rates = matrix_rates(job.actor.device, job.actor.dtype)
-    ours = watch([*MEGARL, "train", recipe, *keys], scratch / "ours")
+    ours = watch([*MEGARL, "train", recipe, *keys, "run.save_rollouts=true"], scratch / "ours")
     rate = median(rates := rates + matrix_rates(job.actor.device, job.actor.dtype))
     micro_batch = micro_batch or rollout.samples_per_prompt * (prompts if _ON_GPU else 1)
     theirs = watch([*_TRL, recipe, str(micro_batch), *keys], scratch / "theirs")
@@ -64,7 +59,8 @@ def compare_steps(scratch: Path, work: str, micro_batch: int | None, keys: list[
     def mean(steps: list[Row], part: str) -> float:
         return fmean(row[f"timing_s/{part}"] for row in steps[_WARM_UP:])
 
-    step, peer, update_limit = mean(ours.steps, "step"), mean(theirs.steps, "step"), needed_flops(job) / rate
+    step, peer = mean(ours.steps, "step"), mean(theirs.steps, "step")
+    update_limit = needed_flops(job, scratch / "ours") / rate
     figure = f"{step:.2f} s a step, TRL {peer:.2f} s: {peer / step:.2f} x"
     report(name, figure)
     parts = {"generating": "gen", "update": "update_actor", "sync": "update_weights"}

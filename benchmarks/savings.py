@@ -60,7 +60,7 @@ _FULL_LOGITS = {
     "learners.megatron.model.select_rows": lambda rows, _: rows,
     "learners.megatron.model.PackedGPT.head": _whole_head,
 }
-_KEEP_ALL = {"algorithms.algorithm.Algorithm._worth_computing": lambda _, update: update}
+_KEEP_ALL = {"algorithms.algorithm.Algorithm.worth_computing": lambda _, update: update}
 
 
 async def compare(job: "Job") -> None:
@@ -100,7 +100,7 @@ async def compare(job: "Job") -> None:
         rounds = [{name: await update(*case) for name, case in cases.items()} for _ in range(_REPEATS)]
     best = {name: min(costs[name] for costs in rounds) for name in cases}
     pairs = {
-        "A prompt once for its group": (best["usual"], best["unshared"]),
+        "Each distinct prefix once": (best["usual"], best["unshared"]),
         "Logits in chunks, where sampled": (best["usual"], best["full logits"]),
         "Old log-probs from the training pass": (best["usual"], best["old first"]),
         "No pass for zero advantages (half of them)": (best["half idle"], best["keep all"]),

@@ -14,6 +14,7 @@ DeviceKind = Literal["cpu", "cuda"]
 
 _MIN_CPU_DEVICES = 16  # so that a laptop can try real parallel layouts, though it has fewer cores
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # without huge pages, page faults take a fifth of an update on a CPU
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -47,6 +48,16 @@ def tune_this_process() -> None:
     """Set default environment variables for speed, unless the user has set them. Call before torch allocates memory."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # once this is set, forking prints no warning
     os.environ.setdefault(_HUGE_PAGES, "1")
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed blocks for the next tensors, until `give_back_free_memory`.
+
+    By default it returns large ones to the system at once, and faulting them in again takes a tenth of a pass on a CPU.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # its largest
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def give_back_free_memory(kind: str) -> None:

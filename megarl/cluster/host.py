@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megarl.cluster.collector import few_collections
 from megarl.cluster.object_store import ObjectReference
 from megarl.errors import InputError, RunError, WorkerLostError
 
@@ -30,7 +31,8 @@ class Host:
         self._objects: dict[int, Any] = {}
 
     async def create(self, key: int, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._objects[key] = await self._run(factory, args)
+        with few_collections():
+            self._objects[key] = await self._run(factory, args)
 
     async def call(self, key: int, method: str, args: Sequence[Any]) -> Any:
         return await self._run(getattr(self._objects[key], method), args)

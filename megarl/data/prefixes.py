@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.sample import Sample
+from megarl.trajectory import Ints
 
 Indices = NDArray[np.int64]
 
@@ -63,10 +64,15 @@ def count_rows(samples: Iterable[Sample]) -> int:
     return sum(map(input_rows, members)) - int(shared.sum())
 
 
+def shared_length(first: Ints, second: Ints) -> int:
+    """Count the tokens that two sequences begin with alike."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    position = int(differs.argmax()) if length else 0
+    return position if length and differs[position] else length
+
+
 def _shared_tokens(first: Prefix, second: Prefix) -> int:
-    length = min(len(first.tokens), len(second.tokens)) // 4
-    if not length or first.routes != second.routes:
+    if first.routes != second.routes:
         return 0
-    differs = np.frombuffer(first.tokens, np.int32, length) != np.frombuffer(second.tokens, np.int32, length)
-    position = int(differs.argmax())
-    return position if differs[position] else length
+    return shared_length(np.frombuffer(first.tokens, np.int32), np.frombuffer(second.tokens, np.int32))

@@ -4,18 +4,19 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from megarl.cluster.transfers import to_device
 from megarl.data.packing import ContextShare
 from megarl.learners.recurrence import PackedSequences
 from megarl.learners.rows import repeated_but_not_kept
+from megarl.learners.tiles import Tiles
 from megarl.operators.sinks import attend_with_sinks
 
 _FLASH_WIDTHS = range(8, 257, 8)  # that flash attention has kernels for, and none in fp32
@@ -37,7 +38,7 @@ class PackedInputs:
     query_offsets: Tensor  # [segments + 1]
     key_offsets: Tensor  # never the same tensor, or torch 2.15 may take cuDNN's mask, which aligns top-left
     sequences: PackedSequences  # for recurrent layers
-    masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # which all layers share
+    tiles: Tiles  # for attention without flash attention
 
     @classmethod
     def of(cls, share: ContextShare, device: torch.device) -> Self:
@@ -57,6 +58,7 @@ class PackedInputs:
             query_offsets=offsets(share.query_lengths),
             key_offsets=offsets(share.key_lengths),
             sequences=PackedSequences(share, device),
+            tiles=Tiles(share),
         )
 
 
@@ -81,17 +83,18 @@ def packed_attention(
             x if x.shape[-1] == widest else pad(x, (0, widest - x.shape[-1])) for x in (query, key, value)
         )
         return packed_attention(query, key, value, inputs, scale, window, sinks)[..., :width]
+    has_flash = query.is_cuda and query.dtype != torch.float32 and width in _FLASH_WIDTHS
+    if not has_flash and sinks is None:
+        return inputs.tiles.attend(query, key, value, scale, window)
     with repeated_but_not_kept([key, value], inputs.key_rows) as (keys, values):
-        if query.is_cuda and query.dtype != torch.float32 and width in _FLASH_WIDTHS:
-            if sinks is None:
-                return _flash(query, keys, values, inputs, scale, window)
+        if sinks is None:
+            return _flash(query, keys, values, inputs, scale, window)
+        if has_flash:
             output: Tensor = _FlashWithSinks.apply(query.contiguous(), keys, values, sinks, inputs, scale, window)  # type: ignore[no-untyped-call]
             return output
         queries = query.split(inputs.query_lengths)
         segments = zip(queries, keys.split(inputs.key_lengths), values.split(inputs.key_lengths), strict=True)
-        if sinks is not None:
-            return torch.cat([attend_with_sinks(*segment, sinks, scale, window) for segment in segments])
-        return torch.cat([_attend(*segment, scale, window, inputs.masks) for segment in segments])
+        return torch.cat([attend_with_sinks(*segment, sinks, scale, window) for segment in segments])
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, inputs: PackedInputs, scale: float, window: int | None) -> Tensor:
@@ -152,23 +155,3 @@ def _varlen_attention() -> Callable[..., Tensor]:
 
     options: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
     return cast(Callable[..., Tensor], functools.partial(varlen_attn, **options))
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    window: int | None,
-    masks: dict[tuple[int, int, int], Tensor],
-) -> Tensor:
-    prefix = len(key) - len(query)
-    mask, reach = None, min(window or len(key), len(key))
-    if prefix or reach < len(key):
-        if (kind := (len(query), len(key), reach)) not in masks:
-            seen = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(prefix).triu_(prefix - reach + 1)
-            masks[kind] = query.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
-        mask = masks[kind]
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)

@@ -1,5 +1,6 @@
 """One rank of a model in training. A back end supplies the passes; packing, loss and weighting are all here."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,7 @@ from megarl.learners.optimizer import Optimizer, ParameterShards
 from megarl.learners.rows import select_rows
 from megarl.models.architecture import Architecture, TensorSet
 from megarl.models.layout import Box, slices
+from megarl.operators.cpu_products import fastest_products
 from megarl.sample import Sample
 from megarl.trajectory import Floats, Sampling
 from megarl.weights.adapters import adapter_of
@@ -147,7 +149,7 @@ class Learner(ABC):
             kept.append(self._by_token(packed, outputs)[0])
             return outputs[0].new_zeros(())
 
-        with torch.no_grad():
+        with torch.no_grad(), self._fastest_products():
             self._run(self._pack(micro_batches), keep, backward=False)
         ends = np.cumsum([sample.trained_tokens for sample in packed_order], dtype=int)
         by_sample = dict(zip(packed_order, np.split(torch.cat(kept).cpu().numpy(), ends), strict=False))
@@ -179,7 +181,8 @@ class Learner(ABC):
             return torch.sum(terms.loss * weights)
 
         packs = self._pack(micro_batches)
-        self._run(packs, loss, backward=True, reduce=last)
+        with self._fastest_products():
+            self._run(packs, loss, backward=True, reduce=last)
         if last:
             self._finish_reduction()
         return meter.totals(sum(packed.real_rows for packed in packs), pack_flops(self._work, packs))
@@ -256,6 +259,10 @@ class Learner(ABC):
 
     def _pack(self, micro_batches: Sequence[MicroBatch]) -> list[Pack]:
         return [pack(micro_batch, self.spec.config.parallel.row_multiple) for micro_batch in micro_batches]
+
+    def _fastest_products(self) -> contextlib.AbstractContextManager[None]:
+        has_routes = self.spec.device == "cpu" and self.spec.dtype == "float32"
+        return fastest_products(self.spec.architecture.hidden) if has_routes else contextlib.nullcontext()
 
     def _by_token(self, packed: Pack, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Repeat the head's outputs, which it computes once for each distinct prediction, for each trained token."""

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.cluster.allocator import start_expanding, stop_expanding
+from megarl.cluster.devices import reuse_freed_memory
 from megarl.cluster.rendezvous import open_store
 
 
@@ -18,6 +19,8 @@ class World:
         if device == "cuda":
             torch.cuda.set_device(self.device)
             start_expanding()
+        else:
+            reuse_freed_memory()
         self._backend = "nccl" if device == "cuda" else "gloo"
         store = open_store(rendezvous, size, self.timeout)
         dist.init_process_group(self._backend, None, self.timeout, size, rank, store)

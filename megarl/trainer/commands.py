@@ -6,6 +6,7 @@ Heavy imports wait until the recipe has passed its checks, so that a mistake in 
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
+from megarl.cluster.collector import few_collections
 from megarl.cluster.devices import tune_this_process
 from megarl.config.checks import Command
 from megarl.config.loading import load_recipe
@@ -22,6 +23,7 @@ def load(source: str | Mapping[str, Any], overrides: Sequence[str], command: Com
         return load_recipe(source, overrides, command)
 
 
+@few_collections()
 def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -> Coroutine[None, None, None]:
     """Check the data and the models, and return the command's run as a coroutine. Raises InputError if a check fails.
 

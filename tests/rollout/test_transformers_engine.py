@@ -93,7 +93,7 @@ async def test_what_all_prompts_begin_with_is_computed_once(model_folder, monkey
         assert ours.tokens == expected.tokens
         np.testing.assert_allclose(ours.log_probs, expected.log_probs, atol=1e-5)
         np.testing.assert_array_equal(np.concatenate(ours.routes), np.concatenate(expected.routes))
-    assert sum(counts) == 20 + 3 + 1 + 4 + 2 * len(batch)
+    assert sum(counts) == 20 + 1 + 2 + 4 + 2 * len(batch)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3.5", "gpt2"])

@@ -53,7 +53,8 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
         for reason, patterns in _REFUSED.items():
             if any(fnmatch.fnmatch(key, pattern) for pattern in patterns.split()):
                 raise InputError(f"{section}.{key} cannot be set: {reason}")
-    if given.get("gradient_accumulation_fusion") and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
+    needs_apex = given.get("gradient_accumulation_fusion") and spec.device == "cuda"
+    if needs_apex and not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"):
         raise InputError(f"{section}.gradient_accumulation_fusion needs NVIDIA Apex's CUDA extensions")
     if spec.architecture.expert_layers and "moe" in (given.get("recompute_modules") or ()):
         raise InputError(f"{section}.recompute_modules cannot hold moe, which would route by another micro-batch")
@@ -141,6 +142,7 @@ def _default_settings(spec: LearnerSpec) -> dict[str, Any]:
         "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     }
     return {
+        "gradient_accumulation_fusion": spec.device == "cpu" and spec.trains_weights,  # `cpu.py` has its kernel
         "sequence_parallel": spec.config.parallel.tp > 1,
         "moe_token_dispatcher_type": "alltoall",  # variable lengths rule out Megatron's default, even in a dense model
         **recompute[spec.config.recompute],

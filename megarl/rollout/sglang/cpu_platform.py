@@ -9,7 +9,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
-from megarl.rollout.sglang import cpu_delta_net, cpu_sinks
+from megarl.cluster.devices import reuse_freed_memory
+from megarl.rollout.sglang import cpu_decoding, cpu_delta_net, cpu_sinks
 
 _COLLECTIVES = ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv")
 
@@ -47,11 +48,15 @@ def replace_native_code() -> None:
         "layers.rotary_embedding.factory.get_rope_cpu": _any_rope,
         "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": cpu_sinks.with_sinks,
         "layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_decode": cpu_sinks.with_sinks,
+        "layers.attention.torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward_decode": cpu_decoding.attend,
+        "layers.quantization.unquant.UnquantizedLinearMethod.apply": cpu_decoding.linear,
+        "layers.logits_processor.LogitsProcessor._compute_lm_head": cpu_decoding.head,
         "models.gpt_oss.GptOssAttention.__init__": cpu_sinks.with_exact_sinks,
     }
     for target, wrapper in wrappers.items():
         HookRegistry.register(f"sglang.srt.{target}", wrapper, HookType.AROUND)
     cpu_sinks.allow_gpt_oss()
+    reuse_freed_memory()
 
 
 def _any_rope(yarn_only: Any, *args: Any) -> Any:

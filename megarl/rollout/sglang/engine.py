@@ -17,7 +17,7 @@ from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.prefill import SharedPrefill
 from megarl.rollout.sglang.server import Server
-from megarl.trajectory import Choices
+from megarl.trajectory import Choices, Ints
 
 _TAGS = {"weights": ["weights"], "cache": ["kv_cache", "cuda_graph"]}
 _DRAIN_TIMEOUT_S = 60
@@ -54,15 +54,9 @@ class SGLangEngine(ServedEngine):
             return PartialCompletion([], [], None)
         return await self._server.guard(self._ask(request, version, name))
 
-    async def _prefill(self, request: Request) -> None:
-        """Cache all of a prompt but its last token, which each request must compute to get its first logits.
-
-        A recurrent layer's state is cached only where a request ends, so a longer prefix would be of no use.
-        """
+    async def _prefill(self, group: int, tokens: Ints) -> None:
         asking = self._server.engine.async_generate(
-            input_ids=request.prompt[:-1].tolist(),
-            sampling_params={"max_new_tokens": 0},
-            routed_dp_rank=self._attention_rank(request.group),
+            input_ids=tokens.tolist(), sampling_params={"max_new_tokens": 0}, routed_dp_rank=self._attention_rank(group)
         )
         await self._server.guard(asking)
 

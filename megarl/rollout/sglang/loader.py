@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from megarl.rollout.served import handle_weight_update
+from megarl.rollout.sglang.cpu_decoding import forget_weights
 
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
     from sglang.srt.distributed.parallel_state import get_tp_group
 
     (name, argument, failure_file), group = json.loads(named_tensors[0][0]), get_tp_group()
+    forget_weights()
     failure = handle_weight_update(model, group.rank_in_group, name, argument, partial(_rebuild, model))
     failures = [failure] * group.world_size
     if group.world_size > 1:  # also a barrier, or rank 0's reply could free an inbox that another rank is still reading

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from megarl.cluster.transfers import to_device
+from megarl.data.prefixes import shared_length
 from megarl.rollout.transformers.kv_cache import KVCache, Span
 from megarl.rollout.transformers.sampling import DecodingRow, TokenSampler
 from megarl.trajectory import Ints
 
 _CACHES = ("past_key_values", "cache_params")  # as transformers' models call theirs
+_FEWEST_SAVED_TOKENS = 8  # for which a node is worth its own attention call in each layer
 _PREFILL_TOKENS = 2048  # of one pass, unless a single prompt has more
 
 Admit = Callable[[int], list[DecodingRow]]  # given the number of running rows, returns those that join them now
@@ -98,23 +100,27 @@ def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) 
     if not routed:
         return first_logits, None
     by_span = np.split(torch.cat(routes).short().cpu().numpy(), np.cumsum([span.stop - span.start for span in spans]))
-    for row, number in zip(rows, last_span.tolist(), strict=True):
-        prompt_routes = np.concatenate([by_span[0][: spans[number].start], by_span[number]])
-        row.add_routes(prompt_routes[row.request.known_routes : -1])
+    for index, row in enumerate(rows):
+        path = [
+            chosen for span, chosen in zip(spans, by_span, strict=False) if span.rows.start <= index < span.rows.stop
+        ]
+        row.add_routes(np.concatenate(path)[row.request.known_routes : -1])
     return first_logits, to_device(np.stack([by_span[number][-1] for number in last_span]), model.device)
 
 
 def _spans(prompts: list[Ints]) -> list[Span]:
-    """Return the spans to prefill for sorted prompts: their common prefix, and then the rest of each distinct one."""
-    shortest = min(map(len, prompts))
-    shared = int(np.append(prompts[0][: shortest - 1] != prompts[-1][: shortest - 1], True).argmax())
-    if np.array_equal(prompts[0], prompts[-1]):  # there is only one distinct prompt
-        shared = 0
-    spans, first = [Span(slice(0, len(prompts)), 0, shared)] if shared else [], 0
-    for _, alike in itertools.groupby(prompts, np.ndarray.tobytes):
-        count = len(list(alike))
-        spans.append(Span(slice(first, first + count), shared, len(prompts[first])))
-        first += count
+    """Return the nodes of the sorted prompts' prefix tree, each after its parent. A short one joins its children."""
+    spans, waiting = [], [(range(len(prompts)), 0)]
+    while waiting:
+        rows, start = waiting.pop()
+        first, last = prompts[rows[0]], prompts[rows[-1]]
+        common = shared_length(first, last)
+        longer = {row: prompts[row][common] for row in rows if len(prompts[row]) > common}  # with their next tokens
+        children = [list(child) for _, child in itertools.groupby(longer, longer.get)]
+        if len(longer) < len(rows) or (common - start) * (len(children) - 1) >= _FEWEST_SAVED_TOKENS:
+            spans.append(Span(slice(rows.start, rows.stop), start, common))
+            start = common
+        waiting += [(range(child[0], child[-1] + 1), start) for child in children]
     return spans
 
 

@@ -1,14 +1,12 @@
 """The transformers engine, which generates inside the trainer's own process."""
 
 import asyncio
-import platform
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
@@ -16,13 +14,13 @@ from megarl.errors import InputError
 from megarl.operators.delta_net_layers import take_sequences_from
 from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
+from megarl.rollout.transformers.cpu_layers import speed_up
 from megarl.rollout.transformers.decoding import decode, decode_any
 from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.rollout.transformers.sampling import DecodingRow
 from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
 _BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
-_FEW_ROWS = 64
 _ROOM_TO_JOIN = 0.25  # of a batch
 
 
@@ -39,6 +37,9 @@ class TransformersEngine(Engine):
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
         self._model, self._decode = _empty_model(spec), decode if spec.architecture.layers_are_exact else decode_any
+        self._products = (
+            speed_up(self._model, spec.architecture) if (spec.device, spec.dtype) == ("cpu", "float32") else []
+        )
         self._waiting: deque[DecodingRow] = deque()  # oldest first
         self._replies: dict[DecodingRow, asyncio.Future[None]] = {}
         self._admitted: list[DecodingRow] = []  # that have not been replied to
@@ -115,6 +116,7 @@ class TransformersEngine(Engine):
         self._admitted, self._decoding = [], None
 
     async def _begin_update(self, version: int) -> None:
+        self._forget_products()
         self._receiver.begin(version)
 
     async def _finish_update(self, version: int) -> None:
@@ -122,9 +124,14 @@ class TransformersEngine(Engine):
 
     async def _release(self, parts: Sequence[Memory]) -> None:
         if "weights" in parts:
+            self._forget_products()
             for parameter in self._model.parameters():
                 parameter.untyped_storage().resize_(0)
         give_back_free_memory(self._device.type)
+
+    def _forget_products(self) -> None:
+        for weights in self._products:
+            weights.forget()
 
     async def _claim(self, part: Memory) -> None:
         if part == "weights":  # each batch allocates its own KV cache, and none outlives it
@@ -145,19 +152,4 @@ def _empty_model(spec: EngineSpec) -> Any:
     give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
     if spec.architecture.layers_are_exact:
         take_sequences_from("kv_cache", model)
-    if spec.device == "cpu" and dtype == torch.float32 and platform.machine() == "x86_64":
-        for layer in (module for module in model.modules() if type(module) is nn.Linear):
-            layer.__class__ = _FewRowsLinear
     return model.to(spec.device)
-
-
-class _FewRowsLinear(nn.Linear):
-    """A linear layer for decoding on a CPU. For few rows, oneDNN with the weights on the left is up to 3x as fast."""
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        rows = hidden.reshape(-1, self.in_features)
-        if not 1 < len(rows) <= _FEW_ROWS:
-            return super().forward(hidden)
-        transposed: Tensor = torch.ops.mkldnn._linear_pointwise(self.weight, rows.contiguous(), None, "none", [], "")
-        output = transposed.T.contiguous().view(*hidden.shape[:-1], -1)
-        return output if self.bias is None else output.add_(self.bias)

@@ -41,6 +41,7 @@ class KVCache:
         # For recurrent layers, by layer and kind: the convolution's last inputs, and the state. Each is [rows, ...].
         self._recurrent: dict[tuple[int, str], Tensor] = {}
         self._spans: list[Span] = []
+        self._rotation: tuple[Tensor, tuple[Tensor, Tensor]] | None = None  # which a pass's layers share
 
     def start_prefill(self, spans: list[Span]) -> None:
         """Prepare for a forward pass over these spans' tokens, concatenated into one sequence."""
@@ -49,9 +50,10 @@ class KVCache:
     def start_step(self) -> Tensor:
         """Prepare for a forward pass over one new token for each row. Return their positions, [rows]."""
         self._spans, self._lengths, self._positions = [], self._lengths + 1, self._positions + 1
-        self._rows, width = torch.arange(len(self._lengths), device=self._device), int(self._lengths.max())
+        width = int(self._lengths.max())
         self._ages = (self._positions[:, None] - torch.arange(width, device=self._device))[:, None, None]
-        self._visible = dict[int | None, Tensor]({None: self._ages >= 0})  # by window
+        self._masks: dict[int | None, Tensor] = {}  # by window
+        self._places: dict[torch.Size, Tensor] = {}  # where the new keys go, by their shape
         if width > self._capacity:
             self._capacity += _GROWTH_TOKENS
             for layer, stored in self._layers.items():
@@ -88,6 +90,13 @@ class KVCache:
         for key, stored in self._recurrent.items():
             self._recurrent[key] = torch.cat([stored, other._recurrent.pop(key)])
 
+    def rotation(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a pass's RoPE factors, [batch, tokens, 1, dim], for a head and for its swapped halves."""
+        if self._rotation is None or self._rotation[0] is not cos:
+            first, second = sin.chunk(2, -1)
+            self._rotation = cos, (cos[:, :, None], torch.cat([-first, second], -1)[:, :, None])
+        return self._rotation[1]
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Cache a layer's keys and values, and attend: [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
         (_, kv_heads, _, head_dim), (scale, window, sinks) = key.shape, options
@@ -98,15 +107,19 @@ class KVCache:
             lengths = self._span_lengths()
             parts = zip(self._spans, query.split(lengths, 2), torch.stack([key, value]).split(lengths, 3), strict=True)
             return torch.cat([_prefill(stored, *part, options) for part in parts], 1)
-        keys[self._rows, :, self._positions], values[self._rows, :, self._positions] = key[:, :, 0], value[:, :, 0]
-        if window and window not in self._visible:
-            self._visible[window] = self._visible[None] & (self._ages < window)
+        if key.shape not in self._places:
+            self._places[key.shape] = self._positions[:, None, None, None].expand(key.shape)
+        keys.scatter_(2, self._places[key.shape], key)
+        values.scatter_(2, self._places[key.shape], value)
+        if window not in self._masks:
+            hidden = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
+            self._masks[window] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         seen = slice(max(int(self._lengths.min()) - window, 0) if window else 0, self._ages.shape[-1])
-        keys, values, visible = keys[:, :, seen], values[:, :, seen], self._visible[window][..., seen]
+        keys, values, mask = keys[:, :, seen], values[:, :, seen], self._masks[window][..., seen]
         if sinks is not None:
-            return weigh_values(query, keys, values, sinks, visible[:, None], scale).transpose(1, 2)
+            return weigh_values(query, keys, values, sinks, mask[:, None] == 0, scale).transpose(1, 2)
         grouped = query.reshape(len(query), kv_heads, -1, head_dim)  # the heads that share keys act as several queries
-        output = scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
+        output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return output.reshape(len(query), 1, -1, head_dim)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -148,6 +161,9 @@ def _prefill(stored: Tensor, span: Span, query: Tensor, new: Tensor, options: At
     scale, window, sinks = options
     stored[:, span.rows, :, span.start : span.stop] = new
     keys, values = stored[:, span.rows.start, None, :, : span.stop]
+    if sinks is None and (window is None or window >= span.stop) and 2 * span.start > span.stop:
+        visible = query.new_ones(query.shape[2], span.stop, dtype=torch.bool).tril_(span.start)
+        return scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True).transpose(1, 2)
     if sinks is None and (window is None or window >= span.stop):
         query = pad(query, (0, 0, span.start, 0))  # the causal kernels, which need no mask, want a query for each key
         output = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale, enable_gqa=True)

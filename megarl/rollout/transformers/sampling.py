@@ -56,11 +56,13 @@ class TokenSampler:
         rows = self.rows[last]
         log_probs = scores = (logits / self._temperatures[last, None]).log_softmax(-1)
         if any(row.request.sampling.temperature for row in rows):
-            uniform = torch.full_like(log_probs, 0.5)  # equal noise leaves a greedy row's order as it is
+            uniform = torch.empty_like(log_probs)
             for noise, row, generator in zip(uniform, rows, self._generators[last], strict=True):
                 if row.request.sampling.temperature:
                     noise.uniform_(generator=generator)
-            scores = uniform.log_().neg_().log_().neg_().add_(log_probs)
+                else:
+                    noise.fill_(0.5)  # equal noise leaves a greedy row's order as it is
+            scores = torch.sub(log_probs, uniform.log_().neg_().log_(), out=uniform)
         tokens = scores.argmax(-1, keepdim=True)
         columns = [tokens, log_probs.gather(-1, tokens), *([] if routes is None else [routes.flatten(1)])]
         results = torch.cat([column.double() for column in columns], 1)  # which holds all three exactly
