@@ -226,7 +226,8 @@ class Learner(ABC):
         else:
             self._offloaders[part].offload(self._offloadable("optimizer"))
             self._offloaded_gradient.offload(self._offloadable("gradients"))
-        give_back_free_memory(self.device.type)
+        if self.device.type == "cuda" or self.spec.offloaded:  # else the next step would only fault the pages in again
+            give_back_free_memory(self.device.type)
 
     def restore(self, part: OffloadPart) -> None:
         """Bring `part` back to the device."""

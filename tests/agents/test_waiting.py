@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import openai
 import pytest
@@ -176,3 +177,12 @@ async def test_an_episodes_own_time_adds_up_between_its_waits():
             await asyncio.sleep(0.1)
             rounds += 1
     assert clock.expired and rounds <= 3
+
+
+async def test_time_for_which_an_update_blocks_the_event_loop_is_not_the_episodes(monkeypatch):
+    monkeypatch.setattr("megarl.agents.clock._TICK_S", 0.05)
+    clock = EpisodeClock(0.5)
+    async with clock.running():
+        asyncio.get_running_loop().call_soon(time.sleep, 0.8)
+        await asyncio.sleep(0.9)
+    assert not clock.expired

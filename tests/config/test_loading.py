@@ -152,6 +152,8 @@ def test_the_resolved_recipe_loads_as_itself(load):
         ("data.weights=[1, 2, 3]", "weights has 3 number"),
         ("reward.model_weight=2", "no effect without model"),
         ("run.max_staleness=1", "needs cluster.placement=split"),
+        ("rollout.extra_prompts=100000", "raise run.max_staleness to"),
+        ("rollout.extra_prompts=-1", "rollout.extra_prompts"),
     ],
 )
 def test_a_bad_override_gets_one_clear_message(load, override, message):

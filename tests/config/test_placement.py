@@ -116,6 +116,9 @@ def test_ranks_follow_the_nodes_addresses_and_gpus_as_numbers():
         ("cluster.devices_per_node=2;reference.devices=1", "no effect at algorithm.kl_coef=0"),
         ("cluster.devices_per_node=2;reward.devices=1", "no effect without model"),
         ("run.max_staleness=1", "needs cluster.placement=split"),
+        ("rollout.extra_prompts=1;run.max_staleness=0", "raise run.max_staleness to 1"),
+        ("rollout.extra_prompts=1;algorithm.correction=none", "extra_prompts=1 needs algorithm.correction"),
+        ("rollout.extra_prompts=1;run.fixed_order=true", "remove run.fixed_order"),
         (f"{LARGE};cluster.placement=split;run.max_staleness=1;algorithm.correction=none", "truncate or mask"),
     ],
 )

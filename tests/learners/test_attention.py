@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -77,3 +78,32 @@ def test_on_a_gpu_a_whole_pack_is_one_flash_attention_call():
         with Calls():
             packed_attention(*tensors, replace(inputs, **moved), 0.2)
     assert [name for name in called if "att" in name] == ["_varlen_attn"]
+
+
+@pytest.mark.parametrize("window", [None, 7, 400])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_tiles_give_the_attention_of_one_masked_matrix(window, ranks):
+    """Segments that are cut into tiles, and short ones that are padded into batches."""
+    lengths = [600, 290, 40, 38, 35, 3, 2]
+    packed = pack([Sample(range(30 + i % 3), range(i, i + length)) for i, length in enumerate(lengths)], ranks)
+    ages = torch.full((len(packed.tokens),) * 2, -1)
+    paths = np.split(packed.key_rows, np.cumsum(packed.key_lengths)[:-1])
+    for path, own in zip(paths, packed.query_lengths, strict=True):
+        for place in range(len(path) - own, len(path)):
+            ages[path[place], path[: place + 1]] = torch.arange(place, -1, -1)
+    tensors = [
+        torch.randn(len(packed.tokens), heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)
+    ]
+    query, key, value = tensors
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.3
+    weights = scores.masked_fill((ages < 0) | (ages >= (window or 10**6)), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(2, 1))
+    for rank in range(ranks):
+        share = context_share(packed, rank, ranks)
+        inputs, joined = PackedInputs.of(share, torch.device("cpu")), share.gathered.argsort()
+        outputs = (
+            packed_attention(query[share.rows], key[joined], value[joined], inputs, 0.3, window),
+            expected[share.rows],
+        )
+        ours, theirs = ((x, *torch.autograd.grad(x.square().sum(), tensors, retain_graph=True)) for x in outputs)
+        torch.testing.assert_close(*([x.float() for x in side] for side in (ours, theirs)))  # keys add up in fp32

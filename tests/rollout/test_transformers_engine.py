@@ -41,6 +41,17 @@ async def test_log_probs_equal_a_full_forward_pass_while_rows_finish_and_the_cac
         np.testing.assert_allclose(completion.log_probs, table[range(len(table)), completion.tokens], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen3.5", "gpt-oss"])
+async def test_answers_that_are_alike_for_a_while_get_what_each_would_alone(model_folder, name):
+    engine, batch = loaded(model_folder(name)), requests(Sampling(0.15, 12, (), routes=name == "mixtral"), samples=6)
+    completions = await generate(engine, batch)
+    assert len({tuple(c.tokens) for c in completions}) > 3 and len({tuple(c.tokens[:2]) for c in completions}) < 18
+    for request, ours in zip(batch, completions, strict=True):
+        (alone,) = await generate(engine, [request])
+        assert ours.tokens == alone.tokens and [r.tolist() for r in ours.routes] == [r.tolist() for r in alone.routes]
+        np.testing.assert_allclose(ours.log_probs, alone.log_probs, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", tiny.GENERIC)
 async def test_any_model_is_sampled_with_the_log_probs_of_a_full_forward_pass(model_folder, name):
     batch, model = (
@@ -71,11 +82,15 @@ async def test_sparse_attention_differs_from_a_full_pass_only_by_ties(tmp_path, 
     assert (np.abs(completion.log_probs - table[range(20), completion.tokens]).max() < 1e-4) == agrees
 
 
-async def test_each_prompt_is_computed_once_and_no_finished_row_at_all(model_folder):
+@pytest.mark.parametrize("temperature", [1.0, 0.05])
+async def test_each_distinct_prefix_is_computed_once_and_no_finished_row_at_all(model_folder, temperature):
     engine, shapes = loaded(model_folder("llama")), []
     engine._model.model.embed_tokens.register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
-    completions = await generate(engine, requests(Sampling(1.0, 20, tuple(range(10)))))
-    assert sum(shape.numel() for shape in shapes) == 9 + 1 + 30 + sum(len(c.tokens) - 1 for c in completions)
+    completions = await generate(engine, batch := requests(Sampling(temperature, 20, tuple(range(10)))))
+    inputs = {
+        (r.group, *c.tokens[:n]) for r, c in zip(batch, completions, strict=True) for n in range(1, len(c.tokens))
+    }
+    assert sum(shape.numel() for shape in shapes) == 9 + 1 + 30 + len(inputs)
     assert len(shapes) == max(len(c.tokens) for c in completions)
 
 

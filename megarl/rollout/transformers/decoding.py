@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megarl.cluster.transfers import to_device
 from megarl.data.prefixes import shared_length
-from megarl.rollout.transformers.kv_cache import KVCache, Span
+from megarl.rollout.transformers.kv_cache import KVCache, Span, Twins
 from megarl.rollout.transformers.sampling import DecodingRow, TokenSampler
 from megarl.trajectory import Ints
 
@@ -40,8 +40,7 @@ def decode(model: Any, admit: Admit) -> Iterator[None]:
                 cache.extend(new_cache)
                 tokens = torch.cat([tokens, new_tokens])
             else:
-                routed = any(row.request.sampling.routes for row in sampler.rows)
-                tokens = sampler.draw(*_forward(model, cache, tokens, cache.start_step()[:, None], 1, routed))
+                tokens = sampler.draw(*_step(model, cache, sampler.rows, tokens))
             yield
         del cache  # before the next batch's exists
 
@@ -71,9 +70,36 @@ def decode_any(model: Any, admit: Admit) -> Iterator[None]:
 def _begin(model: Any, sampler: TokenSampler, rows: list[DecodingRow]) -> tuple[KVCache, Tensor]:
     """Compute new rows' prompts, and add the rows to the sampler. Return their cache and their first tokens."""
     rows = sorted(rows, key=lambda row: row.request.prompt.tobytes())
+    for row in rows:
+        row.history = row.request.prompt.tobytes()
     cache = KVCache([len(row.request.prompt) for row in rows], model.device)
     sampler.add(rows)
     return cache, sampler.draw(*_prefill(model, cache, rows, any(row.request.sampling.routes for row in rows)))
+
+
+def _step(model: Any, cache: KVCache, rows: list[DecodingRow], tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Pass each row's latest token through the model. Return the rows' logits and expert routes."""
+    routed = any(row.request.sampling.routes for row in rows)
+    if (twins := _twins(rows, model.device)) is None:
+        return _forward(model, cache, tokens, cache.start_step()[:, None], 1, routed)
+    logits, routes = _forward(model, cache, tokens[twins.distinct], cache.start_step(twins)[:, None], 1, routed)
+    return logits[twins.kinds], None if routes is None else routes[twins.kinds]
+
+
+def _twins(rows: list[DecodingRow], device: torch.device) -> Twins | None:
+    """Find the rows whose prompts and answers are equal so far. On a GPU the host sees tokens too late to tell."""
+    if any(row.drawn > len(row.partial.tokens) for row in rows):
+        for row in rows:
+            row.history = (id(row),)
+        return None
+    kinds: dict[tuple[Hashable, int], int] = {}
+    # Rows are equal if they were a token ago, and have drawn the same one.
+    by_row = [kinds.setdefault((row.history, row.partial.tokens[-1]), len(kinds)) for row in rows]
+    for row, kind in zip(rows, by_row, strict=True):
+        row.history = kind
+    if len(kinds) == len(rows):
+        return None
+    return Twins(to_device(np.unique(by_row, return_index=True)[1], device), to_device(np.array(by_row), device))
 
 
 def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) -> tuple[Tensor, Tensor | None]:

@@ -127,7 +127,8 @@ class TransformersEngine(Engine):
             self._forget_products()
             for parameter in self._model.parameters():
                 parameter.untyped_storage().resize_(0)
-        give_back_free_memory(self._device.type)
+        if self._device.type == "cuda":  # on a CPU, the trainer reuses it from this process's heap
+            give_back_free_memory("cuda")
 
     def _forget_products(self) -> None:
         for weights in self._products:

@@ -25,6 +25,13 @@ class Span(NamedTuple):
     stop: int
 
 
+class Twins(NamedTuple):
+    """Which rows have equal tokens so far. A pass computes one of each kind, and every row keeps its own cache."""
+
+    distinct: Tensor  # one row of each kind
+    kinds: Tensor  # [rows]: each row's place in `distinct`
+
+
 class AttentionOptions(NamedTuple):
     scale: float
     window: int | None
@@ -41,14 +48,19 @@ class KVCache:
         # For recurrent layers, by layer and kind: the convolution's last inputs, and the state. Each is [rows, ...].
         self._recurrent: dict[tuple[int, str], Tensor] = {}
         self._spans: list[Span] = []
+        self._twins: Twins | None = None
         self._rotation: tuple[Tensor, tuple[Tensor, Tensor]] | None = None  # which a pass's layers share
 
     def start_prefill(self, spans: list[Span]) -> None:
         """Prepare for a forward pass over these spans' tokens, concatenated into one sequence."""
         self._spans = spans
 
-    def start_step(self) -> Tensor:
-        """Prepare for a forward pass over one new token for each row. Return their positions, [rows]."""
+    def start_step(self, twins: Twins | None = None) -> Tensor:
+        """Prepare for a forward pass over one new token for each row, or for each distinct one.
+
+        Return the positions of those tokens.
+        """
+        self._twins = twins
         self._spans, self._lengths, self._positions = [], self._lengths + 1, self._positions + 1
         width = int(self._lengths.max())
         self._ages = (self._positions[:, None] - torch.arange(width, device=self._device))[:, None, None]
@@ -58,7 +70,7 @@ class KVCache:
             self._capacity += _GROWTH_TOKENS
             for layer, stored in self._layers.items():
                 self._layers[layer] = pad(stored, (0, 0, 0, _GROWTH_TOKENS))
-        return self._positions
+        return self._distinct(self._positions)
 
     def keep(self, live: list[int]) -> tuple[list[int], Tensor]:
         """Drop all rows but the `live` ones, filling the gaps from the end so that few move.
@@ -107,6 +119,7 @@ class KVCache:
             lengths = self._span_lengths()
             parts = zip(self._spans, query.split(lengths, 2), torch.stack([key, value]).split(lengths, 3), strict=True)
             return torch.cat([_prefill(stored, *part, options) for part in parts], 1)
+        query, key, value = map(self._for_each_row, (query, key, value))
         if key.shape not in self._places:
             self._places[key.shape] = self._positions[:, None, None, None].expand(key.shape)
         keys.scatter_(2, self._places[key.shape], key)
@@ -117,10 +130,10 @@ class KVCache:
         seen = slice(max(int(self._lengths.min()) - window, 0) if window else 0, self._ages.shape[-1])
         keys, values, mask = keys[:, :, seen], values[:, :, seen], self._masks[window][..., seen]
         if sinks is not None:
-            return weigh_values(query, keys, values, sinks, mask[:, None] == 0, scale).transpose(1, 2)
+            return self._distinct(weigh_values(query, keys, values, sinks, mask[:, None] == 0, scale).transpose(1, 2))
         grouped = query.reshape(len(query), kv_heads, -1, head_dim)  # the heads that share keys act as several queries
         output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
-        return output.reshape(len(query), 1, -1, head_dim)
+        return self._distinct(output.reshape(len(query), 1, -1, head_dim))
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         """Convolve a recurrent layer's inputs, [tokens, channels], and keep each row's last ones."""
@@ -129,9 +142,9 @@ class KVCache:
             self._recurrent[layer, "inputs"] = inputs.new_zeros(len(self._lengths), width - 1, channels)
         history = self._recurrent[layer, "inputs"]
         if not self._spans:
-            extended = torch.cat([history, inputs[:, None]], 1)
+            extended = torch.cat([history, self._for_each_row(inputs)[:, None]], 1)
             history.copy_(extended[:, 1:])
-            return convolve(extended, weight).squeeze(1)
+            return self._distinct(convolve(extended, weight).squeeze(1))
         outputs = []
         for span, rows in zip(self._spans, inputs.split(self._span_lengths()), strict=True):
             extended = torch.cat([history[span.rows.start], rows])
@@ -145,13 +158,19 @@ class KVCache:
             self._recurrent[layer, "states"] = inputs.zero_states(len(self._lengths))
         states = self._recurrent[layer, "states"]
         if not self._spans:
-            return delta_rule_step(inputs, states)
+            return self._distinct(delta_rule_step(DeltaInputs(*map(self._for_each_row, inputs)), states))
         outputs = []
         for span, *parts in zip(self._spans, *(part.split(self._span_lengths()) for part in inputs), strict=True):
             output, final = delta_rule(DeltaInputs(*parts), [span.stop - span.start], states[span.rows.start, None])
             states[span.rows] = final
             outputs.append(output)
         return torch.cat(outputs)
+
+    def _for_each_row(self, tensor: Tensor) -> Tensor:
+        return tensor if self._twins is None else tensor.index_select(0, self._twins.kinds)
+
+    def _distinct(self, tensor: Tensor) -> Tensor:
+        return tensor if self._twins is None else tensor.index_select(0, self._twins.distinct)
 
     def _span_lengths(self) -> list[int]:
         return [span.stop - span.start for span in self._spans]

@@ -1,6 +1,6 @@
 """Choosing tokens on the device, and noting them on the host as they arrive."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ class DecodingRow:
     request: Request
     partial: PartialCompletion = field(default_factory=lambda: PartialCompletion([], [], None, []))
     drawn: int = 0  # tokens, of which the host may not have seen the last yet
+    history: Hashable = None  # equal for two rows of a batch only if all their tokens before the latest are
     stopped: bool = False  # as far as the host has seen, or because the request was aborted
 
     def add_routes(self, routes: Choices) -> None:
