@@ -40,6 +40,7 @@ class EngineSpec:
     metrics: bool = False  # have the library keep its own, for Prometheus
     routes: bool = False  # requests may ask for the experts that it chose
     max_in_flight: int | None = None  # how many requests a router gives a replica at once. None: all that it has
+    most_requests: int | None = None  # that the run ever has at once, if that is known. It sizes a CPU's KV cache
 
 
 @dataclass(frozen=True)

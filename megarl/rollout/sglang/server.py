@@ -47,6 +47,11 @@ def _launch(arguments: dict[str, Any]) -> Any:
     class OwnedEngine(Engine):  # type: ignore[misc]
         run_scheduler_process_func = staticmethod(run_scheduler)
 
+        @classmethod
+        def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:
+            """Start none. With no tokenizer, SGLang 1.0.1 sends it nothing, and it would take a gigabyte to import."""
+            return [], []
+
         def shutdown(self) -> None:
             """Do nothing: `Server.close` ends SGLang's processes, and no others."""
 

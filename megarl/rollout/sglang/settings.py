@@ -156,12 +156,13 @@ def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
     """Return the arguments for a CPU. Memory is shared with the trainer, so the KV cache is sized by need."""
     token_bytes = spec.architecture.cached_elements() * 4
     longest = spec.max_sequence_tokens + 64  # SGLang holds a few tokens back
+    requests = min(spec.most_requests or _CPU_RUNNING_REQUESTS, _CPU_RUNNING_REQUESTS)
     return {
         "attention_backend": "torch_native",
         "disable_overlap_schedule": True,
         "disable_hybrid_swa_memory": True,  # that attention reads a windowed layer's cache as if it were a full one
         "max_running_requests": _CPU_RUNNING_REQUESTS,
-        "max_total_tokens": max(2 * longest, min(_CPU_RUNNING_REQUESTS * longest, _CPU_CACHE_BYTES // token_bytes)),
+        "max_total_tokens": max(2 * longest, min(requests * longest, _CPU_CACHE_BYTES // token_bytes)),
     } | (_cpu_state_arguments(state_bytes) if (state_bytes := spec.architecture.state_bytes(1, 4)) else {})
 
 

@@ -108,9 +108,10 @@ def _cpu_arguments(spec: EngineSpec) -> dict[str, Any]:
     """Return the arguments for a CPU. Memory is shared with the trainer, so the KV cache is sized by need."""
     tokens = spec.max_sequence_tokens + 2 * _BLOCK_TOKENS
     sequence_bytes = 4 * spec.architecture.cached_elements(spec.parallel.tp) * tokens
+    requests = min(spec.most_requests or _CPU_RUNNING_REQUESTS, _CPU_RUNNING_REQUESTS)
     return {
         "enforce_eager": True,
         "block_size": _BLOCK_TOKENS,
         "max_num_seqs": _CPU_RUNNING_REQUESTS,
-        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(_CPU_RUNNING_REQUESTS * sequence_bytes, _CPU_CACHE_BYTES)),
+        "kv_cache_memory_bytes": max(2 * sequence_bytes, min(requests * sequence_bytes, _CPU_CACHE_BYTES)),
     }

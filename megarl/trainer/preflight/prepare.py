@@ -116,7 +116,9 @@ def build_job(
     rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
     stops, routes = () if rollout.ignore_eos else ends, recipe.algorithm.routing_replay
     sampling = Sampling(rollout.temperature, rollout.max_response_tokens, stops, routes)
-    job = Job(recipe, steps, tokenizer, train, val, *_specs(recipe, folder, device, sampling, longest), new_stream)
+    actor, engine = _specs(recipe, folder, device, sampling, longest)
+    engine = replace(engine, most_requests=_most_requests(recipe, len(val)))
+    job = Job(recipe, steps, tokenizer, train, val, actor, engine, new_stream)
     takes_a_share = not rollout.capabilities_on(device).embedded and device == "cuda"
     if not takes_a_share and recipe.rollout.memory_fraction != RolloutConfig().memory_fraction:
         notice("rollout.memory_fraction has no effect here: it applies to SGLang and vLLM on a GPU")
@@ -162,6 +164,12 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
         recipe.algorithm.routing_replay,
         _max_in_flight(recipe, device),
     )
+
+
+def _most_requests(recipe: Recipe, validation_rows: int) -> int:
+    run, rollout = recipe.run, recipe.rollout
+    groups = run.prompts_per_step + (rollout.extra_prompts or run.prompts_per_step * run.max_staleness)
+    return max(groups * rollout.samples_per_prompt, validation_rows * rollout.val.samples_per_prompt)
 
 
 def _max_in_flight(recipe: Recipe, device: DeviceKind) -> int | None:
