@@ -6,7 +6,8 @@ python benchmarks/stragglers.py extra [key=value ...]    `rollout.extra_prompts`
 In `split`, each episode samples an answer and then waits, as for a test suite, and a tenth wait ten times as long.
 All steps have the same prompts, and one of them is made to wait for its whole batch.
 
-In `extra`, answers have log-normal lengths, cut at 8 times their median. Both runs train on the same ones.
+In `extra`, the answers to each four prompts have the quantiles of a log-normal distribution as their lengths, in a
+random order. The longest is 8 times the median. Both runs train on the same ones.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ import numpy as np
 from megarl.agents import Chat
 
 _WAIT_S, _SLOWER = 1.0, 10
-_MEDIAN_TOKENS, _LONGEST, _EXTRA_STEPS = 32, 8, 12
+_MEDIAN_TOKENS, _LONGEST, _EXTRA_STEPS = 32, 8, 10
 
 
 async def waiting(chat: Chat) -> None:
@@ -31,8 +33,10 @@ async def waiting(chat: Chat) -> None:
 
 
 async def log_normal(chat: Chat) -> None:
-    spread = np.random.default_rng([chat._episode.group, chat._episode.sample]).lognormal()
-    await chat.generate(max_tokens=max(round(_MEDIAN_TOKENS * min(spread, _LONGEST)), 1))
+    block, group = divmod(chat._episode.group, 4)
+    place = np.random.default_rng(block).permutation(16)[4 * group + chat._episode.sample]
+    deviation, largest = (NormalDist().inv_cdf((rank + 0.5) / 16) for rank in (place, 15))
+    await chat.generate(max_tokens=round(_MEDIAN_TOKENS * _LONGEST ** (deviation / largest)))
 
 
 def _train(
