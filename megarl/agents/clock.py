@@ -11,12 +11,13 @@ _TICK_S = 1.0
 class EpisodeClock:
     """A timeout for one episode that can be paused while the episode queues for an engine or a tool.
 
-    Queueing time depends on the batch and the cluster, so it must not decide an episode's reward. Nor must the time
-    for which the event loop is blocked, as it is by an update on a single device while episodes are carried over.
+    Queueing time depends on the batch and the cluster, so it must not decide an episode's reward. With
+    `discounts_stalls`, nor does the time for which the event loop is blocked, as by an update on a single device.
     """
 
-    def __init__(self, limit_s: float) -> None:
-        self._left_s = limit_s
+    def __init__(self, limit_s: float, discounts_stalls: bool = False) -> None:
+        self._left_s, self._discounts_stalls = limit_s, discounts_stalls
+        self._ticker: asyncio.TimerHandle | None = None
         self._deadline: asyncio.Timeout | None = None
         self._waits = 0
         self._stopped_at, self._earlier_stops_s = 0.0, 0.0
@@ -31,7 +32,8 @@ class EpisodeClock:
     async def running(self) -> AsyncIterator[None]:
         """Run the block under the time limit. At the limit the block is cancelled, and `expired` is set."""
         self._deadline = deadline = asyncio.timeout(self._left_s)
-        self._ticker = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+        if self._discounts_stalls:
+            self._tick()
         try:
             async with deadline:
                 yield
@@ -39,7 +41,8 @@ class EpisodeClock:
             if not deadline.expired():
                 raise
         finally:
-            self._ticker.cancel()
+            if self._ticker:
+                self._ticker.cancel()
             self._deadline, self.expired = None, deadline.expired()
 
     @contextlib.contextmanager
@@ -61,7 +64,7 @@ class EpisodeClock:
     def _tick(self) -> None:
         """Move the deadline back if this call comes very late. It then runs before the deadline's own timer does."""
         loop = asyncio.get_running_loop()
-        late_s, deadline = loop.time() - self._ticker.when(), self._deadline
+        late_s, deadline = loop.time() - self._ticker.when() if self._ticker else 0, self._deadline
         if late_s > _TICK_S and deadline and not deadline.expired() and (end := deadline.when()) is not None:
             deadline.reschedule(end + late_s)
         self._ticker = loop.call_later(_TICK_S, self._tick)

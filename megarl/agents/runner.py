@@ -34,6 +34,7 @@ class RunnerSpec:
     tools: Sequence[ToolInfo]
     end_tokens: tuple[int, ...]
     max_tokens: int  # the length limit of any one history
+    blocked_by_updates: bool = False  # the trainer runs on the episodes' event loop, while some are under way
 
     def chat_format(self) -> ChatFormat:
         """Build the model's `ChatFormat`. Raises InputError.
@@ -61,6 +62,7 @@ class Runner:
     """Runs many multi-turn episodes concurrently in one process. They share a toolbox and a chat endpoint."""
 
     def __init__(self, spec: RunnerSpec, router: Router) -> None:
+        self._discounts_stalls = spec.blocked_by_updates
         self._endpoint = Endpoint()
         self._context = EpisodeContext(spec.config, spec.chat_format(), router, self._endpoint.serving, spec.max_tokens)
         self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
@@ -87,7 +89,7 @@ class Runner:
         A failure of the agent loop or its tools is recorded in the trajectory, and affects this episode alone. An
         engine's failure is raised.
         """
-        clock = EpisodeClock(self._context.config.timeout_s)
+        clock = EpisodeClock(self._context.config.timeout_s, self._discounts_stalls)
         self._clocks.add(clock)
         try:
             return await self._run(episode, ToolSession(self._toolbox, episode.prompt, clock))

@@ -17,7 +17,7 @@ Args = TypeVarTuple("Args")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _keys = itertools.count()
-_queueing_methods: set[Callable[..., Any]] = set()
+_queueing_methods: dict[Callable[..., Any], str] = {}  # each with its name in messages
 _PROGRESS_CHECKS = 10  # how often `progress()` is polled in each `cluster.timeout_s`
 
 
@@ -26,8 +26,17 @@ def queueing(method: Method) -> Method:
 
     Such a call times out only when the value of the object's `progress()` has not changed for `cluster.timeout_s`.
     """
-    _queueing_methods.add(method)
-    return method
+    return queueing_as(method.__name__)(method)
+
+
+def queueing_as(phase: str) -> Callable[[Method], Method]:
+    """Do as `queueing`, for a method whose wait has another name in error messages than the method's own."""
+
+    def mark(method: Method) -> Method:
+        _queueing_methods[method] = phase
+        return method
+
+    return mark
 
 
 @dataclass(frozen=True)
@@ -153,8 +162,8 @@ async def _call_each(
         worker.name: worker.process.request("call", worker.key, method.__name__, _portable(worker_args))
         for worker, worker_args in zip(workers, args, strict=True)
     }
-    if method in _queueing_methods:
-        return await together(_while_progressing(worker, method.__name__, requests[worker.name]) for worker in workers)
+    if phase := _queueing_methods.get(method):
+        return await together(_while_progressing(worker, phase, requests[worker.name]) for worker in workers)
     return await wait_for_all(method.__name__, requests, workers[0].process.timeout_s)
 
 

@@ -178,10 +178,11 @@ def _check_batch(recipe: Recipe) -> None:
     product = f"run.prompts_per_step={run.prompts_per_step} x rollout.samples_per_prompt={group}"
     if samples > MAX_SAMPLES_PER_STEP:
         raise InputError(f"{product} is over the limit of {MAX_SAMPLES_PER_STEP} samples in a step; lower one")
-    if samples * (run.max_staleness + 1) > _MAX_SAMPLES_UNDER_WAY:
+    extra = recipe.rollout.extra_prompts
+    if samples + group * (extra or run.prompts_per_step * run.max_staleness) > _MAX_SAMPLES_UNDER_WAY:
+        cause = f"rollout.extra_prompts={extra}" if extra else f"run.max_staleness={run.max_staleness}"
         raise InputError(
-            f"{product}, with run.max_staleness={run.max_staleness}, is over the limit of {_MAX_SAMPLES_UNDER_WAY} "
-            "samples under way; lower one"
+            f"{product}, with {cause}, is over the limit of {_MAX_SAMPLES_UNDER_WAY} samples under way; lower one"
         )
 
 

@@ -202,7 +202,8 @@ class RolloutConfig(Section):
     max_in_flight: Count | None = Field(
         None,
         description="The number of requests that a replica gets at once. The rest wait for any replica with room. "
-        "null: a quarter more than the engine's limit in `engine_args`, or else than 512 on a GPU and 64 on a CPU.",
+        "null: a quarter more than the engine's limit in `engine_args`, or else than 1024 on a GPU and 64 on a CPU, "
+        "times `rollout.dp`.",
     )
     val: ValidationSampling = ValidationSampling()
     engine_args: dict[str, Any] = Field(

@@ -86,17 +86,20 @@ def many_rows_route(left_transposed: bool, right_transposed: bool) -> Callable[[
 
 def _fastest(kind: str, trials: Mapping[str, Callable[[], Callable[[], object]]]) -> str:
     """Return the name of the fastest route: the one that is on record for this machine, or else time them all."""
-    # A link's target is written in one step, and by only one of the ranks that try at once.
-    record = _records() / kind
-    if not record.is_symlink():
-        seconds = dict(zip(trials, _best_times([prepare() for prepare in trials.values()]), strict=True))
-        chosen = functools.reduce(lambda a, b: b if seconds[b] < _CLEARLY_FASTER * seconds[a] else a, seconds)
-        with contextlib.suppress(OSError):
+    usual = next(iter(trials))
+    try:
+        # A link's target is written in one step, and by only one of the ranks that try at once.
+        record = _records() / kind
+        if not record.is_symlink():
             record.parent.mkdir(parents=True, exist_ok=True)
-            record.symlink_to(chosen)
-    # Without a cache, timing must not decide.
-    name = os.readlink(record) if record.is_symlink() else ""
-    return name if name in trials else next(iter(trials))
+            seconds = dict(zip(trials, _best_times([prepare() for prepare in trials.values()]), strict=True))
+            chosen = functools.reduce(lambda a, b: b if seconds[b] < _CLEARLY_FASTER * seconds[a] else a, seconds)
+            with contextlib.suppress(FileExistsError):
+                record.symlink_to(chosen)
+        name = os.readlink(record)
+    except OSError:  # without a cache, timing must not decide
+        return usual
+    return name if name in trials else usual
 
 
 def _best_times(works: Sequence[Callable[[], object]]) -> list[float]:
@@ -116,5 +119,7 @@ def _records() -> Path:
     described = file.read_text().partition("\n\n")[0].splitlines() if file.exists() else []
     processor = [line for line in described if line.startswith(("model", "cpu family", "CPU part"))]
     machine = repr((platform.machine(), processor, torch.__version__, torch.get_num_threads()))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if not cache.is_absolute():
+        raise FileNotFoundError("this user has no home folder")
     return cache / "megarl" / "products" / hashlib.sha256(machine.encode()).hexdigest()[:16]

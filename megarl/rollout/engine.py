@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megarl.cluster.object_store import ObjectReference
-from megarl.cluster.workers import Process, queueing
+from megarl.cluster.workers import Process, queueing, queueing_as
 from megarl.config.parallel import EngineParallel
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
@@ -111,7 +111,7 @@ class Engine(ABC):
         """Stop working on these requests. `collect` reports them too, once they have left the engine."""
         self._mailboxes[router].abort(numbers)
 
-    @queueing
+    @queueing_as("generate")
     async def collect(self, router: str) -> dict[int, Result]:
         """Wait until one of the router's requests has ended, and return the results of all that have."""
         return await self._mailboxes[router].collect()

@@ -181,7 +181,7 @@ async def test_an_episodes_own_time_adds_up_between_its_waits():
 
 async def test_time_for_which_an_update_blocks_the_event_loop_is_not_the_episodes(monkeypatch):
     monkeypatch.setattr("megarl.agents.clock._TICK_S", 0.05)
-    clock = EpisodeClock(0.5)
+    clock = EpisodeClock(0.5, discounts_stalls=True)
     async with clock.running():
         asyncio.get_running_loop().call_soon(time.sleep, 0.8)
         await asyncio.sleep(0.9)

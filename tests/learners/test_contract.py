@@ -110,14 +110,14 @@ def log_probs(model, batch):
 
 @every_variant
 async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, kind, tmp_path, figure):
-    config, optimizer = AlgorithmConfig(entropy_coef=0.01), ADAM | {"max_grad_norm": 0.02}
+    config, optimizer = AlgorithmConfig(entropy_coef=0.01), ADAM | {"max_grad_norm": 0.01}
     async with start(kind, max_tokens_per_microbatch=48, optimizer=optimizer) as (actor, model):
         adam, worst = reference.adamw(model, actor.spec.config.optimizer), 0.0
         for batch in map(tiny.awkward_batch, range(2)):
             adam.zero_grad()
             reference.grpo_loss(model, batch, TEMPERATURE, config, SAMPLING.max_tokens).backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.02).item()
-            assert 0.02 < (await train(actor, batch, config))["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()
+            assert 0.01 < (await train(actor, batch, config))["actor/grad_norm"] == pytest.approx(norm, rel=1e-4)
             error, tensor = await rigs.gradient_error(actor, reference.gradients(model))
             worst = max(worst, error)
             assert error < 1e-4, tensor

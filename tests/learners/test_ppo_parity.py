@@ -46,7 +46,7 @@ def log_probs_of(model, t):
 def ppo_step(actor, critic, frozen, optimizers, batch, kl_in):
     """Two passes of two updates each. The last update's gradients stay on the models."""
     shares = [
-        [t for t in batch if (t.group >= 2) == half and t.reward is not None and t.sampled_count] for half in (0, 1)
+        [t for t in batch if (t.group >= 4) == half and t.reward is not None and t.sampled_count] for half in (0, 1)
     ]
     with torch.no_grad():
         fixed = {t: (log_probs_of(actor, t), log_probs_of(frozen, t), values_of(critic, t)) for s in shares for t in s}

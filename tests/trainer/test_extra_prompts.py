@@ -10,6 +10,7 @@ from megarl.trainer.checkpoints.manifest import read_manifest
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.stopping import Stop
 
+import chats
 import tiny
 from rigs import Notices, column, train
 
@@ -97,10 +98,35 @@ async def test_no_prompt_is_lost_or_doubled_across_a_resume(recipe, tmp_path, un
         (watcher := Stopping()).stop = Stop()
         with pytest.raises(Stopped, match=f"after step {step}"):
             await train(carrying, watcher, watcher.stop)
-        assert len(read_manifest(tmp_path / f"run/checkpoints/step_{step}").state.untrained) == 3
+        assert len(read_manifest(tmp_path / f"run/checkpoints/step_{step}").state.untrained) == (
+            7 if kind == "split" else 3
+        )
     await train(carrying)
 
     groups, end = groups_of(tmp_path / "run"), read_manifest(tmp_path / "run/checkpoints/step_8").state
     assert len(groups) == len(set(groups)) == 32
     assert (end.untrained, end.prompts_drawn) == ([], sum(column(tmp_path / "run", "training/prompts_drawn")))
     assert end.prompts_drawn > 32 if kind == "dynamic" else groups == list(range(32))
+
+
+LOOP = """
+async def two_turns(chat):
+    await chat.generate()
+    chat.add("user", "more")
+    await chat.generate()
+"""
+
+
+async def test_episodes_carry_over_in_the_middle_of_a_turn_and_between_turns(recipe, tmp_path):
+    model = tiny.save_model(
+        "qwen3", tmp_path / "model", vocab_size=270, eos_token_id=[0, *range(30, 40)], max_position_embeddings=1024
+    )
+    chats.save_tokenizer("plain", model)
+    (tmp_path / "loop.py").write_text(LOOP)
+    agent = f"agent={{loop: '{tmp_path}/loop.py:two_turns', max_turns: 2, max_turn_tokens: 60}}"
+    keys = "data.max_prompt_tokens=100", "rollout={max_response_tokens: 200, extra_prompts: 4}", "run.steps=5"
+    await train(recipe(f"model.path={model}", agent, *UNEVEN, *keys, "actor.optimizer.lr=0"))
+    episodes = [t for batch in rollouts(tmp_path / "run").values() for t in batch]
+    assert groups_of(tmp_path / "run") == list(range(20)) and {len(t.turns) for t in episodes} == {2}
+    assert any(len(set(t.versions)) > 1 for t in episodes)
+    assert max(column(tmp_path / "run", "training/rollout_log_probs_diff_max")) < 1e-4

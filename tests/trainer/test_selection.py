@@ -95,9 +95,11 @@ async def test_the_steps_prompts_and_ordered_parts_do_not_depend_on_what_finishe
             assert early and len(given := [n for part in early for n in part]) == len(set(given) & set(expected))
 
 
+@pytest.mark.parametrize("placement", ["colocated", "split"])
 @pytest.mark.parametrize(("extra", "bound"), [(1, 1), (4, 1), (3, 3), (12, 3)])
-async def test_carried_groups_are_taken_in_time_even_if_the_oldest_always_finish_last(extra, bound):
-    rig = Rig(lambda _: True, f"rollout.extra_prompts={extra}", f"run.max_staleness={bound}")
+async def test_carried_groups_are_taken_in_time_even_if_the_oldest_always_finish_last(extra, bound, placement):
+    cluster = f"cluster={{placement: {placement}, devices_per_node: 2}}"
+    rig = Rig(lambda _: True, cluster, f"rollout.extra_prompts={extra}", f"run.max_staleness={bound}")
     groups, begun, ages = rig.groups(), {}, {}
     for step in range(1, 10):
         selecting = asyncio.ensure_future(first_finished(rig.recipe, step, 9, rig.stream, groups))
@@ -106,5 +108,20 @@ async def test_carried_groups_are_taken_in_time_even_if_the_oldest_always_finish
             begun = dict.fromkeys(rig.running, step) | begun
             await rig.finish(max(rig.running))
         begun = dict.fromkeys(rig.running, step) | begun
+        if placement == "split" and step < 9:  # the engines have the next step's groups during the update
+            assert len(groups.members) >= 4
         ages |= {number: step - begun[number] for number in numbers(selecting.result().chosen)}
     assert sorted(ages) == list(range(36)) and max(ages.values()) == bound and not groups.members
+
+
+async def test_the_failure_rate_is_a_share_of_the_episodes_that_ended_and_not_of_those_under_way():
+    rig = Rig(lambda _: True, "rollout.extra_prompts=12")
+    rig.scoring.end_batch = lambda failures: totals.append(failures.total)
+    groups, totals = rig.groups(), []
+    for step, finishing in ((1, range(4)), (2, range(4, 14))):
+        selecting = asyncio.ensure_future(first_finished(rig.recipe, step, 9, rig.stream, groups))
+        await rig.finish()
+        await rig.finish(*finishing)
+        await selecting
+    await groups.aclose()
+    assert totals == [8, 20]

@@ -90,13 +90,16 @@ class Experience:
         fixed_order, embedded = recipe.keeps_order_on(device), recipe.rollout.capabilities_on(device).embedded
         # An embedded engine's last bits depend on its batches, and a curriculum's choices on when it is asked.
         in_rounds = fixed_order and (embedded or bool(recipe.data.sampler or recipe.data.generator))
-        trainer_is_idle = recipe.cluster.placement == "split" and not recipe.run.max_staleness
+        # Scores from the devices come only once all groups are generated.
+        streams = (
+            recipe.cluster.placement == "split" and not recipe.run.max_staleness and not self._scoring.needs_devices
+        )
         ahead: deque[FirstDrawn] = deque()
         try:
             for step in steps:
                 for later in range(step + len(ahead), min(step + recipe.run.max_staleness + 1, steps.stop)):
                     ahead.append(FirstDrawn(recipe, later, stream, self._new_groups(), in_rounds))
-                if early and trainer_is_idle and step not in recipe.run.profile_steps:  # a trace has a whole update
+                if early and streams and step not in recipe.run.profile_steps:  # a trace has a whole update
                     async for groups in ahead[0].early(fixed_order):
                         await early(EarlyPart(step, _trajectories(groups), ahead[0].first_update))
                 yield await ahead.popleft().task
@@ -158,4 +161,4 @@ def _probe_request(job: Job) -> Request:
 
 
 def _trajectories(groups: Sequence[Group]) -> list[Trajectory]:
-    return [member for group in sorted(groups, key=lambda group: group.number) for member in group.trajectories or ()]
+    return [member for group in sorted(groups, key=lambda group: group.number) for member in group.trajectories]

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from megarl.agents.episodes import RunEpisode
 from megarl.agents.single_turn import Episode
@@ -22,15 +22,9 @@ class Group:
     due: int  # the last step that may train on it
     episodes: int
     task: asyncio.Task[list[Trajectory]]  # which scores them by the rules alone
-    trajectories: list[Trajectory] | None = None  # with their whole rewards
-
-    @property
-    def scored(self) -> bool:
-        return self.trajectories is not None
-
-    @property
-    def has_unequal_rewards(self) -> bool:
-        return len({member.reward for member in self.trajectories or ()} - {None}) > 1
+    scored: bool = False
+    trajectories: list[Trajectory] = field(default_factory=list)  # once it is scored, with their whole rewards
+    has_unequal_rewards: bool = False
 
 
 class Groups:
@@ -39,10 +33,10 @@ class Groups:
     def __init__(
         self, episodes_of: Callable[[int, Prompt], list[Episode]], generate: RunEpisode, scoring: Scoring, per_step: int
     ) -> None:
-        """`per_step` is the number of episodes in a step, of which `reward.max_failure_rate` is a share."""
+        """`reward.max_failure_rate` is a share of a step's `per_step` episodes, or of more if more have ended."""
         self.members: list[Group] = []  # in the order in which they were begun
         self._episodes_of, self._generate, self._scoring, self._per_step = episodes_of, generate, scoring, per_step
-        self._failures = scoring.new_batch(per_step)
+        self._failures, self._ended = scoring.new_batch(per_step), 0  # of the episodes since the last `take`
         self._changed = asyncio.Event()
 
     def begin(self, prompts: Mapping[int, Prompt], due: int) -> None:
@@ -51,7 +45,6 @@ class Groups:
             task = asyncio.create_task(self._run(episodes))
             task.add_done_callback(lambda _: self._changed.set())
             self.members.append(Group(number, due, len(episodes), task))
-        self._failures.total = max(sum(group.episodes for group in self.members), self._per_step)
 
     async def advance(self, enough: Callable[[], bool]) -> None:
         """Wait until some more groups are scored, and raise the error of any that failed.
@@ -60,19 +53,20 @@ class Groups:
         """
         while True:
             self._changed.clear()
-            generated = {group: group.task.result() for group in self.members if group.task.done() and not group.scored}
+            generated = {group: group.task.result() for group in self.members if not group.scored and group.task.done()}
             if generated and (not self._scoring.needs_devices or enough()):
                 break
             await self._changed.wait()
         scored = iter(await self._scoring.on_devices(list(itertools.chain(*generated.values())), self._failures))
         for group in generated:
             group.trajectories = _with_baseline(list(itertools.islice(scored, group.episodes)))
+            group.scored, group.has_unequal_rewards = True, len({t.reward for t in group.trajectories} - {None}) > 1
 
     def take(self, groups: Collection[Group]) -> None:
         """Remove the groups that a step has used up, and report the failures since the step before."""
         taken = set(groups)
         self.members = [group for group in self.members if group not in taken]
-        failures, self._failures = self._failures, self._scoring.new_batch(self._per_step)
+        failures, self._failures, self._ended = self._failures, self._scoring.new_batch(self._per_step), 0
         self._scoring.end_batch(failures)
 
     async def aclose(self) -> None:
@@ -82,6 +76,8 @@ class Groups:
     async def _run(self, episodes: list[Episode]) -> list[Trajectory]:
         async def run(episode: Episode) -> Trajectory:
             trajectory = await self._scoring.by_rules(await self._generate(episode))
+            self._ended += 1
+            self._failures.total = max(self._ended, self._per_step)
             return self._failures.noted(trajectory)
 
         return await together(map(run, episodes))

@@ -225,7 +225,7 @@ class Failures:
     """Counts the trajectories of one batch that got no reward."""
 
     def __init__(self, total: int, max_rate: float) -> None:
-        self.total = total  # it rises as a step begins more episodes
+        self.total = total  # it rises if more episodes end in a step
         self._max_rate, self._blamed = max_rate, list[str]()
         self.count, self.first = 0, ""
 

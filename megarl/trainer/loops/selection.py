@@ -126,32 +126,44 @@ async def first_finished(
     The others stay in `groups` for later steps. None is dropped: a step waits for those that would otherwise be too
     old for `run.max_staleness`, and nothing is begun that the run's last steps have no room for.
     """
-    wanted = recipe.run.prompts_per_step
-    under_way = min(wanted + recipe.rollout.extra_prompts, wanted * (steps - step + 1))
+    wanted, bound = recipe.run.prompts_per_step, recipe.run.max_staleness
     may_replace = wanted * (recipe.algorithm.max_sampling_rounds - 1)
-    replaced: list[Group] = []
+    replaced: dict[Group, None] = {}
+    kept = list(groups.members)
 
-    def kept() -> list[Group]:
-        gone = set(replaced)
-        return [group for group in groups.members if group not in gone]
+    def top_up(first_step: int) -> None:
+        """Begin as many groups as the steps from `first_step` on can take in time, and as are to be under way."""
+        due = min(step + bound, steps)
+        room = min(wanted + recipe.rollout.extra_prompts, wanted * (due - first_step + 1)) - len(kept)
+        if room > 0:
+            groups.begin(stream.draw(room), due)
+            kept.extend(groups.members[-room:])
 
     def enough_generated() -> bool:
-        return _fill(step, wanted, kept(), [group for group in kept() if group.task.done()]) is not None
+        return _fill(step, wanted, kept, [group for group in kept if group.task.done()]) is not None
 
     while True:
-        uniform = [group for group in kept() if group.scored and not group.has_unequal_rewards]
-        replaced += uniform[: may_replace - len(replaced)]
-        groups.begin(stream.draw(under_way - len(kept())), due=min(step + recipe.run.max_staleness, steps))
-        if chosen := _fill(step, wanted, kept(), [group for group in kept() if group.scored]):
-            groups.take([*chosen, *replaced])
-            return Selection(chosen, [*chosen, *replaced], time.perf_counter())
+        if len(replaced) < may_replace:
+            uniform = [group for group in kept if group.scored and not group.has_unequal_rewards]
+            replaced |= dict.fromkeys(uniform[: may_replace - len(replaced)])
+            kept[:] = [group for group in kept if group not in replaced]
+        top_up(step)
+        if chosen := _fill(step, wanted, kept, [group for group in kept if group.scored]):
+            break
         await groups.advance(enough_generated)
+    groups.take([*chosen, *replaced])
+    if recipe.cluster.placement == "split":  # the engines go on during the update, with the weights that they have
+        kept[:] = groups.members
+        top_up(step + 1)
+    return Selection(chosen, [*chosen, *replaced], time.perf_counter())
 
 
 def _fill(step: int, wanted: int, groups: list[Group], ready: list[Group]) -> list[Group] | None:
     """Return the oldest `wanted` of the `ready` groups, or None if the later steps could not take the rest in time."""
+    if len(ready) < wanted:
+        return None
     chosen = ready[:wanted]
     taken = set(chosen)
     dues = [group.due for group in groups if group not in taken]
     in_time = all(due > step + place // wanted for place, due in enumerate(dues))
-    return chosen if len(chosen) == wanted and in_time else None
+    return chosen if in_time else None

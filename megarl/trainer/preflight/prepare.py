@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _ROWS_BEFORE_THE_MODEL = 2000  # of each file. Tokenising checks the rest
 
-_RUNNING_REQUESTS = {"cpu": 64, "cuda": 512}  # that keep an engine busy
+_RUNNING_REQUESTS = {"cpu": 64, "cuda": 1024}  # on a GPU, the most that vLLM runs at once by default
 
 
 def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files, Models]:
@@ -126,7 +126,9 @@ def build_job(
     if recipe.agent.multi_turn:
         from megarl.agents.runner import RunnerSpec
 
-        job = replace(job, agents=RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest).checked())
+        blocked = recipe.cluster.devices == 1 and rollout.extra_prompts > 0
+        agents = RunnerSpec(recipe.agent, recipe.sandbox, tokenizer, tools, ends, longest, blocked)
+        job = replace(job, agents=agents.checked())
     return with_other_roles(job, models, open_model)
 
 
@@ -169,7 +171,8 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
 def _most_requests(recipe: Recipe, validation_rows: int) -> int:
     run, rollout = recipe.run, recipe.rollout
     groups = run.prompts_per_step + (rollout.extra_prompts or run.prompts_per_step * run.max_staleness)
-    return max(groups * rollout.samples_per_prompt, validation_rows * rollout.val.samples_per_prompt)
+    answers = rollout.samples_per_prompt + (1 if recipe.algorithm.advantage == "remax" else 0)
+    return max(groups * answers, validation_rows * rollout.val.samples_per_prompt)
 
 
 def _max_in_flight(recipe: Recipe, device: DeviceKind) -> int | None:
@@ -179,7 +182,7 @@ def _max_in_flight(recipe: Recipe, device: DeviceKind) -> int | None:
     if rollout.max_in_flight or (engine.embedded and recipe.keeps_order_on(device)):
         return rollout.max_in_flight  # with none, an embedded engine's batches do not depend on timing
     given = rollout.engine_args.get(engine.running_limit_argument)
-    running = given if isinstance(given, int) else _RUNNING_REQUESTS["cpu" if engine.embedded else device]
+    running = given if isinstance(given, int) else _RUNNING_REQUESTS["cpu" if engine.embedded else device] * rollout.dp
     return running + running // 4
 
 
