@@ -127,7 +127,7 @@ async def test_two_steps_of_two_updates_equal_adamw_and_export_whole(
             old = {t: reference.log_probs_and_entropy(model, t, TEMPERATURE)[0].detach() for t in batch}
             for group in optimizer.param_groups:
                 group["lr"] = lr
-            for share in ([t for t in batch if t.group < 2], [t for t in batch if t.group >= 2]):
+            for share in ([t for t in batch if t.group < 4], [t for t in batch if t.group >= 4]):
                 optimizer.zero_grad()
                 reference.grpo_loss(model, share, TEMPERATURE, config, SAMPLING.max_tokens, old).backward()
                 assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3

@@ -74,7 +74,8 @@ async def test_a_uniform_group_is_replaced_at_once_and_a_spare_one_is_aborted_an
 
 
 @pytest.mark.parametrize("seed", range(10))
-async def test_the_steps_prompts_and_ordered_parts_do_not_depend_on_what_finishes_first(seed):
+async def test_the_steps_prompts_and_ordered_parts_do_not_depend_on_what_finishes_first(seed, monkeypatch):
+    monkeypatch.setattr("megarl.trainer.loops.selection._FEWEST_TOKENS", 9 if seed == 1 else 1)  # a group has 3
     random, useful = np.random.default_rng(seed), [n for n in range(200) if n % 3 and n % 7]
     rig = Rig(useful.__contains__, "algorithm.max_sampling_rounds=8", "run.prompts_per_step=16")
     for step in range(3):
@@ -89,7 +90,9 @@ async def test_the_steps_prompts_and_ordered_parts_do_not_depend_on_what_finishe
             await rig.finish(*random.permutation(list(rig.running))[:1])
         expected, early = useful[16 * step : 16 * step + 16], await parts
         assert numbers(sampler.task.result().chosen) == expected
-        if seed % 2:
+        if seed == 1:
+            assert early == [expected[first : first + 3] for first in range(0, 15, 3)]
+        elif seed % 2:
             assert early == [expected[first : first + 2] for first in range(0, 14, 2)]
         else:
             assert early and len(given := [n for part in early for n in part]) == len(set(given) & set(expected))

@@ -82,6 +82,7 @@ async def test_groups_are_trained_as_they_finish_and_give_the_unstreamed_weights
 async def test_a_run_that_stops_with_half_a_gradient_resumes_bit_for_bit_whatever_finishes_first(
     recipe, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("megarl.trainer.loops.selection._FEWEST_TOKENS", 1)
     shared = SPLIT, f"reward={{function: '{tmp_path}/rewards.py:jittery', workers: 3}}", "run.steps=3"
     await train(recipe(*shared, f"run.dir={tmp_path}/unbroken"))
     add, stop = HeadStart.add, Stop()

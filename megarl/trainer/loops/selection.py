@@ -16,6 +16,7 @@ from megarl.trainer.loops.groups import Group, Groups
 from megarl.trajectory import Prompt
 
 _ORDERED_PARTS = 8  # of a step, in fixed order. The last is not early, so more parts would leave less for the end
+_FEWEST_TOKENS = 256  # of such a part. It is made even if generation has ended, and a smaller one is mostly overhead
 
 
 class Selection(NamedTuple):
@@ -59,8 +60,7 @@ class FirstDrawn:
         while True:
             self._changed.clear()
             if fixed_order:
-                stop = len(given) + size
-                part = self._certain[len(given) : stop] if stop <= min(self._leading, self._wanted - 1) else []
+                part = _first_part(self._certain[len(given) : min(self._leading, self._wanted - 1)], size)
             else:
                 part = [] if self.task.done() else [group for group in self._certain if group not in given]
             if part:
@@ -116,6 +116,16 @@ class FirstDrawn:
 
     def _is_useful(self, group: Group) -> bool:
         return group.has_unequal_rewards if self._budget > self._wanted else group.scored
+
+
+def _first_part(groups: list[Group], size: int) -> list[Group]:
+    """Return the fewest first groups, but at least `size`, that are worth a pass of their own, or else none."""
+    tokens = 0
+    for count, group in enumerate(groups, 1):
+        tokens += len(group.trajectories[0].prompt.tokens) + sum(len(t.response) for t in group.trajectories)
+        if count >= size and tokens >= _FEWEST_TOKENS:
+            return groups[:count]
+    return []
 
 
 async def first_finished(
