@@ -40,6 +40,9 @@ from megarl.weights.sync.buckets import Read
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
 # Given a pack and the head's outputs for its predictions (log-probs and entropy, or values), returns the loss.
 PackLoss = Callable[[Pack, tuple[Tensor, ...]], Tensor]
+# On a CPU with nothing to offload, the next step would only fault freed pages in again. But a heap that is never
+# trimmed grows as it fragments.
+_OFFLOADS_BETWEEN_TRIMS = 20
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Learner(ABC):
             "optimizer": Offloader(),
         }
         self._offloaded_gradient = Offloader()
+        self._offloads = 0
 
     def packs_sequences(self) -> bool:
         """Whether a micro-batch may hold several samples."""
@@ -226,7 +230,8 @@ class Learner(ABC):
         else:
             self._offloaders[part].offload(self._offloadable("optimizer"))
             self._offloaded_gradient.offload(self._offloadable("gradients"))
-        if self.device.type == "cuda" or self.spec.offloaded:  # else the next step would only fault the pages in again
+        self._offloads += 1
+        if self.device.type == "cuda" or self.spec.offloaded or self._offloads % _OFFLOADS_BETWEEN_TRIMS == 0:
             give_back_free_memory(self.device.type)
 
     def restore(self, part: OffloadPart) -> None:
