@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 
 import reference
+import tiny
 from rigs import column, gpu_case, train
 
 pytestmark = pytest.mark.slow
@@ -45,3 +46,14 @@ async def test_a_tiny_model_learns_across_a_resume(recipe, model_folder, tmp_pat
     assert gap < 0.05
     assert column(tmp_path / "run", "sync/bytes_moved") == column(tmp_path / "run", "sync/bytes_minimum")
     assert reference.load(tmp_path / "run/hf").config.model_type.startswith(name[:5])
+
+
+@pytest.mark.gpu
+async def test_extra_prompts_carry_over_and_join_a_running_batch(recipe, tmp_path, figure):
+    """Stale tokens differ from the trainer's by design, so the probe after each sync shows the engine's weights."""
+    model = tiny.save_model("qwen3", tmp_path / "model", eos_token_id=[2, 30, 40, 50, 60])  # so that lengths vary
+    carrying = "rollout={extra_prompts: 4, max_response_tokens: 90, samples_per_prompt: 2}"
+    await train(recipe(*ON_GPUS, f"model.path={model}", carrying, "actor.optimizer.lr=1e-3", "run.steps=6"))
+    figure("largest mean gap to the engine", gap := max(column(tmp_path / "run", "sync/log_prob_gap")))
+    assert gap < 0.05 and max(column(tmp_path / "run", "training/paused_ratio")) > 0
+    assert sum(column(tmp_path / "run", "training/prompts_drawn")) == 6 * 4
