@@ -72,7 +72,7 @@ class Host:
 
 
 def portable(error: BaseException) -> InputError | RunError:
-    """Return an error that can be sent to another process. Others than megarl's may not pickle, and become text."""
+    """Return an error that can be pickled: megarl's own as it is, and any other as a RunError with its traceback."""
     if isinstance(error, InputError | RunError):
         return error
     network = any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # torch's, for NCCL and its stores

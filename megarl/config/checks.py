@@ -178,8 +178,8 @@ def _check_batch(recipe: Recipe) -> None:
     product = f"run.prompts_per_step={run.prompts_per_step} x rollout.samples_per_prompt={group}"
     if samples > MAX_SAMPLES_PER_STEP:
         raise InputError(f"{product} is over the limit of {MAX_SAMPLES_PER_STEP} samples in a step; lower one")
-    extra = recipe.rollout.extra_prompts
-    if samples + group * (extra or run.prompts_per_step * run.max_staleness) > _MAX_SAMPLES_UNDER_WAY:
+    if recipe.prompts_under_way * group > _MAX_SAMPLES_UNDER_WAY:
+        extra = recipe.rollout.extra_prompts
         cause = f"rollout.extra_prompts={extra}" if extra else f"run.max_staleness={run.max_staleness}"
         raise InputError(
             f"{product}, with {cause}, is over the limit of {_MAX_SAMPLES_UNDER_WAY} samples under way; lower one"

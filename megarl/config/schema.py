@@ -549,6 +549,12 @@ class Recipe(Section):
         by_default = self.cluster.nodes if self.cluster.nodes > 1 and self.agent.multi_turn else 0
         return by_default if self.agent.workers is None else self.agent.workers
 
+    @property
+    def prompts_under_way(self) -> int:
+        """The most prompts that an RL run has begun and not yet trained on, apart from dynamic sampling's."""
+        step = self.run.prompts_per_step
+        return step + (self.rollout.extra_prompts or step * self.run.max_staleness)
+
     def keeps_order_on(self, device: str) -> bool:
         """Resolve `run.fixed_order`. On a GPU, and with episodes, no run is repeatable whatever the order."""
         if self.run.fixed_order != "auto":

@@ -153,7 +153,7 @@ class _Bin:
 
 
 class _Dealer:
-    """Deals a tree's leaves into the ranks' micro-batches, as the module's docstring describes."""
+    """Assigns a tree's samples to micro-batches and data-parallel ranks, the costliest run of samples first."""
 
     def __init__(self, tree: _Tree, ranks: int, cap: int) -> None:
         self._tree, self._cap = tree, cap
@@ -180,7 +180,10 @@ class _Dealer:
         ]
 
     def _best_place(self, run: range, share: float) -> tuple[_Bin, _Size] | None:
-        """Return the micro-batch for a run, and what the run adds to it. Return None if the run should be cut."""
+        """Choose a micro-batch for a run of samples, and return it with the size that they add to it.
+
+        Return None if the run is too large for any micro-batch within a rank's `share` of the work, and can be halved.
+        """
         sized = ((part, self._tree.size(run, *_around(part.leaves, run.start))) for part in self._candidates(run))
         places = [(part, size) for part, size in sized if self._fits(part, size)]
         if within_share := [(part, size) for part, size in places if self._loads[part.rank] + size.cost <= share]:

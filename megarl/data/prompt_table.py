@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from megarl.data.overlap import Keys, prompt_key
 from megarl.data.reading import ReadStats
+from megarl.data.user_cache import cache_folder
 from megarl.trajectory import Messages, Prompt
 
 _SCHEMA = pa.schema([("tokens", pa.large_binary()), ("fields", pa.large_binary())])
@@ -121,7 +122,7 @@ def cached(key: str, write: Callable[[pa.NativeFile], None], encode: Encode) -> 
 
     Raises OSError if the cache cannot be written.
     """
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megarl" / "prompts"
+    folder = cache_folder("prompts")
     file = folder / f"{key}.arrow"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():  # the files hold pickles, so only our own are safe to load

@@ -106,7 +106,7 @@ class PromptStream(Generic[P]):
         return {number: self._prompt(number) for number in (*numbers, *new)}
 
     def put_back(self, numbers: Iterable[int]) -> None:
-        """Hand these draws out again before any new one."""
+        """Return drawn prompts, by draw number, so that `draw` gives them again before any new prompt."""
         self._to_repeat = deque(sorted([*self._to_repeat, *numbers]))
 
     def observe(self, trajectories: Iterable[Trajectory]) -> None:

@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from megarl.data.user_cache import cache_folder
+
 # The weights of a small model's layer. For few rows there are more of them than a processor's cache holds.
 _TRIAL_SHAPES = ((1024, 768), (768, 768), (3072, 768), (768, 1536))
 _TRIAL_LAYERS_FOR_FEW_ROWS, _TRIAL_REPEATS = 6, 3
@@ -119,7 +121,4 @@ def _records() -> Path:
     described = file.read_text().partition("\n\n")[0].splitlines() if file.exists() else []
     processor = [line for line in described if line.startswith(("model", "cpu family", "CPU part"))]
     machine = repr((platform.machine(), processor, torch.__version__, torch.get_num_threads()))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if not cache.is_absolute():
-        raise FileNotFoundError("this user has no home folder")
-    return cache / "megarl" / "products" / hashlib.sha256(machine.encode()).hexdigest()[:16]
+    return cache_folder("products") / hashlib.sha256(machine.encode()).hexdigest()[:16]

@@ -157,9 +157,8 @@ class Budget:
         for pool in self.placement.pools.keys() - {"rollout"}:
             for stage in range(learner_config(self.recipe, pool).parallel.pp):
                 most = max(most, sum(self._on_host(role, stage) for role in self._roles(pool)))
-        run, extra = self.recipe.run, self.recipe.rollout.extra_prompts
-        steps_ahead = 0 if self.sft else extra / run.prompts_per_step or run.max_staleness
-        tokens = int(self.samples * self.longest * (1 + steps_ahead))
+        steps = 1 if self.sft else self.recipe.prompts_under_way / self.recipe.run.prompts_per_step
+        tokens = int(self.samples * self.longest * steps)
         batch = tokens * _BYTES_PER_TOKEN + self.route_bytes() * self.recipe.cluster.devices_per_node
         return (most + processes) * self.recipe.cluster.devices_per_node + batch
 

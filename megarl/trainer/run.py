@@ -125,7 +125,10 @@ class Run:
 
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
-        """Let no stop interrupt the block, and from now on keep time for such a block before the time limit."""
+        """Defer a signal or the time limit until the block ends.
+
+        The run then begins to stop early enough before its time limit to finish the longest such block, and save.
+        """
         with self._stop.deferred():
             started = time.perf_counter()
             yield

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,13 +17,16 @@ from megarl.cluster.workers import Worker, WorkerGroup, wait_for_all
 from megarl.config.parallel import EngineParallel
 from megarl.config.placement import Placement
 from megarl.config.schema import AlgorithmConfig, LearnerConfig
+from megarl.errors import Stopped
 from megarl.hybrid_engine.startup import start_learners, start_workers
 from megarl.learners.learner import LearnerSpec
 from megarl.learners.state_files import StateFiles
 from megarl.models.families.settings import NotOnMegatronError
 from megarl.models.layout import slices
 from megarl.rollout.engine import EngineSpec
+from megarl.trainer.checkpoints.manifest import read_manifest
 from megarl.trainer.commands import prepared
+from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 from megarl.trainer.stopping import Stop
 from megarl.trajectory import Sampling
 from megarl.weights.adapters import adapter_layout
@@ -274,3 +278,21 @@ def outcome(folder):
 
 def digest(data):
     return hashlib.sha256(data).hexdigest()
+
+
+def rollouts(folder):
+    return {step: load_rollouts(file) for step, file in find_rollouts(folder).items()}
+
+
+async def stop_after(step, recipe):
+    """Trains until `step` has been logged, stops there, and returns the state in its checkpoint."""
+    stop, last = Stop(), step
+
+    class Stopping(Notices):
+        def step(self, step, total, metrics):
+            if metrics and step == last:
+                stop.request("the test")
+
+    with pytest.raises(Stopped, match=f"after step {step}"):
+        await train(recipe, Stopping(), stop)
+    return read_manifest(Path(recipe.run.dir, f"checkpoints/step_{step}")).state

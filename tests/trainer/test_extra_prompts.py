@@ -5,23 +5,16 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from megarl.errors import Stopped
 from megarl.trainer.checkpoints.manifest import read_manifest
-from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
-from megarl.trainer.stopping import Stop
 
 import chats
 import tiny
-from rigs import Notices, column, train
+from rigs import column, rollouts, stop_after, train
 
 pytestmark = pytest.mark.slow
 
 # Answers end at a random token, so their lengths are spread widely.
 UNEVEN = "rollout={max_response_tokens: 90, samples_per_prompt: 2}", "run.save_rollouts=true"
-
-
-def rollouts(folder):
-    return {step: load_rollouts(file) for step, file in find_rollouts(folder).items()}
 
 
 def groups_of(folder):
@@ -89,18 +82,8 @@ async def test_no_prompt_is_lost_or_doubled_across_a_resume(recipe, tmp_path, un
         uneven_model, *UNEVEN, *keys[kind], "rollout.extra_prompts=3", "run.steps=8", "actor.optimizer.lr=1e-4"
     )
 
-    class Stopping(Notices):
-        def step(self, step, total, metrics):
-            if metrics and step in (2, 5):
-                self.stop.request("the test")
-
     for step in (2, 5):
-        (watcher := Stopping()).stop = Stop()
-        with pytest.raises(Stopped, match=f"after step {step}"):
-            await train(carrying, watcher, watcher.stop)
-        assert len(read_manifest(tmp_path / f"run/checkpoints/step_{step}").state.untrained) == (
-            7 if kind == "split" else 3
-        )
+        assert len((await stop_after(step, carrying)).untrained) == (7 if kind == "split" else 3)
     await train(carrying)
 
     groups, end = groups_of(tmp_path / "run"), read_manifest(tmp_path / "run/checkpoints/step_8").state

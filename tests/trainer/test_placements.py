@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from megarl.errors import RunError, Stopped
+from megarl.errors import RunError
 from megarl.trainer import session
 from megarl.trainer.checkpoints.manifest import read_manifest
-from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
-from megarl.trainer.stopping import Stop
 
 import tiny
 from probes import EngineProbe
-from rigs import Notices, column, outcome, probe, train
+from rigs import column, outcome, probe, rollouts, stop_after, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_shared_ray")]
 
@@ -78,10 +76,6 @@ async def test_models_on_devices_and_layouts_of_their_own_train_as_on_one(recipe
         assert column(tmp_path / "run", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-3, abs=1e-7)
 
 
-def rollouts(folder):
-    return {step: load_rollouts(file) for step, file in find_rollouts(folder).items()}
-
-
 @pytest.mark.parametrize(
     ("engine", "bound"),
     [("transformers", 1), ("transformers", 2), pytest.param("sglang", 2, marks=[pytest.mark.sglang, pytest.mark.full])],
@@ -123,16 +117,8 @@ async def test_a_resumed_asynchronous_run_trains_each_prompt_once(recipe, tmp_pa
         options = f"run={{steps: 9, max_staleness: 2, save_rollouts: true, dir: {tmp_path / name}}}"
         stale = recipe(SPLIT, options, extra, f"reward.function={tmp_path}/rewards.py:coin", "actor.optimizer.lr=1e-3")
 
-        class Stopping(Notices):
-            def step(self, step, total, metrics):
-                if metrics and step in (3, 5):
-                    self.stop.request("the test")
-
         for step in (3, 5):
-            (watcher := Stopping()).stop = Stop()
-            with pytest.raises(Stopped, match=f"after step {step}"):
-                await train(stale, watcher, watcher.stop)
-            assert len(read_manifest(tmp_path / name / f"checkpoints/step_{step}").state.untrained) >= 4
+            assert len((await stop_after(step, stale)).untrained) >= 4
         await train(stale)
 
         groups = [group for batch in rollouts(tmp_path / name).values() for group in {t.group for t in batch}]

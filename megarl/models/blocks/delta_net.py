@@ -135,7 +135,7 @@ class GatedDeltaNet(AttentionBlock):
 
     @property
     def _projections(self) -> tuple[str, ...]:
-        """The suffixes of the files' `in_proj_*` matrices. Each lists the outputs of its matrix, such as "qkv"."""
+        """The endings of the checkpoint's input projections' names, such as "qkv" for `in_proj_qkv`."""
         return ("qkvz", "ba") if self.interleaved else ("qkv", "z", "b", "a")
 
     def _rows_of(self, parts: str) -> int:

@@ -10,6 +10,7 @@ import torch
 
 from megarl.cluster.devices import give_back_free_memory
 from megarl.config.checks import check_keys
+from megarl.config.engines import TRANSFORMERS
 from megarl.errors import InputError
 from megarl.operators.delta_net_layers import take_sequences_from
 from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
@@ -20,7 +21,7 @@ from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.rollout.transformers.sampling import DecodingRow
 from megarl.weights.sync.receiver import Receiver, ReceiverSpec
 
-_BATCH_ARGUMENT, _DEFAULT_BATCH = "max_running_requests", 64
+_BATCH_ARGUMENT, _DEFAULT_BATCH = TRANSFORMERS.running_limit_argument, 64
 _ROOM_TO_JOIN = 0.25  # of a batch
 
 

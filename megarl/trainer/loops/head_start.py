@@ -67,7 +67,10 @@ class HeadStart:
         return role in self._in_gradient
 
     async def finish(self, role: Role, batch: Sequence[Trajectory], objective: Objective, lr: float) -> Metrics:
-        """Add the gradient of the rest of the step, divide the sum by the loss's normaliser, and update the model."""
+        """Train a model on the trajectories that `add` did not, and take its optimizer step.
+
+        The summed gradient is first divided by the whole batch's number of tokens or sequences.
+        """
         algorithm, done = self._algorithm, self._in_gradient[role]
         trained = algorithm.worth_computing(batch) if role is ACTOR else batch
         rest = algorithm.samples([trajectory for trajectory in trained if _key(trajectory) not in done])

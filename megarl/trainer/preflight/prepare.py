@@ -169,10 +169,9 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
 
 
 def _most_requests(recipe: Recipe, validation_rows: int) -> int:
-    run, rollout = recipe.run, recipe.rollout
-    groups = run.prompts_per_step + (rollout.extra_prompts or run.prompts_per_step * run.max_staleness)
+    rollout = recipe.rollout
     answers = rollout.samples_per_prompt + (1 if recipe.algorithm.advantage == "remax" else 0)
-    return max(groups * answers, validation_rows * rollout.val.samples_per_prompt)
+    return max(recipe.prompts_under_way * answers, validation_rows * rollout.val.samples_per_prompt)
 
 
 def _max_in_flight(recipe: Recipe, device: DeviceKind) -> int | None:
