@@ -33,7 +33,7 @@ rehearse = CUDA_REHEARSAL=1 OMP_NUM_THREADS=1 PYTHONPATH="$(STARTUP):$(CURDIR)$(
 # On CUDA, SGLang and vLLM are little but kernels.
 REHEARSED := -m "gpu and not sglang and not vllm"
 BRIEF := test_cuda_rules or test_memory or test_room or flash or do_not_grow or row_counts or quantises or same_bits or same_bucket or (resume and grpo) \
-	or (teacher and jsd) or (preference and dpo) \
+	or (with_images and not frozen and not whole and not fsdp and not tp2) or (teacher and jsd) or (preference and dpo) \
 	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and (qwen3-megatron-tp2 or sinks-megatron-alone))
 BRIEF_WITH_TE := (restores and bfloat16) or (bf16 and qwen3.5-megatron-alone) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2)
 

@@ -38,6 +38,7 @@ setup(
         "numpy",
         "openai",
         "packaging",
+        "pillow>=11.3",
         "prometheus-client",
         "psutil",
         "pyarrow",

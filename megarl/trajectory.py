@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from megarl.images import ImageKey, images_in
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Choices = NDArray[np.uint8 | np.int16]  # [rows, layers with experts, chosen]: experts' numbers
@@ -32,7 +34,7 @@ def before_answer(messages: Messages) -> Messages:
 class Prompt:
     """One row of a data file, rendered and tokenised."""
 
-    tokens: Ints
+    tokens: Ints  # an image's are negative; see `megarl.images`
     data_source: str = ""
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
@@ -209,6 +211,11 @@ class Trajectory:
     @property
     def sampled_count(self) -> int:
         return len(self.engine_log_probs)
+
+    @property
+    def images(self) -> list[ImageKey]:
+        """The images that the model has read, in order."""
+        return [image.key for tokens in (self.prompt.tokens, self.response) for image in images_in(tokens)]
 
     @property
     def last_words(self) -> str:

@@ -64,7 +64,7 @@ async def ray_cluster():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Gives the folder of one of the tiny models in `tiny.MODELS` or `published.NAMES`, or of `deepseek-fp8`."""
+    """Gives the folder of one of the tiny models in `tiny`, `published` or `vision`, or of `deepseek-fp8`."""
     import published
 
     import tiny
@@ -75,6 +75,10 @@ def model_folder(tmp_path_factory):
     def folder(name):
         if name == "deepseek-fp8":
             tiny.save_as_deepseek_ships(folder("deepseek"), root / name)
+        elif name.startswith("see-"):
+            import vision
+
+            vision.save(name, root / name)
         elif name in published.NAMES:
             published.save(name, root / name, folder)
         else:

@@ -12,6 +12,7 @@ import numpy as np
 from megarl.agents.chat_format import ChatFormat
 from megarl.agents.history import History, RecordedTurn, join_histories, with_first_observation
 from megarl.agents.live_turn import LiveTurn
+from megarl.agents.observations import marks_of
 from megarl.agents.records import Address, Call, EpisodeError, LimitReached, Message, Reply
 from megarl.agents.single_turn import Episode
 from megarl.agents.tools.toolbox import ToolSession
@@ -71,8 +72,13 @@ class Chat:
         """
         return (await self.generate_in(self._current, max_tokens, stop)).message
 
-    def add(self, role: str, content: str, **fields: Any) -> None:
-        """Append a message for the model to read on its next turn. Its tokens are masked out of the loss."""
+    def add(self, role: str, content: str, *, images: Sequence[Any] = (), **fields: Any) -> None:
+        """Append a message for the model to read on its next turn. Its tokens are masked out of the loss.
+
+        `images` are shown before the text. Each is a Pillow image, a file's bytes or a data: URL.
+        """
+        if images:
+            content = marks_of(images, self.format.tokenizer.image_reader) + content
         self._current.messages.append({"role": role, "content": content, **fields})
 
     def restart(self, messages: Messages) -> None:

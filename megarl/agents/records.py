@@ -1,6 +1,7 @@
 """The small records of an episode (the model's turns, tool calls and replies), and the exceptions that end one."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Reply:
     done: bool = False  # whether the episode ends here
     metrics: dict[str, float] = field(default_factory=dict)
     error: bool = False
+    images: Sequence[Any] = ()  # shown before the text: Pillow images, files' bytes or data: URLs
 
 
 class Address(NamedTuple):

@@ -63,9 +63,10 @@ class Runner:
 
     def __init__(self, spec: RunnerSpec, router: Router) -> None:
         self._discounts_stalls = spec.blocked_by_updates
-        self._endpoint = Endpoint(spec.config.endpoint_address, spec.config.endpoint_host)
+        images = spec.tokenizer.image_reader
+        self._endpoint = Endpoint(spec.config.endpoint_address, spec.config.endpoint_host, images)
         self._context = EpisodeContext(spec.config, spec.chat_format(), router, self._endpoint.serving, spec.max_tokens)
-        self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools), load_loops(spec.config)
+        self._toolbox, self._loops = Toolbox(spec.config, spec.sandbox, spec.tools, images), load_loops(spec.config)
         self._clocks: set[EpisodeClock] = set()  # one for each running episode
 
     async def start(self) -> None:

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megarl.config.agent import SINGLE_TURN
+from megarl.data.files.columns import Columns
+from megarl.data.images.store import check_all_stored
+from megarl.data.reading import with_images_read
 from megarl.data.rows import to_row
 from megarl.data.tokenizer import Tools
 from megarl.errors import InputError, located
+from megarl.images import has_images, images_in
 from megarl.learners.learner import LearnerSpec
 from megarl.sample import Sample, token_ids
 from megarl.trainer.preflight.job import Job
@@ -44,6 +49,8 @@ def checked_samples(given: Iterable[Any], model: LearnerSpec) -> list[Sample]:
                 advice = "; make one with Sample.of" if isinstance(sample, Trajectory) else ""
                 raise InputError(f"this is a {type(sample).__name__}, and not a Sample{advice}")
             _check_vocabulary(np.concatenate([sample.prompt, sample.response]), model)
+            if has_images(sample.response[sample.mask]):
+                raise InputError("its mask trains an image's tokens, which the model cannot predict")
             if (longest := max(segment.length for segment in sample.segments())) > model.max_tokens:
                 raise InputError(
                     f"it has {longest} tokens, and the model and max_tokens_per_microbatch allow {model.max_tokens}"
@@ -71,7 +78,9 @@ def _to_prompt(origin: str, item: Any, job: Job, tools: Tools, limit: int) -> Pr
         return Prompt(token_ids(origin, item))
     agent = job.recipe.agent
     loop = agent.default_loop if agent.multi_turn and agent.default_loop != SINGLE_TURN else None
-    rows = [replace(to_row(origin, {"prompt": item if isinstance(item, str) else list(item)}), loop=loop)]
+    reader, record = job.tokenizer.image_reader, {"prompt": item if isinstance(item, str) else list(item)}
+    record = with_images_read(origin, record, Columns(), reader and replace(reader, folder=Path()))
+    rows = [replace(to_row(origin, record), loop=loop)]
     texts = job.tokenizer.rendered(rows, tools)
     if job.tokenizer.tokens_past(texts[0], limit):  # refuse a huge text without tokenising all of it
         with located(origin):
@@ -86,5 +95,9 @@ def _too_long(tokens: str, limit: int) -> InputError:
 
 
 def _check_vocabulary(tokens: Ints, model: LearnerSpec) -> None:
+    if model.images:
+        placed = list(images_in(tokens))
+        check_all_stored(model.images.reader.store, (image.key for image in placed))
+        tokens = np.delete(tokens, [row for image in placed for row in image.rows])
     if len(outside := tokens[(tokens < 0) | (tokens >= model.architecture.vocab)]):
         raise InputError(f"token id {outside[0]} is outside the model's vocabulary of {model.architecture.vocab}")

@@ -10,8 +10,11 @@ from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+import filetype
+
 from megarl.data.files.records import MAX_DEPTH, TOO_DEEP
 from megarl.data.generated.sources import MAX_ROWS
+from megarl.data.images.reader import is_picture
 from megarl.errors import InputError, located
 
 _AS_TEXT = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID, os.PathLike)
@@ -97,6 +100,10 @@ def _as_json_data(value: Any, depth: int = 1) -> Any:
         return [_as_json_data(item, depth + 1) for item in value]
     if isinstance(value, _AS_TEXT):
         return str(value)
+    if is_picture(value) or (isinstance(value, bytes) and filetype.is_image(value)):
+        from megarl.data.images.decoding import as_data_url, encode
+
+        return as_data_url(value if isinstance(value, bytes) else encode(value))
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return _as_json_data(value.tolist(), depth + 1)
-    raise InputError(f"a {type(value).__name__} cannot be in a row; use text, numbers, lists and dicts")
+    raise InputError(f"a {type(value).__name__} cannot be in a row; use text, numbers, images, lists and dicts")

@@ -1,6 +1,7 @@
 """`megarl plan`, and formatting a plan as text. The planner is imported late, so that `megarl --help` is quick."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -23,12 +24,15 @@ def plan(
 ) -> None:
     """Say whether a run fits its devices, how it is laid out, and how long a step may take."""
     from megarl.config.checks import keys_for_rl
+    from megarl.data.images.settings import with_images_decided
     from megarl.planner.hardware import likely_device, memory_size, named_device
     from megarl.planner.layouts import suggesting_layouts
     from megarl.planner.plan import make_plan
     from megarl.trainer.commands import load
 
     loaded = load(recipe, overrides or [], "sft" if sft else "plan")
+    if any(map(os.path.exists, loaded.data.train)):  # a plan downloads and generates no data
+        loaded = with_images_decided(loaded)
     hardware = likely_device(loaded.cluster) if device is None else named_device(device)
     host_bytes = memory_size(host_memory, "--host-memory takes") if host_memory else None
     with suggesting_layouts(with_engines=not sft):

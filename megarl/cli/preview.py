@@ -1,11 +1,14 @@
 """`megarl preview`, and formatting its report. The data code is imported late, so that `megarl --help` is quick."""
 
 import json
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
+from megarl.cli.pictures import picture_lines
 from megarl.cli.terminal import printable
 from megarl.errors import InputError
 
@@ -34,12 +37,16 @@ def preview(
     from megarl.trainer.preview import preview as make_preview
 
     report = make_preview(loaded, sft, rows, answer, read_all, pairs)
-    print(json.dumps(report, indent=2, default=str) if as_json else printable("\n".join(_lines(report, sft))))
+    print(json.dumps(report, indent=2, default=str) if as_json else "\n".join(_lines(report, sft)))
 
 
 def _lines(report: Mapping[str, Any], sft: bool) -> Iterator[str]:
     for number, row in enumerate(report["rows"], 1):
-        yield from _conversation(number, row) if sft else _prompt(number, row)
+        yield from map(printable, _conversation(number, row) if sft else _prompt(number, row))
+        for image in row.get("images", ()):
+            yield printable(f"  {image['mark']}: {image['tokens']} tokens, from {image['file']}")
+            if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+                yield from (f"  {line}" for line in picture_lines(image["thumbnail"]))
         yield ""
     lengths = dict(report["lengths"])
     limit, dropped = lengths.pop("limit"), sum(report["dropped"].values())
@@ -47,7 +54,7 @@ def _lines(report: Mapping[str, Any], sft: bool) -> Iterator[str]:
     yield f"Read {report['rows_read']} rows of data.train{rest}, and dropped {dropped}"
     spread = ", ".join(f"{name} {value}" for name, value in lengths.items())
     yield f"Tokens in the {'conversations' if sft else 'prompts'} that are kept: {spread}; the limit is {limit}"
-    yield from report["notices"]
+    yield from map(printable, report["notices"])
 
 
 def _prompt(number: int, row: Mapping[str, Any]) -> Iterator[str]:

@@ -84,7 +84,7 @@ def keys_for_rl(recipe: Recipe) -> list[str]:
 def keys_unused_by_a_session(recipe: Recipe) -> list[str]:
     """List the keys that differ from their defaults, and that only megarl's own loops read."""
     given = recipe.model_dump(exclude_defaults=True)
-    used = ["data.max_prompt_tokens", "data.chat_template_args", "run.seed"]
+    used = ["data.max_prompt_tokens", "data.chat_template_args", "data.image_hosts", "data.image_store", "run.seed"]
     if recipe.data.train == [NO_DATA]:
         used.append("data.train")
     if Path(recipe.run.dir) == Path(RunConfig().dir).absolute():  # the default, which loading has made absolute

@@ -79,6 +79,27 @@ class ModelConfig(Section):
         description="A Megatron distributed checkpoint to take the weights from. `model.path` then gives only the "
         "config and the tokenizer.",
     )
+    images: Literal["auto"] | bool = Field(
+        "auto",
+        description="Whether the model reads [images](images.md), and so has its vision tower loaded. `auto`: if it "
+        "has one, and the data's first rows have images.",
+    )
+    freeze: list[Literal["vision"]] = Field(
+        ["vision"],
+        description="The parts that are not trained. `[]` trains the vision tower too, in a run with images.",
+    )
+    image_processor_args: dict[str, Any] = Field(
+        {}, description="Settings for the model's image processor, such as `max_pixels` or `do_image_splitting`."
+    )
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the run has images. `auto` is decided, by `with_images_decided`, before anything asks."""
+        return self.images is True
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.takes_images and "vision" not in self.freeze
 
     def dtype_on(self, device: str) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
@@ -102,6 +123,17 @@ class DataConfig(Section):
         None,
         description="The column that holds the ground truth or, in SFT, the response. null: a common name such as "
         "`answer`.",
+    )
+    image_column: Text | None = Field(
+        None, description="The column that holds a row's [images](images.md#in-data-files). null: `images` or `image`."
+    )
+    image_hosts: list[Text] = Field(
+        [], description="The hosts from which an image's URL may be fetched, such as `[example.com]`."
+    )
+    image_store: Text | None = Field(
+        None,
+        description="The folder in which [images are kept](images.md#the-image-store) for the workers. Every node must "
+        "see it. null: `~/.cache/megarl/images`.",
     )
     default_source: Text = Field(
         "default",

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from megarl.data.cells import as_text, parse_if_json, parse_json_cell
+from megarl.data.images.reader import IMAGE_PARTS, NO_IMAGES
+from megarl.data.images.records import not_supported
 from megarl.errors import InputError
 from megarl.trajectory import Messages
 
-NO_VISION = "the row has images or videos, and vision models are not offered yet"
 _ROLES = {
     "system": "system",
     **dict.fromkeys(("user", "human"), "user"),
@@ -123,8 +124,10 @@ def _from_parts(parts: list[dict[str, Any]], where: str) -> dict[str, str]:
             texts.append(part["text"])
         elif kind == "thinking" and isinstance(part.get("thinking"), str):
             thoughts.append(part["thinking"])
-        elif "image" in kind or "video" in kind:
-            raise InputError(NO_VISION)
+        elif kind in IMAGE_PARTS:  # a run that takes images has replaced it with a mark by now
+            raise InputError(NO_IMAGES)
+        elif medium := re.search("video|audio", kind):
+            raise InputError(not_supported(medium[0]))
         else:
             raise InputError(f"{where} has a part of type {kind!r:.100} with no text that megarl can read")
     return {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megarl.images import start_of_image_at
 from megarl.sample import Sample
 from megarl.trajectory import Ints
 
@@ -65,11 +66,12 @@ def count_rows(samples: Iterable[Sample]) -> int:
 
 
 def shared_length(first: Ints, second: Ints) -> int:
-    """Count the tokens that two sequences begin with alike."""
+    """Count the tokens that two sequences begin with alike. An image is shared whole or not at all."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     position = int(differs.argmax()) if length else 0
-    return position if length and differs[position] else length
+    position = position if length and differs[position] else length
+    return min(start_of_image_at(first, position), start_of_image_at(second, position))
 
 
 def _shared_tokens(first: Prefix, second: Prefix) -> int:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from megarl.data.files.columns import Columns, Record
 from megarl.data.files.readers import read_records
-from megarl.errors import InputError, WholeFileError
+from megarl.data.images.reader import ImageReader
+from megarl.data.images.records import with_marks
+from megarl.errors import InputError, WholeFileError, located
 
 _SHOWN = 3
 _MAX_OPENING_BAD_ROWS = 100  # a file that opens with so many bad rows has the wrong columns, and is not read to its end
@@ -45,9 +47,10 @@ class ReadStats:
         Some of the files may be empty, as shards can be.
         """
         for file in files:
+            reader = columns.reader and replace(columns.reader, folder=file.parent)
             for origin, record in read_records(file, columns, self._count_bad):
                 try:
-                    row = interpret(origin, record)
+                    row = interpret(origin, with_images_read(origin, record, columns, reader))
                 except WholeFileError:
                     raise
                 except InputError as error:
@@ -82,6 +85,14 @@ class ReadStats:
             self.first_bad.append(str(error))
         if self.bad == _MAX_OPENING_BAD_ROWS and not self.good and not self.drops_bad_rows:
             raise InputError(f"{self.first_bad[0]}\nThe first {_MAX_OPENING_BAD_ROWS} rows are all bad.")
+
+
+def with_images_read(origin: str, record: Record, columns: Columns, reader: ImageReader | None) -> Record:
+    """Store a record's images, if the run takes any, and return it with their marks. Raises InputError."""
+    if reader is None:
+        return record
+    with located(origin):
+        return with_marks(record, columns.meanings(tuple(record)), reader)
 
 
 def unused_columns(readings: Iterable[ReadStats]) -> list[str]:

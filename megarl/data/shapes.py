@@ -7,8 +7,9 @@ import string
 from typing import Any, NamedTuple
 
 from megarl.data.cells import as_text, parse_if_json
-from megarl.data.files.columns import VISUAL, ColumnMeanings, Record, plain_name
-from megarl.data.messages import NO_VISION, as_messages, read_prompt
+from megarl.data.files.columns import VIDEO, ColumnMeanings, Record, plain_name
+from megarl.data.images.records import with_images_placed
+from megarl.data.messages import as_messages, read_prompt
 from megarl.data.prompt_template import fill
 from megarl.errors import InputError, WholeFileError
 from megarl.trajectory import Messages
@@ -19,7 +20,8 @@ _ANSWERS = ("ground_truth", "answer", "reference", "response")  # the meanings o
 _CHOICE_LISTS = ("choices", "options", "endings")
 _LABEL = re.compile(r"\(?(?:[A-Za-z]|\d{1,2})\)?")
 _LABELLED_TEXT = re.compile(r"\s*\(?[Aa1] ?[.):].*(?<!\w)[Bb2] ?[.):]", re.DOTALL)
-_PARTS = frozenset(("input", "context", "choices", "history", "system", *VISUAL))
+_MEDIA = ("images", *VIDEO)
+_PARTS = frozenset(("input", "context", "choices", "history", "system", *_MEDIA))
 
 
 class BuiltPrompt(NamedTuple):
@@ -45,8 +47,6 @@ def build_prompt(
         prompt, choices = read_prompt(fields[source], source) if source in fields else "", None
     if _PARTS.isdisjoint(fields):
         return BuiltPrompt(prompt, choices)
-    if any(fields.get(column) not in (None, [], "", "[]") for column in VISUAL):
-        raise InputError(NO_VISION)
     in_template = {meanings.of[name][0] for name in meanings.in_template.values() if name in meanings.of}
     parts = {name: value for name, value in fields.items() if name in _PARTS - in_template and not _is_blank(value)}
     doubtful: tuple[str, ...] = ()
@@ -61,7 +61,8 @@ def build_prompt(
             del parts["history"]
     if isinstance(parts.get("system"), str) and as_messages(prompt)[0]["role"] != "system":
         prompt = [{"role": "system", "content": parts.pop("system")}, *as_messages(prompt)]
-    return BuiltPrompt(prompt, choices, (*doubtful, *(name for name in parts if name not in VISUAL)))
+    unused = (*doubtful, *(name for name in parts if name not in _MEDIA))
+    return BuiltPrompt(with_images_placed(prompt, fields), choices, unused)
 
 
 def answer_texts(value: Any) -> Any:

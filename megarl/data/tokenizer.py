@@ -20,10 +20,14 @@ from megarl.data.chat.reasoning import THINK, split_reasoning, with_think_tags
 from megarl.data.chat.template import ChatTemplate
 from megarl.data.chat.template import Tools as Tools
 from megarl.data.chat.turns import TurnFormat, WrittenTurn
+from megarl.data.images.processor import ImageProcessor
+from megarl.data.images.reader import ImageReader
+from megarl.data.images.text import ImageText, decode_with_marks
 from megarl.data.messages import as_messages
 from megarl.data.rows import Row
 from megarl.data.tokenizer_files import load_tokenizer, read_template
 from megarl.errors import InputError, located
+from megarl.images import MARK
 from megarl.trajectory import Ints, Messages, Prompt, before_answer, prefill_of
 from megarl.weights.files.folder import TokenizerChanges
 
@@ -41,12 +45,24 @@ _TOKENIZER_FILES = ("token", "tiktoken", "vocab", "merges", "tekken", "special_t
 class Tokenizer:
     """A model's tokenizer and chat template: renders messages, tokenises them, and decodes what the model generates."""
 
-    def __init__(self, folder: Path, template_args: Mapping[str, Any], template_file: str | None = None) -> None:
-        """Load the tokenizer in `folder`. `template_file` replaces its chat template. Raises InputError."""
+    def __init__(
+        self,
+        folder: Path,
+        template_args: Mapping[str, Any],
+        template_file: str | None = None,
+        images: ImageProcessor | None = None,
+    ) -> None:
+        """Load the tokenizer in `folder`. `template_file` replaces its chat template. Raises InputError.
+
+        With `images`, an image's mark in a text becomes that image's tokens.
+        """
         self._custom_template = None if template_file is None else read_template(Path(template_file))
         self._tokenizer, self._class_misreads = load_tokenizer(folder)
         if self._custom_template is not None:
             self._tokenizer.chat_template = self._custom_template
+        elif images and images.chat_template:
+            self._tokenizer.chat_template = images.chat_template
+        self.images, self._image_text = images, ImageText(images, self._tokenizer) if images else None
         self._folder, self._template_args = folder, template_args
         self.size = len(self._tokenizer)
         self._template_overheads: dict[tuple[Any, ...], int | None] = {}
@@ -60,7 +76,8 @@ class Tokenizer:
     @cached_property
     def turns(self) -> TurnFormat:
         """The format of the assistant's turns. Use this only if the model has a chat template."""
-        template, eos = ChatTemplate(self._tokenizer, self._template_args), self._tokenizer.eos_token or ""
+        template = ChatTemplate(self._tokenizer, self._template_args, self._image_text)
+        eos = self._tokenizer.eos_token or ""
         return TurnFormat(template, find_endings(template, self._added_tokens_in, eos), eos)
 
     def end_tokens(self, with_calls: bool) -> set[int]:
@@ -94,6 +111,11 @@ class Tokenizer:
         return differing and f"its token {differing[0]} is not {differing[1]!r}"
 
     @property
+    def image_reader(self) -> ImageReader | None:
+        """What stores the images that turn up during the run, or None if it takes no images."""
+        return self.images.reader if self.images else None
+
+    @property
     def templated(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
@@ -112,6 +134,13 @@ class Tokenizer:
 
     def rendered(self, rows: Sequence[Row], tools: Tools = ()) -> list[str]:
         """Return each row's prompt as text. Only rows that name an agent loop are offered the tools."""
+        texts = self._rendered(rows, tools)
+        for row, text in zip(rows, texts, strict=True) if self.images else ():
+            with located(row.origin):  # the processor may refuse an image, which makes that row a bad one
+                self._encode("".join(mark[0] for mark in MARK.finditer(text)))
+        return texts
+
+    def _rendered(self, rows: Sequence[Row], tools: Tools) -> list[str]:
         chats = [as_messages(row.prompt) for row in rows]
         if self.templated and rows and not tools and all(chat[-1]["role"] != "assistant" for chat in chats):
             # On an error, fall back to one row at a time, which names the row that fails.
@@ -192,7 +221,7 @@ class Tokenizer:
         The bound counts bytes, since each token covers at least one.
         """
         messages = as_messages(row.prompt)
-        if any(len(message) > 2 or "content" not in message for message in messages):
+        if self.images or any(len(message) > 2 or "content" not in message for message in messages):
             return None
         answers = [message for message in messages if message["role"] == "assistant"]
         if answers and (
@@ -255,12 +284,12 @@ class Tokenizer:
         tokens = self._encode(first)["input_ids"]
         for number, after in zip(rest[::2], rest[1::2], strict=True):
             for text, literal in ((spelt[int(number)], True), (after, False)):
-                tokens += self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=literal)
+                tokens += self._encode(text, add_special_tokens=False, split_special_tokens=literal)["input_ids"]
         return np.array(tokens, np.int32)
 
     def encode(self, text: str) -> Ints:
         """Tokenise text as it stands, with no chat template and no special token added."""
-        return np.array(self._tokenizer.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False), np.int32)
+        return np.array(self._encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=False)["input_ids"], np.int32)
 
     def without_markup(self, text: str) -> str:
         """Return generated text without special tokens, or the other markup that the template puts around an answer."""
@@ -268,7 +297,8 @@ class Tokenizer:
 
     def encode_with_offsets(self, origin: str, text: str) -> tuple[Ints, Ints]:
         """Tokenise rendered text. Return the ids [tokens], and the character span that each covers [tokens, 2]."""
-        encoded = self._encode(text, return_offsets_mapping=True)
+        with located(origin):
+            encoded = self._encode(text, return_offsets_mapping=True)
         if not encoded["input_ids"] or "offset_mapping" not in encoded:
             raise InputError(f"{origin}: the tokenizer gives no tokens with offsets for this text")
         return np.array(encoded["input_ids"], np.int32), np.array(encoded["offset_mapping"], np.int32)
@@ -276,10 +306,15 @@ class Tokenizer:
     def decode(self, tokens: Ints, special: bool = False) -> str:
         """Decode tokens to text, keeping special tokens only if `special`.
 
-        Some models have more logits than tokens. Ids past the vocabulary can be sampled, and decode to nothing.
+        Some models have more logits than tokens. Ids past the vocabulary can be sampled, and decode to nothing. An
+        image counts as a special token, and decodes to its mark.
         """
-        text: str = self._tokenizer.decode(tokens[tokens < self.size].tolist(), skip_special_tokens=not special)
-        return text
+
+        def plain(part: Ints) -> str:
+            known = part[(part >= 0) & (part < self.size)]
+            return str(self._tokenizer.decode(known.tolist(), skip_special_tokens=not special))
+
+        return decode_with_marks(tokens, plain) if special and self.images else plain(tokens)
 
     def render(self, origin: str, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
         """Render messages as text. With `for_generation`, add the generation prompt. `origin` begins any error."""
@@ -304,9 +339,11 @@ class Tokenizer:
         found = (added[token].content for token in self.encode(text).tolist() if token in added)
         return [token for token in found if token.strip() and token in text]
 
-    def _encode(self, text: str | list[str], **options: bool) -> Any:
+    def _encode(self, text: str, **options: bool) -> Any:
         # A template writes the special tokens itself; adding them again would double the BOS.
-        return self._tokenizer(text, add_special_tokens=not self.templated, verbose=False, **options)
+        options = {"add_special_tokens": not self.templated, "verbose": False} | options
+        encode = self._image_text.encode if self._image_text and MARK.search(text) else self._tokenizer
+        return encode(text, **options)
 
     def _encode_many(self, texts: list[str]) -> list[list[int]]:
         """Tokenise many texts quickly: without offsets, and with their common prefix tokenised only once.
@@ -314,7 +351,7 @@ class Tokenizer:
         The prefix is cut at a special token, which is safe because no other token spans one.
         """
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if len(texts) < 2 or backend is None:
+        if len(texts) < 2 or backend is None or self.images:
             return [self._encode(text)["input_ids"] for text in texts]
         first = self._encode(texts[0])["input_ids"]  # which also turns the back end's truncation and padding off
         shared = os.path.commonprefix(texts) if self.templated else ""  # noqa: RUF071  (they are not paths)

@@ -97,6 +97,7 @@ def _essentials(recipe: Recipe, command: Command) -> dict[str, Any]:
     given = recipe.model_dump()
     tree = {section: given[section] for section in ("model", "actor", "cluster")}
     tree["model"] |= {"override_config": {}, "megatron_weights": None}  # the miniature is made with the overrides
+    tree["model"] |= {"images": False, "freeze": ["vision"], "image_processor_args": {}}  # it is of the language model
     tree |= {"data": {"train": "rows.jsonl", "max_prompt_tokens": 1}, "run": {"max_skipped_steps": 1}}
     if command == "sft":
         return tree

@@ -26,7 +26,7 @@ FLASH_WIDTHS = range(8, 257, 8)  # that flash attention has kernels for, and non
 class PackedInputs:
     """The arrays of a rank's `ContextShare` as tensors. Lengths stay on the host, so that using them stalls nothing."""
 
-    tokens: Tensor
+    tokens: Tensor  # with 0 for an image's, whose embeddings are replaced
     positions: Tensor
     key_rows: Tensor | None  # None: no prefix is shared, so every row is a key once, in order
     predictors: Tensor
@@ -47,7 +47,7 @@ class PackedInputs:
             return to_device(np.array([0, *itertools.accumulate(lengths)], np.int32), device)
 
         return cls(
-            tokens=to_device(share.pack.tokens[share.rows], device),
+            tokens=to_device(share.pack.tokens[share.rows].clip(0), device),
             positions=to_device(share.pack.positions[share.rows], device),
             key_rows=None
             if np.array_equal(share.key_rows, np.arange(len(share.gathered)))

@@ -22,6 +22,7 @@ from megarl.config.fields import Offloaded
 from megarl.config.roles import ACTOR, Role
 from megarl.config.schema import LearnerConfig
 from megarl.data.batching import MicroBatch
+from megarl.data.images.processor import ImageProcessor
 from megarl.data.packing import Pack, pack
 from megarl.errors import RunError
 from megarl.learners.flash_versions import fastest_flash_attention, using_flash_attention
@@ -35,11 +36,12 @@ from megarl.learners.rows import select_rows
 from megarl.models.architecture import Architecture, TensorSet
 from megarl.models.layout import Box, Piece, slices
 from megarl.operators.cpu_products import fastest_products
+from megarl.operators.vision import ImageEncoder
 from megarl.sample import Sample
 from megarl.trajectory import Floats, Sampling
 from megarl.weights.adapters import adapter_of
 from megarl.weights.files.folder import ModelFolder
-from megarl.weights.files.loading import loader
+from megarl.weights.files.loading import load_tower, loader
 from megarl.weights.sync.buckets import Read
 
 OffloadPart = Literal["weights", "optimizer"]  # the optimizer includes the gradients
@@ -66,11 +68,14 @@ class LearnerSpec:
     resuming: bool = False  # a checkpoint will fill what is trained, so the model's weights may go unread
     seed: int = 0  # of a new adapter
     classifier: bool = False  # the actor is trained as a reward model
+    images: ImageProcessor | None = None  # if the run has any
 
     @property
     def architecture(self) -> Architecture:
         """The stored model's architecture, with a new value head if one is to be trained."""
-        stored, is_critic = self.model.architecture, self.role.trained and self.role.head == "scalar"
+        stored, is_critic = self.model.architecture_in_run, self.role.trained and self.role.head == "scalar"
+        if stored.tower and stored.tower.trained and not self.trains_weights:
+            stored = replace(stored, tower=replace(stored.tower, trained=False))
         return stored.with_scalar_head() if is_critic or self.classifier else stored
 
     @property
@@ -79,9 +84,21 @@ class LearnerSpec:
         return not self.frozen and self.config.lora is None
 
     @property
+    def changing(self) -> Architecture:
+        """The model without a vision tower that is frozen, and so goes from file to file as it is."""
+        model = self.architecture
+        return model if model.tower and model.tower.trained else model.language_model
+
+    @property
     def saved(self) -> TensorSet:
         """The tensors that a checkpoint holds."""
-        return adapter_of(self.architecture, self.config.lora) if self.config.lora else self.architecture
+        return adapter_of(self.architecture, self.config.lora) if self.config.lora else self.changing
+
+    def image_encoder(self, module: Any) -> ImageEncoder:
+        """Return the encoder for this model's tower, which `module` computes."""
+        tower = self.architecture.tower
+        assert tower is not None and self.images is not None
+        return ImageEncoder(module, tower, self.images, None if tower.trained else self.model.path)
 
     @property
     def max_tokens(self) -> int:
@@ -359,6 +376,8 @@ class Learner(ABC):
     def _load(self, parameter_shards: ParameterShards) -> None:
         if not (self.spec.resuming and self.spec.trains_weights):
             loader(self.spec.model)(parameter_shards.layout, parameter_shards.parameters)
+        if self.spec.model.tower:
+            load_tower(self.spec.model, parameter_shards.layout, parameter_shards.parameters)
 
     def _reduce_if_local(self) -> None:
         """Sum the gradient over ranks, if no `forward_backward` call was marked as the last.

@@ -18,6 +18,7 @@ from megarl.models.blocks.base import Block, Layer
 from megarl.models.blocks.pieces import LayerPieces
 from megarl.models.dtypes import TensorTypes
 from megarl.models.layout import Layout, Shape
+from megarl.models.vision import VisionTower
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SCORE = "score.weight"  # a classifier's or critic's head
@@ -105,6 +106,7 @@ class Architecture(TensorSet):
     max_positions: int = 2048
     sliding_window: int | None = None  # one that the blocks leave out, so sequences longer than it are refused
     multimodal: bool = False  # this is the language model of a larger one, whose other parts are only carried along
+    tower: VisionTower | None = None  # those other parts, in a run with images
     engines: EngineSupport = EngineSupport()
     was_generic: bool = False  # checkpoints identify it as they do a generic model; see `Family.was_generic`
     # What `model.override_config` or a PEFT adapter changes in the folder's `config.json`.
@@ -137,6 +139,24 @@ class Architecture(TensorSet):
     @abstractmethod
     def settings_to_digest(self) -> tuple[Any, ...]:
         """Return the settings that change the output but no tensor's shape. Checkpoints store a hash of them."""
+
+    @property
+    def language_model(self) -> Self:
+        """The model without its vision tower. Folders' names and formats are those of this part."""
+        return replace(self, tower=None) if self.tower else self
+
+    @property
+    def tower_shapes(self) -> dict[str, Shape]:
+        return self.tower.full_shapes if self.tower else {}
+
+    @property
+    def tower_constants(self) -> set[str]:
+        return self.tower.constants if self.tower else set()
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether its images need transformers' class for the whole model, which takes one sequence at a time."""
+        return self.tower is not None and not self.tower.spliced
 
     def expert_matrices(self) -> Mapping[str, LinearLayer]:
         """Return the routed experts' matrices that can have a LoRA adapter, by name."""
@@ -224,6 +244,11 @@ class Architecture(TensorSet):
     def engine_refusal(self, engine: str) -> str | None:
         """Return the error message if this engine cannot serve the model."""
         errors = [block.engine_refusal(engine) for block in self.blocks]
+        if self.tower and not (engine == "sglang" and self.tower.on_sglang and self.layers_are_exact):
+            others = "sglang or transformers" if self.tower.on_sglang else "transformers"
+            errors.insert(
+                0, f"rollout.engine={engine} is not offered for images with `{self.tower.kind}`; use {others}"
+            )
         if self.engines.refusal:
             errors.append(self.engines.refusal(self, engine))
         return next(filter(None, errors), None)
@@ -256,10 +281,11 @@ class NativeModel(Architecture):
         return EMBEDDING, HEAD
 
     def constants(self) -> set[str]:
-        return self._in_all_layers(lambda block: block.constants())
+        return self._in_all_layers(lambda block: block.constants()) | self.tower_constants
 
     def constant_dtypes(self) -> dict[str, str]:
-        return dict.fromkeys(self.constants(), "float32")
+        of_blocks = dict.fromkeys(self._in_all_layers(lambda block: block.constants()), "float32")
+        return of_blocks | (self.tower.constant_dtypes if self.tower else {})
 
     def linear_layers(self) -> Mapping[str, LinearLayer]:
         return _linear_layers(self)
@@ -278,7 +304,7 @@ class NativeModel(Architecture):
             for name in layer.tensors():
                 if parameter := parameters[name]:
                     pieces.add_whole(parameter, name)
-        for name in (FINAL_NORM, HEAD, SCORE):
+        for name in (FINAL_NORM, HEAD, SCORE, *self.tower_shapes):
             if name in layout.tensors:
                 layout.add_whole(name, name)
         for layer, pieces in numbered:
@@ -311,7 +337,7 @@ class NativeModel(Architecture):
         return self.sum_over_layers(lambda layer: sum(block.products_per_token() for block in layer))
 
     def _shapes_with_three_axes(self) -> dict[str, Shape]:
-        return {
+        return self.tower_shapes | {
             layer_prefix(number) + name: shape
             for number, layer in enumerate(self.layers)
             for block in layer
@@ -339,7 +365,7 @@ def _tensors(model: NativeModel) -> dict[str, Shape]:
         shapes[SCORE] = (1, model.hidden)
     elif not model.tied:
         shapes[HEAD] = (model.vocab, model.hidden)
-    return shapes
+    return shapes | (model.tower.tensors if model.tower else {})
 
 
 @functools.lru_cache(4)

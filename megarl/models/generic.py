@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
 from megarl.models.architecture import (
     GENERIC_SETTINGS,
@@ -15,23 +15,7 @@ from megarl.models.architecture import (
 )
 from megarl.models.blocks.latent_attention import VLLM_REFUSAL
 from megarl.models.layout import Layout, Shape
-
-_KEPT_TYPES = ("float32", "int32", "int64")
-
-
-class GenericTensor(NamedTuple):
-    """A parameter or stored buffer of a generic model, as transformers holds it in memory."""
-
-    name: str
-    shape: Shape
-    # `transposed` is a linear layer stored as [in, out]. `buffer` is a constant in the weights' type, and the last
-    # three are constants that keep the type that they name.
-    kind: Literal["linear", "transposed", "other", "head", "buffer", "float32", "int32", "int64"] = "other"
-
-    @property
-    def matrix(self) -> Shape:
-        """The tensor's shape in layouts, which join all axes but the last."""
-        return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 1 else self.shape or (1,)
+from megarl.models.tensors import GenericTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,16 +37,17 @@ class GenericModel(Architecture):
         return self._tensors
 
     def full_shapes(self) -> Mapping[str, Shape]:
-        return {tensor.name: tensor.shape for tensor in self.parameters}
+        return {tensor.name: tensor.shape for tensor in self.parameters} | self.tower_shapes
 
     def table_names(self) -> tuple[str, str]:
         return self.embedding_name, self.head_name
 
     def constants(self) -> set[str]:
-        return {tensor.name for tensor in self.parameters if tensor.kind == "buffer" or tensor.kind in _KEPT_TYPES}
+        return {tensor.name for tensor in self.parameters if tensor.is_constant} | self.tower_constants
 
     def constant_dtypes(self) -> dict[str, str]:
-        return {tensor.name: tensor.kind for tensor in self.parameters if tensor.kind in _KEPT_TYPES}
+        kept: dict[str, str] = {tensor.name: tensor.kind for tensor in self.parameters if tensor.keeps_its_type}
+        return kept | (self.tower.constant_dtypes if self.tower else {})
 
     @property
     def has_experts(self) -> bool:
@@ -96,7 +81,7 @@ class GenericModel(Architecture):
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Shape]:
-        return {tensor.name: tensor.matrix for tensor in self.parameters}
+        return {tensor.name: tensor.matrix for tensor in self.parameters} | (self.tower.tensors if self.tower else {})
 
     @functools.cached_property
     def _linear_layers(self) -> dict[str, LinearLayer]:

@@ -50,6 +50,10 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return isinstance(config.get("text_config"), dict) or config.get("vision_config") is not None
 
 
+def has_vision_tower(config: Mapping[str, Any]) -> bool:
+    return config.get("vision_config") is not None
+
+
 def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `config.json` that the model's language model would have by itself. Raises InputError.
 

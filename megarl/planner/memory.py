@@ -26,6 +26,7 @@ from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 _PARAMETER_ALIGNMENT, _BUFFER_ALIGNMENT = 64, 128  # in Megatron's buffers, in elements
 _PREFILL_TOKENS = 2048  # of the transformers engine's longest pass
 _WHOLE_HEAD_BYTES = 16  # for each logit
+_TOWER_LAYER_WIDTHS = 20  # that a layer of a vision tower keeps for each patch
 
 
 class StateBytes(NamedTuple):
@@ -76,6 +77,10 @@ class Rank:
                 buffers += [(size, dense_copies) for size in self._tables(chunk)]
             else:
                 dense += sum(round_up(size, alignment) for size in self._tables(chunk))
+            if chunk.start == 0 and model.tower and model.tower.trained:
+                dense += sum(round_up(math.prod(shape), alignment) for shape in model.tower.tensors.values())
+            elif chunk.start == 0 and model.tower:
+                constants += self.itemsize * model.tower.parameter_count()
             if chunk.stop == len(model.layers):  # the final norm
                 dense += round_up(model.hidden, alignment)
             buffers += [(dense, dense_copies), (experts, copies // self.parallel.ep)]
@@ -107,13 +112,32 @@ class Rank:
             if not work.savings.chunked_head:  # all logits and their log-softmax in fp32, and what entropy needs
                 head = _WHOLE_HEAD_BYTES * logits
             head += rows * model.hidden * (8 + 2 * self.itemsize)
+        tower_kept, tower_temporary = self._tower_bytes(work)
         if not work.trained:
-            return int(max(rows * (0.6 * busiest.kept + busiest.scores + 2 * between), head))
+            return int(max(rows * (0.6 * busiest.kept + busiest.scores + 2 * between), head, tower_temporary))
         stored = rows * self._in_flight(work.micro_batches) * sum(map(kept, self.chunks)) / len(self.chunks)
         gradient = 0 if self.lora else max((size for chunk in self.chunks for size in self._tables(chunk)), default=0)
         recomputed = busiest.kept if work.recompute == "full" else 0
         layer = rows * (busiest.temporary + recomputed) + (0 if self.lora else self._largest_stack_bytes(distinct))
-        return int(stored + max(layer, head + gradient * self.itemsize))
+        stored += tower_kept * self._in_flight(work.micro_batches)
+        return int(stored + max(layer, head + gradient * self.itemsize, tower_temporary))
+
+    def _tower_bytes(self, work: "Work") -> tuple[int, int]:
+        """Return what the vision tower keeps for a micro-batch, and what it needs besides for one image.
+
+        The plan reads no data, so it supposes that every prompt is one image, and fills half of its sequence.
+        """
+        if (tower := self.model.tower) is None or self.stage:
+            return 0, 0
+        layer = _TOWER_LAYER_WIDTHS * tower.width * tower.patches_per_token * self.itemsize  # for each token
+        features = work.tokens // 2 * (1 + tower.deepstack) * self.model.hidden * self.itemsize
+        if not (tower.trained and work.trained):
+            return features, work.longest // 2 * layer + features
+        gradients = (4 + self.itemsize) * tower.parameter_count()
+        if work.recompute == "full" and not isinstance(self, ShardedRank):
+            return features, work.longest // 2 * layer * tower.depth + gradients
+        own_tokens = max(work.tokens // (self.parallel.tp * self.parallel.cp), work.longest) // 2
+        return features + own_tokens * layer * tower.depth, gradients
 
     def _largest_stack_bytes(self, layers: Iterable[int]) -> int:
         """Return the size of the larger stack of a layer's experts, whose gradient autograd must be handed whole."""
@@ -145,7 +169,10 @@ class ShardedRank(Rank):
 
     def _state(self, trained: bool) -> StateBytes:
         held = sum(map(math.prod, fsdp_layout(self.model, 0, self.shards).shapes.values()))
-        return StateBytes(4 * held, 4 * held, 8 * held) if trained else StateBytes(self.itemsize * held, 0, 0)
+        if not trained:
+            return StateBytes(self.itemsize * held, 0, 0)
+        frozen = sum(math.prod(self.model.tensors()[name]) for name in self.model.tower_constants)
+        return StateBytes(4 * (held - frozen) + self.itemsize * frozen, 4 * (held - frozen), 8 * (held - frozen))
 
     def activations(self, work: "Work") -> int:
         """Estimate the peak, with the weights that FSDP2 has gathered: the embedding, the head and two layers.
@@ -153,7 +180,9 @@ class ShardedRank(Rank):
         Their gradients are whole too, until they are reduced.
         """
         tables = sum(self._tables(self.chunks[0]))
-        layer = (self.model.parameter_count() - tables) // len(self.model.layers)
+        layer = (self.model.language_model.parameter_count() - tables) // len(self.model.layers)
+        if self.model.tower and self.model.tower.trained:  # it is gathered with them
+            tables += self.model.tower.parameter_count()
         gradient = self.itemsize + 4 if work.trained and not self.lora else 0
         # The tables' gradients are divided last, when the pass holds nothing else.
         busiest = max(super().activations(work) + gradient * layer, gradient * tables)

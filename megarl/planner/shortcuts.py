@@ -34,15 +34,17 @@ class Savings(NamedTuple):
 
 def savings_of(recipe: Recipe, role: str, model: Architecture) -> Savings:
     """Return the savings of a role's model. A native one has all. A generic one is probed as FSDP2 will probe it."""
-    return Savings() if model.layers_are_exact else _tried(_path_of(recipe, role), model)[0]
+    savings = Savings() if model.layers_are_exact else _tried(_path_of(recipe, role), model)[0]
+    return savings._replace(packing=False) if model.runs_whole else savings
 
 
 def packing_notices(recipe: Recipe, models: Mapping[str, Architecture]) -> Iterator[str]:
     """Yield a notice, with the reason, for each trained or scoring model whose sequences cannot be packed."""
     run_by_learners = {role: model for role, model in models.items() if not role_named(role).served}
-    paths = {_path_of(recipe, role): model for role, model in run_by_learners.items() if not model.layers_are_exact}
+    paths = {_path_of(recipe, role): model for role, model in run_by_learners.items()}
     for path, model in paths.items():
-        if reason := _tried(path, model)[1]:
+        reason = "its images need transformers' class for the whole model" if model.runs_whole else None
+        if reason := reason or (None if model.layers_are_exact else _tried(path, model)[1]):
             yield f"Sequence packing is off for {path}, so each micro-batch is one sequence, which is slower: {reason}"
 
 

@@ -9,9 +9,10 @@ from megarl.config.engines import CAPABILITIES, EngineCapabilities
 from megarl.config.parallel import EngineParallel, ParallelConfig
 from megarl.config.placement import LayoutError, learner_config, parallel_of
 from megarl.config.roles import role_named
-from megarl.config.schema import LoraConfig, Recipe
+from megarl.config.schema import LearnerConfig, LoraConfig, Recipe
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
+from megarl.models.vision import SPLICED_NAMES
 from megarl.planner.hardware import Device
 from megarl.planner.models import Models
 from megarl.weights.adapters import adapted_tensors
@@ -37,6 +38,8 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
             _check_deep_ep(recipe, model)
         if config.lora:
             _check_lora(role, config.lora, model)
+        if model.tower:
+            _check_tower(role, config, model)
         if config.backend == "fsdp":
             continue
         owner = role_named(role).section if role_named(role).own_devices(recipe) else "actor"
@@ -49,6 +52,17 @@ def check_models(recipe: Recipe, models: Models, with_engines: bool = True) -> N
         check_engine(recipe, CAPABILITIES[recipe.rollout.engine])
     if with_engines:
         _check_engine_weights(recipe, models["actor"])
+
+
+def _check_tower(role: str, config: LearnerConfig, model: Architecture) -> None:
+    assert model.tower is not None
+    if model.runs_whole and config.backend != "fsdp":
+        raise InputError(
+            f"on Megatron, images are offered for {SPLICED_NAMES}, and not for `{model.tower.kind}`; "
+            f"set {role_named(role).section}.backend=fsdp"
+        )
+    if model.tower.trained and config.lora:
+        raise InputError(f"model.freeze=[] would train the vision tower, and {role}.lora trains only its adapter")
 
 
 def fp8_notice(recipe: Recipe, model: Architecture) -> str | None:
@@ -70,6 +84,8 @@ def _check_engine_weights(recipe: Recipe, model: Architecture) -> None:
         raise InputError(
             f"rollout.engine_args.moe_dense_tp_size=1 has no effect on SGLang's `{model.family}`; remove it"
         )
+    if recipe.rollout.quantization and model.tower:
+        raise InputError("rollout.quantization=fp8 is not offered in a run with images")
     if recipe.rollout.quantization and not quantised_tensors(model, parallel):
         if quantised_tensors(model, EngineParallel()):
             message = f"at rollout.tp={parallel.tp}, no rank's part of a matrix is made of {BLOCK} x {BLOCK} blocks"
@@ -178,6 +194,11 @@ def learner_layout_error(key: str, parallel: ParallelConfig, model: Architecture
         parallel.chunks(layers)
     except ValueError as error:
         return f"{key}.first_layers and last_layers do not fit: {error}"
+    if model.tower and (first := parallel.chunks(layers)[0]) < model.tower.deepstack:
+        return (
+            f"{key} leaves {first} layer(s) in the first pipeline chunk, and the vision tower's features go into the "
+            f"first {model.tower.deepstack}; use fewer chunks, or raise {key}.first_layers"
+        )
     if problem := _division_error(f"{key}.tp", parallel.tp, model.heads, model.megatron_tp_error):
         return problem
     context_error = functools.partial(model.megatron_cp_error, parallel.tp)

@@ -111,8 +111,16 @@ function drawCharts() {
   chart("Where the time went, in seconds", timeShares(), true);
 }
 
+// An image's mark becomes its thumbnail, if the report has that.
+function withImages(text) {
+  return text.split(/(<image:\w+>)/).map((part) => {
+    const name = part.match(/^<image:(\w+)>$/)?.[1];
+    return name && Object.hasOwn(run.images, name) ? make("img", { src: `data:image/jpeg;base64,${run.images[name]}`, alt: part }) : part;
+  });
+}
+
 function turnNode(turn) {
-  const block = (kind, text) => text && make("pre", { class: kind }, text);
+  const block = (kind, text) => text && make("pre", { class: kind }, ...(turn.role === "assistant" ? [text] : withImages(text)));
   return make(
     "div", { class: turn.role === "assistant" ? "turn model" : "turn" }, make("div", { class: "role" }, turn.role),
     block("reasoning", turn.reasoning_content), block("content", turn.content), ...turn.calls.map((own) => block("call", own)),

@@ -1,6 +1,7 @@
 """Writing `report.html`. A run's text reaches the page only as JSON, which its script never treats as markup."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import math
@@ -13,12 +14,14 @@ from typing import Any
 
 from megarl.config import secrets, yaml_text
 from megarl.errors import InputError
+from megarl.images import MARK, ImageKey
 from megarl.report.files import json_lines, metric_lines, sample_files
 from megarl.report.trouble import Series, Trouble, find_trouble
 from megarl.weights.files.durable import replace_text
 
 REPORT = "report.html"
 MAX_STEPS, MAX_SAMPLE_BYTES, MAX_TEXT_CHARS = 40, 16 << 20, 20_000  # MAX_STEPS is for each split
+MAX_IMAGE_BYTES = 16 << 20
 _ASSETS = Path(__file__).parent
 _SHOWN = re.compile(
     r"(critic/score|response_length|timing_s|val-core|train|val)/.*|.*/(entropy|kl|grad_norm|vf_loss)|.*diff.*"
@@ -43,7 +46,8 @@ def write_report(folder: Path, rows: Iterable[dict[str, Any]] | None = None) -> 
             if _SHOWN.fullmatch(name)
         },
         "trouble": [problem._asdict() for problem in trouble],
-        "samples": _samples(folder),
+        "samples": (samples := _samples(folder)),
+        "images": _images(folder, samples),
         "recipe": secrets.hide(recipe),
     }
     script, style, page = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("js", "css", "html"))
@@ -97,6 +101,19 @@ def _samples(folder: Path) -> list[dict[str, Any]]:
             continue
         fitting = max(len(rows) * room // max(len(json.dumps(rows)), room), 1)
         found.append({"split": split, "step": step, "count": len(rows), "rows": rows[:fitting]})
+    return found
+
+
+def _images(folder: Path, samples: list[dict[str, Any]]) -> dict[str, str]:
+    """Return the thumbnails of the samples' images in base64, by name, the latest first, within the size limit."""
+    latest_first = sorted(samples, key=lambda file: -file["step"])
+    marks = (mark for file in latest_first for mark in MARK.finditer(json.dumps(file["rows"])))
+    found, room = dict[str, str](), MAX_IMAGE_BYTES
+    for name in dict.fromkeys(ImageKey.of_mark(mark).name for mark in marks):
+        with contextlib.suppress(OSError):
+            file = folder / f"samples/images/{name}.jpg"
+            if not file.is_symlink() and file.is_file() and (size := file.stat().st_size) <= room:
+                found[name], room = base64.b64encode(file.read_bytes()).decode(), room - size
     return found
 
 

@@ -15,6 +15,7 @@ from megarl.cluster.mailbox import Mailbox, Unanswered
 from megarl.cluster.object_store import ObjectReference
 from megarl.cluster.workers import Process, queueing, queueing_as
 from megarl.config.parallel import EngineParallel
+from megarl.data.images.processor import ImageProcessor
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import RunError
 from megarl.models.architecture import Architecture
@@ -46,6 +47,7 @@ class EngineSpec:
     fp8: bool = False  # it holds its large matrices in blocks of FP8
     allowed_sets: bool = False  # requests may ask for each token's allowed set
     tokenizer: Tokenizer | None = None  # if requests may have stop strings
+    images: ImageProcessor | None = None  # if requests may have images
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,11 @@ class FileWriter:
                 form = peft_form(spec.architecture, _exported(spec).export_form)
                 tensors = {exported_factor_name(name, form): tensor for name, tensor in tensors.items()}
             else:
-                stored = storing(spec.model.path, spec.architecture, _exported(spec).export_form)(tensors)
+                shapes, names = spec.architecture.tower_shapes, spec.model.tower_names
+                stored = {names[name]: tensors.pop(name).view(shapes[name]) for name in shapes.keys() & tensors.keys()}
+                stored |= storing(spec.model.path, spec.architecture.language_model, _exported(spec).export_form)(
+                    tensors
+                )
                 tensors = {name: tensor.contiguous() for name, tensor in stored.items()}
             save_tensors(tensors, path)
         return list(tensors)
@@ -82,8 +86,8 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
     bucket = int(cluster.bucket_mib_on(spec.device) * 2**20)
     if lora is None or lora.export == "merged":
         types = model.types(spec.dtype)
-        sizes = types.parameter_bytes(whole_layout(model))
-        plan = plan_files(_exported(spec), model, sizes, file_bytes)
+        sizes = types.parameter_bytes(whole_layout(spec.changing))
+        plan = plan_files(_exported(spec), spec.changing, sizes, file_bytes)
         files = await _write(writers, model, types, sources, plan.trained, partial, bucket)
         carried_bytes = await to_the_end(asyncio.to_thread(write_carried, spec.model, partial, plan.carried))
         write_file_index(partial, files | plan.carried, sum(sizes.values()) + carried_bytes)

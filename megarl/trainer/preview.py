@@ -1,6 +1,7 @@
 """A preview of what a run would read from its data, and of an answer's score. It loads no weights or workers."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +14,20 @@ from megarl.agents.tools.toolbox import describe_tools, first_observations, sche
 from megarl.config.plugins import forget_user_code
 from megarl.config.schema import Recipe
 from megarl.data.chat.reasoning import THINK
+from megarl.data.images.decoding import thumbnail_url
+from megarl.data.images.settings import with_images_decided
 from megarl.data.overlap import overlap_warnings
 from megarl.data.prefixes import count_rows
 from megarl.data.reading import ReadStats, unused_columns
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError
+from megarl.images import images_in
 from megarl.rewards.result import Score
 from megarl.sample import Sample
 from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
 from megarl.trainer.preflight.pairs import PairMaker, read_pairs
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
-from megarl.trajectory import Prompt, prefill_of
+from megarl.trajectory import Ints, Prompt, prefill_of
 from megarl.weights.files.folder import fetch_settings, find_architecture
 
 ROWS_READ = 5000  # rows read from each entry of `data.train` and `data.val`, unless all are asked for
@@ -100,7 +104,9 @@ class _Preview:
         agent = self.recipe.agent
         if not (agent.env or agent.interactions):
             return prompts
-        observations = asyncio.run(first_observations(agent, self.recipe.sandbox, self.infos, prompts))
+        observations = asyncio.run(
+            first_observations(agent, self.recipe.sandbox, self.infos, prompts, self.tokenizer.image_reader)
+        )
         if any(observations):
             self.notice("The lengths are those of the rows alone, without their first observations")
         opened = []
@@ -127,7 +133,22 @@ class _Preview:
 
     def _prompt_row(self, prompt: Prompt) -> Report:
         text = self.tokenizer.decode(prompt.tokens, special=True)
-        return {"prompt": text, "prompt_tokens": len(prompt.tokens), **prompt.row}
+        return {"prompt": text, "prompt_tokens": len(prompt.tokens), **prompt.row, **self._images(prompt.tokens)}
+
+    def _images(self, *texts: Ints) -> Report:
+        """Describe the images among these tokens, in a run that takes any. An observation's file is soon deleted."""
+        if (reader := self.tokenizer.image_reader) is None:
+            return {}
+        described = [
+            {"mark": key.mark, "width": key.width, "height": key.height, "tokens": len(rows)}
+            | {
+                "file": os.path.realpath(reader.store.find(key) or ""),
+                "thumbnail": thumbnail_url(reader.store.open(key)),
+            }
+            for tokens in texts
+            for key, rows in images_in(tokens)
+        ]
+        return {"images": described}
 
     def _example_row(self, example: Example) -> Report:
         sequences = list(map(self._spans, example))
@@ -137,6 +158,7 @@ class _Preview:
             "ground_truth": None,
             "trained": [span["text"] for spans in sequences for span in spans if span["trained"]],
             "sequences": sequences,
+            **self._images(*(part for sample in example for part in (sample.prompt, sample.response))),
         }
 
     def _spans(self, sample: Sample) -> list[Report]:
@@ -185,7 +207,7 @@ def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all:
     refuse.
     """
     forget_user_code()
-    notices: list[str] = []
+    recipe, notices = with_images_decided(recipe), list[str]()
     tokenizer = tokenizer_of(recipe, fetch_settings(recipe.model.path), notices.append)
     try:
         model = recipe.model
@@ -195,8 +217,13 @@ def preview(recipe: Recipe, sft: bool, shown: int, answer: str | None, read_all:
         notices.append(f"Warning: the run would be refused: {error}")
     infos = describe_tools(recipe.agent, recipe.sandbox)
     made = _Preview(recipe, tokenizer, infos, context, None if read_all else ROWS_READ, notices.append)
-    report = made.of_pairs(shown) if pairs else made.of_conversations(shown) if sft else made.of_prompts(shown, answer)
-    return report | {"notices": notices}
+    try:
+        if pairs or sft:
+            return (made.of_pairs(shown) if pairs else made.of_conversations(shown)) | {"notices": notices}
+        return made.of_prompts(shown, answer) | {"notices": notices}
+    finally:
+        if tokenizer.image_reader:
+            tokenizer.image_reader.store.clear()
 
 
 def _length_percentiles(lengths: Sequence[int], limit: int) -> Report:

@@ -15,6 +15,7 @@ from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import Cluster, together
 from megarl.config.roles import ACTOR, REFERENCE, TEACHER, Role, teacher_for
 from megarl.config.schema import Recipe
+from megarl.data.images.processor import ImageProcessor
 from megarl.hybrid_engine.engine import HybridEngine, swapped_in
 from megarl.hybrid_engine.startup import Workers, start_learners, start_workers
 from megarl.learners.group import LearnerGroup
@@ -268,7 +269,7 @@ def on_devices(group: LearnerGroup, *parts: OffloadPart) -> contextlib.AbstractA
 async def open_session(spec: SessionSpec, notice: Callable[[str], None]) -> AsyncIterator[AsyncSession]:
     """Start the workers, and leave none running after the block. The engines have no weights until `update_weights`."""
     recipe, config = spec.recipe, spec.recipe.cluster
-    async with open_cluster(config, spec.actor.device) as cluster:
+    async with _clearing_images(spec.actor.images), open_cluster(config, spec.actor.device) as cluster:
         if spec.engine is None:
             actor, others = await start_learners(cluster, spec.placement, spec.actor, spec.others)
             yield AsyncSession(recipe, cluster, {ACTOR: actor, **others})
@@ -280,3 +281,13 @@ async def open_session(spec: SessionSpec, notice: Callable[[str], None]) -> Asyn
         hosts = EpisodeHosts(cluster, episode_devices(recipe, cluster), notice) if recipe.has_episode_workers else None
         async with contextlib.aclosing(workers), open_episodes(spec.agents, workers.router, hosts) as run_episode:
             yield AsyncSession(recipe, cluster, {ACTOR: workers.actor, **workers.others}, (workers, run_episode))
+
+
+@contextlib.asynccontextmanager
+async def _clearing_images(images: ImageProcessor | None) -> AsyncIterator[None]:
+    """Delete the images that the session's episodes have made, after the block."""
+    try:
+        yield
+    finally:
+        if images:
+            images.reader.store.clear()

@@ -19,9 +19,10 @@ from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.base import Layer
 from megarl.models.blocks.mlp import Mlp
 from megarl.models.families import generic_engine_support
-from megarl.models.generic import GenericModel, GenericTensor
+from megarl.models.generic import GenericModel
 from megarl.models.language_model import is_multimodal, language_config
 from megarl.models.rope import Rope
+from megarl.models.tensors import GenericTensor
 from megarl.weights.files.json_files import read_json
 
 _ANY_LENGTH = 1 << 20  # for a model that states no limit
@@ -55,18 +56,23 @@ def skeleton(
 
     `window` takes the place of its sliding window, if it has one, and `config_changes` that of other settings.
     """
-    from transformers.initialization import no_init_weights
-
-    def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
     config = _language_settings(folder, config_changes)
     if window and getattr(config, "sliding_window", None):
         config.sliding_window = window
     if getattr(config, "attn_logit_softcapping", None):  # which transformers' default attention leaves out
         options["attn_implementation"] = "eager"
+    return built_without_memory(transformers.AutoModelForCausalLM, config, dtype, **options)
+
+
+def built_without_memory(auto_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """Build a model in evaluation mode, with buffers on the host and parameters on `meta`."""
+    from transformers.initialization import no_init_weights
+
+    def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
     with _quiet(), no_init_weights(), nn.modules.module.register_module_parameter_registration_hook(without_memory):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     model.tie_weights()
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
@@ -141,14 +147,15 @@ def read_generic_model(
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         max_positions=size("max_position_embeddings", _ANY_LENGTH),
         engines=generic_engine_support(config.model_type),
-        parameters=tuple(_tensors_of(model)),
+        parameters=tuple(tensors_of(model)),
         embedding_name=names[model.get_input_embeddings()],
         head_name=names.get(head, HEAD),
     )
     return found.with_scalar_head() if classifier else found
 
 
-def _tensors_of(model: Any) -> Iterator[GenericTensor]:
+def tensors_of(model: Any) -> Iterator[GenericTensor]:
+    """List a model's parameters and stored buffers. Raises InputError."""
     body = set(model.base_model.parameters())
     for name, parameter in model.named_parameters():
         if not parameter.ndim:

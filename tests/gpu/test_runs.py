@@ -6,6 +6,7 @@ import pytest
 
 import reference
 import tiny
+import vision
 from rigs import column, gpu_case, train, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -88,3 +89,23 @@ async def test_extra_prompts_carry_over_and_join_a_running_batch(recipe, tmp_pat
     figure("largest mean gap to the engine", gap := max(column(tmp_path / "run", "sync/log_prob_gap")))
     assert gap < 0.05 and max(column(tmp_path / "run", "training/paused_ratio")) > 0
     assert sum(column(tmp_path / "run", "training/prompts_drawn")) == 6 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        gpu_case("images", "see-qwen3", "model.freeze=[]"),
+        gpu_case("images-frozen", "see-smolvlm", KL),
+        gpu_case("images-fsdp", "see-qwen2.5", "actor.backend=fsdp", "model.freeze=[]"),
+        gpu_case("images-whole", "see-gemma3", "actor.backend=fsdp"),
+        gpu_case(
+            "images-tp2", "see-qwen3.5", "model.freeze=[]", "actor={recompute: full, parallel: {tp: 2}}", devices=2
+        ),
+    ],
+)
+async def test_a_run_with_images_agrees_with_its_engine_across_a_resume(recipe, model_folder, tmp_path, name, keys):
+    keys = *ON_GPUS, f"model.path={model_folder(name)}", *vision.write_rows(tmp_path), *keys
+    for steps in (1, 3):
+        await train(recipe(*keys, f"run.steps={steps}"))
+    gaps = column(tmp_path / "run", "training/rollout_log_probs_diff_mean")
+    assert len(gaps) == 3 and max(gaps) < 0.05 and min(column(tmp_path / "run", "actor/grad_norm")) > 0

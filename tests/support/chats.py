@@ -145,11 +145,12 @@ class Script:
 class Theatre:
     """Real runners, tools and formats around a `Script`."""
 
-    def __init__(self, family, folder, template_args=None, sandbox=None, **agent):
+    def __init__(self, family, folder, template_args=None, sandbox=None, images=None, **agent):
         """With no family, the folder has a tokenizer already."""
         if family:
             save_tokenizer(family, folder)
-        self.tokenizer, self.config = Tokenizer(folder, template_args or {}), AgentConfig(**{"max_turns": 8} | agent)
+        self.tokenizer = Tokenizer(folder, template_args or {}, images=images)
+        self.config = AgentConfig(**{"max_turns": 8} | agent)
         self.ends, sandbox = tuple(self.tokenizer.end_tokens(with_calls=True)), sandbox or SandboxConfig()
         tools = describe_tools(self.config, sandbox)
         self.spec = RunnerSpec(self.config, sandbox, self.tokenizer, tools, self.ends, 5000).checked()

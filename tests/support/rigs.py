@@ -72,9 +72,18 @@ def engine_spec(learner, tp=1, engine="transformers", fp8=False, **args):
     """`tp` is a size, or all three."""
     model, parallel = learner.model, EngineParallel(*tp) if isinstance(tp, tuple) else EngineParallel(tp)
     parallel = parallel._replace(dp_head="enable_dp_lm_head" in args, whole_mlps="moe_dense_tp_size" in args)
-    options = {"routes": model.architecture.expert_count > 0, "fp8": fp8}
+    options = {"routes": model.architecture.expert_count > 0, "fp8": fp8, "images": learner.images}
     return EngineSpec(
-        engine, model.path, model.architecture, learner.dtype, learner.device, parallel, 128, 0.3, args, **options
+        engine,
+        model.path,
+        model.architecture_in_run,
+        learner.dtype,
+        learner.device,
+        parallel,
+        128,
+        0.3,
+        args,
+        **options,
     )
 
 

@@ -15,12 +15,14 @@ from megarl.agents.endpoint.dialect import (
     TokenLimit,
     TurnReply,
     TurnRequest,
+    WithMarks,
     event,
     new_id,
     template_call,
     template_tool,
     with_tool_names,
 )
+from megarl.data.images.reader import ImageReader
 from megarl.trajectory import Messages
 
 _SIGNATURE = "unsigned"  # clients expect a thinking block to have one
@@ -46,7 +48,7 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_Text] | None, _TextOrBlocks] = None
+    content: Annotated[list[_Text] | None, _TextOrBlocks, WithMarks] = None
     is_error: bool | None = False
 
 
@@ -55,7 +57,7 @@ _Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminat
 
 class _Message(BaseModel):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[_Block], _TextOrBlocks]
+    content: Annotated[list[_Block], _TextOrBlocks, WithMarks]
 
 
 class _Tool(BaseModel):
@@ -87,8 +89,8 @@ class _Request(BaseModel):
 class AnthropicMessages(Dialect):
     route = "/v1/messages"
 
-    def __init__(self, body: bytes, earlier: Conversations) -> None:
-        given = _Request.model_validate_json(body)
+    def __init__(self, body: bytes, earlier: Conversations, images: ImageReader | None) -> None:
+        given = _Request.model_validate_json(body, context=images)
         if given.messages[-1].role == "assistant":
             raise Refusal("the last message must be the user's: a prefill of the assistant's turn is not supported")
         before, tools = list[Json](), list[Json]()

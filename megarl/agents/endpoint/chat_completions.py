@@ -15,11 +15,13 @@ from megarl.agents.endpoint.dialect import (
     TokenLimit,
     TurnReply,
     TurnRequest,
+    WithMarks,
     event,
     new_id,
     template_call,
     with_tool_names,
 )
+from megarl.data.images.reader import ImageReader
 
 
 class _Text(BaseModel):
@@ -39,7 +41,7 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
+    content: Annotated[str | list[_Text] | None, WithMarks] = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
@@ -59,8 +61,8 @@ class _Request(BaseModel):
 class ChatCompletions(Dialect):
     route = "/v1/chat/completions"
 
-    def __init__(self, body: bytes, earlier: Conversations) -> None:
-        given = _Request.model_validate_json(body)
+    def __init__(self, body: bytes, earlier: Conversations, images: ImageReader | None) -> None:
+        given = _Request.model_validate_json(body, context=images)
         self.request = TurnRequest(
             with_tool_names(list(map(_template_message, given.messages))),
             given.tools or [],

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from megarl.agents.records import Message
+from megarl.data.images.reader import ImageReader, is_image_part, mark_of
+from megarl.errors import InputError
 from megarl.trajectory import Messages
 
 MODEL = "policy"  # the model name that the server reports; a request may name any model
@@ -62,8 +65,8 @@ class Dialect(ABC):
     head: Json  # the reply's fields that are known from the start, among them its `id`
 
     @abstractmethod
-    def __init__(self, body: bytes, earlier: Conversations) -> None:
-        """Read a request. Raises pydantic's ValidationError, or Refusal."""
+    def __init__(self, body: bytes, earlier: Conversations, images: ImageReader | None) -> None:
+        """Read a request, and store its images. Raises pydantic's ValidationError, or Refusal."""
 
     @abstractmethod
     def whole(self, reply: TurnReply) -> Json:
@@ -91,6 +94,22 @@ class Dialect(ABC):
         return {
             "error": {"message": str(refusal), "type": "invalid_request_error", "code": refusal.code, "param": None}
         }
+
+
+def _with_marks(parts: Any, info: ValidationInfo) -> Any:
+    def as_text(part: Any) -> Any:
+        if isinstance(part, dict) and (medium := re.search("video|audio", str(part.get("type")))):
+            raise Refusal(f"{medium[0]} is not supported; only text and images are")
+        try:
+            return {"type": "text", "text": mark_of(part, info.context)} if is_image_part(part) else part
+        except InputError as error:
+            raise Refusal(str(error)) from None
+
+    return list(map(as_text, parts)) if isinstance(parts, list) else parts
+
+
+# For a message's parts: it stores each image, with the reader that is the validation's context, and leaves a text.
+WithMarks = BeforeValidator(_with_marks)
 
 
 def event(data: Json, name: str | None = None) -> str:

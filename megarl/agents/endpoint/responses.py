@@ -17,6 +17,7 @@ from megarl.agents.endpoint.dialect import (
     TokenLimit,
     TurnReply,
     TurnRequest,
+    WithMarks,
     event,
     new_id,
     template_call,
@@ -24,6 +25,7 @@ from megarl.agents.endpoint.dialect import (
     with_tool_names,
 )
 from megarl.agents.records import Call
+from megarl.data.images.reader import ImageReader
 from megarl.trajectory import Messages
 
 _PART_OF = {"reasoning": "reasoning_text", "message": "output_text"}  # by the type of an item that has text
@@ -42,7 +44,9 @@ class _Text(BaseModel):
     text: str
 
 
-_Texts = Annotated[list[_Text], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v)]
+_Texts = Annotated[
+    list[_Text], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v), WithMarks
+]
 
 
 class _Message(BaseModel):
@@ -96,8 +100,8 @@ class _Request(BaseModel):
 class Responses(Dialect):
     route = "/v1/responses"
 
-    def __init__(self, body: bytes, earlier: Conversations) -> None:
-        given = _Request.model_validate_json(body)
+    def __init__(self, body: bytes, earlier: Conversations, images: ImageReader | None) -> None:
+        given = _Request.model_validate_json(body, context=images)
         if (previous := given.previous_response_id) is not None and previous not in earlier:
             raise Refusal(f"this episode has had no response {previous:.100}", code="previous_response_not_found")
         before = earlier[previous][0] if previous else []

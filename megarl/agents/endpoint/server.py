@@ -25,10 +25,11 @@ from megarl.agents.endpoint.sampling import count_tokens, sample_turn
 from megarl.agents.live_turn import LiveTurn
 from megarl.agents.records import Address, Message
 from megarl.cluster.network import LOOPBACK, family_of, join_address
+from megarl.data.images.reader import ImageReader
 from megarl.errors import InputError
 
 _DIALECTS: tuple[type[Dialect], ...] = (ChatCompletions, Responses, AnthropicMessages)
-_MAX_REQUEST_BYTES = 16 << 20
+_MAX_REQUEST_BYTES, _MAX_BYTES_WITH_IMAGES = 16 << 20, 128 << 20
 _KEEP_ALIVE_S = 15.0
 _SAMPLED_AGAIN = Refusal("an engine was lost, and the turn came out otherwise on the next; repeat the request", 503)
 
@@ -47,9 +48,9 @@ class _Served:
 class Endpoint:
     """The server that all episodes of one process share. It starts listening when an episode first needs it."""
 
-    def __init__(self, address: str = LOOPBACK, host: str | None = None) -> None:
+    def __init__(self, address: str = LOOPBACK, host: str | None = None, images: ImageReader | None = None) -> None:
         """It listens on `address`, and `host` is the name under which clients reach it."""
-        self._address = address
+        self._address, self._images = address, images
         self._host = host or (socket.gethostname() if ipaddress.ip_address(address).is_unspecified else address)
         self._episodes: dict[str, _Served] = {}  # by API key
         self._runner: web.AppRunner | None = None
@@ -84,7 +85,7 @@ class Endpoint:
     async def _start(self) -> None:
         async with self._starting:
             if self._runner is None:
-                app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+                app = web.Application(client_max_size=_MAX_BYTES_WITH_IMAGES if self._images else _MAX_REQUEST_BYTES)
                 for dialect in _DIALECTS:
                     app.router.add_post(dialect.route, _refusing_as(dialect, partial(self._complete, dialect)))
                 app.router.add_post("/v1/messages/count_tokens", _refusing_as(AnthropicMessages, self._count_tokens))
@@ -122,7 +123,9 @@ class Endpoint:
         body = await request.read()
         episode = self._authenticate(request)  # again, since the episode may have ended while the body was read
         try:
-            return episode, body, kind(body, episode.conversations)
+            read = partial(kind, body, episode.conversations, self._images)
+            dialect = await asyncio.to_thread(read) if self._images else read()  # an image may have to be fetched
+            return self._authenticate(request), body, dialect
         except ValidationError as error:
             first = error.errors()[0]
             raise Refusal(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None

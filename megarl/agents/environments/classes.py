@@ -1,7 +1,6 @@
 """Running a class with `reset` and `step` (`agent.env`), and making sense of what those methods return."""
 
 import inspect
-import json
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from megarl.agents.environments.openenv import OpenEnv
+from megarl.agents.observations import marks_of, observation_text
 from megarl.agents.records import Reply
 from megarl.config.agent import AgentConfig
 from megarl.config.plugins import built_in_or_custom, short_reference
+from megarl.data.files.columns import Columns
+from megarl.data.images.reader import ImageReader
 from megarl.data.messages import as_messages, read_prompt
+from megarl.data.reading import with_images_read
 from megarl.errors import InputError
 from megarl.rewards.terms import finite, finite_numbers
 from megarl.trajectory import ROW_FIELDS, Messages
@@ -74,22 +77,24 @@ def seed_in(extra_info: Mapping[str, Any]) -> int | None:
     return seed
 
 
-def first_observation(result: Any) -> Messages:
+def first_observation(result: Any, reader: ImageReader | None = None) -> Messages:
     """Convert what `reset` returned to the messages that open the episode. Raises TypeError for nonsense."""
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):  # Gymnasium's, with `info`
         result = result[0]
     elif isinstance(result, tuple):
         raise TypeError(f"it must return an observation, or (observation, info), and returned {result!r:.200}")
     if isinstance(result, list) and result and all(isinstance(item, dict) and "role" in item for item in result):
-        return as_messages(read_prompt(result, "the first observation"))
-    text = _as_text(result.text if isinstance(result, Reply) else result)
+        record = with_images_read("the first observation", {"prompt": result}, Columns(), reader)
+        return as_messages(read_prompt(record["prompt"], "the first observation"))
+    text = _as_text(result, reader)
     return [{"role": "user", "content": text}] if text else []
 
 
-def step_reply(result: Any) -> Reply:
+def step_reply(result: Any, reader: ImageReader | None = None) -> Reply:
     """Convert what `step` returned to a `Reply`. The numbers in its `info` become metrics. Raises TypeError."""
     if isinstance(result, Reply):
-        result = result.text, result.reward, result.done, result.metrics
+        shown = result if result.images else result.text
+        result = shown, result.reward, result.done, result.metrics
     if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
         raise TypeError(f"it must return {_STEP_FORMS}, and returned {result!r:.200}")
     observation, reward, *endings = result
@@ -102,17 +107,19 @@ def step_reply(result: Any) -> Reply:
         raise TypeError(f"it must return {_STEP_FORMS}, and returned {result!r:.200}")
     if observation is None and not any(endings):
         raise TypeError("its observation is None, and it is not done")
-    return Reply(_as_text(observation), number, any(endings), finite_numbers(info))
+    return Reply(_as_text(observation, reader), number, any(endings), finite_numbers(info))
 
 
-def _as_text(observation: Any) -> str:
-    """Return text as it is, None as no text, and other data as JSON."""
-    if isinstance(observation, str | None):
-        return str(observation or "")
+def _as_text(observation: Any, reader: ImageReader | None) -> str:
+    """Return an observation's text, which for None is empty."""
+    if isinstance(observation, Reply):
+        return marks_of(observation.images, reader) + _as_text(observation.text, reader)
+    if observation is None:
+        return ""
 
     def as_data(value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
-            raise TypeError(f"an observation must be text or JSON data, and it has a {type(value).__name__}")
+            raise TypeError(f"an observation must be text, an image or JSON data, and it has a {type(value).__name__}")
         return value.tolist()
 
-    return json.dumps(observation, ensure_ascii=False, default=as_data)
+    return observation_text(observation, reader, as_data)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megarl.agents.environments.classes import EnvironmentClass, first_observation, step_reply
 from megarl.agents.environments.verifiers import VerifiersProcess
+from megarl.agents.observations import marks_of, observation_text
 from megarl.agents.records import EnvironmentFull, Reply
 from megarl.agents.tools.built_in import TOOLS
 from megarl.agents.tools.functions import PythonTool, SerialExecutor
@@ -21,7 +21,9 @@ from megarl.cluster.devices import usable_cores
 from megarl.cluster.tracebacks import traceback_text
 from megarl.config.agent import AgentConfig, SandboxConfig, ToolConfig
 from megarl.config.plugins import built_in_or_custom, load_function, short_reference
+from megarl.data.images.reader import NO_IMAGES, ImageReader, is_picture
 from megarl.errors import InputError, RunError
+from megarl.images import MARK
 from megarl.rewards.terms import finite, finite_numbers
 from megarl.trajectory import Messages
 
@@ -72,8 +74,8 @@ class ToolHost:
     Methods identify an episode by its `session` number.
     """
 
-    def __init__(self, config: AgentConfig, sandbox: SandboxConfig) -> None:
-        self._config, self._infos = config, list[ToolInfo]()
+    def __init__(self, config: AgentConfig, sandbox: SandboxConfig, images: ImageReader | None = None) -> None:
+        self._config, self._images, self._infos = config, images, list[ToolInfo]()
         self._tools: dict[str, PythonTool] = {}
         self._servers: dict[str, McpServer] = {}  # by tool name
         self._sessions: dict[int, dict[PythonTool | EnvironmentClass, _Instance]] = {}
@@ -129,7 +131,7 @@ class ToolHost:
                     await instance.executor.run(instance.value.start) if hasattr(instance.value, "start") else None
                 )
                 if tool in self._interactions.values() and isinstance(started, str | list | Reply):
-                    opening = first_observation(started)
+                    opening = first_observation(started, self._images)
                     _say_once(f"The model reads what {tool.target.__name__}.start returns, after the row's prompt")
                 elif started is not None:
                     _say_once(f"Warning: the model does not see what {tool.target.__name__}.start returns")
@@ -145,7 +147,7 @@ class ToolHost:
             with contextlib.suppress(EnvironmentFull):
                 instance.value = await instance.executor.run(environment.new_instance, columns)
                 arguments = environment.reset_arguments(columns, seed)
-                return first_observation(await instance.executor.run(instance.value.reset, **arguments))
+                return first_observation(await instance.executor.run(instance.value.reset, **arguments), self._images)
         with contextlib.closing(instances.pop(environment).executor):
             await self._call_if_defined(instance, "close")
         return None
@@ -155,7 +157,7 @@ class ToolHost:
         assert self._environment is not None
         instance = self._sessions[session][self._environment]
         async with self._deadline(f"{self._environment.name}.step"):
-            return step_reply(await instance.executor.run(instance.value.step, action))
+            return step_reply(await instance.executor.run(instance.value.step, action), self._images)
 
     async def call(self, session: int, row: RowFields, name: str, arguments: dict[str, Any]) -> Reply:
         """Run one tool call. An exception or a timeout becomes an error reply for the model to read."""
@@ -163,22 +165,26 @@ class ToolHost:
         try:
             async with deadline:
                 if name in self._servers:
-                    return self._truncated(await self._servers[name].call(name, arguments))
+                    return self._truncated(
+                        await self._servers[name].call(name, arguments, with_images=bool(self._images))
+                    )
                 tool = self._tools[name]
                 return self._truncated(await self._invoke(session, row, tool, **tool.validate_arguments(arguments)))
         except (Exception, SystemExit) as error:
             _raise_if_unhealthy(error)
             late = f"it was still running after {self._config.tool_timeout_s:g} s"
             fault = late if deadline.expired() else f"{type(error).__name__}: {error}"
+            if NO_IMAGES in fault:
+                _say_once(f"Warning: the tool {name} failed: {NO_IMAGES}")
             return self._truncated(Reply(f"Error: {fault}", error=True))
 
     async def interact(self, session: int, row: RowFields, name: str, messages: Messages) -> Reply:
         """Return the named interaction's reply to the conversation so far."""
         async with self._deadline(f"the interaction {name}"):
             reply = await self._invoke(session, row, self._interactions[name], messages)
-            if not isinstance(reply, str | Reply | None):
+            if not (isinstance(reply, str | Reply | None) or is_picture(reply)):
                 raise TypeError(f"it must return text, a megarl.agents.Reply or None, and returned {reply!r:.200}")
-            return _plain_reply(Reply(done=True) if reply is None else reply)
+            return _plain_reply(Reply(done=True) if reply is None else reply, self._images)
 
     async def close(self, session: int, rewarded: bool) -> float:
         """Close an episode's instances. Return the sum of their final rewards if `rewarded`, and otherwise 0."""
@@ -239,13 +245,14 @@ class ToolHost:
 
     def _truncated(self, result: Any) -> Reply:
         """Convert a tool's result to a `Reply`, cutting out the middle of text over `agent.max_tool_output_chars`."""
-        reply, limit = _plain_reply(result), self._config.max_tool_output_chars
-        text = reply.text
+        reply, limit = _plain_reply(result, self._images), self._config.max_tool_output_chars
+        marks = [mark[0] for mark in MARK.finditer(reply.text)] if self._images else []
+        text = MARK.sub("", reply.text) if marks else reply.text  # images are all kept, and then come first
         excess = len(text) - limit
         if excess <= 0:
             return reply
         ends = text[: limit - limit // 2], text[len(text) - limit // 2 :]
-        return replace(reply, text=f"\n[{excess} characters left out]\n".join(ends), error=True)
+        return replace(reply, text="".join(marks) + f"\n[{excess} characters left out]\n".join(ends), error=True)
 
 
 @functools.cache
@@ -265,11 +272,10 @@ def _raise_if_unhealthy(error: BaseException) -> None:
         bytes(_SPARE_BYTES)
 
 
-def _plain_reply(result: Any) -> Reply:
+def _plain_reply(result: Any, images: ImageReader | None) -> Reply:
     """Convert a tool's result to a `Reply` that holds only plain values, so that it can be sent to another process."""
     reply = result if isinstance(result, Reply) else Reply(result)
-    given: Any = reply.text
-    text = str(given) if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str)
+    text = marks_of(reply.images, images) + observation_text(reply.text, images, str)
     return Reply(text, _finite_reward(reply.reward), bool(reply.done), finite_numbers(reply.metrics), bool(reply.error))
 
 

@@ -46,7 +46,7 @@ class McpServer:
             for tool in wanted
         ]
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Reply:
+    async def call(self, name: str, arguments: dict[str, Any], with_images: bool) -> Reply:
         if self._check is not None:
             await asyncio.wait([self._check])
         connecting = self._client()
@@ -60,8 +60,11 @@ class McpServer:
             if self._check is None or self._check.done():
                 self._check = asyncio.create_task(self._drop_if_stuck(holder))
             raise
-        text = "\n".join(getattr(block, "text", None) or f"[{block.type}]" for block in result.content)
-        return Reply(text or str(result.structured_content or ""), error=bool(result.is_error))
+        images = [{"data": block.data} for block in result.content if block.type == "image" and with_images]
+        others = (block for block in result.content if block.type != "image" or not with_images)
+        text = "\n".join(getattr(block, "text", None) or f"[{block.type}]" for block in others)
+        structured = "" if images else str(result.structured_content or "")
+        return Reply(text or structured, error=bool(result.is_error), images=images)
 
     async def _drop_if_stuck(self, holder: asyncio.Task[None]) -> None:
         try:

@@ -16,6 +16,7 @@ from megarl.agents.records import TOOL_NAME, Call, EpisodeError, ProgramError, R
 from megarl.agents.tools.host import ToolHost, ToolInfo, tool_name
 from megarl.cluster.child import Child, ChildLostError
 from megarl.config.agent import VERIFIERS, AgentConfig, SandboxConfig
+from megarl.data.images.reader import ImageReader
 from megarl.errors import InputError, RunError
 from megarl.rewards.terms import finite, finite_numbers
 from megarl.trajectory import Messages, Prompt
@@ -55,10 +56,14 @@ def describe_tools(config: AgentConfig, sandbox: SandboxConfig) -> list[ToolInfo
 
 
 async def first_observations(
-    config: AgentConfig, sandbox: SandboxConfig, infos: Sequence[ToolInfo], prompts: Sequence[Prompt]
+    config: AgentConfig,
+    sandbox: SandboxConfig,
+    infos: Sequence[ToolInfo],
+    prompts: Sequence[Prompt],
+    images: ImageReader | None,
 ) -> list[Messages]:
     """Open and close an episode for each prompt, and return what each would first be shown. Raises InputError."""
-    toolbox, observations = Toolbox(config, sandbox, infos), []
+    toolbox, observations = Toolbox(config, sandbox, infos, images), []
     try:
         for prompt in prompts:
             session = ToolSession(toolbox, prompt, EpisodeClock(config.timeout_s))
@@ -98,12 +103,14 @@ class Toolbox:
     Plain functions run in a different process from everything that keeps state, so losing their process loses no state.
     """
 
-    def __init__(self, config: AgentConfig, sandbox: SandboxConfig, infos: Sequence[ToolInfo]) -> None:
+    def __init__(
+        self, config: AgentConfig, sandbox: SandboxConfig, infos: Sequence[ToolInfo], images: ImageReader | None = None
+    ) -> None:
         self.config, self.schemas = config, schemas_of(infos)
         self.infos = {info.schema["name"]: info for info in infos}
         self.slots = {name: asyncio.Semaphore(i.max_concurrent) for name, i in self.infos.items() if i.max_concurrent}
         self.numbers, self.timeout_s = itertools.count(), config.tool_timeout_s + _GRACE_S
-        self._children = [Child(ToolHost, config, sandbox) for _ in range(2 + _SPARE_PROCESSES)]
+        self._children = [Child(ToolHost, config, sandbox, images) for _ in range(2 + _SPARE_PROCESSES)]
         self._functions, self._stateful, *spares = self._children
         self._spares: asyncio.LifoQueue[Child] = asyncio.LifoQueue()
         for spare in spares:

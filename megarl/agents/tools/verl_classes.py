@@ -52,9 +52,10 @@ class VerlTool(PythonTool):
             response, reward, metrics = await self._tool.execute(instance, arguments, agent_data=episode)
         finally:
             await self._tool.release(instance)
-        if getattr(response, "image", None) or getattr(response, "video", None):
-            raise TypeError("the tool gave an image or a video, and vision models are not offered")
-        return Reply(getattr(response, "text", response) or "", reward or 0.0, metrics=finite_numbers(metrics or {}))
+        if getattr(response, "video", None):
+            raise TypeError("the tool gave video, which is not supported; only text and images are")
+        text, images = getattr(response, "text", response) or "", getattr(response, "image", None) or ()
+        return Reply(text, reward or 0.0, metrics=finite_numbers(metrics or {}), images=images)
 
 
 def verl_interaction(key: str, kind: Callable[..., Any], entry: ToolConfig) -> PythonTool:

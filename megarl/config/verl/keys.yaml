@@ -58,6 +58,9 @@ translated:
   data.max_prompt_length: {to: data.max_prompt_tokens, default: 512}
   data.filter_overlong_prompts: {to: data.overlong_prompts, default: false, values: {true: drop, false: refuse}}
   data.shuffle: {to: data.shuffle}
+  data.image_key: {rule: images}
+  ACTOR.freeze_vision_tower: {rule: frozen_tower}
+  data.mm_processor_kwargs.*: {to: model.image_processor_args.*}
   data.apply_chat_template_kwargs.*: {to: data.chat_template_args.*}
 
   algorithm.adv_estimator:
@@ -336,8 +339,8 @@ no_effect:
     [ACTOR.clip_ratio, ACTOR.policy_loss.tau_*, ROLLOUT.val_kwargs.do_sample, "*.rollout_n", data.tool_config_path, data.function_tool_path, critic.loss_scale_factor,
      REF.optim.*]
   a prompt that is too long is dropped or refused, and never cut: [data.truncation]
-  vision models are refused:
-    [data.image_*, data.video_key, data.audio_key, data.mm_processor_kwargs*, data.return_multi_modal_inputs, ACTOR.freeze_vision_tower]
+  the model's own processor prepares the images, and rows with video or audio are refused:
+    [data.image_*, data.video_key, data.audio_key, data.mm_processor_kwargs, data.return_multi_modal_inputs]
   no code from a model or data set is run: ["*.trust_remote_code"]
   validation always comes before the first step: [trainer.val_before_train]
   every random choice follows from run.seed: ["*.seed", "*.data_loader_seed", "*.full_determinism", data.validation_shuffle]

@@ -103,6 +103,17 @@ def other_model(path: str, _key: str, read: Read) -> str | None:
     return None if path == read("MODEL.path") else path
 
 
+def images(column: str, key: str, read: Read) -> dict[str, Any]:
+    """A command that names the image column is for a vision model, whose tower verl trains by default."""
+    named = {} if column == "images" else {"data.image_column": column}
+    return named | frozen_tower(bool(read("ACTOR.freeze_vision_tower")), key, read)
+
+
+def frozen_tower(frozen: bool, _key: str, read: Read) -> dict[str, Any]:
+    has_adapter = read("MODEL.lora_rank") or read("MODEL.lora.rank")
+    return {} if frozen or has_adapter else {"model.freeze": []}
+
+
 def updates(mini_batch: int, _key: str, read: Read) -> int:
     """Convert `ppo_mini_batch_size` to the number of updates per step. Both of verl's batch sizes count prompts."""
     if (batch := read("data.train_batch_size")) % mini_batch:

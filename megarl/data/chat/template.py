@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from megarl.data.chat import probes
@@ -24,6 +24,7 @@ from megarl.data.chat.reasoning import (
     take_reasoning,
 )
 from megarl.data.chat.tool_text import arguments_as_text, with_tools_as_text
+from megarl.data.images.text import ImageText
 from megarl.errors import InputError
 from megarl.trajectory import Messages
 
@@ -47,9 +48,9 @@ class _CallForm(NamedTuple):
 class ChatTemplate:
     """A model's chat template, with what probe conversations have shown about its tools, roles and reasoning."""
 
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], images: ImageText | None = None) -> None:
         """`tokenizer` is a transformers tokenizer that has a chat template. `arguments` are passed to that template."""
-        self._tokenizer, self._arguments = tokenizer, arguments
+        self._tokenizer, self._arguments, self._images = tokenizer, arguments, images
         self._checked_shapes: set[int] = set()
 
     def render(self, messages: Messages, for_generation: bool, tools: Tools = ()) -> str:
@@ -60,6 +61,8 @@ class ChatTemplate:
 
     def render_prompts(self, conversations: Sequence[Messages]) -> list[str]:
         """Render many conversations in one call, each with the generation prompt and no tools. Raises InputError."""
+        if self._images:
+            return [self.render(messages, True) for messages in conversations]
         for messages in conversations:
             self._check_all_are_written(messages, ())
         texts: list[str] = self._apply([self._adapted(messages, ()) for messages in conversations], True, ())
@@ -162,7 +165,11 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, for_generation: bool, tools: Tools) -> str:
         listed = tools if tools and self.supports_tools else ()
-        return str(self._apply(self._adapted(messages, tools), for_generation, listed))
+        adapted, apply = (
+            self._adapted(messages, tools),
+            partial(self._apply, for_generation=for_generation, tools=listed),
+        )
+        return self._images.render(adapted, apply) if self._images else str(apply(adapted))
 
     def _adapted(self, messages: Messages, tools: Tools) -> Messages:
         """Rewrite the messages' reasoning, tool calls, system prompt and content into the template's own forms."""

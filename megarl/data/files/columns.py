@@ -5,11 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from megarl.data.images.reader import ImageReader
 from megarl.data.prompt_template import columns_in
 from megarl.errors import InputError
 
 Record = dict[str, Any]
-VISUAL = ("images", "videos", "image", "video")
+VIDEO = ("videos", "video")
+_IMAGES, _AUDIO = ("images", "image"), ("audios", "audio")
 CHOICE_COLUMNS = tuple("abcdefghij")
 # The column names for each meaning. The first name wins. Without it, a file may have only one of the others.
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
@@ -20,8 +22,8 @@ _CONVERSATION = ("messages", "conversations", "conversation")
 _ANSWER_KEYS = ("answerkey", "answer_key", "answers")  # of ARC and SQuAD
 _BESIDE_A_PROMPT = {"system": ("system", "system_prompt"), "history": ("history",)}
 _BESIDE_A_QUESTION = {"context": ("context", "passage", "article"), "choices": ("choices", "options")}
-_FOR_RL = ("data_source", "agent_name", "reward_model", "extra_info", *VISUAL)
-_FOR_SFT = ("tools", *VISUAL)
+_FOR_RL = ("data_source", "agent_name", "reward_model", "extra_info", *VIDEO)
+_FOR_SFT = ("tools", *VIDEO)
 _SIDES = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "text_chosen", "preferred"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "text_rejected", "dispreferred"),
@@ -84,6 +86,13 @@ class Columns:
     default_source: str = "default"  # the `data_source` of rows that have none
     pairs: bool = False  # supervised data with a chosen and a rejected answer in the place of the response
     prompt_is_optional: bool = False  # an environment gives the first message, so a row without one has an empty text
+    image: str | None = None
+    reader: ImageReader | None = None  # of images, if the run takes any
+
+    @property
+    def image_names(self) -> tuple[str, ...]:
+        """The plain names of the columns that may hold a row's images."""
+        return (plain_name(self.image),) if self.image else _IMAGES
 
     def knows(self, name: str) -> bool:
         """Return whether a column name is one that megarl recognises, or that the recipe names."""
@@ -94,7 +103,8 @@ class Columns:
         given = (self.prompt, self.answer, *columns_in(self.template or ""))
         sides = {name for names in _SIDES.values() for name in names} if self.pairs else set()
         seed = {"seed"} if self.prompt_is_optional else set()
-        return _KNOWN | sides | seed | {plain_name(name) for name in given if name}
+        media = {*self.image_names, *(_AUDIO if self.reader else ())}
+        return _KNOWN | sides | seed | media | {plain_name(name) for name in given if name}
 
     @functools.lru_cache(64)  # noqa: B019  (it has no state, and few instances)
     def meanings(self, names: tuple[str, ...]) -> ColumnMeanings:
@@ -104,6 +114,7 @@ class Columns:
         chosen = self._for_sft(header) if self.supervised else self._for_rl(header)
         chosen |= {meaning: header.first(usual) for meaning, usual in _BESIDE_A_PROMPT.items()}
         found = header.groups(_FOR_SFT if self.supervised else _FOR_RL)
+        found |= {header.plain[name]: ("images", "") for name in self.image_names if name in header.plain}
         # A column called `prompt`, or one that the recipe names, is the whole prompt.
         if chosen.get("prompt") not in (None, header.first(("prompt",))) and not self.prompt:
             chosen |= {meaning: header.first(usual) for meaning, usual in _BESIDE_A_QUESTION.items()}

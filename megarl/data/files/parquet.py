@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megarl.data.files.columns import Columns
+from megarl.data.files.columns import Columns, plain_name
 from megarl.data.files.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRowHandler, Records
 from megarl.data.files.text import open_bytes
 from megarl.errors import InputError
@@ -15,7 +15,7 @@ _BATCH_ROWS = 1024
 def read_parquet(path: Path, columns: Columns, on_bad_row: BadRowHandler) -> Records:
     """Yield each row of a Parquet file as its position and a dict of all columns.
 
-    A binary column that megarl has no use for, such as an image, is not read, and its values are None.
+    A binary column that megarl has no use for is not read, and its values are None.
     """
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -69,7 +69,7 @@ def _values_of(batch: Any, columns: Columns) -> tuple[dict[str, list[Any]], dict
         if not columns.knows(name):
             values[name] = _unused_values(column)
             continue
-        values[name] = (column if name.startswith(("image", "video")) else _as_typed(column)).to_pylist()
+        values[name] = (column if _is_media(name, columns) else _as_typed(column)).to_pylist()
         if not column.type.num_fields:  # not nested, so it has no filler nulls
             continue
         for row, value in enumerate(values[name]):
@@ -78,6 +78,10 @@ def _values_of(batch: Any, columns: Columns) -> tuple[dict[str, list[Any]], dict
             except RecursionError:
                 faults[row] = TOO_DEEP
     return values, faults
+
+
+def _is_media(name: str, columns: Columns) -> bool:
+    return plain_name(name) in columns.image_names or plain_name(name).startswith(("image", "video", "audio"))
 
 
 def _as_typed(column: Any) -> Any:

@@ -9,13 +9,14 @@ from pathlib import Path
 from megarl.data.files.readers import FORMATS, format_of
 from megarl.data.files.splits import Split as Split
 from megarl.data.files.splits import names_in_split, words_of_other_splits
+from megarl.data.generated.pictures import pictures_file
 from megarl.data.generated.reasoning_gym import reasoning_gym_file
 from megarl.data.generated.seeds import seeds_file
 from megarl.errors import InputError, located
 from megarl.weights.files.hub import download
 
 _HUB = re.compile(r"hf://(?:datasets/)?(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.*))?")
-_GENERATED = {"reasoning-gym": reasoning_gym_file, "seeds": seeds_file}
+_GENERATED = {"reasoning-gym": reasoning_gym_file, "seeds": seeds_file, "pictures": pictures_file}
 
 
 def find_files(source: str | Path, split: Split = "train") -> list[Path]:

@@ -1,7 +1,9 @@
 """One FSDP2 rank: its shards of a transformers model, and the passes over them."""
 
 import functools
+import operator
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from megarl.learners.attention import PackedInputs
 from megarl.learners.fsdp.network import Network, Shortcuts, layers_of
 from megarl.learners.fsdp.shortcuts import find_shortcuts
 from megarl.learners.fsdp.unused import reduce_unused_parameters
+from megarl.learners.fsdp.vision import SplicingNetwork, WholeNetwork
 from megarl.learners.head import LOG_PROBS, Readout
 from megarl.learners.learner import Learner, LearnerSpec, PackLoss
 from megarl.learners.lora import Adapter, Holders, LowRank
@@ -24,6 +27,7 @@ from megarl.learners.world import World
 from megarl.models.layout import check_shapes
 from megarl.operators.delta_net_layers import take_sequences_from
 from megarl.weights.hf_model import give_memory, skeleton
+from megarl.weights.hf_tower import WholeModel
 from megarl.weights.layouts.trainers import fsdp_layout, fsdp_shards
 from megarl.weights.sync.buckets import as_matrix
 
@@ -38,20 +42,21 @@ class FSDPLearner(Learner):
         super().__init__(spec, world.device)
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
         self._shortcuts = Shortcuts() if model.layers_are_exact else find_shortcuts(spec.model.path)
-        self._model = skeleton(spec.model.path, getattr(torch, spec.dtype), config_changes=dict(model.config_changes))
-        if model.layers_are_exact:
-            self._model.get_input_embeddings().padding_idx = None  # as under Megatron, that row is trained too
-            take_sequences_from("sequences", self._model)
-        width = model.hidden if model.scalar_head else None
-        self._network: Any = Network(self._model, self._shortcuts, spec.sampling.temperature, width)
-        self._replicas = world.size // shards
+        self._shortcuts = replace(self._shortcuts, packing=False) if model.runs_whole else self._shortcuts
+        self._network: Any = _network(spec, self._shortcuts)
+        self._model, self._replicas = self._network.model, world.size // shards
+        # A trained tower is sharded with the outermost unit, since the ranks run it for different numbers of images.
+        frozen_tower = self._model._modules.pop("vision") if model.tower and not model.tower.trained else None
         self._shard(self._replicas, shards)
         self._sharded: dict[str, Any] = dict(self._model.named_parameters())
+        if frozen_tower is not None:
+            give_memory(frozen_tower, lambda like: torch.zeros(like.shape, dtype=like.dtype, device=self.device))
+            self._model.vision = frozen_tower.to(self.device).requires_grad_(False)
         self.outputs([[]])  # FSDP may move its shards in its first pass
 
         layout, constants = fsdp_layout(model, world.rank % shards, shards), model.constants()
         live = {name: tensor.to_local() for name, tensor in self._sharded.items()}
-        live |= {name: self._model.get_buffer(name) for name in constants}
+        live |= {name: operator.attrgetter(name)(self._model).detach() for name in constants}
         parameters = {name: as_matrix(tensor) for name, tensor in live.items()}
         check_shapes(layout.shapes, {name: tensor.shape for name, tensor in parameters.items()}, "transformers")
         copies = set(parameters) if world.rank >= shards else constants if world.rank else set()
@@ -78,7 +83,11 @@ class FSDPLearner(Learner):
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         kept = torch.float32 if spec.trains_weights else dtype
         uses = Counter(weight for _, weight in self._network.named_parameters(remove_duplicate=False))
-        layers = [layer for layer in layers_of(self._model) if all(uses[weight] == 1 for weight in layer.parameters())]
+        layers = [
+            layer
+            for layer in layers_of(self._model.base_model)
+            if all(uses[weight] == 1 for weight in layer.parameters())
+        ]
         self._network.requires_grad_(spec.trains_weights)
         for layer in layers if spec.config.recompute == "full" else ():
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
@@ -125,6 +134,27 @@ class FSDPLearner(Learner):
         for unit in self._network.modules():
             if isinstance(unit, FSDPModule):
                 unit.reshard()  # without a backward pass, the outermost stays whole
+
+
+def _network(spec: LearnerSpec, shortcuts: Shortcuts) -> Network:
+    """Build the model without memory. In a run with images it has its tower as `vision`."""
+    model, folder, dtype = spec.architecture, spec.model.path, getattr(torch, spec.dtype)
+    options = shortcuts, spec.sampling.temperature, model.hidden if model.scalar_head else None
+    if model.runs_whole:
+        assert spec.images is not None
+        whole = WholeNetwork(WholeModel.of(folder, model, dtype), *options)
+        whole.images = spec.images
+        return whole
+    language_model = skeleton(folder, dtype, config_changes=dict(model.config_changes))
+    if model.layers_are_exact:
+        language_model.get_input_embeddings().padding_idx = None  # as under Megatron, that row is trained too
+        take_sequences_from("sequences", language_model)
+    if model.tower is None:
+        return Network(language_model, *options)
+    network = SplicingNetwork(language_model, *options)
+    language_model.vision = WholeModel.of(folder, model, dtype).vision
+    network.encoder = spec.image_encoder(language_model.vision)
+    return network
 
 
 def _add(term: LowRank, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

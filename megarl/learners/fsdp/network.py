@@ -33,7 +33,9 @@ class Network(nn.Module):
             transformers.AttentionInterface.register(ATTENTION, _attention)
             model.config._attn_implementation = ATTENTION
         if value_width:
-            for name in [name for name, child in model.named_children() if child is not model.base_model]:
+            for name in [
+                name for name, child in model.named_children() if child is not model.base_model and name != "vision"
+            ]:
                 delattr(model, name)
             model.score = ValueHead(value_width, model.dtype, "meta")
 

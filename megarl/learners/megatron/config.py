@@ -54,6 +54,9 @@ def transformer_config(spec: LearnerSpec) -> TransformerConfig:
                 raise InputError(f"{section}.{key} cannot be set: {reason}")
     if spec.architecture.expert_layers and "moe" in (given.get("recompute_modules") or ()):
         raise InputError(f"{section}.recompute_modules cannot hold moe, which would route by another micro-batch")
+    tower = spec.architecture.tower
+    if tower and tower.trained and spec.config.parallel.tp > 1 and not given.get("sequence_parallel", True):
+        raise InputError(f"{section}.sequence_parallel cannot be false while the vision tower is trained")
     try:
         return config_class(**(_default_settings(spec) | given | fixed))
     except (AssertionError, ValueError, TypeError) as error:

@@ -24,6 +24,8 @@ class Gathering:
             modules = [chunk.embedding] if chunk.pre_process else []
             for module in filter(None, [*modules, *decoder.layers, decoder.final_layernorm]):
                 buckets = self._of(model, module)
+                if module in modules and hasattr(chunk, "vision"):  # the tower runs right after the embedding
+                    buckets += self._of(model, chunk.vision)
                 module.register_forward_pre_hook(partial(self._before, buckets))
                 self._buckets += buckets
             self._buckets += self._of(model, chunk)

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -16,6 +16,9 @@ from megarl.learners.learner import LearnerSpec
 from megarl.learners.megatron.operators import rms_norm
 from megarl.learners.megatron.router import Routing
 from megarl.models.rope import Rope
+
+if TYPE_CHECKING:
+    from megarl.learners.megatron.vision import TowerPass
 
 # Transformer Engine folds a norm into the next linear layer, where there is only one. Layouts use its names.
 FUSED_NAMES = {
@@ -47,6 +50,7 @@ class PackCarrier(PackedSeqParams):  # type: ignore[misc]
     inputs: PackedInputs
     rotations: dict[Rope, Rotation]
     routing: Routing | None  # None if the pipeline chunk has no experts
+    tower_pass: "TowerPass | None" = None  # on the first chunk, in a run with images
 
 
 class RMSNorm(nn.Module):

@@ -70,7 +70,10 @@ class MegatronLearner(Learner):
             parameters = {name: getattr(*owner) for name, owner in owners.items()}
             check_shapes(layout.shapes, {name: tensor.shape for name, tensor in parameters.items()}, "Megatron")
             constants = {name for name in layout.shapes if name.endswith(MEGATRON_ROUTER_BIAS)}
+            constants |= spec.architecture.tower_constants & layout.shapes.keys()
             self.parameter_shards = ParameterShards(layout, parameters, megatron_copies(*position), constants)
+            if (encoder := self._chunks[0].encoder) and not encoder.tower.trained:
+                del self._chunks[0].vision  # so that Megatron gives it no gradient buffer. The encoder keeps it
             if spec.trains_weights:
                 self.optimizer = self._optimizer = ShardedAdam(
                     spec, self._chunks, self.device, self.parameter_shards, self._load

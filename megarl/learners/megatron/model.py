@@ -1,5 +1,9 @@
 """Megatron's GPT model, taking a pack and giving log-probs or values at its sampled tokens."""
 
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -8,6 +12,7 @@ from torch import Tensor
 
 from megarl.cluster.transfers import to_device
 from megarl.data.packing import ContextShare, Pack, context_share, routes_of
+from megarl.data.prefixes import Indices
 from megarl.learners.attention import PackedInputs
 from megarl.learners.head import Readout, read_head
 from megarl.learners.learner import LearnerSpec
@@ -15,11 +20,16 @@ from megarl.learners.log_probs import ValueHead, VocabShard
 from megarl.learners.megatron.blocks import builders_of, decoder_spec
 from megarl.learners.megatron.layers import PackCarrier, Rotation
 from megarl.learners.megatron.router import RouterTally, Routing
+from megarl.learners.positions import pack_positions
 from megarl.learners.rotary import rotary_frequencies
 from megarl.learners.rows import select_rows
 from megarl.models.architecture import NativeModel
 from megarl.models.layout import part
+from megarl.operators.vision import ImageEncoder
 from megarl.weights.layouts.megatron import megatron_vocab, stage_chunks
+
+if TYPE_CHECKING:
+    from megarl.learners.megatron.vision import TowerPass
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
@@ -57,20 +67,51 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         self._context_group = parallel_state.get_context_parallel_group()
         start, stop = part(self.vocab_size, self._tensor_group.rank(), parallel.tp)
         self.shard = VocabShard(start, min(stop, model.vocab) - start, self._tensor_group)
+        self._spec = spec
+        self.encoder: ImageEncoder | None = None
+        if model.tower and self.pre_process:
+            from megarl.learners.megatron.vision import build_tower  # which imports transformers
+
+            self.vision = build_tower(spec, device)
+            self.encoder = spec.image_encoder(self.vision)
+            for number, layer in enumerate(self.decoder.layers[: model.tower.deepstack]):
+                layer.register_forward_hook(functools.partial(_add_deepstack, number), with_kwargs=True)
 
     def carrier(self, packed: Pack, tally: RouterTally) -> PackCarrier:
         """Put a pack on the device, with the RoPE angles and expert routes that this chunk's layers need."""
         share = context_share(packed, self._context_group.rank(), self._context_group.size())
         inputs = PackedInputs.of(share, self._device)
+        positions = self._positions(share, inputs)
         rotations = {
-            rope: Rotation(torch.outer(inputs.positions.float(), frequencies)[:, None, None], self.config.params_dtype)
+            rope: Rotation((positions * frequencies)[:, None, None], self.config.params_dtype)
             for rope, frequencies in self._frequencies.items()
+            if rope.width or positions.shape[1] == 1
         }
         routing = self._routing(packed, share, tally) if self._routed else None
-        return PackCarrier(inputs=inputs, rotations=rotations, routing=routing)
+        return PackCarrier(inputs=inputs, rotations=rotations, routing=routing, tower_pass=self._tower_pass(share))
+
+    def _positions(self, share: ContextShare, inputs: PackedInputs) -> Tensor:
+        """Return each row's position, [rows, 1], or under multimodal RoPE its position for each frequency."""
+        tower = self._model.tower
+        if tower is None or (by_axis := pack_positions(share.pack, tower, self._spec.images)) is None:
+            return inputs.positions.float()[:, None]
+        axes = to_device(np.array(tower.rope_axes * 2), self._device)
+        return to_device(np.ascontiguousarray(by_axis.T[share.rows]), self._device).float().index_select(1, axes)
+
+    def _tower_pass(self, share: ContextShare) -> "TowerPass | None":
+        if self.encoder is None:
+            return None
+        from megarl.learners.megatron.vision import TowerPass
+
+        rows = self._own_rows(share) if self.config.sequence_parallel else share.rows
+        return TowerPass(self.encoder, share.pack.tokens, rows, self._spec.config.recompute == "full")
+
+    def _own_rows(self, share: ContextShare) -> Indices:
+        """Return where in the pack the rows lie that this rank has under sequence parallelism."""
+        return share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
 
     def _routing(self, packed: Pack, share: ContextShare, tally: RouterTally) -> Routing:
-        rows = share.rows[slice(*part(len(share.rows), self._tensor_group.rank(), self._tensor_group.size()))]
+        rows = self._own_rows(share)
         first = self._model.expert_layers.index(self._routed[0])
         routes, replayed = routes_of(packed, slice(first, first + len(self._routed))), {}
         if routes is not None:
@@ -83,6 +124,8 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         hidden = self.embedding(carrier.inputs.tokens[None], None) if self.pre_process else None
         if hidden is not None and self._embedding_scale != 1:
             hidden = hidden * self._embedding_scale
+        if hidden is not None and carrier.tower_pass:
+            hidden = carrier.tower_pass.spliced(hidden)
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or under LoRA, recomputed layers would get no backward pass
         output: Tensor = self.decoder(hidden, None, packed_seq_params=carrier)
@@ -108,3 +151,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             for output in outputs
         )
         return tuple(tensor_parallel.reduce_from_tensor_model_parallel_region(x, self._context_group) for x in placed)
+
+
+def _add_deepstack(number: int, _: Any, __: Any, options: dict[str, Any], output: tuple[Tensor, Any]) -> Any:
+    return options["packed_seq_params"].tower_pass.with_deepstack(number, output[0]), *output[1:]

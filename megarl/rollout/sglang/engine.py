@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from megarl.errors import RunError
+from megarl.images import has_images
 from megarl.rollout.engine import EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
+from megarl.rollout.sglang.images import ImageInputs
 from megarl.rollout.sglang.prefill import SharedPrefill
 from megarl.rollout.sglang.server import Server
 from megarl.trajectory import Choices, Ints
@@ -39,6 +41,7 @@ class SGLangEngine(ServedEngine):
         self._manager, self._failure_file = self._server.manager, site.scratch / "failure"
         self._in_session, self._drained, self._aborts = False, True, 0
         self._shared_prefill = None if spec.args.get("disable_radix_cache") else SharedPrefill(self._prefill)
+        self._images = ImageInputs(spec.images, spec.dtype) if spec.images and spec.architecture.tower else None
 
         from sglang.srt.managers import io_struct
 
@@ -46,20 +49,29 @@ class SGLangEngine(ServedEngine):
 
     def close(self) -> None:
         self._server.close()
+        if self._images:
+            self._images.close()
 
     async def _complete(self, request: Request, version: int, name: str) -> PartialCompletion:
         self._drained, aborts = False, self._aborts
         if self._shared_prefill is not None:
             await self._shared_prefill.wait(request)
+        asking = await self._request_for(request.prompt, request.group, **self._options_of(request), rid=name)
         if self._aborts != aborts:
             return PartialCompletion([], [], None)
-        return await self._server.guard(self._ask(request, version, name))
+        return await self._server.guard(self._ask(asking, request, version))
 
     async def _prefill(self, group: int, tokens: Ints) -> None:
-        asking = self._server.engine.async_generate(
-            input_ids=tokens.tolist(), sampling_params={"max_new_tokens": 0}, routed_dp_rank=self._attention_rank(group)
-        )
-        await self._server.guard(asking)
+        asking = await self._request_for(tokens, group, sampling_params={"max_new_tokens": 0})
+        await self._server.guard(anext(self._manager.generate_request(asking, None)))
+
+    async def _request_for(self, tokens: Ints, group: int, **options: Any) -> Any:
+        """Build SGLang's own request, since `Engine.async_generate` cannot ask for allowed sets."""
+        inputs = await self._images.of(tokens) if self._images and has_images(tokens) else None
+        ids = inputs.input_ids if inputs else tokens.tolist()
+        asking = self._messages.GenerateReqInput(input_ids=ids, routed_dp_rank=self._attention_rank(group), **options)
+        asking.multimodal_inputs = inputs
+        return asking
 
     async def _settle(self) -> None:
         """Wait until the scheduler is idle.
@@ -83,7 +95,7 @@ class SGLangEngine(ServedEngine):
     def _abort_request(self, name: str) -> None:
         self._manager.abort_request(name)
 
-    async def _ask(self, request: Request, version: int, name: str) -> PartialCompletion:
+    def _options_of(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
         parameters = {
             "temperature": sampling.temperature,
@@ -95,18 +107,17 @@ class SGLangEngine(ServedEngine):
             "sampling_seed": request.seed,
             "stream_interval": _TOKENS_BETWEEN_LOOKS,
         }
-        watcher = self._watcher_for(request)
-        asking = self._messages.GenerateReqInput(  # `Engine.async_generate` cannot ask for allowed sets
-            rid=name,
-            input_ids=request.prompt.tolist(),
-            sampling_params=parameters,
-            return_logprob=True,
-            return_routed_experts=sampling.routes,
-            routed_experts_start_len=request.known_routes if sampling.routes else 0,
-            routed_dp_rank=self._attention_rank(request.group),
-            return_sampling_mask=sampling.allowed_sets,
-            stream=watcher is not None,
-        )
+        return {
+            "sampling_params": parameters,
+            "return_logprob": True,
+            "return_routed_experts": sampling.routes,
+            "routed_experts_start_len": request.known_routes if sampling.routes else 0,
+            "return_sampling_mask": sampling.allowed_sets,
+        }
+
+    async def _ask(self, asking: Any, request: Request, version: int) -> PartialCompletion:
+        sampling, watcher, name = request.sampling, self._watcher_for(request), asking.rid
+        asking.stream = watcher is not None
         async for reply in self._manager.generate_request(asking, None):
             if watcher and not reply["meta_info"]["finish_reason"] and watcher.has_stopped(reply["output_ids"]):
                 self._abort_request(name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import logging
 import signal
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 import psutil
 
 from megarl.rollout.processes import EngineProcesses
+from megarl.rollout.sglang.images import manager_without_processor
 
 
 class Server:
@@ -40,12 +42,16 @@ class Server:
 
 
 def _launch(arguments: dict[str, Any]) -> Any:
-    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.entrypoints.engine import Engine, init_tokenizer_manager
 
     from megarl.rollout.sglang.scheduler import run_scheduler
 
     class OwnedEngine(Engine):  # type: ignore[misc]
         run_scheduler_process_func = staticmethod(run_scheduler)
+        if arguments.get("enable_multimodal"):
+            init_tokenizer_manager_func = staticmethod(
+                functools.partial(init_tokenizer_manager, TokenizerManagerClass=manager_without_processor())
+            )
 
         @classmethod
         def _launch_detokenizer_subprocesses(cls, **_: Any) -> tuple[list[Any], list[str]]:

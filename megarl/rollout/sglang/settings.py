@@ -29,6 +29,7 @@ _MISSING_KERNEL_NOTICES = ("Only CUDA", "Triton is not supported", "Transformer 
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_RUNNING_REQUESTS = 64
 _ROOM_FOR_TIES = 1024
+_FOR_IMAGES = ("enable_multimodal", "mm_enable_dp_encoder", "enable_precise_embedding_interpolation")
 _FIRST_WITH_FP8, _BLACKWELL = (8, 9), (10, 0)  # compute capabilities
 # Arguments that would undo the weight layout or the sampling that the trainer assumes, and what to do instead.
 _RESERVED = {
@@ -46,6 +47,7 @@ _RESERVED = {
         ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"),
         "answers would no longer follow the policy's distribution",
     ),
+    **dict.fromkeys(("mm_enable_dp_encoder", "language_model_only"), "the vision tower follows model.images"),
     "pp_size": "replicas have no pipeline",
     "enable_return_routed_experts": "set algorithm.routing_replay",
     "json_model_override_args": "the trainer would not see the change; edit the model's config.json",
@@ -151,6 +153,10 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
     arguments |= _cpu_arguments(spec) if spec.device == "cpu" else on_gpu
     if spec.architecture.expert_layers:
         arguments |= _expert_arguments(spec)
+    if spec.architecture.tower:  # every rank has the whole tower, which interpolates its positions as transformers does
+        arguments |= dict.fromkeys(_FOR_IMAGES, True) | (
+            {"mm_attention_backend": "sdpa"} if spec.device == "cpu" else {}
+        )
     if spec.fp8:
         arguments |= _fp8_arguments(spec)
     if spec.allowed_sets:  # on a GPU it keeps all tokens that tie with the k-th, and gives up if they do not fit
@@ -165,6 +171,8 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
 def _model_settings(spec: EngineSpec) -> dict[str, Any]:
     """Return what SGLang must read in the place of the model's `config.json`. The weights arrive dequantised."""
     model = spec.architecture
+    if model.tower:  # its config has them already
+        return {}
     settings = {"quantization_config": None} | model.sglang_settings() | dict(model.config_changes)
     if spec.fp8:
         settings["quantization_config"] = _quantization_config(spec)

@@ -14,6 +14,7 @@ from megarl.models.architecture import Architecture, NativeModel
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.base import Layer
 from megarl.models.blocks.mlp import Mlp
+from megarl.models.vision import TOWER
 from megarl.operators.cpu_products import DecodingWeights, is_worth_routing
 from megarl.rollout.transformers.kv_cache import AttentionOptions, KVCache
 
@@ -27,8 +28,8 @@ def speed_up(model: Any, architecture: Architecture) -> list[DecodingWeights]:
                 plain = _PlainLayer(module, blocks.attention.window, architecture.norm_eps)
                 module.forward = plain.forward
                 weights += plain.weights
-    for layer in model.modules():
-        if type(layer) is nn.Linear and is_worth_routing(layer.weight):
+    for name, layer in model.named_modules():
+        if type(layer) is nn.Linear and not name.startswith(TOWER) and is_worth_routing(layer.weight):
             weights.append(_weights_of(layer))
             layer.forward = weights[-1].apply  # type: ignore[assignment, method-assign]
     return weights

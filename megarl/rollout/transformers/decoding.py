@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor
 
 from megarl.cluster.transfers import to_device
-from megarl.data.prefixes import shared_length
+from megarl.data.images.processor import ImageProcessor
+from megarl.data.prefixes import Indices, shared_length
+from megarl.operators.vision import ImageEncoder, rope_positions, splicing, whole_model_inputs
 from megarl.rollout.transformers.kv_cache import KVCache, Span, Twins
 from megarl.rollout.transformers.sampling import DecodingRow, TokenSampler
 from megarl.trajectory import Ints
@@ -24,11 +25,11 @@ Admit = Callable[[int], list[DecodingRow]]  # given the number of running rows, 
 
 
 @torch.inference_mode()
-def decode(model: Any, admit: Admit) -> Iterator[None]:
+def decode(model: Any, admit: Admit, encoder: ImageEncoder | None = None) -> Iterator[None]:
     """Generate until no row is left, appending to each row's `partial`. It yields after each pass of the model."""
     while rows := admit(0):
         sampler = TokenSampler(model.device)
-        cache, tokens = _begin(model, sampler, rows)
+        cache, tokens = _begin(model, sampler, rows, encoder)
         yield
         while going := sampler.going():
             if len(going) < len(sampler.rows):
@@ -36,7 +37,7 @@ def decode(model: Any, admit: Admit) -> Iterator[None]:
                 sampler.keep(order, index)
                 tokens = tokens[index]
             if rows := admit(len(going)):
-                new_cache, new_tokens = _begin(model, sampler, rows)
+                new_cache, new_tokens = _begin(model, sampler, rows, encoder)
                 cache.extend(new_cache)
                 tokens = torch.cat([tokens, new_tokens])
             else:
@@ -67,14 +68,39 @@ def decode_any(model: Any, admit: Admit) -> Iterator[None]:
                 yield
 
 
-def _begin(model: Any, sampler: TokenSampler, rows: list[DecodingRow]) -> tuple[KVCache, Tensor]:
+@torch.inference_mode()
+def decode_whole(model: Any, admit: Admit, images: ImageProcessor) -> Iterator[None]:
+    """Do as `decode` for a `WholeModel`. Only equal prompts are batched, and they are computed once."""
+    while rows := admit(0):
+        for prompt in dict.fromkeys(row.request.prompt.tobytes() for row in rows):
+            sampler = TokenSampler(model.device)
+            sampler.add([row for row in rows if row.request.prompt.tobytes() == prompt])
+            with whole_model_inputs(model, images, sampler.rows[0].request.prompt) as inputs:
+                output = model.whole(**inputs, use_cache=True, logits_to_keep=1)
+            first = torch.zeros(len(sampler.rows), dtype=torch.long, device=model.device)
+            cache, tokens = output.past_key_values, sampler.draw(output.logits[first, -1].float())
+            cache.reorder_cache(first)
+            yield
+            while sampler.going():
+                output = model.whole(input_ids=tokens, past_key_values=cache, use_cache=True)
+                tokens = sampler.draw(output.logits[:, -1].float())
+                yield
+
+
+def _begin(
+    model: Any, sampler: TokenSampler, rows: list[DecodingRow], encoder: ImageEncoder | None
+) -> tuple[KVCache, Tensor]:
     """Compute new rows' prompts, and add the rows to the sampler. Return their cache and their first tokens."""
     rows = sorted(rows, key=lambda row: row.request.prompt.tobytes())
     for row in rows:
         row.history = row.request.prompt.tobytes()
-    cache = KVCache([len(row.request.prompt) for row in rows], model.device)
+    lengths, positions, shifts = [len(row.request.prompt) for row in rows], None, None
+    if encoder and encoder.tower.rope_axes:  # with that of the token after the prompt
+        positions = [rope_positions(np.append(row.request.prompt, 0), encoder.images) for row in rows]
+        shifts = [int(found[0, -1]) - length for found, length in zip(positions, lengths, strict=True)]
+    cache = KVCache(lengths, model.device, shifts)
     sampler.add(rows)
-    return cache, sampler.draw(*_prefill(model, cache, rows, any(row.request.sampling.routes for row in rows)))
+    return cache, sampler.draw(*_prefill(model, cache, rows, encoder, positions))
 
 
 def _step(model: Any, cache: KVCache, rows: list[DecodingRow], tokens: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -102,21 +128,25 @@ def _twins(rows: list[DecodingRow], device: torch.device) -> Twins | None:
     return Twins(to_device(np.unique(by_row, return_index=True)[1], device), to_device(np.array(by_row), device))
 
 
-def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) -> tuple[Tensor, Tensor | None]:
-    """Fill the cache with the prompts.
+def _prefill(
+    model: Any, cache: KVCache, rows: list[DecodingRow], encoder: ImageEncoder | None, by_axis: list[Indices] | None
+) -> tuple[Tensor, Tensor | None]:
+    """Fill the cache with the prompts. `by_axis` has each one's positions under multimodal RoPE.
 
     Return each row's logits for its first token, and the expert routes of its last prompt token. The routes of the
     earlier prompt tokens are added to the rows.
     """
-    prompts = [row.request.prompt for row in rows]
+    prompts, routed = [row.request.prompt for row in rows], any(row.request.sampling.routes for row in rows)
     spans, logits, routes = _spans(prompts), [], []
     for together in _passes(spans):
         tokens = np.concatenate([prompts[span.rows.start][span.start : span.stop] for span in together])
         positions = np.concatenate([np.arange(span.start, span.stop) for span in together])
         ends = np.cumsum([span.stop - span.start for span in together]) - 1
         cache.start_prefill(together)
-        inputs = [to_device(array.astype(np.int64), model.device) for array in (tokens[None], positions[None], ends)]
-        found, chosen = _forward(model, cache, inputs[0], inputs[1], inputs[2], routed)
+        inputs = [to_device(array.astype(np.int64), model.device) for array in (tokens.clip(0), positions, ends)]
+        axes = [by_axis[span.rows.start][:, span.start : span.stop] for span in together] if by_axis else None
+        with _with_images(model, encoder, tokens, np.concatenate(axes, 1) if axes else None):
+            found, chosen = _forward(model, cache, inputs[0][None], inputs[1][None], inputs[2], routed)
         logits.append(found)
         routes += [] if chosen is None else [chosen]
     last_span = np.empty(len(rows), np.int64)
@@ -134,19 +164,26 @@ def _prefill(model: Any, cache: KVCache, rows: list[DecodingRow], routed: bool) 
     return first_logits, to_device(np.stack([by_span[number][-1] for number in last_span]), model.device)
 
 
+def _with_images(
+    model: Any, encoder: ImageEncoder | None, tokens: Ints, positions: Indices | None
+) -> contextlib.AbstractContextManager[None]:
+    return splicing(model.model, encoder, tokens, positions) if encoder else contextlib.nullcontext()
+
+
 def _spans(prompts: list[Ints]) -> list[Span]:
     """Return the nodes of the sorted prompts' prefix tree, each after its parent. A short one joins its children."""
     spans, waiting = [], [(range(len(prompts)), 0)]
+    links = [0, *map(shared_length, prompts, prompts[1:])]  # what each shares with the one before it
     while waiting:
         rows, start = waiting.pop()
-        first, last = prompts[rows[0]], prompts[rows[-1]]
-        common = shared_length(first, last)
-        longer = {row: prompts[row][common] for row in rows if len(prompts[row]) > common}  # with their next tokens
-        children = [list(child) for _, child in itertools.groupby(longer, longer.get)]
+        common = min(links[rows.start + 1 : rows.stop], default=len(prompts[rows.start]))
+        longer = [row for row in rows if len(prompts[row]) > common]
+        firsts = [row for row in longer if row == rows.start or links[row] == common]
+        children = list(map(range, firsts, [*firsts[1:], rows.stop]))
         if len(longer) < len(rows) or (common - start) * (len(children) - 1) >= _FEWEST_SAVED_TOKENS:
             spans.append(Span(slice(rows.start, rows.stop), start, common))
             start = common
-        waiting += [(range(child[0], child[-1] + 1), start) for child in children]
+        waiting += [(child, start) for child in children]
     return spans
 
 

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from megarl.config.checks import check_keys
 from megarl.config.engines import TRANSFORMERS
 from megarl.errors import InputError
 from megarl.operators.delta_net_layers import take_sequences_from
+from megarl.operators.vision import ImageEncoder
 from megarl.rollout.engine import Engine, EngineSpec, Memory, Site
 from megarl.rollout.requests import PartialCompletion, Request
 from megarl.rollout.transformers.cpu_layers import speed_up
-from megarl.rollout.transformers.decoding import decode, decode_any
+from megarl.rollout.transformers.decoding import Admit, decode, decode_any, decode_whole
 from megarl.rollout.transformers.kv_cache import cached_attention
 from megarl.rollout.transformers.sampling import DecodingRow
 from megarl.weights.sync.receiver import Receiver, ReceiverSpec
@@ -37,10 +39,16 @@ class TransformersEngine(Engine):
         super().__init__(spec.tokenizer)
         self._device = torch.device(spec.device)
         self._batch = spec.args.get(_BATCH_ARGUMENT, _DEFAULT_BATCH)
-        self._model, self._decode = _empty_model(spec), decode if spec.architecture.layers_are_exact else decode_any
-        self._products = (
-            speed_up(self._model, spec.architecture) if (spec.device, spec.dtype) == ("cpu", "float32") else []
-        )
+        self._model, model = _empty_model(spec), spec.architecture
+        self._encoder: ImageEncoder | None = None
+        self._decode: Callable[[Any, Admit], Iterator[None]] = decode if model.layers_are_exact else decode_any
+        if model.tower and spec.images and model.tower.spliced:
+            self._encoder = ImageEncoder(self._model.vision, model.tower, spec.images, spec.folder)
+            self._decode = partial(decode, encoder=self._encoder)
+        elif model.tower and spec.images:
+            self._decode = partial(decode_whole, images=spec.images)
+        has_routes = (spec.device, spec.dtype) == ("cpu", "float32") and not model.runs_whole
+        self._products = speed_up(self._model, model) if has_routes else []
         self._waiting: deque[DecodingRow] = deque()  # oldest first
         self._replies: dict[DecodingRow, asyncio.Future[None]] = {}
         self._admitted: list[DecodingRow] = []  # that have not been replied to
@@ -115,6 +123,8 @@ class TransformersEngine(Engine):
 
     async def _receive(self, version: int, sync: int) -> None:
         self._forget_products()
+        if self._encoder and self._encoder.tower.trained:
+            self._encoder.name = object()  # the features that it has cached are those of older weights
         await self._receiver.receive(sync)
         self._receiver.check()
 
@@ -141,12 +151,17 @@ def _empty_model(spec: EngineSpec) -> Any:
     from transformers import AttentionInterface
 
     from megarl.weights.hf_model import give_memory, skeleton
+    from megarl.weights.hf_tower import WholeModel
 
     AttentionInterface.register("megarl", cached_attention)
     dtype = getattr(torch, spec.dtype)
     options = {"attn_implementation": "megarl"} if spec.architecture.layers_are_exact else {}
-    model = skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options).requires_grad_(False)
-    give_memory(model, lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
-    if spec.architecture.layers_are_exact:
-        take_sequences_from("kv_cache", model)
+    model: Any = WholeModel.of(spec.folder, spec.architecture, dtype) if spec.architecture.tower else None
+    if not spec.architecture.runs_whole:
+        whole, model = model, skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options)
+        if spec.architecture.layers_are_exact:
+            take_sequences_from("kv_cache", model)
+        if whole is not None:
+            model.vision = whole.vision
+    give_memory(model.requires_grad_(False), lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
     return model.to(spec.device)

@@ -39,8 +39,10 @@ class AttentionOptions(NamedTuple):
 
 
 class KVCache:
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
+    def __init__(self, lengths: list[int], device: torch.device, shifts: list[int] | None = None) -> None:
+        """`shifts` say how far each row's RoPE positions are from its places in the cache, as they are after images."""
         self._lengths = np.array(lengths)  # of each live row
+        self._shifts = None if shifts is None else to_device(np.array(shifts), device)
         self._device = device
         self._positions = to_device(self._lengths - 1, device)  # of each one's latest token
         self._capacity = max(lengths) + _GROWTH_TOKENS
@@ -70,7 +72,7 @@ class KVCache:
             self._capacity += _GROWTH_TOKENS
             for layer, stored in self._layers.items():
                 self._layers[layer] = pad(stored, (0, 0, 0, _GROWTH_TOKENS))
-        return self._distinct(self._positions)
+        return self._distinct(self._positions if self._shifts is None else self._positions + self._shifts)
 
     def keep(self, live: list[int]) -> tuple[list[int], Tensor]:
         """Drop all rows but the `live` ones, filling the gaps from the end so that few move.
@@ -89,12 +91,15 @@ class KVCache:
             stored[gaps] = stored[fillers]
             self._recurrent[key] = stored[: len(live)]
         self._lengths, self._positions = self._lengths[order], self._positions[index]
+        self._shifts = None if self._shifts is None else self._shifts[index]
         return order, index
 
     def extend(self, other: "KVCache") -> None:
         """Append the rows of another cache, which is emptied a layer at a time."""
         self._lengths = np.append(self._lengths, other._lengths)
         self._positions = torch.cat([self._positions, other._positions])
+        if self._shifts is not None and other._shifts is not None:
+            self._shifts = torch.cat([self._shifts, other._shifts])
         self._capacity = int(self._lengths.max()) + _GROWTH_TOKENS
         for layer, stored in self._layers.items():
             parts = stored, other._layers.pop(layer)

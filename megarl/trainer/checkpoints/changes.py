@@ -35,7 +35,7 @@ _HARMLESS = """
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
     run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
     agent.workers agent.max_episodes agent.endpoint_* agent.verifiers.python
-    reward.max_failure_rate reward.outage_wait_s
+    reward.max_failure_rate reward.outage_wait_s data.image_store data.image_hosts
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env
     reward.judge.busy_wait_s
     reward.judge.tp reward.judge.memory_fraction model.path critic.path data.train data.*_column data.overlong_prompts
@@ -89,6 +89,8 @@ def model_mismatch(saved: Manifest, now: Experiment) -> str | None:
         return f"algorithm.name={before.recipe['algorithm']['name']}, which saved no critic"
     if "critic.path" in now.digests and before.digests["critic.path"] != now.digests["critic.path"]:
         return f"another critic (critic.path was {before.recipe['critic']['path']}, with other weights)"
+    if (trained := _trains_tower(before)) != _trains_tower(now):
+        return f"a model whose vision tower was {'' if trained else 'not '}trained (model.freeze and model.images)"
     for role in saved.updates:
         if now.recipe[role] and _adapter(before, role) != _adapter(now, role):
             return f"another {role}.lora ({json.dumps(before.recipe[role].get('lora'))})"
@@ -133,6 +135,11 @@ def _with_secrets_of(now: Any, saved: Any) -> Any:
     if isinstance(now, list) and isinstance(saved, list):
         return [*map(_with_secrets_of, now, saved), *saved[len(now) :]]
     return now if may_stand_for(now, saved) or may_stand_for(saved, now) else saved
+
+
+def _trains_tower(experiment: Experiment) -> bool:
+    model = experiment.recipe["model"]
+    return model.get("images") is True and "vision" not in model["freeze"]
 
 
 def _adapter(experiment: Experiment, role: str) -> tuple[int, list[str], bool] | None:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.secrets import hidden_everywhere, hide
+from megarl.data.images.processor import ImageProcessor
 from megarl.errors import InputError, shortened
 from megarl.trainer.logs.failures import current_failures
 from megarl.trajectory import AllowedSets, Prompt, Trajectory, Turn
@@ -24,12 +25,19 @@ _ARRAYS = {"response": np.int32, "sampled": np.bool_, "engine_log_probs": np.flo
 _PLAIN = ("group", "sample", "finish", "reward", "greedy_reward", "answer")
 
 
-def save_rollouts(folder: Path, step: int, batch: Sequence[Trajectory], scored: bool = True) -> None:
-    """Write a step's trajectories to `step_N.parquet` in `folder`. A failure warns, and leaves no partial file."""
+def save_rollouts(
+    folder: Path, step: int, batch: Sequence[Trajectory], scored: bool = True, images: ImageProcessor | None = None
+) -> None:
+    """Write a step's trajectories to `step_N.parquet` in `folder`, and copy their images to `images/` there.
+
+    A failure warns, and leaves no partial file.
+    """
     failures, file = current_failures(), folder / f"step_{step}.parquet"
     partial = file.with_name(f".{file.name}.partial")
     with failures.tolerated("rollouts/"):
         failures.make_folder(folder)
+        if images:
+            images.reader.store.copy_to(folder / "images", (key for t in batch for key in t.images))
         try:
             pq.write_table(_table(batch).replace_schema_metadata(_VERSION | ({} if scored else _UNSCORED)), partial)
             partial.replace(file)

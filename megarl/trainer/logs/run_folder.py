@@ -22,7 +22,7 @@ from megarl.trainer.checkpoints.manifest import MANIFEST
 from megarl.trainer.logs.failures import LogFailures, collecting
 from megarl.trainer.logs.final_model import STEP_FILE, check_model, mark_model
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
-from megarl.trainer.logs.samples import sample_record
+from megarl.trainer.logs.samples import sample_record, save_thumbnails
 from megarl.trainer.logs.tensorboard import TensorBoardLog
 from megarl.trainer.logs.wandb import WandbLog
 from megarl.trajectory import Trajectory
@@ -243,6 +243,8 @@ class RunFolder:
             self.failures.make_folder(self.path / "samples")
             lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
             replace_text(self.path / "samples" / f"{split}_{step}.jsonl", lines)
+            if reader := self._tokenizer.image_reader:
+                save_thumbnails(self.path / "samples/images", batch[:MAX_SAMPLES], reader.store)
         if records:
             shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
             text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)

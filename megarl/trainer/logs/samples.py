@@ -1,10 +1,13 @@
 """A trajectory as a line of `samples/`: without secrets, and of a bounded size whatever a scorer or tool has said."""
 
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from megarl.config.references import leaves, with_leaves
 from megarl.config.secrets import hidden_everywhere, hide
+from megarl.data.images.store import ImageStore
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import shortened
 from megarl.trajectory import Messages, Trajectory
@@ -27,9 +30,20 @@ def sample_record(trajectory: Trajectory, tokenizer: Tokenizer) -> dict[str, Any
         "finish": trajectory.finish,
         "data_source": _stored(trajectory.prompt.data_source, _MAX_LABEL_CHARS),
         "group": trajectory.group,
+        **({"images": [key.name for key in trajectory.images]} if tokenizer.images else {}),
         **({"messages": _stored_messages(trajectory.messages, room)} if trajectory.messages else {}),
         **({"failure": _stored(trajectory.failure, MAX_FAILURE_CHARS)} if trajectory.failure else {}),
     }
+
+
+def save_thumbnails(folder: Path, batch: Sequence[Trajectory], store: ImageStore) -> None:
+    """Give `folder` a small copy of each of the trajectories' images, under its name. Raises OSError."""
+    from megarl.data.images.decoding import thumbnail
+
+    folder.mkdir(exist_ok=True)
+    for key in {key for trajectory in batch for key in trajectory.images}:
+        if not (file := folder / f"{key.name}.jpg").exists() and store.find(key):
+            file.write_bytes(thumbnail(store.open(key)))
 
 
 def _stored(text: str, limit: int) -> str:

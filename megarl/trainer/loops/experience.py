@@ -147,8 +147,11 @@ class Experience:
 
     def _log(self, step: int, trajectories: list[Trajectory]) -> None:
         self._folder.log_samples("train", step, trajectories if self._scores_training else _unscored(trajectories))
-        if self._job.recipe.run.save_rollouts:
-            save_rollouts(self._folder.path / "rollouts", step, trajectories, self._scores_training)
+        recipe, images = self._job.recipe, self._job.tokenizer.images
+        if recipe.run.save_rollouts:
+            save_rollouts(self._folder.path / "rollouts", step, trajectories, self._scores_training, images)
+        if images:  # no episode that began so many steps ago is still to be trained on
+            images.reader.store.end_step(step, kept_steps=recipe.run.max_staleness + 3)
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from megarl.errors import InputError
+from megarl.data.images.store import check_all_stored
+from megarl.errors import InputError, located
 from megarl.sample import Sample
 from megarl.trainer.checkpoints.changes import describe_experiment
 from megarl.trainer.logs.metrics import batch_metrics
@@ -57,6 +58,12 @@ def _check_replayable(job: Job, file: Path, batch: list[Trajectory]) -> None:
     check_vocabulary(
         job.actor.architecture, (part for t in batch for part in (t.prompt.tokens, t.response) if len(part))
     )
+    keys, images = [key for trajectory in batch for key in trajectory.images], job.tokenizer.images
+    if keys and images is None:
+        raise InputError(f"{file} has images; replay it with model.images=true")
+    if images:
+        with located(str(file)):
+            check_all_stored(images.reader.store, keys)
     if max(segment.length for t in batch for segment in Sample.of(t).segments()) > job.actor.max_tokens:
         raise InputError(f"{file} has a trajectory that is too long for the model or actor.max_tokens_per_microbatch")
     if job.recipe.algorithm.trains_on_reward and not was_scored(file):

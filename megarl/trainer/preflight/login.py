@@ -10,6 +10,7 @@ from megarl.cluster.devices import DeviceKind
 from megarl.config.checks import OFFLINE, Command
 from megarl.config.loading import FUNCTION_KEYS, places_of
 from megarl.config.schema import Recipe
+from megarl.data.images.settings import with_images_decided
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.planner.hardware import GPUS, Device
@@ -28,6 +29,7 @@ Notice = Callable[[str], None]
 
 def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device | None, notice: Notice) -> None:
     """Make every check that the run makes before it starts a worker, and check its memory. Raises InputError."""
+    recipe = with_images_decided(recipe)
     if command == "sft":
         from megarl.trainer.preflight.supervised import build_sft_job, check_sft_inputs
 

@@ -14,6 +14,7 @@ from megarl.config.roles import REFERENCE
 from megarl.config.schema import Recipe
 from megarl.data.conversations import Conversation
 from megarl.data.files.sources import Split
+from megarl.data.images.settings import with_images_decided
 from megarl.data.overlap import overlap_warnings
 from megarl.data.pairs import ConversationPair, pairs_of
 from megarl.data.prefixes import count_rows
@@ -62,6 +63,9 @@ def check_pair_inputs(recipe: Recipe, command: Command, notice: Notice) -> PairI
     """Check and return the pairs and the models' sizes. It needs no device or weights. Raises InputError."""
     if recipe.data.answer_column:
         raise InputError("data.answer_column has no effect on pairs, whose columns are `chosen` and `rejected`")
+    recipe = with_images_decided(recipe)
+    if recipe.model.takes_images and command != "dpo":
+        raise InputError("`megarl reward-model` is not offered for images: a reward model reads only text")
     train, val = read_pairs(recipe, "train"), read_pairs(recipe, "val")
     if command == "dpo":
         models = recipe_models(recipe, offline=False, sft=True)

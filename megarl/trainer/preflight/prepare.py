@@ -14,6 +14,7 @@ from megarl.config.algorithm import BUILT_IN
 from megarl.config.plugins import load_function
 from megarl.config.rollout import MAX_ALLOWED_TOKENS
 from megarl.config.schema import Recipe
+from megarl.data.images.settings import with_images_decided
 from megarl.data.overlap import overlap_warnings
 from megarl.data.stream import PromptStream
 from megarl.errors import InputError
@@ -56,6 +57,7 @@ def check_inputs(recipe: Recipe, rows: int | None = None) -> tuple[Files, Files,
 
 def prepare(recipe: Recipe, notice: Callable[[str], None], trains: bool = True) -> Job:
     """Check an RL recipe against its files and this machine, and return its job. Raises InputError."""
+    recipe = with_images_decided(recipe)
     train_files, val_files, models = check_inputs(recipe, _ROWS_BEFORE_THE_MODEL)
     data = recipe.data
     if not trains and data.train == data.val and not (data.weights or data.sampler or data.generator):
@@ -120,6 +122,7 @@ def build_job(
     rollout, steps = recipe.rollout, recipe.run.total_steps(len(train))
     longest_of_all = check_validation_tokens(recipe, architecture, val, longest)
     actor, engine = _specs(recipe, folder, device, _sampling(recipe, ends), longest_of_all)
+    actor, engine = replace(actor, images=tokenizer.images), replace(engine, images=tokenizer.images)
     engine = replace(engine, most_requests=_most_requests(recipe, len(val)))
     engine = replace(engine, tokenizer=tokenizer) if rollout.stop else engine
     takes_a_share = not rollout.capabilities_on(device).embedded and device == "cuda"
@@ -201,7 +204,7 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
     return EngineSpec(
         rollout.engine_on(device),
         folder.path,
-        folder.architecture,
+        folder.architecture_in_run,
         recipe.model.dtype_on(device),
         device,
         rollout.parallel,

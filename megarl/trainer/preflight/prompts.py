@@ -22,14 +22,16 @@ from megarl.config.agent import SINGLE_TURN, VERIFIERS
 from megarl.config.schema import Recipe
 from megarl.data.files.columns import Columns
 from megarl.data.files.sources import Split, find_files
+from megarl.data.images.settings import processor_of, reader_of
 from megarl.data.prompt_table import Block, Entry, PromptTable, SourceSummary, cached, in_memory, write_table
-from megarl.data.reading import ReadStats, dropped_notice, notices
+from megarl.data.reading import ReadStats, dropped_notice, notices, with_images_read
 from megarl.data.rows import Row, to_row
 from megarl.data.shapes import check_zero_based_answer
 from megarl.data.tokenizer import Tokenizer, Tools
 from megarl.errors import InputError, did_you_mean, located
 from megarl.rewards.scorers import evaluate
 from megarl.trajectory import Prompt
+from megarl.weights.files.folder import fetch_config
 
 Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
 _BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
@@ -88,18 +90,33 @@ def new_reading(recipe: Recipe) -> ReadStats:
 def columns_of(recipe: Recipe, supervised: bool = False) -> Columns:
     data = recipe.data
     columns = Columns(data.prompt_column, data.answer_column, supervised, data.prompt_template, data.default_source)
-    return replace(columns, prompt_is_optional=recipe.agent.has_environment and not supervised)
+    optional = recipe.agent.has_environment and not supervised
+    return replace(columns, prompt_is_optional=optional, image=data.image_column, reader=reader_of(recipe))
 
 
 def tokenizer_of(recipe: Recipe, folder: Path, notice: Callable[[str], None]) -> Tokenizer:
     """Return the actor's tokenizer, with the recipe's chat template and its arguments. Raises InputError."""
-    tokenizer = Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template)
+    images = processor_of(recipe, _processor_folder(recipe, folder)) if recipe.model.takes_images else None
+    tokenizer = Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template, images)
+    if unused := [] if images else _keys_for_images(recipe):
+        notice(f"The run has no images, so it does not use {', '.join(unused)}")
     words = set(re.findall(r"\w+", tokenizer.template))
     for name in (name for name in recipe.data.chat_template_args if name not in words):
         notice(
             f"Warning: the chat template does not read data.chat_template_args.{name}{did_you_mean(name, words, 0.8)}"
         )
     return tokenizer
+
+
+def _processor_folder(recipe: Recipe, tokenizer_folder: Path) -> Path:
+    """Return the folder with the image processor. An adapter's may have a tokenizer, and only its base a config."""
+    return tokenizer_folder if (tokenizer_folder / "config.json").is_file() else fetch_config(recipe.model.path)
+
+
+def _keys_for_images(recipe: Recipe) -> list[str]:
+    model, data = recipe.model, recipe.data
+    given = {"model.freeze": not model.freeze, "model.image_processor_args": model.image_processor_args}
+    return [key for key, value in (given | {"data.image_column": data.image_column}).items() if value]
 
 
 @dataclass(frozen=True)
@@ -143,6 +160,7 @@ class PromptMaker:
 
         if (
             self.most_rows is None
+            and not self.tokenizer.images  # an image's file may change while the data file does not
             and sum(file.stat().st_size for entry in files for file in entry) >= _CACHED_FROM_BYTES
         ):
             gc.freeze()  # a million rows set off many full collections, and each would walk all of torch's objects
@@ -229,8 +247,10 @@ class PromptMaker:
         return digest.hexdigest()[:32]
 
     def of_record(self, record: dict[str, Any], limit: int) -> Prompt | None:
-        columns = Columns(prompt_is_optional=self.recipe.agent.has_environment)
-        rows = [_checked(to_row("a row of data.generator", record, columns), scored_as(self.recipe, "train"))]
+        origin, reader = "a row of data.generator", reader_of(self.recipe)
+        columns = Columns(prompt_is_optional=self.recipe.agent.has_environment, reader=reader)
+        record = with_images_read(origin, record, columns, reader and replace(reader, folder=Path()))
+        rows = [_checked(to_row(origin, record, columns), scored_as(self.recipe, "train"))]
         texts = self.tokenizer.rendered(rows, self.tools)
         if self.tokenizer.tokens_past(texts[0], limit):
             self.notice(f"Dropped a row of data.generator: it has {len(texts[0])} characters, and {limit} tokens fit")

@@ -12,10 +12,12 @@ from megarl.config.plugins import load_function
 from megarl.config.reward import JudgeConfig
 from megarl.config.roles import CRITIC, JUDGE, REFERENCE, REWARD_MODEL, TEACHER, Role, teacher_for, teacher_roles
 from megarl.config.schema import Recipe
+from megarl.data.images.processor import ImageProcessor
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, did_you_mean
+from megarl.images import ImageKey
 from megarl.models.architecture import Architecture
-from megarl.planner.models import Models
+from megarl.planner.models import Models, with_its_tower
 from megarl.planner.shortcuts import savings_of
 from megarl.planner.validation import engine_layout_error
 from megarl.trainer.preflight.job import Job, ServedJudgeSpec
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from megarl.learners.learner import LearnerSpec
 
 OpenModel = Callable[[str, Architecture, str], ModelFolder]  # as `open_folder`
+_PROBE_SIZES = (40, 30), (640, 480), (3000, 2000)
 
 
 def open_actor(recipe: Recipe, architecture: Architecture, open_model: OpenModel) -> ModelFolder:
@@ -66,7 +69,21 @@ def reader_spec(
         )
     if role is not REFERENCE and (temperature := recipe.teacher.temperature):
         spec = replace(spec, sampling=replace(spec.sampling, temperature=temperature))
-    return replace(spec, model=folder)
+    return replace(spec, model=folder, images=_processor_for(given, folder, actor))
+
+
+def _processor_for(given: str, folder: ModelFolder, actor: "LearnerSpec") -> ImageProcessor | None:
+    """Return another model's own image processor. Raises InputError unless it gives an image the actor's tokens."""
+    if actor.images is None:
+        return None
+    own = replace(actor.images, folder=folder.path)
+    for key in (ImageKey(b"", *size) for size in _PROBE_SIZES):
+        if own.text_of(key) != actor.images.text_of(key):
+            raise InputError(
+                f"{given} must make the same tokens of an image as model.path, since it reads that model's, and "
+                f"does not for {key.width} x {key.height} pixels"
+            )
+    return own
 
 
 def with_other_roles(
@@ -83,6 +100,8 @@ def with_other_roles(
         for role, tokens in readers.items()
     )
     job = replace(job, others=(*frozen, *_critic(job, open_model, longest)))
+    if job.actor.images and (reward.judge or reward.model):
+        notice("Warning: a judge or a reward model reads only the text of a prompt, and does not see its images")
     if reward.judge is not None and reward.judge.url is None:
         job = _with_served_judge(job, reward.judge, models["judge"], open_model)
     return job if reward.model is None else _with_reward_model(job, reward.model, models["reward"], open_model)
@@ -111,20 +130,22 @@ def _check_teachers(job: Job, models: Models, notice: Callable[[str], None]) -> 
 def _critic(job: Job, open_model: OpenModel, longest: int) -> Iterator["LearnerSpec"]:
     from megarl.learners.backends import check_spec
 
-    recipe, critic, folder = job.recipe, job.recipe.critic, job.actor.model
+    recipe, critic, folder, images = job.recipe, job.recipe.critic, job.actor.model, job.actor.images
     if critic is None:
         return
     if critic.warmup_steps >= job.steps:
         raise InputError(f"critic.warmup_steps={critic.warmup_steps} leaves none of the {job.steps} steps to the actor")
     if critic.path is not None:
-        architecture = find_architecture(critic.path, "critic.path", critic.backend)
+        architecture = with_its_tower(recipe, "critic", find_architecture(critic.path, "critic.path", critic.backend))
         if longest > check_tokens(recipe, architecture, job.train, job.val):
             raise InputError(f"critic.path={critic.path} cannot read {longest} tokens; lower data.max_prompt_tokens")
         folder = open_model(critic.path, architecture, "critic.path")
         same_tokens = job.tokenizer.has_the_vocabulary_of(folder.tokenizer_path)
         if architecture.vocab < job.actor.architecture.vocab or not same_tokens:
             raise InputError(f"critic.path={critic.path} must have model.path's vocabulary, since it reads its tokens")
-    spec = replace(job.actor, role=CRITIC, model=folder, config=critic, alone="critic" in job.placement.pools)
+        images = _processor_for(f"critic.path={critic.path}", folder, job.actor)
+    alone = "critic" in job.placement.pools
+    spec = replace(job.actor, role=CRITIC, model=folder, config=critic, alone=alone, images=images)
     check_spec(spec)
     yield spec
 
@@ -161,6 +182,7 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
         fp8=False,
         allowed_sets=False,
         tokenizer=None,
+        images=None,
     )
     ENGINES[job.engine.name].check(replace(engine, args={}))
     sampling = Sampling(0.0, config.max_tokens, end_tokens(folder, tokenizer, multi_turn=False))

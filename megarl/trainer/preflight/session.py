@@ -20,7 +20,9 @@ def prepare_session(recipe: Recipe, notice: Callable[[str], None]) -> Job:
         notice(f"A Session leaves these to your own loop, and does not use them: {', '.join(unused)}")
     if recipe.algorithm.distill_coef and recipe.teacher.path is None:
         raise InputError("a Session's samples have no data source, so it needs teacher.path")
-    used_data = recipe.data.model_dump(include={"max_prompt_tokens", "chat_template_args"})
+    used_data = recipe.data.model_dump(
+        include={"max_prompt_tokens", "chat_template_args", "image_hosts", "image_store"}
+    )
     sections = {
         "data": DataConfig.model_construct(train=[], **used_data),
         "reward": RewardConfig(),

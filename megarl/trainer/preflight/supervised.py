@@ -8,6 +8,7 @@ from megarl.cluster.devices import DeviceKind
 from megarl.cluster.launch import find_devices
 from megarl.config.checks import keys_for_rl
 from megarl.config.schema import Recipe
+from megarl.data.images.settings import with_images_decided
 from megarl.data.overlap import overlap_warnings
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError
@@ -15,6 +16,7 @@ from megarl.learners.backends import check_spec
 from megarl.learners.learner import LearnerSpec
 from megarl.models.architecture import Architecture
 from megarl.planner.layouts import suggesting_layouts
+from megarl.planner.models import with_its_tower
 from megarl.planner.shortcuts import packing_notices
 from megarl.planner.validation import check_models
 from megarl.trainer.preflight.examples import Example, ExampleMaker, ReadEntry, read_entries
@@ -45,6 +47,7 @@ def check_sft_inputs(recipe: Recipe) -> tuple[Files, Architecture]:
     architecture = find_architecture(
         recipe.model.path, "model.path", recipe.actor.backend, recipe.model.override_config
     )
+    architecture = with_its_tower(recipe, "actor", architecture)
     with suggesting_layouts(with_engines=False):
         check_models(recipe, {"actor": architecture}, with_engines=False)
     return files, architecture
@@ -52,7 +55,7 @@ def check_sft_inputs(recipe: Recipe) -> tuple[Files, Architecture]:
 
 def prepare_sft(recipe: Recipe, notice: Callable[[str], None]) -> SupervisedJob:
     """Check an SFT recipe against its files and this machine, and return its job. Raises InputError."""
-    recipe = without_dpo(recipe, notice)
+    recipe = with_images_decided(without_dpo(recipe, notice))
     files, architecture = check_sft_inputs(recipe)
     device = find_devices(recipe.cluster)
     warn_of_memory(recipe, {"actor": architecture}, device, notice, sft=True)
@@ -94,8 +97,9 @@ def actor_and_tokenizer(
     actor = LearnerSpec(
         folder, recipe.actor, recipe.model.dtype_on(device), device, Sampling(1.0, 0, ()), seed=recipe.run.seed
     )
+    actor = replace(actor, images=tokenizer.images)
     check_spec(actor)
-    for text in (*folder.notices(), *packing_notices(recipe, {"actor": folder.architecture})):
+    for text in (*folder.notices(), *packing_notices(recipe, {"actor": folder.architecture_in_run})):
         notice(text)
     return actor, tokenizer
 

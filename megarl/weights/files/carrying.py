@@ -1,12 +1,17 @@
 """Copying the tensors that a run does not train, such as a vision tower, into an export or a Megatron folder."""
 
+import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from megarl.models.stored_form import usual_form
 from megarl.weights.files.folder import ModelFolder
+from megarl.weights.files.megatron import ChunkReader, Region
 from megarl.weights.files.origin import write_origin
 from megarl.weights.files.reading import open_stored
 from megarl.weights.files.writing import save_tensors
@@ -21,12 +26,30 @@ def carried_batches(model: ModelFolder) -> list[list[str]]:
     return in_batches([[name] for name in sorted(sizes)], _FILE_ELEMENTS, sizes)
 
 
+@contextlib.contextmanager
+def open_carried(model: ModelFolder) -> Iterator[Callable[[str], Tensor]]:
+    """Yield a function that reads a carried tensor by its stored name. A tower that was trained is read as trained."""
+    keys = {stored: name for name, stored in model.tower_names.items()} if model.has_trained_tower else {}
+    chunks = ChunkReader(model.chunks or model.path) if keys else None
+
+    def read(name: str) -> Tensor:
+        if chunks is None or name not in keys:
+            return reader.whole(name)
+        indexed = chunks.tensors[keys[name]]
+        matrix = torch.empty(indexed.shape, dtype=getattr(torch, indexed.dtype))
+        chunks.fill([Region(keys[name], tuple((0, size) for size in indexed.shape), matrix)])
+        return matrix.view(model.carried[name].shape)
+
+    with open_stored(model.carried_files, model.quantisation) as reader:
+        yield read
+
+
 def write_carried(model: ModelFolder, folder: Path, files: Mapping[str, Sequence[str]]) -> int:
     """Write these carried tensors, by file name, and return their bytes. Only a quantised one changes: to bfloat16."""
     total = 0
     for file, names in files.items():
-        with open_stored(model.carried_files, model.quantisation) as reader:
-            tensors = {name: reader.whole(name) for name in names}
+        with open_carried(model) as read:
+            tensors = {name: read(name) for name in names}
             total += sum(tensor.nbytes for tensor in tensors.values())
             save_tensors(tensors, folder / file)
     return total

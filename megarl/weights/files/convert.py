@@ -15,14 +15,13 @@ from torch import Tensor
 from megarl.errors import InputError, RunError
 from megarl.models.layout import Box, Layout, extent, row_blocks, slices, volume
 from megarl.models.stored_form import Place
-from megarl.weights.files.carrying import remember_origin
+from megarl.weights.files.carrying import open_carried, remember_origin
 from megarl.weights.files.durable import flush, flush_folder
 from megarl.weights.files.folder import ModelFolder, open_folder
 from megarl.weights.files.hugging_face import FILE_BYTES, SafetensorsFiles, copy_settings
 from megarl.weights.files.loading import Loader, loader
 from megarl.weights.files.megatron import CHUNK_BYTES, Region, write_chunks, write_index
 from megarl.weights.files.megatron_index import written_format
-from megarl.weights.files.reading import open_stored
 from megarl.weights.layouts.cuts import whole_layout
 
 R = TypeVar("R")
@@ -132,12 +131,9 @@ def compare(source: ModelFolder, copy: ModelFolder, meter: Meter) -> None:
                 raise RunError(f"verification failed: {slab.parameter} differs from {source.path}'s")
 
     _in_threads("verifying", _slabs(whole_layout(source.architecture), source), meter, check)
-    with (
-        open_stored(source.carried_files, source.quantisation) as ours,
-        open_stored(copy.carried_files, None) as theirs,
-    ):
+    with open_carried(source) as ours, open_carried(copy) as theirs:
         for name in source.carried:
-            if name not in copy.carried or not torch.equal(_bytes(ours.whole(name)), _bytes(theirs.whole(name))):
+            if name not in copy.carried or not torch.equal(_bytes(ours(name)), _bytes(theirs(name))):
                 raise RunError(f"verification failed: {name} differs from {source.path}'s")
 
 

@@ -15,6 +15,7 @@ from megarl.models.language_model import language_config, with_changes
 from megarl.models.overrides import with_rope_in_place
 from megarl.models.quantisation import Quantisation, read_quantisation
 from megarl.models.stored_form import StoredForm, found_form, names_form, usual_form
+from megarl.models.vision import TOWER, VisionTower
 from megarl.weights.files.contents import (
     WrongTensorsError,
     canonical_types,
@@ -79,6 +80,15 @@ class ModelFolder:
     unread: tuple[str, ...] = ()  # stored tensors and files that the model does not use
     stored_dtype: str | None = None  # of the largest tensor, for a model that only transformers defines
     chunks: Path | None = None  # a Megatron checkpoint that has the weights, if `path` has only the settings
+    tower: VisionTower | None = None  # if the run has images. Its tensors are among the carried ones
+    # The stored name of each of the tower's canonical tensors, if the run uses the tower or the folder has trained it.
+    tower_names: dict[str, str] = field(default_factory=dict)
+    has_trained_tower: bool = False  # in its Megatron chunks, which then count in the place of the carried files
+
+    @property
+    def architecture_in_run(self) -> Architecture:
+        """The language model, with its vision tower if the run has images."""
+        return replace(self.architecture, tower=self.tower) if self.tower else self.architecture
 
     @property
     def tokenizer_path(self) -> Path:
@@ -120,7 +130,10 @@ class ModelFolder:
         """Yield a message for each way in which the loaded model differs from the stored one."""
         if self.quantisation:
             yield f"The model's {self.quantisation.name} weights are dequantised as they are read, and are exported so"
-        if self.carried:
+        if self.tower:
+            frozen = "The model reads images. Its vision tower is frozen; model.freeze=[] would train it"
+            yield "The model reads images, and its vision tower is trained" if self.tower.trained else frozen
+        elif self.carried:
             part = "language model" if self.architecture.multimodal else "model without its multi-token prediction"
             yield f"Only the {part} is used, on text. Exports keep the other {len(self.carried)} tensors as they are"
         elif self.architecture.multimodal and (self.dtypes or self.files):  # which `open_settings` leaves empty
@@ -184,12 +197,29 @@ def fetch_settings(model: str, key: str = "model.path") -> Path:
 def open_settings(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Open a model as `open_folder` does, but without downloading or checking its weights, which cannot be loaded."""
     path, adapter = _locate(model, key, _ALL_BUT_WEIGHTS)
-    folder = ModelFolder(path, architecture, {}, {}, form=usual_form(architecture))
+    model_alone = architecture.language_model
+    folder = ModelFolder(path, model_alone, {}, {}, form=usual_form(model_alone), tower=architecture.tower)
     return replace(folder, adapter=MergedAdapter(adapter.path, folder, {})) if adapter else folder
 
 
 def open_folder(model: str, architecture: Architecture, key: str = "model.path") -> ModelFolder:
     """Download the model if need be, and check that its files hold exactly the architecture's tensors."""
+    return _with_tower(_open_language_model(model, architecture.language_model, key), architecture.tower)
+
+
+def _with_tower(folder: ModelFolder, tower: VisionTower | None) -> ModelFolder:
+    """Find the tower's tensors among the carried ones, if they are to be used or have been trained."""
+    index = read_index(folder.chunks or folder.path) if folder.megatron and folder.carried else {}
+    trained = any(key.startswith(TOWER) for key in index)
+    if tower is None and not trained:
+        return folder
+    from megarl.weights.hf_tower import stored_tower_names  # which imports torch
+
+    names = stored_tower_names(folder.path, folder.carried)
+    return replace(folder, tower=tower, tower_names=names, has_trained_tower=trained)
+
+
+def _open_language_model(model: str, architecture: Architecture, key: str) -> ModelFolder:
     path, adapter = _locate(model, key, _HUB_FILES)
     if adapter is None:
         return _open_weights(path, architecture)
@@ -216,7 +246,8 @@ def with_megatron_weights(settings: ModelFolder, checkpoint: str) -> ModelFolder
             advice = f"; give {inner[-1].parent}" if inner else ""
             raise InputError(f"it has no {METADATA}, so it is not a distributed checkpoint{advice}")
         form, carried = read_origin(path)
-        return replace(settings, dtypes=_megatron_types(path, model), form=form, carried=carried, chunks=path)
+        folder = replace(settings, dtypes=_megatron_types(path, model), form=form, carried=carried, chunks=path)
+        return _with_tower(folder, settings.tower)
 
 
 def base_of_adapter(model: str) -> str | None:
@@ -384,7 +415,9 @@ def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
     index = read_index(path)
     stored = found_format(architecture, index)
     expected = stored.shapes()
-    shapes = {key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_"))}
+    shapes = {
+        key: tensor.shape for key, tensor in index.items() if not key.startswith(("optimizer.", "chained_", TOWER))
+    }
     for key in shapes.keys() & expected.keys() & set(_PADDED):
         shapes[key] = (min(shapes[key][0], expected[key][0]), *shapes[key][1:])
     check_tensors(path, shapes, expected)

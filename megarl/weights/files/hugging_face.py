@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +35,14 @@ class FilePlan(NamedTuple):
 
 
 def plan_files(source: ModelFolder, model: Architecture, sizes: Mapping[str, int], file_bytes: int) -> FilePlan:
-    """Divide a model's tensors among files, given their sizes in bytes. `source` is the folder that it came from."""
-    trained = in_batches(source.export_form.groups(model), file_bytes, sizes)
-    named = list(name_files([*trained, *carried_batches(source)]).items())
+    """Divide a model's tensors among files, given their sizes in bytes. `source` is the folder that it came from.
+
+    If the model has a vision tower, that takes the place of the one that `source` carries.
+    """
+    groups = source.export_form.groups(model.language_model) + [[name] for name in model.tower_shapes]
+    trained, replaced = in_batches(groups, file_bytes, sizes), {source.tower_names[name] for name in model.tower_shapes}
+    still_carried = {name: tensor for name, tensor in source.carried.items() if name not in replaced}
+    named = list(name_files([*trained, *carried_batches(replace(source, carried=still_carried))]).items())
     return FilePlan(dict(named[: len(trained)]), dict(named[len(trained) :]))
 
 

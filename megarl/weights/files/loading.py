@@ -13,6 +13,8 @@ from megarl.errors import InputError
 from megarl.models.architecture import EMBEDDING, HEAD, SCORE
 from megarl.models.layout import Box, Layout, extent, slices
 from megarl.models.stored_form import Place
+from megarl.models.vision import TOWER
+from megarl.weights.files.carrying import open_carried
 from megarl.weights.files.contents import dequantised
 from megarl.weights.files.folder import ModelFolder, untied_error
 from megarl.weights.files.headers import read_headers
@@ -38,6 +40,14 @@ def loader(folder: ModelFolder) -> Loader:
     return functools.partial(_load_pieces, folder, _opener(folder.adapter.base if folder.adapter else folder))
 
 
+def load_tower(folder: ModelFolder, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
+    """Fill the pieces of a layout that belong to the vision tower. `loader` fills the others."""
+    with open_carried(folder) as read:
+        for piece in (piece for piece in layout.pieces if piece.tensor.startswith(TOWER)):
+            part = as_matrix(read(folder.tower_names[piece.tensor]))[slices(piece.box)]
+            parameters[piece.parameter].detach()[slices(piece.locate(piece.box))].copy_(part)
+
+
 def _opener(folder: ModelFolder) -> _Opener:
     if folder.megatron:
         return functools.partial(_open_chunks, folder, ChunkReader(folder.chunks or folder.path))
@@ -49,7 +59,7 @@ def _opener(folder: ModelFolder) -> _Opener:
 def _load_pieces(folder: ModelFolder, opener: _Opener, layout: Layout, parameters: Mapping[str, Tensor]) -> None:
     model, changes = folder.architecture, folder.adapter.changes if folder.adapter else {}
     with opener() as read:
-        for piece in (piece for piece in layout.pieces if piece.tensor != SCORE or model.scalar_head):
+        for piece in (piece for piece in layout.pieces if piece.tensor in model.tensors()):
             if change := changes.get(piece.tensor):
                 part = merged_part(change, model.tensors()[piece.tensor], piece.box, read)
             else:

@@ -6,6 +6,7 @@ from megarl.config.parallel import EngineParallel
 from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
 from megarl.models.blocks.pieces import EngineRank, LayerPieces, Share
 from megarl.models.layout import Layout
+from megarl.models.vision import TOWER
 from megarl.weights.layouts.cuts import round_up, whole_layout
 
 EngineLayout = Callable[[Architecture, EngineParallel, int], Layout]  # gives the layout of one rank of a replica
@@ -18,7 +19,9 @@ def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> L
     if "sglang" in support.own_loaders:
         return whole_layout(model)
     at = sglang_rank(parallel, rank)
-    return _fused_layout(model, at, support.sglang_ties_head, support.sglang_divides_embedding)
+    layout = _fused_layout(model, at, support.sglang_ties_head or bool(model.tower), support.sglang_divides_embedding)
+    _add_sglang_tower(layout, model)
+    return layout
 
 
 def vllm_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
@@ -74,6 +77,19 @@ def _fused_layout(
             block.add_engine_pieces(pieces, rank)
     layout.add_whole(FINAL_NORM, FINAL_NORM)
     return layout
+
+
+def _add_sglang_tower(layout: Layout, model: Architecture) -> None:
+    """Add a Qwen model's vision tower. Every rank has all of it, and encodes some of a batch's images."""
+    for tensor in model.tower_shapes:
+        parameter, rows = tensor.removeprefix(TOWER).replace(".attn.qkv.", ".attn.qkv_proj."), layout.tensors[tensor][0]
+        if ".gate_proj." in tensor:
+            stack = [(name, (0, rows)) for name in (tensor, tensor.replace(".gate_proj.", ".up_proj."))]
+            layout.add_rows(parameter.replace(".gate_proj.", ".gate_up_proj."), stack)
+        elif ".pos_embed." in tensor:
+            _add_vocabulary(layout, parameter, tensor, Share())
+        elif ".up_proj." not in tensor:
+            layout.add_whole(parameter, tensor)
 
 
 def _add_vocabulary(layout: Layout, parameter: str, tensor: str, share: Share) -> None:

@@ -58,6 +58,8 @@ def megatron_layout(model: Architecture, parallel: ParallelConfig, at: Coordinat
     vocab_rows = part(megatron_vocab(model, parallel.tp), at.tp, parallel.tp)
     if at.pp == 0:
         layout.add_rows("embedding.word_embeddings.weight", [(EMBEDDING, (0, model.vocab))], vocab_rows)
+        for name in model.tower_shapes:
+            layout.add_whole(name, name)
     for local, layer in enumerate(itertools.chain(*stage_chunks(model, parallel, at.pp))):
         add_layer(layout, model, parallel, at, layer, f"decoder.layers.{local}.", as_stored)
     if at.pp == parallel.pp - 1:
