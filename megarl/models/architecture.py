@@ -244,7 +244,7 @@ class Architecture(TensorSet):
     def engine_refusal(self, engine: str) -> str | None:
         """Return the error message if this engine cannot serve the model."""
         errors = [block.engine_refusal(engine) for block in self.blocks]
-        if self.tower and not (engine == "sglang" and self.tower.on_sglang and self.layers_are_exact):
+        if self.tower and not (engine == "sglang" and self.tower.on_sglang):
             others = "sglang or transformers" if self.tower.on_sglang else "transformers"
             errors.insert(
                 0, f"rollout.engine={engine} is not offered for images with `{self.tower.kind}`; use {others}"

@@ -68,7 +68,8 @@ class VisionTower:
 
     @property
     def on_sglang(self) -> bool:
-        return self.spliced and SPLICED[self.kind].on_sglang
+        """Whether SGLang can serve it. Its class for Qwen3-VL with experts always takes three deepstack layers."""
+        return self.spliced and SPLICED[self.kind].on_sglang and (self.kind != "qwen3_vl_moe" or self.deepstack == 3)
 
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.tensors.values()))

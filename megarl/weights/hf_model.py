@@ -71,7 +71,7 @@ def built_without_memory(auto_class: Any, config: Any, dtype: torch.dtype, **opt
     def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with _quiet(), no_init_weights(), nn.modules.module.register_module_parameter_registration_hook(without_memory):
+    with quiet(), no_init_weights(), nn.modules.module.register_module_parameter_registration_hook(without_memory):
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     model.tie_weights()
     stored = model.state_dict().keys()
@@ -236,7 +236,7 @@ def load_pretrained(folder: Path, stored_dtype: str | None, tensors: dict[str, T
     # "auto" is the config's type, which would round weights that are stored in another.
     misstated = stated and stored_dtype and stated != getattr(torch, stored_dtype)
     dtype = torch.float32 if misstated else "auto"
-    with _quiet():
+    with quiet():
         model, report = model_class.from_pretrained(
             folder if tensors is None else None,
             config=config,
@@ -258,7 +258,8 @@ def stored_form(folder: Path, config_changes: Mapping[str, Any]) -> Callable[[di
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Silence transformers' warnings and progress bars inside the block."""
     level, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -16,7 +16,7 @@ from megarl.models.language_model import has_vision_tower, with_changes
 from megarl.models.vision import SPLICED, TOWER, VisionTower, rope_axes
 from megarl.weights.files.headers import StoredTensor
 from megarl.weights.files.json_files import read_json
-from megarl.weights.hf_model import built_without_memory, tensors_of
+from megarl.weights.hf_model import built_without_memory, quiet, tensors_of
 
 _LANGUAGE_MODELS = ("language_model", "text_model")
 _NOT_IN_CONFIG = ("quantization_config", "auto_map")
@@ -35,7 +35,8 @@ class WholeModel(nn.Module):
         super().__init__()
         settings = {key: value for key, value in copy.deepcopy(dict(config)).items() if key not in _NOT_IN_CONFIG}
         try:
-            read = transformers.AutoConfig.for_model(**settings)
+            with quiet():
+                read = transformers.AutoConfig.for_model(**settings)
             whole = built_without_memory(transformers.AutoModelForImageTextToText, read, dtype)
             (name,) = (name for name in _LANGUAGE_MODELS if hasattr(whole.model, name))
             head = whole.lm_head

@@ -44,7 +44,7 @@ MODELS = {
         "qwen3_vl_moe",
         "qwen3-moe",
         {"model_type": "qwen3_vl_moe_text", "rope_parameters": _INTERLEAVED, "moe_intermediate_size": 20},
-        _QWEN3,
+        _QWEN3 | {"deepstack_visual_indexes": [0, 1, 2]},
     ),
     "see-qwen3.5": ("qwen3_5", "qwen3.5", {"rope_parameters": _PARTIAL}, _QWEN3_5),
     "see-qwen3.5-moe": ("qwen3_5_moe", "qwen3.5-moe", {"rope_parameters": _PARTIAL}, _QWEN3_5),

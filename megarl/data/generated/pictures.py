@@ -12,8 +12,8 @@ from megarl.errors import InputError
 
 _SIDE, _CELLS = 256, 3  # pixels, and places for a dot along each side
 _COLOURS = ("red", "blue")
-_MOST_DOTS = 4  # of one colour
-_QUESTION = "How many {} dots are there? Answer with a number."
+_MOST_DOTS, _MOST_OTHERS = 5, 3  # of the colour that is asked for, and of the other
+_QUESTION = "How many {} circles are in the picture?\nGive a very brief answer."
 
 
 def pictures_file(source: str, split: Split) -> Path:
@@ -40,7 +40,7 @@ def _problem(draws: random.Random, index: int) -> Record:
     from megarl.data.images.decoding import as_data_url, encode
 
     (asked, other), count = draws.sample(_COLOURS, 2), 1 + index % _MOST_DOTS
-    colours = [asked] * count + [other] * draws.randint(1, _MOST_DOTS)
+    colours = [asked] * count + [other] * draws.randint(1, _MOST_OTHERS)
     picture, cell = Image.new("RGB", (_SIDE, _SIDE), "white"), _SIDE / _CELLS
     places = draws.sample(list(itertools.product(range(_CELLS), repeat=2)), len(colours))
     for colour, place in zip(colours, places, strict=True):

@@ -83,10 +83,13 @@ def _load(folder: Path, arguments: str, _run: Path) -> _Loaded:
     """Load the processor, once for each run. Raises InputError."""
     import transformers
 
+    from megarl.weights.hf_model import quiet
+
     given = json.loads(arguments)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        processor = _for_images_alone(transformers.PROCESSOR_MAPPING[type(config)], given).from_pretrained(folder)
+        with quiet():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            processor = _for_images_alone(transformers.PROCESSOR_MAPPING[type(config)], given).from_pretrained(folder)
         placeholder, written = config.image_token_id, getattr(processor, "image_token", None) or processor.boi_token
     except Exception as error:  # transformers raises many kinds
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
@@ -157,5 +160,8 @@ def _grid(image_processor: Any, width: int, height: int) -> tuple[int, int]:
 
 @functools.lru_cache(8)  # a group's requests and passes come close together
 def _inputs(images: ImageProcessor, keys: tuple[ImageKey, ...]) -> dict[str, Any]:
-    found = images._loaded([images.reader.store.open(key) for key in keys])
+    import torch
+
+    with torch.inference_mode(False):  # the engine may ask first, and a learner then needs them in its graph
+        found = images._loaded([images.reader.store.open(key) for key in keys])
     return {name: value for name, value in found.items() if name not in _FOR_EACH_TOKEN}

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from megarl.rollout.served import handle_weight_update
 from megarl.rollout.sglang.cpu_decoding import forget_weights
 
+_TOWER_EPSILON = 1e-6
+
 
 def run_command(model: nn.Module, named_tensors: list[tuple[str, Tensor]]) -> None:
     from sglang.srt.distributed.parallel_state import get_tp_group
@@ -37,3 +39,7 @@ def _rebuild(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, GemmaRMSNorm):  # it keeps 1 + its weight, for the norm that is fused with an all-reduce
             module.refresh_gemma_weight()
+    # SGLang 1.0.1 gives a Qwen tower's norms the language model's epsilon. transformers' always have this one.
+    for module in model.visual.modules() if hasattr(model, "visual") else ():
+        for name in vars(module).keys() & {"eps", "variance_epsilon"}:
+            setattr(module, name, _TOWER_EPSILON)
