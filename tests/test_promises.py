@@ -27,7 +27,13 @@ MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 WITH_MORE_KEYWORDS = {
     "megarl.train(recipe, *overrides, progress=None)": (
         "megarl.train(recipe, *overrides, reward=None, train=None, val=None, tools=None, env=None, progress=None)"
-    )
+    ),
+    "megarl.agents.Chat.add(self, role, content, **fields)": (
+        "megarl.agents.Chat.add(self, role, content, *, images=(), **fields)"
+    ),
+    "megarl.agents.Reply(text='', reward=0.0, done=False, metrics=<factory>, error=False)": (
+        "megarl.agents.Reply(text='', reward=0.0, done=False, metrics=<factory>, error=False, images=())"
+    ),
 }
 
 

@@ -96,7 +96,7 @@ class Piece(NamedTuple):
 class Layout:
     """The parameters of one holder of weights, such as a trainer rank, an engine rank or a file, and what is in them.
 
-    Rows that no piece covers are padding, which comes last and is kept at zero.
+    What no piece covers is padding, which is kept at zero.
     """
 
     tensors: Mapping[str, Shape]  # the model's canonical tensors

@@ -19,7 +19,7 @@ SANDBOX = ContextVar("sandbox", default=SandboxConfig())  # noqa: B039  (frozen)
 
 _MATH = """
     math math_dapo math_dapo_reasoning aime* numina_* lighteval/MATH DigitalLearningGmbH/MATH-lighteval
-    HuggingFaceH4/MATH-500
+    HuggingFaceH4/MATH-500 hiyouga/geometry3k
 """
 # A name that ends in `*` matches every data source with that prefix.
 SCORERS: dict[str, Scorer] = {

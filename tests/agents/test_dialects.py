@@ -113,7 +113,7 @@ async def test_anthropics_stop_reasons_counts_and_errors(stage):
 
         image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
         for options, cause in [
-            ({"messages": [{"role": "user", "content": [image]}]}, "'image'"),
+            ({"messages": [{"role": "user", "content": [image]}]}, "the run takes none"),
             ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "prefill"),
             ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
             ({"messages": [{"role": "user", "content": "x" * 6000}]}, "prompt is too long"),
@@ -152,7 +152,7 @@ async def test_responses_refuses_what_only_openai_stores_and_reports_a_cut_turn(
             ({"previous_response_id": "resp_1"}, "previous_response_not_found"),
             ({"conversation": "conv_1"}, "conversation"),
             ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
-            ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]}, "input.0"),
+            ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]}, "takes none"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 await gpt.responses.create(**{"model": "m", "input": "2 + 3"} | options)

@@ -436,3 +436,19 @@ def test_a_model_outside_the_weight_map_is_trained_by_fsdp(model_folder, capsys)
     recipe, _ = recipe_to_run([*words.split(), "data.max_response_length=8", "data.max_prompt_length=8"])
     assert (recipe.actor.backend, recipe.critic.backend, recipe.actor.parallel.cp) == ("fsdp", "fsdp", 1)
     assert "Using actor.backend=fsdp" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("keys", "freeze", "column"),
+    [
+        ("", ["vision"], None),
+        ("data.image_key=images", [], None),
+        ("data.image_key=figures actor_rollout_ref.actor.freeze_vision_tower=True", ["vision"], "figures"),
+        ("actor_rollout_ref.actor.freeze_vision_tower=False", [], None),
+        ("data.image_key=images actor_rollout_ref.model.lora_rank=8", ["vision"], None),
+    ],
+)
+def test_a_vision_command_line_trains_the_tower_as_verl_does(keys, freeze, column):
+    found = recipe(f"actor_rollout_ref.rollout.name=vllm +data.mm_processor_kwargs.max_pixels=9 {keys}")
+    assert (found.model.freeze, found.data.image_column) == (freeze, column)
+    assert (found.model.image_processor_args, found.rollout.engine) == ({"max_pixels": 9}, "auto")

@@ -169,7 +169,7 @@ REFUSALS = {
     "footer.csv": (table() + "Exported today\n", "line 6: the row has 1 cell"),
     "total.csv": (table() + "Total,14.5\n", "line 6: this looks like a spreadsheet's total"),
     "two truths.csv": ("prompt,answer,ground_truth\na,1,2\n", "could each be the answer"),
-    "picture.csv": ("prompt,image\na,cat.png\n", "line 2: .*vision models"),
+    "picture.csv": ("prompt,image\na,cat.png\n", "line 2: .*the run takes none"),
     "open quote.tsv": ('prompt\tanswer\na\t1\n"b\t2\nc\t3\n', "line 3: a cell that begins with a double quote"),
     "thousands.csv": ("prompt;answer\na;1,234\n", "line 2: .* could mean 1234 or 1.234"),
     "no prompt.csv": ("prompt,answer\n,1\n", "line 2: there is no `prompt`; the row has answer$"),

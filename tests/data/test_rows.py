@@ -79,7 +79,7 @@ def test_jsonl_as_people_save_it_means_the_same(tmp_path, content):
         (b'{"prompt": ["a"]}', "message 1 of `prompt` must be an object"),
         (b'{"prompt": [{"role": "user"}]}', "needs text"),
         (b'{"prompt": "a", "reward_model": "3"}', "`reward_model` must be an object"),
-        (b'{"prompt": "a", "images": ["cat.png"]}', "vision models"),
+        (b'{"prompt": "a", "images": ["cat.png"]}', "the run takes none"),
     ],
 )
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, message):

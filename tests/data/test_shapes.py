@@ -333,8 +333,8 @@ def test_a_masked_message_is_context_only(previewed, mask):
         ({"messages": chat("a", "b", roles=("user", "narrator"))}, "has the role 'narrator'"),
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "`weight` must be 0 or 1"),
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}]}, "nothing to train"),
-        ({"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b")}, "vision models"),
-        ({"messages": chat("a", "b"), "images": ["a.png"]}, "vision models"),
+        ({"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b")}, "the run takes none"),
+        ({"messages": chat("a", "b"), "images": ["a.png"]}, "the run takes none"),
         ({"messages": chat([{"type": "input_audio"}], "b")}, "a part of type 'input_audio'"),
         ({"question": "Which?", "choices": "['red' 'blue']", "answer": "A"}, "an array as NumPy prints it"),
         (

@@ -304,3 +304,20 @@ def test_eager_attentions_scores_are_counted(tmp_path):
     args = ["llama3_70b", "model.path=.", "actor={backend: fsdp, recompute: full, parallel: {tp: 1, pp: 1, cp: 1}}"]
     found = plan(*args, "rollout.max_response_tokens=31744", "actor.max_tokens_per_microbatch=32768")
     assert not found["fits"] and found["phases"][1]["activations"] > 64 * 32768**2 * 2  # heads, tokens and bf16
+
+
+def test_the_plan_of_a_run_with_images_counts_the_vision_tower():
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        tower = transformers.AutoModel.from_config(transformers.Qwen3_5VisionConfig(out_hidden_size=4096))
+    size = sum(parameter.numel() for parameter in tower.parameters())
+    keys = ["model.images=false"], [], ["model.freeze=[]"]
+    text, frozen, trained = (plan("qwen3_5_9b_geometry", *given, "--device", "h100") for given in keys)
+    assert frozen["fits"] and trained["fits"] and frozen["parameters"] == text["parameters"] + size
+    (text, frozen, trained) = ({phase["phase"]: phase for phase in one["phases"]} for one in (text, frozen, trained))
+    for phase in ("generate", "actor"):
+        assert frozen[phase]["weights"] == text[phase]["weights"] + 2 * size
+    assert frozen["actor"]["gradients"] == text["actor"]["gradients"]
+    assert trained["actor"]["gradients"] == pytest.approx(text["actor"]["gradients"] + 4 * size, rel=1e-4)

@@ -22,7 +22,7 @@ from megarl.weights.hf_tower import with_tower
 import reference
 import tiny
 
-_QWEN = {"depth": 3, "hidden_size": 32, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
+_QWEN = {"depth": 3, "hidden_size": 32, "intermediate_size": 20, "num_heads": 2, "out_hidden_size": 48}
 _QWEN3 = _QWEN | {"patch_size": 4, "num_position_embeddings": 9, "deepstack_visual_indexes": [0, 1]}
 _QWEN2 = _QWEN | {"out_hidden_size": 128, "fullatt_block_indexes": [1], "window_size": 56}
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -1,17 +1,18 @@
 """The layouts of the engines' ranks. A parameter that stacks experts counts as a matrix with all of their rows."""
 
+import re
 from collections.abc import Callable
 
 from megarl.config.parallel import EngineParallel
 from megarl.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
 from megarl.models.blocks.pieces import EngineRank, LayerPieces, Share
-from megarl.models.layout import Layout
+from megarl.models.layout import Layout, Piece
 from megarl.models.vision import TOWER
 from megarl.weights.layouts.cuts import round_up, whole_layout
 
 EngineLayout = Callable[[Architecture, EngineParallel, int], Layout]  # gives the layout of one rank of a replica
 
-_VOCAB_MULTIPLE = 64
+_VOCAB_MULTIPLE, _TOWER_MLP_MULTIPLE = 64, 8
 
 
 def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
@@ -82,14 +83,18 @@ def _fused_layout(
 def _add_sglang_tower(layout: Layout, model: Architecture) -> None:
     """Add a Qwen model's vision tower. Every rank has all of it, and encodes some of a batch's images."""
     for tensor in model.tower_shapes:
-        parameter, rows = tensor.removeprefix(TOWER).replace(".attn.qkv.", ".attn.qkv_proj."), layout.tensors[tensor][0]
-        if ".gate_proj." in tensor:
-            stack = [(name, (0, rows)) for name in (tensor, tensor.replace(".gate_proj.", ".up_proj."))]
-            layout.add_rows(parameter.replace(".gate_proj.", ".gate_up_proj."), stack)
-        elif ".pos_embed." in tensor:
+        parameter, shape = tensor.removeprefix(TOWER).replace(".attn.qkv.", ".attn.qkv_proj."), layout.tensors[tensor]
+        if ".pos_embed." in tensor:
             _add_vocabulary(layout, parameter, tensor, Share())
-        elif ".up_proj." not in tensor:
+        elif half := re.search(r"\.(gate|up)_proj\.", tensor):  # Qwen2.5-VL's MLP, whose width SGLang pads
+            parameter, width = parameter.replace(half[0], ".gate_up_proj."), round_up(shape[0], _TOWER_MLP_MULTIPLE)
+            layout.shapes[parameter] = (2 * width, *shape[1:])
+            origin = (width if half[1] == "up" else 0, *(0 for _ in shape[1:]))
+            layout.pieces.append(Piece(parameter, origin, tensor, tuple((0, size) for size in shape)))
+        else:
             layout.add_whole(parameter, tensor)
+            if tensor.endswith(".down_proj.weight"):
+                layout.shapes[parameter] = (shape[0], round_up(shape[1], _TOWER_MLP_MULTIPLE))
 
 
 def _add_vocabulary(layout: Layout, parameter: str, tensor: str, share: Share) -> None:

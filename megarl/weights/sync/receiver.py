@@ -102,7 +102,7 @@ class Receiver(InboxReader):
         self._written.clear()
         for name, parameter in self._parameters.items():
             if self._spec.filled[name] < parameter.numel():  # padding is never sent, and waking leaves garbage in it
-                parameter.detach().view(-1)[self._spec.filled[name] :].zero_()
+                parameter.detach().zero_()
 
     def _load(self, inbox: Tensor, slots: list[Slot]) -> None:
         unpack(inbox, slots, self._parameters)
