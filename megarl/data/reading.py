@@ -92,7 +92,7 @@ def with_images_read(origin: str, record: Record, columns: Columns, reader: Imag
     if reader is None:
         return record
     with located(origin):
-        return with_marks(record, columns.meanings(tuple(record)), reader)
+        return with_marks(record, columns.meanings(tuple(record)), reader, columns.image_names[0])
 
 
 def unused_columns(readings: Iterable[ReadStats]) -> list[str]:

@@ -129,6 +129,8 @@ FORMS = {
     "responses": {"messages": user({"type": "input_image", "image_url": URL}, WHAT)},
     "anthropic": {"messages": user({"type": "image", "source": {"type": "base64", "data": BASE64}}, WHAT)},
     "messages as text": {"prompt": json.dumps(user({"type": "image", "image": "a.png"}, WHAT))},
+    "bare base64": {"question": "what?", "image": BASE64},
+    "in a part and in the column": {"prompt": user({"type": "image", "image": "a.png"}, WHAT), "image": "a.png"},
     "sharegpt": {"conversations": [{"from": "human", "value": "<image>what?"}], "image": "a.png"},
 }
 
@@ -153,6 +155,7 @@ def test_the_image_columns_of_hugging_faces_datasets_are_read(reader, tmp_path):
     assert prompts(reader, tmp_path / "many.parquet") == [f"{mark} or {mark}?", "none"]
     assert prompts(reader, tmp_path / "bytes.parquet") == [f"{mark}what?"]
     assert prompts(reader, tmp_path / "one.parquet", image="figure", template="{question} <image>") == [f"what? {mark}"]
+    assert prompts(reader, tmp_path / "bytes.parquet", template="{prompt} {image}") == [f"what? {mark}"]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +173,10 @@ def test_the_image_columns_of_hugging_faces_datasets_are_read(reader, tmp_path):
         ({"images": [None]}, "an image must be a path"),
         ({"images": [{"image": "a.png", "max_pixels": 9}]}, "set it for all in model.image_processor_args"),
         ({"images": ["a.png", "a.png"]}, r"has 2 image\(s\), and its prompt has 1 <image>"),
+        ({}, r"has 0 image\(s\), and its prompt has 1 <image>"),
+        ({"prompt": [{"role": "user", "content": "what?", "images": ["a.png"]}]}, "an image under `images`"),
+        ({"prompt": user(WHAT | {"image": "a.png"})}, "an image under `image`"),
+        ({"image": "depth.tiff"}, "32-bit numbers, which have no fixed white"),
         ({"images": []}, r"has 0 image\(s\), and its prompt has 1 <image>"),
         ({"prompt": "what?", "images": ["a.png"]}, r"has 1 image\(s\), and its prompt has 0 <image>"),
         ({"prompt": user({"type": "image"}, WHAT)}, "a message's image is missing"),
@@ -180,6 +187,7 @@ def test_the_image_columns_of_hugging_faces_datasets_are_read(reader, tmp_path):
 )
 def test_a_bad_image_makes_a_bad_row_that_is_named(reader, tmp_path, row, message):
     (tmp_path / "cut.png").write_bytes(saved(vision.picture(0))[:300])
+    halves(0.1, 0.5, "F").save(tmp_path / "depth.tiff")
     (tmp_path / "huge.png").write_bytes(with_size(PNG, 9000, 8000))
     (tmp_path / "bomb.png").write_bytes(with_size(PNG, 60_000, 60_000))
     halves(RED, BLUE).save(tmp_path / "moving.gif", save_all=True, append_images=[halves(BLUE, RED)])
@@ -230,6 +238,37 @@ def test_a_file_that_changes_during_a_run_is_noticed(reader, tmp_path):
     (tmp_path / "a.png").write_bytes(saved(halves(BLUE, RED)))
     with pytest.raises(RunError, match=r"a\.png has changed"):
         reader.store.open(key)
+
+
+@pytest.mark.parametrize("gone", ["a.png", "copy.png"])
+def test_a_run_keeps_its_image_when_another_runs_copy_is_deleted(reader, tmp_path, gone):
+    (tmp_path / "copy.png").write_bytes(PNG)
+    (key,) = {reader.store.add(PNG, tmp_path / name) for name in ("a.png", "copy.png")}
+    (tmp_path / gone).unlink()
+    assert reader.store.open(key) == decode(PNG)
+
+
+def test_a_frame_from_gymnasium_is_an_image_in_a_run_that_takes_images(reader):
+    from megarl.agents.environments.classes import first_observation
+
+    frame = np.asarray(halves(RED, BLUE))
+    mark = reader.mark(Image.fromarray(frame))
+    assert (
+        first_observation((frame, {}), reader)[0]["content"] == mark == reader.mark(halves(RED, BLUE).convert("RGBX"))
+    )
+    assert first_observation({"screen": frame}, reader)[0]["content"] == f'{{"screen": "{mark}"}}'
+    assert json.loads(first_observation(frame)[0]["content"]) == frame.tolist()
+
+
+def test_sizes_that_smolvlm_tiles_alike_have_the_processors_own_tokens(model_folder, tmp_path):
+    folder = model_folder("see-smolvlm")
+    images, processor = vision.Seeing(folder, tmp_path).images, vision.own_processor(folder)
+    texts = set()
+    for width, height in np.random.default_rng(0).integers(4, 120, (150, 2)).tolist():
+        tokens = processor(images=[[Image.new("RGB", (width, height))]], text="<image>", add_special_tokens=False)
+        texts.add(text := images.text_of(ImageKey(bytes(11), width, height)))
+        assert text == processor.tokenizer.decode(tokens["input_ids"][0], clean_up_tokenization_spaces=False)
+    assert len(texts) == len(images._loaded.sizes) == 3
 
 
 def test_an_episodes_images_are_kept_for_some_steps_after_their_last_use(reader):

@@ -51,6 +51,7 @@ MODELS = {
     "see-smolvlm": ("idefics3", "llama-biased", {}, _SIGLIP),
     "see-gemma3": ("gemma3", "gemma3", {"tie_word_embeddings": True}, _SIGLIP),
     "see-llava-next": ("llava_next", "granite", {}, _SIGLIP | {"model_type": "clip_vision_model"}),
+    "see-onevision": ("llava_onevision", "qwen2", {}, _SIGLIP | {"model_type": "siglip_vision_model"}),
 }
 FAMILIES = ("see-qwen2.5", "see-qwen3", "see-qwen3.5", "see-smolvlm")
 SPARSE = ("see-qwen3-moe", "see-qwen3.5-moe")
@@ -65,7 +66,8 @@ _UNUSED_TOKEN = tiny.VOCAB - 1
 
 def save(name, folder, template=None):
     kind, text, changes, tower = MODELS[name]
-    parts = _qwen if kind.startswith("qwen") else {"idefics3": _smolvlm, "gemma3": _gemma3, "llava_next": _llava}[kind]
+    others = {"idefics3": _smolvlm, "gemma3": _gemma3, "llava_next": _llava, "llava_onevision": _onevision}
+    parts = others.get(kind, _qwen)
     tokens, written, whole, pixels, processor = parts(tower)
     settings = tiny.settings_of(text, **changes)
     whole |= {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}
@@ -110,6 +112,14 @@ def _llava(_):
     pixels = {"image_processor_type": "LlavaNextImageProcessor", "size": {"shortest_edge": 16}, "crop_size": 16}
     processor = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     return {"image_token": "<image>"}, "<image>", {"image_token_index": 73} | tiles, pixels | tiles, processor
+
+
+def _onevision(_):
+    tiles = {"image_grid_pinpoints": [[16, 32], [32, 16]]}
+    pixels = {"image_processor_type": "LlavaOnevisionImageProcessor", "size": {"height": 16, "width": 16}} | tiles
+    whole = {"image_token_index": 73, "video_token_index": 74} | tiles
+    processor = {"num_image_tokens": 16, "vision_feature_select_strategy": "full"}
+    return {"image_token": "<image>", "video_token": "<video>"}, "<image>", whole, pixels, processor
 
 
 def picture(seed, width=60, height=60):

@@ -69,6 +69,7 @@ async def test_the_engine_agrees_with_the_trainer_after_the_tower_has_changed(se
         pytest.param("see-qwen2.5", ["model.freeze=[]", "actor.backend=fsdp"], marks=full),
         pytest.param("see-qwen3.5", ["actor.lora.rank=2", "algorithm.kl_coef=0.01"], marks=full),
         pytest.param("see-gemma3", ["actor={backend: fsdp, lora: {rank: 2}}"], marks=full),
+        pytest.param("see-onevision", ["actor.backend=fsdp", "run.prompts_per_step=7"], marks=full),
         pytest.param("see-llava-next", ["actor.backend=fsdp", "algorithm.name=ppo"], marks=full),
     ],
 )
@@ -244,6 +245,20 @@ def test_a_session_and_python_rows_take_pillow_images(model_folder, tmp_path):
 def test_what_cannot_work_with_images_is_refused(seeing, model_folder, name, keys, message):
     with pytest.raises(InputError, match=message):
         prepare(seeing(name, *(key.replace("SMOL", str(model_folder("see-smolvlm"))) for key in keys)), print)
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "message"),
+    [
+        ({"image": "0.png"}, ["data.image_column=imgae", "model.images=true"], "imgae is no column.*image"),
+        ({"file_name": "0.png"}, [], "the column 'file_name' suggests that the data has images"),
+        ({"question": "<image>what?"}, [], "the column 'question' suggests"),
+    ],
+)
+def test_images_that_would_be_overlooked_are_refused(seeing, tmp_path, row, keys, message):
+    rows = write_jsonl(tmp_path / "other.jsonl", [{"question": "what?", "answer": "1"} | row] * 8)
+    with pytest.raises(InputError, match=message):
+        prepare(seeing("see-qwen3", f"data.train={rows}", "data.val=null", *keys), print)
 
 
 def test_a_preview_shows_each_image_with_its_tokens(seeing, tmp_path):

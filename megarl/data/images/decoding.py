@@ -16,6 +16,7 @@ from megarl.images import MAX_SIDE
 # Pillow knows many more, and runs another program for some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 THUMBNAIL_SIDE = 384
+_CONVERTED = {"RGBX": "RGB", "HSV": "RGB", "PA": "RGBA", "RGBa": "RGBA", "La": "LA"}  # modes that no file format has
 _OVER_THE_LIMIT = f"which is over the limit of {MAX_IMAGE_PIXELS:,} pixels, and of {MAX_SIDE:,} on a side"
 
 
@@ -30,6 +31,8 @@ def decode(content: bytes) -> Image.Image:
     with _opened(content) as image:
         if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG, with a preview in it
             raise InputError("the image has several frames or pages, and video is not supported; give one frame")
+        if image.mode in ("F", "I"):
+            raise InputError("the image's pixels are 32-bit numbers, which have no fixed white; convert it to 8 bits")
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):  # Pillow would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -42,6 +45,8 @@ def decode(content: bytes) -> Image.Image:
 def encode(image: Image.Image) -> bytes:
     """Return a picture from Python as a file that loses nothing of it. Raises InputError."""
     _check_size(*image.size)
+    if image.mode in _CONVERTED:
+        image = image.convert(_CONVERTED[image.mode])
     file, kind = io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
     try:
         image.save(file, kind, compress_level=1, exif=image.getexif())

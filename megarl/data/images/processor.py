@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from megarl.errors import InputError, did_you_mean
 from megarl.images import KEY_TOKENS, ImageKey
 
 _PROBE = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
+_TILING = ("Idefics3ImageProcessorPil", "SmolVLMImageProcessorPil")
 _OTHER_MEDIA = ("video", "audio", "feature_extractor")
 _FOR_EACH_TOKEN = ("input_ids", "attention_mask", "labels")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # inputs that say which tokens are an image's
@@ -51,7 +52,7 @@ class ImageProcessor:
 
     def text_of(self, key: ImageKey) -> str:
         """Return the text that takes the place of what the template writes for this image. Raises InputError."""
-        return _text_of(self._loaded, key.width, key.height)
+        return _text_of(self._loaded, *_size_with_equal_tokens(self._loaded, key.width, key.height))
 
     def grid(self, key: ImageKey) -> tuple[int, int]:
         """Return the rows and columns of an image's placeholders, for Qwen's multimodal RoPE."""
@@ -72,10 +73,17 @@ class _Loaded:
     options: dict[str, Any]  # for each call, which would otherwise take the processor class's own defaults
     placeholder: int
     written: str
+    sizes: dict[Any, tuple[int, int]] = field(default_factory=dict)  # for each way of tiling, one size that has it
 
     def __call__(self, pictures: list[Any]) -> Any:
         text, options = self.written * len(pictures), {"add_special_tokens": False, "return_tensors": "pt"}
         return self.processor(images=[pictures], text=[text], **options, **self.options)
+
+    def apart(self, pictures: list[Any]) -> Any:
+        """Process each picture as if it were the only one in its conversation."""
+        texts, options = [self.written] * len(pictures), {"add_special_tokens": False, "return_tensors": "pt"}
+        samples = [[picture] for picture in pictures]
+        return self.processor(images=samples, text=texts, padding=True, **options, **self.options)
 
 
 @functools.lru_cache(8)
@@ -92,7 +100,7 @@ def _load(folder: Path, arguments: str, _run: Path) -> _Loaded:
             processor = _for_images_alone(transformers.PROCESSOR_MAPPING[type(config)], given).from_pretrained(folder)
         placeholder, written = config.image_token_id, getattr(processor, "image_token", None) or processor.boi_token
     except Exception as error:  # transformers raises many kinds
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        reason = " ".join(str(error).split()).partition(". ")[0] or type(error).__name__
         raise InputError(f"cannot load the image processor in {folder}: {reason}") from None
     known = {*processor.image_processor.valid_kwargs.__annotations__} - {"return_tensors", "device"}
     of_processor = {name for name, value in vars(processor).items() if type(value) is int and "token" not in name}
@@ -126,6 +134,16 @@ def _for_images_alone(kind: Any, settings: dict[str, Any]) -> Any:
 
     changes = {"_get_arguments_from_pretrained": classmethod(parts), "check_argument_for_proper_class": lambda *_: None}
     return type(kind.__name__, (kind,), changes)
+
+
+def _size_with_equal_tokens(loaded: _Loaded, width: int, height: int) -> tuple[int, int]:
+    """Return the first size seen that SmolVLM tiles as it does this one. Other models get the size itself."""
+    pixels = loaded.processor.image_processor
+    if type(pixels).__name__ not in _TILING or not pixels.do_resize:
+        return width, height
+    if pixels.size["longest_edge"] % pixels.max_image_size["longest_edge"]:  # its own count is then wrong at times
+        return width, height
+    return loaded.sizes.setdefault(pixels.get_number_of_image_patches(height, width, {}), (width, height))
 
 
 @functools.lru_cache(1 << 14)
@@ -163,5 +181,9 @@ def _inputs(images: ImageProcessor, keys: tuple[ImageKey, ...]) -> dict[str, Any
     import torch
 
     with torch.inference_mode(False):  # the engine may ask first, and a learner then needs them in its graph
-        found = images._loaded([images.reader.store.open(key) for key in keys])
+        loaded, pictures = images._loaded, [images.reader.store.open(key) for key in keys]
+        found = loaded(pictures)
+        # LLaVA-OneVision tiles only a lone image, and an image's tokens must not change when another follows it.
+        if len(keys) > 1 and "batch_num_images" in found:
+            found = loaded.apart(pictures)
     return {name: value for name, value in found.items() if name not in _FOR_EACH_TOKEN}

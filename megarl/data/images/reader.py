@@ -22,6 +22,7 @@ NO_IMAGES = "there is an image, and the run takes none; use a vision-language mo
 # The keys that hold the image in an object: Hugging Face's, verl's, OpenAI's and Anthropic's. The first one counts.
 _HOLDERS = ("bytes", "image", "image_url", "url", "path", "source", "base64", "data")
 _SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+_BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[\w+/=\s-]{50,}")  # of a PNG, JPEG, WebP or GIF file
 _FETCH_TIMEOUT_S = 30
 
 
@@ -47,6 +48,8 @@ class ImageReader:
             raise InputError(f"an image must be a path, a URL or a file's bytes, and is {given!r:.100}")
         if text[:5].lower() == "data:":
             return self._stored(_from_data_url(text))
+        if _BARE_BASE64.fullmatch(text):
+            return self._stored(_from_data_url(f",{text}"))
         is_url = re.match(r"https?://", text, re.IGNORECASE)
         try:
             return self._stored(self._fetch(text)) if is_url else self._from_file(text)

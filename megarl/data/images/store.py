@@ -43,13 +43,22 @@ class ImageStore:
             if place.is_file() and not place.is_symlink() and place.stat().st_size == len(content):
                 place.touch()
             elif file is None or place.resolve() != file.resolve():
+                if place.is_symlink() and place.is_file():  # another run may depend on the file that it links to
+                    _put(_earlier_links(place) / _digest(bytes(place.resolve())).hex(), content, place)
                 _put(place, content, file)
         except OSError as error:
             raise WholeFileError(f"cannot store an image in {self.folder}: {error.strerror}; {_ADVICE}") from None
         return key
 
     def find(self, key: ImageKey) -> Path | None:
-        return next(filter(Path.is_file, (_place(folder, key) for folder in (self.folder, *self.others))), None)
+        return next(self._copies(key), None)
+
+    def _copies(self, key: ImageKey) -> Iterator[Path]:
+        for place in (_place(folder, key) for folder in (self.folder, *self.others)):
+            if place.is_file():
+                yield place
+            if place.is_symlink():
+                yield from filter(Path.is_file, _earlier_links(place).glob("[!.]*"))
 
     def marks_in(self, text: str) -> Iterator[tuple[int, int, ImageKey]]:
         """Yield the start, end and key of each mark in a text. One of an image that was never stored is only text."""
@@ -65,9 +74,10 @@ class ImageStore:
             raise RunError(
                 f"the image {key.name} is not in {self.others[0] if self.others else self.folder}; {_ADVICE}"
             )
-        if _digest(content := file.read_bytes()) != key.digest:
-            raise RunError(f"the image {file.resolve()} has changed since the run read it")
-        return decode(content)
+        for copy in self._copies(key):
+            if _digest(content := copy.read_bytes()) == key.digest:
+                return decode(content)
+        raise RunError(f"the image {file.resolve()} has changed since the run read it")
 
     def copy_to(self, folder: Path, keys: Iterable[ImageKey]) -> None:
         """Make `folder` a store that has its own copies of these images. Raises OSError."""
@@ -105,6 +115,11 @@ def _digest(content: bytes) -> bytes:
 
 def _place(folder: Path, key: ImageKey) -> Path:
     return folder / key.digest[:1].hex() / key.name
+
+
+def _earlier_links(place: Path) -> Path:
+    """Return the folder of links to the other files that had this entry's content."""
+    return place.with_name(f"{place.name}.links")
 
 
 def _put(place: Path, content: bytes, file: Path | None = None) -> None:
