@@ -2,6 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+_MLFLOW = ["mlflow-skinny>=3", "alembic", "sqlalchemy"]  # the last two let it log to a file, with no server
 _LINEAR_ATTENTION = "fla-core==0.6.2"  # flash-linear-attention's kernels, for Gated DeltaNet on a GPU
 
 setup(
@@ -15,7 +16,7 @@ setup(
     packages=[*find_packages(include=["megarl", "megarl.*"]), "megarl.recipes", "megarl.recipes.sums"],
     package_dir={"megarl": "megarl", "megarl.recipes": "yaml"},
     package_data={
-        "megarl": ["py.typed", "cli/*.sh", "report/page.*", "config/verl/*.yaml"],
+        "megarl": ["py.typed", "cli/*.sh", "report/page.*", "report/*.js", "config/verl/*.yaml"],
         "megarl.recipes": ["*.yaml", "*.json"],
         "megarl.recipes.sums": ["*.jsonl"],
     },
@@ -57,10 +58,13 @@ setup(
         "sglang": ["sglang==1.0.1", _LINEAR_ATTENTION],  # for CUDA; `make install` sets SGLang up for a CPU
         "vllm": ["vllm==0.35.0", _LINEAR_ATTENTION],  # for CUDA too, where it cannot share an environment with SGLang
         "wandb": ["wandb"],
+        "mlflow": _MLFLOW,
+        "swanlab": ["swanlab>=0.10"],
         "reasoning-gym": ["reasoning-gym>=0.1.25"],
         "openenv": ["openenv>=0.4.1"],  # later releases need mcp<2, so pip takes this one. It talks to their servers
         "test": [
-            *("hypothesis", "openai-harmony", "peft", "playwright", "tiktoken", "wandb"),
+            *("hypothesis", "openai-harmony", "peft", "playwright", "tiktoken"),
+            *(*_MLFLOW, "swanlab>=0.10", "wandb"),
             *("anthropic", "ipykernel", "nbclient", "openenv>=0.4.1", "reasoning-gym>=0.1.25"),
             *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"),
             "trl==1.20.0",  # for the chat templates that it ships

@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-ABSENT = ("ray", "sglang", "vllm", "openai", "mcp", "math_verify", "wandb")
+ABSENT = ("ray", "sglang", "vllm", "openai", "mcp", "math_verify", "wandb", "mlflow", "swanlab")
 CHECK = Path(__file__).parents[1] / "benchmarks/gpu_check.py"
 
 

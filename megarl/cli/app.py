@@ -111,19 +111,19 @@ def verl(
 
 
 @app.command()
-def report(run_dir: Annotated[Path, typer.Argument(help="The folder of a run, which may still be going.")]) -> None:
-    """Write report.html in a run folder."""
-    from megarl.report.page import write_report
+def report(
+    run_dirs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="The folders of runs, which may still be going.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(help="The page to write. Default: RUN_DIR/report.html or, for several runs, comparison.html."),
+    ] = None,
+) -> None:
+    """Write an HTML report on a run, or one that compares several."""
+    from megarl.cli.report import report_on
 
-    try:
-        file, trouble = write_report(run_dir.expanduser())
-    except OSError as error:
-        raise InputError(f"cannot report on {run_dir}: {error}") from None
-    print(
-        printable(
-            "\n".join([*(f"Warning: {problem.finding} {problem.advice}" for problem in trouble), f"Wrote {file}"])
-        )
-    )
+    report_on([folder.expanduser() for folder in run_dirs], output and output.expanduser())
 
 
 @app.command()

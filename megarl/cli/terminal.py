@@ -14,11 +14,12 @@ from megarl.config.streams import guard_streams
 from megarl.errors import InputError, RunError, Stopped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_REWARD, _MOST_REWARD_PARTS = "critic/score/mean", 8
 _COLUMNS = (
     ("train/loss", "loss {:.4f}"),
     ("train/accuracy", "accuracy {:.3f}"),
     ("actor/teacher_kl", "teacher kl {:.3f}"),
-    ("critic/score/mean", "reward {:.3f}"),
+    (_REWARD, "reward {:.3f}"),
     ("response_length/mean", "length {:.1f}"),
     ("actor/entropy", "entropy {:.2f}"),
     ("actor/kl", "kl {:.3f}"),
@@ -43,13 +44,24 @@ def printable(text: str) -> str:
 def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
     """Format one step's main metrics as a line for the terminal or the log."""
     parts = [f"step {step:>{len(str(total))}}/{total}"]
-    parts += [template.format(metrics[name]) for name, template in _COLUMNS if name in metrics]
+    for name, template in _COLUMNS:
+        if name in metrics:
+            parts.append(template.format(metrics[name]) + (_reward_parts(metrics) if name == _REWARD else ""))
     if skipped := metrics.get("actor/skipped_updates", 0) + metrics.get("critic/skipped_updates", 0):
         parts.append(f"skipped {skipped:g} non-finite update(s)")
     for name, value in metrics.items():
         if match := re.fullmatch(r"val-core/(.*)/(reward|teacher_kl)/mean@\d+", name, re.DOTALL):
             parts.append(f"val {match[1]} {'' if match[2] == 'reward' else 'teacher kl '}{value:.3f}")
     return "  ".join(parts)
+
+
+def _reward_parts(metrics: Mapping[str, float]) -> str:
+    """Format the mean of each part of the reward, and of the further numbers that the main reward function returns."""
+    matches = ((re.fullmatch(r"reward/([^/]*)/mean", name), value) for name, value in metrics.items())
+    parts = [f"{match[1]} {value:.3g}" for match, value in matches if match]
+    if len(parts) > _MOST_REWARD_PARTS:
+        parts[_MOST_REWARD_PARTS:] = [f"{len(parts) - _MOST_REWARD_PARTS} more"]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 @contextlib.contextmanager

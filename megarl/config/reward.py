@@ -188,6 +188,21 @@ class RewardConfig(Section):
         return 1.0 if self.function is not None or (self.model is None and self.judge is None) else 0.0
 
     @property
+    def rule_is_alone(self) -> bool:
+        """Whether the main reward function's score is the whole reward, apart from the rewards of turns."""
+        return not (self.terms or self.model or self.judge) and self.scorer_weight == 1
+
+    @property
+    def part_weights(self) -> dict[str, float]:
+        """The weight of each part that counts in the reward, by the part's name in the metrics."""
+        weights = {"rule": self.scorer_weight, **{name: term.weight for name, term in self.terms.items()}}
+        if self.model:
+            weights["model"] = self.model_weight
+        if self.judge:
+            weights["judge"] = self.judge.weight
+        return {name: weight for name, weight in (weights | {"turn_reward": self.turn_weight}).items() if weight}
+
+    @property
     def scores_answers(self) -> bool:
         """Whether any function or model scores an answer. Tools and interactions may give rewards besides."""
         return any((self.scorer_weight, self.terms, self.model, self.judge))

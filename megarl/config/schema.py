@@ -46,6 +46,7 @@ from megarl.config.references import EnvReferences, with_env_references
 from megarl.config.reward import RewardConfig
 from megarl.config.rollout import RolloutConfig
 from megarl.config.secrets import hidden_everywhere, masked
+from megarl.config.trackers import MlflowConfig, SwanlabConfig, WandbConfig
 
 CRITIC_LR = 1e-5
 USUAL_TOKEN_CAP = 8192
@@ -362,12 +363,6 @@ class ClusterConfig(Section):
         return self
 
 
-class WandbConfig(Section):
-    project: Text = Field(description="The Weights & Biases project to log to.")
-    name: Text | None = Field(None, description="The run's name in Weights & Biases. null: the name of the run folder.")
-    entity: Text | None = Field(None, description="The Weights & Biases team. null: the account's default.")
-
-
 class RunConfig(Section):
     dir: Text = Field(
         "runs/example", description="The [run folder](runs.md#the-run-folder), which gets all of the run's output."
@@ -448,6 +443,8 @@ class RunConfig(Section):
         "folder.",
     )
     wandb: WandbConfig | None = None
+    mlflow: MlflowConfig | None = None
+    swanlab: SwanlabConfig | None = None
     profile_steps: Annotated[list[Count], OneOrList] = Field(
         [], description="The steps for which a profiler trace is written."
     )

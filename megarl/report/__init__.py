@@ -1,1 +1,1 @@
-"""Rendering a run folder as one self-contained HTML page. Internal."""
+"""Finding trouble in a run, and rendering run folders as one self-contained HTML page. Internal."""

@@ -41,3 +41,8 @@ def sample_files(folder: Path) -> list[tuple[str, int, Path]]:
     """Return a run's sample files as (split, step, path), sorted by split and then by step."""
     matches = ((_SAMPLES.fullmatch(file.name), file) for file in folder.glob("samples/*"))
     return sorted((match[1], int(match[2]), file) for match, file in matches if match)
+
+
+def number(value: Any) -> float | None:
+    """Return a logged value if it is a finite number that a chart can show, and otherwise None."""
+    return value if isinstance(value, int | float) and abs(value) < 1e300 else None

@@ -55,7 +55,7 @@ class RewardFunctions:
             terms[name] = _load(f"reward.terms.{name}.function", term.function, term.kwargs, term.weight)
         self._of_answers = {name: term for name, term in terms.items() if not term.signature.scores_groups}
         self._of_groups = {name: term for name, term in terms.items() if term.signature.scores_groups}
-        self._rule_alone = not (config.terms or config.model or config.judge) and config.scorer_weight == 1
+        self._rule_alone = config.rule_is_alone
         self._has_other_parts = bool(self._of_answers or config.model or config.judge)
         self._runner, self._episode_info = asyncio.Runner(), config.episode_info
         if config.episode_info and "rule" in self._of_groups:

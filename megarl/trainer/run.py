@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -135,6 +135,9 @@ class Run:
             self._longest_step_s = max(self._longest_step_s, time.perf_counter() - started)
         self._stop.reserve(self._longest_step_s + 2 * self._checkpoints.save_s)
 
+    def log_advantages(self, batch: Sequence[Trajectory]) -> None:
+        self._folder.log_advantages(batch)
+
     async def accept(self, batch: Batch[Any], metrics: Metrics, kl_coef: float | None = None) -> None:
         """Count the step as finished, and save a checkpoint if one is due.
 
@@ -182,6 +185,7 @@ class Run:
         self._unlogged = {}
         self._folder.log_metrics(step, metrics)
         self._progress.step(step, self._steps, metrics)
+        self._folder.review()
 
     async def _write_model(self) -> None:
         self._progress.phase("writing the model")

@@ -88,6 +88,9 @@ OVERLONG_09 = "reward." + OVERLONG.format("reward.reward_kwargs.overlong_buffer_
         ("'trainer.experiment_name=lr: 1e-6 #2'", "run.wandb.name", "lr: 1e-6 #2"),
         ("'trainer.experiment_name=${oc.env:NOT_SET,x}-${data.train_batch_size}'", "run.wandb.name", "x-1024"),
         ("trainer.logger=console", "run.wandb", None),
+        ("'trainer.logger=[console,mlflow]' trainer.project_name=p", "run.mlflow.project", "p"),
+        ("'trainer.logger=[swanlab,wandb]' trainer.experiment_name=007", "run.swanlab.name", "007"),
+        ("trainer.logger=swanlab", "run.wandb", None),
         (f"{ROLLOUT}.top_p=0.9 {ROLLOUT}.top_k=0", "rollout.top_p", 0.9),
         (f"{ROLLOUT}.val_kwargs={{temperature:1.0,top_p:0.7,top_k:-1,do_sample:True}}", "rollout.val.top_p", 0.7),
         (f"{MODE}=sapo {ACTOR}.tau_neg=1.2", "algorithm.tau_negative", 1.2),
@@ -233,10 +236,10 @@ def test_a_key_with_no_effect_is_listed_as_it_was_spelt_and_stays_a_comment():
         "algorithm.lam",
     ]
     text = printed(
-        " ".join(f"{key}=1" for key in keys) + f" {GRPO} 'trainer.logger=[mlflow]' '+ray_kwargs.a\nrun: x\x1b=1'"
+        " ".join(f"{key}=1" for key in keys) + f" {GRPO} 'trainer.logger=[clearml]' '+ray_kwargs.a\nrun: x\x1b=1'"
     )
     comments = " ".join(line for line in text.splitlines() if line.startswith("#")).split()
-    assert {*keys, "trainer.logger=mlflow"} <= set(comments) and "\x1b" not in text
+    assert {*keys, "trainer.logger=clearml"} <= set(comments) and "\x1b" not in text
     assert yaml.safe_load(text)["run"]["prompts_per_step"] == 1024
 
 
@@ -295,7 +298,7 @@ def test_sizes_that_do_not_suit_each_other_are_printed_and_not_run():
 
 
 def test_the_table_names_only_recipe_keys_and_rules_that_exist():
-    keys = {key for key, _ in recipe_keys()} | {"run.wandb"}
+    keys = {key for key, _ in recipe_keys()}
     for name, entry in table()["translated"].items():
         assert entry.keys() <= {"to", "default", "values", "when", "why", "rule", "except"}, name
         assert "to" not in entry or entry["to"] in keys or entry["to"].rpartition(".")[0] in keys, name

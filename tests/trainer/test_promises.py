@@ -24,6 +24,7 @@ EVERYTHING = (
 )
 USER = """
 def user(messages): return "more"
+def term(solution_str, **_): return sum(map(ord, solution_str))
 def reward(solution_str, **_): return {"score": len(solution_str), "pred": "x", "NAME": 1}
 """
 
@@ -41,6 +42,7 @@ async def test_a_runs_metrics_and_files_have_the_promised_names(recipe, tmp_path
             f"run={{steps: 1, dir: {tmp_path}/kl}}",
             "algorithm.kl_coef=0.01",
             f"reward.function={tmp_path}/user.py:reward",
+            f"reward.terms.NAME.function={tmp_path}/user.py:term",
         )
     )
 

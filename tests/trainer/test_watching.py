@@ -1,4 +1,4 @@
-"""A run from Python, with Weights & Biases and the profiler."""
+"""A run from Python, with its samples, warnings, Weights & Biases and the profiler."""
 
 import gzip
 import json
@@ -10,8 +10,9 @@ import threading
 import pytest
 
 import megarl
+from megarl.cli.terminal import step_line
 
-from rigs import Notices, saved_steps, train
+from rigs import Notices, read_jsonl, saved_steps, train
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +80,39 @@ def test_a_script_with_no_main_guard_trains_on_sglang(recipe, tmp_path):
     )
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.endswith("2 steps\n") and done.stdout.count("begun") == 1, done.stderr
+
+
+TWO_PARTS = """
+def rule(solution_str, **_):
+    return len(solution_str) % 2
+
+def style(solution_str, **_):
+    return sum(map(ord, solution_str)) % 100
+"""
+
+
+async def test_a_run_shows_its_reward_parts_advantages_and_trouble_as_it_goes(recipe, tmp_path):
+    class Reading(Notices):
+        def step(self, step, total, metrics):
+            lines.append(step_line(step, total, metrics))
+            pages.append((tmp_path / "run/report.html").exists() and (tmp_path / "run/report.html").read_text())
+
+    (tmp_path / "faulty.py").write_text(TWO_PARTS)
+    rows = [
+        {"prompt": f"{i} + 1", "answer": [i, None], "extra_info": {"row": i, "big": "x" * 99_999}} for i in range(4)
+    ]
+    terms = f"terms: {{style: {{function: {tmp_path}/faulty.py:style, weight: 0.5}}}}"
+    keys = f"reward={{function: {tmp_path}/faulty.py:rule, {terms}}}", "run.steps=5", "algorithm.name=rloo"
+    lines, pages, notices = [], [], Reading()
+    megarl.train(tmp_path / "recipe.yaml", *keys, train=rows, progress=notices)
+
+    samples = read_jsonl(tmp_path / "run/samples/train_5.jsonl")
+    for sample in samples:
+        others = [other["reward"] for other in samples if other["group"] == sample["group"] and other is not sample]
+        assert sample["advantage"] == pytest.approx(sample["reward"] - sum(others) / 3, abs=1e-4)
+        assert sample["reward"] == sample["reward_parts"]["rule"] + 0.5 * sample["reward_parts"]["style"]
+        assert sample["prompt"].count(f"{sample['extra_info']['row']} + 1") and sample["turn_rewards"] == []
+        assert sample["ground_truth"] == [sample["extra_info"]["row"], None] and len(str(sample)) < 25_000
+    assert f"style {sum(sample['reward_parts']['style'] for sample in samples) / 16:.3g})" in lines[-1]
+    assert sum("One part dominates the reward" in notice and "style" in notice for notice in notices) == 1
+    assert '"running_at":1' in pages[-1] and '"running_at":null' in (tmp_path / "run/report.html").read_text()

@@ -120,13 +120,19 @@ def _as_text(observation: Any, reader: ImageReader | None) -> str:
     def as_data(value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
             raise TypeError(f"an observation must be text, an image or JSON data, and it has a {type(value).__name__}")
-        is_frame = value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] == 3  # as Gymnasium renders one
-        if is_frame and reader:
-            from PIL import Image
+        return reader.mark(_as_picture(value)) if reader and _is_frame(value) else value.tolist()
 
-            return reader.mark(Image.fromarray(value))
-        return value.tolist()
-
-    if isinstance(observation, np.ndarray) and isinstance(mark := as_data(observation), str) and reader:
-        return mark
+    if reader and _is_frame(observation):
+        observation = _as_picture(observation)
     return observation_text(observation, reader, as_data)
+
+
+def _is_frame(value: Any) -> bool:
+    """Return whether a value is an array of RGB pixels, as Gymnasium renders one."""
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
+
+
+def _as_picture(frame: Any) -> Any:
+    from PIL import Image
+
+    return Image.fromarray(frame)

@@ -257,7 +257,7 @@ translated:
   trainer.val_only: {}
   trainer.project_name: {default: verl_examples}
   trainer.experiment_name: {default: gsm8k}
-  trainer.logger: {to: run.wandb, default: [console, wandb], rule: loggers}
+  trainer.logger: {default: [console, wandb], rule: loggers}
   ROLLOUT.prometheus.enable: {to: run.prometheus}
   global_profiler.steps: {to: run.profile_steps}
 

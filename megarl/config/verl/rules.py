@@ -14,6 +14,7 @@ from megarl.config.agent import SINGLE_TURN, TOOL_LOOP
 from megarl.config.verl.tool_files import find_import_path, read_interactions, read_tools
 
 Read = Callable[[str], Any]
+TRACKERS = ("wandb", "mlflow", "swanlab")
 EACH_EPOCH = "after_each_epoch"  # an interval of the SFT trainer's
 _UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
 _AS_ADVANTAGE = {"k1": "sampled", "kl": "sampled"}
@@ -258,8 +259,11 @@ def episodes(loop: str, _key: str, read: Read) -> dict[str, Any]:
     return {"agent.loop": loop, "agent.max_turns": min(assistant, user + 1), "reward.turn_weight": 0.0}
 
 
-def loggers(names: Any, _key: str, read: Read) -> dict[str, str] | None:
-    """Return the `run.wandb` settings if `trainer.logger` lists wandb, and otherwise None."""
-    if "wandb" not in ([names] if isinstance(names, str) else names):
-        return None
-    return {"project": str(read("trainer.project_name")), "name": str(read("trainer.experiment_name"))}
+def loggers(names: Any, _key: str, read: Read) -> dict[str, dict[str, str]]:
+    """Return the settings of each experiment tracker that `trainer.logger` lists."""
+    listed = [names] if isinstance(names, str) else names
+    return {
+        f"run.{name}": {"project": str(read("trainer.project_name")), "name": str(read("trainer.experiment_name"))}
+        for name in TRACKERS
+        if name in listed
+    }

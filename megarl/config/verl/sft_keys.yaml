@@ -19,7 +19,7 @@ spellings:
 # The entries of keys.yaml's `translated` that apply here too: those that set one of these, and those with these names.
 kept:
   [model.*, actor.*, cluster.*, data.train, data.val, data.chat_template_args.*, run.dir, run.steps, run.prompts_per_step, run.seed,
-   run.eval_every, run.save_every, run.keep_checkpoints, run.wandb, ACTOR.strategy, ACTOR.megatron.*dist_checkpointing*, MODEL.lora.type,
+   run.eval_every, run.save_every, run.keep_checkpoints, trainer.logger, ACTOR.strategy, ACTOR.megatron.*dist_checkpointing*, MODEL.lora.type,
    LAYERS.moe_router_load_balancing_type, trainer.total_epochs, trainer.resume_mode, trainer.project_name, trainer.experiment_name]
 left_out: [ACTOR.ppo_max_token_len_per_gpu, ROLLOUT.*]
 

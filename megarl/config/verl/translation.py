@@ -14,7 +14,7 @@ from megarl.config.verl.arguments import read_arguments, resolved
 from megarl.config.verl.table import long_name, short_name, table, takes
 from megarl.errors import InputError, did_you_mean
 
-_SAVING_LOGGERS = {"console", "tensorboard", "wandb", "file"}
+_SAVING_LOGGERS = {"console", "tensorboard", "file", *rules.TRACKERS}
 _KL_TERMS = ("ACTOR.use_kl_loss", "ACTOR.kl_loss_coef"), ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef")
 # Conditions that are no single key of verl's, each with the reason that it does not hold.
 _UNMET = {
@@ -117,7 +117,7 @@ class _Translator:
                 self._ignore(key, "run.eval_every and run.save_every count steps, and keep their defaults")
         names = self.read("trainer.logger") or []
         for name in sorted(set(map(str, names if isinstance(names, list) else [names])) - _SAVING_LOGGERS):
-            self.no_effect["metrics go to the run folder, TensorBoard and wandb"].append(f"trainer.logger={name}")
+            self.no_effect["the loggers are TensorBoard, wandb, MLflow and SwanLab"].append(f"trainer.logger={name}")
 
     def _teachers(self) -> dict[str, dict[str, Any]]:
         """Return the `model_path` and `key` of each entry of `distillation.teacher_models` that names a model."""

@@ -44,7 +44,7 @@ def column_hinting_at_images(record: Record) -> str | None:
 
 def _is_like_an_image(value: Any) -> bool:
     if isinstance(value, bytes):
-        return filetype.is_image(value)
+        return bool(filetype.is_image(value))
     return isinstance(value, str) and bool(_IMAGE_NAME.fullmatch(value[:1000]))
 
 

@@ -33,7 +33,7 @@ _HARMLESS = """
     rollout.tp rollout.ep rollout.dp rollout.memory_fraction rollout.max_in_flight reward.workers reward.spread
     run.dir run.steps run.*epochs run.fixed_order
     run.eval_every run.save_* run.keep_* run.best_metric run.time_limit_s run.max_restarts run.max_skipped_steps
-    run.max_log_prob_gap run.prometheus* run.wandb* run.profile_*
+    run.max_log_prob_gap run.prometheus* run.wandb* run.mlflow* run.swanlab* run.profile_*
     agent.workers agent.max_episodes agent.endpoint_* agent.verifiers.python
     reward.max_failure_rate reward.outage_wait_s data.image_store data.image_hosts
     reward.judge.max_concurrent reward.judge.requests_per_minute reward.judge.retries reward.judge.api_key_env

@@ -1,1 +1,1 @@
-"""A run's logs: the run folder, metrics, samples, profiles, TensorBoard, Weights & Biases and Prometheus."""
+"""A run's logs: the run folder, metrics, samples, profiles, TensorBoard, experiment trackers and Prometheus."""

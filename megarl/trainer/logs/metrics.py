@@ -12,6 +12,8 @@ from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
 
+_LOOP_TOKENS = 48
+
 
 def as_stored(metrics: Mapping[str, float]) -> dict[str, float | None]:
     """Replace each non-finite metric with None, since JSON has no NaN or infinity."""
@@ -38,9 +40,28 @@ def batch_metrics(batch: Sequence[Trajectory], scored: bool = True) -> Metrics:
         **_summary("response_length", [len(trajectory.response) for trajectory in batch]),
         "response_length/clip_ratio": fmean(trajectory.finish == "length" for trajectory in batch),
         "response_length/empty": sum(not trajectory.sampled_count for trajectory in batch),
+        "response/repetition_ratio": fmean(map(ends_in_a_loop, batch)),
         **_episode_metrics([trajectory for trajectory in batch if trajectory.prompt.loop or trajectory.turns]),
         "perf/total_num_tokens": sum(len(trajectory.prompt.tokens) + len(trajectory.response) for trajectory in batch),
     }
+
+
+def ends_in_a_loop(trajectory: Trajectory) -> bool:
+    """Return whether the sampled tokens end with three or more copies of a passage, which fill 48 tokens or more."""
+    tokens = trajectory.response if not trajectory.turns else trajectory.response[trajectory.sampled]
+    data, width = tokens[:-1].tobytes(), tokens.itemsize  # the last token may be the one that ends the answer
+    ending = data[-_LOOP_TOKENS // 3 * width :]
+    if (earlier := data.rfind(ending, 0, len(data) - width)) < 0:
+        return False
+    period = len(data) - len(ending) - earlier
+    size = max(3 * period, _LOOP_TOKENS * width)
+    return size <= len(data) and data[-size:-period] == data[period - size :]
+
+
+def tail_seconds(ends: Sequence[float], since: float) -> float:
+    """Return how long, after `since`, only the slowest tenth of the episodes were left. `ends` has each one's end."""
+    ordered = sorted(ends)
+    return max(ordered[-1] - max(ordered[math.ceil(0.9 * len(ordered)) - 1], since), 0.0)
 
 
 def _episode_metrics(batch: Sequence[Trajectory]) -> Metrics:

@@ -6,7 +6,8 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,13 +18,17 @@ from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, Stopped, shortened
 from megarl.report.files import metric_lines
 from megarl.report.page import REPORT, write_report
+from megarl.report.watch import Watch
 from megarl.trainer.checkpoints.folder import CHECKPOINTS, CheckpointFolder
 from megarl.trainer.checkpoints.manifest import MANIFEST
 from megarl.trainer.logs.failures import LogFailures, collecting
 from megarl.trainer.logs.final_model import STEP_FILE, check_model, mark_model
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
-from megarl.trainer.logs.samples import sample_record, save_thumbnails
+from megarl.trainer.logs.mlflow import MlflowLog
+from megarl.trainer.logs.samples import mean_advantage, sample_records, save_thumbnails
+from megarl.trainer.logs.swanlab import SwanlabLog
 from megarl.trainer.logs.tensorboard import TensorBoardLog
+from megarl.trainer.logs.tracker import Tracker
 from megarl.trainer.logs.wandb import WandbLog
 from megarl.trajectory import Trajectory
 from megarl.weights.files.durable import OWNER_ONLY, append_whole, flush, replace_text
@@ -36,7 +41,9 @@ _LOCK = ".megarl.lock"
 _METRICS = "metrics.jsonl"
 _NEW_MODEL = ".hf.new"
 _CONTENTS = ("config.yaml", _METRICS, "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
-_EXTRAS = (REPORT, "profiles", "wandb")
+_TRACKERS = (WandbLog, MlflowLog, SwanlabLog)
+_EXTRAS = (REPORT, "profiles", *(tracker.NAME for tracker in _TRACKERS))
+_REPORT_INTERVAL_S, _REPORT_SHARE = 20, 0.01  # refreshing the report takes at most this share of a run's time
 _MODEL_OF_A_RUN = re.compile(rf"(.*?)/(?:hf|{CHECKPOINTS}/step_\d+(?:/hf|/actor)?)")
 _STEP_FILE = re.compile(r"(?:train|val)_(\d+)\.jsonl|step_(\d+)\.parquet")
 
@@ -53,7 +60,13 @@ class RunFolder:
         self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
         self.failures = LogFailures(notice)
         self._metrics, self._recipe = self.path / _METRICS, recipe.as_written()
-        self._board, self._wandb = TensorBoardLog(self.path / "tensorboard", self.failures), WandbLog(recipe, notice)
+        self._board, self._trackers = (
+            TensorBoardLog(self.path / "tensorboard", self.failures),
+            _trackers(recipe, notice),
+        )
+        self._reward, self._watch = recipe.reward, Watch(notice)
+        self._next_report = 0.0  # by time.monotonic
+        self._training: tuple[int, dict[tuple[int, int], dict[str, Any]]] = 0, {}  # a step, and its samples' records
         self._begun = False
         self._is_unordered = False  # steps may be logged in any order, and are sorted at the end
         self._unwritten: dict[int, str] = {}  # by step, the lines that are not yet written to the metrics file
@@ -76,7 +89,9 @@ class RunFolder:
             self._write_config()
         self._begun = True
         self._drop_metrics_from(step + 1)
-        self._resumed = {step: self.read_metrics().get(step, {})}
+        earlier = self.read_metrics()
+        self._resumed = {step: earlier.get(step, {})}
+        self._watch.start_from(earlier)
         for name in ("samples", "rollouts"):
             with self.failures.tolerated(f"{name}/"):
                 for file in self.path.glob(f"{name}/*"):
@@ -85,7 +100,8 @@ class RunFolder:
         with self.failures.tolerated("samples/"):
             self.failures.make_folder(self.path / "samples")
         self._board.open(purge_step=step + 1 if step or restarted else None)
-        self._wandb.open()
+        for tracker in self._trackers:
+            tracker.open()
 
     def start_afresh(self) -> None:
         """Start logging from step 0, and move any earlier run in the folder to `earlier/`."""
@@ -109,7 +125,8 @@ class RunFolder:
         self._begun, self._is_unordered = True, True
         replace_text(self._metrics, "".join(line for other, line in rows.items() if other != step))
         self._board.open(purge_step=None)
-        self._wandb.open()
+        for tracker in self._trackers:
+            tracker.open()
 
     def _has_secrets(self) -> bool:
         text = yaml_text.dump(self._recipe)
@@ -138,7 +155,7 @@ class RunFolder:
                     file.chmod(OWNER_ONLY)
 
     def close(self, failed: bool) -> None:
-        """Write any pending metrics and the report, however the run ended, and close Weights & Biases.
+        """Write any pending metrics and the report, however the run ended, and close the trackers.
 
         A command that never began to log writes a report only if it finds an earlier run without one.
         """
@@ -151,7 +168,16 @@ class RunFolder:
         with self.failures.tolerated(REPORT):
             if self._begun or (self._metrics.exists() and not (self.path / REPORT).exists()):
                 write_report(self.path, self._metric_rows())
-        self._wandb.close(failed)
+        for tracker in self._trackers:
+            tracker.close(failed)
+
+    def review(self) -> None:
+        """Warn of any new trouble in the logged metrics, and refresh the report if that is due."""
+        self._watch.warn()
+        if (started := time.monotonic()) >= self._next_report:
+            with self.failures.tolerated(REPORT):
+                write_report(self.path, self._metric_rows(), running=True)
+            self._next_report = started + max((time.monotonic() - started) / _REPORT_SHARE, _REPORT_INTERVAL_S)
 
     def model_step(self) -> int | None:
         """Return the step of the model in `hf/`, or None if it is not the run's latest model or is damaged."""
@@ -218,7 +244,7 @@ class RunFolder:
                 flush(self._metrics)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Log a step's metrics to the metrics file, TensorBoard and Weights & Biases.
+        """Log a step's metrics to the metrics file, TensorBoard and the trackers.
 
         For the step that was resumed, values that were logged before are kept, and only new names are added.
         """
@@ -233,22 +259,39 @@ class RunFolder:
         self._write_metrics()
         fresh = {name: value for name, value in metrics.items() if name not in logged}
         self._board.log_scalars(step, fresh)
-        self._wandb.log(step, fresh)
+        self._watch.add(step, fresh)
+        for tracker in self._trackers:
+            tracker.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
         """Write a batch's first `MAX_SAMPLES` trajectories to `samples/`, and a few of them to TensorBoard."""
-        records = []
+        records, batch = [], batch[:MAX_SAMPLES]
         with self.failures.tolerated("samples/"):
-            records = [sample_record(trajectory, self._tokenizer) for trajectory in batch[:MAX_SAMPLES]]
-            self.failures.make_folder(self.path / "samples")
-            lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
-            replace_text(self.path / "samples" / f"{split}_{step}.jsonl", lines)
+            records = sample_records(batch, self._tokenizer, self._reward)
+            if split == "train":
+                self._training = step, {(t.group, t.sample): record for t, record in zip(batch, records, strict=True)}
+            self._write_samples(split, step, records)
             if reader := self._tokenizer.image_reader:
-                save_thumbnails(self.path / "samples/images", batch[:MAX_SAMPLES], reader.store)
+                save_thumbnails(self.path / "samples/images", batch, reader.store)
         if records:
             shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
             text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
             self._board.log_text(step, f"samples/{split}", text)
+
+    def log_advantages(self, batch: Sequence[Trajectory]) -> None:
+        """Add the trajectories' advantages to the training samples that were logged last."""
+        (step, records), self._training = self._training, (0, {})
+        for trajectory in batch:
+            if record := records.get((trajectory.group, trajectory.sample)):
+                record["advantage"] = mean_advantage(trajectory)
+        if records:
+            with self.failures.tolerated("samples/"):
+                self._write_samples("train", step, records.values())
+
+    def _write_samples(self, split: str, step: int, records: Iterable[dict[str, Any]]) -> None:
+        self.failures.make_folder(self.path / "samples")
+        lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
+        replace_text(self.path / "samples" / f"{split}_{step}.jsonl", lines)
 
     def _set_aside(self, names: Sequence[str], opening: str, what: str = "run in this folder") -> None:
         """Move those of `names` that exist to a new `earlier/N`, with a notice that begins with `opening`."""
@@ -276,6 +319,10 @@ def open_run_folder(recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str]
         stack.enter_context(collecting(folder.failures))
         stack.push(lambda kind, *_: folder.close(failed=kind not in (None, Stopped)))
         yield folder
+
+
+def _trackers(recipe: Recipe, notice: Callable[[str], None]) -> list[Tracker[Any]]:
+    return [kind(config, recipe, notice) for kind in _TRACKERS if (config := getattr(recipe.run, kind.NAME))]
 
 
 def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Callable[[str], None]) -> None:

@@ -12,7 +12,8 @@ from megarl.cluster.workers import cancel_all
 from megarl.data.stream import PromptStream
 from megarl.rollout.requests import Request
 from megarl.trainer.checkpoints.manifest import RunState
-from megarl.trainer.logs.metrics import Metrics, batch_metrics, staleness_metrics, validation_metrics
+from megarl.trainer.logs.metrics import Metrics, batch_metrics, staleness_metrics, tail_seconds, validation_metrics
+from megarl.trainer.logs.reward_parts import variance_shares
 from megarl.trainer.logs.rollouts import save_rollouts
 from megarl.trainer.logs.run_folder import RunFolder, open_run_folder
 from megarl.trainer.loops.distillation import teacher_metrics
@@ -67,7 +68,7 @@ class Experience:
                 chosen, sampled = _trajectories(selection.chosen), _trajectories(selection.sampled)
                 stream.observe(sampled if self._scores_training else _unscored(sampled))
                 stream.mark_consumed(group.number for group in selection.sampled)
-                metrics = self._metrics(step, chosen, sampled, max(selection.finished - started, 0.0))
+                metrics = self._metrics(step, chosen, sampled) | _timings(selection, started)
                 self._log(step, chosen)  # before the update, so that a step that crashes leaves its input behind
                 yield Batch(step, chosen, started, stream.drawn, sorted(stream.untrained), stream.state(), metrics)
 
@@ -135,12 +136,10 @@ class Experience:
             episodes.append(Episode(prompt, group, GREEDY_SAMPLE, sampling.greedy(), seed))
         return episodes
 
-    def _metrics(self, step: int, chosen: list[Trajectory], sampled: list[Trajectory], seconds: float) -> Metrics:
+    def _metrics(self, step: int, chosen: list[Trajectory], sampled: list[Trajectory]) -> Metrics:
         prompts = len({trajectory.group for trajectory in sampled})
-        metrics = batch_metrics(sampled, self._scores_training) | {
-            "training/prompts_drawn": prompts,
-            "timing_s/gen": seconds,
-        }
+        metrics = batch_metrics(sampled, self._scores_training) | {"training/prompts_drawn": prompts}
+        metrics |= variance_shares(sampled, self._job.recipe.reward)
         if self._job.recipe.run.max_staleness:
             metrics |= staleness_metrics(chosen, step - 1)
         return metrics
@@ -179,6 +178,12 @@ def _probe_request(job: Job) -> Request:
     shortest, sampling = min(job.train.probe_prompts, key=lambda prompt: len(prompt.tokens)), job.actor.sampling
     brief = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop_tokens=(), stop_strings=())
     return Request(shortest.tokens, brief, job.recipe.run.seed, group=0)
+
+
+def _timings(selection: Selection, started: float) -> Metrics:
+    """Return how long a step waited for its groups since `started`, and how much of that for the slowest answers."""
+    ends = [end for group in selection.sampled for end in group.ends]
+    return {"timing_s/gen": max(selection.finished - started, 0.0), "timing_s/gen_tail": tail_seconds(ends, started)}
 
 
 def _unscored(trajectories: Sequence[Trajectory]) -> list[Trajectory]:

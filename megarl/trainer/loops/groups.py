@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +24,7 @@ class Group:
     due: int  # the last step that may train on it
     episodes: int
     task: asyncio.Task[list[Trajectory]]  # which scores them, except by the models on the actor's devices
+    ends: list[float]  # when each episode had been generated and scored by the rules, by time.perf_counter
     scored: bool = False
     trajectories: list[Trajectory] = field(default_factory=list)  # once it is scored, with their whole rewards
     has_unequal_rewards: bool = False
@@ -44,8 +46,8 @@ class Groups:
 
     def begin(self, prompts: Mapping[int, Prompt], due: int) -> None:
         for number, prompt in prompts.items():
-            episodes = self._episodes_of(number, prompt)
-            group = Group(number, due, len(episodes), asyncio.create_task(self._run(episodes)))
+            episodes, ends = self._episodes_of(number, prompt), list[float]()
+            group = Group(number, due, len(episodes), asyncio.create_task(self._run(episodes, ends)), ends)
             group.task.add_done_callback(partial(self._note_end, group))
             self.members.append(group)
             self.unscored += 1
@@ -86,9 +88,10 @@ class Groups:
         self._generated.append(group)
         self._changed.set()
 
-    async def _run(self, episodes: list[Episode]) -> list[Trajectory]:
+    async def _run(self, episodes: list[Episode], ends: list[float]) -> list[Trajectory]:
         async def run(episode: Episode) -> Trajectory:
             trajectory = await self._scoring.by_rules(await self._generate(episode))
+            ends.append(time.perf_counter())
             self._ended += 1
             self._failures.total = max(self._ended, self._per_step)
             return self._noted(trajectory)

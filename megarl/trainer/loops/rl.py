@@ -56,14 +56,22 @@ async def train(session: AsyncSession, run: Run, batches: Batches, steps: int) -
         async for batch in generated:  # 1. Generate, and 2. score each answer as it ends
             async with run.step(batch):  # on leaving, this validates if that is due, and logs
                 metrics = batch.metrics | await session.probe_metrics()
-                metrics |= await learn(session, algorithm, batch.items, batch.step, steps, head_start)
+                metrics |= await learn(
+                    session, algorithm, batch.items, batch.step, steps, head_start, run.log_advantages
+                )
                 await run.accept(batch, metrics, algorithm.kl_coef)  # this saves a checkpoint if one is due
                 await session.update_weights()  # 6. Sync the new weights to the engines
             head_start = HeadStart(session, algorithm)
 
 
 async def learn(
-    session: AsyncSession, algorithm: Algorithm, batch: Sequence[Trajectory], step: int, steps: int, early: HeadStart
+    session: AsyncSession,
+    algorithm: Algorithm,
+    batch: Sequence[Trajectory],
+    step: int,
+    steps: int,
+    early: HeadStart,
+    log_advantages: Callable[[Sequence[Trajectory]], None] = lambda _: None,
 ) -> Metrics:
     """Update the critic, if there is one, and the actor on one step's trajectories. `step` counts from 1 to `steps`."""
     recipe, critic = session.recipe, session.recipe.critic
@@ -75,6 +83,7 @@ async def learn(
 
     # 4. Compute advantages, and the critic's returns.
     scored = algorithm.with_advantages(scored)
+    log_advantages(scored)
 
     # 5. Update the critic and the actor, at the same time if they have different devices.
     async def update(role: Role, objective: Objective, lr: float) -> Metrics:

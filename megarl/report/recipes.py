@@ -1,0 +1,57 @@
+"""The recipes of the runs in a report, without their secrets, and the keys in which they differ."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megarl.config import secrets, yaml_text
+from megarl.errors import InputError, shortened
+
+_LONGEST_VALUE = 300
+_ALWAYS_DIFFERENT = "run.dir"
+
+
+class ShownRecipe(NamedTuple):
+    text: str
+    keys: dict[str, str]  # each value as JSON
+
+
+def read_recipe(config: Path) -> ShownRecipe:
+    """Read a run's recipe, and remember its secrets, so that they are hidden wherever else they appear.
+
+    If the file cannot be parsed, its secrets cannot be found, so the result is empty.
+    """
+    try:
+        tree = yaml_text.read(config)
+        secrets.remember_recipe(tree)
+        if secrets.literal_credentials(tree):
+            tree = secrets.masked(tree)
+            text = yaml_text.dump(tree)
+        else:
+            text = config.read_text("utf-8", errors="replace")
+        return ShownRecipe(text, dict(_flattened(tree, "")) if isinstance(tree, dict) else {})
+    except (InputError, OSError, ValueError):
+        return ShownRecipe("", {})
+
+
+def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
+    """Return each key whose value is not the same in all recipes, with its value in each, or `?` for an unread one."""
+    read = [recipe.keys for recipe in recipes if recipe.keys]
+    names = dict.fromkeys(name for keys in read for name in keys if name != _ALWAYS_DIFFERENT)
+    return {
+        secrets.hide(name): [
+            shortened(secrets.hide(recipe.keys.get(name, "null")), _LONGEST_VALUE) if recipe.keys else "?"
+            for recipe in recipes
+        ]
+        for name in names
+        if len({keys.get(name, "null") for keys in read}) > 1
+    }
+
+
+def _flattened(section: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,144 @@
+"""Each warning shows for its own fault alone, and the metrics that the warnings rest on are right."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from megarl.config.reward import RewardConfig
+from megarl.report.trouble import find_trouble
+from megarl.report.watch import Watch
+from megarl.trainer.logs.metrics import ends_in_a_loop, tail_seconds
+from megarl.trainer.logs.reward_parts import reward_parts, variance_shares
+from megarl.trajectory import Turn
+
+import tiny
+
+REWARD, VAL, LENGTH = "critic/score/mean", "val-core/a/reward/mean@1", "response_length/mean"
+STEADY = {
+    REWARD: 0.5,
+    VAL: 0.5,
+    LENGTH: 200,
+    "response_length/clip_ratio": 0.1,
+    "response/repetition_ratio": 0.02,
+    "reward/uniform_group_ratio": 0.3,
+    "reward/rule/variance_share": 0.99,
+    "reward/failed": 0,
+    "actor/entropy": 0.9,
+    "training/rollout_log_probs_diff_mean": 1e-5,
+    "timing_s/step": 10,
+    "timing_s/gen_tail": 2,
+}
+BETTER = {REWARD: 0.9, VAL: 0.8}
+
+
+def titles(rows):
+    """The warnings at the end of a run, which must be those of a watch that began at its last step."""
+    series = {name: {step: row[name] for step, row in enumerate(rows) if name in row} for name in rows[0] | rows[-1]}
+    found, watch = find_trouble(series), Watch((notices := []).append)
+    watch.start_from(dict(enumerate(rows)))
+    watch.warn()
+    assert notices == list(map(str, found))
+    return [trouble.title for trouble in found]
+
+
+@pytest.mark.parametrize(
+    ("changes", "title"),
+    [
+        ({}, None),
+        ({"reward/uniform_group_ratio": 0.9}, "Most groups teach nothing"),
+        ({"reward/uniform_group_ratio": 0.9, "critic/vf_loss": 1}, None),
+        ({"response_length/clip_ratio": 0.5}, "Answers are cut off"),
+        ({"response_length/clip_ratio": 0.5} | BETTER, "Answers are cut off"),
+        ({"actor/entropy": 0.05}, "Entropy has collapsed"),
+        ({"actor/entropy": 0.05, "reward/uniform_group_ratio": 0.9} | BETTER, None),
+        ({"training/rollout_log_probs_diff_mean": 0.2}, "Engine and trainer disagree"),
+        ({"sync/log_prob_gap": 0.2}, "Engine and trainer disagree"),
+        ({"val-aux/a/failed": 2}, "Scoring failed"),
+        ({"critic/skipped_updates": 1}, "Updates were skipped"),
+        ({REWARD: 0.8, VAL: 0.4}, "Validation falls while the reward rises"),
+        ({REWARD: 0.8, VAL: 0.45}, None),
+        ({REWARD: 0.4, VAL: 0.3}, None),
+        ({LENGTH: 700}, "The length has exploded"),
+        ({LENGTH: 700} | BETTER, "The length has exploded"),
+        ({LENGTH: 40}, "The length has collapsed"),
+        ({"response/repetition_ratio": 0.2}, "Answers repeat themselves"),
+        ({"reward/style/variance_share": 0.95}, "One part dominates the reward"),
+        ({"reward/style/variance_share": 0.6}, None),
+        ({"timing_s/gen_tail": 4}, "Time is lost to the slowest answers"),
+        ({"timing_s/gen_tail": 0.4, "timing_s/step": 0.5}, None),
+    ],
+)
+def test_each_kind_of_trouble_is_named_alone(changes, title):
+    assert titles([STEADY] * 10 + [STEADY | changes] * 5) == [title] * bool(title)
+
+
+@pytest.mark.parametrize(("gain", "found"), [(0.4, []), (0.0, ["The length has exploded"])])
+def test_answers_may_grow_slowly_if_the_score_grows_with_them(gain, found):
+    shares = np.linspace(0, 1, 500).tolist()
+    assert (
+        titles([STEADY | {LENGTH: 200 + 1800 * x, REWARD: 0.5 + gain * x, VAL: 0.5 + gain * x} for x in shares])
+        == found
+    )
+
+
+def test_a_run_that_learned_and_then_lost_its_entropy_on_a_plateau_is_warned_of():
+    assert titles([STEADY] * 10 + [STEADY | BETTER | {"actor/entropy": 0.05}] * 50) == ["Entropy has collapsed"]
+
+
+def test_a_watch_waits_for_five_steps_and_then_warns_once():
+    watch, counts = Watch((notices := []).append), []
+    for step in range(1, 8):
+        watch.add(step, STEADY | {"response/repetition_ratio": 0.5})
+        watch.warn()
+        counts.append(len(notices))
+    assert counts == [0, 0, 0, 0, 1, 1, 1] and "50% of the answers ended in a loop" in notices[0]
+
+
+PROSE = np.random.default_rng(0).integers(1000, size=900).tolist()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "loops"),
+    [
+        ([], False),
+        (PROSE, False),
+        ([*PROSE, *[7] * 49], True),
+        ([*PROSE, *[7] * 40], False),
+        ([*PROSE, *[1, 2, 3] * 20, 0], True),
+        (PROSE[:300] * 3 + PROSE[:50], True),
+        (PROSE[:300] * 2 + PROSE[:50], False),
+        ([token for start in (100, 200, 300, 400) for token in PROSE[start : start + 50] + PROSE[:20]], False),
+    ],
+    ids=["empty", "prose", "one token", "a rule", "stopped", "a paragraph", "twice", "a refrain"],
+)
+def test_an_answer_ends_in_a_loop_if_a_passage_comes_three_times_running(tokens, loops):
+    assert ends_in_a_loop(tiny.trajectory([1], tokens)) == loops
+
+
+def test_a_loop_in_a_tools_output_is_not_the_models():
+    episode = tiny.trajectory([1], [*PROSE[:9], *[7] * 99], sampled=[1] * 9 + [0] * 99, turns=(Turn(9, 0),))
+    assert not ends_in_a_loop(episode)
+
+
+def test_the_tail_is_the_wait_for_the_slowest_tenth_within_the_step():
+    ends = [30, *range(1, 19), 25]
+    assert [tail_seconds(ends, since) for since in (0, 20, 40)] == [12, 10, 0] and tail_seconds([5], 0) == 0
+
+
+def scored(group, rule, style):
+    return tiny.trajectory([1], [2], group, reward=rule + 3 * style, reward_metrics={"rule": rule, "style": style})
+
+
+def test_a_parts_share_is_of_the_weighted_differences_within_groups():
+    config = RewardConfig(terms={"style": {"function": "a.py:b", "weight": 3}})
+    batch = [scored(0, rule, style) for rule in (0, 1) for style in (0, 1)] + [scored(1, 50, 0.1)] * 3
+    expected = {"reward/rule/variance_share": 0.1, "reward/style/variance_share": 0.9}
+    assert variance_shares([*batch, replace(batch[0], reward=None)], config) == pytest.approx(expected)
+    assert variance_shares([replace(t, group=i) for i, t in enumerate(batch[:4])], config) == pytest.approx(expected)
+    assert variance_shares(batch[4:], config) == variance_shares(batch, RewardConfig()) == {}
+
+
+def test_a_lone_scorers_part_leaves_out_the_turns_rewards():
+    episode = tiny.trajectory([1], [2], reward=1.5, turns=(Turn(1, 0.5),), reward_metrics={"turn_reward": 0.25})
+    assert reward_parts(episode, RewardConfig(turn_weight=2)) == {"rule": 1.0, "turn_reward": 0.25}
