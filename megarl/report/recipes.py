@@ -3,9 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from megarl.config import secrets, yaml_text
+from megarl.config.schema import Recipe
 from megarl.errors import InputError, shortened
 
 _LONGEST_VALUE = 300
@@ -30,7 +34,7 @@ def read_recipe(config: Path) -> ShownRecipe:
             text = yaml_text.dump(tree)
         else:
             text = config.read_text("utf-8", errors="replace")
-        return ShownRecipe(text, dict(_flattened(tree, "")) if isinstance(tree, dict) else {})
+        return ShownRecipe(text, dict(_flattened(_with_defaults(tree, Recipe), "")) if isinstance(tree, dict) else {})
     except (InputError, OSError, ValueError):
         return ShownRecipe("", {})
 
@@ -47,6 +51,19 @@ def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
         for name in names
         if len({keys.get(name, "null") for keys in read}) > 1
     }
+
+
+def _with_defaults(tree: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
+    """Give a recipe from an earlier release the defaults of the keys that were added since."""
+    filled = dict(tree)
+    for name, field in section.model_fields.items():
+        if name not in tree and not field.is_required():
+            filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+        for kind in (field.annotation, *get_args(field.annotation)):
+            is_section = isinstance(kind, type) and issubclass(kind, BaseModel)
+            if is_section and isinstance(tree.get(name), dict) and get_origin(field.annotation) is not dict:
+                filled[name] = _with_defaults(tree[name], cast(type[BaseModel], kind))
+    return filled
 
 
 def _flattened(section: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:

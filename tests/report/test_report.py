@@ -189,6 +189,7 @@ def sweep(tmp_path_factory):
         rows[-1] |= {"val-core/a/reward/mean@1": number / 10, "val-core/b/reward/mean@1": 0.5}
         write_jsonl(folder / "metrics.jsonl", rows)
         recipe = {"actor": {"optimizer": {"lr": number}}, "run": {"dir": str(folder), "seed": 0}}
+        recipe |= {"algorithm": {"jsd_beta": 0.5}} if number > 1 else {}  # the first is from a release without this key
         recipe["reward"] = {"kwargs": {"api_key": f"Zqsecret{number}word", "tag": ATTACK[:-1] * (number == 2)}}
         (folder / "config.yaml").write_text(json.dumps(recipe))
         row = {"prompt": f"{MARK}How many?", "ground_truth": ATTACK, "extra_info": {"key": "Zqsecret3word"}}
