@@ -227,7 +227,7 @@ class SessionClient:
             samples = await self._with_column(samples, REFERENCE)
         if objective.config.distills_whole_vocabulary:
             states = await self._session.teacher_states(TEACHER, samples)
-            samples = [sample.with_fields(teacher_states=own) for sample, own in zip(samples, states, strict=True)]
+            samples = [sample.with_fields(teacher_states=state) for sample, state in zip(samples, states, strict=True)]
         elif objective.config.distill_coef:
             samples = await self._with_column(samples, TEACHER)
         if SELECTED in objective.columns:

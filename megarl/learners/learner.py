@@ -217,8 +217,8 @@ class Learner(ABC):
         self, teacher: str, temperature: float, shape: tuple[int, ...], parts: Sequence[tuple[Box, StoredBits]]
     ) -> None:
         """Fetch the rows of a teacher's head that this rank's own head has too, and keep them on the host."""
-        own, dtype = self._head_rows(), getattr(torch, self.spec.dtype)
-        rows = range(own.start, min(own.stop, shape[0]))
+        held_rows, dtype = self._head_rows(), getattr(torch, self.spec.dtype)
+        rows = range(held_rows.start, min(held_rows.stop, shape[0]))
         head = torch.empty(len(rows), shape[1], dtype=dtype)
         self._teacher_heads[teacher] = TeacherHead(head, temperature)
         for ((start, stop), _), stored in parts:

@@ -15,5 +15,7 @@ def pack_positions(packed: Pack, tower: VisionTower | None, images: ImageProcess
     if not (tower and images and tower.rope_axes and has_images(packed.tokens)):
         return None
     paths = np.split(packed.tokens[packed.key_rows], np.cumsum(packed.key_lengths))
-    own = (rope_positions(path, images)[:, -rows:] for path, rows in zip(paths, packed.query_lengths, strict=False))
-    return np.concatenate(list(own), 1)
+    of_paths = (
+        rope_positions(path, images)[:, -rows:] for path, rows in zip(paths, packed.query_lengths, strict=False)
+    )
+    return np.concatenate(list(of_paths), 1)

@@ -83,7 +83,9 @@ class PackedSequences:
         """
         packed, zeros = self._pack, np.full(history, len(self._gathered))
         seen = np.split(self._gathered[packed.key_rows], np.cumsum(packed.key_lengths)[:-1])
-        rows = [np.append(zeros, keys)[-history - own :] for keys, own in zip(seen, packed.query_lengths, strict=True)]
+        rows = [
+            np.append(zeros, keys)[-history - length :] for keys, length in zip(seen, packed.query_lengths, strict=True)
+        ]
         results = np.empty_like(self._gathered)
         segment_of_row = np.repeat(np.arange(len(rows)), packed.query_lengths)
         results[self._gathered] = np.arange(len(results)) + history * segment_of_row

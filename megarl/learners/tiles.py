@@ -70,13 +70,13 @@ class Tiles:
 
 def _tiles(share: ContextShare, window: int | None) -> Iterator[_Tile]:
     queries = np.split(np.arange(len(share.rows)), np.cumsum(share.query_lengths)[:-1])
-    for own, keys in zip(queries, np.split(share.key_rows, np.cumsum(share.key_lengths)[:-1]), strict=True):
-        prefix = len(keys) - len(own)
+    for rows, keys in zip(queries, np.split(share.key_rows, np.cumsum(share.key_lengths)[:-1]), strict=True):
+        prefix = len(keys) - len(rows)
         if not prefix and len(keys) <= (window or len(keys)):  # the causal kernel skips what is masked
-            yield _Tile(own, keys)
+            yield _Tile(rows, keys)
             continue
         stop = prefix
-        for part in np.array_split(own, min(-(-len(own) // _TILE_QUERIES), _MOST_TILES)):
+        for part in np.array_split(rows, min(-(-len(rows) // _TILE_QUERIES), _MOST_TILES)):
             start, stop = max(stop + 1 - window, 0) if window else 0, stop + len(part)
             yield _Tile(part, keys[start:stop])
 
@@ -85,14 +85,14 @@ def _batched(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
     batch: list[_Tile] = []
     scores = most_keys = 0
     for tile in sorted(tiles, key=lambda tile: (-len(tile.queries), -len(tile.keys))):
-        own, most_keys = len(tile.queries) * len(tile.keys), max(most_keys, len(tile.keys))
+        tile_pairs, most_keys = len(tile.queries) * len(tile.keys), max(most_keys, len(tile.keys))
         if batch and (len(batch) + 1) * len(batch[0].queries) * most_keys > min(
-            _PADDING * (scores + own), _BATCH_SCORES
+            _PADDING * (scores + tile_pairs), _BATCH_SCORES
         ):
             yield batch
             batch, scores, most_keys = [], 0, len(tile.keys)
         batch.append(tile)
-        scores += own
+        scores += tile_pairs
     yield batch
 
 

@@ -40,7 +40,7 @@ def with_its_tower(recipe: Recipe, role: str, model: Architecture, offline: bool
     from megarl.weights.hf_tower import with_tower  # which imports torch
 
     named = role_named(role)
-    path, key = (own, named.model_key) if (own := named.model_path(recipe)) else (recipe.model.path, "model.path")
+    path, key = (given, named.model_key) if (given := named.model_path(recipe)) else (recipe.model.path, "model.path")
     config = (_shipped_config(path) if offline else None) or read_json(fetch_config(path, key) / "config.json")
     with located(f"{key}={path}"):
         return with_tower(model, config, recipe.model.trains_tower and named.trained)

@@ -43,7 +43,7 @@ function chart(title, given, axis, stacked = false) {
     svg.append(make("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(level), y2: y(level) }));
     svg.append(make("text", { x: LEFT - 6, y: y(level) + 4, "text-anchor": "end" }, short(level)));
   }
-  for (const at of ticks(first, last, 5, axis.finest).filter((own) => own >= first && own <= last)) {
+  for (const at of ticks(first, last, 5, axis.finest).filter((tick) => tick >= first && tick <= last)) {
     svg.append(make("text", { x: x(at), y: HEIGHT - 4, "text-anchor": "middle" }, short(at)));
   }
   for (const [index, points] of [...drawn.entries()].reverse()) {
@@ -79,7 +79,7 @@ function chart(title, given, axis, stacked = false) {
 // The seconds that a run had spent in training steps by the end of each step. Validation is left out.
 function clockOf(run) {
   let seconds = 0;
-  return new Map((run.series["timing_s/step"] || []).map(([step, own]) => [step, (seconds += own)]));
+  return new Map((run.series["timing_s/step"] || []).map(([step, taken]) => [step, (seconds += taken)]));
 }
 
 // An axis places a run's points, names a place, and has a finest difference that is worth showing.
@@ -106,7 +106,7 @@ function timeShares(run) {
     return [label, steps.map(([step]) => [step, seconds.get(step) || 0])];
   });
   const inside = parts.filter(([label]) => label !== PHASES.testing); // a step's time leaves validation out
-  const rest = steps.map(([step, all], i) => [step, Math.max(inside.reduce((left, [, own]) => left - own[i][1], all), 0)]);
+  const rest = steps.map(([step, all], i) => [step, Math.max(inside.reduce((left, [, points]) => left - points[i][1], all), 0)]);
   return [...parts, ["other", rest]];
 }
 
@@ -146,7 +146,7 @@ function drawComparison(runs, axis) {
   for (const [colour, run] of runs.entries()) {
     for (const [title, metrics] of [...chartsOf(run), ["Time, in seconds", [["step", "timing_s/step"]]]]) {
       if (!kinds.has(title)) kinds.set(title, new Map());
-      for (const [label, name] of metrics.filter(([own]) => own !== "max")) {
+      for (const [label, name] of metrics.filter(([kind]) => kind !== "max")) {
         const line = { label: run.name, colour, points: axis.place(run, run.series[name] || []) };
         kinds.get(title).set(label, [...(kinds.get(title).get(label) || []), line]);
       }

@@ -5,7 +5,7 @@ const runs = [data, ...data.others];
 
 function summaryOf(run) {
   const steps = run.series["timing_s/step"] || [];
-  const seconds = [...steps, ...(run.series["timing_s/testing"] || [])].reduce((sum, [, own]) => sum + own, 0);
+  const seconds = [...steps, ...(run.series["timing_s/testing"] || [])].reduce((sum, [, taken]) => sum + taken, 0);
   const [size, unit] = timeUnit(seconds);
   return (steps.length ? `${steps.length} step(s) in ${short(seconds / size)} ${unit}. ` : "")
     + (run.trouble.length ? `${run.trouble.length} warning(s).` : "No known kind of trouble shows in the metrics.");

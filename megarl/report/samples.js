@@ -13,7 +13,7 @@ function turnNode(run, turn) {
   const block = (kind, text) => text && make("pre", { class: kind }, ...(spoken ? [text] : withImages(run, text)));
   return make(
     "div", { class: spoken ? "turn model" : "turn" }, make("div", { class: "role" }, turn.role),
-    block("reasoning", turn.reasoning_content), block("content", turn.content), ...turn.calls.map((own) => block("call", own)),
+    block("reasoning", turn.reasoning_content), block("content", turn.content), ...turn.calls.map((call) => block("call", call)),
   );
 }
 
@@ -122,8 +122,8 @@ function showSamples(run) {
 }
 
 function listSteps(run) {
-  byId("step").replaceChildren(...run.samples.map((own, index) => make("option", { value: index }, `${own.split} ${own.step}`)));
-  byId("step").value = Math.max(run.samples.findLastIndex((own) => own.split === "train"), 0);
+  byId("step").replaceChildren(...run.samples.map((file, index) => make("option", { value: index }, `${file.split} ${file.step}`)));
+  byId("step").value = Math.max(run.samples.findLastIndex((file) => file.split === "train"), 0);
 }
 
 function startBrowser(runs) {

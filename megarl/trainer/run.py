@@ -136,7 +136,7 @@ class Run:
         self._stop.reserve(self._longest_step_s + 2 * self._checkpoints.save_s)
 
     def log_advantages(self, batch: Sequence[Trajectory]) -> None:
-        self._folder.log_advantages(batch)
+        self._folder.samples.add_advantages(batch)
 
     async def accept(self, batch: Batch[Any], metrics: Metrics, kl_coef: float | None = None) -> None:
         """Count the step as finished, and save a checkpoint if one is due.

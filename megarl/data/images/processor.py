@@ -104,7 +104,7 @@ def _load(folder: Path, arguments: str, _run: Path) -> _Loaded:
         raise InputError(f"cannot load the image processor in {folder}: {reason}") from None
     known = {*processor.image_processor.valid_kwargs.__annotations__} - {"return_tensors", "device"}
     of_processor = {name for name, value in vars(processor).items() if type(value) is int and "token" not in name}
-    for name in given.keys() - known - of_processor:
+    if name := min(given.keys() - known - of_processor, default=None):
         hint = did_you_mean(name, known | of_processor)
         raise InputError(f"model.image_processor_args.{name} is no setting of {type(processor).__name__}{hint}")
     vars(processor).update({name: given[name] for name in given.keys() & of_processor})

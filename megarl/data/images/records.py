@@ -61,7 +61,7 @@ def with_marks(record: Record, meanings: ColumnMeanings, reader: ImageReader, im
     if len(filled) > 1:
         raise InputError(f"both {filled[0]!r} and {filled[1]!r} have images; name one with data.image_column")
     for name, messages in _conversations(record, meanings.columns_for(*_WITH_MESSAGES)):
-        for key in _stray_keys(messages):
+        if key := next(_stray_keys(messages), None):
             raise InputError(f"`{name}` has an image under `{key}`; give it as a part of type `image` in `content`")
         if any(_image_parts(messages)):
             with located(f"`{name}`"):

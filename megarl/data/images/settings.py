@@ -78,12 +78,12 @@ def _overlooked_images(recipe: Recipe) -> str | None:
                 return None
             names |= dict.fromkeys(record)
         return f"data.image_column={column} is no column of the data{did_you_mean(column, names)}" if names else None
-    if recipe.model.images == "auto":
-        for name in filter(None, map(column_hinting_at_images, _records(recipe, _ROWS_SEARCHED))):
-            return (
-                f"the column {name!r} suggests that the data has images, and there is no column `image` or `images`. "
-                "Name theirs with data.image_column, or set model.images=false to train on the text alone"
-            )
+    hints = filter(None, map(column_hinting_at_images, _records(recipe, _ROWS_SEARCHED)))
+    if recipe.model.images == "auto" and (name := next(hints, None)):
+        return (
+            f"the column {name!r} suggests that the data has images, and there is no column `image` or `images`. "
+            "Name theirs with data.image_column, or set model.images=false to train on the text alone"
+        )
     return None
 
 

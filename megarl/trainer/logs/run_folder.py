@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ from megarl.trainer.logs.failures import LogFailures, collecting
 from megarl.trainer.logs.final_model import STEP_FILE, check_model, mark_model
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
 from megarl.trainer.logs.mlflow import MlflowLog
-from megarl.trainer.logs.samples import mean_advantage, sample_records, save_thumbnails
+from megarl.trainer.logs.sample_log import SampleLog
 from megarl.trainer.logs.swanlab import SwanlabLog
 from megarl.trainer.logs.tensorboard import TensorBoardLog
 from megarl.trainer.logs.tracker import Tracker
@@ -34,7 +34,6 @@ from megarl.trajectory import Trajectory
 from megarl.weights.files.durable import OWNER_ONLY, append_whole, flush, replace_text
 from megarl.weights.files.folder import base_of_adapter
 
-MAX_SAMPLES = 256
 _TENSORBOARD_SAMPLES = 4
 _LONGEST_METRIC_NAME = 500
 _LOCK = ".megarl.lock"
@@ -56,7 +55,7 @@ class RunFolder:
     """
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, notice: Callable[[str], None]) -> None:
-        self.path, self._tokenizer, self._notice = Path(recipe.run.dir), tokenizer, notice
+        self.path, self._notice = Path(recipe.run.dir), notice
         self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
         self.failures = LogFailures(notice)
         self._metrics, self._recipe = self.path / _METRICS, recipe.as_written()
@@ -64,9 +63,9 @@ class RunFolder:
             TensorBoardLog(self.path / "tensorboard", self.failures),
             _trackers(recipe, notice),
         )
-        self._reward, self._watch = recipe.reward, Watch(notice)
+        self.samples = SampleLog(self.path / "samples", tokenizer, recipe.reward, self.failures)
+        self._watch = Watch(notice)
         self._next_report = 0.0  # by time.monotonic
-        self._training: tuple[int, dict[tuple[int, int], dict[str, Any]]] = 0, {}  # a step, and its samples' records
         self._begun = False
         self._is_unordered = False  # steps may be logged in any order, and are sorted at the end
         self._unwritten: dict[int, str] = {}  # by step, the lines that are not yet written to the metrics file
@@ -264,34 +263,11 @@ class RunFolder:
             tracker.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
-        """Write a batch's first `MAX_SAMPLES` trajectories to `samples/`, and a few of them to TensorBoard."""
-        records, batch = [], batch[:MAX_SAMPLES]
-        with self.failures.tolerated("samples/"):
-            records = sample_records(batch, self._tokenizer, self._reward)
-            if split == "train":
-                self._training = step, {(t.group, t.sample): record for t, record in zip(batch, records, strict=True)}
-            self._write_samples(split, step, records)
-            if reader := self._tokenizer.image_reader:
-                save_thumbnails(self.path / "samples/images", batch, reader.store)
-        if records:
+        """Write a batch's first trajectories to `samples/`, and a few of them to TensorBoard."""
+        if records := self.samples.write(split, step, batch):
             shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
             text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
             self._board.log_text(step, f"samples/{split}", text)
-
-    def log_advantages(self, batch: Sequence[Trajectory]) -> None:
-        """Add the trajectories' advantages to the training samples that were logged last."""
-        (step, records), self._training = self._training, (0, {})
-        for trajectory in batch:
-            if record := records.get((trajectory.group, trajectory.sample)):
-                record["advantage"] = mean_advantage(trajectory)
-        if records:
-            with self.failures.tolerated("samples/"):
-                self._write_samples("train", step, records.values())
-
-    def _write_samples(self, split: str, step: int, records: Iterable[dict[str, Any]]) -> None:
-        self.failures.make_folder(self.path / "samples")
-        lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
-        replace_text(self.path / "samples" / f"{split}_{step}.jsonl", lines)
 
     def _set_aside(self, names: Sequence[str], opening: str, what: str = "run in this folder") -> None:
         """Move those of `names` that exist to a new `earlier/N`, with a notice that begins with `opening`."""

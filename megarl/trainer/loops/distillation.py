@@ -31,7 +31,7 @@ async def _reverse_kl(session: AsyncSession, teacher: Role, samples: list[Sample
     """Return the KL at each token: over the whole vocabulary if both heads allow, or else from the token alone."""
     if await session.actor.has_plain_head() and await session.learners[teacher].has_plain_head():
         states = await session.teacher_states(teacher, samples)
-        samples = [sample.with_fields(teacher_states=own) for sample, own in zip(samples, states, strict=True)]
+        samples = [sample.with_fields(teacher_states=state) for sample, state in zip(samples, states, strict=True)]
         return [table[:, -1] for table in await session.readings(samples, Readout(divergence=Divergence()))]
     ours, theirs = await session.outputs(ACTOR, samples), await session.outputs(teacher, samples)
-    return [own - other for own, other in zip(ours, theirs, strict=True)]
+    return [student - other for student, other in zip(ours, theirs, strict=True)]

@@ -76,14 +76,14 @@ def _processor_for(given: str, folder: ModelFolder, actor: "LearnerSpec") -> Ima
     """Return another model's own image processor. Raises InputError unless it gives an image the actor's tokens."""
     if actor.images is None:
         return None
-    own = replace(actor.images, folder=folder.path)
+    processor = replace(actor.images, folder=folder.path)
     for key in (ImageKey(b"", *size) for size in _PROBE_SIZES):
-        if own.text_of(key) != actor.images.text_of(key):
+        if processor.text_of(key) != actor.images.text_of(key):
             raise InputError(
                 f"{given} must make the same tokens of an image as model.path, since it reads that model's, and "
                 f"does not for {key.width} x {key.height} pixels"
             )
-    return own
+    return processor
 
 
 def with_other_roles(

@@ -87,8 +87,8 @@ class PackedAttention(nn.Module):
 
         if parallel_state.get_context_parallel_world_size() == 1:
             return attend(key, value)
-        own = torch.stack([key, value], 2)
-        return without_keeping(lambda: [gathered(own)], lambda both: attend(*both.unbind(2)))
+        local = torch.stack([key, value], 2)
+        return without_keeping(lambda: [gathered(local)], lambda both: attend(*both.unbind(2)))
 
 
 def _rotated(heads: Tensor, rope: Rope, carrier: PackCarrier) -> Tensor:
