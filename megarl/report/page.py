@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 from megarl.config import secrets
 from megarl.errors import InputError
 from megarl.report.files import metric_lines, number
+from megarl.report.history import Series
 from megarl.report.recipes import ShownRecipe, differences, read_recipe
 from megarl.report.samples import shown_images, shown_samples
-from megarl.report.trouble import Series, Trouble, find_trouble
+from megarl.report.trouble import Trouble, find_trouble
 from megarl.weights.files.durable import replace_text
 
 REPORT = "report.html"

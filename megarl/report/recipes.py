@@ -12,7 +12,7 @@ from megarl.config import secrets, yaml_text
 from megarl.config.schema import Recipe
 from megarl.errors import InputError, shortened
 
-_LONGEST_VALUE = 300
+_LONGEST_VALUE, _SECTION = 300, "{...}"
 _ALWAYS_DIFFERENT = "run.dir"
 
 
@@ -40,7 +40,10 @@ def read_recipe(config: Path) -> ShownRecipe:
 
 
 def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
-    """Return each key whose value is not the same in all recipes, with its value in each, or `?` for an unread one."""
+    """Return each key whose value is not the same in all recipes, with its value in each, or `?` for an unread one.
+
+    A section that is null in some recipes is one difference, and its keys are compared only among the others.
+    """
     read = [recipe.keys for recipe in recipes if recipe.keys]
     names = dict.fromkeys(name for keys in read for name in keys if name != _ALWAYS_DIFFERENT)
     return {
@@ -49,8 +52,12 @@ def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
             for recipe in recipes
         ]
         for name in names
-        if len({keys.get(name, "null") for keys in read}) > 1
+        if len({keys.get(name, "null") for keys in read if _has_section_of(keys, name)}) > 1
     }
+
+
+def _has_section_of(keys: dict[str, str], name: str) -> bool:
+    return "." not in name or keys.get(name.rpartition(".")[0]) == _SECTION
 
 
 def _with_defaults(tree: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
@@ -69,6 +76,7 @@ def _with_defaults(tree: dict[Any, Any], section: type[BaseModel]) -> dict[Any, 
 def _flattened(section: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for name, value in section.items():
         if isinstance(value, dict):
+            yield f"{prefix}{name}", _SECTION
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False, default=str)

@@ -2,21 +2,21 @@
 
 import functools
 import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from statistics import fmean
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-Series = Mapping[str, Mapping[int, float]]  # by metric, and then by step in ascending order
-_RECENT_STEPS, _SUDDEN_STEPS = 5, 50
-_REWARD = "critic/score/mean"
+from megarl.report.history import RECENT_STEPS, REWARD, VALIDATION, History, Series, moving_average
+
+_SUDDEN_STEPS = 50
+_FEWEST_TOKENS = 8  # of a change in length that is worth a warning
 _MAIN_PARTS = ("rule", "turn_reward")  # the task's own scores, which are meant to dominate
-_VALIDATION = re.compile(r"val-core/(.*)/reward/mean@\d+", re.DOTALL)
 _SHARE = re.compile(r"reward/(.*)/variance_share", re.DOTALL)
 _WATCHED = re.compile(
-    r"(critic/score|reward|response|response_length|val-core)/.*|.*/(failed|entropy|vf_loss|skipped_updates)"
+    r"(critic/score|reward|response|response_length|val-core)/.*|.*/(failed|standard_error|entropy|vf_loss|skipped_updates)"
     r"|.*log_prob.*|timing_s/(step|gen_tail)",
     re.DOTALL,
 )
@@ -41,111 +41,76 @@ def is_watched(metric: str) -> bool:
 
 def find_trouble(series: Series, running: bool = False) -> list[Trouble]:
     """Return the problems that a run shows now. One that is still `running` is not judged by its first few steps."""
-    history = _History(series)
-    found = [*_in_validation(history), *_in_lengths(history), *_in_exploration(history), *_in_answers(history)]
-    if running and len(series.get("response_length/mean", ())) < _RECENT_STEPS:
+    history = History(series)
+    found = [*_in_scores(history), *_in_lengths(history), *_in_exploration(history), *_in_answers(history)]
+    if running and len(series.get("response_length/mean", ())) < RECENT_STEPS:
         found = []
     return [*found, *_in_the_system(history), *_at_any_step(series)]
 
 
-class _History:
-    """Means of a run's metrics over a few steps, which are less noisy than single values."""
-
-    def __init__(self, series: Series) -> None:
-        self.series = series
-        self.reward_scale = max(abs(self.recent("critic/score/max")), abs(self.recent("critic/score/min"))) or 1.0
-
-    def recent(self, name: str) -> float:
-        """Return a metric's mean over its last few steps, or 0 if the run lacks it."""
-        return _mean_of_first(reversed(list(self.series.get(name, {}).values())))
-
-    def before(self, name: str, step: int) -> float:
-        """Return a metric's mean over the few steps up to `step` or, for a step before its first, over its first."""
-        values = self.series.get(name, {})
-        earlier = [value for at, value in values.items() if at <= step]
-        return _mean_of_first(reversed(earlier) if earlier else values.values())
-
-    def smoothed(self, name: str) -> list[float]:
-        """Return a metric's moving average, over a few steps and at most a third of the run. It is [] if too short."""
-        values = np.fromiter(self.series.get(name, {}).values(), float)
-        window = min(_RECENT_STEPS, len(values) // 3)
-        return np.convolve(values, np.ones(window) / window, "valid").tolist() if window else []
-
-    def matching(self, pattern: re.Pattern[str]) -> dict[str, str]:
-        """Return the names of the metrics that match, each with the text of the pattern's first group."""
-        return {name: match[1] for name in self.series if (match := pattern.fullmatch(name))}
-
-    @functools.cached_property
-    def has_learned(self) -> bool:
-        """Whether the score has clearly risen, and has kept most of its best gain. Validation counts, if it has run."""
-        curves = [list(self.series[name].values()) for name in self.matching(_VALIDATION)]
-        curves = [curve for curve in curves if len(curve) > 1] or [self.smoothed(_REWARD)]
-        gain, best = (fmean(end(curve) - curve[0] if curve else 0.0 for curve in curves) for end in (_last, max))
-        return gain > 0.05 * self.reward_scale and gain >= best / 2
-
-    @functools.cached_property
-    def has_stalled(self) -> bool:
-        """Whether the run has not learned, or has gained nothing in its second half of at least 25 steps."""
-        rewards = list(self.series.get(_REWARD, {}).values())
-        if not self.has_learned or len(rewards) < 50:
-            return not self.has_learned
-        quarter = len(rewards) // 4
-        return fmean(rewards[-quarter:]) - fmean(rewards[quarter : 2 * quarter]) < 0.01 * self.reward_scale
+def _in_scores(history: History) -> Iterator[Trouble]:
+    rewards = history.smoothed(REWARD)
+    # A curriculum may lower the reward of a model that is improving, which validation then shows.
+    if len(history.series.get(REWARD, ())) >= 3 * RECENT_STEPS and not history.validation_has_risen:
+        best, last = rewards.max(), rewards[-1]
+        if best - last > max(0.5 * abs(best), 0.25 * history.reward_scale):
+            yield Trouble(
+                "The reward has collapsed",
+                f"The training reward fell from {best:.3g} to {last:.3g}.",
+                "Go back to a checkpoint from before the fall, and lower actor.optimizer.lr. If the engine's and the "
+                "trainer's log-probs drifted apart first, set algorithm.correction=truncate.",
+            )
+    yield from itertools.islice(_falls_in_validation(history), 1)
 
 
-def _mean_of_first(values: Iterable[float]) -> float:
-    return fmean(list(itertools.islice(values, _RECENT_STEPS)) or [0.0])
-
-
-def _last(values: list[float]) -> float:
-    return values[-1]
-
-
-def _in_validation(history: _History) -> Iterator[Trouble]:
-    for name, source in history.matching(_VALIDATION).items():
-        scores = history.series[name]
-        best_step = max(scores, key=scores.__getitem__)
-        best, later = scores[best_step], [score for step, score in scores.items() if step > best_step]
-        if not later:
+def _falls_in_validation(history: History) -> Iterator[Trouble]:
+    """Compare the mean of the last few validations with the best such mean before, allowing for their noise."""
+    for name, source in history.matching(VALIDATION).items():
+        steps, scores = list(history.series[name]), list(history.series[name].values())
+        if not (window := min(len(scores) // 2, 3)):
             continue
-        # One low score may be noise, so it must be lower than two in a row need be.
-        scale = max(abs(best), history.reward_scale)
-        has_fallen = best - later[-1] > 0.15 * scale or (len(later) > 1 and best - max(later[-2:]) > 0.08 * scale)
-        then, now = history.before(_REWARD, best_step), history.before(_REWARD, max(scores))
-        if has_fallen and now - then > 0.05 * history.reward_scale:
+        means = moving_average(scores, window)
+        place = int(means[:-window].argmax())
+        best, last, best_step = means[place], means[-1], steps[place + window // 2]
+        standard_error = history.standard_error(source)
+        then, now = history.before(REWARD, best_step), history.before(REWARD, steps[-1])
+        if best - last > 2.5 * standard_error * math.sqrt(2 / window) and now - then > 0.05 * history.reward_scale:
             yield Trouble(
                 "Validation falls while the reward rises",
-                f"Since step {best_step}, validation on {source} fell from {best:.3g} to {later[-1]:.3g}, while the "
+                f"Since step {best_step}, validation on {source} fell from {best:.3g} to {last:.3g}, while the "
                 f"training reward rose from {then:.3g} to {now:.3g}.",
                 "The model may be exploiting the reward, or memorising the prompts. Read the best-scored samples, "
                 "add prompts, or raise algorithm.kl_coef.",
             )
-            return
 
 
-def _in_lengths(history: _History) -> Iterator[Trouble]:
-    """While the score rises, reasoning may grow and padding shrink, so then only a sudden change is trouble."""
+def _in_lengths(history: History) -> Iterator[Trouble]:
+    """While validation rises, reasoning may grow and padding shrink, so then only a sudden change is trouble."""
     lengths = history.smoothed("response_length/mean")
-    if not lengths:
+    if not len(lengths):
         return
-    earlier = lengths[-_SUDDEN_STEPS:] if history.has_learned else lengths
-    if lengths[-1] > 3 * min(earlier):
+    shortest, longest, last = lengths.min(), lengths.max(), lengths[-1]
+    if history.validation_has_risen:
+        shortest = lengths[-_SUDDEN_STEPS:].min()
+        later = lengths[np.minimum(np.arange(len(lengths)) + _SUDDEN_STEPS, len(lengths) - 1)]
+        longest = lengths[later < lengths / 4].max(initial=0)
+    if last > max(3 * shortest, shortest + _FEWEST_TOKENS):
         yield Trouble(
             "The length has exploded",
-            f"The mean answer grew from {min(earlier):.0f} to {lengths[-1]:.0f} tokens.",
+            f"The mean answer grew from {shortest:.0f} to {last:.0f} tokens.",
             "Check whether the reward favours long answers. Set algorithm.overlong_penalty, or raise "
             "algorithm.kl_coef.",
         )
-    elif lengths[-1] < max(earlier) / 4:
+    elif last < min(longest / 4, longest - _FEWEST_TOKENS):
         yield Trouble(
             "The length has collapsed",
-            f"The mean answer fell from {max(earlier):.0f} to {lengths[-1]:.0f} tokens.",
+            f"The mean answer fell from {longest:.0f} to {last:.0f} tokens.",
             "Check what an empty or very short answer scores, with `megarl preview --answer`. Weaken any length "
             "penalty, or lower actor.optimizer.lr.",
         )
 
 
-def _in_exploration(history: _History) -> Iterator[Trouble]:
+def _in_exploration(history: History) -> Iterator[Trouble]:
     """A model that masters its task becomes sure of it, so these count only once it has stopped learning."""
     share, entropy = history.recent("reward/uniform_group_ratio"), history.smoothed("actor/entropy")
     if share > 0.6 and "critic/vf_loss" not in history.series and history.has_stalled:
@@ -155,7 +120,7 @@ def _in_exploration(history: _History) -> Iterator[Trouble]:
             "The problems are too easy or too hard. Try data.sampler=pass_rate, algorithm.max_sampling_rounds=4, or "
             "more rollout.samples_per_prompt.",
         )
-    if entropy and entropy[-1] < min(entropy[0] / 4, 0.2) and history.has_stalled:
+    if len(entropy) and entropy[-1] < min(entropy[0] / 4, 0.2) and history.has_stalled:
         yield Trouble(
             "Entropy has collapsed",
             f"Entropy fell from {entropy[0]:.2f} to {entropy[-1]:.2f}, so the model hardly explores any more.",
@@ -163,9 +128,9 @@ def _in_exploration(history: _History) -> Iterator[Trouble]:
         )
 
 
-def _in_answers(history: _History) -> Iterator[Trouble]:
+def _in_answers(history: History) -> Iterator[Trouble]:
     cut = history.smoothed("response_length/clip_ratio")
-    is_mending = bool(cut) and cut[-1] < 2 / 3 * cut[0]
+    is_mending = len(cut) and cut[-1] < 2 / 3 * cut[0]
     if (share := history.recent("response_length/clip_ratio")) > 0.2 and (not is_mending or history.has_stalled):
         yield Trouble(
             "Answers are cut off",
@@ -189,7 +154,7 @@ def _in_answers(history: _History) -> Iterator[Trouble]:
             )
 
 
-def _in_the_system(history: _History) -> Iterator[Trouble]:
+def _in_the_system(history: History) -> Iterator[Trouble]:
     if (gap := history.recent("sync/log_prob_gap") or history.recent("training/rollout_log_probs_diff_mean")) > 0.05:
         yield Trouble(
             "Engine and trainer disagree",

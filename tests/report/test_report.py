@@ -190,6 +190,7 @@ def sweep(tmp_path_factory):
         write_jsonl(folder / "metrics.jsonl", rows)
         recipe = {"actor": {"optimizer": {"lr": number}}, "run": {"dir": str(folder), "seed": 0}}
         recipe |= {"algorithm": {"jsd_beta": 0.5}} if number > 1 else {}  # the first is from a release without this key
+        recipe["critic"] = {"value_clip": 0.1} if number == 3 else None
         recipe["reward"] = {"kwargs": {"api_key": f"Zqsecret{number}word", "tag": ATTACK[:-1] * (number == 2)}}
         (folder / "config.yaml").write_text(json.dumps(recipe))
         row = {"prompt": f"{MARK}How many?", "ground_truth": ATTACK, "extra_info": {"key": "Zqsecret3word"}}
@@ -217,7 +218,7 @@ async def fits_the_window(page):
 @pytest.mark.parametrize("width", [1280, 360])
 async def test_runs_are_overlaid_against_steps_and_time_with_the_keys_that_differ(browser, sweep, width):
     async with opened(browser, sweep, width) as page:
-        assert await texts(page, "#differences td:first-child") == ["actor.optimizer.lr", "reward.kwargs.tag"]
+        assert await texts(page, "#differences td:first-child") == ["actor.optimizer.lr", "critic", "reward.kwargs.tag"]
         assert (await texts(page, "#differences td"))[1:4] == ["1", "2", "3"]
 
         def chart(title):

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from megarl.config.reward import RewardConfig
 from megarl.report.trouble import find_trouble
 from megarl.report.watch import Watch
-from megarl.trainer.logs.metrics import ends_in_a_loop, tail_seconds
+from megarl.trainer.logs.metrics import ends_in_a_loop, tail_seconds, validation_metrics
 from megarl.trainer.logs.reward_parts import reward_parts, variance_shares
 from megarl.trajectory import Turn
 
@@ -59,6 +60,10 @@ def titles(rows):
         ({REWARD: 0.8, VAL: 0.4}, "Validation falls while the reward rises"),
         ({REWARD: 0.8, VAL: 0.45}, None),
         ({REWARD: 0.4, VAL: 0.3}, None),
+        ({REWARD: 0.8, VAL: 0.4, "val-aux/a/standard_error": 0.09}, None),
+        ({REWARD: 0.8, VAL: 0.45, "val-aux/a/standard_error": 0.01}, "Validation falls while the reward rises"),
+        ({REWARD: 0.1, VAL: 0.1}, "The reward has collapsed"),
+        ({REWARD: 0.1, VAL: 0.8}, None),
         ({LENGTH: 700}, "The length has exploded"),
         ({LENGTH: 700} | BETTER, "The length has exploded"),
         ({LENGTH: 40}, "The length has collapsed"),
@@ -82,8 +87,23 @@ def test_answers_may_grow_slowly_if_the_score_grows_with_them(gain, found):
     )
 
 
+def test_a_change_of_a_few_tokens_is_no_explosion():
+    assert titles([STEADY | {LENGTH: 1}] * 10 + [STEADY | {LENGTH: 4}] * 5) == []
+
+
 def test_a_run_that_learned_and_then_lost_its_entropy_on_a_plateau_is_warned_of():
     assert titles([STEADY] * 10 + [STEADY | BETTER | {"actor/entropy": 0.05}] * 50) == ["Entropy has collapsed"]
+
+
+def test_a_sudden_collapse_of_length_is_remembered_and_an_early_imbalance_is_forgotten():
+    early = STEADY | {"reward/style/variance_share": 1}
+    assert titles([early] * 10 + [STEADY | BETTER | {LENGTH: 5}] * 200) == ["The length has collapsed"]
+
+
+def test_a_validation_score_has_the_standard_error_of_its_prompts_means():
+    rewards = {0: (0, 0), 1: (0, 1), 2: (1, 1)}
+    batch = [tiny.trajectory([1], [2], group, reward=reward) for group in rewards for reward in rewards[group]]
+    assert validation_metrics(batch, 2)["val-aux//standard_error"] == pytest.approx(scipy.stats.sem([0, 0.5, 1]))
 
 
 def test_a_watch_waits_for_five_steps_and_then_warns_once():
@@ -107,10 +127,11 @@ PROSE = np.random.default_rng(0).integers(1000, size=900).tolist()
         ([*PROSE, *[7] * 40], False),
         ([*PROSE, *[1, 2, 3] * 20, 0], True),
         (PROSE[:300] * 3 + PROSE[:50], True),
+        ([*PROSE[:20], 1, 2, *PROSE[:20], 3, 4] * 4 + PROSE[:19], True),
         (PROSE[:300] * 2 + PROSE[:50], False),
         ([token for start in (100, 200, 300, 400) for token in PROSE[start : start + 50] + PROSE[:20]], False),
     ],
-    ids=["empty", "prose", "one token", "a rule", "stopped", "a paragraph", "twice", "a refrain"],
+    ids=["empty", "prose", "one token", "a rule", "stopped", "a paragraph", "with a refrain", "twice", "a refrain"],
 )
 def test_an_answer_ends_in_a_loop_if_a_passage_comes_three_times_running(tokens, loops):
     assert ends_in_a_loop(tiny.trajectory([1], tokens)) == loops

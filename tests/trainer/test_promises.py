@@ -33,7 +33,7 @@ async def test_a_runs_metrics_and_files_have_the_promised_names(recipe, tmp_path
     tiny.save_model("qwen3-moe", tmp_path / "model", vocab_size=260, eos_token_id=0, max_position_embeddings=2048)
     chats.save_tokenizer("plain", tmp_path / "model")
     (tmp_path / "user.py").write_text(USER)
-    rows = write_jsonl(tmp_path / "both.jsonl", [{"prompt": "1+1", "response": "2", "data_source": "SOURCE"}])
+    rows = write_jsonl(tmp_path / "both.jsonl", [{"prompt": "1+1", "response": "2", "data_source": "SOURCE"}] * 2)
     shared = [f"model.path={tmp_path}/model", f"data={{train: {rows}, val: {rows}, max_prompt_tokens: 128}}"]
     await train(recipe(*shared, *(key.replace("user.py", f"{tmp_path}/user.py") for key in EVERYTHING)))
     await train(recipe(*shared, f"run={{steps: 1, dir: {tmp_path}/sft}}", command="sft"), command="sft")

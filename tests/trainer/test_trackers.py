@@ -49,6 +49,14 @@ def test_mlflow_reads_back_a_resumed_run_as_one(log, tmp_path, monkeypatch):
     assert b"Zqprivate" not in (tmp_path / "run/mlflow/mlflow.db").read_bytes()
 
 
+def test_mlflow_begins_a_new_run_at_a_new_address_and_never_shows_its_password(log, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step in (1, 2):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/{step}.db?password=Zqhunter2pass")
+        notices = log(step, "run.mlflow.project=sums")
+        assert "MLflow: run" in notices and "Warning" not in notices and "Zqhunter" not in notices
+
+
 def test_swanlab_reads_back_each_step_under_one_id(log, tmp_path, monkeypatch):
     monkeypatch.setenv("SWANLAB_MODE", "offline")
     monkeypatch.setenv("SWANLAB_ROOT", str(tmp_path / "home"))

@@ -99,7 +99,8 @@ async def test_a_run_shows_its_reward_parts_advantages_and_trouble_as_it_goes(re
 
     (tmp_path / "faulty.py").write_text(TWO_PARTS)
     rows = [
-        {"prompt": f"{i} + 1", "answer": [i, None], "extra_info": {"row": i, "big": "x" * 99_999}} for i in range(4)
+        {"prompt": f"{i} + 1", "answer": [i, None], "extra_info": {"row": i, "big": "x" * 99_999, "api_key": "Zqrow81"}}
+        for i in range(4)
     ]
     terms = f"terms: {{style: {{function: {tmp_path}/faulty.py:style, weight: 0.5}}}}"
     keys = f"reward={{function: {tmp_path}/faulty.py:rule, {terms}}}", "run.steps=5", "algorithm.name=rloo"
@@ -113,6 +114,7 @@ async def test_a_run_shows_its_reward_parts_advantages_and_trouble_as_it_goes(re
         assert sample["reward"] == sample["reward_parts"]["rule"] + 0.5 * sample["reward_parts"]["style"]
         assert sample["prompt"].count(f"{sample['extra_info']['row']} + 1") and sample["turn_rewards"] == []
         assert sample["ground_truth"] == [sample["extra_info"]["row"], None] and len(str(sample)) < 25_000
+    assert "Zqrow81" not in str(samples) + pages[-1]
     assert f"style {sum(sample['reward_parts']['style'] for sample in samples) / 16:.3g})" in lines[-1]
     assert sum("One part dominates the reward" in notice and "style" in notice for notice in notices) == 1
     assert '"running_at":1' in pages[-1] and '"running_at":null' in (tmp_path / "run/report.html").read_text()

@@ -12,7 +12,7 @@ from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
 
-_LOOP_TOKENS = 48
+_LOOP_TOKENS, _MOST_REFRAINS = 48, 8
 
 
 def as_stored(metrics: Mapping[str, float]) -> dict[str, float | None]:
@@ -51,11 +51,15 @@ def ends_in_a_loop(trajectory: Trajectory) -> bool:
     tokens = trajectory.response if not trajectory.turns else trajectory.response[trajectory.sampled]
     data, width = tokens[:-1].tobytes(), tokens.itemsize  # the last token may be the one that ends the answer
     ending = data[-_LOOP_TOKENS // 3 * width :]
-    if (earlier := data.rfind(ending, 0, len(data) - width)) < 0:
-        return False
-    period = len(data) - len(ending) - earlier
-    size = max(3 * period, _LOOP_TOKENS * width)
-    return size <= len(data) and data[-size:-period] == data[period - size :]
+    earlier = len(data) - len(ending)
+    for _ in range(_MOST_REFRAINS):  # the ending may also come inside the passage
+        if (earlier := data.rfind(ending, 0, max(earlier + len(ending) - width, 0))) < 0:
+            break
+        period = len(data) - len(ending) - earlier
+        size = max(3 * period, _LOOP_TOKENS * width)
+        if size <= len(data) and data[-size:-period] == data[period - size :]:
+            return True
+    return False
 
 
 def tail_seconds(ends: Sequence[float], since: float) -> float:
@@ -102,7 +106,11 @@ def validation_metrics(batch: Sequence[Trajectory], samples: int) -> Metrics:
         for name, values in _rewards(members).items():
             key = f"val-aux/{source}/{name}" if name else f"val-core/{source}/reward"
             metrics[f"{key}/mean@{samples}"] = fmean(values)
-        if samples > 1 and (groups := by_group(member for member in members if member.reward is not None)):
+        groups = by_group(member for member in members if member.reward is not None)
+        if len(groups) > 1:  # the answers to one prompt are not independent, so each prompt counts once
+            means = [fmean(member.reward or 0.0 for member in group) for group in groups]
+            metrics[f"val-aux/{source}/standard_error"] = float(np.std(means, ddof=1)) / math.sqrt(len(means))
+        if samples > 1 and groups:
             metrics |= {
                 f"val-core/{source}/reward/{name}": value
                 for name, value in _pass_and_majority_metrics(groups, samples).items()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from megarl.config.references import leaves
+from megarl.config.secrets import remember_text
 from megarl.config.trackers import MlflowConfig
 from megarl.errors import shortened
 from megarl.trainer.logs.tracker import Tracker
@@ -33,16 +34,17 @@ class MlflowLog(Tracker[MlflowConfig]):
 
         given = self._config.uri or os.environ.get("MLFLOW_TRACKING_URI")
         uri = given or f"sqlite:///{self._folder.absolute() / 'mlflow.db'}"
+        remember_text(uri)  # it may have a password
         self._client = client = MlflowClient(uri)
-        if run_id is None:
-            project = self._config.project
-            found = client.get_experiment_by_name(project)
-            experiment = found.experiment_id if found else client.create_experiment(project)
-            run_id = client.create_run(experiment, run_name=self._run_name).info.run_id
-        self._run_id = run_id
-        client.update_run(run_id, status="RUNNING")
+        found = client.get_experiment_by_name(self._config.project)
+        experiment = found.experiment_id if found else client.create_experiment(self._config.project)
+        # A resume may name another server or project, which does not have the run.
+        if not (run_id and client.search_runs([experiment], f"attributes.run_id = '{run_id}'")):
+            run_id = client.create_run(experiment).info.run_id
+        self._run_id = str(run_id)
+        client.update_run(run_id, status="RUNNING", name=self._run_name)
         self._send_recipe()
-        return run_id, f"run {run_id} in {uri}"
+        return self._run_id, f"run {run_id} in {uri}"
 
     def _send_recipe(self) -> None:
         """Log each key as a parameter. Those cannot change, so a key that a resume changes becomes a tag."""

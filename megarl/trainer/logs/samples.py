@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.config.references import leaves, with_leaves
 from megarl.config.reward import RewardConfig
-from megarl.config.secrets import hidden_everywhere, hide
+from megarl.config.secrets import hidden_everywhere, hide, masked
 from megarl.data.images.store import ImageStore
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import shortened
@@ -39,7 +39,7 @@ def _row_fields(prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
         "prompt": _stored(tokenizer.decode(prompt.tokens, special=True), MAX_TEXT_CHARS),
         "data_source": _stored(prompt.data_source, _MAX_LABEL_CHARS),
         "ground_truth": _stored_value(prompt.ground_truth),
-        "extra_info": _stored_value(prompt.extra_info),
+        "extra_info": masked(_stored_value(prompt.extra_info)),
     }
 
 
