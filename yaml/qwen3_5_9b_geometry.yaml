@@ -13,10 +13,11 @@ data:
 algorithm:
   correction: truncate
 rollout:
-  tp: 2
+  tp: 4
   max_response_tokens: 8192
 actor:
   parallel: {tp: 2}
+  adam_on_host: true
 cluster:
   device: cuda
   devices_per_node: 8

@@ -189,3 +189,10 @@ def test_preview_shows_the_first_observation_of_rows_that_hold_only_a_seed(previ
     ] and len(report["notices"]) == 1
     with pytest.raises(InputError, match=r"line 2: `seed` must be a whole number"):
         previewed("seed\nthree\n", f"agent.env={file}:Game")
+
+
+def test_validation_has_none_of_the_seeds_of_training():
+    from megarl.data.generated.seeds import seeds_file
+
+    train, val = (set(seeds_file("seeds://50", split).read_text().splitlines()) for split in ("train", "val"))
+    assert len(train) == len(val) == 50 and not train & val

@@ -208,6 +208,11 @@ def test_a_function_gives_in_another_process_what_it_gives_in_the_script(tmp_pat
     assert "locked cannot be copied" in done.stderr
 
 
+def test_a_default_argument_is_part_of_a_fingerprint():
+    first, same, other = ((lambda completion, limit=limit: len(completion) < limit) for limit in (5, 5, 6))
+    assert fingerprint(first) == fingerprint(same) != fingerprint(other)
+
+
 def test_equal_tensors_have_one_fingerprint_and_a_reward_replaces_the_recipes_settings_for_it(tmp_path):
     assert fingerprint(torch.ones(3)) == fingerprint(torch.ones(3)) != fingerprint(torch.zeros(3))
     recipe = {"reward": {"kwargs": {"strict": True}, "rule_weight": 0}}

@@ -335,7 +335,7 @@ def test_a_masked_message_is_context_only(previewed, mask):
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}]}, "nothing to train"),
         ({"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b")}, "the run takes none"),
         ({"messages": chat("a", "b"), "images": ["a.png"]}, "the run takes none"),
-        ({"messages": chat([{"type": "input_audio"}], "b")}, "a part of type 'input_audio'"),
+        ({"messages": chat([{"type": "input_audio"}], "b")}, "audio, which is not supported"),
         ({"question": "Which?", "choices": "['red' 'blue']", "answer": "A"}, "an array as NumPy prints it"),
         (
             {"messages": "[{'role': 'user', 'content': 'a'}\n {'role': 'assistant', 'content': 'b'}]"},

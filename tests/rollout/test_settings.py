@@ -97,3 +97,14 @@ def test_on_a_gpu_the_engines_processes_find_what_pip_installed(tmp_path, monkey
     libraries = os.environ["LD_LIBRARY_PATH"].split(":")
     assert libraries[0] == "/mine" and libraries.count(f"{tmp_path}/nvidia/cu13/lib") == 1
     assert shutil.which(os.path.basename(sys.executable), path=os.environ["PATH"]) == sys.executable
+
+
+def test_a_stop_string_is_seen_as_soon_as_its_last_token_comes():
+    from megarl.rollout.stop_strings import TokenWatcher
+
+    text, watcher = (
+        "so é END é".encode(),
+        TokenWatcher(["é END"], lambda part: bytes(part.tolist()).decode(errors="replace")),
+    )
+    first = next(count for count in range(len(text)) if watcher.has_stopped(list(text[:count])))
+    assert text[:first].decode() == "so é END"

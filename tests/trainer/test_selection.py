@@ -9,6 +9,7 @@ import pytest
 from megarl.agents.single_turn import Episode
 from megarl.config.loading import load_recipe
 from megarl.data.stream import PromptStream
+from megarl.trainer.loops.experience import _timings
 from megarl.trainer.loops.groups import Groups
 from megarl.trainer.loops.scoring import Failures
 from megarl.trainer.loops.selection import FirstDrawn, first_finished
@@ -129,3 +130,17 @@ async def test_the_failure_rate_is_a_share_of_the_episodes_that_ended_and_not_of
         await selecting
     await groups.aclose()
     assert totals == [8, 20]
+
+
+async def test_a_steps_tail_is_its_wait_for_the_slowest_tenth_of_its_episodes(monkeypatch):
+    now = 0.0
+    for module in ("groups", "selection"):
+        monkeypatch.setattr(f"megarl.trainer.loops.{module}.time", SimpleNamespace(perf_counter=lambda: now))
+    rig = Rig(lambda _: True, "run.prompts_per_step=10")
+    sampler = FirstDrawn(rig.recipe, 1, rig.stream, rig.groups(), False)
+    await rig.finish()
+    now = 3.0
+    await rig.finish(*range(1, 10))
+    now = 10.0
+    await rig.finish(0)
+    assert _timings(await sampler.task, 1.0) == {"timing_s/gen": 9, "timing_s/gen_tail": 7}

@@ -61,6 +61,8 @@ def device_at(place):
 
 def storage_of(tensor):
     """Call it, and all below, where torch's functions are not intercepted."""
+    while torch._C._functorch.is_batchedtensor(tensor):  # inside vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     while type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # such as a DTensor
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return _storage_of(tensor)
