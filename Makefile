@@ -102,7 +102,7 @@ test-wheel:
 test-latest: $(LATEST)/.ready
 	$(LATEST)/bin/python -c "from importlib.metadata import version; print('megatron-core', version('megatron-core'))"
 	$(LATEST)/bin/pytest tests/learners/test_parity.py tests/learners/test_ppo_parity.py tests/learners/test_state_files.py \
-		tests/learners/test_contract.py tests/learners/test_families.py \
+		tests/learners/test_contract.py tests/learners/test_families.py tests/learners/test_images.py \
 		-m "not full" $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev

@@ -1,4 +1,4 @@
-# GRPO for SmolVLM-256M on drawn pictures: it learns to count the circles of one colour. It takes 8 minutes on two cores.
+# GRPO teaches SmolVLM-256M to count the circles of one colour in a picture. It takes about 8 minutes on two cores.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   image_processor_args: {do_image_splitting: false}  # or each picture would be enlarged, and cut into 17 tiles

@@ -313,7 +313,7 @@ def test_the_plan_of_a_run_with_images_counts_the_vision_tower():
     with torch.device("meta"):
         tower = transformers.AutoModel.from_config(transformers.Qwen3_5VisionConfig(out_hidden_size=4096))
     size = sum(parameter.numel() for parameter in tower.parameters())
-    keys = ["model.images=false"], [], ["model.freeze=[]"]
+    keys = ["model.images=false"], [], ["model.freeze=[]", "actor.recompute=full"]
     text, frozen, trained = (plan("qwen3_5_9b_geometry", *given, "--device", "h100") for given in keys)
     assert frozen["fits"] and trained["fits"] and frozen["parameters"] == text["parameters"] + size
     (text, frozen, trained) = ({phase["phase"]: phase for phase in one["phases"]} for one in (text, frozen, trained))
