@@ -58,7 +58,7 @@ def step_line(step: int, total: int, metrics: Mapping[str, float]) -> str:
 def _reward_parts(metrics: Mapping[str, float]) -> str:
     """Format the mean of each part of the reward, and of the further numbers that the main reward function returns."""
     matches = ((re.fullmatch(r"reward/([^/]*)/mean", name), value) for name, value in metrics.items())
-    parts = [f"{match[1]} {value:.3g}" for match, value in matches if match]
+    parts = [f"{match[1]} {value:.3f}" for match, value in matches if match]
     if len(parts) > _MOST_REWARD_PARTS:
         parts[_MOST_REWARD_PARTS:] = [f"{len(parts) - _MOST_REWARD_PARTS} more"]
     return f" ({', '.join(parts)})" if parts else ""

@@ -51,9 +51,9 @@ def test_the_tutorials_commands_run_with_a_tiny_model(tmp_path):
 
 @pytest.mark.full
 def test_the_tutorial_as_written_teaches_the_model(tmp_path):
-    preview, _, curves, _ = follow_the_tutorial(tmp_path)
+    preview, training, curves, _ = follow_the_tutorial(tmp_path)
 
     assert preview.split() == QUOTED_OUTPUTS[0].split()
     # Rounding on another machine changes the samples, so the page's own figures cannot be required.
     first, _, last = map(float, re.findall(r"validation reward (\S+)", curves))
-    assert last >= first + 0.2
+    assert last >= first + 0.2 and "Warning" not in training

@@ -115,6 +115,6 @@ async def test_a_run_shows_its_reward_parts_advantages_and_trouble_as_it_goes(re
         assert sample["prompt"].count(f"{sample['extra_info']['row']} + 1") and sample["turn_rewards"] == []
         assert sample["ground_truth"] == [sample["extra_info"]["row"], None] and len(str(sample)) < 25_000
     assert "Zqrow81" not in str(samples) + pages[-1]
-    assert f"style {sum(sample['reward_parts']['style'] for sample in samples) / 16:.3g})" in lines[-1]
+    assert f"style {sum(sample['reward_parts']['style'] for sample in samples) / 16:.3f})" in lines[-1]
     assert sum("One part dominates the reward" in notice and "style" in notice for notice in notices) == 1
     assert '"running_at":1' in pages[-1] and '"running_at":null' in (tmp_path / "run/report.html").read_text()
