@@ -3,13 +3,13 @@
 import base64
 from collections.abc import Iterator
 
-import numpy as np
-
 _COLUMNS, _LINES = 48, 16
 
 
 def picture_lines(data_url: str) -> Iterator[str]:
     """Yield lines of coloured half blocks. They hold only numbers from the picture, so they are safe to print."""
+    import numpy as np
+
     from megarl.data.images.decoding import decode
 
     picture = decode(base64.b64decode(data_url.partition(",")[2]))

@@ -8,6 +8,7 @@ from megarl.doctor.miniature import shrunk_config
 from megarl.doctor.scaling import DeviceCounts, scaled_down
 from megarl.doctor.trial import cuts_of
 from megarl.models.families import read_architecture
+from megarl.models.language_model import language_config
 from megarl.planner.validation import check_models
 from megarl.weights.files.json_files import read_json
 
@@ -21,7 +22,7 @@ AT_HAND = [DeviceCounts(*sizes) for sizes in [(1, 1), (1, 2), (1, 3), (1, 6), (1
 @pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.yaml")))
 def test_each_shipped_recipe_has_a_miniature_with_its_head_sizes_that_fits_any_devices(name):
     recipe = load_recipe(name)
-    config = read_json(RECIPES / "models.json")[recipe.model.path]
+    config = language_config(read_json(RECIPES / "models.json")[recipe.model.path])
     real = read_architecture(config)
     for at_hand in AT_HAND:
         scaled = scaled_down(recipe, at_hand, "train")

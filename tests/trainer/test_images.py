@@ -100,7 +100,7 @@ async def test_a_trained_tower_reaches_conversions_and_later_runs_from_its_check
 
 async def test_an_image_is_decoded_and_encoded_once_for_the_engine_and_all_models(seeing, monkeypatch):
     opened, encoded, open_image, encode = [], [], ImageStore.open, ImageEncoder._encode
-    monkeypatch.setattr("megarl.trainer.logs.run_folder.save_thumbnails", lambda *_: None)
+    monkeypatch.setattr("megarl.trainer.logs.sample_log.save_thumbnails", lambda *_: None)
     monkeypatch.setattr(ImageStore, "open", lambda store, key: opened.append(key) or open_image(store, key))
     monkeypatch.setattr(ImageEncoder, "_encode", lambda own, key, n: encoded.append(key) or encode(own, key, n))
     await train(seeing("see-qwen3", "algorithm={name: ppo, kl_coef: 0.01}", "run.prompts_per_step=7"))
