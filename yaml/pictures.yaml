@@ -1,6 +1,7 @@
 # GRPO teaches SmolVLM-256M to count the circles of one colour in a picture. It takes about 8 minutes on two cores.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
+  images: true
   image_processor_args: {do_image_splitting: false}  # or each picture would be enlarged, and cut into 17 tiles
 data:
   train: pictures://dots?size=120
