@@ -19,6 +19,7 @@ from megarl.config.limits import MAX_CODE_BYTES, MAX_PICKLE_BYTES, check_size, p
 from megarl.config.plugins import is_module_name
 from megarl.config.references import EnvReferences, find_env_references, traced_env_references, with_leaves
 from megarl.config.schema import Recipe
+from megarl.config.trackers import TRACKERS
 from megarl.errors import InputError, did_you_mean, located, shortened
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -53,7 +54,7 @@ _TEXT_KEYS = (
     "data.prompt_column",
     "data.answer_column",
     "data.default_source",
-    *(f"run.{tracker}.{key}" for tracker in ("wandb", "mlflow", "swanlab") for key in ("project", "name")),
+    *(f"run.{tracker}.{key}" for tracker in TRACKERS for key in ("project", "name")),
     "reward.judge.model",
     *_INPUT_KEYS,
     *_OUTPUT_KEYS,

@@ -4,6 +4,8 @@ from pydantic import Field
 
 from megarl.config.fields import Section, Text
 
+TRACKERS = ("wandb", "mlflow", "swanlab")  # their keys in `run`, which are also verl's names for them
+
 
 class TrackerConfig(Section):
     project: Text

@@ -135,9 +135,11 @@ class Tokenizer:
     def rendered(self, rows: Sequence[Row], tools: Tools = ()) -> list[str]:
         """Return each row's prompt as text. Only rows that name an agent loop are offered the tools."""
         texts = self._rendered(rows, tools)
-        for row, text in zip(rows, texts, strict=True) if self.images else ():
-            with located(row.origin):  # the processor may refuse an image, which makes that row a bad one
-                self._encode("".join(mark[0] for mark in MARK.finditer(text)))
+        if self.images:  # the processor may refuse an image, which makes that row a bad one
+            for row, text in zip(rows, texts, strict=True):
+                with located(row.origin):
+                    for _, _, key in self.images.reader.store.marks_in(text):
+                        self.images.text_of(key)
         return texts
 
     def _rendered(self, rows: Sequence[Row], tools: Tools) -> list[str]:

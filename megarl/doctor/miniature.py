@@ -10,12 +10,12 @@ import tokenizers
 import torch
 import transformers
 
-from megarl.config.loading import RECIPES
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.models.families import FAMILIES, read_architecture
 from megarl.models.language_model import language_config
 from megarl.models.miniature import ALIGNMENT, EXPERT_COUNT_KEYS, WINDOW, Cuts, fewer_experts, narrowed
+from megarl.planner.models import shipped_config
 from megarl.weights.files.contents import PREDICTION_LAYERS
 from megarl.weights.files.folder import fetch_config, find_architecture
 from megarl.weights.files.json_files import read_json
@@ -42,7 +42,7 @@ def read_config(
     try:
         architecture = find_architecture(path, key, backend, overrides)
     except InputError as error:
-        shipped = None if Path(path).exists() else read_json(RECIPES / "models.json").get(path)
+        shipped = shipped_config(path)
         if shipped is None:
             raise
         notice(f"{error}. Its sizes are taken from the shipped recipes, without its other settings")

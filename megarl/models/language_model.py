@@ -50,6 +50,11 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return isinstance(config.get("text_config"), dict) or config.get("vision_config") is not None
 
 
+def without_loading_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config without its quantisation and remote code, for a model whose weights megarl fills itself."""
+    return {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+
+
 def has_vision_tower(config: Mapping[str, Any]) -> bool:
     return config.get("vision_config") is not None
 

@@ -12,7 +12,10 @@ TOWER = "vision."  # what its canonical tensors' names begin with. The rest is t
 
 
 class TowerFamily(NamedTuple):
-    """A model whose image features megarl splices into the language model itself, and so can pack and parallelise."""
+    """A family of vision-language models for which megarl itself puts the image features among the embeddings.
+
+    Their sequences can therefore be packed, and trained under Megatron's parallelism.
+    """
 
     rope_sections: tuple[int, int, int] | None = None  # transformers' default, if it has multimodal RoPE
     interleaved: bool = False  # time, height and width take turns among the frequencies, and do not have a run each

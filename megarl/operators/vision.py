@@ -54,9 +54,9 @@ class ImageEncoder:
         if entry not in _cache:
             with torch.inference_mode(False), torch.no_grad():
                 _cache[entry] = self._encode(key, count).cpu()
+            while len(_cache) > 1 and sum(features.nbytes for features in _cache.values()) > CACHE_BYTES:
+                _cache.popitem(last=False)
         _cache.move_to_end(entry)
-        while len(_cache) > 1 and sum(features.nbytes for features in _cache.values()) > CACHE_BYTES:
-            _cache.popitem(last=False)
         return _cache[entry].to(self.device)
 
     @property

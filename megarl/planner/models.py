@@ -41,7 +41,7 @@ def with_its_tower(recipe: Recipe, role: str, model: Architecture, offline: bool
 
     named = role_named(role)
     path, key = (given, named.model_key) if (given := named.model_path(recipe)) else (recipe.model.path, "model.path")
-    config = (_shipped_config(path) if offline else None) or read_json(fetch_config(path, key) / "config.json")
+    config = (shipped_config(path) if offline else None) or read_json(fetch_config(path, key) / "config.json")
     with located(f"{key}={path}"):
         return with_tower(model, config, recipe.model.trains_tower and named.trained)
 
@@ -69,10 +69,11 @@ def _language_models(recipe: Recipe, sizes: Callable[..., Architecture], sft: bo
 
 
 def _known_sizes(path: str, key: str, backend: str, overrides: Mapping[str, Any] | None = None) -> Architecture:
-    if not (shipped := _shipped_config(path)):
+    if not (shipped := shipped_config(path)):
         return find_architecture(path, key, backend, overrides)
     return read_architecture(with_changes(shipped, with_rope_in_place(language_config(shipped), overrides or {})))
 
 
-def _shipped_config(path: str) -> dict[str, Any] | None:
+def shipped_config(path: str) -> dict[str, Any] | None:
+    """Return the sizes that megarl ships for a model on the hub, as a `config.json`, or None if it has none."""
     return None if Path(path).exists() else read_json(RECIPES / "models.json").get(path)

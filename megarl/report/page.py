@@ -55,7 +55,7 @@ def write_report(
     itself. Raises InputError or OSError.
     """
     run = _read_run(folder.resolve().name, folder, rows, running)
-    _write_page(folder / REPORT, [run], running)
+    _write_page(folder / REPORT, [run], {}, running)
     return folder / REPORT, run.trouble
 
 
@@ -68,8 +68,9 @@ def write_comparison(folders: Sequence[Path], file: Path) -> Comparison:
         raise InputError(f"{twice[0]} is given twice")
     root = os.path.commonpath([path.parent for path in paths])
     runs = [_read_run(str(path.relative_to(root)), folder) for path, folder in zip(paths, folders, strict=True)]
-    _write_page(file, runs, running=False)
-    return Comparison({run.name: run.trouble for run in runs}, differences([run.recipe for run in runs]))
+    differing = differences([run.recipe for run in runs])
+    _write_page(file, runs, differing, running=False)
+    return Comparison({run.name: run.trouble for run in runs}, differing)
 
 
 def _read_run(name: str, folder: Path, rows: Iterable[dict[str, Any]] | None = None, running: bool = False) -> _Run:
@@ -88,11 +89,11 @@ def _series(rows: Iterable[dict[str, Any]]) -> Series:
     return dict(series)
 
 
-def _write_page(file: Path, runs: Sequence[_Run], running: bool) -> None:
+def _write_page(file: Path, runs: Sequence[_Run], differing: dict[str, list[str]], running: bool) -> None:
     first, *others = (_run_data(run, len(runs)) for run in runs)
     data = first | {
         "others": others,
-        "differences": list(differences([run.recipe for run in runs]).items()),
+        "differences": list(differing.items()),
         "running_at": time.time() if running else None,
     }
     script = '"use strict";\n' + "\n".join((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)

@@ -6,17 +6,15 @@ import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from megarl.cluster.temporary import NODE_LOCAL, TemporaryFolder
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
-from megarl.models.language_model import language_config, with_changes
+from megarl.models.language_model import language_config, with_changes, without_loading_keys
 from megarl.weights.files.json_files import read_json, write_json
 
 # A socket's path has at most 107 bytes. The longest name is vLLM's, with 37, and our folder's has 16.
 _LONGEST_TMPDIR_BYTES = 50
-_NOT_FOR_ENGINES = ("quantization_config", "auto_map")
 
 
 def config_folder(folder: Path, model: Architecture, scratch: Path, dtype: str | None = None) -> Path:
@@ -25,22 +23,15 @@ def config_folder(folder: Path, model: Architecture, scratch: Path, dtype: str |
     With `dtype`, it states no other type. SGLang builds some layers in the config's type, whatever it is asked for.
     """
     whole = read_json(folder / "config.json")
-    if model.tower:
-        return _whole_config_folder(whole, model, scratch, dtype)
-    text = language_config(whole) | dict(model.config_changes)
-    text |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and text.get(key)}
-    if text == whole:
-        return folder
-    (scratch / "model").mkdir(parents=True, exist_ok=True)
-    text = {key: value for key, value in text.items() if key not in _NOT_FOR_ENGINES}
-    write_json(scratch / "model/config.json", {"architectures": [model.model_class]} | text)
-    return scratch / "model"
-
-
-def _whole_config_folder(whole: dict[str, Any], model: Architecture, scratch: Path, dtype: str | None) -> Path:
-    """Write the config of a model with its vision tower. SGLang's overrides do not reach its `text_config`."""
-    changes = model.sglang_settings() | dict(model.config_changes) | {"dtype": dtype, "torch_dtype": dtype}
-    config = with_changes({key: value for key, value in whole.items() if key not in _NOT_FOR_ENGINES}, changes)
+    if model.tower:  # SGLang's overrides do not reach a `text_config`, so its settings are written here
+        changes = model.sglang_settings() | dict(model.config_changes) | {"dtype": dtype, "torch_dtype": dtype}
+        config = with_changes(without_loading_keys(whole), changes)
+    else:
+        text = language_config(whole) | dict(model.config_changes)
+        text |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and text.get(key)}
+        if text == whole:
+            return folder
+        config = {"architectures": [model.model_class]} | without_loading_keys(text)
     (scratch / "model").mkdir(parents=True, exist_ok=True)
     write_json(scratch / "model/config.json", config)
     return scratch / "model"

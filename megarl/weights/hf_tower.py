@@ -12,14 +12,13 @@ from torch import nn
 
 from megarl.errors import InputError
 from megarl.models.architecture import SCORE, Architecture
-from megarl.models.language_model import has_vision_tower, with_changes
+from megarl.models.language_model import has_vision_tower, with_changes, without_loading_keys
 from megarl.models.vision import SPLICED, TOWER, VisionTower, rope_axes
 from megarl.weights.files.headers import StoredTensor
 from megarl.weights.files.json_files import read_json
 from megarl.weights.hf_model import built_without_memory, quiet, tensors_of
 
 _LANGUAGE_MODELS = ("language_model", "text_model")
-_NOT_IN_CONFIG = ("quantization_config", "auto_map")
 
 
 class WholeModel(nn.Module):
@@ -33,7 +32,7 @@ class WholeModel(nn.Module):
     def __init__(self, config: Mapping[str, Any], dtype: torch.dtype) -> None:
         """Build it without memory, from a whole `config.json`. Raises InputError."""
         super().__init__()
-        settings = {key: value for key, value in copy.deepcopy(dict(config)).items() if key not in _NOT_IN_CONFIG}
+        settings = copy.deepcopy(without_loading_keys(config))
         try:
             with quiet():
                 read = transformers.AutoConfig.for_model(**settings)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config.agent import SINGLE_TURN, TOOL_LOOP
+from megarl.config.trackers import TRACKERS
 from megarl.config.verl.tool_files import find_import_path, read_interactions, read_tools
 
 Read = Callable[[str], Any]
-TRACKERS = ("wandb", "mlflow", "swanlab")
 EACH_EPOCH = "after_each_epoch"  # an interval of the SFT trainer's
 _UNLIMITED_TURNS, _UNLIMITED_ROUNDS = 1000, 100
 _AS_ADVANTAGE = {"k1": "sampled", "kl": "sampled"}

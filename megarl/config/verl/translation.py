@@ -9,12 +9,13 @@ from typing import Any
 
 from megarl.config import secrets
 from megarl.config.loading import apply_override, assign
+from megarl.config.trackers import TRACKERS
 from megarl.config.verl import rules
 from megarl.config.verl.arguments import read_arguments, resolved
 from megarl.config.verl.table import long_name, short_name, table, takes
 from megarl.errors import InputError, did_you_mean
 
-_SAVING_LOGGERS = {"console", "tensorboard", "file", *rules.TRACKERS}
+_SAVING_LOGGERS = {"console", "tensorboard", "file", *TRACKERS}
 _KL_TERMS = ("ACTOR.use_kl_loss", "ACTOR.kl_loss_coef"), ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef")
 # Conditions that are no single key of verl's, each with the reason that it does not hold.
 _UNMET = {

@@ -10,8 +10,8 @@ from megarl.data.prompt_template import columns_in
 from megarl.errors import InputError
 
 Record = dict[str, Any]
-VIDEO = ("videos", "video")
-_IMAGES, _AUDIO = ("images", "image"), ("audios", "audio")
+VIDEO, AUDIO = ("videos", "video"), ("audios", "audio")
+_IMAGES = ("images", "image")
 CHOICE_COLUMNS = tuple("abcdefghij")
 # The column names for each meaning. The first name wins. Without it, a file may have only one of the others.
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
@@ -91,7 +91,7 @@ class Columns:
 
     @property
     def image_names(self) -> tuple[str, ...]:
-        """The plain names of the columns that may hold a row's images."""
+        """The names, as `plain_name` normalises them, of the columns that may hold a row's images."""
         return (plain_name(self.image),) if self.image else _IMAGES
 
     def knows(self, name: str) -> bool:
@@ -103,7 +103,7 @@ class Columns:
         given = (self.prompt, self.answer, *columns_in(self.template or ""))
         sides = {name for names in _SIDES.values() for name in names} if self.pairs else set()
         seed = {"seed"} if self.prompt_is_optional else set()
-        media = {*self.image_names, *(_AUDIO if self.reader else ())}
+        media = {*self.image_names, *(AUDIO if self.reader else ())}
         return _KNOWN | sides | seed | media | {plain_name(name) for name in given if name}
 
     @functools.lru_cache(64)  # noqa: B019  (it has no state, and few instances)

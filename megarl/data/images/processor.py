@@ -34,7 +34,7 @@ class ImageProcessor:
 
     @property
     def placeholder(self) -> int:
-        """The token in whose place the model reads an image's features."""
+        """The id of the image token, such as Qwen's `<|image_pad|>`, whose embeddings the tower's features replace."""
         return self._loaded.placeholder
 
     def written_by(self, tokenizer: Any) -> str:

@@ -9,7 +9,7 @@ import filetype
 
 from megarl.config.references import leaves
 from megarl.data.cells import parse_if_json
-from megarl.data.files.columns import ColumnMeanings, Columns, Record, plain_name
+from megarl.data.files.columns import AUDIO, VIDEO, ColumnMeanings, Columns, Record, plain_name
 from megarl.data.images.reader import NO_IMAGES, ImageReader, holds_an_image, is_image_part
 from megarl.errors import InputError, located
 from megarl.trajectory import Messages
@@ -17,7 +17,7 @@ from megarl.trajectory import Messages
 PLACE = "<image>"  # in a row's text, where the next image of its image column goes
 _WITH_MESSAGES = ("prompt", "messages", "history", "response", "chosen", "rejected")
 _IMAGE_NAME = re.compile(r"data:image/.*|\S+\.(png|jpe?g|webp|gif|bmp|tiff?|avif)(\?\S*)?", re.IGNORECASE | re.DOTALL)
-_UNSUPPORTED = {"video": ("video", "videos"), "audio": ("audio", "audios")}
+_UNSUPPORTED = {"video": VIDEO, "audio": AUDIO}
 
 
 class Marks(list[str]):
@@ -72,7 +72,7 @@ def with_marks(record: Record, meanings: ColumnMeanings, reader: ImageReader, im
 
 def with_images_placed(prompt: str | Messages, fields: Record) -> str | Messages:
     """Replace each `<image>` in a prompt with the next mark of the row's image column. Raises InputError."""
-    if any(not is_empty(fields.get(column)) for column in _UNSUPPORTED["video"]):
+    if any(not is_empty(fields.get(column)) for column in VIDEO):
         raise InputError(not_supported("video"))
     marks = fields.get("images")
     if not isinstance(marks, Marks):

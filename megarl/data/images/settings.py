@@ -30,7 +30,7 @@ def with_images_decided(recipe: Recipe) -> Recipe:
     Raises InputError if the data seems to have images that would not be read. A fault in the model or the data is left
     to the checks that follow.
     """
-    if recipe.model.images is False:
+    if recipe.model.images is False or (recipe.model.takes_images and not recipe.data.image_column):
         return recipe
     try:
         if not has_vision_tower(read_json(fetch_config(recipe.model.path) / "config.json")):
@@ -66,11 +66,12 @@ def processor_of(recipe: Recipe, folder: Path) -> ImageProcessor | None:
 
 
 def _shows_images(recipe: Recipe) -> bool:
-    return any(mentions_images(record, _columns(recipe)) for record in _records(recipe, ROWS_LOOKED_AT))
+    columns = _columns(recipe)
+    return any(mentions_images(record, columns) for record in _records(recipe, ROWS_LOOKED_AT))
 
 
 def _overlooked_images(recipe: Recipe) -> str | None:
-    """Say what is wrong if `data.image_column` names no column or, under `auto`, another one seems to hold images."""
+    """Say what is wrong if `data.image_column` names no column or, if unset, some column seems to hold images."""
     if column := recipe.data.image_column:
         names: dict[str, None] = {}
         for record in _records(recipe, None):
@@ -79,7 +80,7 @@ def _overlooked_images(recipe: Recipe) -> str | None:
             names |= dict.fromkeys(record)
         return f"data.image_column={column} is no column of the data{did_you_mean(column, names)}" if names else None
     hints = filter(None, map(column_hinting_at_images, _records(recipe, _ROWS_SEARCHED)))
-    if recipe.model.images == "auto" and (name := next(hints, None)):
+    if name := next(hints, None):
         return (
             f"the column {name!r} suggests that the data has images, and there is no column `image` or `images`. "
             "Name theirs with data.image_column, or set model.images=false to train on the text alone"

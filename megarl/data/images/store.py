@@ -1,4 +1,4 @@
-"""The image store: files named by their content, in a folder that every node sees. Only keys travel between workers."""
+"""A folder of images that every node sees, named by their hashes. Workers send each other names, and not pixels."""
 
 import contextlib
 import hashlib

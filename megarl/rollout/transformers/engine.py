@@ -156,12 +156,13 @@ def _empty_model(spec: EngineSpec) -> Any:
     AttentionInterface.register("megarl", cached_attention)
     dtype = getattr(torch, spec.dtype)
     options = {"attn_implementation": "megarl"} if spec.architecture.layers_are_exact else {}
-    model: Any = WholeModel.of(spec.folder, spec.architecture, dtype) if spec.architecture.tower else None
-    if not spec.architecture.runs_whole:
-        whole, model = model, skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options)
+    if spec.architecture.runs_whole:
+        model: Any = WholeModel.of(spec.folder, spec.architecture, dtype)
+    else:
+        model = skeleton(spec.folder, dtype, None, dict(spec.architecture.config_changes), **options)
         if spec.architecture.layers_are_exact:
             take_sequences_from("kv_cache", model)
-        if whole is not None:
-            model.vision = whole.vision
+        if spec.architecture.tower:
+            model.vision = WholeModel.of(spec.folder, spec.architecture, dtype).vision
     give_memory(model.requires_grad_(False), lambda like: torch.empty(like.shape, dtype=dtype, device=spec.device))
     return model.to(spec.device)

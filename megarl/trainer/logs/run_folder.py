@@ -59,10 +59,8 @@ class RunFolder:
         self.checkpoints, self.model = CheckpointFolder(self.path / CHECKPOINTS), self.path / "hf"
         self.failures = LogFailures(notice)
         self._metrics, self._recipe = self.path / _METRICS, recipe.as_written()
-        self._board, self._trackers = (
-            TensorBoardLog(self.path / "tensorboard", self.failures),
-            _trackers(recipe, notice),
-        )
+        self._board = TensorBoardLog(self.path / "tensorboard", self.failures)
+        self._trackers = _trackers(recipe, notice)
         self.samples = SampleLog(self.path / "samples", tokenizer, recipe.reward, self.failures)
         self._watch = Watch(notice)
         self._next_report = 0.0  # by time.monotonic
@@ -171,7 +169,7 @@ class RunFolder:
             tracker.close(failed)
 
     def review(self) -> None:
-        """Warn of any new trouble in the logged metrics, and refresh the report if that is due."""
+        """Warn of new training problems, such as collapsed entropy, and rewrite `report.html` if that is due."""
         self._watch.warn()
         if (started := time.monotonic()) >= self._next_report:
             with self.failures.tolerated(REPORT):

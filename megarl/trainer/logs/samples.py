@@ -76,23 +76,16 @@ def _stored(text: str, limit: int) -> str:
     return shortened(hide(text), limit)
 
 
-def _stored_value(value: Any) -> Any:
-    """Return a value as plain JSON with secrets hidden or, if it is too large, as shortened text."""
-    fitted = _fitted(value, MAX_VALUE_CHARS)
-    whole = json.dumps(fitted, ensure_ascii=False)
-    return shortened(whole, MAX_VALUE_CHARS) if len(whole) > 4 * MAX_VALUE_CHARS else fitted
-
-
 def _stored_messages(messages: Messages, room: int) -> Any:
-    fitted = _fitted(messages, room)
-    whole = json.dumps(fitted, ensure_ascii=False)
-    if len(whole) > 4 * room:  # the size lies in the number of values, and not in any text
-        return [{"role": "messages", "content": shortened(whole, room)}]
-    return fitted
+    stored = _stored_value(messages, room)
+    return [{"role": "messages", "content": stored}] if isinstance(stored, str) else stored
 
 
-def _fitted(value: Any, room: int) -> Any:
-    """Return a value as plain JSON, with secrets hidden and the longest texts cut equally to fit `room` characters."""
+def _stored_value(value: Any, room: int = MAX_VALUE_CHARS) -> Any:
+    """Return a value as plain JSON, with secrets hidden and the longest texts cut equally to fit `room` characters.
+
+    If its size lies in the number of its values, and not in any text, the result is its JSON as a shortened text.
+    """
     plain = hidden_everywhere(json.loads(json.dumps(value, default=str, skipkeys=True), parse_constant=str))
     texts = {place: text for place, text in leaves(plain) if isinstance(text, str)}
     left, limit = room, room
@@ -101,4 +94,6 @@ def _fitted(value: Any, room: int) -> Any:
             limit = max(left // (len(texts) - index), 100)
             break
         left -= size
-    return with_leaves(plain, {place: shortened(text, limit) for place, text in texts.items()})
+    fitted = with_leaves(plain, {place: shortened(text, limit) for place, text in texts.items()})
+    whole = json.dumps(fitted, ensure_ascii=False)
+    return shortened(whole, room) if len(whole) > 4 * room else fitted
