@@ -9,16 +9,17 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from megarl.config import secrets, yaml_text
+from megarl.config.credentials import KeyPath
 from megarl.config.schema import Recipe
 from megarl.errors import InputError, shortened
 
 _LONGEST_VALUE, _SECTION = 300, "{...}"
-_ALWAYS_DIFFERENT = "run.dir"
+_ALWAYS_DIFFERENT = ("run", "dir")
 
 
 class ShownRecipe(NamedTuple):
     text: str
-    keys: dict[str, str]  # each value as JSON
+    keys: dict[KeyPath, str]  # each value as JSON
 
 
 def read_recipe(config: Path) -> ShownRecipe:
@@ -34,7 +35,7 @@ def read_recipe(config: Path) -> ShownRecipe:
             text = yaml_text.dump(tree)
         else:
             text = config.read_text("utf-8", errors="replace")
-        return ShownRecipe(text, dict(_flattened(_with_defaults(tree, Recipe), "")) if isinstance(tree, dict) else {})
+        return ShownRecipe(text, dict(_flattened(_with_defaults(tree, Recipe), ())) if isinstance(tree, dict) else {})
     except (InputError, OSError, ValueError):
         return ShownRecipe("", {})
 
@@ -47,7 +48,7 @@ def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
     read = [recipe.keys for recipe in recipes if recipe.keys]
     names = dict.fromkeys(name for keys in read for name in keys if name != _ALWAYS_DIFFERENT)
     return {
-        secrets.hide(name): [
+        secrets.hide(".".join(map(str, name))): [
             shortened(secrets.hide(recipe.keys.get(name, "null")), _LONGEST_VALUE) if recipe.keys else "?"
             for recipe in recipes
         ]
@@ -56,8 +57,8 @@ def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
     }
 
 
-def _has_section_of(keys: dict[str, str], name: str) -> bool:
-    return "." not in name or keys.get(name.rpartition(".")[0]) == _SECTION
+def _has_section_of(keys: dict[KeyPath, str], name: KeyPath) -> bool:
+    return len(name) == 1 or keys.get(name[:-1]) == _SECTION
 
 
 def _with_defaults(tree: dict[Any, Any], section: type[BaseModel]) -> dict[Any, Any]:
@@ -73,10 +74,10 @@ def _with_defaults(tree: dict[Any, Any], section: type[BaseModel]) -> dict[Any, 
     return filled
 
 
-def _flattened(section: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _flattened(section: dict[Any, Any], place: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     for name, value in section.items():
         if isinstance(value, dict):
-            yield f"{prefix}{name}", _SECTION
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield (*place, name), _SECTION
+            yield from _flattened(value, (*place, name))
         else:
-            yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False, default=str)
+            yield (*place, name), json.dumps(value, ensure_ascii=False, default=str)

@@ -290,3 +290,13 @@ def test_a_report_that_would_mislead_or_destroy_a_file_is_refused(folder, tmp_pa
     }.items():
         with pytest.raises(InputError, match=message):
             report(*arguments)
+
+
+def test_a_key_with_a_dot_in_its_name_is_compared_too(tmp_path):
+    for number in (1, 2):
+        (folder := tmp_path / str(number)).mkdir()
+        write_jsonl(folder / "metrics.jsonl", [HEALTHY | {"step": 1}])
+        (folder / "config.yaml").write_text(json.dumps({"reward": {"kwargs": {"v1.5": number}}}))
+    assert "reward.kwargs.v1.5: 1 in 1, 2 in 2" in report(
+        tmp_path / "1", tmp_path / "2", "--output", tmp_path / "a.html"
+    )
