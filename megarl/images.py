@@ -72,6 +72,10 @@ def images_in(tokens: Tokens) -> Iterator[PlacedImage]:
             yield PlacedImage(ImageKey.of_tokens(tokens[rows]), rows)
 
 
+def image_keys(tokens: Tokens) -> tuple[ImageKey, ...]:
+    return tuple(image.key for image in images_in(tokens)) if has_images(tokens) else ()
+
+
 def start_of_image_at(tokens: Tokens, position: int) -> int:
     """Return where the image begins that has a placeholder at `position`. At any other token, return `position`."""
     if position >= len(tokens) or tokens[position] >= 0:

@@ -53,6 +53,8 @@ _TEXT_KEYS = (
     "data.val",
     "data.prompt_column",
     "data.answer_column",
+    "data.image_column",
+    "data.image_store",
     "data.default_source",
     *(f"run.{tracker}.{key}" for tracker in TRACKERS for key in ("project", "name")),
     "reward.judge.model",

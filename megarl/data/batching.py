@@ -17,6 +17,7 @@ import numpy as np
 
 from megarl.data.prefixes import Prefix, common_prefix, count_rows, input_rows, prefix_of, tree_order
 from megarl.errors import InputError
+from megarl.images import image_keys
 from megarl.sample import Sample
 
 MicroBatch = list[Sample]  # an empty one only keeps its rank in step with the others
@@ -62,14 +63,23 @@ def split_batch(
 def one_by_one(samples: Sequence[Sample], ranks: int) -> list[list[MicroBatch]]:
     """Give each sample a micro-batch of its own, for a model that cannot be packed.
 
-    Ranks move in step, so the samples that run at the same time have similar lengths.
+    Ranks move in step, so the longest samples come first on each. Samples with the same images follow each other on
+    one rank, as far as they fit, so that it encodes those images once.
     """
     for bundle in bundles_of(samples):
         if len(bundle) > 1:
             raise InputError(f"bundle {bundle[0].bundle!r} cannot share a micro-batch: this model cannot be packed")
-    alone = [[sample] for sample in sorted(samples, key=input_rows, reverse=True)]
-    alone += [[] for _ in range(-len(alone) % ranks if alone else ranks)]
-    return [alone[rank::ranks] for rank in range(ranks)]
+    relatives = defaultdict[Hashable, list[Sample]](list)
+    for sample in sorted(samples, key=input_rows, reverse=True):
+        relatives[image_keys(sample.prompt) or sample].append(sample)
+    count, shares = max(1, -(-len(samples) // ranks)), [list[MicroBatch]() for _ in range(ranks)]
+    for waiting in relatives.values():
+        while waiting:
+            share = min(shares, key=len)
+            room = count - len(share)
+            share += [[sample] for sample in waiting[:room]]
+            waiting = waiting[room:]
+    return [share + [[] for _ in range(count - len(share))] for share in shares]
 
 
 def bundles_of(samples: Iterable[Sample]) -> list[list[Sample]]:

@@ -98,7 +98,7 @@ class LearnerSpec:
         """Return the encoder for this model's tower, which `module` computes."""
         tower = self.architecture.tower
         assert tower is not None and self.images is not None
-        return ImageEncoder(module, tower, self.images, None if tower.trained else self.model.path)
+        return ImageEncoder(module, tower, self.images, None if tower.trained else self.model.tower_source)
 
     @property
     def max_tokens(self) -> int:
@@ -365,8 +365,8 @@ class Learner(ABC):
     def _fastest_kernels(self) -> contextlib.AbstractContextManager[None]:
         if self._flash_attention is not None:
             return using_flash_attention(self._flash_attention)
-        has_routes = self.spec.device == "cpu" and self.spec.dtype == "float32"
-        return fastest_products(self.spec.architecture.hidden) if has_routes else contextlib.nullcontext()
+        is_fp32_on_cpu = self.spec.device == "cpu" and self.spec.dtype == "float32"
+        return fastest_products(self.spec.architecture.hidden) if is_fp32_on_cpu else contextlib.nullcontext()
 
     def _by_token(self, packed: Pack, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Repeat the head's outputs, which it computes once for each distinct prediction, for each trained token."""

@@ -354,7 +354,7 @@ class NativeModel(Architecture):
         }
 
 
-# Equal models share these two tables, since `with_scalar_head` makes a new model on every call.
+# Equal models share these tables, since `with_scalar_head` makes a new model on every call.
 @functools.lru_cache(16)
 def _tensors(model: NativeModel) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {EMBEDDING: (model.vocab, model.hidden)}

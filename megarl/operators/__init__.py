@@ -1,1 +1,1 @@
-"""Arithmetic that the learners and the engines share: the gated delta rule, and attention with sinks. Internal."""
+"""Arithmetic that learners and engines share, such as the gated delta rule and image features. Internal."""

@@ -2,22 +2,38 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megarl.cluster.transfers import to_device
 from megarl.data.images.processor import TOKEN_TYPES, ImageProcessor
 from megarl.errors import RunError
-from megarl.images import ImageKey, Tokens, has_images, images_in
+from megarl.images import ImageKey, Tokens, has_images, image_keys, images_in
 from megarl.models.vision import VisionTower
 
 CACHE_BYTES = 1 << 30  # of features, on the host, in each process
-_cache = OrderedDict[Hashable, Tensor]()
+_cache = OrderedDict[Hashable, Any]()
+
+
+def cached_features(entry: Hashable, encode: Callable[[], Any], device: torch.device) -> Any:
+    """Return what a frozen tower's `encode` gives, which is a tensor or a container of them, from a cache if it can."""
+    if entry not in _cache:
+        with torch.inference_mode(False), torch.no_grad():
+            _cache[entry] = tree_map_only(Tensor, Tensor.cpu, encode())
+        while len(_cache) > 1 and sum(tensor.nbytes for tensor in tensors_in(list(_cache.values()))) > CACHE_BYTES:
+            _cache.popitem(last=False)
+    _cache.move_to_end(entry)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), _cache[entry])
+
+
+def tensors_in(container: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(container) if isinstance(leaf, Tensor)]
 
 
 class DistinctImages(NamedTuple):
@@ -50,14 +66,8 @@ class ImageEncoder:
         """Return [count, 1 + deepstack, hidden]: what replaces the embedding, and then what the first layers add."""
         if self.name is None:
             return self._encode(key, count)
-        entry = self.name, self.images, key
-        if entry not in _cache:
-            with torch.inference_mode(False), torch.no_grad():
-                _cache[entry] = self._encode(key, count).cpu()
-            while len(_cache) > 1 and sum(features.nbytes for features in _cache.values()) > CACHE_BYTES:
-                _cache.popitem(last=False)
-        _cache.move_to_end(entry)
-        return _cache[entry].to(self.device)
+        features: Tensor = cached_features((self.name, self.images, key), lambda: self._encode(key, count), self.device)
+        return features
 
     @property
     def device(self) -> torch.device:
@@ -143,7 +153,7 @@ def whole_model_inputs(model: Any, images: ImageProcessor, tokens: Tokens) -> It
     inputs = {"input_ids": to_device(shown[None], device)}
     vars(model.vision)["rope_deltas"] = None  # models with multimodal RoPE keep the previous sequence's
     if has_images(tokens):
-        given = images.inputs([image.key for image in images_in(tokens)])
+        given = images.inputs(image_keys(tokens))
         inputs |= {name: x.to(device, model.dtype if x.is_floating_point() else x.dtype) for name, x in given.items()}
         inputs |= {name: to_device(is_image[None].astype(np.int64), device) for name in TOKEN_TYPES if name in given}
 

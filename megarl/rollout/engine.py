@@ -6,7 +6,7 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -48,6 +48,7 @@ class EngineSpec:
     allowed_sets: bool = False  # requests may ask for each token's allowed set
     tokenizer: Tokenizer | None = None  # if requests may have stop strings
     images: ImageProcessor | None = None  # if requests may have images
+    tower_source: Hashable = None  # the actor's, under which a frozen tower's features are cached
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Engine(ABC):
     def __init__(self, tokenizer: Tokenizer | None = None) -> None:
         self._tokenizer = tokenizer
         self._version: int | None = None  # of complete weights
-        self._updating = asyncio.Lock()  # a caller that has given an update up must not free the weights under it
+        # Held while memory or weights change. A caller that has given up on one such call may make another at once.
+        self._changing = asyncio.Lock()
         self._awake = False
         self._held: set[Memory] = {"weights", "cache"}
         self._running = 0
@@ -201,7 +203,7 @@ class Engine(ABC):
 
         Requests fail or, with `pause`, wait for the next `wake`, and then go on from the tokens that they have.
         """
-        async with self._updating:
+        async with self._changing:
             if pause:
                 self._pause()
             else:
@@ -217,14 +219,15 @@ class Engine(ABC):
             self._pause()
             await self._abort_running()
         await self._idle.wait()
-        await self._give_up("cache")
+        async with self._changing:
+            await self._give_up("cache")
 
     async def update(self, version: int, sync: int) -> None:
         """Take in the weights that the senders of the sync with this number hand over, as `version`.
 
         They are used only once every piece is known to have arrived, and the prefix cache is flushed.
         """
-        async with self._updating:
+        async with self._changing:
             if self._awake:
                 self._pause()
             await self._quiesce()
@@ -235,13 +238,15 @@ class Engine(ABC):
     async def probe(self, request: Request) -> PartialCompletion:
         """Answer one request just before `wake`, so that it does not wait behind paused ones."""
         assert self._version is not None
-        await self._take("cache")
+        async with self._changing:
+            await self._take("cache")
         return await self._generate(request, self._version)
 
     async def wake(self) -> None:
-        await self._take("cache")
-        self._awake = True
-        self._unpause()
+        async with self._changing:
+            await self._take("cache")
+            self._awake = True
+            self._unpause()
 
     async def _give_up(self, *parts: Memory) -> None:
         if held := [part for part in parts if part in self._held]:

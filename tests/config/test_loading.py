@@ -69,6 +69,11 @@ def test_overrides_are_typed_merge_and_apply_in_order(load):
     assert Path(recipe.run.dir).name == "007"
 
 
+def test_the_image_column_and_store_are_not_read_as_yaml(load):
+    data = load("data.image_column=007", "data.image_store=/scratch/run #2").data
+    assert (data.image_column, data.image_store) == ("007", "/scratch/run #2")
+
+
 def test_epochs_on_the_command_line_replace_steps_in_the_file(load):
     assert (load("run.epochs=2").run.steps, load("run.epochs=2").run.epochs) == (None, 2)
 

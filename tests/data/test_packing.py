@@ -9,6 +9,7 @@ from megarl.data.batching import MAX_KEY_COPIES, Work, one_by_one, split_batch
 from megarl.data.packing import context_share, pack
 from megarl.data.prefixes import count_rows
 from megarl.errors import InputError
+from megarl.images import ImageKey, image_keys
 from megarl.sample import Sample
 from megarl.trajectory import Routes
 
@@ -156,6 +157,18 @@ def test_a_bundle_shares_one_micro_batch_or_is_refused(batch, ranks, cap):
     assert sorted(map(id, itertools.chain(*micro_batches))) == sorted(map(id, batch))
     assert all(pack(micro_batch, 1).real_rows <= cap for micro_batch in micro_batches)
     assert all(any(set(bundle) <= set(part) for part in micro_batches) for bundle in bundles.values())
+
+
+def test_a_model_that_cannot_be_packed_gets_the_answers_to_one_image_in_a_row_on_one_rank():
+    prompts = [ImageKey(bytes([number] * 11), 9, 9).tokens(4) for number in range(3)]
+    batch = [Sample(prompt, [1] * (3 * length + n)) for n, prompt in enumerate(prompts) for length in range(1, 5)]
+    images = [[image_keys(sample.prompt)[0].digest[0] for (sample,) in share] for share in one_by_one(batch, 2)]
+    assert images == [[2, 2, 2, 2, 0, 0], [1, 1, 1, 1, 0, 0]]
+
+
+def test_a_model_that_cannot_be_packed_runs_texts_of_similar_lengths_at_the_same_time():
+    shares = one_by_one([Sample([1], [2] * length) for length in (1, 5, 2, 4, 3)], 2)
+    assert [[sum(len(s.response) for s in part) for part in share] for share in shares] == [[5, 3, 1], [4, 2, 0]]
 
 
 def test_a_model_that_cannot_be_packed_refuses_a_bundle():

@@ -98,6 +98,7 @@ async def test_extra_prompts_carry_over_and_join_a_running_batch(recipe, tmp_pat
         gpu_case("images-frozen", "see-smolvlm", KL),
         gpu_case("images-fsdp", "see-qwen2.5", "actor.backend=fsdp", "model.freeze=[]"),
         gpu_case("images-whole", "see-gemma3", "actor.backend=fsdp"),
+        gpu_case("images-whole-trained", "see-llava-next", "actor.backend=fsdp", "model.freeze=[]", devices=2),
         gpu_case(
             "images-tp2", "see-qwen3.5", "model.freeze=[]", "actor={recompute: full, parallel: {tp: 2}}", devices=2
         ),

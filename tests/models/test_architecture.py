@@ -52,7 +52,7 @@ def has_theta(settings):
 def test_a_multimodal_models_language_model_computes_what_its_alias_does(kind):
     """Nearly every setting is left at its default, which differs between the two."""
     experts = {"moe_intermediate_size": 8} | ({"n_routed_experts": 9} if "glm" in kind else {}) if "moe" in kind else {}
-    rope = {"mrope_section": [1, 1, 2] if "glm" in kind else [2, 3, 3], "rope_type": "default"}
+    rope = {"mrope_section": [1, 1, 2] if "glm4v_moe" in kind else [2, 3, 3], "rope_type": "default"}
     text = BARE | experts | {"model_type": kind, "hidden_size": 256, "num_attention_heads": 16, "num_hidden_layers": 2}
     text |= {"rope_parameters": rope} | ({} if "qwen2" in kind else {"head_dim": 16, "num_key_value_heads": 8})
     torch.manual_seed(0)

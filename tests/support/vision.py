@@ -29,6 +29,7 @@ _SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "
 _SIGLIP |= {"image_size": 16, "patch_size": 4}
 _MROPE = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [2, 3, 3]}
 _INTERLEAVED = _MROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+_HALF = _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
 _PARTIAL = tiny.DELTA_NET["rope_parameters"] | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _QWEN3_5 = _QWEN3 | {"deepstack_visual_indexes": []}
 # The whole model's type, the tiny model that is its language model, changes to that, and the tower.
@@ -51,11 +52,18 @@ MODELS = {
     "see-smolvlm": ("idefics3", "llama-biased", {}, _SIGLIP),
     "see-gemma3": ("gemma3", "gemma3", {"tie_word_embeddings": True}, _SIGLIP),
     "see-llava-next": ("llava_next", "granite", {}, _SIGLIP | {"model_type": "clip_vision_model"}),
+    "see-glm4v": (
+        "glm4v",
+        "qwen2",
+        {"model_type": "glm4v_text", "rope_parameters": _HALF, "hidden_size": 128},
+        {"depth": 2, "hidden_size": 32, "num_heads": 2, "patch_size": 4, "image_size": 16, "out_hidden_size": 128}
+        | {"intermediate_size": 32},
+    ),
     "see-onevision": ("llava_onevision", "qwen2", {}, _SIGLIP | {"model_type": "siglip_vision_model"}),
 }
 FAMILIES = ("see-qwen2.5", "see-qwen3", "see-qwen3.5", "see-smolvlm")
 SPARSE = ("see-qwen3-moe", "see-qwen3.5-moe")
-WHOLE = ("see-gemma3", "see-llava-next")  # only transformers' class for the whole model runs these
+WHOLE = ("see-gemma3", "see-llava-next", "see-glm4v")  # only transformers' class for the whole model runs these
 _TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{% if message.content is string %}{{ message.content }}"
     "{% else %}{% for part in message.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}"
@@ -66,7 +74,13 @@ _UNUSED_TOKEN = tiny.VOCAB - 1
 
 def save(name, folder, template=None):
     kind, text, changes, tower = MODELS[name]
-    others = {"idefics3": _smolvlm, "gemma3": _gemma3, "llava_next": _llava, "llava_onevision": _onevision}
+    others = {
+        "idefics3": _smolvlm,
+        "gemma3": _gemma3,
+        "glm4v": _glm4v,
+        "llava_next": _llava,
+        "llava_onevision": _onevision,
+    }
     parts = others.get(kind, _qwen)
     tokens, written, whole, pixels, processor = parts(tower)
     settings = tiny.settings_of(text, **changes)
@@ -120,6 +134,15 @@ def _onevision(_):
     whole = {"image_token_index": 73, "video_token_index": 74} | tiles
     processor = {"num_image_tokens": 16, "vision_feature_select_strategy": "full"}
     return {"image_token": "<image>", "video_token": "<video>"}, "<image>", whole, pixels, processor
+
+
+def _glm4v(_):
+    tokens = {"image_token": "<|image|>", "image_start_token": "<|begin_of_image|>"}
+    tokens |= {"image_end_token": "<|end_of_image|>", "video_token": "<|video|>"}
+    ids = dict(zip((f"{name}_id" for name in tokens), range(73, 77), strict=True))
+    pixels = {"image_processor_type": "Glm4vImageProcessor", "patch_size": 4}
+    pixels |= {"size": {"shortest_edge": 512, "longest_edge": 2048}}
+    return tokens, "<|begin_of_image|><|image|><|end_of_image|>", ids, pixels, {}
 
 
 def picture(seed, width=60, height=60):

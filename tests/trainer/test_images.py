@@ -5,6 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 import megarl
 from megarl.data.images.store import ImageStore
@@ -98,6 +101,34 @@ async def test_a_trained_tower_reaches_conversions_and_later_runs_from_its_check
         await train(seeing("see-qwen3", "run.steps=3"))
 
 
+@pytest.mark.parametrize("name", ["see-qwen3", pytest.param("see-gemma3", marks=full)])
+def test_two_towers_under_one_model_path_do_not_share_their_features(seeing, model_folder, tmp_path, name):
+    backend = f"actor.backend={'fsdp' if name in vision.WHOLE else 'megatron'}"
+    megarl.train(seeing(name, backend, "model.freeze=[]", "run.steps=1").model_dump(mode="json"))
+    recipe = {"model": {"path": str(model_folder(name)), "images": True}, "data": {"image_store": str(tmp_path / "s")}}
+    recipe |= {"rollout": {"engine": "transformers", "max_response_tokens": 4}, "cluster": {"device": "cpu"}}
+    prompt = [{"role": "user", "content": [{"type": "image", "image": vision.picture(0)}]}]
+    with megarl.Session(recipe, backend) as session:
+        [[answer]] = session.sample([prompt], n=1)
+
+    trained = f"model.megatron_weights={tmp_path}/run/checkpoints/step_1/actor"
+    keys = backend, trained, f"reference.path={model_folder(name)}", "algorithm.kl_coef=0.1"
+    with megarl.Session(recipe, *keys, f"data.image_store={tmp_path}/empty") as session:
+        session.sample([prompt], n=1)
+        session.log_probs([megarl.Sample.of(answer)])
+        [of_reference] = session.log_probs([megarl.Sample.of(answer)], reference=True)
+    np.testing.assert_allclose(of_reference, answer.engine_log_probs, atol=1e-4)
+
+
+async def test_a_resume_warns_of_another_frozen_tower(seeing, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("see-smolvlm"), tmp_path / "model")
+    await train(seeing("see-smolvlm", f"model.path={folder}", "run.steps=1"))
+    for file in folder.glob("*.safetensors"):
+        tensors = {name: tensor * (2 if "vision" in name else 1) for name, tensor in load_file(file).items()}
+        save_file(tensors, file, {"format": "pt"})
+    assert "a change in model.path's vision tower" in await train(seeing("see-smolvlm", f"model.path={folder}"))
+
+
 async def test_an_image_is_decoded_and_encoded_once_for_the_engine_and_all_models(seeing, monkeypatch):
     opened, encoded, open_image, encode = [], [], ImageStore.open, ImageEncoder._encode
     monkeypatch.setattr("megarl.trainer.logs.sample_log.save_thumbnails", lambda *_: None)
@@ -105,6 +136,45 @@ async def test_an_image_is_decoded_and_encoded_once_for_the_engine_and_all_model
     monkeypatch.setattr(ImageEncoder, "_encode", lambda own, key, n: encoded.append(key) or encode(own, key, n))
     await train(seeing("see-qwen3", "algorithm={name: ppo, kl_coef: 0.01}", "run.prompts_per_step=7"))
     assert len(opened) == len(encoded) == len(set(encoded)) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "tower", "freeze", "passes"),
+    [
+        ("see-gemma3", "SiglipVisionModel", "[vision]", (6, 0)),  # for both steps, and for all three models
+        pytest.param("see-llava-next", "CLIPVisionModel", "[vision]", (6, 0), marks=full),
+        # In each step: the reference's come from the cache. The critic's values, and two for each model's update.
+        ("see-gemma3", "SiglipVisionModel", "[]", (6 + 2 * (6 + 6 + 6), 2 * (6 + 6))),
+    ],
+)
+async def test_a_generic_models_trainer_shares_an_image_among_a_groups_answers(
+    seeing, monkeypatch, name, tower, freeze, passes
+):
+    with_graph, forward = [], getattr(transformers, tower).forward
+
+    def counted(*arguments, **options):
+        if not torch.is_inference_mode_enabled():  # which the engine has
+            with_graph.append(torch.is_grad_enabled())
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(getattr(transformers, tower), "forward", counted)
+    keys = "algorithm={name: ppo, kl_coef: 0.01, kl_in: loss}", "run={steps: 2, prompts_per_step: 7}"
+    await train(seeing(name, "actor.backend=fsdp", f"model.freeze={freeze}", "rollout.samples_per_prompt=5", *keys))
+    assert (with_graph.count(False), with_graph.count(True)) == passes
+
+
+@full
+def test_glm_4v_on_text_alone_computes_and_exports_what_the_whole_model_does(model_folder, tmp_path):
+    recipe = {"model": {"path": str(model_folder("see-glm4v"))}, "actor": {"backend": "fsdp"}}
+    tokens = torch.arange(3, 40)
+    with megarl.Session(
+        recipe, "rollout={engine: transformers, max_response_tokens: 40}", "cluster.device=cpu"
+    ) as session:
+        [found] = session.log_probs([megarl.Sample(tokens[:1].tolist(), tokens[1:].tolist())])
+        session.export(tmp_path / "hf")
+    logits = reference.load(model_folder("see-glm4v"))(input_ids=tokens[None]).logits[0, :-1].detach()
+    np.testing.assert_allclose(found, logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0], atol=1e-4)
+    assert stored_tensors(tmp_path / "hf") == stored_tensors(model_folder("see-glm4v"))
 
 
 async def test_saved_rollouts_replay_with_their_own_images(seeing, recipe, model_folder, tmp_path):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from megarl.data.packing import Pack, context_share
 from megarl.learners.attention import PackedInputs
 from megarl.learners.fsdp.network import Network, Shortcuts, layers_of
+from megarl.learners.fsdp.shared_images import SharedImages
 from megarl.learners.fsdp.shortcuts import find_shortcuts
 from megarl.learners.fsdp.unused import reduce_unused_parameters
 from megarl.learners.fsdp.vision import SplicingNetwork, WholeNetwork
@@ -43,7 +44,7 @@ class FSDPLearner(Learner):
         model, shards = spec.architecture, fsdp_shards(spec.config, world.size)
         self._shortcuts = Shortcuts() if model.layers_are_exact else find_shortcuts(spec.model.path)
         self._shortcuts = replace(self._shortcuts, packing=False) if model.runs_whole else self._shortcuts
-        self._network: Any = _network(spec, self._shortcuts)
+        self._network: Any = _network(spec, self._shortcuts, self.device)
         self._model, self._replicas = self._network.model, world.size // shards
         # A trained tower is sharded with the outermost unit, since the ranks run it for different numbers of images.
         frozen_tower = self._model._modules.pop("vision") if model.tower and not model.tower.trained else None
@@ -125,6 +126,7 @@ class FSDPLearner(Learner):
     def _run(
         self, packs: list[Pack], loss: PackLoss, backward: bool, reduce: bool = False, readout: Readout = LOG_PROBS
     ) -> None:
+        self._network.expect(packs)
         for index, packed in enumerate(packs):
             is_last = reduce and index == len(packs) - 1
             self._network.set_requires_all_reduce(is_last or self._replicas == 1)  # replicas add up once, at the end
@@ -136,14 +138,15 @@ class FSDPLearner(Learner):
                 unit.reshard()  # without a backward pass, the outermost stays whole
 
 
-def _network(spec: LearnerSpec, shortcuts: Shortcuts) -> Network:
+def _network(spec: LearnerSpec, shortcuts: Shortcuts, device: torch.device) -> Network:
     """Build the model without memory. In a run with images it has its tower as `vision`."""
     model, folder, dtype = spec.architecture, spec.model.path, getattr(torch, spec.dtype)
     options = shortcuts, spec.sampling.temperature, model.hidden if model.scalar_head else None
     if model.runs_whole:
-        assert spec.images is not None
+        assert spec.images is not None and model.tower is not None
         whole = WholeNetwork(WholeModel.of(folder, model, dtype), *options)
-        whole.images = spec.images
+        name = None if model.tower.trained else (spec.model.tower_source, spec.images)
+        whole.images, whole.shared = spec.images, SharedImages(whole.model.vision, name, device)
         return whole
     language_model = skeleton(folder, dtype, config_changes=dict(model.config_changes))
     if model.layers_are_exact:

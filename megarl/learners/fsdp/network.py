@@ -1,12 +1,14 @@
 """A transformers model that takes a pack, and gives log-probs or values at its sampled tokens."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
 
+from megarl.data.packing import Pack
 from megarl.learners.attention import PackedInputs, packed_attention
 from megarl.learners.head import LOG_PROBS, Readout, read_head, read_logits
 from megarl.learners.log_probs import ValueHead, VocabShard
@@ -38,6 +40,9 @@ class Network(nn.Module):
             ]:
                 delattr(model, name)
             model.score = ValueHead(value_width, model.dtype, "meta")
+
+    def expect(self, packs: Sequence[Pack]) -> None:
+        """Announce the micro-batches of the next pass. Only `WholeNetwork` uses this, to encode their images once."""
 
     def forward(self, inputs: PackedInputs, readout: Readout = LOG_PROBS) -> tuple[Tensor, ...]:
         """Return values, or log-probs and entropy with what else `readout` asks for, for the pack's predictions."""

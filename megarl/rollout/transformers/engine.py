@@ -43,12 +43,12 @@ class TransformersEngine(Engine):
         self._encoder: ImageEncoder | None = None
         self._decode: Callable[[Any, Admit], Iterator[None]] = decode if model.layers_are_exact else decode_any
         if model.tower and spec.images and model.tower.spliced:
-            self._encoder = ImageEncoder(self._model.vision, model.tower, spec.images, spec.folder)
+            self._encoder = ImageEncoder(self._model.vision, model.tower, spec.images, spec.tower_source)
             self._decode = partial(decode, encoder=self._encoder)
         elif model.tower and spec.images:
             self._decode = partial(decode_whole, images=spec.images)
-        has_routes = (spec.device, spec.dtype) == ("cpu", "float32") and not model.runs_whole
-        self._products = speed_up(self._model, model) if has_routes else []
+        is_fp32_on_cpu = (spec.device, spec.dtype) == ("cpu", "float32") and not model.runs_whole
+        self._products = speed_up(self._model, model) if is_fp32_on_cpu else []
         self._waiting: deque[DecodingRow] = deque()  # oldest first
         self._replies: dict[DecodingRow, asyncio.Future[None]] = {}
         self._admitted: list[DecodingRow] = []  # that have not been replied to

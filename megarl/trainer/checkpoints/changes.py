@@ -20,6 +20,7 @@ from megarl.learners.learner import LearnerSpec
 from megarl.models.architecture import layer_prefix
 from megarl.trainer.checkpoints.manifest import Experiment, Manifest
 from megarl.trajectory import Ints
+from megarl.weights.files.carrying import open_carried
 from megarl.weights.files.folder import MergedAdapter, ModelFolder
 from megarl.weights.files.loading import loader
 from megarl.weights.files.peft_adapter import ADAPTER_FILE
@@ -61,6 +62,8 @@ def describe_experiment(
         "model.chat_template": _digest([(models[0].model.tokenizer_changes.chat_template or "").encode()]),
         **{key.partition(".*")[0]: _digest(_functions(tree, key)) for key in FUNCTION_KEYS},
     }
+    if model.tower and not model.tower.trained:  # which no checkpoint restores
+        digests["model.path's vision tower"] = _digest(_tower_sample(models[0].model))
     return Experiment(command=command, steps=steps, recipe=recipe.without_secrets(), digests=digests)
 
 
@@ -113,9 +116,8 @@ def changes(before: Experiment, now: Experiment) -> dict[str, str]:
         if before.digests.get(key, digest) != digest:
             found[key] = f"there is a change in {key}"
     decays = any(key.endswith(".optimizer.decay") and value != "constant" for key, value in new.items())
-    if (
-        decays or any(key.endswith(".warmup_share") and value for key, value in new.items())
-    ) and before.steps != now.steps:
+    warms_up_by_share = any(key.endswith(".warmup_share") and value for key, value in new.items())
+    if (decays or warms_up_by_share) and before.steps != now.steps:
         found["run.steps"] = (
             f"run.steps was {before.steps} and is now {now.steps}, which moves the learning rate's decay"
         )
@@ -169,6 +171,14 @@ def _without_functions(recipe: Mapping[str, Any]) -> Any:
         for holder, index in places_of(tree, key):
             holder[index] = None
     return tree
+
+
+def _tower_sample(folder: ModelFolder) -> Iterator[bytes]:
+    """Yield the first elements of sixteen or so tensors from all over a model's vision tower."""
+    names = [stored for _, stored in sorted(folder.tower_names.items())]
+    with open_carried(folder) as read:
+        for name in names[:: max(len(names) // 16, 1)]:
+            yield read(name).flatten()[:1024].bfloat16().float().numpy().tobytes()
 
 
 def _model_sample(folder: ModelFolder) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from megarl.models.architecture import EMBEDDING, HEAD, Architecture
 from megarl.models.families import read_architecture
 from megarl.models.families.settings import NotOnMegatronError
 from megarl.models.language_model import language_config, with_changes
+from megarl.models.miniature import EXPERT_COUNT_KEYS
 from megarl.models.overrides import with_rope_in_place
 from megarl.models.quantisation import Quantisation, read_quantisation
 from megarl.models.stored_form import StoredForm, found_form, names_form, usual_form
@@ -38,7 +39,6 @@ _ADAPTER_WEIGHTS = "adapter_model.*"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MAX_LAYERS, _MAX_EXPERTS = 4096, 1 << 18  # Kimi K2 has 61 and 23,424
 _PADDED = ("embedding.word_embeddings.weight", "output_layer.weight")  # Megatron-LM stores its padded vocabulary
 
@@ -89,6 +89,11 @@ class ModelFolder:
     def architecture_in_run(self) -> Architecture:
         """The language model, with its vision tower if the run has images."""
         return replace(self.architecture, tower=self.tower) if self.tower else self.architecture
+
+    @property
+    def tower_source(self) -> tuple[Path, Path | None]:
+        """Where the vision tower is read from. Frozen towers with the same source share their cached features."""
+        return self.path, self.chunks
 
     @property
     def tokenizer_path(self) -> Path:
@@ -363,7 +368,7 @@ def _check_counts(config: dict[str, Any]) -> None:
         return max([1, *(count for key in keys if isinstance(count := settings.get(key), int))])
 
     for settings in (config, *(section for section in config.values() if isinstance(section, dict))):
-        layers, experts = largest(settings, _LAYER_COUNTS), largest(settings, _EXPERT_COUNTS)
+        layers, experts = largest(settings, _LAYER_COUNTS), largest(settings, EXPERT_COUNT_KEYS)
         if layers > _MAX_LAYERS or layers * experts > _MAX_EXPERTS:
             raise InputError(
                 f"config.json has {layers} layers and {layers * experts} MLPs or experts in all, "
@@ -425,6 +430,7 @@ def _megatron_types(path: Path, architecture: Architecture) -> dict[str, str]:
 
 
 def fetch(model: str, key: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Return a model's folder. Of one on the hub, download the files that match `patterns`. Raises InputError."""
     if (Path(model) / "actor" / METADATA).is_file():  # a training checkpoint
         return Path(model) / "actor"
     if Path(model).is_dir():
