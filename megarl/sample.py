@@ -168,7 +168,8 @@ def token_ids(what: str, tokens: ArrayLike) -> Ints:
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise InputError(f"{what} must be a flat sequence of token ids; `session.encode(text)` gives them")
     if len(array) and array.dtype != np.int32 and not 0 <= array.min() <= array.max() < 2**31:
-        raise InputError(f"{what} has token ids from {array.min()} to {array.max()}, outside any vocabulary")
+        advice = "; tokens that have images must stay int32" if array.min() < 0 else ""
+        raise InputError(f"{what} has token ids from {array.min()} to {array.max()}, outside any vocabulary{advice}")
     return array.astype(np.int32, copy=False)
 
 

@@ -46,7 +46,7 @@ class OpenAIFunctionToolSchema(_Schema):
 
 
 class ToolResponse(BaseModel):
-    """What a verl tool returns to the model. megarl supports only `text`."""
+    """What a verl tool returns to the model. megarl supports `text` and `image`, and not `video`."""
 
     text: str | None = None
     image: list[Any] | None = None

@@ -178,9 +178,8 @@ def json_call(name: str, arguments: Any) -> Call:
 def _call_from_json_text(text: str) -> Call:
     """Parse JSON text that holds both the tool's name and its arguments."""
     try:
-        return _call_from_json_object(
-            json.loads(text, strict=False)
-        )  # not strict: models write code with unescaped newlines
+        # Not strict, since models write code with unescaped newlines.
+        return _call_from_json_object(json.loads(text, strict=False))
     except (ValueError, RecursionError) as error:
         return Call("", {}, f"the call is not valid JSON: {error!s:.200}")
 

@@ -17,9 +17,8 @@ from megarl.trajectory import Ints, Messages
 _PLACEHOLDER = f"m{secrets.token_hex(8)}"
 # Some parsers see a call only once it is closed, and Llama 3's has no tag.
 _CALL_OPENING = re.compile(r'<[^<>\s]{0,20}(?:tool|function|invoke)|\A\s*\{\s*(?:"(?:name|type)"|"?\w{0,4}\Z)')
-_OPEN_END = re.compile(
-    r"(?:<[^<>\s]{0,40}|<\uff5c[^<>]{0,60}|\[/?[A-Z_]{0,20}|\ufffd+)\Z"
-)  # part of a tag or of a character
+# The start of a tag or of a character, at the end of a text.
+_OPEN_END = re.compile(r"(?:<[^<>\s]{0,40}|<\uff5c[^<>]{0,60}|\[/?[A-Z_]{0,20}|\ufffd+)\Z")
 # By a mark in the template: the header of a turn's last message, while it does not yet say what kind of text follows.
 _OPEN_HEADERS = {
     "<|message|>": re.compile(r"(?:\A|<\|start\|>)(?:(?!<\|message\|>).)*\Z", re.DOTALL),

@@ -76,7 +76,10 @@ class PythonObjects:
         except InputError:
             for path in reversed(self._created):
                 with contextlib.suppress(OSError):
-                    path.rmdir() if path.is_dir() else path.unlink()
+                    if path.is_dir():
+                        path.rmdir()
+                    else:
+                        path.unlink()
             raise
 
     def _apply_keywords(self, tree: dict[str, Any]) -> None:

@@ -97,13 +97,18 @@ def evaluate(
 
 @hiding_in_errors()
 def _run(
-    command: Command, recipe: RecipeSource, overrides: Sequence[str], given: Mapping[str, Any], shown: Progress | None
+    command: Command,
+    recipe: RecipeSource,
+    overrides: Sequence[str],
+    given: Mapping[str, Any],
+    progress: Progress | None,
 ) -> Recipe:
     if strays := [override for override in overrides if not isinstance(override, str)]:
         kind = type(strays[0]).__name__
         raise InputError(f"after the recipe come overrides as text, and not a {kind}; write {', '.join(given)} by name")
     source = with_rows_set_apart(recipe) if isinstance(recipe, Mapping) else os.fspath(recipe)
-    progress = shown if shown is not None else NotebookView() if in_notebook() else Lines()
+    if progress is None:
+        progress = NotebookView() if in_notebook() else Lines()
     objects, stop, outcome = PythonObjects(given, trains=command != "eval"), Stop(time.time()), "stopped"
     try:
         with objects.removed_if_refused():

@@ -9,6 +9,7 @@ import typer
 import typer.core
 
 from megarl.cli import convert
+from megarl.cli.arguments import Overrides, RecipeName
 from megarl.cli.plan import plan
 from megarl.cli.preview import preview
 from megarl.cli.terminal import exit_statuses, printable
@@ -37,10 +38,6 @@ def commands(
     ] = False,
 ) -> None:
     """RL post-training for language models on Megatron-Core, SGLang and Ray."""
-
-
-RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")]
 
 
 @app.command()
@@ -165,7 +162,8 @@ def try_recipe(recipe: "Recipe", command: "Command", signals: "StopSignals", dev
     signals.working = True
     if not examine_recipe(recipe, command, lambda line: print(printable(str(line)), flush=True), signals.stop, devices):
         raise typer.Exit(1)
-    print("\nNo problems found. Not tried: the real weights and their memory, the data, the rewards and any agent.")
+    untried = "the real weights and their memory, the data, any images, the rewards and any agent"
+    print(f"\nNo problems found. Not tried: {untried}.")
 
 
 def _run(name: str, overrides: list[str], command: "Command") -> None:

@@ -54,7 +54,8 @@ def examine() -> Iterator[Finding]:
     yield from _requirements(imported)
     facts, failure = _probe()
     yield from _devices(facts, failure)
-    yield from _optional_packages(on_gpu := bool(facts.get("gpus")), imported)
+    on_gpu = bool(facts.get("gpus"))
+    yield from _optional_packages(on_gpu, imported)
     yield from _machine(on_gpu)
     yield from _environment()
 
@@ -165,10 +166,8 @@ def _optional_packages(on_gpu: bool, imported: dict[str, Finding]) -> Iterator[F
 
 def _machine(on_gpu: bool) -> Iterator[Finding]:
     yield Finding("ok", "host memory", f"{gib(free_host_bytes())} free")
-    shared, needed = (
-        shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
-        8 * GIB if on_gpu else GIB // 2,
-    )
+    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    needed = 8 * GIB if on_gpu else GIB // 2
     if shared < needed:
         text = f"{gib(shared)} free in /dev/shm, where Ray, SGLang and NCCL want {gib(needed)}"
         yield Finding(
@@ -176,11 +175,12 @@ def _machine(on_gpu: bool) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", "shared memory", f"{gib(shared)} free in /dev/shm")
-    # A job raises its soft limits itself, so only the hard ones matter.
-    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) in range(4096):
+    # A job raises its soft limits itself, so only the hard ones matter. "Unlimited" is -1.
+    files, locked = resource.getrlimit(resource.RLIMIT_NOFILE)[1], resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if 0 <= files < 4096:
         fix = "raise the hard limit nofile to 65536, in limits.conf, slurmd's unit or Docker's --ulimit"
         yield Finding("note", "open files", f"{files} at most, which a large run may pass", fix)
-    if on_gpu and (locked := resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]) in range(GIB):
+    if on_gpu and 0 <= locked < GIB:
         fix = "lift the hard limit memlock, in limits.conf, slurmd's unit or Docker's --ulimit"
         yield Finding("note", "locked memory", f"{gib(locked)} at most, too little for InfiniBand", fix)
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"

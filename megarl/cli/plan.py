@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
+from megarl.cli.arguments import Overrides, RecipeName
 from megarl.cli.terminal import printable
 
 
 def plan(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")] = None,
+    recipe: RecipeName,
+    overrides: Overrides = None,
     device: Annotated[str | None, typer.Option(help="A GPU such as h100, a memory size such as 48GiB, or cpu.")] = None,
     host_memory: Annotated[
         str | None, typer.Option(help="A node's, such as 2TiB. Otherwise it is not checked.")
@@ -106,7 +107,8 @@ def _verdict(plan: Mapping[str, Any]) -> Iterator[str]:
             costs = "".join(f"{layout[name]:>6.0%}" for name in ("communication", "bubble", "extra"))
             yield f"{_duration(layout['seconds']['step']):>9}{costs}  {layout['overrides'] or 'the recipe as it is'}"
         yield f"\nThe plan above is the first one's. It fits{', with:' if layouts[0]['overrides'] else ' as it is.'}"
-        yield from filter(None, [layouts[0]["overrides"]])
+        if layouts[0]["overrides"]:
+            yield layouts[0]["overrides"]
     elif plan["fits"]:
         yield "It fits."
     else:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from megarl.cli.arguments import Overrides, RecipeName
 from megarl.cli.pictures import picture_lines
 from megarl.cli.terminal import printable
 from megarl.errors import InputError
@@ -16,8 +17,8 @@ _LONGEST_VALUE = 300  # characters shown of a ground truth or `extra_info`
 
 
 def preview(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as quickstart.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in run.steps=10.")] = None,
+    recipe: RecipeName,
+    overrides: Overrides = None,
     sft: Annotated[bool, typer.Option("--sft", help="Preview `megarl sft`, and not `megarl train`.")] = False,
     pairs: Annotated[bool, typer.Option("--pairs", help="Preview the pairs of `megarl dpo`.")] = False,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,

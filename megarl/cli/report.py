@@ -1,4 +1,4 @@
-"""`megarl report`."""
+"""`megarl report`: writing an HTML page on one run or several, and printing what stands out."""
 
 from collections.abc import Sequence
 from pathlib import Path

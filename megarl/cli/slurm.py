@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from megarl.cli.app import Overrides, RecipeName, run_recipe, try_recipe
+from megarl.cli.app import run_recipe, try_recipe
+from megarl.cli.arguments import Overrides, RecipeName
 from megarl.cli.signals import StopSignals
 from megarl.cli.terminal import exit_statuses
 from megarl.cli.view import Lines
@@ -132,10 +133,8 @@ def task(
     head, name = (os.environ["MEGARL_HEAD_ADDRESS"], int(os.environ["MEGARL_HEAD_PORT"])), os.environ["SLURMD_NODENAME"]
     cores = int(os.environ.get("SLURM_CPUS_ON_NODE", "0")) or None
     address = join_address(*head) if len(names) > 1 else "local"
-    allocation, overrides = (
-        _allocation(len(names), gpus),
-        [*map(_from_environment, overrides or []), f"cluster.address='{address}'"],
-    )
+    allocation = _allocation(len(names), gpus)
+    overrides = [*map(_from_environment, overrides or []), f"cluster.address='{address}'"]
     if kernels := os.environ.get("MEGARL_KERNEL_CACHE"):
         keep_kernels_in(Path(kernels, name))
 

@@ -130,16 +130,19 @@ class Child:
     def resident_bytes(self) -> int:
         """Return the memory that the child process takes, or 0 if it is not running."""
         with contextlib.suppress(psutil.Error):
-            guarded = psutil.Process(self._process.pid).children() if self._process else []
-            return sum(process.memory_info().rss for process in guarded)
+            return sum(process.memory_info().rss for process in self._guarded())
         return 0
 
     def _is_frozen(self) -> bool:
         """Return whether the child process is suspended, as by SIGSTOP or a debugger."""
         with contextlib.suppress(psutil.Error):
-            guarded = psutil.Process(self._process.pid).children() if self._process else []
-            return any(process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for process in guarded)
+            suspended = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return any(process.status() in suspended for process in self._guarded())
         return False
+
+    def _guarded(self) -> list[psutil.Process]:
+        """Return the processes below the guard that `start` made, which do the work. Raises psutil.Error."""
+        return psutil.Process(self._process.pid).children() if self._process else []
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):

@@ -13,12 +13,12 @@ class Exporter:
     """An HTTP server that gives Prometheus the metrics from `collect`, on a port that the system chooses."""
 
     def __init__(self, host: str, collect: Callable[[], Iterable[Metric]]) -> None:
-        class Server(socketserver.ThreadingTCPServer):  # unlike HTTPServer, this does no DNS look-up of its name
+        class MetricsServer(socketserver.ThreadingTCPServer):  # unlike HTTPServer, it does not look its name up in DNS
             address_family, daemon_threads = family_of(host), True
 
         self.collect, registry = collect, CollectorRegistry()
         registry.register(self)
-        self._server = Server((host, 0), MetricsHandler.factory(registry))
+        self._server = MetricsServer((host, 0), MetricsHandler.factory(registry))
         self._address = join_address(host, self._server.server_address[1])
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
 

@@ -77,12 +77,8 @@ def remember_recipe(tree: Any, references: EnvReferences | None = None) -> None:
 def hide(text: str) -> str:
     """Return the text with every registered secret replaced by its mask."""
     for secret, mask in _masks.items():
-        if secret not in text:
-            continue
-        if len(secret) >= _SHORTEST_INSIDE_A_WORD:
-            text = text.replace(secret, mask)
-        else:
-            text = _without_word(text, secret, mask)
+        if secret in text:
+            text = _with_mask(text, secret, mask)
     return text
 
 
@@ -109,10 +105,7 @@ def masked(tree: Any) -> Any:
     for place, texts in literal_credentials(tree).items():
         text = str(values[place])
         for secret in sorted(texts, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_INSIDE_A_WORD:
-                text = text.replace(secret, HIDDEN)
-            else:
-                text = _without_word(text, secret, HIDDEN)
+            text = _with_mask(text, secret, HIDDEN)
         changes[place] = text
     return with_leaves(tree, changes)
 
@@ -152,8 +145,11 @@ def hiding_in_errors() -> Iterator[None]:
         raise
 
 
-def _without_word(text: str, word: str, mask: str) -> str:
-    return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", lambda _: mask, text)
+def _with_mask(text: str, secret: str, mask: str) -> str:
+    """Replace one secret with its mask. A short secret is replaced only where it stands as a whole word."""
+    if len(secret) >= _SHORTEST_INSIDE_A_WORD:
+        return text.replace(secret, mask)
+    return re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", lambda _: mask, text)
 
 
 def _spellings(secret: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Reading data files into prompts, and packing trajectories into micro-batches. Only `Outcome` is public."""
+"""Reading data files into prompts, and packing samples into micro-batches. Only `Outcome` is public."""
 
 from megarl.data.curricula import Outcome
 

@@ -90,9 +90,8 @@ def _side(value: Any, column: str) -> Any:
     if _is_dialogue(value):
         return _dialogue(value)
     if isinstance(value, str):
-        with contextlib.suppress(
-            InputError
-        ):  # a table holds messages as JSON. Any other is what the model should write
+        # A table holds messages as JSON text. Any other JSON is what the model should write.
+        with contextlib.suppress(InputError):
             parsed = parse_if_json(value, column, "{")
             is_message = isinstance(parsed, dict) and parsed.keys() & {"content", "value"}
             return read_prompt([parsed] if is_message else value, column)
@@ -134,7 +133,7 @@ def _with_stated_prompt(shared: Messages, stated: Any, fields: Record, source: s
     if stated is None or (source == "messages" and stated == fields["chosen"]):
         return shared
     messages = as_messages(read_prompt(stated, source))
-    system = [message for message in messages[:1] if message["role"] == "system" != shared[0]["role"]]
+    system = messages[:1] if messages[0]["role"] == "system" and shared[0]["role"] != "system" else []
     said = [str(message.get("content")).strip() for message in shared]
     asked = (message for message in messages[len(system) :] if message["role"] != "assistant")
     if any(str(message.get("content")).strip() not in said for message in asked):

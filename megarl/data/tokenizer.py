@@ -108,7 +108,7 @@ class Tokenizer:
         differing = min(
             ((number, token) for token, number in ours.items() if theirs.get(token) != number), default=None
         )
-        return differing and f"its token {differing[0]} is not {differing[1]!r}"
+        return None if differing is None else f"its token {differing[0]} is not {differing[1]!r}"
 
     @property
     def image_reader(self) -> ImageReader | None:

@@ -11,8 +11,8 @@ import torch
 from megarl.algorithms.algorithm import Algorithm
 from megarl.algorithms.objectives import LikelihoodObjective, Objective
 from megarl.doctor import tolerances
-from megarl.doctor.reference import ReferenceModel, Tensors, adapter_gradient
-from megarl.doctor.states import TrainingState
+from megarl.doctor.reference import ReferenceModel, adapter_gradient
+from megarl.doctor.states import Tensors, TrainingState
 from megarl.doctor.tolerances import Deviation, relative_errors, worst
 from megarl.learners.learner import LearnerSpec
 from megarl.report.files import metric_lines
@@ -107,7 +107,7 @@ class Checks:
     def _first_update(self, reference: ReferenceModel) -> tuple[Sequence[Sample], Objective]:
         """Rebuild step 1's samples and objective.
 
-        Then the KL's reference equals the actor, and a new critic gives zeros.
+        At that step the KL's reference equals the actor, and a new critic gives zeros.
         """
         recipe, samples = self._job.recipe, self._samples(1)
         if isinstance(self._job, SupervisedJob):

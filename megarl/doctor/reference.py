@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megarl.algorithms.objectives import Objective
 from megarl.config.schema import LoraConfig
+from megarl.doctor.states import Tensors
 from megarl.models.architecture import Architecture
 from megarl.models.layout import slices
 from megarl.sample import Sample
@@ -18,8 +19,6 @@ from megarl.trajectory import Floats
 from megarl.weights.adapters import adapted_tensors, factor_names
 from megarl.weights.hf_model import plain_kernels
 from megarl.weights.sync.buckets import as_matrix
-
-Tensors = dict[str, Tensor]
 
 
 class ReferenceModel:

@@ -13,14 +13,8 @@ from megarl.config.roles import WITH_DEVICES
 from megarl.config.schema import Recipe
 from megarl.errors import InputError
 
-_GIVEN_UP_FIRST = (
-    "judge",
-    "reward",
-    "reference",
-    "teacher",
-    "critic",
-    "rollout",
-)  # when there are fewer devices than pools
+# The order in which roles lose their own devices, when there are fewer devices than pools.
+_GIVEN_UP_FIRST = ("judge", "reward", "reference", "teacher", "critic", "rollout")
 
 
 class DeviceCounts(NamedTuple):
@@ -97,7 +91,7 @@ def _laid_out(recipe: Recipe, pools: dict[str, int], sizes: dict[str, int], devi
         rollout["engine_args"]["moe_dense_tp_size"] = None
     if "rollout" not in sizes:
         tree["cluster"]["placement"] = "colocated"
-    tree["run"]["max_staleness"] = 0 if "rollout" not in sizes else tree["run"]["max_staleness"]
+        tree["run"]["max_staleness"] = 0
     rollout["extra_prompts"] = 0  # the trial has too few prompts and steps to carry any over
     if judge := tree["reward"]["judge"]:
         judge["devices"] = sizes.get("judge")

@@ -33,13 +33,13 @@ _SAMPLES_PER_PROMPT = 4
 _MIN_PROMPTS = 8
 _PROMPT_TOKENS, _RESPONSE_TOKENS = 160, 24  # the longest sequences reach past flash attention's block of 128
 _MICRO_BATCH_TOKENS = 384
-# The balancing loss is computed, but transformers' gradient has no such term, so it must not show.
 _NEGLIGIBLE_DISTILLATION = 1e-20  # the teacher's passes all run, and leave the gradient as it is
+# The balancing loss is computed, but transformers' gradient has no such term, so it must not show.
+_NEGLIGIBLE_AUX_LOSS = 1e-12
 _KEPT_ALGORITHM_KEYS = {
     *("kl_coef", "kl_in", "kl_estimator", "entropy_coef", "routing_replay", "distill_coef", "divergence"),
     *("correction", "correction_level", "correction_limit"),
 }
-_NEGLIGIBLE_AUX_LOSS = 1e-12
 # Left to fill its share of a GPU, an engine would keep books on a hundred million of a miniature's tokens.
 _CACHE_LIMITS = {"sglang": {"max_total_tokens": 1 << 16}, "vllm": {"num_gpu_blocks_override": 1 << 12}}
 
@@ -107,7 +107,8 @@ def _essentials(recipe: Recipe, command: Command) -> dict[str, Any]:
         tree["algorithm"] = AlgorithmConfig(advantage="gae" if recipe.critic else "grpo", **kept).model_dump()
     tree["algorithm"]["distill_coef"] = min(recipe.algorithm.distill_coef, _NEGLIGIBLE_DISTILLATION)
     tree["rollout"] |= {"stop": [], "val": {}, "extra_prompts": 0}  # the checks need samples of the current weights
-    tree["algorithm"]["overlong_tokens"] = tree["rollout"]["quantization"] = None
+    tree["rollout"]["quantization"] = None
+    tree["algorithm"]["overlong_tokens"] = None
     tree["reward"] = {key: given["reward"][key] for key in ("model", "devices", "parallel", "offload")}
     if (judge := recipe.reward.judge) and judge.url is None:
         tree["reward"]["judge"] = judge.model_dump(include={"model", "tp", "devices", "memory_fraction"})

@@ -23,29 +23,29 @@ _NOT_SERVING = "no engine replica is running; publish the weights first"
 
 
 @contextlib.asynccontextmanager
-async def swapped_in(role: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
+async def swapped_in(model: LearnerGroup, *parts: OffloadPart) -> AsyncIterator[None]:
     """Load these parts of a model other than the actor for the block, and offload it afterwards.
 
     Any engine on its devices must have made room already.
     """
-    await _restore(role, *parts)
+    await _restore(model, *parts)
     yield
-    await offload_all(role)
+    await offload_all(model)
 
 
-async def offload_all(role: LearnerGroup) -> None:
-    await _offload(role, "optimizer", "weights")
+async def offload_all(model: LearnerGroup) -> None:
+    await _offload(model, "optimizer", "weights")
 
 
-async def _offload(role: LearnerGroup, *parts: OffloadPart) -> None:
+async def _offload(model: LearnerGroup, *parts: OffloadPart) -> None:
     for part in parts:
-        await role.ranks.call(Learner.offload, part)
+        await model.ranks.call(Learner.offload, part)
 
 
-async def _restore(role: LearnerGroup, *parts: OffloadPart) -> None:
-    if role.spec.offloaded:
+async def _restore(model: LearnerGroup, *parts: OffloadPart) -> None:
+    if model.spec.offloaded:
         for part in parts:
-            await role.ranks.call(Learner.restore, part)
+            await model.ranks.call(Learner.restore, part)
 
 
 class HybridEngine:
@@ -53,7 +53,7 @@ class HybridEngine:
 
     In colocated placement they take turns on the same devices, and the trainer has them first.
 
-    Split, the engines go on generating until weights are published, and pause only for that.
+    In split placement the engines go on generating until weights are published, and pause only for that.
 
     A replica that is lost drops out, and its replacement joins at a later publication. If none is left, the
     current weights are published again as soon as the trainer is not using them.
@@ -103,9 +103,9 @@ class HybridEngine:
             yield
 
     @contextlib.asynccontextmanager
-    async def swap_in(self, role: LearnerGroup) -> AsyncIterator[None]:
+    async def swap_in(self, model: LearnerGroup) -> AsyncIterator[None]:
         """Put a frozen model's weights on its devices for the block, making room if the engines are there."""
-        async with self._room_for(role), swapped_in(role, "weights"):
+        async with self._room_for(model), swapped_in(model, "weights"):
             yield
 
     @contextlib.asynccontextmanager
@@ -128,12 +128,12 @@ class HybridEngine:
                 await self.publish()
 
     @contextlib.asynccontextmanager
-    async def _room_for(self, role: LearnerGroup) -> AsyncIterator[None]:
+    async def _room_for(self, model: LearnerGroup) -> AsyncIterator[None]:
         """Make room for another model for the block.
 
         Colocated engines release their KV cache and keep their weights.
         """
-        if role.world is not self.actor.world:
+        if model.world is not self.actor.world:
             async with self._reward_pool:
                 yield
             return
@@ -141,7 +141,7 @@ class HybridEngine:
             serving, self._serving = self._serving, False  # after an error there would be no room to publish
             if not self._split:
                 await self._replicas.call(Engine.release_kv_cache, self.carries_over)
-            self._guest = role
+            self._guest = model
             yield
             self._guest = None
             if not self._split:

@@ -75,20 +75,20 @@ async def start_workers(
 
     `notice` is told of each replica that is lost or replaced.
     """
-    supply = _EngineSet("engine", cluster, placement, learner, engine, bucket_mib, notice)
+    engines = _EngineSet("engine", cluster, placement, learner, engine, bucket_mib, notice)
     if judge is not None:
         colocated = replace(placement, pools={"actor": placement.of(JUDGE.name)})
         holder = next(spec for spec in others if spec.role is JUDGE)
-        judging = _EngineSet("judge", cluster, colocated, holder, judge, bucket_mib, notice)
-        await judging.start_engines()
+        judge_engines = _EngineSet("judge", cluster, colocated, holder, judge, bucket_mib, notice)
+        await judge_engines.start_engines()
     if placement.split:
         learners_starting = start_learners(cluster, placement, learner, others)
-        _, (actor, offloaded) = await together([supply.start_engines(), learners_starting])
+        _, (actor, offloaded) = await together([engines.start_engines(), learners_starting])
     else:
-        await supply.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
+        await engines.start_engines()  # first, since SGLang sizes its cache by the memory it finds free
         actor, offloaded = await start_learners(cluster, placement, learner, others)
-    parts = replace(await supply.connect(actor), others=offloaded)
-    return parts if judge is None else replace(parts, judge=await judging.connect(offloaded[JUDGE]))
+    workers = replace(await engines.connect(actor), others=offloaded)
+    return workers if judge is None else replace(workers, judge=await judge_engines.connect(offloaded[JUDGE]))
 
 
 @dataclass

@@ -18,12 +18,14 @@ class Alias(NamedTuple):
 _QWEN2_VL = Alias("qwen2", {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8})
 _QWEN3_VL = {"rope_theta": 5e5, "max_position_embeddings": 128000}
 _QWEN3_VL_MOE = {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+_GLM4V = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "pad_token_id": None, "partial_rotary_factor": 1.0}
 ALIASES = {
     "kimi_k2": Alias("deepseek_v3"),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen3_vl_text": Alias("qwen3", _QWEN3_VL),
     "qwen3_vl_moe_text": Alias("qwen3_moe", _QWEN3_VL | _QWEN3_VL_MOE, {"norm_topk_prob": True}),
+    "glm4v_text": Alias("glm4", _GLM4V, {"attention_bias": True}),
     "glm4v_moe_text": Alias(
         "glm4_moe", {"attention_bias": True, "max_position_embeddings": 65536}, {"use_qk_norm": False}
     ),

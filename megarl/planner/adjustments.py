@@ -31,7 +31,7 @@ def adjustments(recipe: Recipe, sft: bool = False) -> Iterator[tuple[Changes, st
         single = differing(recipe, {f"rollout.{size}": 1 for size in ("tp", "ep", "dp")})
         yield single, "this engine is not parallel"
         recipe = changed(recipe, single)
-    for _ in ("actor", "rollout"):
+    for _ in range(2):  # each turn corrects one layout: the actor's or the engines'
         try:
             check_layout(recipe, with_engines=not sft)
             check_models(recipe, models, with_engines=not sft)

@@ -90,7 +90,7 @@ class Rank:
         total, shard = sum(size for size, _ in padded), sum(size // ranks for size, ranks in padded)
         return StateBytes(total * self.itemsize + constants, 4 * total, (8 if self.itemsize == 4 else 12) * shard)
 
-    def activations(self, work: "Work") -> int:
+    def activations(self, work: "Workload") -> int:
         """Estimate the peak bytes during a pass of everything but the weights, gradients and optimizer state."""
         model, rows = self.model, work.tokens // self.parallel.cp
         distinct = {model.first_alike[number] for chunk in self.chunks for number in chunk}
@@ -122,7 +122,7 @@ class Rank:
         stored += tower_kept * self._in_flight(work.micro_batches)
         return int(stored + max(layer, head + gradient * self.itemsize, tower_temporary))
 
-    def _tower_bytes(self, work: "Work") -> tuple[int, int]:
+    def _tower_bytes(self, work: "Workload") -> tuple[int, int]:
         """Return what the vision tower keeps for a micro-batch, and what it needs besides for one image.
 
         The plan reads no data, so it supposes that every prompt is one image, and fills half of its sequence.
@@ -174,7 +174,7 @@ class ShardedRank(Rank):
         frozen = sum(math.prod(self.model.tensors()[name]) for name in self.model.tower_constants)
         return StateBytes(4 * (held - frozen) + self.itemsize * frozen, 4 * (held - frozen), 8 * (held - frozen))
 
-    def activations(self, work: "Work") -> int:
+    def activations(self, work: "Workload") -> int:
         """Estimate the peak, with the weights that FSDP2 has gathered: the embedding, the head and two layers.
 
         Their gradients are whole too, until they are reduced.
@@ -198,7 +198,7 @@ def rank_of(model: Architecture, config: LearnerConfig, devices: int, stage: int
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """The size and settings of the passes that a rank makes."""
 
     tokens: int  # in a micro-batch
@@ -218,7 +218,7 @@ class _LayerBytes(NamedTuple):
     scores: float  # the part of those that is eager attention's, which a pass without gradients needs too
 
 
-def _layer_bytes(rank: Rank, work: Work, layer: Layer) -> _LayerBytes:
+def _layer_bytes(rank: Rank, work: Workload, layer: Layer) -> _LayerBytes:
     size, on_gpu = rank.itemsize, work.device == "cuda"
     lean = not isinstance(rank, ShardedRank)  # Megatron has megarl's own operators
     norm = 2 * size if on_gpu or (lean and size == 4) else 8 + size  # its input and output, and perhaps steps in fp32

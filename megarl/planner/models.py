@@ -75,5 +75,5 @@ def _known_sizes(path: str, key: str, backend: str, overrides: Mapping[str, Any]
 
 
 def shipped_config(path: str) -> dict[str, Any] | None:
-    """Return the sizes that megarl ships for a model on the hub, as a `config.json`, or None if it has none."""
+    """Return a hub model's `config.json` from `yaml/models.json`, which needs no network, or None if it is absent."""
     return None if Path(path).exists() else read_json(RECIPES / "models.json").get(path)

@@ -12,7 +12,7 @@ from megarl.config.schema import Recipe
 from megarl.models.dtypes import ITEMSIZES
 from megarl.planner import reserves
 from megarl.planner.hardware import GIB, Device
-from megarl.planner.memory import Rank, StateBytes, Work, cache_per_token, decoding_bytes, engine_weights, rank_of
+from megarl.planner.memory import Rank, StateBytes, Workload, cache_per_token, decoding_bytes, engine_weights, rank_of
 from megarl.planner.models import Models
 from megarl.planner.shortcuts import savings_of
 from megarl.weights.layouts.cuts import round_up
@@ -71,7 +71,7 @@ class Budget:
         config = learner_config(self.recipe, role)
         return rank_of(self.models[role], config, len(self.placement.of(role)), stage, self.itemsize)
 
-    def work(self, role: str) -> Work:
+    def work(self, role: str) -> Workload:
         """Return the role's micro-batches if every sample is as long as it may be."""
         config, trained = learner_config(self.recipe, role), role_named(role).trained
         savings = savings_of(self.recipe, role, self.models[role])
@@ -79,7 +79,8 @@ class Budget:
         cap = config.token_cap(self.longest) if savings.packing else self.longest
         micro_batches = -(-rows // max(cap // self.longest * self.longest, 1))
         micro_batches = round_up(micro_batches, config.parallel.pp if config.parallel.vpp > 1 else 1)
-        return Work(min(cap, rows), self.longest, micro_batches, config.recompute, trained, self.device.kind, savings)
+        tokens = min(cap, rows)
+        return Workload(tokens, self.longest, micro_batches, config.recompute, trained, self.device.kind, savings)
 
     def engine_parts(self, role: str = "actor") -> Counter[str]:
         """Return an awake engine rank's bytes by part.

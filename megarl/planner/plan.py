@@ -85,10 +85,11 @@ def memory_warning(
 ) -> str | None:
     if not (problems := Budget(recipe, models, device, sft).problems(host_memory)):
         return None
-    advice = [f"try {as_overrides(remedy)}" for remedy in remedies(recipe, models, device, host_memory, sft)[:1]] or [
-        "see `megarl plan --sft --search`" if sft else "see `megarl plan --search`"
-    ]
-    return f"Warning: by estimate this run does not fit: {'; '.join([*problems, *advice])}"
+    if found := remedies(recipe, models, device, host_memory, sft):
+        advice = f"try {as_overrides(found[0])}"
+    else:
+        advice = "see `megarl plan --sft --search`" if sft else "see `megarl plan --search`"
+    return f"Warning: by estimate this run does not fit: {'; '.join([*problems, advice])}"
 
 
 def _phase(phase: Phase) -> dict[str, Any]:

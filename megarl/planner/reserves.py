@@ -11,6 +11,7 @@ from megarl.config.schema import LearnerConfig
 from megarl.errors import InputError
 from megarl.models.architecture import Architecture
 from megarl.planner.hardware import GIB
+from megarl.weights.layouts.trainers import fsdp_shards
 
 MIB = 1 << 20
 RESERVES = ("context", "communicators", "engine", "fragmentation")
@@ -28,7 +29,7 @@ def learner_groups(model: Architecture, config: LearnerConfig, devices: int, tra
     Models that share devices share groups of the same name.
     """
     if config.backend == "fsdp":
-        shards = config.fsdp_size or devices
+        shards = fsdp_shards(config, devices)
         if shards == devices:  # the mesh is the world
             sizes = {"world": devices}
         else:

@@ -16,13 +16,10 @@ MAX_STEPS, MAX_TEXT_CHARS = 40, 20_000  # MAX_STEPS is for each split
 def shown_samples(folder: Path, max_bytes: int) -> list[dict[str, Any]]:
     """Return the logged samples of evenly spaced steps, including the first and the last, within `max_bytes`."""
     files, chosen = sample_files(folder), []
-    for split_files in ([file for file in files if file[0] == split] for split in ("train", "val")):
-        places = (
-            {round(index * (len(split_files) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)}
-            if split_files
-            else ()
-        )
-        chosen += [split_files[place] for place in sorted(places)]
+    for split in ("train", "val"):
+        if split_files := [file for file in files if file[0] == split]:
+            places = {round(index * (len(split_files) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)}
+            chosen += [split_files[place] for place in sorted(places)]
     found = []
     for split, step, file in chosen:
         try:

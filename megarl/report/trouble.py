@@ -1,6 +1,5 @@
 """Spotting known training problems, such as collapsed entropy or truncated answers, in a run's metrics."""
 
-import functools
 import itertools
 import math
 import re
@@ -15,11 +14,6 @@ _SUDDEN_STEPS = 50
 _FEWEST_TOKENS = 8  # of a change in length that is worth a warning
 _MAIN_PARTS = ("rule", "turn_reward")  # the task's own scores, which are meant to dominate
 _SHARE = re.compile(r"reward/(.*)/variance_share", re.DOTALL)
-_WATCHED = re.compile(
-    r"(critic/score|reward|response|response_length|val-core)/.*|.*/(failed|standard_error|entropy|vf_loss|skipped_updates)"
-    r"|.*log_prob.*|timing_s/(step|gen_tail)",
-    re.DOTALL,
-)
 
 
 class Trouble(NamedTuple):
@@ -31,12 +25,6 @@ class Trouble(NamedTuple):
 
     def __str__(self) -> str:
         return f"Warning: {self.title}. {self.finding} {self.advice}"
-
-
-@functools.lru_cache(maxsize=4096)
-def is_watched(metric: str) -> bool:
-    """Return whether `find_trouble` may read this metric."""
-    return bool(_WATCHED.fullmatch(metric))
 
 
 def find_trouble(series: Series, running: bool = False) -> list[Trouble]:
@@ -85,7 +73,7 @@ def _falls_in_validation(history: History) -> Iterator[Trouble]:
 
 
 def _in_lengths(history: History) -> Iterator[Trouble]:
-    """While validation rises, reasoning may grow and padding shrink, so then only a sudden change is trouble."""
+    """Find answers that have grown or shrunk far. While validation rises, only a sudden change counts."""
     lengths = history.smoothed("response_length/mean")
     if not len(lengths):
         return
@@ -111,7 +99,7 @@ def _in_lengths(history: History) -> Iterator[Trouble]:
 
 
 def _in_exploration(history: History) -> Iterator[Trouble]:
-    """A model that masters its task becomes sure of it, so these count only once it has stopped learning."""
+    """Find uniform groups and collapsed entropy, but only in a stalled run: mastering a task causes both too."""
     share, entropy = history.recent("reward/uniform_group_ratio"), history.smoothed("actor/entropy")
     if share > 0.6 and "critic/vf_loss" not in history.series and history.has_stalled:
         yield Trouble(
@@ -175,9 +163,8 @@ def _at_any_step(series: Series) -> Iterator[Trouble]:
         found = [(step, count) for name in names for step, count in series.get(name, {}).items() if count > 0]
         return f"{sum(count for _, count in found):g}, from step {min(found)[0]} on" if found else ""
 
-    if count := counted(
-        "reward/failed", *(name for name in series if name.startswith("val") and name.endswith("/failed"))
-    ):
+    in_validation = [name for name in series if name.startswith("val") and name.endswith("/failed")]
+    if count := counted("reward/failed", *in_validation):
         advice = "They were left out. The samples with no reward say why."
         yield Trouble("Scoring failed", f"Answers that could not be scored: {count}.", advice)
     if count := counted("actor/skipped_updates", "critic/skipped_updates"):

@@ -1,10 +1,10 @@
 """Warning of trouble while a run goes on."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from megarl.report.trouble import find_trouble, is_watched
+from megarl.report.files import number
+from megarl.report.trouble import find_trouble
 
 
 class Watch:
@@ -22,7 +22,7 @@ class Watch:
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            if is_watched(name) and math.isfinite(value):
+            if number(value) is not None:
                 self._series[name][step] = value
 
     def warn(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from megarl.rewards.result import Outage, Score
 
-Attempt = Callable[[], Awaitable[Score]]
+ScoreCall = Callable[[], Awaitable[Score]]
 
 _FIRST_WAIT_S, LONGEST_WAIT_S = 1.0, 30.0
 _BUSY_STATUSES = (429, 502, 503, 504)
@@ -63,7 +63,7 @@ class OutageRetrier:
 
     def __init__(self, name: str) -> None:
         self._name, self._limit_s = name, 0.0
-        self._known_good: Attempt | None = None  # scores again the latest answer that got a score
+        self._known_good: ScoreCall | None = None  # scores again the latest answer that got a score
         self._down_since = math.inf  # the time of the first sign of an outage since that score
         self._waiting = 0
 
@@ -71,7 +71,7 @@ class OutageRetrier:
         """Allow waits of up to `limit_s` for an outage to end. `notice` is told when one begins and ends."""
         self._limit_s, self._notice = limit_s, notice
 
-    async def score(self, attempt: Attempt) -> Score:
+    async def score(self, attempt: ScoreCall) -> Score:
         """Call `attempt`, retrying it through an outage, and return its last `Score`."""
         score = await attempt()
         if score.outage and self._limit_s:
@@ -95,7 +95,7 @@ class OutageRetrier:
         self._down_since = math.inf
         return False
 
-    async def _wait(self, attempt: Attempt, score: Score) -> Score:
+    async def _wait(self, attempt: ScoreCall, score: Score) -> Score:
         """Retry `attempt` until the service is back or the deadline passes, and return the last `Score`.
 
         All answers share one deadline, or a service that stays down would cost each of them the whole wait.

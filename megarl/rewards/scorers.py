@@ -47,7 +47,7 @@ def evaluate(*, data_source: str, solution_str: str, ground_truth: Any, extra_in
 
 
 def score(*, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
-    """Return the built-in reward for a response: 1.0 if it is right, else 0.0.
+    """Return the built-in reward for a response: 1.0 if it is right, else 0.0 or reasoning-gym's partial credit.
 
     The signature is that of verl's `compute_score`, so a user's reward function can call this one.
     """

@@ -189,9 +189,8 @@ def _load(key: str, reference: str, kwargs: Mapping[str, Any], weight: float) ->
 
 def _episode_info(trajectory: Trajectory | None) -> dict[str, Any]:
     """Return the per-turn fields that verl's agent loop adds to a reward function's `extra_info`."""
-    turns, new_messages = (
-        (trajectory.turns, trajectory.messages[len(trajectory.prompt.messages) :]) if trajectory else ((), [])
-    )
+    turns = trajectory.turns if trajectory else ()
+    new_messages = trajectory.messages[len(before_answer(trajectory.prompt.messages)) :] if trajectory else []
     calls = [bool(message.get("tool_calls")) for message in new_messages if message["role"] == "assistant"]
     rewards = list(zip(calls, (turn.reward for turn in turns), strict=False))
     return {

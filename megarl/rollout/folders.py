@@ -72,10 +72,8 @@ def keep_kernels_on_node(root_variable: str, library: str, others: Mapping[str, 
 
 def _own_node_folder() -> Path:
     """Return this user's kernel cache on the node. It outlives a job, and is private, since code is loaded from it."""
-    folder, advice = (
-        NODE_LOCAL / f"megarl-cache-{os.getuid()}",
-        "set XDG_CACHE_HOME to a folder on each node's own disk",
-    )
+    folder = NODE_LOCAL / f"megarl-cache-{os.getuid()}"
+    advice = "set XDG_CACHE_HOME to a folder on each node's own disk"
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:

@@ -52,5 +52,7 @@ def prepared(recipe: Recipe, command: Command, progress: Progress, stop: Stop) -
     job = prepare(recipe, progress.notice, trains=command != "eval")
     from megarl.trainer.loops import evaluation, replay, rl
 
-    run = evaluation.run_evaluation if command == "eval" else replay.run_replay if recipe.run.replay else rl.run_rl
+    if command == "eval":
+        return evaluation.run_evaluation(job, progress, stop)
+    run = replay.run_replay if recipe.run.replay else rl.run_rl
     return run(job, progress, stop)

@@ -56,12 +56,7 @@ class FileWriter:
                 form = peft_form(spec.architecture, _exported(spec).export_form)
                 tensors = {exported_factor_name(name, form): tensor for name, tensor in tensors.items()}
             else:
-                shapes, names = spec.architecture.tower_shapes, spec.model.tower_names
-                stored = {names[name]: tensors.pop(name).view(shapes[name]) for name in shapes.keys() & tensors.keys()}
-                stored |= storing(spec.model.path, spec.architecture.language_model, _exported(spec).export_form)(
-                    tensors
-                )
-                tensors = {name: tensor.contiguous() for name, tensor in stored.items()}
+                tensors = _as_stored(spec, tensors)
             save_tensors(tensors, path)
         return list(tensors)
 
@@ -92,7 +87,8 @@ async def write_actor(actor: LearnerGroup, cluster: ClusterConfig, partial: Path
         carried_bytes = await to_the_end(asyncio.to_thread(write_carried, spec.model, partial, plan.carried))
         write_file_index(partial, files | plan.carried, sum(sizes.values()) + carried_bytes)
         copy_settings(spec.model, partial, spec.dtype, model.scalar_head)
-    if lora is not None and spec.model.adapter is None:  # no stored model has the first adapter, to be its base
+    # If model.path is itself an adapter, no stored model can be named as the new adapter's base.
+    if lora is not None and spec.model.adapter is None:
         place = partial / "adapter" if lora.export == "merged" else partial
         place.mkdir(exist_ok=True)
         held = {base: adapter_layout(spec.saved, base) for base in dict.fromkeys(sources)}
@@ -109,6 +105,15 @@ def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
     assert spec.config.lora is not None
     form = peft_form(spec.architecture, _exported(spec).export_form)
     write_json(folder / ADAPTER_CONFIG, peft_settings(spec.architecture, spec.config.lora, spec.model.name, form))
+
+
+def _as_stored(spec: LearnerSpec, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Turn canonical tensors, of the language model and of any vision tower, into those of the export's files."""
+    shapes, names = spec.architecture.tower_shapes, spec.model.tower_names
+    stored = {names[name]: tensor.view(shapes[name]) for name, tensor in tensors.items() if name in shapes}
+    convert = storing(spec.model.path, spec.architecture.language_model, _exported(spec).export_form)
+    stored |= convert({name: tensor for name, tensor in tensors.items() if name not in shapes})
+    return {name: tensor.contiguous() for name, tensor in stored.items()}
 
 
 def _exported(spec: LearnerSpec) -> ModelFolder:

@@ -24,6 +24,7 @@ from megarl.errors import InputError
 from megarl.images import images_in
 from megarl.rewards.result import Score
 from megarl.sample import Sample
+from megarl.trainer.logs.reward_parts import with_rule_part
 from megarl.trainer.preflight.examples import Example, ExampleMaker, length_of, read_entries
 from megarl.trainer.preflight.pairs import PairMaker, read_pairs
 from megarl.trainer.preflight.prompts import PromptMaker, checked_files, tokenizer_of
@@ -175,9 +176,8 @@ class _Preview:
     def _reward_fields(self, score: Score) -> Report:
         if score.value is None:
             return {"reward": None, "reward_parts": {}, "failure": score.failure}
-        # A run logs no part for a scorer that is the whole reward.
-        whole = {"rule": score.value} if self.recipe.reward.scorer_weight and "rule" not in score.metrics else {}
-        return {"reward": score.value, "reward_parts": whole | score.metrics, "answer": score.answer}
+        parts = with_rule_part(score.value, score.metrics, self.recipe.reward)
+        return {"reward": score.value, "reward_parts": parts, "answer": score.answer}
 
     async def _scores(self, prompts: Sequence[Prompt], answer: str) -> list[Score]:
         """Score `answer` against each prompt, leaving out any reward model or served judge, which need weights."""

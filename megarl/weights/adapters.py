@@ -10,9 +10,8 @@ from megarl.errors import InputError
 from megarl.models.architecture import SCORE, Architecture, LinearLayer, TensorSet
 from megarl.models.layout import Layout, Shape
 from megarl.models.stored_form import StoredForm
+from megarl.weights.files.peft_adapter import PEFT_PREFIX
 from megarl.weights.layouts.cuts import whole_layout
-
-_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class AdapterTensors(TensorSet):
 
 def factor_names(tensor: str) -> tuple[str, str]:
     """Return PEFT's names for a matrix's two LoRA factors: A, [rank, in], and B, [out, rank]."""
-    module = f"{_PEFT_PREFIX}{tensor.removesuffix('.weight')}"
+    module = f"{PEFT_PREFIX}{tensor.removesuffix('.weight')}"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
@@ -71,7 +70,7 @@ def peft_form(model: Architecture, form: StoredForm) -> StoredForm:
 
 def exported_factor_name(name: str, form: StoredForm) -> str:
     """Return what an exported adapter calls one of `factor_names`, given its `peft_form`."""
-    return _PEFT_PREFIX + form.stored_name(name.removeprefix(_PEFT_PREFIX))
+    return PEFT_PREFIX + form.stored_name(name.removeprefix(PEFT_PREFIX))
 
 
 def peft_settings(model: Architecture, config: LoraConfig, base: str, form: StoredForm) -> dict[str, Any]:

@@ -330,6 +330,12 @@ async def test_a_real_mcp_server_is_a_tool_and_comes_back_after_a_crash_or_a_han
     assert not [p for p in psutil.process_iter(["cmdline"]) if f"{folder}/server.py" in str(p.info["cmdline"])]
 
 
+async def test_an_mcp_tools_empty_text_stays_empty(folder):
+    server = {"mcp": ["python", f"{folder}/server.py"], "only": ["hidden"]}
+    async with Theatre("qwen2.5", folder, tools=server, tool_timeout_s=15).running() as stage:
+        assert outputs(await stage.play([call("hidden", {}) + END, f"5{END}"])) == [""]
+
+
 async def test_an_mcp_server_is_reached_by_url(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

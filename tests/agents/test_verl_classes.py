@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from megarl.agents.tools.toolbox import describe_tools
@@ -41,6 +43,20 @@ async def test_verls_tool_interaction_and_reward_function_get_what_they_would_th
     async with pool.running():
         score = await pool.score(episode.prompt, "a", episode)
     assert (score.value, score.metrics) == (1, {"num_turns": 9, "turn_scores": 0.5, "tool_rewards": 0.25})
+
+
+async def test_a_prefilled_first_turn_keeps_each_reward_with_its_turn(agent, tmp_path):
+    row = {"interaction_kwargs": {"name": "customer", "ground_truth": "5"}}
+    async with Theatre("qwen2.5", tmp_path, **agent).running() as stage:
+        episode = await stage.play([call("price", {"item": "tea"}) + END, f"5{END}"], **row)
+    # The transcript has no message for a prefill, which is the start of the first turn's.
+    prompt = replace(
+        episode.prompt, messages=[*episode.prompt.messages, {"role": "assistant", "content": "<tool_call>"}]
+    )
+    pool = RewardPool(RewardConfig(function="reward.py:compute_score", episode_info=True, workers=1), SandboxConfig())
+    async with pool.running():
+        score = await pool.score(prompt, "a", episode.with_fields(prompt=prompt))
+    assert (score.metrics["tool_rewards"], score.metrics["turn_scores"]) == (0.25, 1)
 
 
 def test_a_tool_that_cannot_be_found_or_built_is_named(agent, tmp_path):

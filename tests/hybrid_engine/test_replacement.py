@@ -91,9 +91,9 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def serving(cluster, folder, engine, devices, split=0):
+async def serving(cluster, folder, engine, devices, split=0, **options):
     notices, spec = [], rigs.learner_spec(folder, offload=True)
-    async with rigs.parts_on(cluster, devices, spec, engine, split=split, notice=notices.append) as parts:
+    async with rigs.parts_on(cluster, devices, spec, engine, split=split, notice=notices.append, **options) as parts:
         await parts.hybrid_engine.publish()
         yield Rig(parts, notices)
 
@@ -179,6 +179,12 @@ class TestColocated:
         await rig.train_on(await rig.generate())
         await rig.assert_serving(2)
 
+    async def test_an_engine_that_is_put_to_sleep_while_it_wakes_frees_all_its_memory(self, rig):
+        engines = await rigs.probe(rig.hybrid.engines, EngineProbe)
+        assert await engines.call(EngineProbe.sleep_while_waking) == [(False, [])] * 2
+        async with rigs.training_step(rig.hybrid):
+            pass
+
     @pytest.mark.full
     async def test_after_an_error_in_a_sync_the_trainer_gets_its_devices_back_from_a_frozen_replica(self, rig):
         _, frozen = await rig.replicas()
@@ -216,7 +222,8 @@ class TestColocated:
 @pytest.mark.full
 @pytest.mark.sglang
 async def test_answers_that_an_update_has_paused_outlast_the_wait_for_a_frozen_replica(ray_cluster, model_folder):
-    async with serving(ray_cluster, model_folder("llama"), "sglang", 1, split=2) as rig:
+    """The sync has one round, so the kept replica has its weights at once, and only its paused answer has to wait."""
+    async with serving(ray_cluster, model_folder("llama"), "sglang", 1, split=2, bucket_mib=32) as rig:
         kept, lost = await rig.replicas()
         episode = Episode(PROMPTS[0], 0, 0, replace(SAMPLING, max_tokens=110), (0,))
         lost.children[0].suspend()
@@ -226,7 +233,7 @@ async def test_answers_that_an_update_has_paused_outlast_the_wait_for_a_frozen_r
         async with rigs.training_step(rig.hybrid):
             pass
         assert (await answering).versions[-1] == 1
-        assert [notice.split(":")[0] for notice in rig.notices] == ["Lost engine replica 1"]
+        assert [notice.split(":")[0] for notice in rig.notices] == ["Lost engine replica 1"], "\n".join(rig.notices)
         assert rig.hybrid.engines.workers == [kept.engine]  # the trainer has not waited for the replacement
         lost.assert_gone()
         await rig.hybrid.reclaim("weights")

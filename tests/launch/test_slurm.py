@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,17 @@ def test_a_container_wraps_each_task(tmp_path, option, expected):
     wrapper = command[command.index("--in-job") + 1 : command.index("python")]
     assert wrapper == shlex.split(expected.format(tmp_path, mounts)) and "--container" in command
     assert "Not checked outside the container" in result.stderr
+
+
+@pytest.mark.sglang
+@pytest.mark.skipif(find_spec("torchvision") is not None, reason="this is not SGLang's installation for a CPU")
+def test_a_login_node_whose_engine_is_installed_for_a_cpu_can_queue_a_container(tmp_path, tiny_run, monkeypatch):
+    monkeypatch.delenv("SGLANG_PLATFORM", raising=False)  # which an earlier test's engine has set in this process
+    recipe = [*tiny_run[1:], "cluster.device=cuda", "rollout={engine: sglang, engine_args: {page_size: 4}}"]
+    result = dry_run(tmp_path, "--gpus-per-node=1", "--apptainer=x.sif", "--", *recipe)
+    assert result.returncode == 0 and "outside the container: rollout.engine_args" in result.stderr
+    result = dry_run(tmp_path, "--gpus-per-node=1", "--", *recipe)
+    assert result.returncode == 2 and "run `make install DEVICE=cuda ENGINE=sglang`" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -178,8 +190,15 @@ def test_an_engines_own_cache_variable_takes_the_other_kernels_along(monkeypatch
     assert len(os.environ) > 1 and all(folder.startswith("/local/kernels") for folder in os.environ.values())
 
 
+@pytest.fixture
+def slurm(slurm_hosts):
+    """Cancels the jobs that a failed test leaves, which would starve the later ones."""
+    yield slurm_hosts
+    slurm_hosts.run(0, "scancel", "--me")
+
+
 @pytest.fixture(scope="module")
-def slurm():
+def slurm_hosts():
     require("sbatch", "slurmctld", "slurmd", "munged")
     with two_hosts() as hosts:
         hosts.environment |= {"MEGARL_PYTHON": sys.executable, "MEGARL_KERNEL_CACHE": str(hosts.folder / "kernels")}
@@ -259,9 +278,9 @@ def test_a_job_on_two_nodes_trains_with_raised_limits_and_its_own_kernel_caches_
 @pytest.mark.full
 def test_a_job_on_two_nodes_is_signalled_requeues_resumes_and_completes_beside_another(slurm, tmp_path, tiny_run):
     recipe = [*tiny_run[1:], "run={steps: 30, save_every: 0}", "data.val=null"]
-    job = Job(slurm, tmp_path, "-N2", "--gres=gpu:2", "--", *recipe, f"run.dir={AWKWARD}", "actor.parallel.tp=2")
     other = Job(slurm, tmp_path, "-N2", "--", *recipe, "run.steps=100000", "run.dir=other", "actor.parallel.pp=2")
-    other.wait_for("\nstep ")
+    other.wait_for("\nstep ")  # first, or the short job might finish meanwhile
+    job = Job(slurm, tmp_path, "-N2", "--gres=gpu:2", "--", *recipe, f"run.dir={AWKWARD}", "actor.parallel.tp=2")
     job.wait_for("\nstep ")
     assert "4 x cpu on 2 nodes: Megatron at tp=2 pp=1 dp=2" in job.log()  # from the allocation
     assert not any("RAY_AUTH_TOKEN" in line for line in slurm.commands())

@@ -12,7 +12,7 @@ from megarl.config.loading import load_recipe
 from megarl.config.roles import CRITIC, REFERENCE
 from megarl.config.schema import ClusterConfig
 from megarl.learners.fsdp import network
-from megarl.planner.memory import Rank, Work, rank_of
+from megarl.planner.memory import Rank, Workload, rank_of
 from megarl.planner.shortcuts import savings_of
 from megarl.sample import Sample
 from megarl.weights.layouts.megatron import megatron_coordinates
@@ -89,7 +89,7 @@ async def test_the_activation_estimate_is_within_a_quarter_of_the_peak(
     shares = [[Sample(prompt, random.integers(600, size=121), weight=1e-3) for _ in range(4)] for prompt in prompts]
     async with rigs.actor_on(ray_cluster, devices, spec) as actor:
         peaks = await (await rigs.probe(actor.ranks)).call(LearnerProbe.peak_bytes, shares, LikelihoodObjective())
-    work = Work(512, 153, count, recompute, trained=True, device="cpu")
+    work = Workload(512, 153, count, recompute, trained=True, device="cpu")
     ratios = [rank.activations(work) / peak for rank, peak in zip(ranks_of(spec, devices), peaks, strict=True)]
     figure("estimate as % of the peak", round(100 * max(ratios, key=lambda ratio: abs(ratio - 1))))
     assert all(0.75 < ratio < 1.25 for ratio in ratios), ratios
@@ -118,7 +118,7 @@ async def test_the_estimate_holds_for_a_model_with_eager_attention(tmp_path, fig
         probes = await rigs.probe(actor.ranks)
         (peak,) = await probes.call(LearnerProbe.peak_bytes, [[sample]], LikelihoodObjective())
     recipe = load_recipe({"model": {"path": str(folder)}, "data": {"train": "unread"}}, [], "plan")
-    work = Work(512, 512, 1, "none", True, "cpu", savings_of(recipe, "actor", spec.architecture))
+    work = Workload(512, 512, 1, "none", True, "cpu", savings_of(recipe, "actor", spec.architecture))
     ratio = rank_of(spec.architecture, spec.config, 1, 0, 4 if dtype == "float32" else 2).activations(work) / peak
     figure("estimate as % of the peak", round(100 * ratio))
     assert 0.75 < ratio < 1.25

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from megarl.config.parallel import EngineParallel
+from megarl.config.schema import LearnerConfig
 from megarl.errors import InputError
 from megarl.planner.hardware import GPUS
-from megarl.planner.reserves import sglang_workspace
+from megarl.planner.reserves import learner_groups, sglang_workspace
 from megarl.weights.files.folder import find_architecture
 
 # It runs SGLang's own steps of resolving its arguments, told only how large the GPU is.
@@ -67,3 +68,9 @@ def test_a_size_that_is_no_number_is_refused(model_folder):
     model = find_architecture(str(model_folder("qwen2")))
     with pytest.raises(InputError, match="chunked_prefill_size='4k' must be a whole number"):
         sglang_workspace(80 << 30, model, EngineParallel(1), {"chunked_prefill_size": "4k"})
+
+
+@pytest.mark.parametrize(("devices", "groups"), [(1, set()), (4, {"world"}), (16, {"world", "shard"})])
+def test_a_frozen_model_is_sharded_over_no_more_devices_than_it_has(model_folder, devices, groups):
+    model, of_actor = find_architecture(str(model_folder("qwen2"))), LearnerConfig(backend="fsdp", fsdp_size=8)
+    assert learner_groups(model, of_actor, devices, trained=False) == groups

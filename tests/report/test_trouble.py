@@ -115,6 +115,13 @@ def test_a_watch_waits_for_five_steps_and_then_warns_once():
     assert counts == [0, 0, 0, 0, 1, 1, 1] and "50% of the answers ended in a loop" in notices[0]
 
 
+def test_a_resumed_watch_passes_over_logged_values_that_are_no_numbers():
+    watch = Watch((notices := []).append)
+    watch.start_from({1: STEADY | {"reward/note": "added by hand", "actor/skipped_updates": 1}})
+    watch.warn()
+    assert len(notices) == 1 and "Updates were skipped" in notices[0]
+
+
 PROSE = np.random.default_rng(0).integers(1000, size=900).tolist()
 
 

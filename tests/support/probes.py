@@ -1,5 +1,6 @@
 """Objects that tests put inside worker processes, to look at what lives there."""
 
+import asyncio
 import itertools
 import os
 import tempfile
@@ -169,15 +170,22 @@ class EngineProbe:
 
     def count_cached_tokens(self):
         """Records how many of each request's tokens SGLang takes from its prefix cache."""
-        engine, self._cached = self.engine._server.engine, []
-        generate = engine.async_generate
+        manager, self._cached = self.engine._manager, []
+        generate = manager.generate_request
 
-        async def counting(**request):
-            reply = await generate(**request)
-            self._cached.append(reply["meta_info"]["cached_tokens"])
-            return reply
+        async def counting(asking, connection):
+            async for reply in generate(asking, connection):
+                if reply["output_ids"]:  # a group's prompt may be computed beforehand, by a request for no token
+                    self._cached.append(reply["meta_info"]["cached_tokens"])
+                yield reply
 
-        engine.async_generate = counting
+        manager.generate_request = counting
+
+    async def sleep_while_waking(self):
+        """Returns whether the engine is awake afterwards, and the memory that it holds."""
+        await self.engine.release_kv_cache()
+        await asyncio.gather(self.engine.wake(), self.engine.sleep())
+        return self.engine.status()[1], sorted(self.engine._held)
 
     def cached_tokens(self):
         counts, self._cached[:] = self._cached.copy(), []

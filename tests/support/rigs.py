@@ -123,8 +123,8 @@ async def actor_on(cluster, devices, spec):
 
 
 @contextlib.asynccontextmanager
-async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, **engine_args):
-    """With buckets so small that a sync takes many rounds. `split` further devices generate."""
+async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, bucket_mib=0.05, **engine_args):
+    """By default with buckets so small that a sync takes many rounds. `split` further devices generate."""
     pools = {"actor": range(devices)} | ({"rollout": range(devices, devices + split)} if split else {})
     processes = list(cluster.processes[: devices + split])
 
@@ -138,7 +138,7 @@ async def parts_on(cluster, devices, spec, engine, tp=1, split=0, notice=print, 
         await stack.enter_async_context(cleared(processes))
         placement = Placement(devices + split, pools)
         parts = await start_workers(
-            cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=0.05, notice=notice
+            cluster, placement, spec, engine_spec(spec, tp, engine, **engine_args), bucket_mib=bucket_mib, notice=notice
         )
         try:
             yield parts

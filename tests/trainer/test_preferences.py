@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 from megarl.algorithms.preferences import Pair, PreferenceObjective, bundled
 from megarl.config.dpo import DpoConfig
 from megarl.config.loading import build_recipe
+from megarl.config.placement import place_actor
 from megarl.config.roles import ACTOR, REFERENCE
 from megarl.errors import InputError
 from megarl.sample import Sample
 from megarl.trainer.loops.preferences import learn_from_pairs
+from megarl.trainer.preflight import login
 from megarl.trainer.preview import preview
 from megarl.trainer.session import AsyncSession
 
@@ -275,3 +277,14 @@ def test_a_preview_shows_both_answers_and_what_is_trained(on_pairs, tmp_path):
     assert [(side["side"], side["trained"]) for side in shown] == [
         (side, [f"{row[side]}</s>\n"]) for side in ("chosen", "rejected")
     ]
+
+
+@pytest.mark.parametrize("check", [login.check_run, login.check_run_in_container])
+def test_a_login_node_checks_sft_without_the_dpo_section_as_the_job_runs_it(recipe, tmp_path, monkeypatch, check):
+    rows = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "1 + 1", "response": "2"}])
+    keys = f"data.train={rows}", "dpo.beta=0.2", "cluster.devices_per_node=2", "reference.devices=1"
+    planned, notices = [], []
+    monkeypatch.setattr(login, "_check_memory", lambda given, *_: planned.append(place_actor(given).pools))
+    check(recipe(*keys, command="sft"), "sft", "cpu", None, notices.append)
+    assert planned == [{"actor": range(2)}]
+    assert "The `dpo` section is read only by `megarl dpo`" in notices

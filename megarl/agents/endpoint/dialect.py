@@ -108,7 +108,8 @@ def _with_marks(parts: Any, info: ValidationInfo) -> Any:
     return list(map(as_text, parts)) if isinstance(parts, list) else parts
 
 
-# For a message's parts: it stores each image, with the reader that is the validation's context, and leaves a text.
+# Stores each image among a message's parts, and replaces it with a text part that holds its mark. The validation's
+# context is the `ImageReader`.
 WithMarks = BeforeValidator(_with_marks)
 
 

@@ -186,10 +186,8 @@ class Responses(Dialect):
             yield self._event("output_item.done", output_index=self._index, item=item)
 
     def _text_item(self, kind: str, text: str) -> Json:
-        item, part = (
-            {"id": self._ids[kind], "type": kind, "status": "completed"},
-            {"type": _PART_OF[kind], "text": text},
-        )
+        item = {"id": self._ids[kind], "type": kind, "status": "completed"}
+        part = {"type": _PART_OF[kind], "text": text}
         if kind == "reasoning":
             return {**item, "summary": [], "content": [part]}
         return {**item, "role": "assistant", "content": [{**part, "annotations": []}]}

@@ -33,8 +33,10 @@ async def sample_turn(chat: Chat, request: TurnRequest, live: LiveTurn | None) -
     except LimitReached as limit:
         code = "context_length_exceeded" if limit.finish == "length" else "max_turns_exceeded"
         raise Refusal(str(limit), code=code) from None
+    except InputError as error:
+        raise Refusal(str(error)) from None
     except Exception as error:
-        raise (Refusal(str(error)) if isinstance(error, InputError) else Refusal(str(error), _GONE)) from None
+        raise Refusal(str(error), _GONE) from None
     sampled = turn.completion.tokens
     text = chat.format.tokenizer.decode(sampled) if request.stop else ""
     stop_text = min((stop for stop in request.stop if stop in text), key=text.index, default=None)

@@ -41,7 +41,7 @@ except ImportError as missing:
 SETTINGS = json.loads(os.environ.pop("MEGARL_VERIFIERS"))
 
 
-class Refusal(Exception):
+class UnusableEnvironmentError(Exception):
     """The environment cannot be trained on as the recipe has it. The message says what to change."""
 
 
@@ -68,7 +68,7 @@ class Environment:
         roles = agent_config_fields(resolve_env_config(json.loads(json.dumps(given))))
         players = [name for name, role in roles.items() if role.client is None]
         if len(players) != 1:
-            raise Refusal(
+            raise UnusableEnvironmentError(
                 f"exactly one of its roles ({', '.join(roles)}) must be played by the model in training; give each "
                 "other one a `model` and a `client` under agent.verifiers.env.ROLE"
             )
@@ -90,7 +90,7 @@ class Environment:
     def _check(self) -> None:
         for place, config in _nested("env", self.env.config):
             if isinstance(config, BaseClientConfig) and config.base_url == _NO_SERVICE:
-                raise Refusal(
+                raise UnusableEnvironmentError(
                     f"{place} would call Prime Intellect's service; set its base_url under agent.verifiers.env"
                 )
         for name, role in agent_config_fields(self.env.config).items():
@@ -99,7 +99,7 @@ class Environment:
                 and role.runtime.type == "subprocess"
                 and not SETTINGS["unsandboxed"]
             ):
-                raise Refusal(
+                raise UnusableEnvironmentError(
                     f"the harness of its {name} runs the model's code, here with your rights; set "
                     f"agent.verifiers.env.{name}.runtime.type=docker, or sandbox.allow_unsandboxed=true"
                 )
@@ -153,7 +153,7 @@ def _nested(place: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _prompt_of(task: Any) -> str:
-    """Return a task's prompt as text. Megarl only shows and measures it: the harness decides what the model reads."""
+    """Return a task's prompt as text. megarl only shows and measures it: the harness decides what the model reads."""
     prompt = task.data.prompt or task.data.name or f"task {task.data.idx}"
     return prompt if isinstance(prompt, str) else "\n\n".join(str(message.content) for message in prompt)
 
@@ -164,7 +164,7 @@ def list_tasks(request: dict[str, Any]) -> None:
         size = _TASKS_OF_AN_ENDLESS_SET
     tasks = environment.tasks(None if size is None else start + size)
     if len(tasks) < start + (size or 1):
-        raise Refusal(f"it has only {len(tasks)} tasks; lower `start` or `size`")
+        raise UnusableEnvironmentError(f"it has only {len(tasks)} tasks; lower `start` or `size`")
     listed = [{"index": index, "prompt": _prompt_of(tasks[index])} for index in range(start, len(tasks))]
     Path(request["file"]).write_text(json.dumps(listed))
 
@@ -209,5 +209,5 @@ if __name__ == "__main__":
     else:
         try:
             list_tasks(json.load(sys.stdin))
-        except (Refusal, ImportError, ValueError) as refusal:
-            sys.exit(str(refusal))
+        except (UnusableEnvironmentError, ImportError, ValueError) as error:
+            sys.exit(str(error))

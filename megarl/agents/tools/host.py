@@ -57,15 +57,11 @@ def tool_name(entry: ToolConfig) -> str:
 
 
 def _load_interaction(entry: ToolConfig) -> PythonTool:
-    key, target = (
-        f"agent.interactions: {short_reference(str(entry.use))}",
-        load_function("agent.interactions", str(entry.use)),
-    )
-    return (
-        verl_interaction(key, target, entry)
-        if hasattr(target, "generate_response")
-        else PythonTool(key, target, entry.config)
-    )
+    key = f"agent.interactions: {short_reference(str(entry.use))}"
+    target = load_function("agent.interactions", str(entry.use))
+    if hasattr(target, "generate_response"):
+        return verl_interaction(key, target, entry)
+    return PythonTool(key, target, entry.config)
 
 
 class ToolHost:
@@ -83,10 +79,8 @@ class ToolHost:
         for entry in (entry for entry in config.tools or [] if entry.use):
             target = built_in_or_custom("agent.tools", str(entry.use), TOOLS)
             settings = entry.config | ({"sandbox": sandbox} if entry.use == "python" else {})
-            key, for_verl = (
-                f"agent.tools: {short_reference(str(entry.use))}",
-                hasattr(target, "execute") and hasattr(target, "release"),
-            )
+            key = f"agent.tools: {short_reference(str(entry.use))}"
+            for_verl = hasattr(target, "execute") and hasattr(target, "release")
             if entry.tool_schema and not for_verl:
                 raise InputError(f"{key}: `tool_schema` is for a class with verl's `create`, `execute` and `release`")
             tool = VerlTool(key, target, entry) if for_verl else PythonTool(key, target, settings)
@@ -106,7 +100,8 @@ class ToolHost:
         for entry in (entry for entry in self._config.tools or [] if entry.mcp):
             from megarl.agents.tools.mcp import McpServer
 
-            for schema in await (server := McpServer(entry)).describe():
+            server = McpServer(entry)
+            for schema in await server.describe():
                 self._servers[schema["name"]] = server
                 infos.append(ToolInfo(schema, False, False, entry.max_concurrent))
         return infos

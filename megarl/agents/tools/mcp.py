@@ -32,9 +32,11 @@ class McpServer:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 client = await self._client()
-                tools = list((page := await client.list_tools()).tools)
+                page = await client.list_tools()
+                tools = list(page.tools)
                 while page.next_cursor:
-                    tools += (page := await client.list_tools(cursor=page.next_cursor)).tools
+                    page = await client.list_tools(cursor=page.next_cursor)
+                    tools += page.tools
         except Exception as error:
             raise InputError(f"agent.tools: the MCP server `{self._where}` did not answer: {_cause(error)!r}") from None
         names = [tool.name for tool in tools]
@@ -62,9 +64,10 @@ class McpServer:
             raise
         images = [{"data": block.data} for block in result.content if block.type == "image" and with_images]
         others = (block for block in result.content if block.type != "image" or not with_images)
-        text = "\n".join(getattr(block, "text", None) or f"[{block.type}]" for block in others)
-        structured = "" if images else str(result.structured_content or "")
-        return Reply(text or structured, error=bool(result.is_error), images=images)
+        text = "\n".join(block.text if block.type == "text" else f"[{block.type}]" for block in others)
+        if not result.content:
+            text = str(result.structured_content or "")
+        return Reply(text, error=bool(result.is_error), images=images)
 
     async def _drop_if_stuck(self, holder: asyncio.Task[None]) -> None:
         try:

@@ -105,7 +105,7 @@ def other_model(path: str, _key: str, read: Read) -> str | None:
 
 
 def images(column: str, key: str, read: Read) -> dict[str, Any]:
-    """A command that names the image column is for a vision model, whose tower verl trains by default."""
+    """Translate `data.image_key`. A command that gives it is for a vision model, whose tower verl trains by default."""
     named = {} if column == "images" else {"data.image_column": column}
     return named | frozen_tower(bool(read("ACTOR.freeze_vision_tower")), key, read)
 

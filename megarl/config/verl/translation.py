@@ -12,7 +12,7 @@ from megarl.config.loading import apply_override, assign
 from megarl.config.trackers import TRACKERS
 from megarl.config.verl import rules
 from megarl.config.verl.arguments import read_arguments, resolved
-from megarl.config.verl.table import long_name, short_name, table, takes
+from megarl.config.verl.table import long_name, matches, short_name, table, takes
 from megarl.errors import InputError, did_you_mean
 
 _SAVING_LOGGERS = {"console", "tensorboard", "file", *TRACKERS}
@@ -48,13 +48,11 @@ def translate(words: Sequence[str]) -> Translation:
         )
     if "function" in translator.recipe.get("reward", {}):
         assign(translator.recipe, "reward.episode_info", True)
-    assign(
-        translator.recipe, "data.bad_rows", "drop"
-    )  # verl checks no row, and its own MATH file has two without an answer
+    # verl checks no row, and its own MATH file has two without an answer.
+    assign(translator.recipe, "data.bad_rows", "drop")
     if "lora" in translator.recipe.get("actor", {}) and translator.read("algorithm.adv_estimator") == "gae":
-        critic = translator.recipe.setdefault(
-            "critic", {}
-        )  # in verl the critic does not inherit the actor's LoRA settings
+        # In verl the critic does not inherit the actor's LoRA settings.
+        critic = translator.recipe.setdefault("critic", {})
         critic["lora"] = {"targets": None} | critic["lora"] if "lora" in critic else None
     for override in arguments.overrides:
         apply_override(translator.recipe, override)
@@ -183,19 +181,18 @@ class _Translator:
                 self._ignore(key, "it is not used")
             return
         for reason, patterns in self._table["refused"].items():
-            for allowed in (patterns[pattern] for pattern in patterns if fnmatchcase(key, pattern)):
+            allowed = next((patterns[pattern] for pattern in patterns if fnmatchcase(key, pattern)), None)
+            if allowed is not None:
                 value = self.read(key) if self._applies(key) else None
                 if value in allowed or value is None or (value is False and allowed != [True]):
                     self._ignore(key, "megarl does as this value says" if self._applies(key) else "it is not used")
                 else:
                     self._refuse(key, reason)
                 return
-        reasons = (
-            why for why, patterns in self._table["no_effect"].items() if any(fnmatchcase(key, p) for p in patterns)
-        )
-        helps = "." not in key and any(f"${{{key}}}" in str(value) for value in self._given.values())
+        reasons = (why for why, patterns in self._table["no_effect"].items() if matches(key, patterns))
+        is_referred_to = "." not in key and any(f"${{{key}}}" in str(value) for value in self._given.values())
         idle = None
-        if helps:
+        if is_referred_to:
             idle = "only other keys use it"
         elif self._given[key] is None:
             idle = "it has no value"

@@ -165,10 +165,8 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, for_generation: bool, tools: Tools) -> str:
         listed = tools if tools and self.supports_tools else ()
-        adapted, apply = (
-            self._adapted(messages, tools),
-            partial(self._apply, for_generation=for_generation, tools=listed),
-        )
+        adapted = self._adapted(messages, tools)
+        apply = partial(self._apply, for_generation=for_generation, tools=listed)
         return self._images.render(adapted, apply) if self._images else str(apply(adapted))
 
     def _adapted(self, messages: Messages, tools: Tools) -> Messages:

@@ -62,8 +62,8 @@ class ShardedAdam(Optimizer):
         gradients.offload([], discard=self.gradients())
         give_back_free_memory(device.type)
         self._megatron = get_megatron_optimizer(_optimizer_config(spec), self.models, use_gloo_process_groups=False)
-        self._links = [link for link in self._megatron.chained_optimizers if not link.is_stub_optimizer]
-        self.adams = [link.optimizer for link in self._links]
+        self._chained = [chained for chained in self._megatron.chained_optimizers if not chained.is_stub_optimizer]
+        self.adams = [chained.optimizer for chained in self._chained]
         for adam in self.adams:
             for group in adam.param_groups:
                 # Only Megatron's own scheduler applies the multiplier that exempts norms and biases.
@@ -82,11 +82,12 @@ class ShardedAdam(Optimizer):
         gradients.restore()
 
     def _find_shards(self) -> Iterator[Shard]:
-        for link in self._links:
-            for parameter, (number, index) in link.model_param_group_index_map.items():
-                span, group = link._get_model_param_range_map(parameter)["param"], link.optimizer.param_groups[number]
+        for chained in self._chained:
+            for parameter, (number, index) in chained.model_param_group_index_map.items():
+                span = chained._get_model_param_range_map(parameter)["param"]
+                group = chained.optimizer.param_groups[number]
                 master = group["params"][index]
-                yield Shard(parameter, slice(span.start, span.end), master, group, link.optimizer.state[master])
+                yield Shard(parameter, slice(span.start, span.end), master, group, chained.optimizer.state[master])
 
     def _allocate(self, kind: str, device: torch.device) -> Tensor:
         """Allocate one kind of Adam state for all shards, as one block, so that it is offloaded in few copies.

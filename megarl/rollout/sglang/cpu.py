@@ -29,7 +29,7 @@ def select_platform() -> str | None:
     logging.getLogger("vllm.platforms").setLevel(logging.ERROR)  # SGLang imports vLLM, which would miss its kernels
     if "torchvision" not in sys.modules and importlib.util.find_spec("torchvision") is None:
         _declare_image_modules_absent()
-    return "megarl.rollout.sglang.cpu_platform:CpuPlatform"
+    return "megarl.rollout.sglang.cpu_platform:SGLangCpuPlatform"
 
 
 def register_hooks() -> None:

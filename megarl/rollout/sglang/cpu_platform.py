@@ -15,7 +15,7 @@ from megarl.rollout.sglang import cpu_decoding, cpu_delta_net, cpu_fp8, cpu_sink
 _COLLECTIVES = ("all_gather_into_tensor", "all_gatherv", "reduce_scatter_tensor", "reduce_scatterv")
 
 
-class CpuPlatform(CpuDeviceMixin, SRTPlatform):  # type: ignore[misc]
+class SGLangCpuPlatform(CpuDeviceMixin, SRTPlatform):  # type: ignore[misc]
     # As an out-of-tree platform it gets plain PyTorch operators; SGLang's own CPU mode needs Intel's AMX kernels.
     _enum = PlatformEnum.OOT
 

@@ -18,7 +18,7 @@ from megarl.rollout.served import Argument, Command, ServedEngine
 from megarl.rollout.sglang import settings
 from megarl.rollout.sglang.images import ImageInputs
 from megarl.rollout.sglang.prefill import SharedPrefill
-from megarl.rollout.sglang.server import Server
+from megarl.rollout.sglang.server import SGLangServer
 from megarl.trajectory import Choices, Ints
 
 _TAGS = {"weights": ["weights"], "cache": ["kv_cache", "cuda_graph"]}
@@ -26,11 +26,11 @@ _DRAIN_TIMEOUT_S = 60
 _TOKENS_BETWEEN_LOOKS = 8  # for a stop string, or to stream them
 
 
-def start_server(spec: EngineSpec, site: Site) -> Server:
+def start_server(spec: EngineSpec, site: Site) -> SGLangServer:
     """Start the replica's ranks on this node. Those on its other nodes must start at the same time."""
     settings.select_device(spec.device)
     settings.select_network(site)
-    return Server(settings.engine_arguments(spec, site))
+    return SGLangServer(settings.engine_arguments(spec, site))
 
 
 class SGLangEngine(ServedEngine):

@@ -40,6 +40,7 @@ def _rebuild(model: nn.Module) -> None:
         if isinstance(module, GemmaRMSNorm):  # it keeps 1 + its weight, for the norm that is fused with an all-reduce
             module.refresh_gemma_weight()
     # SGLang 1.0.1 gives a Qwen tower's norms the language model's epsilon. transformers' always have this one.
-    for module in model.get_submodule("visual").modules() if hasattr(model, "visual") else ():
-        for name in vars(module).keys() & {"eps", "variance_epsilon"}:
-            setattr(module, name, _TOWER_EPSILON)
+    if hasattr(model, "visual"):
+        for module in model.get_submodule("visual").modules():
+            for name in vars(module).keys() & {"eps", "variance_epsilon"}:
+                setattr(module, name, _TOWER_EPSILON)

@@ -15,7 +15,7 @@ from megarl.rollout.processes import EngineProcesses
 from megarl.rollout.sglang.images import manager_without_processor
 
 
-class Server:
+class SGLangServer:
     """Starts and ends one replica's SGLang processes.
 
     On a crash or a shutdown, SGLang itself would kill this process's whole tree, which may be the driver's.
@@ -59,7 +59,7 @@ def _launch(arguments: dict[str, Any]) -> Any:
             return [], []
 
         def shutdown(self) -> None:
-            """Do nothing: `Server.close` ends SGLang's processes, and no others."""
+            """Do nothing: `SGLangServer.close` ends SGLang's processes, and no others."""
 
     # A crashing child sends SIGQUIT here. `signal.signal` works on the main thread only, and a Ray actor is not on it.
     ctypes.CDLL(None).signal(signal.SIGQUIT, ctypes.c_void_p(signal.SIG_IGN))

@@ -15,6 +15,7 @@ from megarl.config.rollout import MAX_ALLOWED_TOKENS
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
 from megarl.rollout.folders import config_folder, keep_kernels_on_node
+from megarl.rollout.installation import importing_engine
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
 from megarl.weights.files.json_files import read_json
@@ -50,7 +51,7 @@ _RESERVED = {
     **dict.fromkeys(("mm_enable_dp_encoder", "language_model_only"), "the vision tower follows model.images"),
     "pp_size": "replicas have no pipeline",
     "enable_return_routed_experts": "set algorithm.routing_replay",
-    "json_model_override_args": "the trainer would not see the change; edit the model's config.json",
+    "json_model_override_args": "the trainer would not see the change; set model.override_config",
     **dict.fromkeys(
         (
             *("moe_runner_backend", "moe_a2a_backend", "moe_dp_size", "fp8_gemm_runner_backend"),
@@ -83,7 +84,8 @@ def check(spec: EngineSpec) -> None:
         _check_speculation(spec)
     if spec.args:  # the import takes seconds
         select_device(spec.device)
-        from sglang.srt.server_args import ServerArgs
+        with importing_engine("sglang", spec.device):
+            from sglang.srt.server_args import ServerArgs
 
         check_keys("rollout.engine_args", spec.args, ServerArgs.__struct_fields__, "SGLang")
 
@@ -188,10 +190,8 @@ def _model_settings(spec: EngineSpec) -> dict[str, Any]:
 
 def _quantization_config(spec: EngineSpec) -> dict[str, Any]:
     """Describe the engine's weights as the `config.json` of a model that was saved in blocks of FP8 would."""
-    quantised, layout = (
-        quantised_tensors(spec.architecture, spec.parallel),
-        sglang_layout(spec.architecture, spec.parallel, 0),
-    )
+    quantised = quantised_tensors(spec.architecture, spec.parallel)
+    layout = sglang_layout(spec.architecture, spec.parallel, 0)
     matrices = (piece for piece in layout.pieces if len(piece.box) == 2 and piece.tensor not in quantised)
     return {
         "quant_method": "fp8",

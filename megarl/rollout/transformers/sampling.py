@@ -52,7 +52,7 @@ class TokenSampler:
         self.rows: list[DecodingRow] = []
         self._device, self._temperatures = device, torch.empty(0, device=device)
         self._generators: list[torch.Generator] = []  # one for each row, so that its tokens do not depend on the others
-        self._mailbox: HostCopyQueue[_Draw] | None = None
+        self._host_copies: HostCopyQueue[_Draw] | None = None
 
     def add(self, rows: Sequence[DecodingRow]) -> None:
         temperatures = np.array([row.request.sampling.temperature or 1.0 for row in rows], np.float32)
@@ -82,11 +82,11 @@ class TokenSampler:
         tokens = scores.argmax(-1, keepdim=True)
         columns = [tokens, log_probs.gather(-1, tokens), allowed, *([] if routes is None else [routes.flatten(1)])]
         results = torch.cat([column.double() for column in columns], 1)  # which holds them all exactly
-        if self._mailbox is None or not self._mailbox.takes(results):
+        if self._host_copies is None or not self._host_copies.takes(results):
             self._flush()
-            self._mailbox = HostCopyQueue(results)
+            self._host_copies = HostCopyQueue(results)
         draw = _Draw(rows, allowed.shape[1], None if routes is None else routes.shape[1:])
-        _note(self._mailbox.post(draw, results))
+        _note(self._host_copies.post(draw, results))
         for row in rows:
             row.drawn += 1
         return tokens
@@ -106,8 +106,8 @@ class TokenSampler:
         self._generators = [self._generators[old] for old in order]
 
     def _flush(self) -> None:
-        if self._mailbox is not None:
-            _note(self._mailbox.empty())
+        if self._host_copies is not None:
+            _note(self._host_copies.empty())
 
 
 def truncated(log_probs: Tensor, settings: Sequence[Sampling]) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ def select_platform() -> str | None:
         return None
     # Each process would print a traceback for the video decoder, which a CPU installation leaves out.
     logging.getLogger("vllm.utils.import_utils").addFilter(lambda record: "torchcodec" not in record.getMessage())
-    return "megarl.rollout.vllm.cpu.platform.CpuPlatform"
+    return "megarl.rollout.vllm.cpu.platform.VLLMCpuPlatform"
 
 
 def die_with_parent() -> None:

@@ -10,6 +10,7 @@ from megarl.config.checks import check_keys, check_reserved
 from megarl.errors import InputError
 from megarl.rollout.engine import EngineSpec, Site
 from megarl.rollout.folders import config_folder, keep_kernels_on_node
+from megarl.rollout.installation import importing_engine
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.vllm.plugins import CPU_VARIABLE
 
@@ -31,9 +32,9 @@ _RESERVED = {
     "gpu_memory_utilization": "set rollout.memory_fraction",
     "max_model_len": "it follows from data.max_prompt_tokens and rollout.max_response_tokens",
     "disable_log_stats": "set run.prometheus",
-    "quantization": "FP8 and other quantised rollout are not offered yet",
+    "quantization": "for FP8, set rollout.engine=sglang and rollout.quantization=fp8",
     "enable_lora": "set actor.lora; the engine gets merged weights",
-    "hf_overrides": "the trainer would not see the change; edit the model's config.json",
+    "hf_overrides": "the trainer would not see the change; set model.override_config",
     **dict.fromkeys(
         (
             *("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size", "nnodes", "moe_backend"),
@@ -63,7 +64,8 @@ def check(spec: EngineSpec) -> None:
     check_reserved("rollout.engine_args", spec.args, _RESERVED)
     if spec.args:  # the import takes seconds
         prepare_environment(spec.device)
-        from vllm import AsyncEngineArgs
+        with importing_engine("vllm", spec.device):
+            from vllm import AsyncEngineArgs
 
         check_keys(
             "rollout.engine_args", spec.args, [field.name for field in dataclasses.fields(AsyncEngineArgs)], "vLLM"
@@ -86,7 +88,7 @@ def engine_arguments(spec: EngineSpec, site: Site) -> dict[str, Any]:
     arguments = {
         "model": str(config_folder(spec.folder, spec.architecture, site.scratch)),
         "load_format": "dummy",
-        "worker_extension_cls": "megarl.rollout.vllm.worker.WeightSync",
+        "worker_extension_cls": "megarl.rollout.vllm.worker.WorkerExtension",
         # The weights arrive dequantised.
         "hf_overrides": {"quantization_config": None, **dict(spec.architecture.config_changes)},
         "dtype": spec.dtype,

@@ -7,7 +7,7 @@ from megarl.rollout.room import check_room, parameter_bytes
 from megarl.rollout.served import Argument, Command, handle_weight_update
 
 
-class WeightSync:
+class WorkerExtension:
     def megarl_sync(self: Any, name: Command, argument: Argument) -> str | None:
         return handle_weight_update(
             self.get_model(), self.rank, name, argument, self.model_runner.on_target_weights_replaced

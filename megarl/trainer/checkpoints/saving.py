@@ -162,9 +162,12 @@ def _score(row: Mapping[str, float], metric: str | None) -> float | None:
     A `metric` that begins with `-` is negated. The default is the validation reward, averaged over the data sources, or
     else minus the KL to the teacher, or minus the validation loss.
     """
-    for kind, sign in (("reward", 1), ("teacher_kl", -1)) if metric is None else ():
-        if values := [row[name] for name in row if name.startswith("val-core/") and f"/{kind}/mean@" in name]:
-            return sign * fmean(values)
+    if metric is None:
+        for kind, sign in (("reward", 1), ("teacher_kl", -1)):
+            if values := [row[name] for name in row if name.startswith("val-core/") and f"/{kind}/mean@" in name]:
+                return sign * fmean(values)
     name = hide_in_name(metric or "-val/loss")  # as it is logged
     value = row.get(name.removeprefix("-"), math.nan)
-    return None if math.isnan(value) else -value if name.startswith("-") else value
+    if math.isnan(value):
+        return None
+    return -value if name.startswith("-") else value

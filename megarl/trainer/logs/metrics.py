@@ -12,7 +12,8 @@ from megarl.trajectory import Trajectory, by_group
 
 Metrics = dict[str, float]
 
-_LOOP_TOKENS, _MOST_REFRAINS = 48, 8
+_LOOP_TOKENS = 48
+_MOST_PERIODS_TRIED = 8
 
 
 def as_stored(metrics: Mapping[str, float]) -> dict[str, float | None]:
@@ -52,7 +53,7 @@ def ends_in_a_loop(trajectory: Trajectory) -> bool:
     data, width = tokens[:-1].tobytes(), tokens.itemsize  # the last token may be the one that ends the answer
     ending = data[-_LOOP_TOKENS // 3 * width :]
     earlier = len(data) - len(ending)
-    for _ in range(_MOST_REFRAINS):  # the ending may also come inside the passage
+    for _ in range(_MOST_PERIODS_TRIED):  # the ending may also come inside the passage
         if (earlier := data.rfind(ending, 0, max(earlier + len(ending) - width, 0))) < 0:
             break
         period = len(data) - len(ending) - earlier

@@ -13,10 +13,13 @@ def reward_parts(trajectory: Trajectory, config: RewardConfig) -> dict[str, floa
     """Return each part of a trajectory's reward before its weight, and the further numbers that its scorers gave."""
     if trajectory.reward is None:
         return {}
-    metrics = trajectory.reward_metrics
-    if not config.rule_is_alone:
-        return metrics
-    return {"rule": trajectory.reward - sum(turn.reward for turn in trajectory.turns)} | metrics
+    score = trajectory.reward - sum(turn.reward for turn in trajectory.turns)
+    return with_rule_part(score, trajectory.reward_metrics, config)
+
+
+def with_rule_part(score: float, metrics: dict[str, float], config: RewardConfig) -> dict[str, float]:
+    """Add the reward function's score to the metrics as the part `rule`, if it is the reward's only part."""
+    return {"rule": score} | metrics if config.rule_is_alone else metrics
 
 
 def variance_shares(batch: Sequence[Trajectory], config: RewardConfig) -> dict[str, float]:

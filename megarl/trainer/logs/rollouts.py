@@ -87,6 +87,7 @@ def _check_size(file: Path, metadata: pq.FileMetaData) -> None:
 
 
 def was_scored(file: Path) -> bool:
+    """Return whether a rollout file has real rewards, which those of distillation alone do not."""
     return not _UNSCORED.items() <= pq.read_schema(file).metadata.items()
 
 

@@ -1,1 +1,1 @@
-"""The built-in loops, each of which drives a session: RL, a replay of saved rollouts, SFT and evaluation."""
+"""The built-in loops, each of which drives a session: RL, a replay of saved rollouts, SFT, pairs and evaluation."""

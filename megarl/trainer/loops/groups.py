@@ -23,7 +23,7 @@ class Group:
     number: int  # of its draw
     due: int  # the last step that may train on it
     episodes: int
-    task: asyncio.Task[list[Trajectory]]  # which scores them, except by the models on the actor's devices
+    task: asyncio.Task[list[Trajectory]]  # generates and scores them, but not with models on the actor's devices
     ends: list[float]  # when each episode had been generated and scored by the rules, by time.perf_counter
     scored: bool = False
     trajectories: list[Trajectory] = field(default_factory=list)  # once it is scored, with their whole rewards
@@ -36,12 +36,12 @@ class Groups:
     def __init__(
         self, episodes_of: Callable[[int, Prompt], list[Episode]], generate: RunEpisode, scoring: Scoring, per_step: int
     ) -> None:
-        """`reward.max_failure_rate` is a share of a step's `per_step` episodes, or of more if more have ended."""
+        """`per_step` is a step's number of episodes. Failures count as a share of it, or of more if more have ended."""
         self.members: list[Group] = []  # in the order in which they were begun
         self._episodes_of, self._generate, self._scoring, self._per_step = episodes_of, generate, scoring, per_step
         self._failures, self._ended = scoring.new_batch(per_step), 0  # of the episodes since the last `take`
-        self.unscored = 0  # how many of the members are
-        self._generated: list[Group] = []  # those of them whose task has ended
+        self.unscored = 0  # the number of members that are not yet scored
+        self._generated: list[Group] = []  # the unscored members whose task has ended
         self._changed = asyncio.Event()
 
     def begin(self, prompts: Mapping[int, Prompt], due: int) -> None:

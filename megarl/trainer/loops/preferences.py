@@ -42,7 +42,8 @@ async def _train(job: PairJob, session: AsyncSession, run: Run) -> None:
     held_out: list[Sample] = []
 
     async def validate(_step: int) -> Metrics:
-        held_out[:] = held_out or await _with_reference(session, bundled(job.val))  # which never changes
+        if not held_out:  # the reference never changes, so its log-probs are computed once
+            held_out.extend(await _with_reference(session, bundled(job.val)))
         metrics, _ = await _on_the_driver(session, held_out, PreferenceObjective(job.recipe.dpo, len(job.val)))
         return {name.replace("train/", "val/"): value for name, value in metrics.items()}
 

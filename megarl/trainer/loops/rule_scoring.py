@@ -27,7 +27,7 @@ class RuleScoring:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, pool: RewardPool, judge: RemoteJudge | None) -> None:
         self._recipe, self._tokenizer, self._pool, self._judge = recipe, tokenizer, pool, judge
         self.scorer_retrier, self.judge_retrier = OutageRetrier("The scorer"), OutageRetrier("The judge")
-        self._trials: list[Scored] = []  # that got a score on this machine
+        self._trials: list[Scored] = []  # the trial answers that got a score on this machine
         self._spread: SpreadScorers | None = None
 
     async def score(self, trajectory: Trajectory) -> Score:

@@ -58,7 +58,7 @@ class Job:
     engine: "EngineSpec"
     new_stream: Callable[[], PromptStream[Prompt]]  # of `train`, from its start
     agents: "RunnerSpec | None" = None  # None: every episode is a single turn
-    others: tuple["LearnerSpec", ...] = ()  # the reference, critic, reward model and judge, where they are needed
+    others: tuple["LearnerSpec", ...] = ()  # any reference, teachers, critic, reward model and judge
     reward_tokenizer: Tokenizer | None = None
     judge: ServedJudgeSpec | None = None
 

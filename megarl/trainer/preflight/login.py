@@ -19,8 +19,9 @@ from megarl.planner.models import Models, recipe_models
 from megarl.planner.phases import Budget
 from megarl.planner.plan import memory_warning
 from megarl.planner.validation import check_engine, check_models
+from megarl.rollout.installation import EngineImportError
 from megarl.trainer.preflight.job import Job
-from megarl.trainer.preflight.prepare import build_job, check_inputs
+from megarl.trainer.preflight.prepare import build_job, check_inputs, without_dpo
 from megarl.trainer.preflight.roles import open_actor
 from megarl.weights.files.folder import ModelFolder, open_folder, open_settings
 
@@ -33,6 +34,7 @@ def check_run(recipe: Recipe, command: Command, device: DeviceKind, gpu: Device 
     if command == "sft":
         from megarl.trainer.preflight.supervised import build_sft_job, check_sft_inputs
 
+        recipe = without_dpo(recipe, notice)
         files, architecture = check_sft_inputs(recipe)
         _check_memory(recipe, {"actor": architecture}, command, device, gpu, notice)
         build_sft_job(recipe, files, open_actor(recipe, architecture, _open_without_download), device, notice)
@@ -59,6 +61,8 @@ def check_run_in_container(
     Raises InputError.
     """
     _check_function_names(recipe)
+    if command in ("sft", "reward-model"):
+        recipe = without_dpo(recipe, notice)
     unchecked = "the data and the imports of your own functions"
     try:
         models = recipe_models(recipe, sft=command in OFFLINE)
@@ -81,7 +85,7 @@ def check_for_doctor(recipe: Recipe, command: Command, device: DeviceKind, in_co
         notice(f"Not checked outside the container: all that needs the model's sizes ({error})")
         return
     if not _check_layout_and_engine(recipe, models, command, device):
-        notice("Not checked, since the engine is not installed here: rollout.engine_args")
+        notice("Not checked, since the engine is not installed here for that device: rollout.engine_args")
 
 
 def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, device: DeviceKind) -> bool:
@@ -92,10 +96,13 @@ def _check_layout_and_engine(recipe: Recipe, models: Models, command: Command, d
         return True
     engine = recipe.rollout.capabilities_on(device)
     check_engine(recipe, engine)
-    installed = find_spec(engine.name) is not None
-    if installed:
+    if find_spec(engine.name) is None:
+        return False
+    try:
         _check_engine_arguments(recipe, models["actor"], device)
-    return installed
+    except EngineImportError:  # a login node without a GPU may have the engine's installation for a CPU
+        return False
+    return True
 
 
 def _check_memory(

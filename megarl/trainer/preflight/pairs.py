@@ -29,11 +29,11 @@ from megarl.planner.validation import check_models
 from megarl.rewards.model import classifier_input, padding_of
 from megarl.sample import Sample
 from megarl.trainer.preflight.examples import Examples, tokenised
-from megarl.trainer.preflight.prepare import warn_of_memory
+from megarl.trainer.preflight.prepare import warn_of_memory, without_dpo
 from megarl.trainer.preflight.prompts import columns_of, new_reading
 from megarl.trainer.preflight.roles import OpenModel, open_actor, reader_spec
 from megarl.trainer.preflight.sizes import check_vocabulary
-from megarl.trainer.preflight.supervised import actor_and_tokenizer, without_dpo
+from megarl.trainer.preflight.supervised import actor_and_tokenizer
 from megarl.weights.files.folder import ModelFolder, find_architecture, open_folder
 
 Entries = list[tuple[list[ConversationPair], ReadStats]]  # for each entry of `data.train` or `data.val`

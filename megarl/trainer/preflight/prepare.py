@@ -76,6 +76,13 @@ def prepare(recipe: Recipe, notice: Callable[[str], None], trains: bool = True) 
     return job
 
 
+def without_dpo(recipe: Recipe, notice: Callable[[str], None]) -> Recipe:
+    """Drop the `dpo` section for another command, so that one recipe can serve several."""
+    if recipe.dpo is not None:
+        notice("The `dpo` section is read only by `megarl dpo`")
+    return recipe.model_copy(update={"dpo": None})
+
+
 def warn_of_memory(
     recipe: Recipe, models: Models, device: DeviceKind, notice: Callable[[str], None], sft: bool = False
 ) -> None:
@@ -216,6 +223,7 @@ def engine_spec(recipe: Recipe, folder: ModelFolder, device: DeviceKind, longest
         _max_in_flight(recipe, device),
         fp8=rollout.quantization == "fp8",
         allowed_sets=rollout.truncates,
+        tower_source=folder.tower_source,
     )
 
 

@@ -36,7 +36,8 @@ from megarl.weights.files.folder import fetch_config
 Files = list[list[Path]]  # for each entry of `data.train` or `data.val`
 _BLOCK_ROWS, _BLOCK_CHARS = 2048, 4 << 20
 _CACHED_FROM_BYTES = 2 << 20
-# Of each entry, whatever their length. The digest holds their tokens, and later rows' messages.
+# So many first rows of each entry are always tokenised. A checkpoint's digest has their tokens, and later rows'
+# messages.
 _TOKENISED_ROWS = 16_384
 _ROWS_TO_TRY = 100
 _NO_TOKENS = np.empty(0, np.int32)
@@ -98,7 +99,7 @@ def tokenizer_of(recipe: Recipe, folder: Path, notice: Callable[[str], None]) ->
     """Return the actor's tokenizer, with the recipe's chat template and its arguments. Raises InputError."""
     images = processor_of(recipe, _processor_folder(recipe, folder)) if recipe.model.takes_images else None
     tokenizer = Tokenizer(folder, recipe.data.chat_template_args, recipe.model.chat_template, images)
-    if unused := [] if images else _keys_for_images(recipe):
+    if not images and (unused := _keys_for_images(recipe)):
         notice(f"The run has no images, so it does not use {', '.join(unused)}")
     words = set(re.findall(r"\w+", tokenizer.template))
     for name in (name for name in recipe.data.chat_template_args if name not in words):

@@ -117,8 +117,9 @@ def _check_teachers(job: Job, models: Models, notice: Callable[[str], None]) -> 
     used = {teacher_for(recipe, source) for source in sorted(sources)}
     if sources and recipe.teacher.path and TEACHER not in used:
         notice("Warning: teacher.by_source leaves teacher.path no rows, and it is loaded all the same")
-    for source in sorted(recipe.teacher.by_source.keys() - sources) if sources else ():
-        notice(f"Warning: teacher.by_source names {source!r}, which no row has{did_you_mean(source, sources)}")
+    if sources:
+        for source in sorted(recipe.teacher.by_source.keys() - sources):
+            notice(f"Warning: teacher.by_source names {source!r}, which no row has{did_you_mean(source, sources)}")
     for role in ("actor", *(teacher.name for teacher in teacher_roles(recipe))):
         if recipe.algorithm.distills_whole_vocabulary and not savings_of(recipe, role, models[role]).chunked_head:
             raise InputError(
@@ -166,10 +167,8 @@ def _with_served_judge(job: Job, config: JudgeConfig, model: Architecture, open_
     if config.parse:
         load_function("reward.judge.parse", config.parse)
     folder = open_model(config.model, model, key)
-    tokenizer, learner = (
-        Tokenizer(folder.tokenizer_path, {}),
-        replace(_frozen(job.recipe, job.actor, JUDGE), model=folder),
-    )
+    tokenizer = Tokenizer(folder.tokenizer_path, {})
+    learner = replace(_frozen(job.recipe, job.actor, JUDGE), model=folder)
     engine = replace(
         job.engine,
         folder=folder.path,

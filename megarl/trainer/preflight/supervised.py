@@ -20,7 +20,7 @@ from megarl.planner.models import with_its_tower
 from megarl.planner.shortcuts import packing_notices
 from megarl.planner.validation import check_models
 from megarl.trainer.preflight.examples import Example, ExampleMaker, ReadEntry, read_entries
-from megarl.trainer.preflight.prepare import warn_of_memory
+from megarl.trainer.preflight.prepare import warn_of_memory, without_dpo
 from megarl.trainer.preflight.prompts import tokenizer_of
 from megarl.trainer.preflight.roles import open_actor
 from megarl.trainer.preflight.sizes import check_vocabulary
@@ -102,10 +102,3 @@ def actor_and_tokenizer(
     for text in (*folder.notices(), *packing_notices(recipe, {"actor": folder.architecture_in_run})):
         notice(text)
     return actor, tokenizer
-
-
-def without_dpo(recipe: Recipe, notice: Callable[[str], None]) -> Recipe:
-    """Drop the `dpo` section for another command, so that one recipe can serve several."""
-    if recipe.dpo is not None:
-        notice("The `dpo` section is read only by `megarl dpo`")
-    return recipe.model_copy(update={"dpo": None})

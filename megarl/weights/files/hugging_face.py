@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megarl.models.architecture import Architecture
-from megarl.models.language_model import ALIASES, is_multimodal, language_config, with_changes
+from megarl.models.language_model import ALIASES, is_multimodal, language_config, with_changes, without_loading_keys
 from megarl.models.stored_form import Place, StoredForm, names_form
 from megarl.weights.files.carrying import carried_batches, write_carried
 from megarl.weights.files.companions import copy_companions
@@ -24,7 +24,6 @@ from megarl.weights.files.json_files import read_json, write_json
 from megarl.weights.layouts.cuts import in_batches
 
 FILE_BYTES = 4 << 30
-_NOT_EXPORTED = ("quantization_config", "auto_map")  # the weights are dequantised, and a model's own code is not copied
 
 
 class FilePlan(NamedTuple):
@@ -169,7 +168,8 @@ def copy_settings(model: ModelFolder, folder: Path, dtype: str | None = None, sc
 
 
 def _exported(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _NOT_EXPORTED}
+    """Return a config as an export has it: the weights are dequantised, and a model's own code is not copied."""
+    kept = without_loading_keys(config)
     return kept | ({"text_config": _exported(kept["text_config"])} if kept.get("text_config") else {})
 
 

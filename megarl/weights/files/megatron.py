@@ -204,9 +204,8 @@ class _Span(io.RawIOBase):
 def _archive(content: object, stream: IO[bytes]) -> None:
     try:
         torch.save(content, stream)
-    except (
-        RuntimeError
-    ) as error:  # closing its archive after a failed write, torch hides the cause behind its own error
+    except RuntimeError as error:
+        # When torch closes its archive after a failed write, it hides the cause behind an error of its own.
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 

@@ -14,6 +14,7 @@ from megarl.models.stored_form import StoredForm, names_form
 from megarl.weights.files.headers import DTYPES, StoredTensor, read_headers, same_bits
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."  # what the name of each stored tensor begins with
 MERGE_IT = "merge the adapter with PEFT's `merge_and_unload()`, and give the saved model"
 
 # Settings that are honoured, or that matter only while an adapter is made or trained. Any other must be unset.
@@ -71,7 +72,7 @@ class PeftAdapter:
             )
         stored = read_headers([path / ADAPTER_FILE])
         # Its base may be a whole multimodal model, by whose names its tensors and its settings then go.
-        self._form = names_form([name.removeprefix("base_model.model.") for name in stored])
+        self._form = names_form([name.removeprefix(PEFT_PREFIX) for name in stored])
         self._changes = _changes_by_tensor(stored.values(), self._form)
         if not self._changes:
             raise InputError(f"{ADAPTER_FILE} holds no tensors")
@@ -218,9 +219,9 @@ def _changes_by_tensor(tensors: Iterable[StoredTensor], form: StoredForm) -> dic
     """Sort an adapter's tensors by the canonical tensor that they change."""
     parts: dict[str, dict[str, Any]] = {}
     for stored in tensors:
-        if not stored.name.startswith("base_model.model.") or stored.code not in DTYPES:
+        if not stored.name.startswith(PEFT_PREFIX) or stored.code not in DTYPES:
             raise InputError(f"{ADAPTER_FILE} holds {stored.name} as {stored.code}, which is not how PEFT saves LoRA")
-        name, part = stored.name.removeprefix("base_model.model."), "whole"
+        name, part = stored.name.removeprefix(PEFT_PREFIX), "whole"
         if ending := next((ending for ending in _ENDINGS if name.endswith(f".{ending}")), None):
             leaf, part = _ENDINGS[ending]
             name = name.removesuffix(ending) + leaf

@@ -109,7 +109,8 @@ class SyncSpec:
             for chain in chains:
                 if member in chain:
                     return relayed(direct(chain[0]), chain, chain.index(member))
-            return direct(member) + [Round() for _ in (chains[0][1:] if chains else ())]
+            relay_rounds = len(self.replicas) - 1 if chains else 0  # in which the trainer's devices are idle
+            return direct(member) + [Round() for _ in range(relay_rounds)]
 
         return rounds
 
@@ -121,10 +122,8 @@ class SyncSpec:
         nodes, size = [device // self.placement.devices_per_node for device in self.members], int(bucket_mib * 2**20)
         parts = [targets]
         if self.staged:
-            sizes, groups = (
-                self.types.parameter_bytes(whole_layout(self.model)),
-                usual_form(self.model).groups(self.model),
-            )
+            sizes = self.types.parameter_bytes(whole_layout(self.model))
+            groups = usual_form(self.model).groups(self.model)
             batches = (whole_layout(self.model, names) for names in in_batches(groups, size, sizes))
             parts = [[batch if target.shapes else target for target in targets] for batch in batches]
         return [Transfer(self.sources, part, self.types, nodes, size // INBOXES) for part in parts]

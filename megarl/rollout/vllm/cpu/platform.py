@@ -9,7 +9,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 _PACKAGE = "megarl.rollout.vllm.cpu"
 
 
-class CpuPlatform(Platform):  # type: ignore[misc]
+class VLLMCpuPlatform(Platform):  # type: ignore[misc]
     _enum = PlatformEnum.OOT  # under which every layer takes its torch path
     device_name, device_type, dispatch_key, dist_backend = "cpu", "cpu", "CPU", "gloo"
 
