@@ -6,11 +6,14 @@ import json
 import os
 import platform
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import commands
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -20,6 +23,19 @@ _SUPPORT = Path(__file__).parent / "support"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_SUPPORT), str(_SUPPORT / "startup"), os.environ.get("PYTHONPATH", "")])
 if jobs := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):  # spinning threads would starve each other
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // jobs, 1)))
+# `nohup make test &` ignores these two, and so would the commands that tests signal. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _commands_do_not_outlive_their_test():
+    """A test that fails would otherwise leave its run going, beside all later tests."""
+    yield
+    while commands.STARTED:
+        commands.STARTED.pop().kill()
 
 
 @pytest.fixture(autouse=True)

@@ -163,7 +163,7 @@ def an_engine_at_another_temperature(monkeypatch):
     def colder(_, episodes):
         return [replace(episode, sampling=replace(episode.sampling, temperature=0.8)) for episode in episodes]
 
-    after(monkeypatch, Experience, "_episodes", colder)
+    after(monkeypatch, Experience, "_training_episodes", colder)
 
 
 def a_rate_that_is_a_twentieth_too_high(monkeypatch):

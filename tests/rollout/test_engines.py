@@ -112,14 +112,14 @@ async def test_a_groups_prompt_is_prefilled_once(running):
 
             engine._llm.generate = counting
         else:
-            generate = engine._server.engine.async_generate
+            generate = engine._manager.generate_request
 
-            async def counting(**request):
-                reply = await generate(**request)
-                engine.prefilled.append(len(request["input_ids"]) - reply["meta_info"]["cached_tokens"])
-                return reply
+            async def counting(asking, connection):
+                async for reply in generate(asking, connection):
+                    engine.prefilled.append(reply["meta_info"]["prompt_tokens"] - reply["meta_info"]["cached_tokens"])
+                    yield reply
 
-            engine._server.engine.async_generate = counting
+            engine._manager.generate_request = counting
 
     parts, engine, _ = running
     await run_in(engine.process, count_prefills, engine)
@@ -127,7 +127,7 @@ async def test_a_groups_prompt_is_prefilled_once(running):
     group = (Request(prompt, Sampling(1.0, 3, ()), seed, g) for g, prompt in enumerate(prompts) for seed in range(8))
     await asyncio.gather(*map(parts.router.generate, group))
     prefilled = await run_in(engine.process, lambda engine: engine.prefilled, engine)
-    assert sum(prefilled) <= 4 * (96 + 8)  # each answer computes the last token itself
+    assert 4 * 96 <= sum(prefilled) <= 4 * (96 + 8)  # each answer computes the last token itself
 
 
 @pytest.mark.parametrize("running", [SGLANG, VLLM], indirect=True)

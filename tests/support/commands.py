@@ -10,12 +10,14 @@ from pathlib import Path
 import psutil
 
 MEGARL = [sys.executable, "-m", "megarl"]
+STARTED = []  # by the present test
 
 
 def start(folder, *args, **options):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([*MEGARL, *args], cwd=folder, env=environment, **pipes)
+    STARTED.append(process := subprocess.Popen([*MEGARL, *args], cwd=folder, env=environment, **pipes))
+    return process
 
 
 def run(folder, *args):
