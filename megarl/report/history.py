@@ -16,7 +16,7 @@ VALIDATION = re.compile(r"val-core/(.*)/reward/mean@\d+", re.DOTALL)
 _USUAL_ERROR = 0.04  # of the reward's scale, for a run that has logged no standard error
 
 
-class History:
+class MetricHistory:
     """A run's metrics, with what the checks for trouble ask of them."""
 
     def __init__(self, series: Series) -> None:

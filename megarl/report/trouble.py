@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megarl.report.history import RECENT_STEPS, REWARD, VALIDATION, History, Series, moving_average
+from megarl.report.history import RECENT_STEPS, REWARD, VALIDATION, MetricHistory, Series, moving_average
 
 _SUDDEN_STEPS = 50
 _FEWEST_TOKENS = 8  # of a change in length that is worth a warning
@@ -29,14 +29,14 @@ class Trouble(NamedTuple):
 
 def find_trouble(series: Series, running: bool = False) -> list[Trouble]:
     """Return the problems that a run shows now. One that is still `running` is not judged by its first few steps."""
-    history = History(series)
+    history = MetricHistory(series)
     found = [*_in_scores(history), *_in_lengths(history), *_in_exploration(history), *_in_answers(history)]
     if running and len(series.get("response_length/mean", ())) < RECENT_STEPS:
         found = []
     return [*found, *_in_the_system(history), *_at_any_step(series)]
 
 
-def _in_scores(history: History) -> Iterator[Trouble]:
+def _in_scores(history: MetricHistory) -> Iterator[Trouble]:
     rewards = history.smoothed(REWARD)
     # A curriculum may lower the reward of a model that is improving, which validation then shows.
     if len(history.series.get(REWARD, ())) >= 3 * RECENT_STEPS and not history.validation_has_risen:
@@ -51,7 +51,7 @@ def _in_scores(history: History) -> Iterator[Trouble]:
     yield from itertools.islice(_falls_in_validation(history), 1)
 
 
-def _falls_in_validation(history: History) -> Iterator[Trouble]:
+def _falls_in_validation(history: MetricHistory) -> Iterator[Trouble]:
     """Compare the mean of the last few validations with the best such mean before, allowing for their noise."""
     for name, source in history.matching(VALIDATION).items():
         steps, scores = list(history.series[name]), list(history.series[name].values())
@@ -72,7 +72,7 @@ def _falls_in_validation(history: History) -> Iterator[Trouble]:
             )
 
 
-def _in_lengths(history: History) -> Iterator[Trouble]:
+def _in_lengths(history: MetricHistory) -> Iterator[Trouble]:
     """Find answers that have grown or shrunk far. While validation rises, only a sudden change counts."""
     lengths = history.smoothed("response_length/mean")
     if not len(lengths):
@@ -98,7 +98,7 @@ def _in_lengths(history: History) -> Iterator[Trouble]:
         )
 
 
-def _in_exploration(history: History) -> Iterator[Trouble]:
+def _in_exploration(history: MetricHistory) -> Iterator[Trouble]:
     """Find uniform groups and collapsed entropy, but only in a stalled run: mastering a task causes both too."""
     share, entropy = history.recent("reward/uniform_group_ratio"), history.smoothed("actor/entropy")
     if share > 0.6 and "critic/vf_loss" not in history.series and history.has_stalled:
@@ -116,7 +116,7 @@ def _in_exploration(history: History) -> Iterator[Trouble]:
         )
 
 
-def _in_answers(history: History) -> Iterator[Trouble]:
+def _in_answers(history: MetricHistory) -> Iterator[Trouble]:
     cut = history.smoothed("response_length/clip_ratio")
     is_mending = len(cut) and cut[-1] < 2 / 3 * cut[0]
     if (share := history.recent("response_length/clip_ratio")) > 0.2 and (not is_mending or history.has_stalled):
@@ -142,7 +142,7 @@ def _in_answers(history: History) -> Iterator[Trouble]:
             )
 
 
-def _in_the_system(history: History) -> Iterator[Trouble]:
+def _in_the_system(history: MetricHistory) -> Iterator[Trouble]:
     if (gap := history.recent("sync/log_prob_gap") or history.recent("training/rollout_log_probs_diff_mean")) > 0.05:
         yield Trouble(
             "Engine and trainer disagree",
