@@ -15,6 +15,7 @@ from typing import Any, Literal
 from torch import nn
 
 from megarl.cluster.object_store import ObjectReference
+from megarl.cluster.ray.runtime import confine_ray_on_import
 from megarl.cluster.workers import cancel_all
 from megarl.errors import RunError
 from megarl.rollout.engine import ABORT_INTERVAL_S, Engine, EngineSpec, Site
@@ -32,6 +33,7 @@ _receivers: dict[nn.Module, InboxReader] = {}  # in a rank's process
 class ServedEngine(Engine):
     def __init__(self, spec: EngineSpec, site: Site) -> None:
         super().__init__(spec.tokenizer)
+        confine_ray_on_import()  # on one device this is the driver, whose next run may need the Ray that engines import
         site.scratch.mkdir()
         self._keeper = site.keeper
         self._metrics, self._unsent_links = LibraryMetrics(), list[str]()

@@ -143,7 +143,9 @@ async def test_tool_episodes_run_on_sglang_from_workers_and_each_token_is_traine
     first, second, single, custom = by_group(batch)
     assert column(tmp_path, "actor/trained_tokens")[0] == sum(t.sampled_count for t in batch)
     assert any(len(t.turns) == 2 and t.reward == 1 and not t.sampled.all() for t in first + second)
-    assert count_rows(map(Sample.of, first)) == len(first[0].prompt.tokens) + sum(len(t.response) - 1 for t in first)
+    sequences = [(*t.prompt.tokens, *t.response) for t in first]
+    prefixes = {tokens[:end] for tokens in sequences for end in range(1, len(tokens))}
+    assert count_rows(map(Sample.of, first)) == len(prefixes)
     assert all(t.sampled.all() for t in single) and len(single[0].prompt.tokens) < len(first[0].prompt.tokens)
     assert [len(Sample.of(t).segments()) for t in custom] == [3] * 8
 

@@ -44,16 +44,24 @@ def tower_of(folder):
             pytest.param(name, ["rollout.engine=sglang"], marks=[sglang, full])
             for name in ("see-qwen2.5", "see-qwen3", *vision.SPARSE)
         ),
-        *(
-            pytest.param(name, ["rollout={engine: sglang, tp: 2}", "cluster.devices_per_node=2"], marks=[sglang, full])
-            for name in ("see-qwen2.5", "see-qwen3", "see-qwen3.5")
-        ),
         *((name, []) for name in vision.FAMILIES),
         ("see-qwen3-moe", ["algorithm.routing_replay=true"]),
         *((name, ["actor.backend=fsdp"]) for name in vision.WHOLE),
     ],
 )
 async def test_the_engine_agrees_with_the_trainer_after_the_tower_has_changed(seeing, tmp_path, figure, name, keys):
+    await assert_agreement_with_a_trained_tower(seeing, tmp_path, figure, name, keys)
+
+
+@full
+@sglang
+@pytest.mark.parametrize("name", ["see-qwen2.5", "see-qwen3", "see-qwen3.5"])
+async def test_sglang_agrees_on_images_at_tp2(seeing, on_the_shared_ray, tmp_path, figure, name):
+    keys = ["rollout={engine: sglang, tp: 2}", "cluster.devices_per_node=2"]
+    await assert_agreement_with_a_trained_tower(seeing, tmp_path, figure, name, keys)
+
+
+async def assert_agreement_with_a_trained_tower(seeing, tmp_path, figure, name, keys):
     settings = "model.freeze=[]", "run={steps: 3, prompts_per_step: 7, save_rollouts: true, save_every: 0}"
     loaded = seeing(name, *settings, "algorithm.entropy_coef=0.001", "rollout.max_response_tokens=12", *keys)
     await train(loaded)

@@ -24,15 +24,21 @@ _CONFINED = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _MIN_OBJECT_STORE_BYTES = 256 << 20
 
 
+def confine_ray_on_import() -> None:
+    """Have Ray keep to this machine, whatever imports it. This has no effect once Ray has been imported."""
+    if "ray" not in sys.modules:
+        os.environ[_CONFINED] = "0"
+
+
 def import_ray(loopback: bool) -> ModuleType:
     """Configure Ray through the environment, then import and return it. `loopback` confines it to this machine.
 
     Ray reads its settings on import, so nothing else in megarl may import it first.
     """
     if loopback:
-        if "ray" in sys.modules and os.environ.get(_CONFINED) != "0":
+        confine_ray_on_import()
+        if os.environ.get(_CONFINED) != "0":
             raise RunError(f"Ray was imported before megarl could confine it to this machine; run with {_CONFINED}=0")
-        os.environ[_CONFINED] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's default is 15
 

@@ -5,7 +5,6 @@ Every SGLang process loads these. They do nothing unless SGLANG_PLATFORM names t
 
 import importlib.machinery
 import importlib.util
-import logging
 import os
 import sys
 from types import ModuleType
@@ -26,7 +25,6 @@ _IMAGE_MODULES = (
 def select_platform() -> str | None:
     if os.environ.get("SGLANG_PLATFORM") != PLATFORM:
         return None
-    logging.getLogger("vllm.platforms").setLevel(logging.ERROR)  # SGLang imports vLLM, which would miss its kernels
     if "torchvision" not in sys.modules and importlib.util.find_spec("torchvision") is None:
         _declare_image_modules_absent()
     return "megarl.rollout.sglang.cpu_platform:SGLangCpuPlatform"

@@ -18,6 +18,7 @@ from megarl.rollout.folders import config_folder, keep_kernels_on_node
 from megarl.rollout.installation import importing_engine
 from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
+from megarl.rollout.vllm.plugins import CPU_VARIABLE as VLLM_ON_CPU
 from megarl.weights.files.json_files import read_json
 from megarl.weights.layouts.engines import sglang_layout
 from megarl.weights.layouts.fp8 import BLOCK, quantised_tensors
@@ -104,6 +105,7 @@ def select_device(device: str) -> None:
     if device == "cpu":
         os.environ.update(SGLANG_PLATFORM=PLATFORM, TORCHDYNAMO_DISABLE="1")  # compiling would need a C++ toolchain
         os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # or an fp32 model's convolutions would get rounded inputs
+        os.environ[VLLM_ON_CPU] = "1"  # SGLang imports vLLM, which keeps the platform that it picks then for later runs
         for notice in _MISSING_KERNEL_NOTICES:
             warnings.filterwarnings("ignore", notice)
         filters = [os.environ.get("PYTHONWARNINGS"), *(f"ignore:{notice}" for notice in _MISSING_KERNEL_NOTICES)]
