@@ -13,12 +13,16 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     # yaml/ is installed as megarl/recipes: under its own name it would shadow PyYAML.
-    packages=[*find_packages(include=["megarl", "megarl.*"]), "megarl.recipes", "megarl.recipes.sums"],
+    packages=[
+        *find_packages(include=["megarl", "megarl.*"]),
+        *("megarl.recipes", "megarl.recipes.sums", "megarl.recipes.sum_pairs"),
+    ],
     package_dir={"megarl": "megarl", "megarl.recipes": "yaml"},
     package_data={
         "megarl": ["py.typed", "cli/*.sh", "report/page.*", "report/*.js", "config/verl/*.yaml"],
         "megarl.recipes": ["*.yaml", "*.json"],
         "megarl.recipes.sums": ["*.jsonl"],
+        "megarl.recipes.sum_pairs": ["*.jsonl"],
     },
     install_requires=[
         # Exact pins mark the libraries whose internals an adapter reaches into.

@@ -2,8 +2,8 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: sums/train_pairs.jsonl
-  val: sums/val_pairs.jsonl
+  train: sum_pairs/train.jsonl
+  val: sum_pairs/val.jsonl
 actor:
   optimizer: {lr: 2.0e-5}
 run:

@@ -7,6 +7,7 @@ import pytest
 from megarl.config import yaml_text
 from megarl.config.algorithm import PRESETS
 from megarl.config.loading import RECIPES, load_recipe
+from megarl.data.files.sources import find_files
 from megarl.errors import InputError
 
 CLEAN = "model:\n  path: some/model\ndata:\n  train: rows.jsonl\nactor:\n  optimizer: {lr: 1.0e-6}\nrun:\n  steps: 10\n"
@@ -31,6 +32,13 @@ def test_the_quick_start_finds_its_data_from_any_folder(tmp_path, monkeypatch):
     recipe = load_recipe("quickstart")
     assert Path(recipe.data.train[0]).is_file()
     assert recipe.run.dir == str(tmp_path / "runs" / "quickstart")
+
+
+@pytest.mark.parametrize(("name", "folder"), [("quickstart", "sums"), ("pairs", "sum_pairs")])
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_shipped_folder_of_data_gives_the_files_of_its_recipe_and_no_others(name, folder, split):
+    named = getattr(load_recipe(name).data, split)
+    assert find_files(str(RECIPES / folder), split) == [Path(file) for file in named]
 
 
 @pytest.mark.parametrize(
