@@ -141,9 +141,11 @@ async def test_other_architectures_agree_before_and_after_an_update(ray_cluster,
     ],
 )
 async def test_sglangs_own_head_for_each_attention_group_and_whole_dense_mlps(
-    ray_cluster, model_folder, figure, name, sizes, args
+    ray_cluster, model_folder, tmp_path, figure, name, sizes, args
 ):
-    spec = rigs.learner_spec(model_folder(name), 2, {"ep": 2}, offload=True)
+    divides_head = "enable_dp_lm_head" in args and sizes[0] > sizes[2]  # which needs a vocabulary without padding
+    folder = tiny.save_model(name, tmp_path / name, vocab_size=128) if divides_head else model_folder(name)
+    spec = rigs.learner_spec(folder, 2, {"ep": 2}, offload=True)
     async with rigs.parts_on(ray_cluster, sizes[0], spec, "sglang", sizes, **args) as parts:
         await parts.hybrid_engine.publish()
         await assert_agreement(parts, figure, 2, replace(SAMPLING, max_tokens=8))

@@ -33,6 +33,9 @@ def spec(model_folder):
         pytest.param("sglang", {"args": {"quantization": "fp8"}}, "set rollout.quantization", marks=pytest.mark.sglang),
         pytest.param("sglang", {"args": {"tp_size": 2}}, "set rollout.tp", marks=pytest.mark.sglang),
         pytest.param("sglang", {"args": {"speculative_algorithm": "EAGLE"}}, "draft", marks=pytest.mark.sglang),
+        pytest.param(
+            "sglang", {"parallel": EngineParallel(4, 1, 2, dp_head=True)}, "multiple of 64", marks=pytest.mark.sglang
+        ),
         pytest.param("sglang", {"device": "cuda"}, "needs model.dtype=bfloat16", marks=pytest.mark.sglang),
     ],
 )

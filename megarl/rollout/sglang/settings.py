@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import warnings
 from typing import Any
@@ -20,7 +21,7 @@ from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
 from megarl.rollout.vllm.plugins import CPU_VARIABLE as VLLM_ON_CPU
 from megarl.weights.files.json_files import read_json
-from megarl.weights.layouts.engines import sglang_layout
+from megarl.weights.layouts.engines import VOCAB_MULTIPLE, sglang_layout
 from megarl.weights.layouts.fp8 import BLOCK, quantised_tensors
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
@@ -77,8 +78,7 @@ def check(spec: EngineSpec) -> None:
     if spec.device == "cuda" and spec.dtype == "float32" and "attention_backend" not in spec.args:
         raise InputError("SGLang's GPU attention needs model.dtype=bfloat16; use that, or rollout.engine=transformers")
     check_reserved("rollout.engine_args", spec.args, _RESERVED)
-    if not isinstance(spec.args.get("enable_dp_lm_head", False), bool):
-        raise InputError("rollout.engine_args.enable_dp_lm_head must be true or false")
+    _check_group_heads(spec)
     if spec.args.get("moe_dense_tp_size") not in (None, 1, spec.parallel.tp):
         raise InputError(f"rollout.engine_args.moe_dense_tp_size must be 1, or rollout.tp={spec.parallel.tp}")
     if spec.args.get("speculative_algorithm") is not None:
@@ -89,6 +89,20 @@ def check(spec: EngineSpec) -> None:
             from sglang.srt.server_args import ServerArgs
 
         check_keys("rollout.engine_args", spec.args, ServerArgs.__struct_fields__, "SGLang")
+
+
+def _check_group_heads(spec: EngineSpec) -> None:
+    """Refuse `enable_dp_lm_head` where SGLang 1.0.1 would crash: it gathers a padded head's logits as if unpadded."""
+    key = "rollout.engine_args.enable_dp_lm_head"
+    if not isinstance(spec.args.get("enable_dp_lm_head", False), bool):
+        raise InputError(f"{key} must be true or false")
+    ranks, vocab = spec.parallel.tp // spec.parallel.dp, spec.architecture.vocab
+    multiple = math.lcm(VOCAB_MULTIPLE, ranks)
+    if spec.parallel.dp_head and ranks > 1 and vocab % multiple:
+        raise InputError(
+            f"{key} needs a vocabulary that is a multiple of {multiple}, and the model's has {vocab} tokens; "
+            f"remove it, or set rollout.dp={spec.parallel.tp}"
+        )
 
 
 def _check_speculation(spec: EngineSpec) -> None:

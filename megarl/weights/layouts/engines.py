@@ -12,7 +12,8 @@ from megarl.weights.layouts.cuts import round_up, whole_layout
 
 EngineLayout = Callable[[Architecture, EngineParallel, int], Layout]  # gives the layout of one rank of a replica
 
-_VOCAB_MULTIPLE, _TOWER_MLP_MULTIPLE = 64, 8
+VOCAB_MULTIPLE = 64  # the engines pad a vocabulary to a multiple of this
+_TOWER_MLP_MULTIPLE = 8
 
 
 def sglang_layout(model: Architecture, parallel: EngineParallel, rank: int) -> Layout:
@@ -99,7 +100,7 @@ def _add_sglang_tower(layout: Layout, model: Architecture) -> None:
 
 def _add_vocabulary(layout: Layout, parameter: str, tensor: str, share: Share) -> None:
     vocab = layout.tensors[tensor][0]
-    padded = round_up(vocab, _VOCAB_MULTIPLE)
+    padded = round_up(vocab, VOCAB_MULTIPLE)
     if padded % share.parts:
-        padded = round_up(vocab, _VOCAB_MULTIPLE * share.parts)
+        padded = round_up(vocab, VOCAB_MULTIPLE * share.parts)
     layout.add_rows(parameter, [(tensor, (0, vocab))], share.of(padded))
