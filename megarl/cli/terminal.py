@@ -77,7 +77,8 @@ def exit_statuses() -> Iterator[None]:
     for word in sys.argv[1:]:
         remember_text(word)
     try:
-        yield
+        with _output_flushed():
+            yield
     except InputError as error:
         _end(f"error: {error}", 2)
     except RunError as error:
@@ -88,6 +89,17 @@ def exit_statuses() -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         _end(f"error: {error}", 1)
+
+
+@contextlib.contextmanager
+def _output_flushed() -> Iterator[None]:
+    """Flush standard output when the block ends or exits. As Python shuts down, a failure would be a traceback."""
+    try:
+        yield
+    except SystemExit:
+        sys.stdout.flush()
+        raise
+    sys.stdout.flush()
 
 
 def _end(message: str, status: int) -> NoReturn:

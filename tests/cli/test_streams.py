@@ -46,10 +46,12 @@ def test_a_run_outlives_its_output(kind, status):
     assert process.returncode == status
 
 
-def test_a_result_that_cannot_be_written_is_still_an_error(tmp_path):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_result_that_cannot_be_written_is_still_an_error(tmp_path, monkeypatch, unbuffered):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
     with open("/dev/full", "w") as full:
         process = commands.start(tmp_path, "plan", "qwen2_5_7b", stdout=full)
-        assert "No space left" in process.communicate()[1] and process.returncode == 1
+        assert process.communicate()[1] == "error: [Errno 28] No space left on device\n" and process.returncode == 1
 
 
 @pytest.mark.full
