@@ -97,6 +97,8 @@ def _collective(name: str) -> Any:
         from sglang.srt.distributed.parallel_state import _groups
 
         *tensors, group = (*args, group_name) if group_name else args
+        if name == "all_gather_into_tensor":  # NCCL also takes the ranks' parts stacked, and gloo only concatenated
+            tensors = [tensors[0].view(-1), tensors[1].reshape(-1)]
         getattr(_groups[group](), f"_{name}")(*tensors)
 
     return run
