@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     grad_norm: float
 
 
-def _whole_head(model: Any, hidden: Any, carrier: Any) -> tuple[Any, Any]:
+def _whole_head(model: Any, hidden: Any, carrier: Any, _readout: Any) -> tuple[Any, Any]:
     """Replace the chunked head: compute all tokens' logits at once. It assumes temperature 1 and tied embeddings."""
     logits = (hidden @ model.shared_embedding_or_output_weight().T).float()
     log_probs = logits.log_softmax(-1)[carrier.inputs.predictors]
