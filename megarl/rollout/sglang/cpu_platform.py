@@ -98,7 +98,7 @@ def _collective(name: str) -> Any:
 
         *tensors, group = (*args, group_name) if group_name else args
         if name == "all_gather_into_tensor":  # NCCL also takes the ranks' parts stacked, and gloo only concatenated
-            tensors = [tensors[0].view(-1), tensors[1].reshape(-1)]
+            tensors = [args[0].view(-1), args[1].reshape(-1)]
         getattr(_groups[group](), f"_{name}")(*tensors)
 
     return run
