@@ -22,7 +22,10 @@ _cache = OrderedDict[Hashable, Any]()
 
 
 def cached_features(entry: Hashable, encode: Callable[[], Any], device: torch.device) -> Any:
-    """Return what a frozen tower's `encode` gives, which is a tensor or a container of them, from a cache if it can."""
+    """Return a frozen vision tower's features on `device`. `encode` computes them if the cache lacks `entry`.
+
+    They are a tensor, or a container of tensors.
+    """
     if entry not in _cache:
         with torch.inference_mode(False), torch.no_grad():
             _cache[entry] = tree_map_only(Tensor, Tensor.cpu, encode())

@@ -108,7 +108,7 @@ def write_adapter_settings(spec: LearnerSpec, folder: Path) -> None:
 
 
 def _as_stored(spec: LearnerSpec, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Turn canonical tensors, of the language model and of any vision tower, into those of the export's files."""
+    """Give the language model's and the vision tower's tensors the names and shapes of the Hugging Face export."""
     shapes, names = spec.architecture.tower_shapes, spec.model.tower_names
     stored = {names[name]: tensor.view(shapes[name]) for name, tensor in tensors.items() if name in shapes}
     convert = storing(spec.model.path, spec.architecture.language_model, _exported(spec).export_form)

@@ -64,7 +64,10 @@ class SharedImages:
         return features
 
     def _stand_ins(self, keys: ImageKeys, encode: Callable[[], Any]) -> Any:
-        """Return features whose gradients add up in fp32 copies of them, and do not reach the tower."""
+        """Return the images' features, detached from the tower.
+
+        Their gradients accumulate in fp32, until the last sequence with these images takes the sum through the tower.
+        """
         if keys not in self._kept:
             with torch.no_grad():
                 features = encode()

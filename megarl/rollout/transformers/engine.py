@@ -47,8 +47,8 @@ class TransformersEngine(Engine):
             self._decode = partial(decode, encoder=self._encoder)
         elif model.tower and spec.images:
             self._decode = partial(decode_whole, images=spec.images)
-        is_fp32_on_cpu = (spec.device, spec.dtype) == ("cpu", "float32") and not model.runs_whole
-        self._products = speed_up(self._model, model) if is_fp32_on_cpu else []
+        is_fp32_on_cpu = (spec.device, spec.dtype) == ("cpu", "float32")
+        self._products = speed_up(self._model, model) if is_fp32_on_cpu and not model.runs_whole else []
         self._waiting: deque[DecodingRow] = deque()  # oldest first
         self._replies: dict[DecodingRow, asyncio.Future[None]] = {}
         self._admitted: list[DecodingRow] = []  # that have not been replied to

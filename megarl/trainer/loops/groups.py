@@ -36,7 +36,10 @@ class Groups:
     def __init__(
         self, episodes_of: Callable[[int, Prompt], list[Episode]], generate: RunEpisode, scoring: Scoring, per_step: int
     ) -> None:
-        """`per_step` is a step's number of episodes. Failures count as a share of it, or of more if more have ended."""
+        """`per_step` is a step's number of episodes.
+
+        `reward.max_failure_rate` is a share of that number, or of the episodes that have ended if those are more.
+        """
         self.members: list[Group] = []  # in the order in which they were begun
         self._episodes_of, self._generate, self._scoring, self._per_step = episodes_of, generate, scoring, per_step
         self._failures, self._ended = scoring.new_batch(per_step), 0  # of the episodes since the last `take`
