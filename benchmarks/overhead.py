@@ -2,7 +2,8 @@
 
 python benchmarks/overhead.py [key=value ...]
 
-Overhead is the part of a step in which no trainer or engine is inside a call. It includes scoring and logging.
+Overhead is the part of a step in which no trainer or engine is working. It includes scoring and logging. The first
+step is reported apart, since the scorers' processes start in it.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,24 +25,29 @@ from measuring import MEGARL, Quiet, begin, gsm8k_job, report
 
 
 class Stopwatch:
-    """A worker that appends to a file the start and end time of every call that its process handles."""
+    """A worker that appends to a file the start and end time of all the work that its process does."""
 
     def __init__(self, file: Path) -> None:
         from megarl.cluster.host import Host
+        from megarl.rollout.transformers.engine import TransformersEngine
 
+        self._file = file
         # Patch the instance and not the class, since Ray's subclass has its own copy of each method.
         (host,) = (found for found in gc.get_objects() if Host in type(found).__mro__)
-        run = host._run
+        host._run = self._timed(host._run)
+        # This engine decodes in a task of its own, and the call that waits for its answers cannot start during a pass.
+        patch.object(TransformersEngine, "_decode_all", self._timed(TransformersEngine._decode_all)).start()
 
-        async def timed(function: Any, args: Any, **_: Any) -> Any:
+    def _timed(self, work: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        async def timed(*args: Any) -> Any:
             begun = time.monotonic()
             try:
-                return await run(function, args)
+                return await work(*args)
             finally:
-                with file.open("a") as lines:
+                with self._file.open("a") as lines:
                     print(begun, time.monotonic(), file=lines)
 
-        host._run = timed
+        return timed
 
 
 def idle_seconds(calls: list[list[float]], start: float, stop: float) -> float:
@@ -61,14 +68,15 @@ def measure_steps(scratch: Path, keys: list[str]) -> None:
         return await start_workers(cluster, *args)
 
     devices, file, progress = min(torch.cuda.device_count() or 2, 2), scratch / "calls", Quiet()
-    job = gsm8k_job(scratch, (4, 8, 32), 2, [f"cluster.devices_per_node={devices}", *keys])
+    job = gsm8k_job(scratch, (4, 8, 32), 4, [f"cluster.devices_per_node={devices}", *keys])
     with patch("megarl.trainer.session.start_workers", with_stopwatches):
         asyncio.run(run_rl(job, progress, Stop()))
     calls = [list(map(float, line.split())) for line in file.read_text().splitlines()]
-    start, *_, stop = progress.ends
-    idle, step = idle_seconds(calls, start, stop) / job.steps, (stop - start) / job.steps
-    figure = f"{idle:.3f} s of {step:.2f} s: {idle / step:.1%}"
-    report(f"Driver, Ray and bookkeeping, {job.recipe.cluster.devices} device(s)", figure)
+    for name, ends in {"the first step": progress.ends[:2], "a later step": progress.ends[1:]}.items():
+        steps = len(ends) - 1
+        idle, step = idle_seconds(calls, ends[0], ends[-1]) / steps, (ends[-1] - ends[0]) / steps
+        figure = f"{idle:.3f} s of {step:.2f} s: {idle / step:.1%}"
+        report(f"Overhead of {name}, {job.recipe.cluster.devices} device(s)", figure)
 
 
 def measure_command(arguments: str, status: int) -> None:
