@@ -18,8 +18,8 @@ import numpy as np
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.object_store import ObjectReference
 from megarl.cluster.workers import WorkerGroup
+from megarl.config.cluster import ClusterConfig
 from megarl.config.loading import load_recipe
-from megarl.config.schema import ClusterConfig
 from megarl.data.batching import MicroBatch
 from megarl.data.prefixes import count_rows
 from megarl.planner.models import recipe_models
@@ -27,6 +27,7 @@ from megarl.trajectory import Choices, Prompt, Routes, Sampling, Trajectory
 from megarl.weights.files.folder import ModelFolder
 
 RANKS, TOKENS, GROUP, SIZES = 64, 4096, 16, (4096, 8192, 16384)
+REPEATS = 3  # the median is reported
 
 
 class Rank:
@@ -69,7 +70,7 @@ async def main() -> None:
         ranks: Any = await WorkerGroup.create("rank", cluster.processes, Rank, [()] * RANKS)
         actor = LearnerGroup(spec, ranks, ranks, peak_flops=1.0, packs=True)
         await actor.train(algorithm.updates(algorithm.with_advantages(scored_batch(SIZES[-1])), 1), objective, 0.0)
-        print("trajectories  routes  seconds  us a trajectory  heaviest rank / lightest")
+        print("trajectories  routes  seconds  the driver's CPU seconds  heaviest rank / lightest")
         for size, replaying in ((size, replaying) for replaying in (False, True) for size in SIZES):
             batch = scored_batch(size)
             if replaying:
@@ -78,11 +79,13 @@ async def main() -> None:
                 ]
                 spans = ((references[t.group], t.sample * TOKENS, (t.sample + 1) * TOKENS - 1) for t in batch)
                 batch = [replace(t, routes=(Routes((span,), b"alike"),)) for t, span in zip(batch, spans, strict=True)]
-            started = time.perf_counter()
-            await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), objective, 0.0)
-            seconds, loads = time.perf_counter() - started, await ranks.call(Rank.rows)
-            each, spread = seconds / size * 1e6, max(loads) / min(loads)
-            print(f"{size:>12}  {replaying!s:>6}  {seconds:>7.2f}  {each:>15.0f}  {spread:>24.4f}")
+            times = []
+            for _ in range(REPEATS):
+                started = time.perf_counter(), time.process_time()
+                await actor.train(algorithm.updates(algorithm.with_advantages(batch), 1), objective, 0.0)
+                times.append((time.perf_counter() - started[0], time.process_time() - started[1]))
+            (seconds, cpu), loads = np.median(times, axis=0), await ranks.call(Rank.rows)
+            print(f"{size:>12}  {replaying!s:>6}  {seconds:>7.2f}  {cpu:>24.2f}  {max(loads) / min(loads):>24.4f}")
 
 
 if __name__ == "__main__":

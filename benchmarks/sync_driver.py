@@ -19,8 +19,8 @@ from sync_plan import sync_spec_of
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.replaceable import Replaceable
 from megarl.cluster.workers import Cluster, Process, Worker, WorkerGroup, together
+from megarl.config.cluster import ClusterConfig
 from megarl.config.loading import load_recipe
-from megarl.config.schema import ClusterConfig
 from megarl.trajectory import Sampling
 from megarl.weights.files.folder import ModelFolder
 

@@ -72,7 +72,7 @@ def pytest_runtest_setup(item):
 async def ray_cluster():
     """Eight device processes on a real Ray. They keep their imports from test to test."""
     from megarl.cluster.launch import open_cluster
-    from megarl.config.schema import ClusterConfig
+    from megarl.config.cluster import ClusterConfig
 
     async with open_cluster(ClusterConfig(devices_per_node=8, timeout_s=400), "cpu") as cluster:
         yield cluster

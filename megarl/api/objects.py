@@ -21,7 +21,7 @@ from megarl.config import pickled
 from megarl.config.limits import plain_copy
 from megarl.config.loading import FUNCTION_KEYS, assign, places_of
 from megarl.config.references import find_env_references
-from megarl.config.schema import RunConfig
+from megarl.config.run import RunConfig
 from megarl.config.user_sources import is_in_library
 from megarl.errors import InputError
 from megarl.weights.files.durable import OWNER_ONLY

@@ -20,8 +20,9 @@ from megarl.cluster.network import join_address
 from megarl.cluster.ray.kernel_caches import keep_kernels_in
 from megarl.cluster.ray.node import ray_node, wait_for_end, wait_for_head, wait_for_nodes
 from megarl.cluster.signals import STOP_SIGNALS
+from megarl.config.cluster import ClusterConfig
 from megarl.config.loading import apply_override
-from megarl.config.schema import ClusterConfig, Recipe
+from megarl.config.schema import Recipe
 from megarl.config.secrets import hide, literal_credentials
 from megarl.errors import InputError
 from megarl.planner.hardware import GPUS, Device, named_device

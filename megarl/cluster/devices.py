@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from megarl.cluster.network import interface_with, is_loopback
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import InputError
 
 DeviceKind = Literal["cpu", "cuda"]

@@ -12,7 +12,7 @@ from megarl.cluster.network import LOOPBACK
 from megarl.cluster.ray.runtime import joined_ray, private_ray
 from megarl.cluster.temporary import TemporaryFolder
 from megarl.cluster.workers import Cluster, Node, Process
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 
 
 def ray_address(config: ClusterConfig) -> str | None:

@@ -8,7 +8,8 @@ from megarl.config.fields import MAX_SAMPLES_PER_STEP
 from megarl.config.frozen import ReferenceConfig, TeacherConfig
 from megarl.config.placement import learner_config, parallel_of, place, place_actor, pool_sizes
 from megarl.config.roles import WITH_DEVICES
-from megarl.config.schema import LearnerConfig, Recipe, RunConfig
+from megarl.config.run import RunConfig
+from megarl.config.schema import LearnerConfig, Recipe
 from megarl.errors import InputError, did_you_mean
 
 # The command that a recipe is loaded for. `plan` checks the parallel layout itself, since it may search for another.

@@ -5,7 +5,7 @@ import torch
 from megarl.cluster.devices import DeviceKind, usable_cores
 from megarl.cluster.launch import ray_address
 from megarl.cluster.ray.runtime import joined_ray
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.doctor.scaling import DeviceCounts
 from megarl.errors import InputError
 

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass, replace
 
 from megarl.cluster.memory import free_host_bytes
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import InputError
 
 GIB = 1 << 30

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.learners.group import LearnerGroup
 from megarl.learners.learner import Learner, LearnerSpec
 from megarl.learners.world import World

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from megarl.config.roles import ROLES
-from megarl.config.schema import RunConfig
+from megarl.config.run import RunConfig
 from megarl.trainer.logs.metrics import Metrics
 
 

@@ -12,7 +12,7 @@ from megarl.agents.endpoint import server as endpoint
 from megarl.agents.episode_workers import EpisodeHosts
 from megarl.agents.episodes import open_episodes
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import RunError
 
 from chats import Script, Theatre, call

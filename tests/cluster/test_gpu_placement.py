@@ -11,7 +11,7 @@ SCRIPT = """
 import asyncio, json
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from probes import Subject
 
 async def main():

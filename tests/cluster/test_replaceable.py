@@ -5,7 +5,7 @@ import pytest
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.replaceable import Replaceable
 from megarl.cluster.workers import Worker
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import WorkerLostError
 
 

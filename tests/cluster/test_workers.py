@@ -8,7 +8,7 @@ import pytest
 from megarl.cluster.devices import disable_expandable_segments, usable_cores
 from megarl.cluster.launch import find_devices, open_cluster
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import InputError, RunError
 
 from probes import Subject

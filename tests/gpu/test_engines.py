@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 
 import rigs
 import tiny

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig
 
 import reference
 import rigs

@@ -5,7 +5,7 @@ import torch
 
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.hybrid_engine.sender import Sender, SenderSpec
 from megarl.learners.learner import Learner
 from megarl.learners.offload import Offloader

@@ -15,7 +15,7 @@ import torch
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.data.packing import context_share, pack
 from megarl.learners.attention import PackedInputs, packed_attention
 from megarl.learners.state_files import StateFiles

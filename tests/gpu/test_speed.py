@@ -11,7 +11,7 @@ from counting import CountedTritonKernel, Launches, launches_on_a_gpu
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.learners import flash_versions, log_probs
 from megarl.learners.kernels import Kernels
 from megarl.models.families import read_architecture

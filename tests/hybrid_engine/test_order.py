@@ -8,8 +8,8 @@ import pytest
 
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import cancel_all
+from megarl.config.cluster import ClusterConfig
 from megarl.config.roles import REWARD_MODEL
-from megarl.config.schema import ClusterConfig
 from megarl.errors import RunError
 from megarl.hybrid_engine.engine import offload_all
 from megarl.learners.group import LearnerGroup

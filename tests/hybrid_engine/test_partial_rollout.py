@@ -9,7 +9,7 @@ import torch
 
 from megarl.agents.single_turn import Episode, single_turn
 from megarl.algorithms.objectives import LikelihoodObjective
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import RunError
 from megarl.trainer.export import export_actor
 from megarl.trajectory import Prompt, Sampling

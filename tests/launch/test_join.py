@@ -25,7 +25,7 @@ WHERE = """
 import asyncio, json
 from megarl.cluster.launch import find_devices, open_cluster
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import RunError
 from probes import Subject
 

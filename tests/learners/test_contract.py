@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.config.schema import AlgorithmConfig, ClusterConfig, LearnerConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig, LearnerConfig
 from megarl.errors import RunError
 from megarl.learners.learner import Learner
 from megarl.learners.state_files import StateFiles

@@ -10,8 +10,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.object_store import ObjectReference
+from megarl.config.cluster import ClusterConfig
 from megarl.config.roles import REFERENCE
-from megarl.config.schema import ClusterConfig
 from megarl.trainer.export import export_actor
 from megarl.trajectory import Routes
 

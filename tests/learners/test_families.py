@@ -7,7 +7,8 @@ import pytest
 import torch
 from published import DENSE, SPARSE
 
-from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig
 from megarl.trainer.export import export_actor
 
 import reference

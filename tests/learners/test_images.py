@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig
 from megarl.trainer.export import export_actor
 
 import reference

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from megarl.algorithms.algorithm import Algorithm
-from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig
 from megarl.data.rows import Row
 from megarl.data.tokenizer import Tokenizer
 from megarl.trainer.export import export_actor

@@ -9,7 +9,8 @@ import torch
 
 from megarl.algorithms.algorithm import Algorithm
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import AlgorithmConfig, ClusterConfig
+from megarl.config.cluster import ClusterConfig
+from megarl.config.schema import AlgorithmConfig
 
 import rigs
 import tiny

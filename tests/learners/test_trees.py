@@ -6,7 +6,7 @@ import torch
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.data.packing import pack
 from megarl.learners.recurrence import nodes_of
 from megarl.sample import Sample

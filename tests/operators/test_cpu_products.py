@@ -8,7 +8,7 @@ import torch
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.operators import cpu_products, cpu_routes
 from megarl.operators.cpu_products import DecodingWeights
 from megarl.operators.cpu_routes import FEW_ROWS, MANY_ROWS

@@ -8,9 +8,9 @@ import pytest
 
 from megarl.algorithms.objectives import LikelihoodObjective
 from megarl.cluster.launch import open_cluster
+from megarl.config.cluster import ClusterConfig
 from megarl.config.loading import load_recipe
 from megarl.config.roles import CRITIC, REFERENCE
-from megarl.config.schema import ClusterConfig
 from megarl.learners.fsdp import network
 from megarl.planner.memory import Rank, Workload, rank_of
 from megarl.planner.shortcuts import savings_of

@@ -6,7 +6,7 @@ import pytest
 
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.workers import WorkerGroup, queueing
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import WorkerLostError
 
 

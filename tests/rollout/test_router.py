@@ -8,7 +8,7 @@ import pytest
 from megarl.cluster.launch import open_cluster
 from megarl.cluster.mailbox import Mailbox
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import WorkerLostError
 from megarl.rollout.engine import Engine
 from megarl.rollout.requests import Answer, PartialCompletion, Request

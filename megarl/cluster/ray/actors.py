@@ -21,7 +21,7 @@ from megarl.cluster.object_store import set_object_store
 from megarl.cluster.ray.inventory import explain_shortage
 from megarl.cluster.ray.object_store import RayObject
 from megarl.cluster.workers import Cluster, Node, Process, together, wait_for_all
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import InputError, RunError, WorkerLostError
 
 _CLOSE_TIMEOUT_S = 10

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ray
 
 from megarl.cluster.devices import DeviceKind
-from megarl.config.schema import ClusterConfig
+from megarl.config.cluster import ClusterConfig
 from megarl.errors import InputError
 
 

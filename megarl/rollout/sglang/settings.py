@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 import os
 import warnings
 from typing import Any
@@ -21,7 +20,7 @@ from megarl.rollout.served import expose_cuda_tools
 from megarl.rollout.sglang.cpu import PLATFORM
 from megarl.rollout.vllm.plugins import CPU_VARIABLE as VLLM_ON_CPU
 from megarl.weights.files.json_files import read_json
-from megarl.weights.layouts.engines import VOCAB_MULTIPLE, sglang_layout
+from megarl.weights.layouts.engines import sglang_layout, unpadded_vocab_multiple
 from megarl.weights.layouts.fp8 import BLOCK, quantised_tensors
 
 LOADER = "megarl.rollout.sglang.loader.run_command"
@@ -97,7 +96,7 @@ def _check_group_heads(spec: EngineSpec) -> None:
     if not isinstance(spec.args.get("enable_dp_lm_head", False), bool):
         raise InputError(f"{key} must be true or false")
     ranks, vocab = spec.parallel.tp // spec.parallel.dp, spec.architecture.vocab
-    multiple = math.lcm(VOCAB_MULTIPLE, ranks)
+    multiple = unpadded_vocab_multiple(ranks)
     if spec.parallel.dp_head and ranks > 1 and vocab % multiple:
         raise InputError(
             f"{key} needs a vocabulary that is a multiple of {multiple}, and the model's has {vocab} tokens; "

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import profiler
 
 from megarl.cluster.workers import WorkerGroup
-from megarl.config.schema import RunConfig
+from megarl.config.run import RunConfig
 from megarl.errors import RunError
 from megarl.learners.group import LearnerGroup
 from megarl.learners.learner import Learner

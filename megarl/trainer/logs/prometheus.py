@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from megarl.cluster.exporter import Exporter
 from megarl.cluster.network import local_address_for
 from megarl.cluster.workers import Worker, cancel_all, together
-from megarl.config.schema import RunConfig
+from megarl.config.run import RunConfig
 from megarl.errors import InputError, RunError
 from megarl.rollout.engine import Engine
 from megarl.rollout.metrics import export_engine

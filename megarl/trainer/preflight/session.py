@@ -6,7 +6,8 @@ from megarl.cluster.devices import tune_this_process
 from megarl.config.checks import keys_unused_by_a_session
 from megarl.config.plugins import forget_user_code
 from megarl.config.reward import RewardConfig
-from megarl.config.schema import DataConfig, Recipe, RunConfig
+from megarl.config.run import RunConfig
+from megarl.config.schema import DataConfig, Recipe
 from megarl.errors import InputError
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare

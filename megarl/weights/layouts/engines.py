@@ -1,5 +1,6 @@
 """The layouts of the engines' ranks. A parameter that stacks experts counts as a matrix with all of their rows."""
 
+import math
 import re
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from megarl.weights.layouts.cuts import round_up, whole_layout
 
 EngineLayout = Callable[[Architecture, EngineParallel, int], Layout]  # gives the layout of one rank of a replica
 
-VOCAB_MULTIPLE = 64  # the engines pad a vocabulary to a multiple of this
+_VOCAB_MULTIPLE = 64  # the engines pad a vocabulary to a multiple of this
 _TOWER_MLP_MULTIPLE = 8
 
 
@@ -98,9 +99,14 @@ def _add_sglang_tower(layout: Layout, model: Architecture) -> None:
                 layout.shapes[parameter] = (shape[0], round_up(shape[1], _TOWER_MLP_MULTIPLE))
 
 
+def unpadded_vocab_multiple(ranks: int) -> int:
+    """Return the number that must divide a vocabulary for an engine to split it over `ranks` without padding."""
+    return math.lcm(_VOCAB_MULTIPLE, ranks)
+
+
 def _add_vocabulary(layout: Layout, parameter: str, tensor: str, share: Share) -> None:
     vocab = layout.tensors[tensor][0]
-    padded = round_up(vocab, VOCAB_MULTIPLE)
+    padded = round_up(vocab, _VOCAB_MULTIPLE)
     if padded % share.parts:
-        padded = round_up(vocab, VOCAB_MULTIPLE * share.parts)
+        padded = round_up(vocab, _VOCAB_MULTIPLE * share.parts)
     layout.add_rows(parameter, [(tensor, (0, vocab))], share.of(padded))
