@@ -20,8 +20,10 @@ import numpy as np
 _PROMPTS, _SAMPLES = 256, 8
 _CALL = '<tool_call>{"name": "nap", "arguments": {}}</tool_call>'
 _TEMPLATE = (
-    "{# tools are called in <tool_call> tags #}{% for m in messages %}{{ m.role }} {{ m.content }}"
-    "{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}{{ m.role }} {{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>"
+    "{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
 )
 
 
@@ -48,7 +50,7 @@ def save_model(folder: Path) -> None:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), eos_token_id=0, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    texts = [f"user {number:03}</s>assistant {_CALL}</s>tool 5</s>assistant 5</s>" for number in range(_PROMPTS)]
+    texts = [f"nap user {number:03}</s>assistant {_CALL}</s>tool 5</s>assistant 5</s>" for number in range(_PROMPTS)]
     tokens, optimizer = torch.tensor(tokenizer(texts)["input_ids"]), torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(60):
         optimizer.zero_grad()
@@ -74,19 +76,13 @@ async def measure(scratch: Path) -> tuple[float, float]:
         "agent": f"{{tools: '{Path(__file__).absolute()}:nap', max_turns: 2}}",
         "run": f"{{steps: 2, prompts_per_step: {_PROMPTS}, dir: {scratch}/run}}",
     }
+    recipe = load_recipe("quickstart", [*(f"{k}={v}" for k, v in overrides.items()), *sys.argv[1:]])
     with open_view() as view:
-        job = prepare(
-            load_recipe("quickstart", [*(f"{k}={v}" for k, v in overrides.items()), *sys.argv[1:]]), view.notice
-        )
-        async with open_experience(job, view, f"{_PROMPTS * _SAMPLES} episodes on {job.engine.name}") as (
-            _,
-            session,
-            experience,
-        ):
+        job = prepare(recipe, view.notice)
+        heading = f"{_PROMPTS * _SAMPLES} episodes on {job.engine.name}"
+        async with open_experience(job, view, heading) as (_, session, experience):
             await session.update_weights()
-            batch = [batch async for batch in experience.batches()][
-                -1
-            ]  # the first batch includes the scorers' start-up
+            _, batch = [batch async for batch in experience.batches()]  # the first includes the scorers' start-up
             if any(
                 (t.reward, t.episode_metrics["tool_calls"], t.episode_metrics["tool_errors"]) != (1, 1, 0)
                 for t in batch.items

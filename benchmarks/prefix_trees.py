@@ -30,11 +30,14 @@ from megarl.trajectory import Prompt, Trajectory
 from measuring import MEGARL, begin, report, watch
 
 _SYSTEM, _QUESTION, _TURNS, _TURN, _GROUP, _VOCAB = 1000, 16, 8, 100, 4, 49152
+# SmolLM2's <|im_start|>. After a random first token, fp32 rounding alone moves the gradient by up to 2e-3.
+_FIRST_TOKEN = 1
 
 
 def episodes(groups: int) -> list[Trajectory]:
     random, batch = np.random.default_rng(0), []
     system = random.integers(_VOCAB, size=_SYSTEM, dtype=np.int32)
+    system[0] = _FIRST_TOKEN
     for group in range(groups):
         prompt = Prompt(np.append(system, random.integers(_VOCAB, size=_QUESTION, dtype=np.int32)))
         for sample in range(_GROUP):
