@@ -12,6 +12,7 @@ from torch import Tensor
 from megarl.config.schema import LearnerConfig
 from megarl.learners.adam import MOMENTS, HostAdam, adam_step
 from megarl.models.layout import Layout
+from megarl.operators.norms import in_short_sums
 
 
 class ParameterShards(NamedTuple):
@@ -109,7 +110,7 @@ class LocalAdam(Optimizer):
                 by_holders[self._holders(name)].append(grad)
         square = torch.zeros((), dtype=torch.float64, device=self._device)
         for holders, grads in by_holders.items():
-            square += torch.nn.utils.get_total_norm(grads).double().square() / holders
+            square += torch.nn.utils.get_total_norm(in_short_sums(grads)).double().square() / holders
         dist.all_reduce(square)
         return float(square.sqrt())
 

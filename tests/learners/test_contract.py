@@ -139,6 +139,16 @@ async def test_the_gradient_the_update_and_the_export_are_plain_pytorchs(start, 
         assert gap < 1e-4
 
 
+@pytest.mark.parametrize("backend", ["megatron", "fsdp"])
+async def test_the_norm_of_a_large_gradient_loses_no_small_elements(ray_cluster, tmp_path, backend):
+    tiny.save_model("llama", tmp_path, vocab_size=300_000)
+    elements = sum(weight.numel() for weight in reference.load(tmp_path).parameters())
+    async with rigs.actor_on(ray_cluster, 1, rigs.learner_spec(tmp_path, backend=backend)) as actor:
+        await train(actor, tiny.awkward_batch()[:4])
+        norms = await (await rigs.probe(actor.ranks)).call(LearnerProbe.norm_of_constant_gradient, 0.1)
+    assert norms == [pytest.approx(0.1 * math.sqrt(elements), rel=1e-4)]
+
+
 @pytest.mark.parametrize("kind", each({name: kind for name, kind in LEARNERS.items() if "lora" in name}))
 async def test_without_its_adapter_it_is_the_base_model(start, kind):
     async with start(kind) as (actor, _):

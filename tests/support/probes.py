@@ -55,6 +55,11 @@ class LearnerProbe:
             if p.requires_grad
         }
 
+    def norm_of_constant_gradient(self, value):
+        for gradient in self.learner.optimizer.gradients():
+            gradient.fill_(value)
+        return self.learner.optimizer.grad_norm()
+
     def storage_bytes(self):
         """Counted from the library's own objects, not from the learner's list of what it offloads."""
         if not hasattr(self.learner, "_optimizer") and not self.learner.spec.frozen:  # FSDP, or an adapter

@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megarl.operators.norms import in_short_sums
+
 _CPU = torch.device("cpu")
 _CUDA_EXTENSIONS = ("transformer_engine", "apex")
 _FACTORIES = ("empty", "empty_like", "ones", "tensor", "zeros")
@@ -39,6 +41,7 @@ def import_megatron() -> None:
     _use_cpu_generator()
     _keep_split_sizes_on_the_host()
     _exchange_without_coalescing()
+    _sum_gradient_norms_accurately()
 
 
 class ConstructionMode(TorchFunctionMode):
@@ -167,6 +170,12 @@ def _exchange_without_coalescing() -> None:
     names["_coalescing_manager"] = lambda *_, **__: contextlib.nullcontext(_Exchanges())
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         names[name] = _Exchanges.noting(names[name])
+
+
+def _sum_gradient_norms_accurately() -> None:
+    names = vars(importlib.import_module("megatron.core.optimizer.clip_grads"))
+    norm = names["l2_norm_impl"]
+    names["l2_norm_impl"] = lambda size, flag, lists, *rest: norm(size, flag, list(map(in_short_sums, lists)), *rest)
 
 
 def _use_cpu_generator() -> None:
