@@ -3,7 +3,7 @@
 python benchmarks/overhead.py [key=value ...]
 
 Overhead is the part of a step in which no trainer or engine is working. It includes scoring and logging. The first
-step is reported apart, since the scorers' processes start in it.
+step is reported apart, since it includes warming up.
 """
 
 import asyncio

@@ -33,10 +33,12 @@ _SYSTEM, _QUESTION, _TURNS, _TURN, _GROUP, _VOCAB = 1000, 16, 8, 100, 4, 49152
 # SmolLM2's <|im_start|>. After a random first token, fp32 rounding alone moves the gradient by up to 2e-3.
 _FIRST_TOKEN = 1
 # Both checkouts sum the gradient's norm in fp64, since an earlier one's fp32 sum loses small elements on a CPU.
-_WITH_EXACT_NORMS = (
+_MEGARL_WITH_EXACT_NORMS = (
+    sys.executable,
+    "-c",
     "import functools, runpy, torch; "
     "torch.norm = functools.partial(torch.norm, dtype=torch.float64); "
-    "runpy.run_module('megarl', run_name='__main__')"
+    "runpy.run_module('megarl', run_name='__main__')",
 )
 
 
@@ -65,9 +67,7 @@ def compare_updates(scratch: Path, other: Path, groups: int) -> None:
     for name, checkout in (("ours", Path(__file__).absolute().parents[1]), ("theirs", other.absolute())):
         os.environ["PYTHONPATH"] = str(checkout)
         os.chdir(checkout)
-        runs.append(
-            watch([sys.executable, "-c", _WITH_EXACT_NORMS, "train", "quickstart", *keys], scratch / name).steps[0]
-        )
+        runs.append(watch([*_MEGARL_WITH_EXACT_NORMS, "train", "quickstart", *keys], scratch / name).steps[0])
     ours, theirs = (run["timing_s/update_actor"] for run in runs)
     report(
         f"The update on {groups} groups of {_GROUP} episodes",
