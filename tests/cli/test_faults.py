@@ -13,7 +13,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from commands import assert_nothing_is_left, descendants, run, start
+from commands import assert_nothing_is_left, childless, descendants, run, start
 from rigs import is_running, outcome, read_jsonl, saved_steps
 
 pytestmark = pytest.mark.slow
@@ -54,8 +54,14 @@ class Watched:
         pytest.fail(f"the run ended without saying {pattern}:\n{self.output}")
 
     def signal(self, name, number):
-        """To the newest process of the run that has this in its name and no children, unlike an engine's host."""
-        found = [p for p in descendants(self.folder) if name in " ".join(p.cmdline()[:1]) and not p.children()]
+        """To the newest process of the run that has this in its name."""
+        deadline = time.monotonic() + 10  # a process that is running a helper program has a child for a moment
+        while not (found := childless(self.folder, name)):
+            if time.monotonic() > deadline:
+                running = [process.cmdline()[:1] for process in descendants(self.folder)]
+                self.process.kill()
+                pytest.fail(f"no {name} among {running}:\n{self.output}{self.process.stdout.read()}")
+            time.sleep(0.05)
         max(found, key=lambda process: process.create_time()).send_signal(number)
 
     def end(self, status):
@@ -96,6 +102,7 @@ def test_ppo_on_ray_outlives_a_killed_rank_a_frozen_rank_a_killed_driver_and_sig
     first.wait_for(r"Lost a worker: the process of device \d has stalled\. ").wait_for("Restart 2 of 3").wait_for(
         "Resuming"
     )
+    first.process.send_signal(signal.SIGSTOP)  # or it might finish while a slow machine starts the next command
     status, _, stderr = run(tmp_path, *args)
     assert (status, "another run is using" in stderr) == (2, True)
 

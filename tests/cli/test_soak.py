@@ -16,7 +16,7 @@ import pytest
 
 from megarl.trainer.logs.rollouts import find_rollouts, load_rollouts
 
-from commands import assert_no_shared_memory_is_left, assert_nothing_is_left, descendants, start
+from commands import assert_no_shared_memory_is_left, assert_nothing_is_left, childless, descendants, start
 from rigs import read_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.sglang, pytest.mark.timeout(3600)]
@@ -90,7 +90,7 @@ class Soak:
         (self.folder / "scorer.py").write_text(SCORER)
 
     def kill_an_engine(self, number=signal.SIGKILL):
-        self.wait_until(lambda: len(self._processes("sglang::scheduler")) == 2)
+        self.wait_until(lambda: len(childless(self.folder, "sglang::scheduler")) == 2)
         self._signal("sglang::scheduler", number)
 
     def freeze_an_engine(self):
@@ -112,7 +112,7 @@ class Soak:
         self._again_after(1)
 
     def kill_a_rank(self):
-        min(self._processes("ray::_RayHost"), key=psutil.Process.create_time).kill()
+        min(childless(self.folder, "ray::_RayHost"), key=psutil.Process.create_time).kill()
         self._wait_for_another("Restart ")
 
     def kill_the_driver(self):
@@ -133,18 +133,9 @@ class Soak:
         before = self.output().count(text)
         self.wait_until(lambda: self.output().count(text) > before)
 
-    def _processes(self, name):
-        """Those with no children, unlike an engine's host or a scorer's guard."""
-        found = []
-        for process in descendants(self.folder):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if name in " ".join(process.cmdline()) and not process.children():
-                    found.append(process)
-        return found
-
     def _signal(self, name, number):
-        self.wait_until(lambda: self._processes(name))
-        self.random.choice(self._processes(name)).send_signal(number)
+        self.wait_until(lambda: childless(self.folder, name))
+        self.random.choice(childless(self.folder, name)).send_signal(number)
 
     @contextlib.contextmanager
     def _trouble(self, code):
@@ -159,7 +150,8 @@ def test_no_prompt_is_lost_or_doubled_and_nothing_is_left_over(tmp_path, tiny_ru
     keys = [
         "cluster={devices_per_node: 2, timeout_s: 150}",
         f"rollout={{engine: sglang, samples_per_prompt: {SAMPLES}, max_response_tokens: 4}}",
-        "reward={function: 'scorer.py:reward', workers: 1, timeout_s: 10}",
+        # At a higher rate, a bug that begins in the middle of a step would only have that step's last answers left out.
+        "reward={function: 'scorer.py:reward', workers: 1, timeout_s: 10, max_failure_rate: 0}",
         f"run={{steps: {STEPS}, prompts_per_step: {PROMPTS}, save_every: {SAVE_EVERY}, save_rollouts: true}}",
         "data.val=null",
     ]

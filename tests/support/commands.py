@@ -35,6 +35,16 @@ def descendants(folder):
     ]
 
 
+def childless(folder, name):
+    """The descendants with `name` in their command and no children, unlike an engine's host or a scorer's guard."""
+    found = []
+    for process in descendants(folder):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if name in " ".join(process.cmdline()) and not process.children():
+                found.append(process)
+    return found
+
+
 def assert_nothing_is_left(folder):
     deadline = time.monotonic() + 30
     while descendants(folder) and time.monotonic() < deadline:

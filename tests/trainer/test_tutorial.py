@@ -56,4 +56,6 @@ def test_the_tutorial_as_written_teaches_the_model(tmp_path):
     assert preview.split() == QUOTED_OUTPUTS[0].split()
     # Rounding on another machine changes the samples, so the page's own figures cannot be required.
     first, _, last = map(float, re.findall(r"validation reward (\S+)", curves))
-    assert last >= first + 0.2 and "Warning" not in training
+    assert last >= first + 0.2
+    # Before the first step, the planner may warn of the memory that other tests are using.
+    assert "Warning" not in training[training.index("step  0/10") :]
