@@ -54,8 +54,8 @@ class Watched:
         pytest.fail(f"the run ended without saying {pattern}:\n{self.output}")
 
     def signal(self, name, number):
-        """To the newest process of the run that has this in its name."""
-        deadline = time.monotonic() + 10  # a process that is running a helper program has a child for a moment
+        """To the newest childless process with this name. If none appears, fail with the run's output."""
+        deadline = time.monotonic() + 10
         while not (found := childless(self.folder, name)):
             if time.monotonic() > deadline:
                 running = [process.cmdline()[:1] for process in descendants(self.folder)]
@@ -212,8 +212,7 @@ def assert_replaced(watched, replica, processes):
 
 def device_pids(folder):
     """Of Ray's workers, those that have no engine's processes below them. The trainer's are among them."""
-    hosts = [process for process in descendants(folder) if process.cmdline()[0].startswith("ray::_RayHost")]
-    return {host.pid for host in hosts if not host.children()}
+    return {host.pid for host in childless(folder, "ray::_RayHost")}
 
 
 def assert_each_step_and_prompt_came_once(watched):

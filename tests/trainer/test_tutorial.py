@@ -57,5 +57,5 @@ def test_the_tutorial_as_written_teaches_the_model(tmp_path):
     # Rounding on another machine changes the samples, so the page's own figures cannot be required.
     first, _, last = map(float, re.findall(r"validation reward (\S+)", curves))
     assert last >= first + 0.2
-    # Before the first step, the planner may warn of the memory that other tests are using.
-    assert "Warning" not in training[training.index("step  0/10") :]
+    # Whether the planner warns of memory depends on what other tests are using.
+    assert "Warning" not in training.replace("Warning: by estimate this run does not fit", "")
