@@ -26,6 +26,21 @@ async def test_one_device_runs_in_the_drivers_process():
             await group.call(Subject.misbehave, "raise")
 
 
+WITH_ONE_GIB_FREE = """
+from megarl.cluster.ray.runtime import import_ray, private_ray
+ray = import_ray(loopback=True)
+ray._private.utils.estimate_available_memory = lambda: 1 << 30
+with private_ray(1, 0):
+    print(int(ray.cluster_resources()["object_store_memory"]))
+"""
+
+
+@pytest.mark.slow
+def test_ray_starts_where_little_of_the_machines_memory_is_free_as_in_a_small_container():
+    done = subprocess.run([sys.executable, "-c", WITH_ONE_GIB_FREE], capture_output=True, text=True)
+    assert done.returncode == 0 and int(done.stdout) <= 1 << 29, done.stderr
+
+
 @pytest.mark.slow
 async def test_ray_workers_reply_in_rank_order_from_their_own_processes(ray_cluster):
     import ray

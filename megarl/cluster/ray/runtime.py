@@ -115,14 +115,19 @@ def managed_ray_processes() -> Iterator[tuple[str, contextlib.AbstractContextMan
 
 
 def object_store_bytes() -> int:
-    """Return the size of Ray's object store: a tenth of the memory, or half of the free /dev/shm if that is less.
+    """Return the size of Ray's object store: a tenth of the memory, but at most half of the free memory and /dev/shm.
 
     It is never under 256 MiB. Only token batches and MoE routes pass through the store, and by default Ray would claim
-    30% of the machine.
+    30% of the machine. Call this after `import_ray`.
     """
-    memory = psutil.virtual_memory().total
-    shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
-    return max(_MIN_OBJECT_STORE_BYTES, min(memory // 10, shared.f_bavail * shared.f_frsize // 2 if shared else memory))
+    # Ray refuses a store that is larger than this estimate, which heeds a container's limit.
+    from ray._private.utils import estimate_available_memory
+
+    sizes = [psutil.virtual_memory().total // 10, int(estimate_available_memory()) // 2]
+    if os.path.isdir("/dev/shm"):
+        shared = os.statvfs("/dev/shm")
+        sizes.append(shared.f_bavail * shared.f_frsize // 2)
+    return max(_MIN_OBJECT_STORE_BYTES, min(sizes))
 
 
 @contextlib.contextmanager
