@@ -317,8 +317,8 @@ def _explain(error: ErrorDetails) -> str:
         location = quoted(location)
         return f"unknown key {location}{_suggestion(location, keys)}"
     key = next((key for key in keys if f"{location}.".startswith(f"{key}.")), location)
-    if error["type"] == "missing" and key == location:
-        return f"{key} is required; set it in the recipe, or add {key}=... to the command"
+    if error["type"] == "missing":
+        return f"{location} is required; set it in the recipe, or add {location}=... to the command"
     if error["type"] == "model_type":
         return f"{key} is a section of keys, not the value {_shown(error['input'])}"
     if error["input"] is None and key in keys:

@@ -206,6 +206,7 @@ def test_a_bad_override_gets_one_clear_message(load, override, message):
     [
         ("", "model.path is required"),
         ("model: {path: x}", "data.train is required"),
+        (CLEAN + "reward: {terms: {size: {weight: 1}}}", "reward.terms.size.function is required"),
         ("model: {pth: x}", "unknown key model.pth; did you mean model.path?"),
         ("- a list", "must hold sections"),
         (CLEAN + "run:\n  seed: 1\n", "line 9: `run` is given twice"),
