@@ -49,6 +49,14 @@ def test_mlflow_reads_back_a_resumed_run_as_one(log, tmp_path, monkeypatch):
     assert b"Zqprivate" not in (tmp_path / "run/mlflow/mlflow.db").read_bytes()
 
 
+def test_mlflows_file_is_in_the_run_folder_whatever_that_is_called(log, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "runs/数学 top10%20b?v2"
+    assert "Warning" not in log(1, "run.mlflow.project=sums", f"run.dir={folder}")
+    assert b"actor/grad_norm" in (folder / "mlflow/mlflow.db").read_bytes() and [*folder.parent.iterdir()] == [folder]
+
+
 def test_mlflow_begins_a_new_run_at_a_new_address_and_never_shows_its_password(log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for step in (1, 2):

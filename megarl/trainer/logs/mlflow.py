@@ -32,8 +32,7 @@ class MlflowLog(Tracker[MlflowConfig]):
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
-        given = self._config.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        uri = given or f"sqlite:///{self._folder.absolute() / 'mlflow.db'}"
+        uri = self._config.uri or os.environ.get("MLFLOW_TRACKING_URI") or self._local_uri()
         remember_text(uri)  # it may have a password
         self._client = client = MlflowClient(uri)
         found = client.get_experiment_by_name(self._config.project)
@@ -45,6 +44,11 @@ class MlflowLog(Tracker[MlflowConfig]):
         client.update_run(run_id, status="RUNNING", name=self._run_name)
         self._send_recipe()
         return self._run_id, f"run {run_id} in {uri}"
+
+    def _local_uri(self) -> str:
+        from sqlalchemy import URL
+
+        return URL.create("sqlite", database=str(self._folder.absolute() / "mlflow.db")).render_as_string()
 
     def _send_recipe(self) -> None:
         """Log each key as a parameter. Those cannot change, so a key that a resume changes becomes a tag."""
