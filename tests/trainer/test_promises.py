@@ -1,13 +1,18 @@
 """The metric names and files that later releases keep, from runs that between them have every one."""
 
 import re
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
+import megarl
+from megarl.cli.report import report_on
+
 import chats
 import tiny
-from promises import assert_as_promised
+import vision
+from promises import assert_as_promised, promised
 from rigs import read_jsonl, train, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -69,3 +74,30 @@ async def test_a_runs_metrics_and_files_have_the_promised_names(recipe, tmp_path
     found += [f"samples: {field}" for field in read_jsonl(folder / "samples/train_1.jsonl")[0]]
     found += [f"rollouts: {column}" for column in pq.read_schema(folder / "rollouts/step_1.parquet").names]
     assert_as_promised("run_folder", found)
+
+
+def test_what_only_some_runs_and_commands_write_has_the_promised_names(recipe, model_folder, tmp_path, monkeypatch):
+    def reward(solution_str, ground_truth, **_):
+        return len(solution_str) / (2 - int(ground_truth))  # it fails on the last row
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setenv("SWANLAB_MODE", "offline")
+    monkeypatch.setenv("SWANLAB_ROOT", str(tmp_path / "home"))
+    given = {
+        "model": {"path": str(model_folder("see-smolvlm"))},
+        "data": {"image_store": "store"},
+        "rollout": {"engine": "transformers", "max_response_tokens": 4},
+        "reward": {"max_failure_rate": 0.9},
+        "cluster": {"device": "cpu"},
+        "run": {"dir": "run", "steps": 1, "prompts_per_step": 3},
+    }
+    rows = [{"prompt": "what?", "image": vision.picture(number), "answer": str(number)} for number in range(3)]
+    megarl.train(given, "run.mlflow.project=a", "run.swanlab.project=a", train=rows, reward=reward)
+    megarl.evaluate(given, val=rows[:1], reward=reward)
+    report_on([Path("run"), Path("run/eval")], None)
+
+    patterns = ("*.html", "run/mlflow/*", "run/swanlab/id", "run/eval/metrics.jsonl", "run/eval/samples/*.jsonl")
+    found = [str(path) for pattern in patterns for path in Path().glob(pattern)]
+    fields = {f"samples: {field}" for sample in read_jsonl(Path("run/samples/train_1.jsonl")) for field in sample}
+    assert_as_promised("optional_outputs", [*found, *fields.difference(promised("run_folder"))])
