@@ -1,13 +1,25 @@
 """Reading the metrics and samples that a run has logged, even while it is still writing them."""
 
+import fcntl
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+LOCK = ".megarl.lock"  # a run locks this file in its folder for as long as it goes on
 _MAX_LINE_CHARS = 64 << 20
 _SAMPLES = re.compile(r"(train|val)_(\d+)\.jsonl")
+
+
+def is_running(folder: Path) -> bool:
+    """Return whether a run is using a folder now. On a file system without locks, the answer is always no."""
+    try:
+        with (folder / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def json_lines(file: Path) -> Iterator[tuple[dict[str, Any], str]]:

@@ -46,6 +46,10 @@ class MetricHistory:
         """Return the names of the metrics that match, each with the text of the pattern's first group."""
         return {name: match[1] for name in self.series if (match := pattern.fullmatch(name))}
 
+    @functools.cached_property
+    def last_validation_step(self) -> int:
+        return max((max(self.series[name], default=0) for name in self.matching(VALIDATION)), default=0)
+
     def standard_error(self, source: str) -> float:
         """Return the largest standard error that a data source's validation score has had."""
         logged = self.series.get(f"val-aux/{source}/standard_error", {}).values()
@@ -57,7 +61,12 @@ class MetricHistory:
 
     @functools.cached_property
     def has_stalled(self) -> bool:
-        """Whether the score has not risen or, after 50 steps, the reward is no higher than in their second quarter."""
+        """Whether the score has not risen or, after 50 steps, the reward is no higher than in their second quarter.
+
+        A run that has no score to follow, such as a distillation with no reward, has not stalled.
+        """
+        if not self._validations and not self.series.get(REWARD):
+            return False
         if not self._has_risen(self._validations or [self.smoothed(REWARD)]):
             return True
         rewards = list(self.series.get(REWARD, {}).values())

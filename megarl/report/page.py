@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from megarl.config import secrets
 from megarl.errors import InputError
-from megarl.report.files import metric_lines, number
+from megarl.report.files import is_running, metric_lines, number
 from megarl.report.history import Series
 from megarl.report.recipes import ShownRecipe, differences, read_recipe
 from megarl.report.samples import shown_images, shown_samples
@@ -64,12 +64,18 @@ def write_comparison(folders: Sequence[Path], file: Path) -> Comparison:
     paths = [folder.resolve() for folder in folders]
     if len(paths) > MAX_RUNS:
         raise InputError(f"a report compares at most {MAX_RUNS} runs, and {len(paths)} were given")
+    if absent := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"{absent[0]} is not a folder, so there is no run to report on")
     if twice := [folder for folder, path in zip(folders, paths, strict=True) if paths.count(path) > 1]:
         raise InputError(f"{twice[0]} is given twice")
     root = os.path.commonpath([path.parent for path in paths])
-    runs = [_read_run(str(path.relative_to(root)), folder) for path, folder in zip(paths, folders, strict=True)]
+    runs = [
+        _read_run(str(path.relative_to(root)), folder, running=is_running(folder))
+        for path, folder in zip(paths, folders, strict=True)
+    ]
     differing = differences([run.recipe for run in runs])
-    _write_page(file, runs, differing, running=False)
+    is_refreshed = file.resolve() == paths[0] / REPORT and is_running(paths[0])
+    _write_page(file, runs, differing, running=is_refreshed)
     return Comparison({run.name: run.trouble for run in runs}, differing)
 
 

@@ -43,11 +43,14 @@ def read_recipe(config: Path) -> ShownRecipe:
 def differences(recipes: Sequence[ShownRecipe]) -> dict[str, list[str]]:
     """Return each key whose value is not the same in all recipes, with its value in each, or `?` for an unread one.
 
-    A section that is null in some recipes is one difference, and its keys are compared only among the others.
+    A section that is null in some recipes is one difference, and its keys are compared only among the others. If one of
+    several recipes could not be read, the first entry says which.
     """
     read = [recipe.keys for recipe in recipes if recipe.keys]
     names = dict.fromkeys(name for keys in read for name in keys if name != _ALWAYS_DIFFERENT)
-    return {
+    states = ["read" if recipe.keys else "missing or unreadable" for recipe in recipes]
+    unread = {"config.yaml": states} if len(recipes) > max(len(read), 1) else {}
+    return unread | {
         secrets.hide(".".join(map(str, name))): [
             shortened(secrets.hide(recipe.keys.get(name, "null")), _LONGEST_VALUE) if recipe.keys else "?"
             for recipe in recipes

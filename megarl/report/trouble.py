@@ -37,9 +37,11 @@ def find_trouble(series: Series, running: bool = False) -> list[Trouble]:
 
 
 def _in_scores(history: MetricHistory) -> Iterator[Trouble]:
-    rewards = history.smoothed(REWARD)
-    # A curriculum may lower the reward of a model that is improving, which validation then shows.
-    if len(history.series.get(REWARD, ())) >= 3 * RECENT_STEPS and not history.validation_has_risen:
+    rewards, steps = history.smoothed(REWARD), history.series.get(REWARD, ())
+    # A curriculum may lower the reward of a model that is improving, so a rise in validation excuses earlier falls.
+    if history.validation_has_risen:
+        rewards = rewards[-1 - sum(step > history.last_validation_step for step in steps) :]
+    if len(steps) >= 3 * RECENT_STEPS:
         best, last = rewards.max(), rewards[-1]
         if best - last > max(0.5 * abs(best), 0.25 * history.reward_scale):
             yield Trouble(
@@ -55,17 +57,19 @@ def _falls_in_validation(history: MetricHistory) -> Iterator[Trouble]:
     """Compare the mean of the last few validations with the best such mean before, allowing for their noise."""
     for name, source in history.matching(VALIDATION).items():
         steps, scores = list(history.series[name]), list(history.series[name].values())
-        if not (window := min(len(scores) // 2, 3)):
+        window = min(len(scores) // 2, 3)
+        if not window or steps[-1] < history.last_validation_step:  # a resume may have changed what is validated
             continue
         means = moving_average(scores, window)
         place = int(means[:-window].argmax())
-        best, last, best_step = means[place], means[-1], steps[place + window // 2]
+        peak = max(range(place, place + window), key=scores.__getitem__)
+        best, last, best_step = means[place], means[-1], steps[peak]
         standard_error = history.standard_error(source)
         then, now = history.before(REWARD, best_step), history.before(REWARD, steps[-1])
         if best - last > 2.5 * standard_error * math.sqrt(2 / window) and now - then > 0.05 * history.reward_scale:
             yield Trouble(
                 "Validation falls while the reward rises",
-                f"Since step {best_step}, validation on {source} fell from {best:.3g} to {last:.3g}, while the "
+                f"Since step {best_step}, validation on {source} fell from {scores[peak]:.3g} to {last:.3g}, while the "
                 f"training reward rose from {then:.3g} to {now:.3g}.",
                 "The model may be exploiting the reward, or memorising the prompts. Read the best-scored samples, "
                 "add prompts, or raise algorithm.kl_coef.",
@@ -74,9 +78,12 @@ def _falls_in_validation(history: MetricHistory) -> Iterator[Trouble]:
 
 def _in_lengths(history: MetricHistory) -> Iterator[Trouble]:
     """Find answers that have grown or shrunk far. While validation rises, only a sudden change counts."""
-    lengths = history.smoothed("response_length/mean")
-    if not len(lengths):
+    each_step = list(history.series.get("response_length/mean", {}).values())
+    if len(each_step) < RECENT_STEPS:
         return
+    # A single step is too noisy to compare with, but the length may change before there are enough for a full mean.
+    at_the_start = [np.mean(each_step[:count]) for count in range(2, RECENT_STEPS)]
+    lengths = np.append(at_the_start, moving_average(each_step, RECENT_STEPS))
     shortest, longest, last = lengths.min(), lengths.max(), lengths[-1]
     if history.validation_has_risen:
         shortest = lengths[-_SUDDEN_STEPS:].min()

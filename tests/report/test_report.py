@@ -1,6 +1,7 @@
 """The report, in real Chromium."""
 
 import contextlib
+import fcntl
 import io
 import json
 
@@ -285,11 +286,31 @@ def test_a_report_that_would_mislead_or_destroy_a_file_is_refused(folder, tmp_pa
     for arguments, message in {
         (folder, folder / "samples/.."): "is given twice",
         (folder, tmp_path, "--output", tmp_path / "a.html"): "has no metrics.jsonl",
+        (tmp_path / "mistyped",): "mistyped is not a folder",
         (folder, "--output", tmp_path): "is a folder",
         (folder, "--output", folder / "metrics.jsonl"): "would replace a file that is no HTML page",
     }.items():
         with pytest.raises(InputError, match=message):
             report(*arguments)
+
+
+def test_a_comparison_names_a_run_whose_recipe_is_unknown(folder, tmp_path):
+    write_jsonl(tmp_path / "metrics.jsonl", [HEALTHY | {"step": 1}])
+    printed = report(folder, tmp_path, "--output", tmp_path / "a.html")
+    assert f"missing or unreadable in {tmp_path.name}" in printed and "config.yaml" not in report(tmp_path)
+
+
+def test_a_report_on_a_job_that_is_going_keeps_reloading_and_does_not_judge_its_first_step(tmp_path):
+    write_jsonl(tmp_path / "metrics.jsonl", [HEALTHY | {"step": 1, "response_length/clip_ratio": 0.9}])
+
+    def reloads(name):
+        return '"running_at":null' not in (tmp_path / name).read_text()
+
+    with (tmp_path / ".megarl.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "cut off" not in report(tmp_path) + report(tmp_path, "--output", tmp_path / "copy.html")
+        assert reloads("report.html") and not reloads("copy.html")
+    assert "cut off" in report(tmp_path) and not reloads("report.html")
 
 
 def test_a_key_with_a_dot_in_its_name_is_compared_too(tmp_path):

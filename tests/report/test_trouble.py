@@ -100,6 +100,44 @@ def test_a_sudden_collapse_of_length_is_remembered_and_an_early_imbalance_is_for
     assert titles([early] * 10 + [STEADY | BETTER | {LENGTH: 5}] * 200) == ["The length has collapsed"]
 
 
+def validated(rows, scores, name=VAL):
+    """The rows with only these validations, which are given by step."""
+    without = [{key: value for key, value in row.items() if key != name} for row in rows]
+    return [row | ({name: scores[step]} if step in scores else {}) for step, row in enumerate(without)]
+
+
+@pytest.mark.parametrize("steps", [10, 30, 200])
+def test_a_reward_that_was_exploited_before_the_second_validation_stays_known(steps):
+    rows = [STEADY | {REWARD: min(0.15 * step, 1)} for step in range(steps + 1)]
+    scores = dict.fromkeys(range(0, steps + 1, 10), 0) | {0: 0.9}
+    assert titles(validated(rows, scores)) == ["Validation falls while the reward rises"]
+
+
+def test_a_validation_that_a_resume_replaced_is_no_longer_judged():
+    rows = validated([STEADY | {REWARD: step / 40} for step in range(41)], {0: 0.8, 20: 0.2})
+    assert titles(rows) == ["Validation falls while the reward rises"]
+    assert titles(validated(rows, {30: 0.5, 40: 0.9}, "val-core/a/reward/mean@4")) == []
+
+
+@pytest.mark.parametrize(("last_validation", "found"), [(20, ["The reward has collapsed"]), (39, [])])
+def test_a_rise_in_validation_excuses_only_a_fall_of_the_reward_that_came_before_it(last_validation, found):
+    rows = [STEADY | {REWARD: 0.8}] * 30 + [STEADY | {REWARD: 0}] * 10
+    assert titles(validated(rows, {0: 0.2, last_validation: 0.8})) == found
+
+
+def test_a_student_with_no_reward_may_become_as_certain_as_its_teacher():
+    student = {name: value for name, value in STEADY.items() if name not in (REWARD, VAL)}
+    assert titles([student] * 10 + [student | {"actor/entropy": 0.05}] * 5) == []
+
+
+@pytest.mark.parametrize(
+    ("lengths", "found"),
+    [((50, 17, 49, 53, 64), []), ((17, 50, *[64] * 9), []), ((13, 9, 25, 43, *[90] * 20), ["The length has exploded"])],
+)
+def test_one_early_step_of_short_answers_is_no_explosion_but_an_early_climb_is(lengths, found):
+    assert titles([STEADY | {LENGTH: length} for length in lengths]) == found
+
+
 def test_a_validation_score_has_the_standard_error_of_its_prompts_means():
     rewards = {0: (0, 0), 1: (0, 1), 2: (1, 1)}
     batch = [tiny.trajectory([1], [2], group, reward=reward) for group in rewards for reward in rewards[group]]

@@ -16,7 +16,7 @@ from megarl.config.roles import teacher_roles
 from megarl.config.schema import Recipe
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import InputError, Stopped, shortened
-from megarl.report.files import metric_lines
+from megarl.report.files import LOCK, metric_lines
 from megarl.report.page import REPORT, write_report
 from megarl.report.watch import Watch
 from megarl.trainer.checkpoints.folder import CHECKPOINTS, CheckpointFolder
@@ -36,7 +36,6 @@ from megarl.weights.files.folder import base_of_adapter
 
 _TENSORBOARD_SAMPLES = 4
 _LONGEST_METRIC_NAME = 500
-_LOCK = ".megarl.lock"
 _METRICS = "metrics.jsonl"
 _NEW_MODEL = ".hf.new"
 _CONTENTS = ("config.yaml", _METRICS, "samples", "rollouts", "tensorboard", CHECKPOINTS, "hf")
@@ -261,7 +260,7 @@ class RunFolder:
             tracker.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
-        """Write a batch's first trajectories to `samples/`, and a few of them to TensorBoard."""
+        """Write some of a batch's trajectories to `samples/`, and a few of them to TensorBoard."""
         if records := self.samples.write(split, step, batch):
             shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
             text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)
@@ -316,10 +315,10 @@ def _claim(path: Path, recipe: Recipe, stack: contextlib.ExitStack, notice: Call
     for key, source in sources.items():
         if source is not None and _would_move(Path(source).resolve(), path.resolve(), whole_run=key == "run.replay"):
             raise InputError(f"{key} is the output of the run in run.dir={path}; choose another run.dir")
-    ours = (path / _LOCK).exists() or any(path.glob(f"{CHECKPOINTS}/step_*/{MANIFEST}"))  # a copy may lack the lock
+    ours = (path / LOCK).exists() or any(path.glob(f"{CHECKPOINTS}/step_*/{MANIFEST}"))  # a copy may lack the lock
     if not ours and (taken := [name for name in (*_CONTENTS, *_EXTRAS) if (path / name).exists()]):
         raise InputError(f"run.dir={path} holds {taken[0]}, and is not a run folder; choose another run.dir")
-    lock = stack.enter_context((path / _LOCK).open("a"))
+    lock = stack.enter_context((path / LOCK).open("a"))
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

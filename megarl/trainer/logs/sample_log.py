@@ -1,6 +1,7 @@
 """The run folder's `samples/`: a file of answers for each step of training and of validation."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -27,8 +28,8 @@ class SampleLog:
         self._without_advantages: dict[tuple[int, int], dict[str, Any]] = {}  # its records, by group and sample
 
     def write(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> list[dict[str, Any]]:
-        """Write a batch's first `MAX_SAMPLES` trajectories, and return their records."""
-        records, batch = [], batch[:MAX_SAMPLES]
+        """Write up to `MAX_SAMPLES` of a batch's trajectories, and return their records."""
+        records, batch = [], _chosen(batch)
         with self._failures.tolerated("samples/"):
             records = sample_records(batch, self._tokenizer, self._reward)
             if split == "train":
@@ -53,3 +54,13 @@ class SampleLog:
         self._failures.make_folder(self._folder)
         lines = "".join(json.dumps(record, default=str) + "\n" for record in records)
         replace_text(self._folder / f"{split}_{step}.jsonl", lines)
+
+
+def _chosen(batch: Sequence[Trajectory]) -> list[Trajectory]:
+    """Return up to `MAX_SAMPLES` trajectories in the batch's order. The data sources take turns to give a group."""
+    turns: dict[str, dict[int, int]] = defaultdict(dict)  # by data source, each group's place among that source's
+    places = []
+    for index, trajectory in enumerate(batch):
+        groups = turns[trajectory.prompt.data_source]
+        places.append((groups.setdefault(trajectory.group, len(groups)), trajectory.group, index))
+    return [batch[index] for index in sorted(index for *_, index in sorted(places)[:MAX_SAMPLES])]
