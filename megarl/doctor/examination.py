@@ -26,6 +26,7 @@ from megarl.trainer.loops.sft import run_sft
 from megarl.trainer.preflight.job import Job
 from megarl.trainer.preflight.prepare import prepare
 from megarl.trainer.preflight.supervised import SupervisedJob, prepare_sft
+from megarl.trainer.progress import AFTER_A_FAILURE
 from megarl.trainer.stopping import Stop
 
 Report = Callable[[Finding], None]
@@ -73,7 +74,7 @@ class _Examination:
     def __init__(self, command: Command, folder: Path, report: Report, stop: Stop) -> None:
         self._command, self._folder, self._report, self._stop = command, folder, report, stop
         self.subject, self.doing, self.started = "miniature", "", False
-        self._resuming = False
+        self._resuming = self._has_failed = False
 
     def run(self, file: Path) -> None:
         job = self._prepare(file, STEPS)
@@ -103,9 +104,14 @@ class _Examination:
             raise _CheckFailedError(message)
 
     def phase(self, name: str) -> None:
-        self.doing = f"while {name}: "
+        if name == AFTER_A_FAILURE:
+            self._has_failed = True
+        else:
+            self.doing = f"while {name}: "
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
+        if self._has_failed:  # the run reports its last finished step once more
+            return
         if self._resuming:
             if step < STEPS:
                 raise _CheckFailedError(f"the run went back to step {step}, and not on from step {STEPS}")

@@ -5,6 +5,8 @@ from typing import Protocol
 
 from megarl.config.secrets import hide, hide_in_name
 
+AFTER_A_FAILURE = "saving after a failure"  # the phase in which a run that has failed keeps its last finished step
+
 
 class Progress(Protocol):
     """A receiver of a run's notices, phases and step metrics, such as the terminal's display."""

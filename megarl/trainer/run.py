@@ -15,7 +15,7 @@ from megarl.trainer.guards import reason_to_halt, skipped_in_a_row
 from megarl.trainer.logs.metrics import Metrics, as_stored, from_stored
 from megarl.trainer.logs.profiling import traced
 from megarl.trainer.logs.run_folder import RunFolder
-from megarl.trainer.progress import Progress
+from megarl.trainer.progress import AFTER_A_FAILURE, Progress
 from megarl.trainer.session import AsyncSession
 from megarl.trainer.stopping import Stop
 from megarl.trajectory import Trajectory
@@ -89,6 +89,7 @@ class Run:
             self._checkpoints.prune()  # again, since the last step's validation may change which is best
             await self._write_model()
         except Stopped:
+            self._progress.phase("saving")
             await self._save_last_step()
             raise
         except BaseException:
@@ -200,7 +201,6 @@ class Run:
     async def _save_last_step(self, extra: bool = False) -> None:
         """Log the last finished step, save it unless it already has a checkpoint, and wait for the save to end."""
         self._log(self.state.step, self._unlogged)
-        self._progress.phase("saving")
         if self.state.step > self._checkpoints.step:
             await self._session.reclaim("weights", "optimizer")
             await self._checkpoints.save(self.state, in_background=False, extra=extra)
@@ -208,6 +208,7 @@ class Run:
 
     async def _rescue_last_step(self) -> None:
         """Try to save the last finished step after a failure. If that fails too, give a notice and do not raise."""
+        self._progress.phase(AFTER_A_FAILURE)
         await self._checkpoints.salvage()
         try:
             if self.state.step > self._checkpoints.step and (problem := await self._why_step_is_lost()):

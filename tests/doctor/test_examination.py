@@ -1,6 +1,7 @@
 """`megarl doctor RECIPE` passes a sound run, and names each planted fault."""
 
 import functools
+import itertools
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -232,6 +233,20 @@ def test_the_first_thing_that_fails_is_named(examine, monkeypatch, tmp_path, pla
     assert [finding.subject for finding in passed] == RL[: RL.index(problem.subject)]
     (trial,) = (tmp_path / "runs").glob("doctor-*/recipe.yaml")
     assert str(trial.parent) in kept.text
+
+
+@pytest.mark.parametrize("step", [1, pytest.param(2, marks=full)])
+def test_a_step_that_raises_is_named_with_its_phase_and_not_called_ok(examine, monkeypatch, step):
+    async def train(*args):
+        if next(calls) == step:
+            raise RunError("planted")
+        return await original(*args)
+
+    original, calls = LearnerGroup.train, itertools.count(1)
+    monkeypatch.setattr(LearnerGroup, "train", train)
+    *passed, _, problem = examine()
+    assert problem[:3] == ("problem", f"step {step}", "while training: planted")
+    assert [finding.subject for finding in passed] == RL[: RL.index(problem.subject)]
 
 
 @full
