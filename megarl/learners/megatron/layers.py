@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -104,3 +105,12 @@ def add_output_norm(block: nn.Module, config: TransformerConfig) -> None:
 def uses_transformer_engine(spec: LearnerSpec) -> bool:
     """Return whether its layers are used. They hide their normalised input, which a LoRA adapter needs."""
     return spec.device == "cuda" and not spec.config.lora and importlib.util.find_spec("transformer_engine") is not None
+
+
+def free_dummy_gradients() -> None:
+    """Free the tensors that Transformer Engine, if it is in use, gives autograd in place of its weights' gradients.
+
+    It keeps one of each shape on the device for ever, which is as much as a layer's weights. Its next backward pass
+    makes them again.
+    """
+    getattr(sys.modules.get("transformer_engine.pytorch.module.base"), "_dummy_wgrads", {}).clear()

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from megarl.data.packing import Pack
 from megarl.learners.head import LOG_PROBS, Readout
-from megarl.learners.learner import Learner, LearnerSpec, PackLoss
+from megarl.learners.learner import Learner, LearnerSpec, OffloadPart, PackLoss
 from megarl.learners.lora import Adapter, Holders
 from megarl.learners.megatron.blocks.experts import StackedExperts
 from megarl.learners.megatron.config import transformer_config
 from megarl.learners.megatron.cpu import ConstructionMode
-from megarl.learners.megatron.layers import FUSED_NAMES
+from megarl.learners.megatron.layers import FUSED_NAMES, free_dummy_gradients
 from megarl.learners.megatron.lora import attach
 from megarl.learners.megatron.model import PackedGPT
 from megarl.learners.megatron.optimizer import ShardedAdam
@@ -119,6 +119,10 @@ class MegatronLearner(Learner):
             del chunk.decoder
         if self._owns_groups:
             parallel_state.destroy_model_parallel()
+
+    def offload(self, part: OffloadPart) -> None:
+        free_dummy_gradients()
+        super().offload(part)
 
     def _zero_grad(self) -> None:
         super()._zero_grad()
