@@ -35,7 +35,8 @@ REHEARSED := -m "gpu and not sglang and not vllm"
 BRIEF := test_cuda_rules or test_memory or test_room or flash or do_not_grow or row_counts or quantises or same_bits or same_bucket or (resume and grpo) \
 	or (with_images and not frozen and not whole and not fsdp and not tp2) or (teacher and jsd) or (preference and dpo) \
 	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and (qwen3-megatron-tp2 or sinks-megatron-alone))
-BRIEF_WITH_TE := (restores and bfloat16) or (bf16 and qwen3.5-megatron-alone) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2)
+BRIEF_WITH_TE := (restores and bfloat16) or (bf16 and qwen3.5-megatron-alone) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2) \
+	or (within_a_tenth and pp2)
 
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
