@@ -61,9 +61,11 @@ class MetricHistory:
 
     @functools.cached_property
     def has_stalled(self) -> bool:
-        """Whether the score has not risen or, after 50 steps, the reward is no higher than in their second quarter.
+        """Whether the model has stopped improving.
 
-        A run that has no score to follow, such as a distillation with no reward, has not stalled.
+        It has if its validation score, or without one its training reward, has not risen. From 50 steps on, it also has
+        if the reward is no higher in the last quarter of the steps than in the second. A run with neither score, such
+        as a distillation with no reward, has not stalled.
         """
         if not self._validations and not self.series.get(REWARD):
             return False

@@ -69,12 +69,13 @@ def write_comparison(folders: Sequence[Path], file: Path) -> Comparison:
     if twice := [folder for folder, path in zip(folders, paths, strict=True) if paths.count(path) > 1]:
         raise InputError(f"{twice[0]} is given twice")
     root = os.path.commonpath([path.parent for path in paths])
+    running = {path for path in paths if is_running(path)}
     runs = [
-        _read_run(str(path.relative_to(root)), folder, running=is_running(folder))
+        _read_run(str(path.relative_to(root)), folder, running=path in running)
         for path, folder in zip(paths, folders, strict=True)
     ]
     differing = differences([run.recipe for run in runs])
-    is_refreshed = file.resolve() == paths[0] / REPORT and is_running(paths[0])
+    is_refreshed = file.resolve() == paths[0] / REPORT and paths[0] in running
     _write_page(file, runs, differing, running=is_refreshed)
     return Comparison({run.name: run.trouble for run in runs}, differing)
 

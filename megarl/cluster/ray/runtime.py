@@ -120,7 +120,7 @@ def object_store_bytes() -> int:
     It is never under 256 MiB. Only token batches and MoE routes pass through the store, and by default Ray would claim
     30% of the machine. Call this after `import_ray`.
     """
-    # Ray refuses a store that is larger than this estimate, which heeds a container's limit.
+    # Ray refuses a store that is larger than its own estimate of the free memory, so `free_host_bytes` would not do.
     from ray._private.utils import estimate_available_memory
 
     sizes = [psutil.virtual_memory().total // 10, int(estimate_available_memory()) // 2]

@@ -260,7 +260,7 @@ class RunFolder:
             tracker.log(step, fresh)
 
     def log_samples(self, split: Literal["train", "val"], step: int, batch: Sequence[Trajectory]) -> None:
-        """Write some of a batch's trajectories to `samples/`, and a few of them to TensorBoard."""
+        """Write up to `MAX_SAMPLES` of a batch's trajectories to `samples/`, and a few of those to TensorBoard."""
         if records := self.samples.write(split, step, batch):
             shown = records[:: -(-len(records) // _TENSORBOARD_SAMPLES)]
             text = "\n\n".join(f"{r['prompt']}{r['response']}\n[reward {r['reward']}, {r['finish']}]" for r in shown)

@@ -57,7 +57,10 @@ class SampleLog:
 
 
 def _chosen(batch: Sequence[Trajectory]) -> list[Trajectory]:
-    """Return up to `MAX_SAMPLES` trajectories in the batch's order. The data sources take turns to give a group."""
+    """Return up to `MAX_SAMPLES` trajectories, in the batch's order, so that a large data source hides no other.
+
+    The answers to each source's first prompt are taken, then those to each source's second prompt, and so on.
+    """
     turns: dict[str, dict[int, int]] = defaultdict(dict)  # by data source, each group's place among that source's
     places = []
     for index, trajectory in enumerate(batch):
