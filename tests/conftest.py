@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,12 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _collection_does_not_import_megatron():
+    """Imported before its CPU adapter, Megatron would compile kernels in this process, as it does in no user's run."""
+    assert "megatron.core" not in sys.modules, "a test file imports Megatron at its top; import it after a first run"
 
 
 @pytest.fixture(autouse=True)

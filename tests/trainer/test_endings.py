@@ -1,6 +1,7 @@
 """However a run ends, its last finished step is saved, and the same command then ends as an unbroken run does."""
 
 import asyncio
+import pkgutil
 import re
 import resource
 
@@ -9,8 +10,6 @@ import pytest
 from megarl.config import secrets
 from megarl.errors import RunError, WorkerLostError
 from megarl.hybrid_engine.sync import WeightSync
-from megarl.learners.megatron.learner import MegatronLearner
-from megarl.learners.megatron.optimizer import ShardedAdam
 from megarl.rewards import outages
 from megarl.rollout.transformers.engine import TransformersEngine
 from megarl.trainer.checkpoints.folder import CheckpointFolder
@@ -21,6 +20,10 @@ from megarl.trainer.session import AsyncSession
 from rigs import Notices, column, outcome, saved_steps, train
 
 pytestmark = pytest.mark.slow
+
+# These two are imported only once a run has adapted Megatron to the CPU.
+LEARNER = "megarl.learners.megatron.learner:MegatronLearner"
+OPTIMIZER = "megarl.learners.megatron.optimizer:ShardedAdam"
 
 SCORER = """
 from pathlib import Path
@@ -73,7 +76,7 @@ def raising(error):
     ("owner", "method", "error", "saved"),
     [
         (AsyncSession, "annotated", KeyError("a bug in the driver"), 1),
-        (MegatronLearner, "_run", MemoryError("in the middle of a pass"), 1),
+        (LEARNER, "_run", MemoryError("in the middle of a pass"), 1),
         (WeightSync, "run", RunError("in the sync, after the update"), 2),
         pytest.param(experience, "validation_metrics", RunError("in validation"), 2, marks=pytest.mark.full),
         pytest.param(TransformersEngine, "_generate", ValueError("in the engine"), 1, marks=pytest.mark.full),
@@ -82,6 +85,7 @@ def raising(error):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_an_error_saves_the_last_finished_step(run, unbroken, tmp_path, monkeypatch, owner, method, error, saved):
+    owner = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
     with monkeypatch.context() as patch, pytest.raises((type(error), RunError)):
         await run(notices=After(1, lambda: patch.setattr(owner, method, raising(error))))
     assert saved_steps(tmp_path / "run") == [saved] and (tmp_path / "run/report.html").exists()
@@ -91,15 +95,19 @@ async def test_an_error_saves_the_last_finished_step(run, unbroken, tmp_path, mo
 
 @pytest.mark.parametrize("fault", ["in the optimizer", pytest.param("in a second update", marks=pytest.mark.full)])
 async def test_a_step_that_is_half_done_is_not_saved_as_the_one_before(run, tmp_path, monkeypatch, fault):
-    step = ShardedAdam.step
+    def plant():
+        learner, optimizer = map(pkgutil.resolve_name, (LEARNER, OPTIMIZER))
+        step = optimizer.step
 
-    def step_and_fail(*arguments):
-        step(*arguments)
-        if fault == "in the optimizer":
-            raise MemoryError
-        monkeypatch.setattr(MegatronLearner, "_run", raising(MemoryError()))
+        def step_and_fail(*arguments):
+            step(*arguments)
+            if fault == "in the optimizer":
+                raise MemoryError
+            monkeypatch.setattr(learner, "_run", raising(MemoryError()))
 
-    notices = After(1, lambda: monkeypatch.setattr(ShardedAdam, "step", step_and_fail))
+        monkeypatch.setattr(optimizer, "step", step_and_fail)
+
+    notices = After(1, plant)
     with pytest.raises(RunError, match="MemoryError"):
         await run(f"run.updates_per_step={1 if fault == 'in the optimizer' else 2}", notices=notices)
     assert saved_steps(tmp_path / "run") == []
