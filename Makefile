@@ -37,12 +37,14 @@ BRIEF := test_cuda_rules or test_memory or test_room or flash or do_not_grow or 
 	or (fp32 and (qwen3-megatron or qwen3-fsdp or mixtral) and not tp2-pp2) or (bf16 and (qwen3-megatron-tp2 or sinks-megatron-alone))
 BRIEF_WITH_TE := (restores and bfloat16) or (bf16 and qwen3.5-megatron-alone) or (fp32 and deepseek and (alone or megatron-tp2) and not cp2) \
 	or (within_a_tenth and pp2)
+BRIEF_LATEST := qwen3-tp2-pp2-vpp2 or deepseek-tp2-ep2 or (pytorchs and megatron-lora) or (two_updates and llama) \
+	or qwen3.5-moe-vl-tp2-cp2 or gpt-oss-mxfp4-tp2-cp2 or gemma3-vl-tp2-cp2 or see-qwen3-tp2-cp2-recompute-True
 
 # Without bytecode every worker recompiles its imports, and Ray can time out.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo bench test test-fast test-full test-gpu test-wheel test-latest lint lint-image image
-.PHONY: test-cuda-rehearsal test-cuda-rehearsal-brief planted-faults unreached gpu-wheels
+.PHONY: test-latest-brief test-cuda-rehearsal test-cuda-rehearsal-brief planted-faults unreached gpu-wheels
 
 install: $(VENV)/.dev $(VENV)/.engines
 
@@ -105,6 +107,9 @@ test-latest: $(LATEST)/.ready
 	$(LATEST)/bin/pytest tests/learners/test_parity.py tests/learners/test_ppo_parity.py tests/learners/test_state_files.py \
 		tests/learners/test_contract.py tests/learners/test_families.py tests/learners/test_images.py \
 		-m "not full" $(PYTEST_ARGS)
+
+test-latest-brief: $(LATEST)/.ready
+	$(MAKE) test-latest PYTEST_ARGS="-k '$(BRIEF_LATEST)'"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -55,6 +55,7 @@ def by_element(scales, shape):
             *("deepseek", LATENT, {"ep": 2}, (2, 2, 1), {}),
             "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj 0.mlp mlp.experts",
             id="ep2",
+            marks=FULL,
         ),
         pytest.param(
             *("qwen3.5-moe", LINEAR, {"tp": 2, "ep": 2}, (1, 1, 1), {"lora": {"rank": 4, "experts": True}}),

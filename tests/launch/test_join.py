@@ -134,6 +134,7 @@ def test_scorers_run_on_both_hosts_and_a_lost_node_costs_no_answer(cluster, tmp_
     assert column(tmp_path / "a run", "critic/score/min") == [3] * 4
 
 
+@pytest.mark.full
 def test_a_scripts_own_functions_run_on_both_hosts(cluster, tmp_path, tiny_run):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "beside.py").write_text(BESIDE)

@@ -218,7 +218,7 @@ def test_an_interpreter_without_verifiers_is_named_with_the_command_that_install
     "engine",
     [
         "transformers",
-        pytest.param("sglang", marks=pytest.mark.sglang),
+        pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.full]),
         pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.full]),
     ],
 )

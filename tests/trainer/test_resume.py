@@ -67,7 +67,9 @@ async def stopped(recipe, phase, count=1):
         pytest.param(DYNAMIC, id="grpo"),
         pytest.param(ADAPTIVE, id="mixture-sampler-generator", marks=pytest.mark.full),
         pytest.param((*PPO, "run.updates_per_step=2"), id="ppo", marks=pytest.mark.full),
-        pytest.param((*PPO, "model.dtype=bfloat16", "actor.offload=true"), id="ppo-bf16-offload"),
+        pytest.param(
+            (*PPO, "model.dtype=bfloat16", "actor.offload=true"), id="ppo-bf16-offload", marks=pytest.mark.full
+        ),
     ],
 )
 async def test_stopping_at_every_step_and_phase_changes_no_bit(recipe, tmp_path, overrides):

@@ -44,7 +44,7 @@ def on(engine, training, validation, *marks):
         on("transformers", "top_p=0.8", "top_k: 1"),
         on("sglang", "top_k=3", "top_p: 0.001", pytest.mark.full),
         on("sglang", "top_p=0.8", "top_k: 1"),
-        on("vllm", "top_k=3", "top_p: 0.001"),
+        on("vllm", "top_k=3", "top_p: 0.001", pytest.mark.full),
         on("vllm", "top_p=0.8", "top_k: 1", pytest.mark.full),
     ],
 )
